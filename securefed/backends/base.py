@@ -1,0 +1,82 @@
+"""The interface that every way of adding integers in secret implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from securefed.errors import ProtocolError
+from securefed.integers import Integers
+
+
+@dataclass(frozen=True)
+class Job:
+    """The public facts of one sum, which are the same for every party."""
+
+    sites: tuple[str, ...]
+    """The whole roster, in the study's order."""
+    length: int
+    """How many integers each site gives."""
+    bits: int
+    """Every total fits in a signed integer of this width."""
+    public_key: bytes = field(default=b"", repr=False)
+    """The key holder's, if there is one."""
+
+
+@dataclass(frozen=True, repr=False)
+class Upload:
+    """What a site makes of its integers. Each part is sealed to the party that it is for."""
+
+    summand: bytes = b""
+    """The coordinator adds this to the others, and keeps only the result."""
+    shares: Mapping[str, bytes] = field(default_factory=dict)
+    """One for each site, if the sites are the holders. A site's own share never leaves it."""
+    note: bytes = b""
+    """The coordinator keeps this until it finishes the sum."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """Adds integer vectors exactly. Subclass it as a frozen dataclass whose fields are its options.
+
+    A sum is `upload` at each site, `add` at the coordinator, `reply` at each holder, and `finish` at the
+    coordinator. A backend keeps no state, and raises `ProtocolError` for bytes that it cannot use.
+    """
+
+    name: ClassVar[str]
+    holders: ClassVar[Literal["nobody", "sites", "key holder"]]
+    """Who must reply before the coordinator can finish."""
+
+    @abstractmethod
+    def exposure(self, sites: int) -> str:
+        """Name the smallest coalition that can learn one site's input."""
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raise `StudyError` if the options or the key do not suit such a job."""
+
+    def generate_keys(self) -> tuple[bytes, bytes]:
+        """Return the key holder's public and secret key."""
+        return b"", b""
+
+    def replies_needed(self, sites: int) -> int:
+        return {"nobody": 0, "sites": sites, "key holder": 1}[self.holders]
+
+    @abstractmethod
+    def upload(self, job: Job, site: str, values: Integers) -> Upload:
+        """Protect one site's integers."""
+
+    def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
+        """Check one site's summand, and add it to those before it, if any."""
+        if summand:
+            raise ProtocolError(f"the {self.name} backend has no summands")
+        return b""
+
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+        """Answer as a holder, given the added summands, each contributor's share, and any secret key."""
+        raise ProtocolError(f"the {self.name} backend has no holders")
+
+    @abstractmethod
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+        """Return the total, given the added summands, each contributor's note, and the holders' replies."""

@@ -1,0 +1,67 @@
+"""CKKS encryption to a key holder, made exact with integer limbs. See protocols/ckks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from securefed.backends.base import Backend, Job, Upload
+from securefed.crypto import ckks
+from securefed.crypto.stream import Stream, new_seed
+from securefed.integers import Integers
+
+
+@dataclass(frozen=True)
+class Limbs:
+    """How a job's integers are cut up: into as few limbs as the noise allows, all equally wide."""
+
+    count: int
+    width: int
+    scale: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Limbs":
+        count = -(-job.bits // ckks.widest_limb(len(job.sites)))
+        width = -(-job.bits // count)
+        # A larger scale would only push the noise below what float64 resolves.
+        return cls(count, width, min(ckks.scale_bits(width, len(job.sites)), 30))
+
+
+@dataclass(frozen=True)
+class CKKS(Backend):
+    name = "ckks"
+    holders = "key holder"
+
+    def exposure(self, sites: int) -> str:
+        return "the coordinator and the key holder together"
+
+    def check(self, job: Job) -> None:
+        ckks.check_public_key(job.public_key)
+
+    def generate_keys(self) -> tuple[bytes, bytes]:
+        return ckks.generate_keys()
+
+    def upload(self, job: Job, site: str, values: Integers) -> Upload:
+        # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
+        # can remove makes them independent of the input, and costs no extra bits.
+        limbs, seed = Limbs.of(job), new_seed()
+        masked = values + Stream(seed).integers(job.length, job.bits)
+        centred = masked.digits(limbs.width).reshape(-1) - (1 << limbs.width - 1)
+        return Upload(summand=ckks.encrypt(centred, limbs.scale, job.public_key), note=seed)
+
+    def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
+        size = Limbs.of(job).count * job.length
+        ciphertexts = ckks.parse(summand, size)
+        return summand if summed is None else ckks.add(ckks.parse(summed, size), ciphertexts)
+
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+        limbs = Limbs.of(job)
+        size = limbs.count * job.length
+        centred = ckks.decrypt(ckks.parse(summed, size), limbs.scale, secret)[:size]
+        sums = centred.reshape(limbs.count, job.length) + (len(shares) << limbs.width - 1)
+        return Integers.from_digits(list(sums), limbs.width, job.bits).to_bytes()
+
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+        (reply,) = replies.values()
+        total = Integers.from_bytes(reply, job.length, job.bits)
+        for seed in notes.values():
+            total -= Stream(seed).integers(job.length, job.bits)
+        return total

@@ -1,0 +1,66 @@
+"""Paillier encryption to a key holder, with many values in each ciphertext. See protocols/paillier."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from securefed.backends.base import Backend, Job, Upload
+from securefed.crypto import paillier
+from securefed.errors import StudyError, whole_number
+from securefed.integers import Integers
+
+_GUARD_BITS = 32  # left empty in each plaintext, so that the key holder can tell noise from a total
+
+
+@dataclass(frozen=True)
+class Paillier(Backend):
+    """`key_bits` is the size of the modulus: 3072 for 128-bit security, 2048 for 112."""
+
+    key_bits: int = 3072
+
+    name = "paillier"
+    holders = "key holder"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key_bits", whole_number("key_bits", self.key_bits, 2048, 8192))
+        if self.key_bits % 256:
+            raise StudyError(f"key_bits must be a multiple of 256, such as 3072, not {self.key_bits}")
+
+    def exposure(self, sites: int) -> str:
+        return "the coordinator and the key holder together"
+
+    def check(self, job: Job) -> None:
+        self._key(job)
+        if job.bits > self.key_bits - _GUARD_BITS:
+            raise StudyError(f"totals of {job.bits} bits do not fit the key; raise key_bits= or narrow bound=")
+
+    def generate_keys(self) -> tuple[bytes, bytes]:
+        return paillier.generate_keys(self.key_bits)
+
+    def upload(self, job: Job, site: str, values: Integers) -> Upload:
+        key, numbers = self._key(job), values.to_ints()
+        packed = (paillier.pack(numbers[span.start : span.stop], job.bits, key.n) for span in self._spans(job))
+        return Upload(summand=key.encrypt(packed))
+
+    def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
+        key, count = self._key(job), len(self._spans(job))
+        ciphertexts = key.parse(summand, count)
+        return summand if summed is None else key.add(key.parse(summed, count), ciphertexts)
+
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+        key, spans = self._key(job), self._spans(job)
+        totals: list[int] = []
+        for plaintext, span in zip(key.decrypt(key.parse(summed, len(spans)), secret), spans, strict=True):
+            totals += paillier.unpack(plaintext, len(span), job.bits, key.n)
+        return Integers.from_ints(totals, job.bits).to_bytes()
+
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+        (reply,) = replies.values()
+        return Integers.from_bytes(reply, job.length, job.bits)
+
+    def _key(self, job: Job) -> paillier.PublicKey:
+        return paillier.PublicKey.load(job.public_key, self.key_bits)
+
+    def _spans(self, job: Job) -> list[range]:
+        """Return the values that each ciphertext holds."""
+        slots = (self.key_bits - _GUARD_BITS) // job.bits
+        return [range(start, min(start + slots, job.length)) for start in range(0, job.length, slots)]

@@ -1,0 +1,28 @@
+"""The reference backend, which hides nothing from the coordinator. See protocols/plaintext."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from securefed.backends.base import Backend, Job, Upload
+from securefed.integers import Integers
+
+
+@dataclass(frozen=True)
+class Plaintext(Backend):
+    name = "plaintext"
+    holders = "nobody"
+
+    def exposure(self, sites: int) -> str:
+        return "the coordinator alone"
+
+    def upload(self, job: Job, site: str, values: Integers) -> Upload:
+        return Upload(summand=values.to_bytes())
+
+    def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
+        total = Integers.from_bytes(summand, job.length, job.bits)
+        if summed is not None:
+            total += Integers.from_bytes(summed, job.length, job.bits)
+        return total.to_bytes()
+
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+        return Integers.from_bytes(summed, job.length, job.bits)

@@ -1,0 +1,1 @@
+"""Published constructions, assembled from cryptography, phe and TenSEAL. Nothing here knows of messages."""

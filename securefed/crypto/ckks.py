@@ -1,0 +1,181 @@
+"""CKKS on Microsoft SEAL, through TenSEAL, for sums of small integers.
+
+SEAL can crash the interpreter on malformed input. So keys and ciphertexts travel as bare coefficients of a
+fixed size, are range-checked here, and reach SEAL only inside a frame that this module wrote.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tenseal
+import zstandard
+from numpy.typing import NDArray
+from tenseal import sealapi
+
+from securefed.errors import ProtocolError, StudyError
+
+DEGREE = 4096  # also the integers per ciphertext: half as many complex slots, with two parts each
+CIPHERTEXT_BYTES = 2 * DEGREE * 8
+# 109 bits in all, the most that degree 4096 allows at 128-bit security. Ciphertexts use the first alone.
+_MODULUS_BITS = [60, 49]
+_MODULI = (1152921504606830593, 562949953216513)
+
+_NOISE_BITS = 9.4  # a fresh ciphertext's noise has σ = 2**9.4 / scale in each part of a slot
+_MARGIN_BITS = 7  # half a unit is 64σ or more: the noise has exponential tails
+_TOLERANCE = 0.25
+
+_HEADER = struct.Struct("<5sB2sQ")  # SEAL's: magic and version, compression, reserved, total size
+
+Coefficients = NDArray[np.uint64]
+
+
+def scale_bits(limb_bits: int, sites: int) -> int:
+    """Return the largest scale at which no sum of limbs overflows the modulus."""
+    # Half a bit, because a complex slot is up to √2 times the size of its parts.
+    return math.floor(_MODULUS_BITS[0] - 0.5 - limb_bits - math.log2(sites))
+
+
+def widest_limb(sites: int) -> int:
+    return scale_bits(0, sites) - math.ceil(_NOISE_BITS + math.log2(sites) / 2 + _MARGIN_BITS)
+
+
+def generate_keys() -> tuple[bytes, bytes]:
+    context = _new_context()
+    with _scratch_file() as path:
+        public = _save(context.public_key().data, path)[-2 * CIPHERTEXT_BYTES :]
+    secret = context.serialize(
+        save_public_key=False, save_secret_key=True, save_galois_keys=False, save_relin_keys=False
+    )
+    return public, secret
+
+
+def check_public_key(key: bytes) -> None:
+    if len(key) != 2 * CIPHERTEXT_BYTES or (
+        (np.frombuffer(key, "<u8").reshape(2, 2, DEGREE).max(axis=(0, 2)) >= np.array(_MODULI, np.uint64)).any()
+    ):
+        raise StudyError("the key holder's key is no CKKS public key; make it again")
+
+
+def encrypt(limbs: NDArray[np.int64], scale: int, public_key: bytes) -> bytes:
+    """Encrypt signed limbs, DEGREE to a ciphertext."""
+    check_public_key(public_key)
+    seal = _seal()
+    slots = np.zeros(-(-limbs.size // DEGREE) * DEGREE)
+    slots[: limbs.size] = limbs
+    key, plaintext, ciphertext = sealapi.PublicKey(), sealapi.Plaintext(), sealapi.Ciphertext()
+    encrypted = []
+    with _scratch_file() as path:
+        seal.load(key, seal.key_frame + public_key, path)
+        encryptor = sealapi.Encryptor(seal.context, key)
+        for block in slots.view(np.complex128).reshape(-1, DEGREE // 2):
+            seal.encoder.encode(block.tolist(), 2.0**scale, plaintext)
+            encryptor.encrypt(plaintext, ciphertext)
+            encrypted.append(_save(ciphertext, path)[-CIPHERTEXT_BYTES:])
+    return b"".join(encrypted)
+
+
+def parse(data: bytes, limbs: int) -> Coefficients:
+    size = -(-limbs // DEGREE) * CIPHERTEXT_BYTES
+    if len(data) != size:
+        raise ProtocolError(f"expected {size} bytes of ciphertext but got {len(data)}")
+    coefficients = np.frombuffer(data, "<u8")
+    if coefficients.max(initial=0) >= _MODULI[0]:
+        raise ProtocolError("a ciphertext holds a coefficient outside the modulus")
+    return coefficients
+
+
+def add(left: Coefficients, right: Coefficients) -> bytes:
+    """Add ciphertexts as SEAL does: coefficient by coefficient."""
+    total = left + right
+    # Where the total is already reduced, the subtraction wraps round to something larger.
+    np.minimum(total, total - _MODULI[0], out=total)
+    return total.tobytes()
+
+
+def decrypt(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray[np.int64]:
+    """Decrypt and round. Unrounded results must never leave: their noise gives the key away."""
+    slots = decrypt_unrounded(ciphertexts, scale, secret_key)
+    rounded = np.rint(slots)
+    if not (np.abs(slots - rounded) <= _TOLERANCE).all():
+        raise ProtocolError("a ciphertext decrypted to noise: it is damaged or was made under another key")
+    return rounded.astype(np.int64)
+
+
+def decrypt_unrounded(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray[np.float64]:
+    seal = _seal()
+    try:
+        secret = tenseal.context_from(secret_key, n_threads=1).secret_key()
+        decryptor = sealapi.Decryptor(seal.context, secret.data)
+    except (ValueError, RuntimeError):
+        raise ProtocolError("the key holder's secret key is no CKKS key") from None
+    plaintext, ciphertext = sealapi.Plaintext(), sealapi.Ciphertext()
+    blocks = ciphertexts.reshape(-1, 2 * DEGREE)
+    slots = np.empty((len(blocks), DEGREE // 2), np.complex128)
+    with _scratch_file() as path:
+        for row, block in zip(slots, blocks, strict=True):
+            seal.load(ciphertext, seal.ciphertext_frame + block.tobytes(), path)
+            ciphertext.scale = 2.0**scale
+            decryptor.decrypt(ciphertext, plaintext)
+            row[:] = seal.encoder.decode_complex(plaintext)
+    return slots.view(np.float64).reshape(-1)
+
+
+class _Seal:
+    """SEAL's public parameters, and the frames in which this version of it stores coefficients."""
+
+    def __init__(self) -> None:
+        self._owner = _new_context()  # its keys only serve to make the two sample objects
+        self.context = self._owner.seal_context().data
+        self.encoder = sealapi.CKKSEncoder(self.context)
+        moduli = tuple(modulus.value() for modulus in self.context.key_context_data().parms().coeff_modulus())
+        if moduli != _MODULI:
+            raise ProtocolError("this TenSEAL picks other moduli than the protocol's; install version 0.3.18")
+        key, sample = self._owner.public_key().data, sealapi.Ciphertext()
+        sealapi.Encryptor(self.context, key).encrypt_zero(sample)
+        with _scratch_file() as path:
+            self.key_frame = _save(key, path)[: -2 * CIPHERTEXT_BYTES]
+            self.ciphertext_frame = _save(sample, path)[:-CIPHERTEXT_BYTES]
+            self._version = path.read_bytes()[:5]
+
+    def load(self, target: Any, body: bytes, path: Path) -> None:
+        path.write_bytes(_HEADER.pack(self._version, 0, b"", _HEADER.size + len(body)) + body)
+        target.load(self.context, str(path))
+
+
+@cache
+def _seal() -> _Seal:
+    return _Seal()
+
+
+def _new_context() -> Any:
+    # TenSEAL has SEAL enforce the homomorphic encryption standard's 128-bit level.
+    return tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=_MODULUS_BITS, n_threads=1)
+
+
+def _save(source: Any, path: Path) -> bytes:
+    source.save(str(path))
+    return zstandard.ZstdDecompressor().decompressobj().decompress(path.read_bytes()[_HEADER.size :])
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    """Lend a path, since SEAL's bindings take nothing else. Only public keys and ciphertexts go there."""
+    if hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir():
+        descriptor = os.memfd_create("securefed")
+        try:
+            yield Path(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+    else:
+        with tempfile.TemporaryDirectory(prefix="securefed-") as folder:
+            yield Path(folder) / "object"

@@ -1,0 +1,66 @@
+"""Sealing with HPKE (RFC 9180) and signing with Ed25519 (RFC 8032)."""
+
+import os
+
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+
+from securefed.errors import MessageError, StudyError
+
+KEY_BYTES = 64  # a signing key, then a sealing key
+SIGNATURE_BYTES = 64
+SEAL_OVERHEAD = 48
+
+_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+
+
+def new_secret() -> bytes:
+    return os.urandom(KEY_BYTES)
+
+
+class PublicIdentity:
+    """Checks one party's signatures, and seals bytes to it."""
+
+    def __init__(self, public: bytes) -> None:
+        _check_length(public)
+        self._verifying = Ed25519PublicKey.from_public_bytes(public[:32])
+        self._sealing = X25519PublicKey.from_public_bytes(public[32:])
+
+    def signed(self, digest: bytes, signature: bytes) -> bool:
+        try:
+            self._verifying.verify(signature, digest)
+        except InvalidSignature:
+            return False
+        return True
+
+    def seal(self, plaintext: bytes, context: bytes) -> bytes:
+        return _SUITE.encrypt(plaintext, self._sealing, info=context)
+
+
+class SecretIdentity:
+    """Signs as one party, and opens what was sealed to it."""
+
+    def __init__(self, secret: bytes) -> None:
+        _check_length(secret)
+        self._signing = Ed25519PrivateKey.from_private_bytes(secret[:32])
+        self._opening = X25519PrivateKey.from_private_bytes(secret[32:])
+
+    @property
+    def public(self) -> bytes:
+        return self._signing.public_key().public_bytes_raw() + self._opening.public_key().public_bytes_raw()
+
+    def sign(self, digest: bytes) -> bytes:
+        return self._signing.sign(digest)
+
+    def open(self, sealed: bytes | memoryview, context: bytes) -> bytes:
+        try:
+            return _SUITE.decrypt(sealed, self._opening, info=context)
+        except (InvalidTag, ValueError):
+            raise MessageError("the message was sealed to another key", "wrong-key") from None
+
+
+def _check_length(key: bytes) -> None:
+    if len(key) != KEY_BYTES:
+        raise StudyError(f"an identity key has {KEY_BYTES} bytes, not {len(key)}; the key is damaged")

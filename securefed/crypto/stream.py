@@ -1,0 +1,48 @@
+"""Random seeds, and their expansion with AES-256 in counter mode."""
+
+import os
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from securefed.errors import ProtocolError
+from securefed.integers import Integers, word_count
+
+SEED_BYTES = 32
+_ZEROS = memoryview(bytes(1 << 16))
+
+
+def new_seed() -> bytes:
+    return os.urandom(SEED_BYTES)
+
+
+class Stream:
+    """The key stream of one seed. A seed is used for one purpose only, so the counter starts at 0."""
+
+    def __init__(self, seed: bytes) -> None:
+        if len(seed) != SEED_BYTES:
+            raise ProtocolError(f"expected a seed of {SEED_BYTES} bytes but got {len(seed)}")
+        self._cipher = Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
+
+    def read(self, size: int) -> NDArray[np.uint8]:
+        output = np.empty(size + 15, np.uint8)  # update_into asks for room for one more block
+        for start in range(0, size, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: size - start], output.data[start:])
+        return output[:size]
+
+    def integers(self, length: int, bits: int) -> Integers:
+        """Draw integers that are uniform modulo 2**bits."""
+        count = word_count(bits)
+        return Integers.wrap(self.read(8 * count * length).view("<u8").reshape(count, length), bits)
+
+    def below(self, limit: int, length: int) -> NDArray[np.uint32]:
+        """Draw integers that are uniform below `limit`. Rejection, unlike reduction, leaves no bias."""
+        mask = (1 << (limit - 1).bit_length()) - 1
+        drawn = self.read(4 * length).view("<u4")
+        if mask < 2**32 - 1:
+            drawn &= mask
+        while length and drawn.max() >= limit:
+            rejected = np.flatnonzero(drawn >= limit)
+            drawn[rejected] = self.read(4 * rejected.size).view("<u4") & mask
+        return drawn

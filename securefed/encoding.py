@@ -1,0 +1,194 @@
+"""Real numbers to exact integers on one public grid, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Rational
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.errors import InputError, StudyError
+from securefed.integers import Integers, word_count
+
+Floats = NDArray[np.float64]
+
+DEFAULT_BOUND = 1e15
+DEFAULT_RESOLUTION = 2.0**-64
+
+_BLOCK = 1 << 14  # values at a time: the temporaries then stay in the cache
+_DIGIT_BITS = 60
+_WIDEST_FLOAT_PATH = 900  # bits; beyond this, counting steps in float64 could overflow
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A fixed-point grid for weighted values of size up to `bound`.
+
+    The step is the largest power of two that is at most `resolution`. A weighted value is the exact product
+    of weight and value, rounded once to the nearest step, with ties to even.
+    """
+
+    bound: float = DEFAULT_BOUND
+    resolution: float = DEFAULT_RESOLUTION
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bound", _setting("bound", self.bound))
+        object.__setattr__(self, "resolution", _setting("resolution", self.resolution))
+        if self.resolution > self.bound:
+            raise StudyError(
+                f"resolution {self.resolution:g} is coarser than the bound {self.bound:g}; lower resolution="
+            )
+
+    @property
+    def exponent(self) -> int:
+        """The step is 2**exponent."""
+        return math.frexp(self.resolution)[1] - 1
+
+    @property
+    def step(self) -> Fraction:
+        return Fraction(2) ** self.exponent
+
+    def bits(self, sites: int) -> int:
+        """Return the width of a signed integer that holds any total of this many sites."""
+        return (sites * math.ceil(Fraction(self.bound) / self.step)).bit_length() + 1
+
+    def error_bound(self, sites: int) -> float:
+        """Return the most by which the total of this many sites can differ from the true sum."""
+        return float(sites * self.step / 2)
+
+    def encode(self, arrays: Sequence[NDArray[Any]], bits: int, weight: Fraction = Fraction(1)) -> Integers:
+        """Weight the arrays' values, and round them onto the grid as one vector."""
+        words = np.empty((word_count(bits), sum(array.size for array in arrays)), np.uint64)
+        in_floats = bits <= _WIDEST_FLOAT_PATH and _is_float(weight)
+        end = 0
+        for array in arrays:
+            flat = array.reshape(-1)
+            for start in range(0, flat.size, _BLOCK):
+                block = flat[start : start + _BLOCK]
+                if in_floats and _fits_float64(block):
+                    encoded = self._encode_floats(block.astype(np.float64, copy=False), bits, float(weight))
+                else:
+                    encoded = self._encode_fractions(block, bits, weight)
+                words[:, end : end + block.size] = encoded.words
+                end += block.size
+        return Integers(words, bits)
+
+    def decode(self, total: Integers) -> Floats:
+        """Round each exact total to the nearest float64."""
+        return total.to_floats(self.exponent)
+
+    def _encode_fractions(self, values: NDArray[Any], bits: int, weight: Fraction) -> Integers:
+        factor, limit = weight / self.step, Fraction(self.bound) / self.step
+        steps = [exact(value) * factor for value in values]
+        if any(abs(count) > limit for count in steps):
+            raise self._past_bound()
+        return Integers.from_ints(map(round, steps), bits)
+
+    def _encode_floats(self, values: Floats, bits: int, weight: float) -> Integers:
+        if not np.isfinite(values).all():
+            raise _not_finite()
+        if weight == 0:
+            return Integers(np.zeros((word_count(bits), values.size), np.uint64), bits)
+        half_mantissa, power = math.frexp(weight)
+        mantissa = 2 * half_mantissa
+        limit = math.ldexp(self.bound, -self.exponent)
+        with np.errstate(over="ignore", under="ignore"):
+            scaled = np.ldexp(values, power - 1 - self.exponent)
+            if np.abs(scaled).max() > limit:
+                raise self._past_bound()
+            if mantissa == 1:
+                return _whole_floats_to_integers([np.rint(scaled)], bits)
+            product, error = _two_product(scaled, mantissa)
+        size = np.abs(product)
+        if size.max() >= limit and ((size > limit) | (size == limit) & _same_sign(product, error)).any():
+            raise self._past_bound()
+        rounded = np.rint(product)
+        # What looks like a tie is none if the product's rounding error points the same way.
+        rest = product - rounded
+        past_tie = (np.abs(rest) == 0.5) & _same_sign(rest, error)
+        return _whole_floats_to_integers([rounded, np.rint(error) + past_tie * 2 * rest], bits)
+
+    def _past_bound(self) -> InputError:
+        return InputError(
+            f"a weighted value is past the bound of {self.bound:g}; raise bound= or rescale the values",
+            "past-bound",
+        )
+
+
+def exact(number: object) -> Fraction:
+    """Return the exact value of any finite real number of Python's or NumPy's."""
+    if isinstance(number, np.integer | np.bool_):
+        return Fraction(int(number))
+    if isinstance(number, Rational):
+        return Fraction(number)
+    if not isinstance(number, float | np.floating | Decimal):
+        raise InputError(f"expected real numbers but found {type(number).__name__}", "not-real")
+    try:
+        return Fraction(*number.as_integer_ratio())
+    except (ValueError, OverflowError):
+        raise _not_finite() from None
+
+
+def _not_finite() -> InputError:
+    return InputError("a value is NaN or infinite; drop or replace it first", "not-finite")
+
+
+def _setting(name: str, value: object) -> float:
+    try:
+        number = exact(value)
+    except InputError:
+        number = Fraction(0)
+    if not 1e-300 <= number <= 1e300:
+        raise StudyError(f"{name} must be a positive number from 1e-300 to 1e300, not {value!r}")
+    nearest = float(number)
+    # A bound such as 10**30 is no float64, and must still admit itself.
+    return math.nextafter(nearest, math.inf) if name == "bound" and nearest < number else nearest
+
+
+def _is_float(number: Fraction) -> bool:
+    return number < 1e300 and float(number) == number
+
+
+def _fits_float64(values: NDArray[Any]) -> bool:
+    if values.dtype.kind in "iu":
+        return bool(values.min() >= -(2**53) and values.max() <= 2**53)
+    return values.dtype.kind in "bf" and values.dtype.itemsize <= 8
+
+
+def _same_sign(left: Floats, right: Floats) -> NDArray[np.bool_]:
+    same: NDArray[np.bool_] = (right != 0) & (np.signbit(left) == np.signbit(right))
+    return same
+
+
+def _two_product(values: Floats, factor: float) -> tuple[Floats, Floats]:
+    """Return the rounded products and their exact rounding errors (Dekker's algorithm)."""
+
+    def halves(number: Any) -> tuple[Any, Any]:
+        spread = number * (2.0**27 + 1)
+        high = spread - (spread - number)
+        return high, number - high
+
+    product = values * factor
+    (high, low), (factor_high, factor_low) = halves(values), halves(factor)
+    return product, high * factor_high - product + high * factor_low + low * factor_high + low * factor_low
+
+
+def _whole_floats_to_integers(terms: Sequence[Floats], bits: int) -> Integers:
+    """Add vectors of whole floats exactly."""
+    digits = np.zeros((1 if bits <= 64 else -(-bits // _DIGIT_BITS), terms[0].size), np.int64)
+    for term in terms:
+        for place in range(len(digits) - 1, 0, -1):
+            unit = 2.0 ** (place * _DIGIT_BITS)
+            digit = np.trunc(term / unit)
+            term = term - digit * unit
+            digits[place] += digit.astype(np.int64)
+        digits[0] += term.astype(np.int64)
+    if bits <= 64:
+        return Integers(digits.view(np.uint64), bits)
+    return Integers.from_digits(list(digits), _DIGIT_BITS, bits)

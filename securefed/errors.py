@@ -1,0 +1,79 @@
+"""Every error that a user can cause. No message holds a site's value."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral
+
+
+class SecureFedError(Exception):
+    """The base of all errors. Only `code` ever leaves the party at which one arose."""
+
+    code = "failed"
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class InputError(SecureFedError, ValueError):
+    """Values, weights or tables that cannot be used as they are."""
+
+    code = "bad-input"
+
+
+class StudyError(SecureFedError, ValueError):
+    """Settings, keys or a roster that do not make a valid study."""
+
+    code = "bad-study"
+
+
+class MessageError(SecureFedError):
+    """Received bytes were rejected. The party's state is unchanged."""
+
+    code = "malformed"
+
+
+class CohortError(SecureFedError):
+    """Too few parties took part, or other ones than earlier in the run."""
+
+    code = "cohort"
+
+
+class RefusalError(SecureFedError):
+    """A site declined to answer."""
+
+    def __init__(self, message: str, code: str | None = None, site: str = "") -> None:
+        super().__init__(message, code)
+        self.site = site
+
+
+class ProtocolError(SecureFedError):
+    """Authentic messages that do not add up, or a call that is out of turn."""
+
+    code = "protocol"
+
+
+def quoted(names: Iterable[object], most: int = 12) -> str:
+    """List names for a message."""
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that a name is unknown, with the nearest known one or else the choices."""
+    folded = {choice.casefold(): choice for choice in known}
+    nearest = get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f"did you mean {folded[nearest[0]]!r}? " if nearest else ""
+    return f"unknown {kind} {name!r}; {hint}the choices are {quoted(folded.values())}"
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """Check a setting that counts something."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise StudyError(f"{name} must be a whole number {allowed}, not {value!r}")

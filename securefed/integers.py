@@ -1,0 +1,131 @@
+"""Vectors of signed integers of any fixed width, held in NumPy words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.errors import ProtocolError
+
+Words = NDArray[np.uint64]
+
+
+def word_count(bits: int) -> int:
+    return -(-bits // 64)
+
+
+@dataclass(frozen=True, eq=False)
+class Integers:
+    """Integers in [-2**(bits-1), 2**(bits-1)), with arithmetic modulo 2**bits.
+
+    `words[k, i]` is the k-th least significant word of integer i in two's complement, sign-extended.
+    """
+
+    words: Words
+    bits: int
+
+    @classmethod
+    def wrap(cls, words: Words, bits: int) -> Integers:
+        """Reduce `words` modulo 2**bits, in place."""
+        if spare := -bits % 64:
+            top = words[-1].view(np.int64)
+            top <<= spare
+            top >>= spare
+        return cls(words, bits)
+
+    @classmethod
+    def from_ints(cls, values: Iterable[int], bits: int) -> Integers:
+        count = word_count(bits)
+        mask = (1 << 64 * count) - 1
+        data = b"".join((int(value) & mask).to_bytes(8 * count, "little") for value in values)
+        return cls.wrap(np.frombuffer(data, "<u8").reshape(-1, count).T.copy(), bits)
+
+    def to_ints(self) -> list[int]:
+        data, size = self.words.T.tobytes(), 8 * len(self.words)
+        return [int.from_bytes(data[i : i + size], "little", signed=True) for i in range(0, len(data), size)]
+
+    @classmethod
+    def from_bytes(cls, data: bytes, length: int, bits: int) -> Integers:
+        count = word_count(bits)
+        if len(data) != 8 * count * length:
+            raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")
+        return cls.wrap(np.frombuffer(data, "<u8").reshape(count, length).copy(), bits)
+
+    def to_bytes(self) -> bytes:
+        """Serialise at a fixed width, so that the size says nothing about the values."""
+        return self.words.astype("<u8", copy=False).tobytes()
+
+    @classmethod
+    def from_digits(cls, digits: Sequence[NDArray[np.int64]], width: int, bits: int) -> Integers:
+        """Return the sum of digits[k] * 2**(k * width). Digits may be negative or too large: they carry."""
+        words = np.zeros((word_count(bits), len(digits[0])), np.uint64)
+        carry = np.zeros(words.shape[1], np.int64)
+        for place, offset in enumerate(range(0, bits, width)):
+            if place < len(digits):
+                carry += digits[place]
+            digit = (carry & ((1 << width) - 1)).view(np.uint64)
+            carry >>= width
+            word, shift = divmod(offset, 64)
+            words[word] |= digit << shift
+            if shift + width > 64 and word + 1 < len(words):
+                words[word + 1] |= digit >> (64 - shift)
+        return cls.wrap(words, bits)
+
+    def digits(self, width: int) -> NDArray[np.int64]:
+        """Split the residues modulo 2**bits into unsigned digits, least significant first."""
+        rows = []
+        for offset in range(0, self.bits, width):
+            word, shift = divmod(offset, 64)
+            digit = self.words[word] >> shift
+            if shift + width > 64 and word + 1 < len(self.words):
+                digit |= self.words[word + 1] << (64 - shift)
+            rows.append(digit & ((1 << min(width, self.bits - offset)) - 1))
+        return np.array(rows).view(np.int64)
+
+    def to_floats(self, exponent: int = 0) -> NDArray[np.float64]:
+        """Return each integer times 2**exponent, correctly rounded."""
+        if len(self.words) == 1:
+            return np.asarray(np.ldexp(self.words[0].view(np.int64).astype(np.float64), exponent))
+        negative = self.is_negative()
+        words = np.where(negative, _add(~self.words, np.zeros_like(self.words), carry_in=1), self.words)
+        # Keep the leading 63 or 64 bits, and fold all the others into the last: that rounds as the whole.
+        used = words != 0
+        top = np.maximum((used * np.arange(len(words))[:, None]).max(axis=0), 1)
+        column = np.arange(len(self))
+        high, low = words[top, column], words[top - 1, column]
+        length = np.minimum(np.frexp(high.astype(np.float64))[1], 64).astype(np.uint64)
+        leading = (high << (64 - length)) | (low >> length)
+        leading |= ((low << (64 - length)) != 0) | (used.any(axis=0) & (used.argmax(axis=0) < top - 1))
+        power = 64 * (top - 1) + length.astype(np.int64) + exponent
+        sizes = np.ldexp(leading.astype(np.float64), power.astype(np.int32))
+        return np.asarray(np.where(negative, -sizes, sizes))
+
+    def is_negative(self) -> NDArray[np.bool_]:
+        negative: NDArray[np.bool_] = self.words[-1].view(np.int64) < 0
+        return negative
+
+    def __len__(self) -> int:
+        return int(self.words.shape[1])
+
+    def __add__(self, other: Integers) -> Integers:
+        return Integers.wrap(_add(self.words, other.words, carry_in=0), self.bits)
+
+    def __sub__(self, other: Integers) -> Integers:
+        return Integers.wrap(_add(self.words, ~other.words, carry_in=1), self.bits)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} integers of {self.bits} bits>"
+
+
+def _add(left: Words, right: Words, carry_in: int) -> Words:
+    total = left + right
+    carry: Words | np.uint64 = np.uint64(carry_in)
+    for word, addend in zip(total[:-1], left, strict=False):
+        overflowed = word < addend
+        word += carry
+        carry = (overflowed | (word < carry)).astype(np.uint64)
+    total[-1] += carry
+    return total
