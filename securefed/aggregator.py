@@ -1,0 +1,128 @@
+"""Secure sums in one call, with every party in this process."""
+
+from collections.abc import Iterable, Mapping
+from threading import Lock
+from typing import Any
+
+from securefed.backends import Backend, load_backend
+from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
+from securefed.errors import InputError, StudyError, quoted, unknown
+from securefed.federation.cohort import check_cohort
+from securefed.federation.layout import flatten, layout_of
+from securefed.federation.study import VALUES, Study
+from securefed.federation.total import Total
+from securefed.transports.local import LocalConnection, by_site
+from securefed.transports.memory import Record
+
+PerSite = Mapping[Any, Any] | Iterable[Any]
+
+
+class SecureAggregator:
+    """Makes keys once, for many sums among the same sites.
+
+    Args:
+        sites: The sites' names.
+        backend: "shamir", "paillier", "ckks", "plaintext", an installed one, or a `Backend`.
+        bound: The largest size of a weighted value. Anything larger is refused, never clipped.
+        resolution: The grid's step is the largest power of two that is at most this.
+        min_contributors: The fewest sites whose total may be released.
+        min_sites: The fewest sites that must give an input. The default is all.
+        record: Keep every message in `transcript`.
+        backend_options: Such as `threshold=` for Shamir and `key_bits=` for Paillier.
+    """
+
+    def __init__(
+        self,
+        sites: Iterable[Any],
+        backend: str | Backend = "shamir",
+        *,
+        bound: float = DEFAULT_BOUND,
+        resolution: float = DEFAULT_RESOLUTION,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        record: bool = False,
+        **backend_options: Any,
+    ) -> None:
+        if isinstance(sites, str | bytes) or not isinstance(sites, Iterable):
+            raise StudyError(f"sites must be a list of names, such as ['a', 'b', 'c'], not {sites!r}")
+        self._connection = LocalConnection(
+            [str(site) for site in sites],
+            load_backend(backend, **backend_options),
+            statistics={VALUES: Encoding(bound, resolution)},
+            min_contributors=min_contributors,
+            min_sites=min_sites,
+            record=record,
+        )
+        self._lock = Lock()
+
+    @property
+    def study(self) -> Study:
+        return self._connection.study
+
+    @property
+    def transcript(self) -> list[Record]:
+        """Every message so far, if `record` was set."""
+        return self._connection.transport.transcript
+
+    def sum(self, inputs: PerSite, weights: PerSite | None = None, *, dropouts: Iterable[str] = ()) -> Total:
+        """Return the sum of weight × input over the sites.
+
+        Args:
+            inputs: By site name, or in the sites' order: an array or scalar, or a list or dict of them.
+            weights: By site name, or in the sites' order. Only their total is released.
+            dropouts: For rehearsals: parties that go silent once the inputs are uploaded.
+        """
+        connection = self._connection
+        named = by_site(inputs, "inputs", self.study.site_names)
+        weighted = {} if weights is None else by_site(weights, "weights", list(named))
+        silent = {dropouts} if isinstance(dropouts, str) else set(map(str, dropouts))
+        _check_names(named, self.study.site_names)
+        _check_names(silent, list(self.study.numbers)[1:])
+        if weights is not None and (unmatched := named.keys() ^ weighted.keys()):
+            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
+        in_order = [site for site in self.study.site_names if site in named]
+        if weights is not None and not isinstance(weights, Mapping) and list(named) != in_order:
+            raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
+        check_cohort(self.study, list(named), None)
+        like = _common_structure(named)
+        with self._lock:
+            try:
+                for name, values in named.items():
+                    connection.sites[name].offer(values, weighted.get(name))
+                connection.transport.dropouts = silent
+                return connection.sum(like, weighted=weights is not None)
+            finally:
+                for site in connection.sites.values():
+                    site.withdraw()
+
+    def new_run(self) -> None:
+        """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
+        with self._lock:
+            self._connection.coordinator.new_run()
+
+
+def secure_sum(
+    inputs: PerSite, backend: str | Backend = "shamir", weights: PerSite | None = None, **options: Any
+) -> Total:
+    """Add one input per site so that only the sum is seen. The options are those of `SecureAggregator`."""
+    named = by_site(inputs, "inputs")
+    return SecureAggregator(named, backend, **options).sum(named, weights)
+
+
+def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
+    if strangers := sorted(set(names).difference(known)):
+        raise InputError(unknown("site", strangers[0], known))
+
+
+def _common_structure(inputs: Mapping[str, Any]) -> Any:
+    """Return the first input. If another differs, name both sites: either could be the wrong one."""
+    first = site = next(iter(inputs))
+    try:
+        layout = layout_of(inputs[first])
+        for site in inputs:
+            for _ in flatten(inputs[site], layout):
+                pass
+    except InputError as error:
+        compared = f" differs from site {first!r}" if error.code == "layout" else ""
+        raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
+    return inputs[first]

@@ -1,0 +1,157 @@
+"""Checks that a backend adds exactly and fails cleanly. It says nothing about secrecy.
+
+from securefed.conformance import check_backend
+
+def test_my_backend():
+    check_backend("my-backend")
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from securefed.aggregator import SecureAggregator
+from securefed.backends import Backend, Integers, Job, load_backend
+from securefed.errors import CohortError, ProtocolError, RefusalError
+
+__all__ = ["CHECKS", "check_backend"]
+
+
+def check_backend(backend: str | Backend, /, **options: Any) -> None:
+    """Run all `CHECKS`. The first to fail raises AssertionError."""
+    loaded = load_backend(backend, **options)
+    for check in CHECKS:
+        try:
+            check(loaded)
+        except Exception as error:
+            raise AssertionError(f"the {loaded.name} backend fails {check.__name__}: {error}") from error
+
+
+def adds_integers_of_every_width(backend: Backend) -> None:
+    generator = random.Random(0)
+    for bits in (1, 29, 61, 62, 125, 300):
+        bound = 2**bits
+        rows = [[bound, -bound, 0, *(generator.randint(-bound, bound) for _ in range(20))] for _ in range(3)]
+        _expect_total(_aggregator(backend, 3, bound=bound, resolution=1), rows)
+
+
+def adds_values_at_the_bound(backend: Backend) -> None:
+    for sites in (4, 17):
+        aggregator = _aggregator(backend, sites)
+        for sign in (1, -1):
+            _expect_total(aggregator, [[sign * 10**15] * 70] * sites)
+
+
+def adds_every_length(backend: Backend) -> None:
+    aggregator, generator = _aggregator(backend, 3, bound=2**20, resolution=1), random.Random(1)
+    for length in (0, 1, 2, 131, 132, 133, 4095, 4096, 4097):
+        _expect_total(aggregator, [[generator.randint(-(2**20), 2**20) for _ in range(length)] for _ in range(3)])
+
+
+def adds_weighted_structures(backend: Backend) -> None:
+    inputs = [{"layer": np.array([[9.5, -1e-6]], np.float32) * k, "steps": np.int64(k)} for k in (1, 2, 3)]
+    total = _aggregator(backend, 3).sum(inputs, weights=[250_000, 1, 0.5])
+    _require(total.weight == 250_001.5 and total.value["steps"] == 250_003.5, "the weighted total is wrong")
+    _require(total.value["layer"][0, 0] == 9.5 * 250_003.5, "the weighted total is wrong")
+
+
+def works_after_a_refusal(backend: Backend) -> None:
+    aggregator = _aggregator(backend, 3)
+    with _raises(RefusalError, "NaN was not refused"):
+        aggregator.sum([1.0, 2.0, math.nan])
+    _expect_total(aggregator, [[1], [2], [3]])
+
+
+def finishes_with_the_replies_it_needs(backend: Backend) -> None:
+    aggregator, rows = _aggregator(backend, 5), [[k, -k] for k in range(5)]
+    holders = aggregator.study.holders
+    spare = len(holders) - backend.replies_needed(5)
+    _expect_total(aggregator, rows, dropouts=holders[:spare])
+    if holders:
+        with _raises(CohortError, "a sum finished with too few replies"):
+            aggregator.sum(rows, dropouts=holders[: spare + 1])
+
+
+def adds_a_partial_cohort_or_refuses(backend: Backend) -> None:
+    aggregator = _aggregator(backend, 5, min_sites=3)
+    try:
+        total = aggregator.sum({"0": 1, "2": 20, "3": 300})
+    except CohortError:
+        return
+    _require(total.value == 321, "the total of three sites out of five is wrong")
+
+
+def is_rebuilt_from_its_options(backend: Backend) -> None:
+    _require(type(backend)(**asdict(backend)) == backend, "its dataclass fields are not its options")
+    _require(bool(backend.exposure(5)), "it does not say who can learn an input")
+
+
+def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
+    public, secret = backend.generate_keys()
+    job = Job(("a", "b", "c"), 5, 40, public)
+    uploads = {site: backend.upload(job, site, Integers.from_ints(range(5), 40)) for site in job.sites}
+    summed = None
+    for upload in uploads.values():
+        summed = backend.add(job, summed, upload.summand)
+    added, notes = summed or b"", {site: upload.note for site, upload in uploads.items()}
+    holders = {"nobody": (), "sites": job.sites, "key holder": ("key holder",)}[backend.holders]
+    shares = {holder: {site: up.shares.get(holder, b"") for site, up in uploads.items()} for holder in holders}
+    replies = {holder: backend.reply(job, holder, added, shares[holder], secret) for holder in holders}
+    _require(backend.finish(job, added, notes, replies).to_ints() == [0, 3, 6, 9, 12], "the total is wrong")
+
+    _rejects_damage("summand", uploads["a"].summand, partial(backend.add, job, None))
+    if holders:
+        first, given = holders[0], shares[holders[0]]
+        _rejects_damage("sum", added, lambda bad: backend.reply(job, first, bad, given, secret))
+        _rejects_damage("share", given["c"], lambda bad: backend.reply(job, first, added, given | {"c": bad}, secret))
+        _rejects_damage("reply", replies[first], lambda bad: backend.finish(job, added, notes, replies | {first: bad}))
+
+
+CHECKS: tuple[Callable[[Backend], None], ...] = (
+    adds_integers_of_every_width,
+    adds_values_at_the_bound,
+    adds_every_length,
+    adds_weighted_structures,
+    works_after_a_refusal,
+    finishes_with_the_replies_it_needs,
+    adds_a_partial_cohort_or_refuses,
+    is_rebuilt_from_its_options,
+    rejects_bytes_of_the_wrong_size,
+)
+
+
+def _aggregator(backend: Backend, sites: int, **options: Any) -> SecureAggregator:
+    return SecureAggregator(range(sites), backend, **options)
+
+
+def _expect_total(aggregator: SecureAggregator, rows: Sequence[Sequence[int]], **options: Any) -> None:
+    expected = [Fraction(sum(column)) for column in zip(*rows, strict=True)]
+    total = aggregator.sum([np.array(row, object) for row in rows], **options)
+    _require(list(total.exact) == expected, f"the total of {len(rows)} × {len(expected)} integers is wrong")
+
+
+def _rejects_damage(what: str, data: bytes, use: Callable[[bytes], object]) -> None:
+    for damaged in (data[:4], data[:-1], data + bytes(8)) if len(data) > 4 else ():
+        with _raises(ProtocolError, f"a {what} of the wrong size was accepted"):
+            use(damaged)
+
+
+@contextmanager
+def _raises(expected: type[Exception], otherwise: str) -> Iterator[None]:
+    try:
+        yield
+    except expected:
+        return
+    raise AssertionError(otherwise)
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise AssertionError(otherwise)

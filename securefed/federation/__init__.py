@@ -1,0 +1,1 @@
+"""Studies, messages and the three kinds of party, written once for all backends."""

@@ -1,0 +1,41 @@
+"""The one primitive: ask every site for a named statistic, and get the sum."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from securefed.federation.coordinator import Coordinator
+from securefed.federation.study import VALUES, Study
+from securefed.federation.total import Total
+
+
+class Transport(Protocol):
+    """Moves bytes, and nothing else."""
+
+    def exchange(self, requests: Mapping[str, bytes]) -> Iterable[bytes]:
+        """Deliver each party its message, and yield the answers in any order. Leave out who is silent."""
+
+
+class Connection:
+    """A coordinator, and a way to reach the other parties."""
+
+    def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
+        self.coordinator, self.transport = coordinator, transport
+
+    @property
+    def study(self) -> Study:
+        return self.coordinator.study
+
+    def sum(
+        self,
+        like: Any,
+        statistic: str = VALUES,
+        params: Mapping[str, Any] | None = None,
+        weighted: bool = False,
+    ) -> Total:
+        """Return the sites' total of a statistic whose arrays are shaped `like`."""
+        requests = self.coordinator.ask(like, statistic, params, weighted)
+        while requests:
+            for answer in self.transport.exchange(requests):
+                self.coordinator.receive(answer)
+            requests = self.coordinator.advance()
+        return self.coordinator.total

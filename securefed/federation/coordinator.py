@@ -1,0 +1,236 @@
+"""The coordinator: it asks, relays and adds, and holds no decryption key."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from securefed.errors import (
+    CohortError,
+    InputError,
+    MessageError,
+    ProtocolError,
+    RefusalError,
+    StudyError,
+    quoted,
+)
+from securefed.federation import messages
+from securefed.federation.cohort import check_cohort
+from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.layout import layout_of
+from securefed.federation.messages import Ask, Collect, Question, Refusal, Reply, Uploaded
+from securefed.federation.study import VALUES, Study
+from securefed.federation.total import Total
+
+
+class _Sum(msgspec.Struct, array_like=True):
+    """A sum under way."""
+
+    question: Question
+    question_hash: bytes
+    summed: list[bytes] | None = None
+    notes: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
+    shares: dict[str, dict[str, memoryview]] = msgspec.field(default_factory=dict)  # [holder][dealer], sealed
+    contributors: tuple[str, ...] | None = None  # set when the first round closes
+    answered: set[str] = msgspec.field(default_factory=set)  # in the open round
+    replies: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
+
+
+class _State(Body):
+    kind = Kind.STATE
+    run: bytes
+    number: int = 0
+    cohort: tuple[str, ...] | None = None
+    current: _Sum | None = None
+
+
+class _Requests(Mapping[str, bytes]):
+    """Makes each message when it is read, so that a round's messages are never all in memory."""
+
+    def __init__(self, recipients: Sequence[str], make: Callable[[str], bytes]) -> None:
+        self._recipients, self._make = dict.fromkeys(recipients), make
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._recipients:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._recipients)
+
+    def __len__(self) -> int:
+        return len(self._recipients)
+
+
+class Coordinator:
+    """Runs one sum at a time:
+
+    requests = coordinator.ask(like)
+    while requests:
+        for name, message in requests.items():
+            coordinator.receive(parties[name].receive(message))
+        requests = coordinator.advance()
+    coordinator.total
+    """
+
+    def __init__(self, study: Study, keys: PrivateKeys, *, state: bytes | None = None) -> None:
+        self._mailbox = Mailbox(study, keys)
+        if keys.public != study.coordinator or keys.backend_secret:
+            raise StudyError(f"{keys.name!r} is not the coordinator of this study, or holds a decryption key")
+        self.study, self.name = study, keys.name
+        self.new_run()
+        if state is not None:
+            self._state = self._mailbox.restore(state, _State)
+
+    def new_run(self) -> None:
+        """Allow other contributors from here on. Two runs on the same data can give a site's input away."""
+        self._state = _State(os.urandom(messages.RUN_BYTES))
+        self._total: Total | None = None
+
+    def ask(
+        self,
+        like: Any,
+        statistic: str = VALUES,
+        params: Mapping[str, Any] | None = None,
+        weighted: bool = False,
+    ) -> Mapping[str, bytes]:
+        """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site."""
+        state, layout = self._state, layout_of(like)
+        try:
+            # Through the wire format and back, so that its hash is the one that the sites compute.
+            asked = Question(state.run, state.number + 1, statistic, dict(params or {}), layout, bool(weighted))
+            question = msgspec.msgpack.decode(msgspec.msgpack.encode(asked), type=Question)
+        except (TypeError, OverflowError, ValueError, msgspec.MsgspecError):
+            raise InputError("a statistic needs a name, and params of plain numbers, text and lists") from None
+        question.jobs(self.study)
+        state.number, state.current, self._total = question.number, _Sum(question, question.hash()), None
+        return self.requests
+
+    @property
+    def waiting_for(self) -> tuple[str, ...]:
+        """The parties that have not answered in the open round."""
+        if (current := self._state.current) is None:
+            return ()
+        asked = self.study.site_names if current.contributors is None else self.study.holders
+        return tuple(name for name in asked if name not in current.answered)
+
+    @property
+    def requests(self) -> Mapping[str, bytes]:
+        """The message for each party that has not answered in the open round."""
+        if (current := self._state.current) is None:
+            return {}
+        return _Requests(self.waiting_for, lambda name: self._request(current, name))
+
+    def receive(self, message: bytes) -> None:
+        """Take one answer. After a `MessageError`, the right message can still be delivered."""
+        envelope, relayed = self._mailbox.accept(message)
+        current, sender = self._state.current, envelope.sender
+        if current is None or envelope.question != current.question_hash or sender in current.answered:
+            raise MessageError(f"the message from {sender!r} is replayed, or is of another sum", "replayed")
+        if (envelope.kind == Kind.REPLY) != (current.contributors is not None):
+            raise MessageError(f"the message from {sender!r} is replayed or late: its round is closed", "replayed")
+        if sender not in (self.study.site_names if current.contributors is None else self.study.holders):
+            raise MessageError(f"{sender!r} was not asked", "unexpected")
+        if envelope.kind == Kind.UPLOAD:
+            self._take_upload(current, envelope, relayed)
+        else:
+            messages.check_shares(relayed, envelope, [])
+            (self._take_reply if envelope.kind == Kind.REPLY else self._take_refusal)(current, envelope)
+        current.answered.add(sender)
+
+    def advance(self) -> Mapping[str, bytes]:
+        """Close the round without those who are silent. Return the next messages, or none when done.
+
+        After a `CohortError` the round stays open for late answers.
+        """
+        state = self._state
+        if (current := state.current) is None:
+            raise ProtocolError("no sum is under way; call ask() first")
+        if current.contributors is None:
+            contributors = tuple(site for site in self.study.site_names if site in current.notes)
+            check_cohort(self.study, contributors, state.cohort)
+            state.cohort = current.contributors = contributors
+            current.answered = set()
+            if self.study.holders:
+                return self.requests
+        needed = self.study.backend.replies_needed(len(self.study.sites))
+        if len(current.replies) < needed:
+            raise CohortError(
+                f"no reply from {quoted(self.waiting_for)}: the sum needs a threshold of {needed} holders and has "
+                f"{len(current.replies)}; wait for them, or ask again"
+            )
+        state.current = None
+        self._total = self._finish(current, current.contributors)
+        return {}
+
+    @property
+    def total(self) -> Total:
+        """The result, once `advance` has returned no messages."""
+        if self._total is None:
+            raise ProtocolError("there is no total yet; call advance() until it returns no messages")
+        return self._total
+
+    def save(self) -> bytes:
+        """Return what `state=` needs to go on, sealed to the coordinator's key. Totals are not in it."""
+        return self._mailbox.save(self._state)
+
+    def _request(self, current: _Sum, name: str) -> bytes:
+        if current.contributors is None or current.summed is None:
+            return self._mailbox.seal(name, current.question_hash, Ask(current.question))
+        request = Collect(current.question, current.contributors, current.summed)
+        shares = [current.shares[name][dealer] for dealer in current.contributors if dealer != name]
+        return self._mailbox.bundle(self._mailbox.seal(name, current.question_hash, request), *shares)
+
+    def _take_upload(self, current: _Sum, envelope: Envelope, shares: list[Envelope]) -> None:
+        site, jobs = envelope.sender, current.question.jobs(self.study)
+        messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders if holder != site])
+        upload = self._mailbox.open(envelope, Uploaded)
+        messages.check_parts(jobs, site, upload.summands, upload.notes)
+        try:
+            current.summed = [
+                self.study.backend.add(job, current.summed[part] if current.summed else None, upload.summands[part])
+                for part, job in enumerate(jobs)
+            ]
+        except ProtocolError as error:
+            raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
+        current.notes[site] = upload.notes
+        for share in shares:
+            # A view keeps its whole message alive, summand included, so small shares are copied out.
+            kept = share.data if len(share.data) > len(envelope.data) else memoryview(bytes(share.data))
+            current.shares.setdefault(share.recipient, {})[site] = kept
+
+    def _take_reply(self, current: _Sum, envelope: Envelope) -> None:
+        replies = self._mailbox.open(envelope, Reply).replies
+        messages.check_parts(current.question.jobs(self.study), envelope.sender, replies)
+        current.replies[envelope.sender] = replies
+        current.shares.pop(envelope.sender, None)
+
+    def _take_refusal(self, current: _Sum, envelope: Envelope) -> None:
+        code = self._mailbox.open(envelope, Refusal).code
+        if code not in messages.REFUSALS:
+            code = "failed"
+        # Going on without a site whose data are faulty would hide the fault.
+        if code != messages.NO_INPUT:
+            self._state.current = None
+            raise RefusalError(f"site {envelope.sender!r} refused: {messages.REFUSALS[code]}", code, envelope.sender)
+
+    def _finish(self, current: _Sum, contributors: tuple[str, ...]) -> Total:
+        question = current.question
+        totals = [
+            self.study.backend.finish(
+                job,
+                summed,
+                {site: current.notes[site][part] for site in contributors},
+                {holder: current.replies[holder][part] for holder in self.study.holders if holder in current.replies},
+            )
+            for part, (job, summed) in enumerate(zip(question.jobs(self.study), current.summed or [], strict=True))
+        ]
+        encodings = question.encodings(self.study)
+        weight = float(encodings[1].decode(totals[1])[0]) if question.weighted else float(len(contributors))
+        if weight <= 0:
+            raise InputError("the weights total 0, so there is no mean; give some site a positive weight", "weight")
+        return Total(contributors, weight, totals[0], encodings[0], question.layout)

@@ -1,0 +1,31 @@
+"""Versioned JSON for everything that users store."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from securefed.errors import SecureFedError, StudyError
+
+Content = TypeVar("Content")
+
+
+def write_document(kind: str, version: int, content: Any) -> str:
+    document = {"format": f"securefed {kind}", "version": version, **msgspec.to_builtins(content)}
+    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
+
+
+def read_document(kind: str, version: int, text: str | bytes, schema: type[Content]) -> Content:
+    try:
+        # Windows editors put a byte order mark first.
+        document = msgspec.json.decode((text if isinstance(text, str) else text.decode()).lstrip("\ufeff"))
+        found = document.pop("format", None) if isinstance(document, dict) else None
+        if found != f"securefed {kind}":
+            other = f" but a {found} file" if isinstance(found, str) and found.startswith("securefed ") else ""
+            raise StudyError(f"this is not a securefed {kind} file{other}")
+        if (written := document.pop("version", None)) != version:
+            raise StudyError(f"this {kind} file has version {written!r}, not {version}; upgrade securefed")
+        return msgspec.convert(document, schema)
+    except SecureFedError:
+        raise
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise StudyError(f"the {kind} file is damaged: {error}") from None

@@ -1,0 +1,97 @@
+"""The second round, as the key holder plays it and as sites do when they hold shares."""
+
+import msgspec
+
+from securefed.errors import MessageError, StudyError
+from securefed.federation import messages
+from securefed.federation.cohort import check_cohort
+from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.messages import Collect, Question, Reply, Share
+from securefed.federation.study import Study
+
+
+class Run(msgspec.Struct, array_like=True):
+    """How far a party has come in one run."""
+
+    asked: int = 0
+    replied: int = 0
+    cohort: tuple[str, ...] | None = None
+
+
+class _State(Body):
+    kind = Kind.STATE
+    runs: dict[bytes, Run] = msgspec.field(default_factory=dict)
+    own_shares: dict[bytes, list[bytes]] = msgspec.field(default_factory=dict)
+
+
+class Holder:
+    """Replies once to each sum, and only for a cohort that the study allows."""
+
+    def __init__(self, study: Study, keys: PrivateKeys, state: bytes | None = None) -> None:
+        self._mailbox = Mailbox(study, keys)
+        self._state = _State() if state is None else self._mailbox.restore(state, _State)
+        self._secret = keys.backend_secret
+        self.study, self.name = study, keys.name
+
+    def receive(self, message: bytes) -> bytes:
+        """Take a message from the coordinator, and return the answer to it."""
+        envelope, relayed = self._mailbox.accept(message)
+        if envelope.sender != self.study.coordinator.name:
+            raise MessageError(f"a message came from {envelope.sender!r}, not the coordinator", "unexpected")
+        return self._answer(envelope, relayed)
+
+    def save(self) -> bytes:
+        """Return what `state=` needs to go on, sealed to this party's key.
+
+        Store it before sending an answer: a party restored from an older state cannot see a replay.
+        """
+        return self._mailbox.save(self._state)
+
+    def _answer(self, envelope: Envelope, relayed: list[Envelope]) -> bytes:
+        request = self._mailbox.open(envelope, Collect)
+        question, contributors = request.question, request.contributors
+        messages.check_question(question, envelope)
+        in_order = tuple(site for site in self.study.site_names if site in contributors)
+        if self.name not in self.study.holders or contributors != in_order:
+            raise MessageError("the coordinator's request does not fit the study's roster", "unexpected")
+        dealers = [site for site in contributors if site != self.name]
+        messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in dealers])
+        run = self._state.runs.get(question.run, Run())
+        if question.number <= run.replied or question.number < run.asked:
+            raise self._replayed(question)
+        check_cohort(self.study, contributors, run.cohort)
+
+        jobs = question.jobs(self.study)
+        shares = {share.sender: self._mailbox.open(share, Share).shares for share in relayed}
+        if self.name in contributors:
+            if envelope.question not in self._state.own_shares:
+                raise MessageError(f"{self.name!r} has no record of contributing to this sum", "unexpected")
+            shares[self.name] = self._state.own_shares[envelope.question]
+        messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())
+        replies = [
+            self.study.backend.reply(
+                job,
+                self.name,
+                request.summed[part],
+                {site: shares[site][part] for site in contributors},
+                self._secret,
+            )
+            for part, job in enumerate(jobs)
+        ]
+        answer = self._mailbox.seal(envelope.sender, envelope.question, Reply(replies))
+        self._state.runs[question.run] = Run(run.asked, question.number, contributors)
+        self._state.own_shares.pop(envelope.question, None)
+        return answer
+
+    def _replayed(self, question: Question) -> MessageError:
+        return MessageError(f"the message is replayed: {self.name!r} is past sum {question.number}", "replayed")
+
+
+class KeyHolder(Holder):
+    """Decrypts totals. It is never sent one site's ciphertext."""
+
+    def __init__(self, study: Study, keys: PrivateKeys, *, state: bytes | None = None) -> None:
+        super().__init__(study, keys, state)
+        if keys.public != study.key_holder:
+            raise StudyError(f"{keys.name!r} is not the key holder of this study")

@@ -1,0 +1,164 @@
+"""The public structure of a site's input: arrays, in lists and dicts to any reasonable depth."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Number
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.errors import InputError, quoted
+
+MAX_VALUES = 100_000_000
+_MAX_DEPTH = 32
+
+
+class ArrayLayout(msgspec.Struct, frozen=True, tag="array", array_like=True):
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    labels: bytes = b""
+    """A digest of a pandas object's labels, so that columns in another order are not added by position."""
+
+
+class ListLayout(msgspec.Struct, frozen=True, tag="list", array_like=True):
+    items: tuple[Layout, ...]
+
+
+class DictLayout(msgspec.Struct, frozen=True, tag="dict", array_like=True):
+    keys: tuple[str | int, ...]
+    items: tuple[Layout, ...]
+
+    def __post_init__(self) -> None:
+        if not len(set(self.keys)) == len(self.keys) == len(self.items):
+            raise ValueError("keys and items do not pair up")
+
+
+Layout = ArrayLayout | ListLayout | DictLayout
+
+
+def layout_of(values: Any) -> Layout:
+    layout = _layout_of(values, 0)
+    if size_of(layout) > MAX_VALUES:
+        raise InputError(f"{size_of(layout):,} values are more than the {MAX_VALUES:,} of one sum; split them")
+    return layout
+
+
+def size_of(layout: Layout) -> int:
+    if isinstance(layout, ArrayLayout):
+        return math.prod(layout.shape)
+    return sum(map(size_of, layout.items))
+
+
+def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[NDArray[Any]]:
+    """Yield the arrays in the layout's order, or say where the values differ from it."""
+    found = _kind(values)
+    if not isinstance(layout, found):
+        raise _mismatch(f"{path} is {_KIND_NAMES[found]}, not {_KIND_NAMES[type(layout)]}")
+    if isinstance(layout, ArrayLayout):
+        array = _as_array(values, path)
+        if array.shape != layout.shape:
+            raise _mismatch(f"{path} has shape {array.shape}, not {layout.shape}")
+        if _labels(values) != layout.labels:
+            raise _mismatch(f"{path} has other row or column labels, or the same in another order")
+        yield array
+    elif isinstance(layout, DictLayout):
+        if missing := [key for key in layout.keys if key not in values]:
+            raise _mismatch(f"{path} lacks the key {quoted(missing)}")
+        if extra := set(values) - set(layout.keys):
+            raise _mismatch(f"{path} has the extra key {quoted(sorted(extra, key=repr))}")
+        for key, item in zip(layout.keys, layout.items, strict=True):
+            yield from flatten(values[key], item, f"{path}[{key!r}]")
+    else:
+        if len(values) != len(layout.items):
+            raise _mismatch(f"{path} has length {len(values)}, not {len(layout.items)}")
+        for index, item in enumerate(layout.items):
+            yield from flatten(values[index], item, f"{path}[{index}]")
+
+
+def rebuild(flat: NDArray[Any], layout: Layout) -> Any:
+    """Give a flat vector the layout's structure."""
+    if isinstance(layout, ArrayLayout):
+        return flat.reshape(layout.shape)[()]
+    items, start = [], 0
+    for item in layout.items:
+        items.append(rebuild(flat[start : (start := start + size_of(item))], item))
+    return dict(zip(layout.keys, items, strict=True)) if isinstance(layout, DictLayout) else items
+
+
+_KIND_NAMES = {ArrayLayout: "an array", ListLayout: "a list of arrays", DictLayout: "a dict"}
+
+
+def _layout_of(values: Any, depth: int) -> Layout:
+    _check_depth(depth)
+    kind = _kind(values)
+    if kind is ArrayLayout:
+        return ArrayLayout(_as_array(values, "the input").shape, _labels(values))
+    if kind is ListLayout:
+        return ListLayout(tuple(_layout_of(item, depth + 1) for item in values))
+    return DictLayout(tuple(map(_key, values)), tuple(_layout_of(item, depth + 1) for item in values.values()))
+
+
+def _kind(values: Any) -> type[Layout]:
+    if isinstance(values, Mapping):
+        return DictLayout
+    return ListLayout if isinstance(values, list | tuple) and _nested_shape(values, 0) is None else ArrayLayout
+
+
+def _nested_shape(values: Any, depth: int) -> tuple[int, ...] | None:
+    """Return the shape of nested lists of plain numbers, which count as one array."""
+    if not isinstance(values, list | tuple):
+        return () if isinstance(values, Number | np.bool_) else None
+    _check_depth(depth)
+    shapes = {_nested_shape(item, depth + 1) for item in values} or {()}
+    inner = shapes.pop()
+    return None if shapes or inner is None else (len(values), *inner)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise InputError(f"the input is nested more than {_MAX_DEPTH} deep; flatten it")
+
+
+def _key(key: object) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, Integral) and abs(int(key)) < 2**63:
+        return int(key)
+    raise InputError(f"a dict's keys must be strings or integers, not {type(key).__name__}")
+
+
+def _as_array(values: Any, path: str) -> NDArray[Any]:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise InputError(f"{path} has masked values; fill them first", "not-finite")
+    try:
+        array = np.asarray(values)
+        # Finding one dtype for Python numbers or for a table's columns can round large integers.
+        if _may_mix(values) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+            array = np.asarray(values.astype(object) if hasattr(values, "astype") else values, dtype=object)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{path} is a {type(values).__name__} that NumPy cannot read", "not-real") from None
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64):  # bfloat16 and its kin
+        return array.astype(np.float64)
+    if array.dtype.kind not in "biufO":
+        kind = "text" if array.dtype.kind in "SUT" else f"{array.dtype.name} values"
+        raise InputError(f"{path} holds {kind}, not real numbers", "not-real")
+    return array
+
+
+def _may_mix(values: Any) -> bool:
+    return isinstance(values, list | tuple) or hasattr(values, "columns")
+
+
+def _labels(values: Any) -> bytes:
+    axes = [list(axis) for axis in values.axes] if hasattr(values, "iloc") else []
+    if all(axis == list(range(len(axis))) for axis in axes):
+        return b""
+    return hashlib.sha256(repr([list(map(str, axis)) for axis in axes]).encode()).digest()
+
+
+def _mismatch(difference: str) -> InputError:
+    return InputError(f"{difference}; all sites must give the same shapes and keys", "layout")

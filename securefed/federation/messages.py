@@ -1,0 +1,121 @@
+"""What the envelopes hold. Each list of bytes has one entry for each job of the question."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from securefed.backends import Job
+from securefed.encoding import Encoding
+from securefed.errors import MessageError, StudyError, unknown
+from securefed.federation.envelopes import Body, Envelope, Kind
+from securefed.federation.layout import MAX_VALUES, Layout, size_of
+from securefed.federation.study import Study
+
+RUN_BYTES = 16
+
+
+class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """One sum: a named statistic, and its place in a run."""
+
+    run: Annotated[bytes, msgspec.Meta(min_length=RUN_BYTES, max_length=RUN_BYTES)]
+    number: Annotated[int, msgspec.Meta(ge=1)]
+    statistic: str
+    params: dict[str, Any]
+    layout: Layout
+    weighted: bool
+
+    def hash(self) -> bytes:
+        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
+
+    def encodings(self, study: Study) -> list[Encoding]:
+        """Return the grid of the values, then that of the weight if there is one."""
+        if self.statistic not in study.statistics:
+            raise StudyError(unknown("statistic", self.statistic, study.statistics), "not-allowed")
+        encoding = study.statistics[self.statistic]
+        if not self.weighted:
+            return [encoding]
+        # Weights have a grid of their own: on a coarse one they would be rounded, and the mean wrong.
+        return [encoding, Encoding(max(encoding.bound, 2.0**64), min(encoding.resolution, 2.0**-128))]
+
+    def jobs(self, study: Study) -> list[Job]:
+        lengths = size_of(self.layout), 1
+        return [study.job(*pair) for pair in zip(self.encodings(study), lengths, strict=False)]
+
+
+class Ask(Body):
+    kind = Kind.ASK
+    question: Question
+
+
+class Uploaded(Body):
+    kind = Kind.UPLOAD
+    summands: list[bytes]
+    notes: list[bytes]
+
+
+class Share(Body):
+    """From a contributor to a holder. Even when empty, it proves that the contributor took part."""
+
+    kind = Kind.SHARE
+    shares: list[bytes]
+
+
+class Collect(Body):
+    kind = Kind.COLLECT
+    question: Question
+    contributors: tuple[str, ...]
+    summed: list[bytes]
+
+
+class Reply(Body):
+    kind = Kind.REPLY
+    replies: list[bytes]
+
+
+class Refusal(Body):
+    kind = Kind.REFUSAL
+    code: str
+
+
+NO_INPUT = "no-input"
+
+# All that a refusal can say.
+REFUSALS = {
+    NO_INPUT: "it has no input for this sum",
+    "not-finite": "a value or weight is NaN or infinite",
+    "not-real": "its input is not made of real numbers",
+    "past-bound": "a weighted value is past the study's bound",
+    "layout": "its input has other shapes or keys than were asked for",
+    "weight": "its weight is negative, out of range, or not what was asked for",
+    "not-allowed": "the study does not allow that statistic, or those parameters",
+    "oversized": "its upload would pass the study's limit on messages",
+    "bad-input": "its data cannot be used",
+    "failed": "it could not compute the statistic",
+}
+
+
+def check_question(question: Question, envelope: Envelope) -> None:
+    if question.hash() != envelope.question or size_of(question.layout) > MAX_VALUES:
+        raise MessageError(f"the question from {envelope.sender!r} is malformed")
+
+
+def check_parts(jobs: Sequence[Job], sender: str, *parts: Sequence[bytes]) -> None:
+    if any(len(part) != len(jobs) for part in parts):
+        raise MessageError(f"the message from {sender!r} has the wrong number of parts")
+
+
+def check_shares(shares: Sequence[Envelope], first: Envelope, routes: Sequence[tuple[str, str]]) -> None:
+    """Require exactly one share on each route from dealer to holder, all for the same question."""
+    found = [(share.kind, share.question, share.sender, share.recipient) for share in shares]
+    expected = [(Kind.SHARE, first.question, *route) for route in routes]
+    if found != expected:
+        if found == expected[: len(found)]:
+            raise MessageError(f"the message from {first.sender!r} is truncated; send it again", "truncated")
+        raise MessageError(
+            f"the message from {first.sender!r} was altered: it relays shares of another sum or party",
+            "altered",
+        )

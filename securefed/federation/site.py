@@ -1,0 +1,128 @@
+"""A site: the only party that sees data."""
+
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+from securefed.backends import Integers, Job
+from securefed.encoding import Encoding, exact
+from securefed.errors import InputError, SecureFedError, StudyError
+from securefed.federation import messages
+from securefed.federation.envelopes import Envelope, Kind
+from securefed.federation.holder import Holder, Run
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.layout import flatten
+from securefed.federation.messages import Ask, Question, Refusal, Share, Uploaded
+from securefed.federation.study import VALUES, Study
+
+Statistic = Callable[[Mapping[str, Any]], Any]
+"""Computes a site's arrays from the question's public parameters."""
+
+
+class Site(Holder):
+    """Computes statistics of its own data, and lets out only what the backend makes of them.
+
+    Args:
+        statistics: The function for each named statistic. "values" needs none: see `offer`.
+        state: What `save` returned.
+
+    Attributes:
+        last_error: Why the site refused the last question. The coordinator gets a code alone.
+    """
+
+    def __init__(
+        self,
+        study: Study,
+        keys: PrivateKeys,
+        statistics: Mapping[str, Statistic] | None = None,
+        *,
+        state: bytes | None = None,
+    ) -> None:
+        super().__init__(study, keys, state)
+        if keys.public not in study.sites:
+            raise StudyError(f"{keys.name!r} is not a site of this study")
+        self._statistics = dict(statistics or {})
+        self._offered: tuple[Any, Any] | None = None
+        self.last_error: Exception | None = None
+
+    def offer(self, values: Any, weight: Any = None) -> None:
+        """Set the answer to the next question for "values". It is used once, and is not part of the state."""
+        self._offered = values, weight
+
+    def withdraw(self) -> None:
+        """Take back an offer that was not asked for."""
+        self._offered = None
+
+    def _answer(self, envelope: Envelope, relayed: list[Envelope]) -> bytes:
+        if envelope.kind != Kind.ASK:
+            return super()._answer(envelope, relayed)
+        question = self._mailbox.open(envelope, Ask).question
+        messages.check_question(question, envelope)
+        messages.check_shares(relayed, envelope, [])
+        run = self._state.runs.setdefault(question.run, Run())
+        if question.number <= max(run.asked, run.replied):
+            raise self._replayed(question)
+        run.asked, self.last_error = question.number, None
+        self._state.own_shares.clear()  # of a sum that was given up
+        try:
+            return self._upload(question, envelope.question)
+        except Exception as error:  # its text could hold a cell's value, so only a known code leaves
+            self.last_error = error
+            code = error.code if isinstance(error, SecureFedError) else "failed"
+            refusal = Refusal(code if code in messages.REFUSALS else "failed")
+            return self._mailbox.seal(envelope.sender, envelope.question, refusal)
+
+    def _upload(self, question: Question, question_hash: bytes) -> bytes:
+        jobs = question.jobs(self.study)
+        uploads = [
+            self.study.backend.upload(job, self.name, integers)
+            for job, integers in zip(jobs, self._encode(question, jobs), strict=True)
+        ]
+        shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
+        own = shares.pop(self.name, None)
+        body = Uploaded([upload.summand for upload in uploads], [upload.note for upload in uploads])
+        message = self._mailbox.bundle(
+            self._mailbox.seal(self.study.coordinator.name, question_hash, body),
+            *(self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()),
+        )
+        if own is not None:
+            self._state.own_shares[question_hash] = own
+        return message
+
+    def _encode(self, question: Question, jobs: list[Job]) -> list[Integers]:
+        values, weight = self._input(question)
+        if question.weighted != (weight is not None):
+            raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
+        encodings, arrays = question.encodings(self.study), list(flatten(values, question.layout))
+        if not question.weighted:
+            return [encodings[0].encode(arrays, jobs[0].bits)]
+        weight = _exact_weight(weight, encodings[1])
+        steps = Integers.from_ints([round(weight / encodings[1].step)], jobs[1].bits)
+        return [encodings[0].encode(arrays, jobs[0].bits, weight), steps]
+
+    def _input(self, question: Question) -> tuple[Any, Any]:
+        if question.statistic in self._statistics:
+            return self._statistics[question.statistic](question.params), None
+        if question.statistic != VALUES:
+            raise InputError(f"it has no function for the statistic {question.statistic!r}", "failed")
+        offered, self._offered = self._offered, None
+        if offered is None:
+            raise InputError("no values were offered", messages.NO_INPUT)
+        return offered
+
+
+def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
+    try:
+        number = exact(weight.item() if getattr(weight, "shape", None) == () else weight)
+    except InputError:
+        raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
+    if number < 0:
+        raise InputError("the weight is negative; weights must be 0 or more", "weight")
+    # From this size on, the grid holds every float64 exactly.
+    least = encoding.step * 2**52
+    if number and not least <= number <= encoding.bound:
+        raise InputError(
+            f"the weight is outside the bounds {float(least):.2g} to {encoding.bound:.2g}; rescale it",
+            "weight",
+        )
+    return number

@@ -1,0 +1,205 @@
+"""The rules that all parties approved. Their hash is bound into every message."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from securefed.backends import Backend, Job, load_backend
+from securefed.encoding import Encoding
+from securefed.errors import StudyError, quoted, whole_number
+from securefed.federation.documents import read_document, write_document
+from securefed.federation.keys import PublicKeys
+
+VALUES = "values"
+"""The statistic that stands for whatever a site offers."""
+
+MAX_SITES = 1000
+MAX_MESSAGE_BYTES = 2**31 - 1
+_VERSION = 1
+
+
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    backend: str
+    backend_options: dict[str, Any]
+    statistics: dict[str, Encoding]
+    min_contributors: int
+    min_sites: int
+    max_message_bytes: int
+    columns: dict[str, tuple[str, ...]]
+    sites: tuple[PublicKeys, ...]
+    coordinator: PublicKeys
+    key_holder: PublicKeys | None
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Study:
+    """Who takes part, what may be summed, and how.
+
+    Args:
+        sites: Each site's public keys.
+        coordinator: The public keys of the party that asks and receives the totals.
+        key_holder: For Paillier and CKKS, the public keys of the party that decrypts.
+        backend: A name, or a backend with options from `load_backend`.
+        statistics: What may be asked for, each with its encoding. The default is "values" alone.
+        min_contributors: The fewest sites whose total may be released.
+        min_sites: The fewest sites that must contribute. The default is all.
+        max_message_bytes: The largest message that a party sends or reads.
+        columns: For statistics of tables, the columns that each site holds.
+    """
+
+    sites: tuple[PublicKeys, ...]
+    coordinator: PublicKeys
+    key_holder: PublicKeys | None
+    backend: Backend
+    statistics: Mapping[str, Encoding]
+    min_contributors: int
+    min_sites: int
+    max_message_bytes: int
+    columns: Mapping[str, tuple[str, ...]]
+
+    def __init__(
+        self,
+        sites: Iterable[PublicKeys],
+        coordinator: PublicKeys,
+        key_holder: PublicKeys | None = None,
+        *,
+        backend: str | Backend = "shamir",
+        statistics: Mapping[str, Encoding] | None = None,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        columns: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        sites = tuple(sites)
+        for keys in (*sites, coordinator, key_holder or coordinator):
+            if not isinstance(keys, PublicKeys):
+                raise StudyError(f"a study takes each party's PublicKeys, not {type(keys).__name__}")
+        min_contributors = check_roster([site.name for site in sites], min_contributors)
+        vars(self).update(
+            sites=sites,
+            coordinator=coordinator,
+            key_holder=key_holder,
+            backend=load_backend(backend),
+            statistics=MappingProxyType(dict({VALUES: Encoding()} if statistics is None else statistics)),
+            min_contributors=min_contributors,
+            min_sites=_check_min_sites(min_sites, min_contributors, len(sites)),
+            max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
+            columns=MappingProxyType({site: tuple(held) for site, held in (columns or {}).items()}),
+        )
+        self._check_parties()
+        self._check_columns()
+        for name, encoding in self.statistics.items():
+            if not (isinstance(name, str) and isinstance(encoding, Encoding)):
+                raise StudyError("statistics must map each name to an Encoding")
+            self.backend.check(self.job(encoding, 0))
+
+    @cached_property
+    def site_names(self) -> tuple[str, ...]:
+        return tuple(site.name for site in self.sites)
+
+    @cached_property
+    def parties(self) -> tuple[PublicKeys, ...]:
+        """Everyone, in the order by which messages number them."""
+        return (self.coordinator, *self.sites, *([self.key_holder] if self.key_holder else []))
+
+    @cached_property
+    def numbers(self) -> Mapping[str, int]:
+        return {party.name: number for number, party in enumerate(self.parties)}
+
+    @cached_property
+    def holders(self) -> tuple[str, ...]:
+        """The parties that reply in the second round."""
+        if self.key_holder:
+            return (self.key_holder.name,)
+        return self.site_names if self.backend.holders == "sites" else ()
+
+    @cached_property
+    def hash(self) -> bytes:
+        return hashlib.sha256(msgspec.msgpack.encode((_VERSION, self._document()), order="sorted")).digest()
+
+    def job(self, encoding: Encoding, length: int) -> Job:
+        public_key = self.key_holder.backend_key if self.key_holder else b""
+        return Job(self.site_names, length, encoding.bits(len(self.sites)), public_key)
+
+    def to_json(self) -> str:
+        return write_document("study", _VERSION, self._document())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Study:
+        settings = msgspec.structs.asdict(read_document("study", _VERSION, text, _Document))
+        backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
+        return cls(backend=backend, **settings)
+
+    def __repr__(self) -> str:
+        return f"<Study {self.hash.hex()[:16]}: {len(self.sites)} sites, {self.backend!r}>"
+
+    def _document(self) -> _Document:
+        settings = {name: getattr(self, name, None) for name in _Document.__struct_fields__}
+        settings.update(
+            backend=self.backend.name,
+            backend_options=asdict(self.backend),
+            statistics=dict(self.statistics),
+            columns=dict(self.columns),
+        )
+        return _Document(**settings)  # type: ignore[arg-type]
+
+    def _check_parties(self) -> None:
+        if (self.backend.holders == "key holder") != (self.key_holder is not None):
+            needs = "has no" if self.key_holder else "needs a"
+            raise StudyError(f"the {self.backend.name} backend {needs} key holder")
+        if repeated := _repeated(party.name for party in self.parties):
+            raise StudyError(f"the name {quoted(repeated)} stands for two parties; rename one")
+        halves = [half for party in self.parties for half in (party.identity[:32], party.identity[32:])]
+        if shared := _repeated(halves):
+            names = [party.name for party in self.parties if shared[0] in party.identity]
+            raise StudyError(f"{quoted(names)} have the same keys; each party must make its own")
+        if names := [party.name for party in (self.coordinator, *self.sites) if party.backend_key]:
+            raise StudyError(f"only the key holder may have a decryption key, but {quoted(names)} has one")
+
+    def _check_columns(self) -> None:
+        if not self.columns:
+            return
+        if set(self.columns) != set(self.site_names):
+            raise StudyError("columns must list the columns of every site, and of no one else")
+        for site, held in self.columns.items():
+            if _repeated(held) or not all(isinstance(column, str) for column in held):
+                raise StudyError(f"the columns of site {site!r} must be distinct names")
+        if self.min_sites < len(self.sites):
+            # A missing site would leave cells with fewer contributors than the columns promise.
+            raise StudyError("a study of tables needs every site; leave min_sites out")
+
+
+def check_roster(names: Sequence[str], min_contributors: int) -> int:
+    """Refuse a roster that cannot work, which is worth doing before any key is made."""
+    min_contributors = whole_number("min_contributors", min_contributors, 1)
+    if repeated := _repeated(names):
+        raise StudyError(f"duplicate site {quoted(repeated)}; give each site once, under its own name")
+    if len(names) > MAX_SITES:
+        raise StudyError(f"{len(names)} sites are more than the limit of {MAX_SITES}")
+    if len(names) < min_contributors:
+        raise StudyError(
+            f"too few sites: {len(names)} given, and min_contributors is {min_contributors}, because a sum of "
+            "two shows each site the other's input; add sites, or lower min_contributors to accept that"
+        )
+    return min_contributors
+
+
+def _check_min_sites(min_sites: int | None, min_contributors: int, sites: int) -> int:
+    if min_sites is None:
+        return sites
+    min_sites = whole_number("min_sites", min_sites, 1, sites)
+    if min_sites < min_contributors:
+        raise StudyError(f"min_sites {min_sites} is below min_contributors {min_contributors}; change one")
+    return min_sites
+
+
+def _repeated(items: Iterable[Any]) -> list[Any]:
+    return [item for item, count in Counter(items).items() if count > 1]

@@ -1,0 +1,138 @@
+"""Damaged and misdirected messages: each is refused, and the sum still comes out right afterwards."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import securefed as sf
+from securefed.federation.envelopes import HEADER, Mailbox, split
+from securefed.federation.messages import Refusal, Uploaded
+from tests.support import Parties
+
+TOTAL = [6, -60]
+
+
+def play(parties, meddle):
+    """Run a sum, and call meddle(receive, message) before each delivery."""
+    requests = parties.ask()
+    while requests:
+        for name, request in requests.items():
+            meddle(parties.others[name].receive, request)
+            answer = parties.others[name].receive(request)
+            meddle(parties.hub.receive, answer)
+            parties.hub.receive(answer)
+        requests = dict(parties.hub.advance())
+    return list(parties.hub.total.value)
+
+
+def refused(receive, message, match=None):
+    with pytest.raises(sf.MessageError, match=match):
+        receive(message)
+
+
+def test_every_flipped_byte_and_every_truncation():
+    def meddle(receive, message):
+        for at in range(len(message)):
+            refused(receive, message[:at], "truncated")
+            refused(receive, message[:at] + bytes([message[at] ^ 1]) + message[at + 1 :])
+
+    assert play(Parties(), meddle) == TOTAL
+
+
+@settings(max_examples=15)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 40), st.binary(max_size=40))
+def test_spliced_bytes(backend, where, cut, inserted):
+    def meddle(receive, message):
+        at = int(where * len(message))
+        for damaged in {message[:at] + inserted + message[at + cut :], message + inserted, inserted} - {message}:
+            refused(receive, damaged)
+
+    assert play(Parties(backend), meddle) == TOTAL
+
+
+def test_replays_within_a_sum_and_from_earlier_sums_and_runs(backend):
+    parties, seen = Parties(backend), []
+
+    def meddle(receive, message):
+        for earlier_receive, earlier in seen:
+            refused(earlier_receive, earlier, "replayed")
+        seen.append((receive, message))
+
+    assert play(parties, meddle) == play(parties, meddle) == TOTAL
+    parties.hub.new_run()
+    assert play(parties, meddle) == TOTAL
+
+
+def test_messages_for_another_party(backend):
+    parties = Parties(backend)
+
+    def meddle(receive, message):
+        for party in [parties.hub, *parties.others.values()]:
+            if party.receive != receive:
+                refused(party.receive, message, "addressed to")
+                fields = list(HEADER.unpack_from(message))
+                fields[6] = parties.study.numbers[party.name]
+                refused(party.receive, HEADER.pack(*fields) + message[HEADER.size :], "altered")
+
+    assert play(parties, meddle) == TOTAL
+
+
+def test_oversized_messages_are_neither_read_nor_sent():
+    parties = Parties(max_message_bytes=2000)
+    refused(parties.hub.receive, bytes(2001), "oversized")
+    parties.others["a"].offer([0] * 1000)
+    with pytest.raises(sf.RefusalError, match=r"'a'.*limit"):
+        parties.hub.receive(parties.others["a"].receive(parties.hub.ask([0] * 1000)["a"]))
+    assert parties.finish(parties.ask()) == TOTAL
+
+
+def test_a_message_of_another_study_or_version():
+    parties = Parties()
+    request = parties.ask()["a"]
+    refused(Parties().others["a"].receive, request, "another study")
+    refused(parties.others["a"].receive, request[:4] + b"\x02" + request[5:], "version 2")
+    refused(parties.others["a"].receive, "text", "bytes")
+
+
+def test_a_message_signed_with_another_key():
+    parties = Parties()
+    question = split(parties.study, parties.ask()["a"])[0].question
+    impostor = Mailbox(parties.study, parties.keys["a"])
+    impostor._keys = sf.PrivateKeys.generate("a")
+    refused(parties.hub.receive, impostor.seal("hub", question, Refusal("failed")), "'a'.*another key")
+
+
+def test_relayed_shares_cannot_be_opened_swapped_or_reused():
+    parties = Parties()
+    earlier = parties.deliver(parties.answers(parties.ask()))
+    uploads = parties.answers(parties.ask())
+    share = split(parties.study, uploads["a"])[1]
+    with pytest.raises(sf.MessageError, match="sealed to another key"):
+        parties.keys["hub"].signer.open(share.data[HEADER.size : -64], bytes(share.data[: HEADER.size]))
+    requests = parties.deliver(uploads)
+    request, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
+    stale = split(parties.study, earlier["a"])[1].data
+    for shares in ([from_c, from_b], [from_b, from_b], [stale, from_c]):
+        refused(parties.others["a"].receive, b"".join([request, *shares]), "another sum or party")
+    assert parties.finish(requests) == TOTAL
+
+
+@pytest.mark.parametrize("body", [Uploaded([bytes(4)], [b""]), Uploaded([], []), Uploaded("text", None)])
+def test_an_authentic_but_malformed_upload_names_its_site(backend, body):
+    parties = Parties(backend)
+    uploads = parties.answers(parties.ask())
+    first, *shares = split(parties.study, uploads["b"])
+    forged = Mailbox(parties.study, parties.keys["b"]).seal("hub", first.question, body)
+    refused(parties.hub.receive, b"".join([forged, *(share.data for share in shares)]), "'b'")
+    assert parties.finish(parties.deliver(uploads)) == TOTAL
+
+
+@pytest.mark.parametrize("name", ["paillier", "ckks"])
+def test_a_key_holder_with_the_wrong_secret_releases_nothing(name):
+    parties = Parties(sf.load_backend(name, **({"key_bits": 2048} if name == "paillier" else {})))
+    wrong = replace(parties.keys["vault"], backend_secret=parties.study.backend.generate_keys()[1])
+    parties.others["vault"] = sf.KeyHolder(parties.study, wrong)
+    with pytest.raises(sf.ProtocolError, match="key"):
+        parties.finish(parties.ask())

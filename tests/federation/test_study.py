@@ -1,0 +1,80 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import securefed as sf
+
+KEYS = {name: sf.PrivateKeys.generate(name) for name in ["a", "b", "c", "d", "hub"]}
+SITES, HUB = [KEYS[name].public for name in "abcd"], KEYS["hub"].public
+
+
+def test_every_rule_changes_the_hash_and_survives_saving():
+    rules = [
+        {},
+        {"backend": "plaintext"},
+        {"backend": sf.load_backend("shamir", threshold=4)},
+        {"statistics": {"values": sf.Encoding(bound=1)}},
+        {"statistics": {"other": sf.Encoding()}},
+        {"min_contributors": 4},
+        {"min_sites": 3},
+        {"max_message_bytes": 5000},
+        {"columns": {name: ["x", "größe"] for name in "abcd"}},
+    ]
+    studies = [sf.Study(SITES, HUB, **rule) for rule in rules] + [sf.Study(SITES[::-1], HUB)]
+    assert len({study.hash for study in studies}) == len(studies)
+    for study in studies:
+        assert sf.Study.from_json(study.to_json()).hash == study.hash
+        as_windows_saves_it = "\ufeff" + json.dumps(json.loads(study.to_json()), sort_keys=True) + "\r\n"
+        assert sf.Study.from_json(as_windows_saves_it.encode()).hash == study.hash
+
+
+def test_the_coordinator_cannot_hold_the_decryption_key():
+    vault = sf.PrivateKeys.generate("vault", "ckks").public
+    with pytest.raises(sf.StudyError, match="two parties"):
+        sf.Study(SITES, vault, vault, backend="ckks")
+    with pytest.raises(sf.StudyError, match="same keys"):
+        sf.Study(SITES, sf.PublicKeys("hub", vault.identity), vault, backend="ckks")
+    with pytest.raises(sf.StudyError, match="only the key holder"):
+        sf.Study(SITES, sf.PublicKeys("hub", HUB.identity, vault.backend_key), vault, backend="ckks")
+
+
+def test_the_key_holder_must_suit_the_backend():
+    vault = sf.PrivateKeys.generate("vault", "ckks").public
+    for holder, backend, message in [
+        (None, "ckks", "needs a"),
+        (vault, "shamir", "has no"),
+        (vault, "paillier", "3072"),
+    ]:
+        with pytest.raises(sf.StudyError, match=message):
+            sf.Study(SITES, HUB, holder, backend=backend)
+
+
+def test_the_wrong_kind_or_version_of_file_is_named():
+    with pytest.raises(sf.StudyError, match="not a securefed public keys file but a securefed private keys file"):
+        sf.PublicKeys.from_json(KEYS["a"].to_json())
+    with pytest.raises(sf.StudyError, match="version 2"):
+        sf.PublicKeys.from_json(HUB.to_json().replace('"version": 1', '"version": 2'))
+
+
+def test_secrets_are_not_shown():
+    assert repr(KEYS["a"]) == "PrivateKeys(public=PublicKeys(name='a'))"
+
+
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=9), inner, max_size=3),
+)
+
+
+@given(st.data(), anything)
+def test_an_edited_study_is_refused_or_is_another_study(data, value):
+    study = sf.Study(SITES, HUB)
+    document = json.loads(study.to_json())
+    key = data.draw(st.sampled_from([*document, "extra"]))
+    try:
+        edited = sf.Study.from_json(json.dumps(document | {key: value}))
+    except sf.StudyError:
+        return
+    assert (edited.hash == study.hash) == (json.loads(edited.to_json()) == document)

@@ -1,0 +1,71 @@
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+
+import securefed as sf
+from securefed.backends.paillier import Paillier
+
+BACKENDS = ["plaintext", "shamir", "paillier", "ckks"]
+
+
+@dataclass(frozen=True)
+class QuickPaillier(Paillier):
+    """Reuses one small key, since making keys is most of a test's time."""
+
+    key_bits: int = 2048
+
+    def generate_keys(self):
+        return _paillier_keys(self.key_bits)
+
+
+@cache
+def _paillier_keys(bits):
+    return Paillier(bits).generate_keys()
+
+
+def quick(name):
+    return QuickPaillier() if name == "paillier" else sf.load_backend(name)
+
+
+def exact_total(rows, weights=None, step=Fraction(1, 2**64)):
+    """The specified result, in Python's rational arithmetic."""
+    weights = weights or [1] * len(rows)
+    return [
+        sum(round(Fraction(w) * Fraction(x) / step) for w, x in zip(weights, column, strict=True)) * step
+        for column in zip(*rows, strict=True)
+    ]
+
+
+class Parties:
+    """Separate parties, for tests that carry the messages themselves."""
+
+    def __init__(self, backend="shamir", names="abc", **rules):
+        backend = sf.load_backend(backend)
+        self.keys = {name: sf.PrivateKeys.generate(name) for name in [*names, "hub"]}
+        if backend.holders == "key holder":
+            self.keys["vault"] = sf.PrivateKeys.generate("vault", backend)
+        public = {name: keys.public for name, keys in self.keys.items()}
+        self.study = sf.Study([public[n] for n in names], public["hub"], public.get("vault"), backend=backend, **rules)
+        self.hub = sf.Coordinator(self.study, self.keys["hub"])
+        self.others = {name: sf.Site(self.study, self.keys[name]) for name in names}
+        if "vault" in self.keys:
+            self.others["vault"] = sf.KeyHolder(self.study, self.keys["vault"])
+
+    def ask(self):
+        """Start a sum in which the k-th site gives [k, -10k]."""
+        for k, name in enumerate(self.study.site_names, start=1):
+            self.others[name].offer([k, -10 * k])
+        return dict(self.hub.ask([0, 0]))
+
+    def answers(self, requests):
+        return {name: self.others[name].receive(message) for name, message in requests.items()}
+
+    def deliver(self, answers):
+        for answer in answers.values():
+            self.hub.receive(answer)
+        return dict(self.hub.advance())
+
+    def finish(self, requests):
+        while requests:
+            requests = self.deliver(self.answers(requests))
+        return list(self.hub.total.value)
