@@ -1,0 +1,186 @@
+"""Write the test vectors. The backends' steps follow the specifications in plain Python integers.
+
+Ciphertexts and envelopes are randomised, so each run writes other, equally valid vectors.
+"""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import phe
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+import securefed as sf
+from securefed.crypto import ckks as seal
+
+BITS = 62
+INPUTS = {"a": [1, -1, 2**59, 255], "b": [2, -(2**59), 2**59, 1], "c": [-3, 7, 2**59, 0]}
+LENGTH = 4
+CUT, LONGER, ALL_ONES = {"keep": 4}, {"append": 8}, {"fill": 255}
+
+
+def totals(inputs):
+    return [sum(column) for column in zip(*inputs, strict=True)]
+
+
+def vector(values):
+    """An integer vector of one word per value."""
+    half = 2 ** (BITS - 1)
+    return b"".join(((value + half) % 2**BITS - half).to_bytes(8, "little", signed=True) for value in values)
+
+
+def stream(seed, width, count):
+    data = Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor().update(bytes(width * count))
+    return [int.from_bytes(data[start : start + width], "little") for start in range(0, len(data), width)]
+
+
+def fails(why, target, edit, error):
+    return {"why": why, "target": target, "edit": edit, "error": error}
+
+
+def plaintext():
+    return {
+        "summands": {site: vector(values) for site, values in INPUTS.items()},
+        "summed": vector(totals(INPUTS.values())),
+        "must_fail": [
+            fails("a truncated summand", ["summands", "b"], CUT, "expected 32 bytes"),
+            fails("a summand with a value too many", ["summands", "b"], LONGER, "expected 32 bytes"),
+        ],
+    }
+
+
+def shamir():
+    """Threshold 2 of 3: each polynomial is a line through the input and the next site's seeded share."""
+    primes, sites = [2**32 - 5, 2**32 - 17], list(INPUTS)
+    moduli = [prime for prime in primes for _ in range(LENGTH)]
+    shares, held = {site: {} for site in sites}, {site: [] for site in sites}
+
+    def wire(residues):
+        return b"".join((r % p).to_bytes(4, "little") for r, p in zip(residues, moduli, strict=True))
+
+    for index, dealer in enumerate(sites):
+        seed, seeded_point = hashlib.sha256(dealer.encode()).digest(), (index + 1) % 3 + 1
+        drawn = stream(seed, 4, len(moduli))
+        assert max(drawn) < min(primes), "these seeds need no rejection step"
+        for point, holder in enumerate(sites, start=1):
+            line = zip(INPUTS[dealer] * len(primes), drawn, moduli, strict=True)
+            share = [secret + (y - secret) * pow(seeded_point, -1, p) * point for secret, y, p in line]
+            shares[holder][dealer] = seed if point == seeded_point else wire(share)
+            held[holder].append(share)
+    return {
+        "options": {"threshold": 2},
+        "shares": shares,
+        "replies": {holder: wire(totals(held[holder])) for holder in sites},
+        "must_fail": [
+            fails("a truncated share", ["shares", "c", "a"], CUT, "expected a share of 32 bytes"),
+            fails("a truncated seed", ["shares", "b", "a"], CUT, "expected a seed"),
+            fails("a residue at or above its prime", ["shares", "c", "a"], ALL_ONES, "outside the field"),
+            fails("a wrong share", ["shares", "c", "a"], {"flip": 0}, "disagree"),
+            fails("a wrong reply among the first two", ["replies", "a"], {"flip": 9}, "disagree"),
+            fails("a wrong spare reply", ["replies", "c"], {"flip": 9}, "disagree"),
+        ],
+    }
+
+
+def paillier():
+    public, secret = sf.load_backend("paillier", key_bits=2048).generate_keys()
+    n, base = int.from_bytes(public[:256]), int.from_bytes(public[256:])
+    ciphertexts = {}
+    for site, values in INPUTS.items():
+        packed = sum(value << BITS * slot for slot, value in enumerate(values)) % n
+        bare = phe.PaillierPublicKey(n).raw_encrypt(packed, r_value=1)
+        ciphertexts[site] = bare * pow(base, random.Random(site).getrandbits(1024), n * n) % (n * n)
+    return {
+        "options": {"key_bits": 2048},
+        "public_key": public,
+        "secret": secret,
+        "summands": {site: ciphertext.to_bytes(512) for site, ciphertext in ciphertexts.items()},
+        "summed": (math.prod(ciphertexts.values()) % (n * n)).to_bytes(512),
+        "replies": {"key holder": vector(totals(INPUTS.values()))},
+        "must_fail": encrypted_failures("expected 512 bytes", "outside the key's range", "does not belong"),
+    }
+
+
+def ckks():
+    """Three sites and 62 bits give two limbs of 31 bits at scale 2**26."""
+    public, secret = seal.generate_keys()
+    seeds = {site: os.urandom(32) for site in INPUTS}
+    masked = {site: totals([values, stream(seeds[site], 8, LENGTH)]) for site, values in INPUTS.items()}
+    limbs = {
+        site: [(value >> shift) % 2**31 - 2**30 for shift in (0, 31) for value in values]
+        for site, values in masked.items()
+    }
+    summands = {site: seal.encrypt(np.array(limbs[site]), 26, public) for site in INPUTS}
+    coefficients = totals(np.frombuffer(summand, "<u8").tolist() for summand in summands.values())
+    return {
+        "secret": secret,
+        "summands": summands,
+        "notes": seeds,
+        "summed": b"".join((total % (2**60 - 16383)).to_bytes(8, "little") for total in coefficients),
+        "replies": {"key holder": vector(totals(masked.values()))},
+        "must_fail": [
+            *encrypted_failures("expected 65536 bytes", "outside the modulus", "no CKKS key"),
+            fails("a truncated seed", ["notes", "a"], CUT, "expected a seed"),
+        ],
+    }
+
+
+def encrypted_failures(size, out_of_range, bad_secret):
+    return [
+        fails("a ciphertext cut to 4 bytes", ["summands", "b"], CUT, size),
+        fails("a ciphertext out of range", ["summands", "b"], ALL_ONES, out_of_range),
+        fails("a flipped bit", ["summands", "b"], {"flip": 100}, "decrypted to noise"),
+        fails("a damaged secret key", ["secret"], CUT, bad_secret),
+        fails("a reply with a value too many", ["replies", "key holder"], LONGER, "expected 32 bytes"),
+    ]
+
+
+def messages():
+    """A recorded first round. Whoever implements the format must get this total from it."""
+    keys = {name: sf.PrivateKeys.generate(name) for name in [*INPUTS, "hub"]}
+    study = sf.Study([keys[site].public for site in INPUTS], keys["hub"].public, max_message_bytes=4096)
+    coordinator, sites = sf.Coordinator(study, keys["hub"]), [sf.Site(study, keys[site]) for site in INPUTS]
+    asks, uploads = dict(coordinator.ask(like=0)), {}
+    for site, value in zip(sites, (593, 0.1641340916202469, 0), strict=True):
+        site.offer(value)
+        uploads[site.name] = site.receive(asks[site.name])
+    upload = ["uploads", "a"]
+    return {
+        "study": json.loads(study.to_json()),
+        "study_hash": study.hash,
+        "keys": {name: json.loads(private.to_json()) for name, private in keys.items()},
+        "states": {party.name: party.save() for party in [coordinator, *sites]},
+        "asks": asks,
+        "uploads": uploads,
+        "total": 593 + 0.1641340916202469,
+        "must_fail": [
+            fails("another format", upload, {"flip": 0}, "malformed"),
+            fails("another version", upload, {"flip": 4}, "version"),
+            fails("another study", upload, {"flip": 6}, "wrong-study"),
+            fails("another question", upload, {"flip": 38}, "altered"),
+            fails("another recipient", upload, {"flip": 73}, "altered"),
+            fails("a changed body", upload, {"flip": 120}, "altered"),
+            fails("a changed share", upload, {"flip": -70}, "altered"),
+            fails("a cut signature", upload, {"keep": -1}, "truncated"),
+            fails("too many bytes", upload, {"append": 4096}, "oversized"),
+        ],
+    }
+
+
+def write(name, vectors):
+    text = json.dumps({"version": 1, **vectors}, indent=1, default=lambda data: base64.b64encode(data).decode())
+    (Path(__file__).parent / name / "vectors.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    for make in (plaintext, shamir, paillier, ckks):
+        steps = make()
+        digest = hashlib.sha256(steps.pop("summed", b"")).digest()
+        total = totals(INPUTS.values())
+        write(make.__name__, {"bits": BITS, "inputs": INPUTS, "total": total, "summed_sha256": digest, **steps})
+    write("messages", messages())

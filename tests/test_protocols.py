@@ -1,0 +1,106 @@
+"""The vectors and the script in protocols/."""
+
+import base64
+import hashlib
+import json
+import subprocess
+import sys
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+
+import pytest
+
+import securefed as sf
+from securefed.backends import Job
+from tests.support import BACKENDS
+
+PROTOCOLS = Path(__file__).parents[1] / "protocols"
+
+
+def load(name):
+    return json.loads((PROTOCOLS / name / "vectors.json").read_text())
+
+
+def decoded(field):
+    return base64.b64decode(field) if isinstance(field, str) else {key: decoded(item) for key, item in field.items()}
+
+
+def damaged(name, case):
+    vectors, (*path, last), ((edit, amount),) = load(name), case["target"], case["edit"].items()
+    holder = reduce(getitem, path, vectors)
+    data = bytearray(decoded(holder[last]))
+    if edit == "flip":
+        data[amount] ^= 1
+    else:
+        data = {"keep": data[:amount], "append": data + bytes(abs(amount)), "fill": [amount % 256] * len(data)}[edit]
+    holder[last] = base64.b64encode(bytes(data)).decode()
+    return vectors
+
+
+def run_backend(name, vectors, check):
+    """Run every step after the uploads. With `check`, compare each result; without, use the listed replies."""
+    backend, sites = sf.load_backend(name, **vectors.get("options", {})), tuple(vectors["inputs"])
+    job = Job(sites, len(vectors["total"]), vectors["bits"], decoded(vectors.get("public_key", "")))
+    empty = dict.fromkeys(sites, "")
+    summed = None
+    for summand in decoded(vectors.get("summands", empty)).values():
+        summed = backend.add(job, summed, summand)
+    listed, secret = decoded(vectors.get("replies", {})), decoded(vectors.get("secret", ""))
+    replies = {
+        holder: backend.reply(job, holder, summed, decoded(vectors.get("shares", {}).get(holder, empty)), secret)
+        for holder in listed
+    }
+    if check:
+        assert hashlib.sha256(summed).digest() == decoded(vectors["summed_sha256"])
+        assert replies == listed
+    notes = decoded(vectors.get("notes", empty))
+    return [backend.finish(job, summed, notes, chosen).to_ints() for chosen in (replies, listed)]
+
+
+def cases(*names):
+    return [pytest.param(name, case, id=f"{name}: {case['why']}") for name in names for case in load(name)["must_fail"]]
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_known_answers(name):
+    vectors = load(name)
+    assert run_backend(name, vectors, check=True) == [vectors["total"]] * 2
+
+
+@pytest.mark.parametrize(("name", "case"), cases(*BACKENDS))
+def test_must_fail(name, case):
+    with pytest.raises(sf.ProtocolError, match=case["error"]):
+        run_backend(name, damaged(name, case), check=False)
+
+
+def resume(vectors):
+    """Finish the recorded sum from its stored study, keys, states and uploads."""
+    study, states = sf.Study.from_json(json.dumps(vectors["study"])), decoded(vectors["states"])
+    assert study.hash == decoded(vectors["study_hash"])
+    keys = {name: sf.PrivateKeys.from_json(json.dumps(document)) for name, document in vectors["keys"].items()}
+    hub = sf.Coordinator(study, keys["hub"], state=states["hub"])
+    for upload in decoded(vectors["uploads"]).values():
+        hub.receive(upload)
+    for name, request in hub.advance().items():
+        hub.receive(sf.Site(study, keys[name], state=states[name]).receive(request))
+    hub.advance()
+    return hub.total.value
+
+
+def test_the_recorded_sum_resumes():
+    assert resume(load("messages")) == load("messages")["total"]
+
+
+@pytest.mark.parametrize(("name", "case"), cases("messages"))
+def test_damaged_messages(name, case):
+    with pytest.raises(sf.MessageError) as caught:
+        resume(damaged(name, case))
+    assert caught.value.code == case["error"]
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_the_script_plays_each_backend(name):
+    played = subprocess.run([sys.executable, PROTOCOLS / "play.py", name], capture_output=True, text=True, check=True)
+    assert played.stdout.count("UPLOAD") == 3
+    assert played.stdout.endswith("total: [101.75, 38.0]\n")
