@@ -1,17 +1,17 @@
 """Secure sums in one call, with every party in this process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from threading import Lock
 from typing import Any
 
 from securefed.backends import Backend, load_backend
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
-from securefed.errors import InputError, StudyError, quoted, unknown
+from securefed.errors import InputError, quoted, unknown
 from securefed.federation.cohort import check_cohort
 from securefed.federation.layout import flatten, layout_of
-from securefed.federation.study import VALUES, Study
+from securefed.federation.study import VALUES, Study, ordered
 from securefed.federation.total import Total
-from securefed.transports.local import LocalConnection, by_site
+from securefed.transports.local import LocalConnection, by_site, is_keyed
 from securefed.transports.memory import Record
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
@@ -43,10 +43,8 @@ class SecureAggregator:
         record: bool = False,
         **backend_options: Any,
     ) -> None:
-        if isinstance(sites, str | bytes) or not isinstance(sites, Iterable):
-            raise StudyError(f"sites must be a list of names, such as ['a', 'b', 'c'], not {sites!r}")
         self._connection = LocalConnection(
-            [str(site) for site in sites],
+            [str(site) for site in ordered("sites", sites)],
             load_backend(backend, **backend_options),
             statistics={VALUES: Encoding(bound, resolution)},
             min_contributors=min_contributors,
@@ -64,7 +62,7 @@ class SecureAggregator:
         """Every message so far, if `record` was set."""
         return self._connection.transport.transcript
 
-    def sum(self, inputs: PerSite, weights: PerSite | None = None, *, dropouts: Iterable[str] = ()) -> Total:
+    def sum(self, inputs: PerSite, weights: PerSite | None = None, *, dropouts: Collection[str] = ()) -> Total:
         """Return the sum of weight × input over the sites.
 
         Args:
@@ -75,13 +73,13 @@ class SecureAggregator:
         connection = self._connection
         named = by_site(inputs, "inputs", self.study.site_names)
         weighted = {} if weights is None else by_site(weights, "weights", list(named))
-        silent = {dropouts} if isinstance(dropouts, str) else set(map(str, dropouts))
+        silent = set(map(str, dropouts)) if isinstance(dropouts, list | tuple | set) else {str(dropouts)}
         _check_names(named, self.study.site_names)
         _check_names(silent, list(self.study.numbers)[1:])
         if weights is not None and (unmatched := named.keys() ^ weighted.keys()):
             raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
         in_order = [site for site in self.study.site_names if site in named]
-        if weights is not None and not isinstance(weights, Mapping) and list(named) != in_order:
+        if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
             raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
         check_cohort(self.study, list(named), None)
         like = _common_structure(named)

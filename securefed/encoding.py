@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -72,7 +73,7 @@ class Encoding:
             for start in range(0, flat.size, _BLOCK):
                 block = flat[start : start + _BLOCK]
                 if in_floats and _fits_float64(block):
-                    encoded = self._encode_floats(block.astype(np.float64, copy=False), bits, float(weight))
+                    encoded = self._encode_floats(block, bits, float(weight))
                 else:
                     encoded = self._encode_fractions(block, bits, weight)
                 words[:, end : end + block.size] = encoded.words
@@ -90,9 +91,11 @@ class Encoding:
             raise self._past_bound()
         return Integers.from_ints(map(round, steps), bits)
 
-    def _encode_floats(self, values: Floats, bits: int, weight: float) -> Integers:
-        if not np.isfinite(values).all():
-            raise _not_finite()
+    def _encode_floats(self, values: NDArray[Any], bits: int, weight: float) -> Integers:
+        with np.errstate(invalid="ignore"):
+            if not np.isfinite(values).all():
+                raise _not_finite()
+        values = values.astype(np.float64, copy=False)
         if weight == 0:
             return Integers(np.zeros((word_count(bits), values.size), np.uint64), bits)
         half_mantissa, power = math.frexp(weight)
@@ -123,10 +126,13 @@ class Encoding:
 
 def exact(number: object) -> Fraction:
     """Return the exact value of any finite real number of Python's or NumPy's."""
-    if isinstance(number, np.integer | np.bool_):
+    if isinstance(number, np.bool_):
         return Fraction(int(number))
-    if isinstance(number, Rational):
-        return Fraction(number)
+    if isinstance(number, Rational) and not isinstance(number, np.timedelta64):
+        # NumPy's integers, also inside a Fraction, would wrap at 64 bits.
+        return Fraction(operator.index(number.numerator), operator.index(number.denominator))
+    if isinstance(number, Decimal) and number.is_finite() and abs(number.adjusted()) > 10_000:
+        raise InputError("a decimal's exponent is past the bound of ±10,000", "past-bound")
     if not isinstance(number, float | np.floating | Decimal):
         raise InputError(f"expected real numbers but found {type(number).__name__}", "not-real")
     try:
@@ -145,10 +151,13 @@ def _setting(name: str, value: object) -> float:
     except InputError:
         number = Fraction(0)
     if not 1e-300 <= number <= 1e300:
-        raise StudyError(f"{name} must be a positive number from 1e-300 to 1e300, not {value!r}")
+        shown = repr(value) if number <= 0 or isinstance(value, float) else "a number outside that range"
+        raise StudyError(f"{name} must be a positive number from 1e-300 to 1e300, not {shown}")
     nearest = float(number)
-    # A bound such as 10**30 is no float64, and must still admit itself.
-    return math.nextafter(nearest, math.inf) if name == "bound" and nearest < number else nearest
+    # Round outwards: a bound such as 10**30 is no float64, and must still admit itself.
+    if name == "bound":
+        return math.nextafter(nearest, math.inf) if nearest < number else nearest
+    return math.nextafter(nearest, 0) if nearest > number else nearest
 
 
 def _is_float(number: Fraction) -> bool:

@@ -69,6 +69,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; {hint}the choices are {quoted(folded.values())}"
 
 
+def require(what: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise StudyError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
+
+
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     """Check a setting that counts something."""
     if isinstance(value, Integral) and not isinstance(value, bool):

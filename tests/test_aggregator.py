@@ -1,6 +1,8 @@
 import copy
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque, namedtuple
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -34,7 +36,22 @@ def test_lists_of_numbers_are_arrays_and_memory_order_does_not_matter():
 
 
 def test_large_python_integers_beside_floats_stay_exact():
-    assert sf.secure_sum([[2**53 + 1, 0.5]] * 3, bound=1e18).exact[0] == 3 * (2**53 + 1)
+    for row in ([2**53 + 1, 0.5], deque([2**53 + 1, 0.5]), pd.DataFrame({"n": [2**53 + 1], "x": [0.5]})):
+        assert sf.secure_sum([row] * 3, bound=1e18).exact.flat[0] == 3 * (2**53 + 1)
+    assert sf.secure_sum([Fraction(np.int64(2**32 + 1))] * 3, resolution=2**-32).value == 3 * (2**32 + 1)
+
+
+def test_a_series_is_matched_by_its_labels():
+    weights = pd.Series([1, 2, 3])
+    assert sf.secure_sum(pd.Series([1, 10, 100]).sort_values(ascending=False), weights=weights).value == 321
+    assert sf.secure_sum({2: 100, 0: 1, 1: 10}, weights=weights).value == 321
+    assert sf.secure_sum({"x": 1, "y": 10, "z": 100}, weights=weights).value == 321
+
+
+def test_a_mean_that_the_grid_has_blurred_is_refused():
+    assert sf.secure_sum([1, 2, 3], weights=[1e-6] * 3).mean == pytest.approx(2, abs=1e-12)
+    with pytest.raises(sf.InputError, match="scale the weights up"):
+        _ = sf.secure_sum([1, 2, 3], weights=[1e-21] * 3).mean
 
 
 def test_a_coarse_grid_does_not_round_the_weights():
@@ -63,6 +80,10 @@ FRAME = pd.DataFrame({"x": [1.0], "y": [2.0]})
         (GOOD, [1, None, 1], "'b'.*weight"),
         (GOOD, [1, [1, 2], 1], "'b'.*one finite number"),
         (GOOD, [1e-40] * 3, "'a'.*rescale"),
+        (GOOD, np.ma.array([1, 5, 1], mask=[0, 1, 0]), "'b'.*weight"),
+        (GOOD, np.array([1, 2, 3], "timedelta64[ns]"), "'a'.*weight"),
+        (GOOD | {"b": [Decimal("1e-99999999"), 0]}, None, "'b'.*exponent"),
+        ([namedtuple("Row", order)(1, 2) for order in ("x y", "x y", "y x")], None, "'c'.*labels"),
         (GOOD, [0, 0, 0], "weights total 0"),
         (GOOD, [1, 1], "2 weights were given for 3 sites"),
         (GOOD, {"a": 1, "b": 1}, "'c' has an input or a weight"),
@@ -104,7 +125,8 @@ def test_an_input_that_holds_itself_is_refused():
         (["a", "b", "a"], {}, "duplicate site 'a'"),
         (["a", "b", "coordinator"], {}, "rename"),
         (["a", "b", "c\x1b[0m"], {}, "printable"),
-        ("abc", {}, "list of names"),
+        ("abc", {}, "must be a list"),
+        ({"a", "b", "c"}, {}, "not a set"),
         (range(1001), {}, "limit of 1000"),
         (range(3), {"bound": 0}, "bound"),
         (range(3), {"min_contributors": 0}, "min_contributors"),

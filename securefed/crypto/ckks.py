@@ -30,7 +30,7 @@ CIPHERTEXT_BYTES = 2 * DEGREE * 8
 _MODULUS_BITS = [60, 49]
 _MODULI = (1152921504606830593, 562949953216513)
 
-_NOISE_BITS = 9.4  # a fresh ciphertext's noise has σ = 2**9.4 / scale in each part of a slot
+_NOISE_BITS = 9.5  # a fresh ciphertext's noise has σ < 2**9.5 / scale in each part of a slot
 _MARGIN_BITS = 7  # half a unit is 64σ or more: the noise has exponential tails
 _TOLERANCE = 0.25
 
@@ -60,10 +60,12 @@ def generate_keys() -> tuple[bytes, bytes]:
 
 
 def check_public_key(key: bytes) -> None:
-    if len(key) != 2 * CIPHERTEXT_BYTES or (
-        (np.frombuffer(key, "<u8").reshape(2, 2, DEGREE).max(axis=(0, 2)) >= np.array(_MODULI, np.uint64)).any()
-    ):
-        raise StudyError("the key holder's key is no CKKS public key; make it again")
+    if len(key) == 2 * CIPHERTEXT_BYTES:
+        coefficients = np.frombuffer(key, "<u8").reshape(2, 2, DEGREE)
+        # A real key is uniform, so it has no zeros to speak of; a blank one would not encrypt.
+        if (coefficients < np.array(_MODULI, np.uint64)[:, None]).all() and (coefficients == 0).sum() < 8:
+            return
+    raise StudyError("the key holder's key is no CKKS public key; make it again")
 
 
 def encrypt(limbs: NDArray[np.int64], scale: int, public_key: bytes) -> bytes:

@@ -77,6 +77,8 @@ class Field:
                 carry = carry + limb * radix
                 limbs[place], carry = carry & 0xFFFFFFFF, carry >> 32
             limbs.append(carry)
+        if any((limb >> max(bits - 32 * place, 0)).any() for place, limb in enumerate(limbs)):
+            raise ProtocolError("the shares disagree: they add up to more than any total can be")
         shifted = Integers.from_digits([limb.view(np.int64) for limb in limbs], 32, bits)
         return shifted - Integers.from_ints([offset], bits)
 

@@ -41,10 +41,12 @@ class PublicKey:
     def __init__(self, data: bytes, bits: int) -> None:
         self.size = bits // 8
         self.n = gmpy2.mpz.from_bytes(data[: self.size])
-        if len(data) != 3 * self.size or self.n.bit_length() != bits:
-            raise StudyError(f"the key holder's key is no Paillier key of {bits} bits; make it again")
         self._modulus = self.n * self.n
         self._base = gmpy2.mpz.from_bytes(data[self.size :])
+        # A base of ±1 would leave every ciphertext without randomness.
+        sound = 1 < self._base < self._modulus - 1 and gmpy2.gcd(self._base, self.n) == 1
+        if len(data) != 3 * self.size or self.n.bit_length() != bits or not sound:
+            raise StudyError(f"the key holder's key is no Paillier key of {bits} bits; make it again")
 
     @staticmethod
     @lru_cache(maxsize=2)

@@ -28,6 +28,13 @@ class PublicIdentity:
         self._verifying = Ed25519PublicKey.from_public_bytes(public[:32])
         self._sealing = X25519PublicKey.from_public_bytes(public[32:])
 
+    def check(self) -> None:
+        """Refuse a sealing key of low order, to which nothing can be sealed."""
+        try:
+            self.seal(b"", b"")
+        except ValueError:
+            raise StudyError("an identity key is not usable; make it again") from None
+
     def signed(self, digest: bytes, signature: bytes) -> bool:
         try:
             self._verifying.verify(signature, digest)
@@ -62,5 +69,5 @@ class SecretIdentity:
 
 
 def _check_length(key: bytes) -> None:
-    if len(key) != KEY_BYTES:
-        raise StudyError(f"an identity key has {KEY_BYTES} bytes, not {len(key)}; the key is damaged")
+    if not isinstance(key, bytes) or len(key) != KEY_BYTES:
+        raise StudyError(f"an identity key must be {KEY_BYTES} bytes; this one is damaged")

@@ -12,7 +12,7 @@ def check_cohort(study: Study, contributors: Sequence[str], earlier: Sequence[st
         missing = [site for site in study.site_names if site not in contributors]
         raise CohortError(
             f"too few sites: no input from {quoted(missing)}, and {study.min_sites} of {len(study.sites)} must "
-            "contribute; supply it, or lower min_sites"
+            "contribute; ask again with every site's input, or lower min_sites"
         )
     if earlier is not None and (changed := set(earlier) ^ set(contributors)):
         raise CohortError(

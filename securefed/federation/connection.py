@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from securefed.errors import MessageError, RefusalError
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
@@ -35,7 +36,21 @@ class Connection:
         """Return the sites' total of a statistic whose arrays are shaped `like`."""
         requests = self.coordinator.ask(like, statistic, params, weighted)
         while requests:
-            for answer in self.transport.exchange(requests):
-                self.coordinator.receive(answer)
+            self._play_round(requests)
             requests = self.coordinator.advance()
         return self.coordinator.total
+
+    def _play_round(self, requests: Mapping[str, bytes]) -> None:
+        refusals = []
+        for answer in self.transport.exchange(requests):
+            try:
+                self.coordinator.receive(answer)
+            except RefusalError as refusal:
+                # The others are still asked, or their offers would be left for the next sum.
+                refusals.append(refusal)
+            except MessageError as error:
+                # A holder that was too slow for one sum must not spoil the next.
+                if error.code != "replayed":
+                    raise
+        if refusals:
+            raise refusals[0]

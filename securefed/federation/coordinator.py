@@ -99,13 +99,8 @@ class Coordinator:
         weighted: bool = False,
     ) -> Mapping[str, bytes]:
         """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site."""
-        state, layout = self._state, layout_of(like)
-        try:
-            # Through the wire format and back, so that its hash is the one that the sites compute.
-            asked = Question(state.run, state.number + 1, statistic, dict(params or {}), layout, bool(weighted))
-            question = msgspec.msgpack.decode(msgspec.msgpack.encode(asked), type=Question)
-        except (TypeError, OverflowError, ValueError, msgspec.MsgspecError):
-            raise InputError("a statistic needs a name, and params of plain numbers, text and lists") from None
+        state, params = self._state, messages.plain_params(params or {})
+        question = Question(state.run, state.number + 1, str(statistic), params, layout_of(like), bool(weighted))
         question.jobs(self.study)
         state.number, state.current, self._total = question.number, _Sum(question, question.hash()), None
         return self.requests
@@ -123,7 +118,15 @@ class Coordinator:
         """The message for each party that has not answered in the open round."""
         if (current := self._state.current) is None:
             return {}
-        return _Requests(self.waiting_for, lambda name: self._request(current, name))
+        body: Body = Ask(current.question)
+        if current.contributors is not None:
+            body = Collect(current.question, current.contributors, current.summed or [])
+        dealers, mailbox = current.contributors or (), self._mailbox
+        shares = {name: [current.shares[name][dealer] for dealer in dealers] for name in self.waiting_for}
+        return _Requests(
+            self.waiting_for,
+            lambda name: mailbox.bundle(mailbox.seal(name, current.question_hash, body), *shares[name]),
+        )
 
     def receive(self, message: bytes) -> None:
         """Take one answer. After a `MessageError`, the right message can still be delivered."""
@@ -175,19 +178,12 @@ class Coordinator:
         return self._total
 
     def save(self) -> bytes:
-        """Return what `state=` needs to go on, sealed to the coordinator's key. Totals are not in it."""
+        """Return what `state=` needs to go on, sealed to the coordinator's key. A finished total is not kept."""
         return self._mailbox.save(self._state)
-
-    def _request(self, current: _Sum, name: str) -> bytes:
-        if current.contributors is None or current.summed is None:
-            return self._mailbox.seal(name, current.question_hash, Ask(current.question))
-        request = Collect(current.question, current.contributors, current.summed)
-        shares = [current.shares[name][dealer] for dealer in current.contributors if dealer != name]
-        return self._mailbox.bundle(self._mailbox.seal(name, current.question_hash, request), *shares)
 
     def _take_upload(self, current: _Sum, envelope: Envelope, shares: list[Envelope]) -> None:
         site, jobs = envelope.sender, current.question.jobs(self.study)
-        messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders if holder != site])
+        messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders])
         upload = self._mailbox.open(envelope, Uploaded)
         messages.check_parts(jobs, site, upload.summands, upload.notes)
         try:
@@ -211,8 +207,6 @@ class Coordinator:
 
     def _take_refusal(self, current: _Sum, envelope: Envelope) -> None:
         code = self._mailbox.open(envelope, Refusal).code
-        if code not in messages.REFUSALS:
-            code = "failed"
         # Going on without a site whose data are faulty would hide the fault.
         if code != messages.NO_INPUT:
             self._state.current = None

@@ -15,6 +15,8 @@ def write_document(kind: str, version: int, content: Any) -> str:
 
 
 def read_document(kind: str, version: int, text: str | bytes, schema: type[Content]) -> Content:
+    if not isinstance(text, str | bytes):
+        raise StudyError(f"expected the text of a {kind} file, not a {type(text).__name__}; read the file first")
     try:
         # Windows editors put a byte order mark first.
         document = msgspec.json.decode((text if isinstance(text, str) else text.decode()).lstrip("\ufeff"))

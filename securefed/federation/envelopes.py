@@ -16,7 +16,7 @@ from typing import ClassVar, TypeVar
 import msgspec
 
 from securefed.crypto.sealing import SEAL_OVERHEAD, SIGNATURE_BYTES
-from securefed.errors import InputError, MessageError, StudyError
+from securefed.errors import InputError, MessageError, StudyError, require
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import MAX_MESSAGE_BYTES, Study
 
@@ -98,8 +98,8 @@ class Mailbox:
     """Writes and reads envelopes as one party of a study."""
 
     def __init__(self, study: Study, keys: PrivateKeys) -> None:
-        if not isinstance(keys, PrivateKeys):
-            raise StudyError(f"a party needs its PrivateKeys, not {type(keys).__name__}")
+        require("a party's study", study, Study)
+        require("a party's keys", keys, PrivateKeys)
         if keys.name not in study.numbers:
             raise StudyError(f"{keys.name!r} is not a party of this study")
         if study.parties[study.numbers[keys.name]] != keys.public:
@@ -146,6 +146,7 @@ class Mailbox:
         return self.seal(self._keys.name, bytes(32), state)
 
     def restore(self, saved: bytes, schema: type[SomeBody]) -> SomeBody:
+        require("state", saved, bytes)
         envelope = _first(self._study, memoryview(saved))
         if len(envelope.data) != len(saved) or {envelope.sender, envelope.recipient} != {self._keys.name}:
             raise MessageError(f"this is not the saved state of {self._keys.name!r}", "unexpected")

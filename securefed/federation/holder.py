@@ -17,12 +17,14 @@ class Run(msgspec.Struct, array_like=True):
     asked: int = 0
     replied: int = 0
     cohort: tuple[str, ...] | None = None
+    own_shares: list[bytes] = msgspec.field(default_factory=list)
+    receipt: bytes = b""
+    """A random tag that a site relays to itself in place of `own_shares`."""
 
 
 class _State(Body):
     kind = Kind.STATE
     runs: dict[bytes, Run] = msgspec.field(default_factory=dict)
-    own_shares: dict[bytes, list[bytes]] = msgspec.field(default_factory=dict)
 
 
 class Holder:
@@ -55,8 +57,7 @@ class Holder:
         in_order = tuple(site for site in self.study.site_names if site in contributors)
         if self.name not in self.study.holders or contributors != in_order:
             raise MessageError("the coordinator's request does not fit the study's roster", "unexpected")
-        dealers = [site for site in contributors if site != self.name]
-        messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in dealers])
+        messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in contributors])
         run = self._state.runs.get(question.run, Run())
         if question.number <= run.replied or question.number < run.asked:
             raise self._replayed(question)
@@ -65,9 +66,10 @@ class Holder:
         jobs = question.jobs(self.study)
         shares = {share.sender: self._mailbox.open(share, Share).shares for share in relayed}
         if self.name in contributors:
-            if envelope.question not in self._state.own_shares:
-                raise MessageError(f"{self.name!r} has no record of contributing to this sum", "unexpected")
-            shares[self.name] = self._state.own_shares[envelope.question]
+            # A site that was restored and asked again holds a share of another polynomial than the others do.
+            if shares[self.name] != [run.receipt]:
+                raise MessageError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
+            shares[self.name] = run.own_shares
         messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())
         replies = [
             self.study.backend.reply(
@@ -81,7 +83,6 @@ class Holder:
         ]
         answer = self._mailbox.seal(envelope.sender, envelope.question, Reply(replies))
         self._state.runs[question.run] = Run(run.asked, question.number, contributors)
-        self._state.own_shares.pop(envelope.question, None)
         return answer
 
     def _replayed(self, question: Question) -> MessageError:

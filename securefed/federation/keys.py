@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from securefed.backends import Backend, load_backend
 from securefed.crypto.sealing import PublicIdentity, SecretIdentity, new_secret
-from securefed.errors import StudyError
+from securefed.errors import StudyError, require
 from securefed.federation.documents import read_document, write_document
 
 _VERSION = 1
@@ -25,7 +26,12 @@ class PublicKeys:
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and 0 < len(self.name) <= _LONGEST_NAME and self.name.isprintable()):
             raise StudyError(f"a party's name must be 1 to {_LONGEST_NAME} printable characters, not {self.name!r:.80}")
-        PublicIdentity(self.identity)
+        require("backend_key", self.backend_key, bytes)
+        object.__setattr__(self, "name", str.__str__(self.name))  # NumPy's strings do not serialise
+        self.verifier.check()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PublicKeys, (self.name, self.identity, self.backend_key)
 
     @cached_property
     def verifier(self) -> PublicIdentity:
@@ -48,8 +54,12 @@ class PrivateKeys:
     backend_secret: bytes = field(default=b"", repr=False)
 
     def __post_init__(self) -> None:
+        require("public", self.public, PublicKeys)
         if self.signer.public != self.public.identity:
             raise StudyError(f"the private keys of {self.name!r} do not match their public half")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrivateKeys, (self.public, self.identity, self.backend_secret)
 
     @classmethod
     def generate(cls, name: str, backend: str | Backend | None = None) -> PrivateKeys:

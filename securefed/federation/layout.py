@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Number
 from typing import Annotated, Any
 
@@ -21,11 +21,12 @@ _MAX_DEPTH = 32
 class ArrayLayout(msgspec.Struct, frozen=True, tag="array", array_like=True):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     labels: bytes = b""
-    """A digest of a pandas object's labels, so that columns in another order are not added by position."""
+    """A digest of a table's labels, so that columns in another order are not added by position."""
 
 
 class ListLayout(msgspec.Struct, frozen=True, tag="list", array_like=True):
     items: tuple[Layout, ...]
+    labels: bytes = b""
 
 
 class DictLayout(msgspec.Struct, frozen=True, tag="dict", array_like=True):
@@ -58,12 +59,12 @@ def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[ND
     found = _kind(values)
     if not isinstance(layout, found):
         raise _mismatch(f"{path} is {_KIND_NAMES[found]}, not {_KIND_NAMES[type(layout)]}")
+    if not isinstance(layout, DictLayout) and _labels(values) != layout.labels:
+        raise _mismatch(f"{path} has other row or column labels, or the same in another order")
     if isinstance(layout, ArrayLayout):
         array = _as_array(values, path)
         if array.shape != layout.shape:
             raise _mismatch(f"{path} has shape {array.shape}, not {layout.shape}")
-        if _labels(values) != layout.labels:
-            raise _mismatch(f"{path} has other row or column labels, or the same in another order")
         yield array
     elif isinstance(layout, DictLayout):
         if missing := [key for key in layout.keys if key not in values]:
@@ -98,7 +99,7 @@ def _layout_of(values: Any, depth: int) -> Layout:
     if kind is ArrayLayout:
         return ArrayLayout(_as_array(values, "the input").shape, _labels(values))
     if kind is ListLayout:
-        return ListLayout(tuple(_layout_of(item, depth + 1) for item in values))
+        return ListLayout(tuple(_layout_of(item, depth + 1) for item in values), _labels(values))
     return DictLayout(tuple(map(_key, values)), tuple(_layout_of(item, depth + 1) for item in values.values()))
 
 
@@ -124,11 +125,11 @@ def _check_depth(depth: int) -> None:
 
 
 def _key(key: object) -> str | int:
-    if isinstance(key, str):
+    if isinstance(key, str) and key.isprintable():
         return str.__str__(key)
     if isinstance(key, Integral) and abs(int(key)) < 2**63:
         return int(key)
-    raise InputError(f"a dict's keys must be strings or integers, not {type(key).__name__}")
+    raise InputError(f"a dict's keys must be printable strings or integers, not {key!r:.80}")
 
 
 def _as_array(values: Any, path: str) -> NDArray[Any]:
@@ -137,8 +138,11 @@ def _as_array(values: Any, path: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
         # Finding one dtype for Python numbers or for a table's columns can round large integers.
-        if _may_mix(values) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
-            array = np.asarray(values.astype(object) if hasattr(values, "astype") else values, dtype=object)
+        may_mix = isinstance(values, Sequence) or hasattr(values, "columns")
+        if may_mix and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+            array = _without_rounding(values, path)
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{path} is a {type(values).__name__} that NumPy cannot read", "not-real") from None
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64):  # bfloat16 and its kin
@@ -149,15 +153,26 @@ def _as_array(values: Any, path: str) -> NDArray[Any]:
     return array
 
 
-def _may_mix(values: Any) -> bool:
-    return isinstance(values, list | tuple) or hasattr(values, "columns")
+def _without_rounding(values: Any, path: str) -> NDArray[Any]:
+    if hasattr(values, "iloc"):
+        return np.asarray(values.astype(object))
+    if not isinstance(values, Sequence):
+        raise InputError(f"{path} has values past 2**53, which its conversion may round; pass arrays", "not-real")
+    return np.asarray(values, dtype=object)
 
 
 def _labels(values: Any) -> bytes:
-    axes = [list(axis) for axis in values.axes] if hasattr(values, "iloc") else []
-    if all(axis == list(range(len(axis))) for axis in axes):
+    """Digest the names that pandas, Polars, Arrow, xarray or a named tuple puts on positions."""
+    if hasattr(values, "iloc"):
+        axes = values.axes
+    elif hasattr(values, "dims") and hasattr(values, "indexes"):
+        axes = [values.dims, *(values.indexes.get(dim, ()) for dim in values.dims)]
+    else:
+        axes = [getattr(values, name) for name in ("_fields", "column_names", "columns") if hasattr(values, name)][:1]
+    names = [list(map(str, axis)) for axis in axes]
+    if all(name == str(position) for axis in names for position, name in enumerate(axis)):
         return b""
-    return hashlib.sha256(repr([list(map(str, axis)) for axis in axes]).encode()).digest()
+    return hashlib.sha256(ascii(names).encode()).digest()
 
 
 def _mismatch(difference: str) -> InputError:

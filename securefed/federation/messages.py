@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
 
 from securefed.backends import Job
 from securefed.encoding import Encoding
-from securefed.errors import MessageError, StudyError, unknown
+from securefed.errors import InputError, MessageError, StudyError, unknown
 from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.layout import MAX_VALUES, Layout, size_of
 from securefed.federation.study import Study
@@ -78,7 +78,16 @@ class Reply(Body):
 
 class Refusal(Body):
     kind = Kind.REFUSAL
-    code: str
+    padded_code: str
+
+    @classmethod
+    def of(cls, code: str) -> Refusal:
+        """Pad the code, or the message's size would show it."""
+        return cls(_known(code).ljust(16))
+
+    @property
+    def code(self) -> str:
+        return _known(self.padded_code.rstrip())
 
 
 NO_INPUT = "no-input"
@@ -96,6 +105,19 @@ REFUSALS = {
     "bad-input": "its data cannot be used",
     "failed": "it could not compute the statistic",
 }
+
+
+def _known(code: str) -> str:
+    return code if code in REFUSALS else "failed"
+
+
+def plain_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return parameters as a site will read them, so that both ends hash and compare the same."""
+    try:
+        packed = msgspec.msgpack.encode(params, enc_hook=lambda numpy_value: numpy_value.tolist())
+        return msgspec.msgpack.decode(packed, type=dict[str, Any])
+    except (AttributeError, TypeError, OverflowError, ValueError, RecursionError, msgspec.MsgspecError):
+        raise InputError("params must be a dict of plain numbers, text and lists") from None
 
 
 def check_question(question: Question, envelope: Envelope) -> None:

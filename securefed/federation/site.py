@@ -1,5 +1,6 @@
 """A site: the only party that sees data."""
 
+import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -11,7 +12,7 @@ from securefed.federation import messages
 from securefed.federation.envelopes import Envelope, Kind
 from securefed.federation.holder import Holder, Run
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import flatten
+from securefed.federation.layout import ArrayLayout, flatten
 from securefed.federation.messages import Ask, Question, Refusal, Share, Uploaded
 from securefed.federation.study import VALUES, Study
 
@@ -41,13 +42,19 @@ class Site(Holder):
         super().__init__(study, keys, state)
         if keys.public not in study.sites:
             raise StudyError(f"{keys.name!r} is not a site of this study")
+        if statistics is not None and not isinstance(statistics, Mapping):
+            raise StudyError("statistics must map each name to its function")
         self._statistics = dict(statistics or {})
-        self._offered: tuple[Any, Any] | None = None
+        self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
 
-    def offer(self, values: Any, weight: Any = None) -> None:
-        """Set the answer to the next question for "values". It is used once, and is not part of the state."""
-        self._offered = values, weight
+    def offer(self, values: Any, weight: Any = None, *, params: Mapping[str, Any] | None = None) -> None:
+        """Set the answer to the next question for "values". It is used once, and is not part of the state.
+
+        With `params`, such as {"round": 7}, it answers only a question with those parameters. That keeps an
+        offer that was never asked for out of a later sum.
+        """
+        self._offered = values, weight, None if params is None else messages.plain_params(params)
 
     def withdraw(self) -> None:
         """Take back an offer that was not asked for."""
@@ -63,31 +70,29 @@ class Site(Holder):
         if question.number <= max(run.asked, run.replied):
             raise self._replayed(question)
         run.asked, self.last_error = question.number, None
-        self._state.own_shares.clear()  # of a sum that was given up
         try:
-            return self._upload(question, envelope.question)
+            return self._upload(question, envelope.question, run)
         except Exception as error:  # its text could hold a cell's value, so only a known code leaves
             self.last_error = error
             code = error.code if isinstance(error, SecureFedError) else "failed"
-            refusal = Refusal(code if code in messages.REFUSALS else "failed")
+            refusal = Refusal.of(code)
             return self._mailbox.seal(envelope.sender, envelope.question, refusal)
 
-    def _upload(self, question: Question, question_hash: bytes) -> bytes:
+    def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
         jobs = question.jobs(self.study)
         uploads = [
             self.study.backend.upload(job, self.name, integers)
             for job, integers in zip(jobs, self._encode(question, jobs), strict=True)
         ]
         shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
-        own = shares.pop(self.name, None)
+        if self.name in shares:
+            run.own_shares, run.receipt = shares[self.name], os.urandom(16)
+            shares[self.name] = [run.receipt]
         body = Uploaded([upload.summand for upload in uploads], [upload.note for upload in uploads])
-        message = self._mailbox.bundle(
+        return self._mailbox.bundle(
             self._mailbox.seal(self.study.coordinator.name, question_hash, body),
             *(self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()),
         )
-        if own is not None:
-            self._state.own_shares[question_hash] = own
-        return message
 
     def _encode(self, question: Question, jobs: list[Job]) -> list[Integers]:
         values, weight = self._input(question)
@@ -105,15 +110,16 @@ class Site(Holder):
             return self._statistics[question.statistic](question.params), None
         if question.statistic != VALUES:
             raise InputError(f"it has no function for the statistic {question.statistic!r}", "failed")
-        offered, self._offered = self._offered, None
-        if offered is None:
-            raise InputError("no values were offered", messages.NO_INPUT)
-        return offered
+        if self._offered is None or self._offered[2] not in (None, question.params):
+            raise InputError("no values were offered for this question", messages.NO_INPUT)
+        (values, weight, _), self._offered = self._offered, None
+        return values, weight
 
 
 def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
     try:
-        number = exact(weight.item() if getattr(weight, "shape", None) == () else weight)
+        (array,) = flatten(weight, ArrayLayout(()))
+        number = exact(array[()])
     except InputError:
         raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
     if number < 0:

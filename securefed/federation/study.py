@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -14,7 +15,7 @@ import msgspec
 
 from securefed.backends import Backend, Job, load_backend
 from securefed.encoding import Encoding
-from securefed.errors import StudyError, quoted, whole_number
+from securefed.errors import StudyError, quoted, require, whole_number
 from securefed.federation.documents import read_document, write_document
 from securefed.federation.keys import PublicKeys
 
@@ -26,10 +27,17 @@ MAX_MESSAGE_BYTES = 2**31 - 1
 _VERSION = 1
 
 
+class _Grid(msgspec.Struct, forbid_unknown_fields=True):
+    """An encoding without defaults, so that a misspelt setting is an error."""
+
+    bound: float
+    resolution: float
+
+
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
     backend: str
     backend_options: dict[str, Any]
-    statistics: dict[str, Encoding]
+    statistics: dict[str, _Grid]
     min_contributors: int
     min_sites: int
     max_message_bytes: int
@@ -78,27 +86,32 @@ class Study:
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         columns: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        sites = tuple(sites)
+        sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
-            if not isinstance(keys, PublicKeys):
-                raise StudyError(f"a study takes each party's PublicKeys, not {type(keys).__name__}")
+            require("each party of a study", keys, PublicKeys)
+        statistics = {VALUES: Encoding()} if statistics is None else statistics
+        require("statistics", statistics, Mapping)
+        require("columns", columns or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
         vars(self).update(
             sites=sites,
             coordinator=coordinator,
             key_holder=key_holder,
             backend=load_backend(backend),
-            statistics=MappingProxyType(dict({VALUES: Encoding()} if statistics is None else statistics)),
+            statistics=MappingProxyType({str(name): encoding for name, encoding in statistics.items()}),
             min_contributors=min_contributors,
             min_sites=_check_min_sites(min_sites, min_contributors, len(sites)),
             max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
-            columns=MappingProxyType({site: tuple(held) for site, held in (columns or {}).items()}),
+            columns=MappingProxyType(
+                {str(site): tuple(map(str, ordered("columns", held))) for site, held in (columns or {}).items()}
+            ),
         )
         self._check_parties()
         self._check_columns()
+        if not self.statistics:
+            raise StudyError("statistics is empty, so the study would allow nothing")
         for name, encoding in self.statistics.items():
-            if not (isinstance(name, str) and isinstance(encoding, Encoding)):
-                raise StudyError("statistics must map each name to an Encoding")
+            require(f"the encoding of {name!r}", encoding, Encoding)
             self.backend.check(self.job(encoding, 0))
 
     @cached_property
@@ -136,7 +149,11 @@ class Study:
     def from_json(cls, text: str | bytes) -> Study:
         settings = msgspec.structs.asdict(read_document("study", _VERSION, text, _Document))
         backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
-        return cls(backend=backend, **settings)
+        statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
+        return cls(backend=backend, statistics=statistics, **settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Study.from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
         return f"<Study {self.hash.hex()[:16]}: {len(self.sites)} sites, {self.backend!r}>"
@@ -146,7 +163,7 @@ class Study:
         settings.update(
             backend=self.backend.name,
             backend_options=asdict(self.backend),
-            statistics=dict(self.statistics),
+            statistics={name: _Grid(**asdict(encoding)) for name, encoding in self.statistics.items()},
             columns=dict(self.columns),
         )
         return _Document(**settings)  # type: ignore[arg-type]
@@ -170,11 +187,19 @@ class Study:
         if set(self.columns) != set(self.site_names):
             raise StudyError("columns must list the columns of every site, and of no one else")
         for site, held in self.columns.items():
-            if _repeated(held) or not all(isinstance(column, str) for column in held):
+            if _repeated(held):
                 raise StudyError(f"the columns of site {site!r} must be distinct names")
         if self.min_sites < len(self.sites):
             # A missing site would leave cells with fewer contributors than the columns promise.
             raise StudyError("a study of tables needs every site; leave min_sites out")
+
+
+def ordered(what: str, items: Any) -> list[Any]:
+    """Refuse a string, which would be taken apart, and a set, whose order changes from run to run."""
+    if not isinstance(items, str | bytes | set | frozenset):
+        with suppress(TypeError):
+            return list(items)
+    raise StudyError(f"{what} must be a list, not a {type(items).__name__}")
 
 
 def check_roster(names: Sequence[str], min_contributors: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from securefed.encoding import Encoding
+from securefed.errors import InputError
 from securefed.federation.layout import Layout, rebuild
 from securefed.integers import Integers
 
@@ -32,8 +33,16 @@ class Total:
 
     @cached_property
     def mean(self) -> Any:
-        """`value` over `weight`."""
-        return rebuild(self._encoding.decode(self._integers) / self.weight, self._layout)
+        """`value` over `weight`. Refused if the weights are so small that the grid has blurred it."""
+        with np.errstate(over="ignore"):
+            mean = self._encoding.decode(self._integers) / self.weight
+        size = np.abs(mean).max(initial=1e-6)
+        if self.weight < 0.5 and not 1e6 * self.mean_error_bound <= size < np.inf:
+            raise InputError(
+                f"the weights total only {self.weight:.2g}, so the mean could be off by {self.mean_error_bound:.2g}; "
+                "scale the weights up, or lower resolution="
+            )
+        return rebuild(mean, self._layout)
 
     @cached_property
     def exact(self) -> Any:
@@ -45,6 +54,11 @@ class Total:
     def error_bound(self) -> float:
         """The most by which `exact` differs from the true sum. `value` adds half a float64 spacing."""
         return self._encoding.error_bound(len(self.contributors))
+
+    @property
+    def mean_error_bound(self) -> float:
+        """The same for `mean`, before its roundings to float64."""
+        return self.error_bound / self.weight
 
     def __repr__(self) -> str:
         return f"Total(value={self.value!r}, contributors={self.contributors}, error_bound={self.error_bound:.2g})"

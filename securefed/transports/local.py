@@ -10,7 +10,7 @@ from securefed.federation.coordinator import Coordinator
 from securefed.federation.holder import Holder, KeyHolder
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.site import Site, Statistic
-from securefed.federation.study import VALUES, Study, check_roster
+from securefed.federation.study import VALUES, Study, check_roster, ordered
 from securefed.federation.total import Total
 from securefed.transports.memory import MemoryTransport
 
@@ -79,31 +79,28 @@ class LocalConnection(Connection):
 
 def by_site(entries: Any, what: str, names: Sequence[str] | None = None) -> dict[str, Any]:
     """Read a mapping by its keys, or a sequence in the order of `names`, by default "0", "1" and so on."""
-    if isinstance(entries, Mapping) or (hasattr(entries, "iloc") and entries.ndim == 1 and _is_labelled(entries)):
+    if is_keyed(entries, names):
         named: dict[str, Any] = {}
         for key, entry in entries.items():
             if str(key) in named:
                 raise InputError(f"duplicate site {str(key)!r} in the {what}; give each site once")
             named[str(key)] = entry
         return named
-    # A set has no order to match by, and a table or a string would be taken apart.
-    if isinstance(entries, str | bytes | set | frozenset) or hasattr(entries, "columns") or not _iterable(entries):
+    try:
+        # Iterating over one table would give its column names.
+        listed = ordered(what, None if hasattr(entries, "columns") else entries)
+    except StudyError:
         raise InputError(
             f"the {what} must be a mapping or sequence with one entry per site, not a {type(entries).__name__}"
-        )
-    listed = list(entries)
+        ) from None
     if names is not None and len(listed) != len(names):
         raise InputError(f"{len(listed)} {what} were given for {len(names)} sites; give one each, or name them")
     return dict(zip(names or map(str, range(len(listed))), listed, strict=True))
 
 
-def _is_labelled(series: Any) -> bool:
-    return list(series.index) != list(range(len(series)))
-
-
-def _iterable(entries: Any) -> bool:
-    try:
-        iter(entries)
-    except TypeError:
-        return False
-    return True
+def is_keyed(entries: Any, names: Sequence[str] | None) -> bool:
+    """Tell a mapping from a sequence. A pandas Series is a sequence only if its index is the default one."""
+    if not (hasattr(entries, "iloc") and entries.ndim == 1):
+        return isinstance(entries, Mapping)
+    labels = [str(label) for label in entries.index]
+    return labels != [str(position) for position in range(len(labels))] or set(labels) == set(names or labels)

@@ -31,6 +31,7 @@ class MemoryTransport:
     """
 
     def __init__(self, parties: Iterable[Holder], record: bool = False) -> None:
+        parties = list(parties.values() if isinstance(parties, Mapping) else parties)
         self._parties = {party.name: party for party in parties}
         self.record = record
         self.transcript: list[Record] = []

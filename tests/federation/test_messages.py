@@ -108,14 +108,14 @@ def test_relayed_shares_cannot_be_opened_swapped_or_reused():
     parties = Parties()
     earlier = parties.deliver(parties.answers(parties.ask()))
     uploads = parties.answers(parties.ask())
-    share = split(parties.study, uploads["a"])[1]
+    share = split(parties.study, uploads["a"])[2]
     with pytest.raises(sf.MessageError, match="sealed to another key"):
         parties.keys["hub"].signer.open(share.data[HEADER.size : -64], bytes(share.data[: HEADER.size]))
     requests = parties.deliver(uploads)
-    request, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
-    stale = split(parties.study, earlier["a"])[1].data
+    request, own, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
+    stale = split(parties.study, earlier["a"])[2].data
     for shares in ([from_c, from_b], [from_b, from_b], [stale, from_c]):
-        refused(parties.others["a"].receive, b"".join([request, *shares]), "another sum or party")
+        refused(parties.others["a"].receive, b"".join([request, own, *shares]), "another sum or party")
     assert parties.finish(requests) == TOTAL
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import securefed as sf
@@ -102,7 +103,7 @@ def test_only_a_known_code_leaves_a_site(error):
     parties = Parties(statistics={"s": sf.Encoding()})
     site = sf.Site(parties.study, parties.keys["a"], {"s": statistic})
     answer = split(parties.study, site.receive(parties.hub.ask(0, "s")["a"]))[0]
-    assert Mailbox(parties.study, parties.keys["hub"]).open(answer, Refusal) == Refusal("failed")
+    assert Mailbox(parties.study, parties.keys["hub"]).open(answer, Refusal) == Refusal("failed          ")
     assert site.last_error is error
 
 
@@ -124,3 +125,42 @@ def test_each_role_needs_its_own_keys():
     ]:
         with pytest.raises(sf.StudyError, match=keys.name):
             role(parties.study, keys)
+
+
+def test_a_site_that_forgot_its_upload_cannot_spoil_the_total():
+    parties = Parties()
+    blank, requests = parties.others["a"].save(), parties.ask()
+    collect = parties.deliver(parties.answers(requests))
+    restored = sf.Site(parties.study, parties.keys["a"], state=blank)
+    restored.offer([1, -10])
+    restored.receive(requests["a"])
+    with pytest.raises(sf.MessageError, match="no record of the upload"):
+        restored.receive(collect["a"])
+
+
+def test_no_offer_is_left_over_for_a_later_sum():
+    parties = Parties()
+    connection = sf.Connection(parties.hub, sf.MemoryTransport(parties.others))
+    for name, value in zip("abc", (float("nan"), 1, 1), strict=True):
+        parties.others[name].offer(value)
+    with pytest.raises(sf.RefusalError, match="'a'"):
+        connection.sum(0)
+    parties.others["a"].offer(100, params={"round": 2})
+    parties.others["b"].offer(100, params={"round": 1})
+    with pytest.raises(sf.CohortError, match="no input from 'b', 'c'"):
+        connection.sum(0, params={"round": np.int64(2)})
+
+
+def test_a_reply_that_is_late_for_one_sum_does_not_spoil_the_next():
+    parties = Parties()
+    replies = parties.answers(parties.deliver(parties.answers(parties.ask())))
+    late = replies.pop("c")
+    parties.deliver(replies)
+
+    class Slow(sf.MemoryTransport):
+        def exchange(self, requests):
+            return [late, *super().exchange(requests)]
+
+    for site in parties.others.values():
+        site.offer(2)
+    assert sf.Connection(parties.hub, Slow(parties.others)).sum(0).value == 6

@@ -1,4 +1,6 @@
+import copy
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -78,3 +80,38 @@ def test_an_edited_study_is_refused_or_is_another_study(data, value):
     except sf.StudyError:
         return
     assert (edited.hash == study.hash) == (json.loads(edited.to_json()) == document)
+
+
+def test_a_misspelt_setting_does_not_fall_back_to_its_default():
+    with pytest.raises(sf.StudyError, match="bond"):
+        sf.Study.from_json(sf.Study(SITES, HUB).to_json().replace('"bound"', '"bond"'))
+
+
+def test_a_study_and_keys_can_be_copied():
+    study = sf.Study(SITES, HUB)
+    assert (copy.deepcopy(study).hash, copy.deepcopy(KEYS["a"])) == (study.hash, KEYS["a"])
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: sf.Study(None, HUB),
+        lambda: sf.Study(set(SITES), HUB),
+        lambda: sf.Study(SITES, KEYS["hub"]),
+        lambda: sf.Study(SITES, HUB, statistics=["values"]),
+        lambda: sf.Study(SITES, HUB, statistics={}),
+        lambda: sf.Study(SITES, HUB, columns=dict.fromkeys("abcd", "dose")),
+        lambda: sf.Study.from_json(Path("study.json")),
+        lambda: sf.PublicKeys("a", bytes(64)),
+        lambda: sf.PublicKeys("a", None),
+        lambda: sf.Site("study.json", KEYS["a"]),
+        lambda: sf.Site(sf.Study(SITES, HUB), KEYS["a"], state="state.bin"),
+        lambda: sf.Study(SITES, HUB, sf.PublicKeys("v", bytes(range(64)), bytes(131072)), backend="ckks"),
+        lambda: sf.Study(
+            SITES, HUB, sf.PublicKeys("v", bytes(range(64)), b"\xff" * 384 + (1).to_bytes(768)), backend="paillier"
+        ),
+    ],
+)
+def test_misuse_is_a_study_error(misuse):
+    with pytest.raises(sf.StudyError):
+        misuse()
