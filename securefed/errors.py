@@ -54,6 +54,10 @@ class ProtocolError(SecureFedError):
     code = "protocol"
 
 
+class SecureFedWarning(UserWarning):
+    """A result stands, but something about it or its data needs attention."""
+
+
 def quoted(names: Iterable[object], most: int = 12) -> str:
     """List names for a message."""
     shown = [repr(name) for name in names]

@@ -48,6 +48,8 @@ class Backend(ABC):
     name: ClassVar[str]
     holders: ClassVar[Literal["nobody", "sites", "key holder"]]
     """Who must reply before the coordinator can finish."""
+    audience: ClassVar[str] = "the coordinator"
+    """Who sees the total."""
 
     @abstractmethod
     def exposure(self, sites: int) -> str:

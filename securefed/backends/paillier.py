@@ -19,6 +19,7 @@ class Paillier(Backend):
 
     name = "paillier"
     holders = "key holder"
+    audience = "the coordinator and the key holder"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key_bits", whole_number("key_bits", self.key_bits, 2048, 8192))

@@ -19,6 +19,7 @@ from securefed.errors import (
 )
 from securefed.federation import messages
 from securefed.federation.cohort import check_cohort
+from securefed.federation.disclosure import Disclosure, Release
 from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
@@ -227,4 +228,8 @@ class Coordinator:
         weight = float(encodings[1].decode(totals[1])[0]) if question.weighted else float(len(contributors))
         if weight <= 0:
             raise InputError("the weights total 0, so there is no mean; give some site a positive weight", "weight")
-        return Total(contributors, weight, totals[0], encodings[0], question.layout)
+        released = [Release(f"the sum of the sites' {question.statistic}", len(totals[0]))]
+        released += [Release("the sum of their weights", 1)] * question.weighted
+        caveats = ["A site with weight 0 counts as a contributor, but hides nothing."] * question.weighted
+        disclosure = Disclosure.of(self.study, released, contributors, caveats)
+        return Total(contributors, weight, disclosure, totals[0], encodings[0], question.layout)

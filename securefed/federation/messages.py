@@ -102,6 +102,8 @@ REFUSALS = {
     "weight": "its weight is negative, out of range, or not what was asked for",
     "not-allowed": "the study does not allow that statistic, or those parameters",
     "oversized": "its upload would pass the study's limit on messages",
+    "too-few-rows": "it has fewer rows than the study's min_rows",
+    "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "bad-input": "its data cannot be used",
     "failed": "it could not compute the statistic",
 }

@@ -18,6 +18,7 @@ from securefed.encoding import Encoding
 from securefed.errors import StudyError, quoted, require, whole_number
 from securefed.federation.documents import read_document, write_document
 from securefed.federation.keys import PublicKeys
+from securefed.federation.rules import Rules
 
 VALUES = "values"
 """The statistic that stands for whatever a site offers."""
@@ -28,10 +29,16 @@ _VERSION = 1
 
 
 class _Grid(msgspec.Struct, forbid_unknown_fields=True):
-    """An encoding without defaults, so that a misspelt setting is an error."""
+    """As with `_Rules`, there are no defaults, so that a misspelt setting is an error."""
 
     bound: float
     resolution: float
+
+
+class _Rules(msgspec.Struct, forbid_unknown_fields=True):
+    min_rows: int
+    min_differing: int
+    max_release_ratio: float | None
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,6 +48,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     min_contributors: int
     min_sites: int
     max_message_bytes: int
+    rules: _Rules
     columns: dict[str, tuple[str, ...]]
     sites: tuple[PublicKeys, ...]
     coordinator: PublicKeys
@@ -61,6 +69,7 @@ class Study:
         min_sites: The fewest sites that must contribute. The default is all.
         max_message_bytes: The largest message that a party sends or reads.
         columns: For statistics of tables, the columns that each site holds.
+        rules: For statistics of tables, the disclosure rules.
     """
 
     sites: tuple[PublicKeys, ...]
@@ -72,6 +81,7 @@ class Study:
     min_sites: int
     max_message_bytes: int
     columns: Mapping[str, tuple[str, ...]]
+    rules: Rules
 
     def __init__(
         self,
@@ -85,16 +95,19 @@ class Study:
         min_sites: int | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         columns: Mapping[str, Sequence[str]] | None = None,
+        rules: Rules = Rules(),  # noqa: B008
     ) -> None:
         sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
             require("each party of a study", keys, PublicKeys)
         statistics = {VALUES: Encoding()} if statistics is None else statistics
+        require("rules", rules, Rules)
         require("statistics", statistics, Mapping)
         require("columns", columns or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
         vars(self).update(
             sites=sites,
+            rules=rules,
             coordinator=coordinator,
             key_holder=key_holder,
             backend=load_backend(backend),
@@ -150,7 +163,8 @@ class Study:
         settings = msgspec.structs.asdict(read_document("study", _VERSION, text, _Document))
         backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
         statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
-        return cls(backend=backend, statistics=statistics, **settings)
+        rules = Rules(**msgspec.structs.asdict(settings.pop("rules")))
+        return cls(backend=backend, statistics=statistics, rules=rules, **settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Study.from_json, (self.to_json(),)
@@ -165,6 +179,7 @@ class Study:
             backend_options=asdict(self.backend),
             statistics={name: _Grid(**asdict(encoding)) for name, encoding in self.statistics.items()},
             columns=dict(self.columns),
+            rules=_Rules(**asdict(self.rules)),
         )
         return _Document(**settings)  # type: ignore[arg-type]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from securefed.encoding import Encoding
 from securefed.errors import InputError
+from securefed.federation.disclosure import Disclosure
 from securefed.federation.layout import Layout, rebuild
 from securefed.integers import Integers
 
@@ -22,6 +23,8 @@ class Total:
     """The sites whose inputs are in it."""
     weight: float
     """The total of the weights; without weights, the number of contributors."""
+    disclosure: Disclosure
+    """What was released, to whom, and who could learn more."""
     _integers: Integers
     _encoding: Encoding
     _layout: Layout

@@ -1,0 +1,1 @@
+"""FedISHC: the causal graph of a linear non-Gaussian model, from summed cumulants."""

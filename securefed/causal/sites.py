@@ -1,0 +1,85 @@
+"""Joins the causal methods to sites: the statistics that a site offers, and a federation made from tables."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from securefed.backends import Backend, load_backend
+from securefed.causal import screening_statistic
+from securefed.causal.ece import statistics as ece_statistics
+from securefed.causal.ishc import statistic as ishc_statistic
+from securefed.causal.session import Session
+from securefed.causal.site_data import SiteData
+from securefed.errors import SecureFedWarning, StudyError, quoted, unknown
+from securefed.federation.connection import Connection
+from securefed.federation.rules import Rules
+from securefed.federation.site import Statistic
+from securefed.federation.study import Study
+from securefed.tables.options import Reading
+from securefed.tables.sites import read_sites
+from securefed.tables.table import Table
+from securefed.transports.local import LocalConnection
+
+_STATISTICS = {
+    screening_statistic.NAME: (screening_statistic.screening, screening_statistic.ENCODING),
+    ishc_statistic.NAME: (ishc_statistic.cumulants, ishc_statistic.ENCODING),
+    **ece_statistics.STATISTICS,
+}
+ENCODINGS = {name: encoding for name, (_, encoding) in _STATISTICS.items()}
+
+
+def site_statistics(study: Study, site: str, table: Table) -> dict[str, Statistic]:
+    data = SiteData(study, site, table)
+    return {name: partial(function, data) for name, (function, _) in _STATISTICS.items()}
+
+
+@contextmanager
+def open_session(
+    sites: Any, backend: str | Backend | None, options: dict[str, Any], needed: Iterable[str] = ()
+) -> Iterator[Session]:
+    """Start an analysis on a connection, or on tables with all parties in this process. Warn when it ends."""
+    site_warnings: list[str] = []
+    session = None
+    try:
+        if isinstance(sites, Connection):
+            _check_no_options(sites.study, backend, options)
+            connection = sites
+        else:
+            connection = _rehearsal(sites, backend or "shamir", dict(options), list(needed), site_warnings)
+        yield (session := Session(connection))
+    finally:
+        # Also before a refusal, which a warning often explains.
+        for message in site_warnings + (session.warnings if session else []):
+            warnings.warn(message, SecureFedWarning, stacklevel=4)
+
+
+def _check_no_options(study: Study, backend: str | Backend | None, options: dict[str, Any]) -> None:
+    if backend not in (None, study.backend, study.backend.name):
+        options = {"backend": backend, **options}
+    if options:
+        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
+
+
+def _rehearsal(
+    sites: Any, backend: str | Backend, options: dict[str, Any], needed: list[str], site_warnings: list[str]
+) -> LocalConnection:
+    backend = load_backend(backend)
+    groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
+    known = [*groups[0], *groups[1], *groups[2], "min_contributors", "split_by"]
+    if strangers := [name for name in options if name not in known]:
+        raise StudyError(unknown("option", strangers[0], known))
+    reading, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
+    backend, checked_rules = load_backend(backend, **settings), Rules(**rules)
+    tables = read_sites(sites, Reading(**reading), site_warnings.append, options.pop("split_by", None), needed)
+    return LocalConnection(
+        list(tables),
+        backend,
+        lambda study, site: site_statistics(study, site, tables[site]),
+        statistics=ENCODINGS,
+        columns={site: table.columns for site, table in tables.items()},
+        rules=checked_rules,
+        **options,
+    )

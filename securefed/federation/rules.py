@@ -1,0 +1,29 @@
+"""The sites' limits on what statistics of their tables may release."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+from securefed.errors import StudyError, whole_number
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Safeguards against known ways to recover rows from sums. They are not differential privacy.
+
+    Args:
+        min_rows: The fewest rows with which a site takes part. Fourth-order cumulants need 4.
+        min_differing: The fewest people, over all sites, who must differ from the rest in each column.
+        max_release_ratio: Released numbers must stay under this share of rows × columns. None lifts the rule.
+    """
+
+    min_rows: int = 10
+    min_differing: int = 10
+    max_release_ratio: float | None = 0.5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_rows", whole_number("min_rows", self.min_rows, 4))
+        object.__setattr__(self, "min_differing", whole_number("min_differing", self.min_differing, 0, 10**6))
+        if (ratio := self.max_release_ratio) is not None:
+            if not (isinstance(ratio, Real) and ratio > 0):
+                raise StudyError(f"max_release_ratio must be a positive number or None, not {ratio!r}")
+            object.__setattr__(self, "max_release_ratio", float(ratio) if ratio < 1e300 else None)

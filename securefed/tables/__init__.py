@@ -1,0 +1,1 @@
+"""A site's table, read as people save it."""

@@ -1,0 +1,30 @@
+"""Column names match whatever their letter case, surrounding spaces or Unicode form."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from securefed.errors import InputError, unknown
+
+
+def tidy(name: object) -> str:
+    return unicodedata.normalize("NFC", str(name)).strip()
+
+
+def key(name: object) -> str:
+    return unicodedata.normalize("NFC", tidy(name).casefold())
+
+
+def find(name: object, variables: Sequence[str]) -> int:
+    """Return a variable's position, or suggest the nearest name."""
+    if name in variables:
+        return variables.index(name)
+    keys = [key(variable) for variable in variables]
+    if key(name) not in keys:
+        raise InputError(unknown("variable", name, variables))
+    return keys.index(key(name))
+
+
+def listed(names: Any) -> list[Any]:
+    """Take one name as a list of one."""
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

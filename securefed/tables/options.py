@@ -1,0 +1,52 @@
+"""How to read a site's table."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from securefed.errors import InputError
+from securefed.tables.names import key, listed
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Args:
+    columns: Use only these, by their names after renaming. A site need not hold them all.
+    exclude: Leave these out.
+    rename: Old name to new name.
+    missing: Further codes for a missing value: a list for all columns, or a dict of lists by column, where the key
+        "*" stands for all.
+    decimal: "." or ",", for a file in which 1.234 or 1,234 could mean either.
+    sheet: The Excel sheet, for a workbook with several tables.
+    max_dropped: The largest share of a site's rows that may be dropped as incomplete.
+    """
+
+    columns: Sequence[str] | None = None
+    exclude: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    missing: Iterable[Any] | Mapping[str, Any] = ()
+    decimal: str | None = None
+    sheet: str | None = None
+    max_dropped: float = 0.5
+
+    def __post_init__(self) -> None:
+        if self.columns is not None:
+            object.__setattr__(self, "columns", listed(self.columns))
+        object.__setattr__(self, "exclude", listed(self.exclude))
+        codes = self.missing if isinstance(self.missing, Mapping) else {"*": self.missing}
+        object.__setattr__(self, "missing", {name: listed(listing) for name, listing in codes.items()})
+        if not isinstance(self.rename, Mapping):
+            raise InputError("rename must map old names to new ones, such as {'cholest': 'chol'}")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):
+            raise InputError(f"max_dropped must be a share from 0 to 1, not {self.max_dropped!r}")
+
+    @property
+    def codes(self) -> Mapping[str, list[Any]]:
+        assert isinstance(self.missing, Mapping)
+        return self.missing
+
+    def codes_for(self, column: str) -> list[str]:
+        return [str(code) for name, codes in self.codes.items() if key(name) in ("*", key(column)) for code in codes]

@@ -1,0 +1,160 @@
+"""The one reader: from a file, DataFrame or array to a site's `Table`."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from securefed.errors import InputError, quoted
+from securefed.tables.columns import Column, Values, label_kind, read_column
+from securefed.tables.files import read_grid
+from securefed.tables.grid import Grid, check_size
+from securefed.tables.names import key, tidy
+from securefed.tables.options import Reading
+from securefed.tables.table import Table
+
+
+class IncompleteRowsError(InputError):
+    """Most rows would be dropped. `columns` are responsible."""
+
+    columns: list[str]
+
+
+@contextmanager
+def concerning(what: str) -> Iterator[None]:
+    """Start the message of any `InputError` with the file, site or column that it is about."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{what}: {error}",)
+        raise
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def open_source(source: Any, reading: Reading) -> Grid:
+    """Return the cells, with tidy and renamed column names."""
+    grid = read_grid(Path(source), reading.sheet) if is_path(source) else Grid(_as_frame(source))
+    check_size(*grid.frame.shape)
+    renamed = {key(old): tidy(new) for old, new in reading.rename.items()}
+    names = [renamed.get(key(name), tidy(name)) for name in grid.frame.columns]
+    return Grid(grid.frame.set_axis(names, axis=1), grid.unit, grid.delimiter, grid.warnings)
+
+
+def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset()) -> Table:
+    """Read the chosen columns as numbers. Those whose keys are `needed` are never left out unasked."""
+    warnings = list(grid.warnings)
+    needed |= {key(name) for name in reading.columns or ()}
+    columns = _read_columns(grid, reading, needed, warnings)
+    held = {}
+    for name, values in _settle_decimals(columns, grid.delimiter, reading.decimal).items():
+        if np.isnan(values).all():
+            warnings.append(f"{name!r} is empty, so this site does not hold it")
+        elif key(name) not in needed and (kind := label_kind(name, values)):
+            warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in columns=")
+        else:
+            held[name] = values
+    if not held:
+        raise InputError(f"it has no column of numbers to use among {quoted(grid.frame.columns)}")
+    complete = _complete_rows(held, reading.max_dropped, warnings)
+    # Column by column, so that no second copy of the table is ever made.
+    matrix = np.empty((int(complete.sum()), len(held)), order="F")
+    for column, (name, values) in zip(matrix.T, held.items(), strict=True):
+        column[:] = values[complete]
+        if len(column) > 1 and column.min() == column.max():
+            warnings.append(
+                f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with missing="
+            )
+    return Table(tuple(held), matrix, tuple(warnings))
+
+
+def _as_frame(source: Any) -> pd.DataFrame:
+    if isinstance(source, pd.DataFrame):
+        return source
+    try:
+        if hasattr(source, "to_pandas"):
+            return pd.DataFrame(source.to_pandas())
+        if isinstance(source, Mapping) or getattr(getattr(source, "dtype", None), "names", None):
+            return pd.DataFrame(source)
+        if np.ndim(source) == 2:
+            return pd.DataFrame(source, copy=False).rename(columns="x{}".format)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"expected a DataFrame, a two-dimensional array or a file's path, not this {type(source).__name__}"
+    )
+
+
+def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings: list[str]) -> dict[str, Column]:
+    excluded = {key(name) for name in reading.exclude}
+    chosen = [
+        (position, name)
+        for position, name in enumerate(grid.frame.columns)
+        if key(name) not in excluded and (reading.columns is None or key(name) in needed)
+    ]
+    counts = Counter(key(name) for _, name in chosen if name)
+    if repeated := [name for _, name in chosen if counts[key(name)] > 1]:
+        raise InputError(f"the columns {quoted(repeated)} have the same name; rename one in the table, or exclude them")
+    columns = {}
+    for position, name in chosen:
+        cells = grid.frame.iloc[:, position]
+        if not name:
+            if position and (cells.notna() & (cells != "")).any():
+                raise InputError(f"column {position + 1} has values but no name; name it, or choose with columns=")
+            continue  # a saved index, or a trailing separator
+        with concerning(f"column {name!r}"):
+            column = read_column(cells, reading.codes_for(name), grid.unit)
+            if column.readings:
+                columns[name] = column
+            elif key(name) in needed:
+                raise InputError(f"it holds {column.kind}, not numbers; code it as numbers, or leave it out")
+            else:
+                warnings.append(f"{name!r} holds {column.kind} and was left out")
+    return columns
+
+
+def _settle_decimals(columns: dict[str, Column], delimiter: str | None, decimal: str | None) -> dict[str, Values]:
+    """Read a column such as 1,234 the way that the option, the other columns or the separator imply."""
+    shown = {mark for column in columns.values() if len(column.readings) == 1 for mark in column.readings}
+    settled = {}
+    for name, column in columns.items():
+        marks = set(column.readings)
+        if decimal and decimal not in marks:
+            raise InputError(f"column {name!r} is not written with the decimal mark {decimal!r}; leave decimal= out")
+        if column.example:
+            usual = {"."} if "." in column.example and delimiter != ";" else marks
+            marks = {decimal} if decimal else shown or usual
+            if len(marks) > 1:
+                raise InputError(
+                    f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
+                    "say which with decimal='.' or decimal=','"
+                )
+        settled[name] = column.readings[min(marks)]
+    return settled
+
+
+def _complete_rows(columns: dict[str, Values], max_dropped: float, warnings: list[str]) -> Any:
+    gaps = {name: np.isnan(values) for name, values in columns.items()}
+    incomplete = np.logical_or.reduce(list(gaps.values()))
+    worst_first = sorted((name for name in gaps if gaps[name].any()), key=lambda name: -gaps[name].sum())
+    if incomplete.mean() > max_dropped:
+        kept = np.zeros_like(incomplete)
+        while (kept := kept | gaps[worst_first[-1]]).mean() <= max_dropped:
+            worst_first.pop()
+        error = IncompleteRowsError(f"{(~incomplete).sum():,} of {len(incomplete):,}")
+        error.columns = worst_first
+        raise error
+    if worst_first:
+        warnings.append(
+            f"{incomplete.sum():,} of {len(incomplete):,} rows were dropped for missing values in {quoted(worst_first)}"
+        )
+    return ~incomplete
