@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from securefed.causal.ishc.discover import fed_ishc
     from securefed.causal.ishc.result import Discovery
     from securefed.causal.knowledge import Knowledge
+    from securefed.causal.loading import load_result
 
 # These bring pandas, SciPy and NetworkX with them, which a secure sum does not need.
 _ON_FIRST_USE = {
@@ -40,6 +41,7 @@ _ON_FIRST_USE = {
     "Effects": "causal.ece.result",
     "fed_ece": "causal.ece.estimate",
     "Knowledge": "causal.knowledge",
+    "load_result": "causal.loading",
     "fed_ishc": "causal.ishc.discover",
 }
 
@@ -73,6 +75,7 @@ __all__ = [
     "fed_ece",
     "fed_ishc",
     "load_backend",
+    "load_result",
     "secure_sum",
 ]
 

@@ -1,5 +1,7 @@
 """Every error that a user can cause. No message holds a site's value."""
 
+import inspect
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
@@ -56,6 +58,14 @@ class ProtocolError(SecureFedError):
 
 class SecureFedWarning(UserWarning):
     """A result stands, but something about it or its data needs attention."""
+
+
+def warn(message: str) -> None:
+    """Warn as from the first caller outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("securefed.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, SecureFedWarning, stacklevel=level)
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:

@@ -2,8 +2,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 
+import numpy as np
+
 import securefed as sf
 from securefed.backends.paillier import Paillier
+from securefed.causal.simulation import LinearModel
 
 BACKENDS = ["plaintext", "shamir", "paillier", "ckks"]
 
@@ -69,3 +72,18 @@ class Parties:
         while requests:
             requests = self.deliver(self.answers(requests))
         return list(self.hub.total.value)
+
+
+def simulated(seed=0, size=6, density=0.5, sites=3, rows=600, noise="exponential"):
+    """Return a random linear model, and one table of it per site."""
+    generator = np.random.default_rng(seed)
+    model = LinearModel.random(generator, size, density, (0.4, 0.9))
+    return model, [model.sample(generator, rows, noise) for _ in range(sites)]
+
+
+def from_edges(edges, rows=1000, sites=3, noise="gaussian", seed=0):
+    """Return tables of the model whose edges are written as "ab bc", each with weight 0.8."""
+    names = sorted(set(edges) - {" "})
+    weights = np.array([[0.8 * (cause + effect in edges.split()) for cause in names] for effect in names])
+    generator = np.random.default_rng(seed)
+    return [LinearModel(names, weights).sample(generator, rows, noise) for _ in range(sites)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,12 +11,14 @@ import msgspec
 import networkx as nx
 
 from securefed.federation.disclosure import Disclosure
+from securefed.files import PathLike
+from securefed.report import export
 
 VERSION = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result:
+class Result(ABC):
     kind: ClassVar[str]
 
     method: str
@@ -31,8 +34,9 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Return the whole result as plain JSON values."""
         return {
-            "format": f"securefed {self.kind}",
+            "format": "securefed result",
             "version": VERSION,
+            "kind": self.kind,
             "method": self.method,
             "variables": list(self.variables),
             **self._findings(),
@@ -42,11 +46,20 @@ class Result:
             "disclosure": msgspec.json.decode(msgspec.json.encode(self.disclosure)),
         }
 
-    def to_networkx(self) -> nx.DiGraph:
-        raise NotImplementedError
+    def save(self, path: PathLike) -> None:
+        """Write .json, which `load_result` opens; .csv, .graphml or .dot; .png or .svg; or an .html report."""
+        export.save(self.to_dict(), path)
 
-    def _findings(self) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def to_networkx(self) -> nx.DiGraph: ...
+
+    @abstractmethod
+    def _findings(self) -> dict[str, Any]: ...
+
+    def _repr_html_(self) -> str:
+        from securefed.report.page import fragment
+
+        return fragment(self.to_dict())
 
 
 def json_number(number: float) -> float | None:

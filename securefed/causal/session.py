@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from securefed import progress
 from securefed.causal import screening_statistic
 from securefed.causal.arrays import Flags, Indices, Matrix
 from securefed.causal.cells import cells
@@ -85,6 +86,7 @@ class Session:
             )
         total = self._connection.sum(like, statistic, params)
         self._released.append(Release(what, numbers))
+        progress.report("solving")
         return total
 
     def denominators(self, at: Indices) -> tuple[Matrix, Indices]:

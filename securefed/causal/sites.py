@@ -1,6 +1,5 @@
 """Joins the causal methods to sites: the statistics that a site offers, and a federation made from tables."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -13,7 +12,7 @@ from securefed.causal.ece import statistics as ece_statistics
 from securefed.causal.ishc import statistic as ishc_statistic
 from securefed.causal.session import Session
 from securefed.causal.site_data import SiteData
-from securefed.errors import SecureFedWarning, StudyError, quoted, unknown
+from securefed.errors import StudyError, quoted, unknown, warn
 from securefed.federation.connection import Connection
 from securefed.federation.rules import Rules
 from securefed.federation.site import Statistic
@@ -41,19 +40,15 @@ def open_session(
     sites: Any, backend: str | Backend | None, options: dict[str, Any], needed: Iterable[str] = ()
 ) -> Iterator[Session]:
     """Start an analysis on a connection, or on tables with all parties in this process. Warn when it ends."""
-    site_warnings: list[str] = []
-    session = None
+    if isinstance(sites, Connection):
+        _check_no_options(sites.study, backend, options)
+    session = Session(sites if isinstance(sites, Connection) else connect_tables(sites, backend, options, needed))
     try:
-        if isinstance(sites, Connection):
-            _check_no_options(sites.study, backend, options)
-            connection = sites
-        else:
-            connection = _rehearsal(sites, backend or "shamir", dict(options), list(needed), site_warnings)
-        yield (session := Session(connection))
+        yield session
     finally:
         # Also before a refusal, which a warning often explains.
-        for message in site_warnings + (session.warnings if session else []):
-            warnings.warn(message, SecureFedWarning, stacklevel=4)
+        for message in session.warnings:
+            warn(message)
 
 
 def _check_no_options(study: Study, backend: str | Backend | None, options: dict[str, Any]) -> None:
@@ -63,17 +58,18 @@ def _check_no_options(study: Study, backend: str | Backend | None, options: dict
         raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
 
 
-def _rehearsal(
-    sites: Any, backend: str | Backend, options: dict[str, Any], needed: list[str], site_warnings: list[str]
+def connect_tables(
+    sites: Any, backend: str | Backend | None, options: dict[str, Any] | None = None, needed: Iterable[str] = ()
 ) -> LocalConnection:
-    backend = load_backend(backend)
+    """Read each site's table, and make a federation of them in this process."""
+    backend, options = load_backend("shamir" if backend is None else backend), dict(options or {})
     groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
     known = [*groups[0], *groups[1], *groups[2], "min_contributors", "split_by"]
     if strangers := [name for name in options if name not in known]:
         raise StudyError(unknown("option", strangers[0], known))
     reading, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
     backend, checked_rules = load_backend(backend, **settings), Rules(**rules)
-    tables = read_sites(sites, Reading(**reading), site_warnings.append, options.pop("split_by", None), needed)
+    tables = read_sites(sites, Reading(**reading), options.pop("split_by", None), needed)
     return LocalConnection(
         list(tables),
         backend,

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from securefed.errors import MessageError, RefusalError
+from securefed import progress
+from securefed.errors import MessageError, RefusalError, quoted
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
@@ -36,15 +37,23 @@ class Connection:
         """Return the sites' total of a statistic whose arrays are shaped `like`."""
         requests = self.coordinator.ask(like, statistic, params, weighted)
         while requests:
-            self._play_round(requests)
+            self._play_round(requests, statistic)
             requests = self.coordinator.advance()
         return self.coordinator.total
 
-    def _play_round(self, requests: Mapping[str, bytes]) -> None:
+    def _play_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
+        def report() -> None:
+            waiting = self.coordinator.waiting_for
+            progress.report(
+                f"{statistic}: waiting for {quoted(waiting, 4)}", len(requests) - len(waiting), len(requests)
+            )
+
         refusals = []
+        report()
         for answer in self.transport.exchange(requests):
             try:
                 self.coordinator.receive(answer)
+                report()
             except RefusalError as refusal:
                 # The others are still asked, or their offers would be left for the next sum.
                 refusals.append(refusal)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import cryptography
+import numpy as np
 
 from securefed.federation.study import Study
 from securefed.version import __version__
@@ -16,6 +20,9 @@ class Release:
     what: str
     numbers: int
 
+    def __str__(self) -> str:
+        return f"{self.what} ({self.numbers:,} number{'s' * (self.numbers != 1)})"
+
 
 @dataclass(frozen=True)
 class Disclosure:
@@ -26,7 +33,7 @@ class Disclosure:
     caveats: tuple[str, ...]
     backend: str
     study_hash: str
-    securefed_version: str
+    versions: str
 
     @classmethod
     def of(
@@ -44,18 +51,17 @@ class Disclosure:
             ),
             study.backend.name,
             study.hash.hex(),
-            __version__,
+            f"securefed {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
+            f"cryptography {cryptography.__version__}",
         )
 
+    def lines(self) -> list[str]:
+        totals = f"as a total over {len(self.contributors)} sites"
+        return [
+            *(f"Released to {self.seen_by}, {totals}: {release}." for release in self.released),
+            f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.",
+            *self.caveats,
+        ]
+
     def __str__(self) -> str:
-        return "\n".join(
-            [
-                f"Released to {self.seen_by}, as totals over {len(self.contributors)} sites ({self.backend} backend):",
-                *(
-                    f"- {release.what} ({release.numbers:,} number{'s' * (release.numbers != 1)})"
-                    for release in self.released
-                ),
-                f"Who could learn one site's input: {self.could_learn_an_input}.",
-                *self.caveats,
-            ]
-        )
+        return "\n".join(self.lines())

@@ -1,5 +1,6 @@
 """Versioned JSON for everything that users store."""
 
+import json
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,8 +19,8 @@ def read_document(kind: str, version: int, text: str | bytes, schema: type[Conte
     if not isinstance(text, str | bytes):
         raise StudyError(f"expected the text of a {kind} file, not a {type(text).__name__}; read the file first")
     try:
-        # Windows editors put a byte order mark first.
-        document = msgspec.json.decode((text if isinstance(text, str) else text.decode()).lstrip("\ufeff"))
+        # Given bytes, json also reads the UTF-16 and byte order marks that Windows tools write.
+        document = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
         found = document.pop("format", None) if isinstance(document, dict) else None
         if found != f"securefed {kind}":
             other = f" but a {found} file" if isinstance(found, str) and found.startswith("securefed ") else ""

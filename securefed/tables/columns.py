@@ -94,7 +94,7 @@ def _read_cells(cells: pd.Series, codes: list[str], unit: str) -> Column:
         values[is_text] = numbers.to_numpy(np.float64)
         return values
 
-    # One letter alone, such as a ward's F for female, is no truth value.
+    # One letter alone, such as F for female, is no truth value.
     if lowered.isin([*TRUTH, "0", "1"]).all() and set(lowered.unique()) not in ({"f"}, {"n"}, {"t", "n"}):
         return Column(dict.fromkeys(".,", filled(lowered.map(TRUTH | {"0": 0.0, "1": 1.0}))))
     fits = {mark: text.str.fullmatch(number_pattern(mark)).to_numpy(bool) for mark in ".,"}
@@ -103,12 +103,13 @@ def _read_cells(cells: pd.Series, codes: list[str], unit: str) -> Column:
         return Column(readings, example=text.iloc[np.argmax(differs)] if np.any(differs) else "")
 
     best = max(fits.values(), key=np.sum)
-    numbers = best.sum() + np.isfinite(stored).sum() + lowered.isin(list(TRUTH)).sum()
+    is_truth = lowered.isin([word for word in TRUTH if len(word) > 1]).to_numpy(bool)
+    numbers = best.sum() + np.isfinite(stored).sum() + is_truth.sum()
     if 2 * text.str.fullmatch(_DATE).sum() > len(text) + np.isfinite(stored).sum():
         return Column(kind="dates")
     if numbers < (~best).sum() / 4 and not text.str.fullmatch(_WITH_SIGN).all():
         return Column(kind="text")
-    odd = np.argmin(best | (lowered.isin(list(TRUTH)).to_numpy(bool) & (2 * best.sum() < numbers)))
+    odd = np.argmin(best | (is_truth & (2 * best.sum() < numbers)))
     problem = "has another decimal mark than the rest" if is_number(text.iloc[odd]) else "is not a number"
     raise InputError(
         f"{text.iloc[odd][:40]!r} on {unit} {text.index[odd]} {problem}; "

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from securefed.errors import InputError
-from securefed.tables.files import read_bytes, text_rows
+from securefed.files import read_bytes
+from securefed.tables.files import text_rows
 from securefed.tables.names import key, tidy
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")

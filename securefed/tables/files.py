@@ -13,25 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from securefed.errors import InputError, quoted, unknown
+from securefed.files import MAX_FILE_BYTES, read_bytes
 from securefed.tables.grid import HEAD_ROWS, Grid, Row, check_size, find_table
 from securefed.tables.spelling import is_number
 
-MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 100_000
 _MAX_LINE_CHARACTERS = 2_000_000
 _DELIMITERS = "\t;|,"  # in this order on a tie, since commas also stand inside numbers
-
-
-def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size to ask for.
-            data = b"" if (size := path.stat().st_size) > limit else file.read(size or limit + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"it cannot be read ({getattr(error, 'strerror', error)}); check the path") from None
-    if max(size, len(data)) > limit:
-        raise InputError(f"it is larger than the limit of {limit >> 20:,} MiB; export fewer columns")
-    return data
 
 
 def read_grid(path: Path, sheet: str | None = None) -> Grid:
@@ -51,7 +39,7 @@ def text_rows(data: bytes) -> tuple[str, Iterator[Row]]:
     encoding = _encoding(data)
     head = list(islice(_lines(data, encoding), HEAD_ROWS))
     delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(head, candidate))
-    if not _regularity(head, delimiter) and _regularity(head, " ") > 0.9:
+    if not _regularity(head, delimiter) and _regularity(head, " ") > 0.6:
         delimiter = " "
     return delimiter, _split(_lines(data, encoding), delimiter)
 

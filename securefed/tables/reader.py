@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from securefed.errors import InputError, quoted
+from securefed.files import concerning
 from securefed.tables.columns import Column, Values, label_kind, read_column
 from securefed.tables.files import read_grid
 from securefed.tables.grid import Grid, check_size
@@ -25,16 +25,6 @@ class IncompleteRowsError(InputError):
     """Most rows would be dropped. `columns` are responsible."""
 
     columns: list[str]
-
-
-@contextmanager
-def concerning(what: str) -> Iterator[None]:
-    """Start the message of any `InputError` with the file, site or column that it is about."""
-    try:
-        yield
-    except InputError as error:
-        error.args = (f"{what}: {error}",)
-        raise
 
 
 def is_path(source: object) -> bool:

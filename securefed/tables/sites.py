@@ -1,33 +1,37 @@
 """Reads several sites' tables in one process, and matches their columns by name."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from securefed.errors import InputError, quoted, unknown
+from securefed import progress
+from securefed.errors import InputError, quoted, unknown, warn
 from securefed.federation.study import MAX_SITES
+from securefed.files import concerning
 from securefed.tables.grid import Grid
 from securefed.tables.names import find, key
 from securefed.tables.options import Reading
-from securefed.tables.reader import IncompleteRowsError, concerning, is_path, open_source, to_table
+from securefed.tables.reader import IncompleteRowsError, is_path, open_source, to_table
 from securefed.tables.spelling import MISSING
 from securefed.tables.table import Table
 from securefed.transports.local import by_site
 
 
 def read_sites(
-    sites: Any, reading: Reading, warn: Callable[[str], None], split_by: str | None = None, needed: Iterable[str] = ()
+    sites: Any, reading: Reading, split_by: str | None = None, needed: Iterable[str] = ()
 ) -> dict[str, Table]:
     """Return each site's table, with every column under its first spelling."""
     sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
     tables: dict[str, Table] = {}
+    keys = frozenset(map(key, needed))
     incomplete: dict[str, IncompleteRowsError] = {}
     seen: dict[str, None] = {}
-    for name, source in sources.items():
+    for done, (name, source) in enumerate(sources.items()):
         label = str(source) if is_path(source) else f"site {name!r}" if name else "the table"
+        progress.report(f"reading {label}", done, len(sources))
         with concerning(label):
             grid = open_source(source, reading)
             parts = {name: grid} if split_by is None else _split(grid, split_by)
@@ -36,7 +40,7 @@ def read_sites(
             where = label if split_by is None else f"{label}, site {site!r}"
             try:
                 with concerning(where):
-                    tables[site] = to_table(part, reading, frozenset(map(key, needed)))
+                    tables[site] = to_table(part, reading, keys)
             except IncompleteRowsError as error:
                 incomplete[site] = error
                 continue

@@ -12,9 +12,10 @@ from securefed.causal.arrays import Flags
 from securefed.causal.knowledge import Constraints
 from securefed.causal.results import Result
 from securefed.errors import InputError, quoted
+from securefed.files import concerning
 from securefed.tables.edge_lists import read_edges
 from securefed.tables.names import find, listed
-from securefed.tables.reader import concerning, is_path
+from securefed.tables.reader import is_path
 
 
 def as_digraph(graph: Any) -> nx.DiGraph:

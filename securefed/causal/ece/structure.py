@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 
+from securefed import progress
 from securefed.causal import pdag
 from securefed.causal.arrays import Flags
 from securefed.causal.collinearity import correlation
@@ -85,7 +86,8 @@ def by_score(covariance: Covariance, constraints: Constraints, restarts: int) ->
     search = OrderSearch(correlation(covariance.matrix), rows, penalty, constraints)
     generator = np.random.default_rng(0)
     cost, dag = search.graph(search.improve(constraints.sort(rank.tolist())))
-    for _ in range(restarts):
+    for restart in range(restarts):
+        progress.report("searching for the graph", restart + 1, restarts + 1)
         if search.work > MAX_WORK / 2:
             break
         try:

@@ -1,5 +1,6 @@
 """`fed_ishc`: two secure sums, then a solver."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,9 @@ def _as_published(session: Session, constraints: Constraints, count: int, elimin
     covariance, replicates = plan.sum_replicates(session, count)
     solution = paper_methods.solve(replicates, constraints, eliminate=eliminate)
     edges = prune(covariance, solution.order, constraints).weights != 0
-    if edges.sum() > len(edges) * (len(edges) - 1) / 4:
-        # Where most pairs are joined, the odds favour an edge, and a large weight is evidence enough.
+    pairs = math.comb(len(edges), 2)
+    if edges.sum() > pairs / 2 + math.sqrt(pairs):
+        # Where clearly most pairs are joined, the odds favour an edge, and a large weight is evidence enough.
         edges |= (np.abs(solution.weights) >= paper_methods.NEGLIGIBLE) & ~constraints.forbidden.T
     edges &= solution.weights != 0
     if (doubtful := solution.symmetric & pdag.adjacent(edges).any(axis=0)).any():

@@ -1,0 +1,3 @@
+from securefed.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""The `securefed` command."""
+
+import sys
+import warnings
+
+import typer
+
+from securefed.cli import analyses, demo
+from securefed.cli.terminal import fail, show_warning
+from securefed.errors import SecureFedError, SecureFedWarning
+from securefed.version import __version__
+
+app = typer.Typer(
+    help="Learn cause and effect from tables that may not be pooled.\n\nExample: securefed demo",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
+)
+for command in (demo.demo, analyses.discover, analyses.effect, analyses.show):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"securefed {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Show the version."),
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 when done, 1 if the audit found a leak, and 2 on bad input or a refusal."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
+    with warnings.catch_warnings(action="always", category=SecureFedWarning):
+        warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
+        try:
+            app(arguments, prog_name="securefed")
+        except SecureFedError as error:
+            fail(str(error))

@@ -1,0 +1,163 @@
+"""The commands that produce or show a result."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Context, Option
+
+import securefed as sf
+from securefed.cli import options as o
+from securefed.cli.terminal import progress_bar, show_result, show_warning
+from securefed.files import write_atomically
+
+
+def discover(
+    context: Context,
+    files: o.Files = None,
+    method: Annotated[str, Option(help="tensor, or the paper's ishc or hc.")] = "tensor",
+    backend: o.Backend = None,
+    threshold: o.Threshold = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    max_dropped: o.MaxDropped = None,
+    split_by: o.SplitBy = None,
+    tier: o.Tier = None,
+    forbid: o.Forbid = None,
+    require: o.Require = None,
+    min_contributors: o.MinContributors = None,
+    min_rows: o.MinRows = None,
+    min_differing: o.MinDiffering = None,
+    max_release_ratio: o.MaxReleaseRatio = None,
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+) -> None:
+    """Find the causal graph, from one CSV, TSV, Excel or Parquet file per site.
+
+    \b
+    Example:
+      securefed discover a.csv b.csv c.csv --columns age,dose,bp --report graph.html
+    """
+    _analyse(sf.fed_ishc, context.params, method=method)
+
+
+def effect(
+    context: Context,
+    treatment: Annotated[list[str], Option(metavar="A,B", help="One or more treatments.", show_default=False)],
+    outcome: Annotated[list[str], Option(metavar="A,B", help="One or more outcomes.", show_default=False)],
+    files: o.Files = None,
+    method: Annotated[str, Option(help="score, pc, or the paper's vote.")] = "score",
+    estimator: Annotated[str, Option(help="optimal, local or global.")] = "optimal",
+    graph: Annotated[Path | None, Option(help="A known graph: an edge list (from,to) or a saved result.")] = None,
+    adjustment_set: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Adjust for just these; '' for none.")
+    ] = None,
+    center: Annotated[str, Option(help="site, or pooled: as if the tables were stacked.")] = "site",
+    alpha: Annotated[float, Option(help="For pc and vote: the level of the tests.")] = 0.01,
+    beta: Annotated[float, Option(help="For vote: the share of sites that must keep an edge.")] = 0.3,
+    site_weights: Annotated[str, Option(help="For vote: equal, or rows.")] = "equal",
+    max_depth: Annotated[int | None, Option(help="For pc and vote: the largest conditioning set.")] = None,
+    confidence: Annotated[float, Option(help="The level of the intervals.")] = 0.95,
+    backend: o.Backend = None,
+    threshold: o.Threshold = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    max_dropped: o.MaxDropped = None,
+    split_by: o.SplitBy = None,
+    tier: o.Tier = None,
+    forbid: o.Forbid = None,
+    require: o.Require = None,
+    min_contributors: o.MinContributors = None,
+    min_rows: o.MinRows = None,
+    min_differing: o.MinDiffering = None,
+    max_release_ratio: o.MaxReleaseRatio = None,
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+) -> None:
+    """Estimate total effects, from one CSV, TSV, Excel or Parquet file per site.
+
+    \b
+    Example:
+      securefed effect a.csv b.csv c.csv --treatment dose --outcome bp --tier age,sex --tier dose,bp
+    """
+    settings = "method", "estimator", "center", "alpha", "beta", "site_weights", "max_depth", "confidence"
+    _analyse(
+        sf.fed_ece,
+        context.params,
+        treatment=o.names(treatment),
+        outcome=o.names(outcome),
+        graph=sf.load_result(graph) if graph and graph.suffix.lower() == ".json" else graph,
+        adjustment_set=o.names(adjustment_set) if adjustment_set else None,
+        **o.keywords(context.params, *settings),
+    )
+
+
+def show(
+    context: Context,
+    result: Annotated[Path, Argument(help="A result that was saved as JSON.", show_default=False)],
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+) -> None:
+    """Show a saved result, or write it in another format.
+
+    \b
+    Example:
+      securefed show result.json --report result.html --out graph.png
+    """
+    _check_outputs(context.params, [result])
+    loaded = sf.load_result(result)
+    for warning in loaded.warnings:
+        show_warning(warning)
+    _present(loaded.to_dict(), context.params)
+
+
+def _analyse(analysis: Callable[..., Any], params: dict[str, Any], **arguments: Any) -> None:
+    files = [Path(file) for file in params["files"] or ()]
+    _check_outputs(params, [*files, *([Path(params["graph"])] if params.get("graph") else [])])
+    knowledge = [[o.names([value]) for value in params[name] or ()] for name in ("tier", "forbid", "require")]
+    if any(knowledge):
+        arguments["knowledge"] = sf.Knowledge(*knowledge)
+    with progress_bar():
+        result = analysis(
+            files, **arguments, **o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
+        )
+    _present(result.to_dict(), params)
+
+
+def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
+    """Before any work is done or anything released."""
+    from securefed.report.export import writer_for
+
+    for path in params["out"] or ():
+        writer_for(path)
+    for path in map(Path, filter(None, [*(params["out"] or ()), params["report"]])):
+        if path.is_dir() or not path.absolute().parent.is_dir():
+            raise sf.InputError(f"{path} cannot be written; name a file in a folder that exists")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise sf.InputError(f"{path} is also an input, and would be overwritten; choose another name")
+
+
+def _present(result: dict[str, Any], params: dict[str, Any]) -> None:
+    from securefed.report import export
+
+    # Printed first, so that a file that cannot be written does not lose the result.
+    if params["json"]:
+        typer.echo(export.as_json(result).decode(), nl=False)
+    else:
+        show_result(result)
+    for path in params["out"] or ():
+        export.save(result, path)
+    if params["report"]:
+        write_atomically(params["report"], export.as_html(result))

@@ -1,0 +1,74 @@
+"""The options that several commands share, and their translation into the library's keywords."""
+
+import csv
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from securefed.errors import InputError
+
+_reading = partial(Option, rich_help_panel="Reading the tables")
+_rule = partial(Option, rich_help_panel="Disclosure rules")
+_knowledge = partial(Option, rich_help_panel="Background knowledge")
+_output = partial(Option, rich_help_panel="Output")
+
+Files = Annotated[
+    list[Path] | None, Argument(help="One table per site: CSV, TSV, Excel or Parquet.", show_default=False)
+]
+Backend = Annotated[str | None, Option(help="shamir (default), paillier, ckks, plaintext, or an installed one.")]
+Threshold = Annotated[int | None, Option(help="For shamir: the holders needed. The default is a majority.")]
+
+Columns = Annotated[list[str] | None, _reading(metavar="A,B,C", help="Use only these columns.")]
+Exclude = Annotated[list[str] | None, _reading(metavar="A,B", help="Leave these columns out.")]
+Rename = Annotated[list[str] | None, _reading(metavar="OLD=NEW", help="Rename a column. Repeatable.")]
+Missing = Annotated[
+    list[str] | None, _reading(metavar="CODE|COLUMN=CODE", help="A code for a missing value. Repeatable.")
+]
+Decimal = Annotated[str | None, _reading(metavar=".|,", help="The decimal mark, where a file leaves it open.")]
+Sheet = Annotated[str | None, _reading(help="The Excel sheet to read.")]
+MaxDropped = Annotated[float | None, _reading(help="The largest share of rows to drop as incomplete (default 0.5).")]
+SplitBy = Annotated[str | None, _reading(metavar="COLUMN", help="Cut one file into sites by this column.")]
+
+MinContributors = Annotated[int | None, _rule(help="The fewest sites behind a released number (default 3).")]
+MinRows = Annotated[int | None, _rule(help="The fewest rows at a site (default 10).")]
+MinDiffering = Annotated[int | None, _rule(help="The fewest people who differ in a column (default 10).")]
+MaxReleaseRatio = Annotated[float | None, _rule(help="Released numbers per data value (default 0.5).")]
+
+Tier = Annotated[list[str] | None, _knowledge(metavar="A,B", help="A tier of variables. Repeat it, earliest first.")]
+Forbid = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Forbid an edge. Repeatable.")]
+Require = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Require an edge. Repeatable.")]
+
+Json = Annotated[bool, _output("--json", help="Print the result as JSON, and nothing else.")]
+Out = Annotated[list[Path] | None, _output(help="Write .json, .csv (edges), .graphml, .dot, .png or .svg. Repeatable.")]
+Report = Annotated[Path | None, _output(metavar="FILE.html", help="Write one self-contained page.")]
+
+READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped")
+RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio")
+
+
+def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:
+    """Pick the options that were given, in the form that the library takes."""
+    readers = {"columns": names, "exclude": names, "rename": _renames, "missing": _codes}
+    given = {name: params[name] for name in wanted if params.get(name) not in (None, (), [])}
+    return {name: readers[name](value) if name in readers else value for name, value in given.items()}
+
+
+def names(values: list[str]) -> list[str]:
+    """Split at commas. A name that holds one goes in double quotes, as in CSV."""
+    return [name for row in csv.reader(values, skipinitialspace=True) for name in row if name.strip()]
+
+
+def _renames(values: list[str]) -> dict[str, str]:
+    pairs = [pair for value in values for pair in ([value] if value.count("=") == 1 else names([value]))]
+    if bad := [pair for pair in pairs if not all(pair.rpartition("="))]:
+        raise InputError(f"--rename takes OLD=NEW, not {bad[0]!r}")
+    return {old: new for old, _, new in (pair.rpartition("=") for pair in pairs)}
+
+
+def _codes(values: list[str]) -> dict[str, list[str]]:
+    codes: dict[str, list[str]] = {}
+    for column, _, listed in (value.rpartition("=") for value in values):
+        codes.setdefault(column or "*", []).extend(names([listed]))
+    return codes

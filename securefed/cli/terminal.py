@@ -1,0 +1,105 @@
+"""What the commands print. Results go to standard output, and all else to standard error."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from securefed import progress
+from securefed.federation.disclosure import Disclosure
+from securefed.report.content import Document, edges_of, printable, subtitle_of, table_of, title_of
+
+_MOST_ROWS = 200
+# The library's messages name Python's keywords, outside the quotes that hold users' own text.
+_KEYWORD = re.compile(
+    r"""(?<!\w)('[^']*'|"[^"]*")|(?<![\w/.-])(?:(columns|exclude|rename|missing|decimal|sheet|method|estimator|center|graph)="""
+    r"|(m(?:in|ax)_(?:contributors|rows|differing|release_ratio|dropped|depth)|split_by|key_bits)(?![\w./])=?)"
+    r"(?:'([^']*)'|([\d.]*\d))?"
+)
+
+
+def console(stderr: bool = False) -> Console:
+    # No markup, emoji or highlighting: a column may be called [bold] or :x:.
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 10_000
+    return made
+
+
+def say(*lines: str, style: str | None = None, stderr: bool = False) -> None:
+    for line in lines:
+        console(stderr).print(printable(line), style=style, soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    say("", text, style="bold")
+
+
+def as_flags(message: str) -> str:
+    def flag(match: re.Match[str]) -> str:
+        quoted, plain, compound, text, number = match.groups()
+        value = text or number
+        return quoted or f"--{(plain or compound).replace('_', '-')}{f' {value}' if value else ''}"
+
+    return _KEYWORD.sub(flag, message).replace("use fed_ece", "use `securefed effect`")
+
+
+def show_warning(message: str) -> None:
+    say(f"warning: {as_flags(message)}", style="yellow", stderr=True)
+
+
+def fail(message: str) -> NoReturn:
+    say(f"error: {as_flags(message)}", style="red", stderr=True)
+    raise SystemExit(2)
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    """Show what is going on, if standard error is a terminal."""
+    errors = console(stderr=True)
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("starting")
+        with progress.watching(
+            lambda text, done, total: bar.update(task, description=printable(text), completed=done, total=total)
+        ):
+            yield
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="underline")
+    for name in headings:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
+
+
+def show_result(result: Document) -> None:
+    say(f"{title_of(result)}: {subtitle_of(result)}", style="bold")
+    say(*map(as_flags, result["notes"]), "")
+    if "causal_order" in result:
+        say(f"Causal order: {', '.join(result['causal_order'])}", "")
+    elif edges := edges_of(result):
+        listed = (f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}" for edge in edges)
+        say(f"Graph: {', '.join(listed)}", "")
+    headings, rows, footnote = table_of(result)
+    if rows:
+        show_table(headings, rows[:_MOST_ROWS])
+        say(
+            f"{len(rows) - _MOST_ROWS:,} more rows are in --json and --out. " * (len(rows) > _MOST_ROWS) + footnote,
+            style="dim",
+        )
+    else:
+        say("No edges were found.")
+    if conclusions := result.get("conclusions"):
+        say("", *(conclusion["text"] for conclusion in conclusions[:_MOST_ROWS]))
+    heading("What was disclosed")
+    say(*msgspec.convert(result["disclosure"], Disclosure).lines())

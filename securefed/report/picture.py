@@ -1,0 +1,131 @@
+"""Draws a result's graph as SVG or PNG."""
+
+import io
+import warnings
+from itertools import pairwise
+from typing import Literal
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+from matplotlib.path import Path
+from matplotlib.textpath import text_to_path
+
+from securefed.report.content import Document, Edge, arcs_of, edges_of, printable
+from securefed.report.layout import Point, arrange
+
+_MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
+_LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
+_POSITIVE, _NEGATIVE, _PLAIN, _OPEN = "#1f5fa8", "#c4501b", "#3c4650", "#8a6fb3"
+# Without the first two, a name such as $x^$ would be typeset as mathematics.
+_STYLE = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "securefed",
+    "font.size": _FONT_SIZE,
+}
+
+
+def draw(result: Document, kind: Literal["svg", "png"]) -> bytes:
+    edges, output = edges_of(result), io.BytesIO()
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG viewer brings its own fonts
+        figure = _arrows(result, edges) if len(edges) <= _MOST_ARROWS else _matrix(result)
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if kind == "svg" else None
+        dpi = min(150, 8000 / max(figure.get_size_inches()))
+        figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
+    return output.getvalue()
+
+
+def legend(result: Document) -> str:
+    colours = (
+        "Blue is a positive weight, orange a negative one."
+        if "edges" in result
+        else "Purple edges have no known direction."
+    )
+    if len(edges_of(result)) > _MOST_ARROWS:
+        return f"A mark is an edge from its row to its column. {colours}"
+    return f"Arrows run from cause to effect. {colours}"
+
+
+def _label(name: str) -> str:
+    text, half = printable(name), _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
+
+
+def _colour(edge: Edge) -> str:
+    if edge.weight is None:
+        return _PLAIN if edge.is_directed else _OPEN
+    return _POSITIVE if edge.weight > 0 else _NEGATIVE
+
+
+def _arrows(result: Document, edges: list[Edge]) -> Figure:
+    font = mpl.font_manager.FontProperties(size=_FONT_SIZE)
+    widths = {
+        name: 16 + text_to_path.get_text_width_height_descent(_label(name), font, False)[0]
+        for name in result["variables"]
+    }
+    layout = arrange(widths, edges)
+    corners = [
+        (x + side * widths[name] / 2, y + side * _NODE_HEIGHT / 2)
+        for name, (x, y) in layout.nodes.items()
+        for side in (-1, 1)
+    ]
+    points = np.array(corners + [point for route in layout.routes for point in route])
+    (left, top), (right, bottom) = points.min(axis=0) - 4, points.max(axis=0) + 4
+    figure = Figure(((right - left) / 72, (bottom - top) / 72))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
+    axes.set_axis_off()
+    ports = _ports(layout.routes, {place: widths[name] for name, place in layout.nodes.items()})
+    for edge, route in zip(edges, ports, strict=True):
+        _draw_edge(axes, edge, route)
+    asked = {row[role] for row in result.get("conclusions", ()) for role in ("treatment", "outcome")}
+    for name, (x, y) in layout.nodes.items():
+        corner, fill = (x - widths[name] / 2, y - _NODE_HEIGHT / 2), "#fdeeb8" if name in asked else "#f3f6f9"
+        style = "round,pad=0,rounding_size=5"
+        axes.add_patch(FancyBboxPatch(corner, widths[name], _NODE_HEIGHT, style, facecolor=fill, edgecolor=_PLAIN))
+        axes.text(x, y, _label(name), ha="center", va="center_baseline")
+    return figure
+
+
+def _ports(routes: list[list[Point]], widths: dict[Point, float]) -> list[list[Point]]:
+    """Spread the ends of the edges along each box, so that arrowheads do not cover each other."""
+    moved = [list(route) for route in routes]
+    for end, neighbour, side in ((0, 1, 1), (-1, -2, -1)):
+        for (x, y), width in widths.items():
+            here = sorted((route[neighbour][0], number) for number, route in enumerate(routes) if route[end] == (x, y))
+            step = min(8, (width - 6) / max(len(here), 1))
+            for place, (_, number) in enumerate(here):
+                moved[number][end] = x + step * (place - (len(here) - 1) / 2), y + side * _NODE_HEIGHT / 2
+    return moved
+
+
+def _draw_edge(axes: Axes, edge: Edge, route: list[Point]) -> None:
+    points = [route[0]]
+    for (x0, y0), (x1, y1) in pairwise(route):
+        points += [(x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2 - 4), (x1, y1)]
+    path = Path(points, [Path.MOVETO] + [Path.CURVE4] * (len(points) - 1))
+    style, dashes = ("-|>", "solid") if edge.is_directed else ("-", "dashed")
+    axes.add_patch(
+        FancyArrowPatch(path=path, arrowstyle=style, mutation_scale=10, color=_colour(edge), linestyle=dashes)
+    )
+
+
+def _matrix(result: Document) -> Figure:
+    names, colours = result.get("causal_order", result["variables"]), ["white", _POSITIVE, _NEGATIVE, _PLAIN, _OPEN]
+    marks, place = np.zeros((len(names), len(names))), {name: position for position, name in enumerate(names)}
+    for edge in arcs_of(result):
+        marks[place[edge.source], place[edge.target]] = colours.index(_colour(edge))
+    figure = Figure((0.18 * len(names),) * 2)
+    axes = figure.add_axes((0, 0, 1, 1), xlabel="effect", ylabel="cause")
+    axes.imshow(marks, ListedColormap(colours), vmin=0, vmax=len(colours) - 1, interpolation="none")
+    for axis, rotation in ((axes.xaxis, 90), (axes.yaxis, 0)):
+        axis.set_ticks(range(len(names)), [_label(name) for name in names], rotation=rotation)
+        axis.set_ticks(np.arange(len(names) + 1) - 0.5, minor=True)
+    axes.grid(which="minor", color="#e3e7eb")
+    axes.tick_params(which="both", length=0)
+    return figure
