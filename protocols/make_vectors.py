@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,25 @@ def ckks():
     }
 
 
+def masking():
+    sites = list(INPUTS)
+    seeds = {pair: hashlib.sha256("".join(pair).encode()).digest() for pair in combinations(sites, 2)}
+    masks = {pair: stream(seed, 8, LENGTH) for pair, seed in seeds.items()}
+    kept = {site: totals([INPUTS[site], *(masks[pair] for pair in masks if pair[0] == site)]) for site in sites}
+    removed = {site: [[-word for word in masks[pair]] for pair in masks if pair[1] == site] for site in sites}
+    return {
+        "shares": {
+            holder: {dealer: seeds.get((dealer, holder), b"") for dealer in sites} | {holder: vector(kept[holder])}
+            for holder in sites
+        },
+        "replies": {site: vector(totals([kept[site], *removed[site]])) for site in sites},
+        "must_fail": [
+            fails("a truncated seed", ["shares", "c", "a"], CUT, "expected a seed"),
+            fails("a truncated reply", ["replies", "b"], CUT, "expected 32 bytes"),
+        ],
+    }
+
+
 def encrypted_failures(size, out_of_range, bad_secret):
     return [
         fails("a ciphertext cut to 4 bytes", ["summands", "b"], CUT, size),
@@ -178,7 +198,7 @@ def write(name, vectors):
 
 
 if __name__ == "__main__":
-    for make in (plaintext, shamir, paillier, ckks):
+    for make in (plaintext, shamir, paillier, ckks, masking):
         steps = make()
         digest = hashlib.sha256(steps.pop("summed", b"")).digest()
         total = totals(INPUTS.values())

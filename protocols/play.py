@@ -7,9 +7,6 @@ from securefed.federation import messages
 from securefed.federation.envelopes import Mailbox, split
 
 INPUTS = {"north": [1.5, -2], "south": [0.25, 40], "west": [100, 0]}
-BODIES = {
-    body.kind: body for body in (messages.Ask, messages.Uploaded, messages.Share, messages.Collect, messages.Reply)
-}
 
 
 def play(backend: str) -> None:
@@ -32,7 +29,7 @@ def play(backend: str) -> None:
     def show(message: bytes) -> bytes:
         for position, envelope in enumerate(split(study, message)):
             # Only this script has every key, and so can show what each recipient reads.
-            body = Mailbox(study, keys[envelope.recipient]).open(envelope, BODIES[envelope.kind])
+            body = Mailbox(study, keys[envelope.recipient]).open(envelope, messages.BODIES[envelope.kind])
             fields = "  ".join(f"{name}={brief(getattr(body, name))}" for name in body.__struct_fields__)
             route = f"{'  + ' if position else ''}{envelope.kind.name} {envelope.sender} -> {envelope.recipient}"
             print(f"{route:26}{len(envelope.data):6} bytes  {fields}")

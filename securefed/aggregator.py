@@ -22,7 +22,7 @@ class SecureAggregator:
 
     Args:
         sites: The sites' names.
-        backend: "shamir", "paillier", "ckks", "plaintext", an installed one, or a `Backend`.
+        backend: "shamir", "paillier", "ckks", "masking", "plaintext", an installed one, or a `Backend`.
         bound: The largest size of a weighted value. Anything larger is refused, never clipped.
         resolution: The grid's step is the largest power of two that is at most this.
         min_contributors: The fewest sites whose total may be released.

@@ -97,7 +97,7 @@ class Encoding:
                 raise _not_finite()
         values = values.astype(np.float64, copy=False)
         if weight == 0:
-            return Integers(np.zeros((word_count(bits), values.size), np.uint64), bits)
+            return Integers.zeros(values.size, bits)
         half_mantissa, power = math.frexp(weight)
         mantissa = 2 * half_mantissa
         limit = math.ldexp(self.bound, -self.exponent)

@@ -48,11 +48,20 @@ class Integers:
         return [int.from_bytes(data[i : i + size], "little", signed=True) for i in range(0, len(data), size)]
 
     @classmethod
+    def zeros(cls, length: int, bits: int) -> Integers:
+        return cls(np.zeros((word_count(bits), length), np.uint64), bits)
+
+    @classmethod
     def from_bytes(cls, data: bytes, length: int, bits: int) -> Integers:
-        count = word_count(bits)
-        if len(data) != 8 * count * length:
-            raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")
-        return cls.wrap(np.frombuffer(data, "<u8").reshape(count, length).copy(), bits)
+        return cls.wrap(_words(data, length, bits).copy(), bits)
+
+    @classmethod
+    def total(cls, vectors: Iterable[bytes], length: int, bits: int) -> Integers:
+        """Add serialised vectors without copying them."""
+        words = cls.zeros(length, bits).words
+        for data in vectors:
+            add_words(words, _words(data, length, bits))
+        return cls.wrap(words, bits)
 
     def to_bytes(self) -> bytes:
         """Serialise at a fixed width, so that the size says nothing about the values."""
@@ -90,7 +99,7 @@ class Integers:
         if len(self.words) == 1:
             return np.asarray(np.ldexp(self.words[0].view(np.int64).astype(np.float64), exponent))
         negative = self.is_negative()
-        words = np.where(negative, _add(~self.words, np.zeros_like(self.words), carry_in=1), self.words)
+        words = np.where(negative, add_words(np.zeros_like(self.words), self.words, subtract=True), self.words)
         # Keep the leading 63 or 64 bits, and fold all the others into the last: that rounds as the whole.
         used = words != 0
         top = np.maximum((used * np.arange(len(words))[:, None]).max(axis=0), 1)
@@ -111,21 +120,31 @@ class Integers:
         return int(self.words.shape[1])
 
     def __add__(self, other: Integers) -> Integers:
-        return Integers.wrap(_add(self.words, other.words, carry_in=0), self.bits)
+        return Integers.wrap(add_words(self.words.copy(), other.words), self.bits)
 
     def __sub__(self, other: Integers) -> Integers:
-        return Integers.wrap(_add(self.words, ~other.words, carry_in=1), self.bits)
+        return Integers.wrap(add_words(self.words.copy(), other.words, subtract=True), self.bits)
 
     def __repr__(self) -> str:
         return f"<{len(self)} integers of {self.bits} bits>"
 
 
-def _add(left: Words, right: Words, carry_in: int) -> Words:
-    total = left + right
-    carry: Words | np.uint64 = np.uint64(carry_in)
-    for word, addend in zip(total[:-1], left, strict=False):
-        overflowed = word < addend
-        word += carry
-        carry = (overflowed | (word < carry)).astype(np.uint64)
-    total[-1] += carry
+def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
+    """Add to `total` in place, carrying from word to word."""
+    operation = np.subtract if subtract else np.add
+    carry = None
+    for place, (word, operand) in enumerate(zip(total, other, strict=True)):
+        overflows = []
+        for term in (operand,) if carry is None else (operand, carry):
+            if place < len(total) - 1:
+                overflows.append(word < term if subtract else ~word < term)
+            operation(word, term, out=word)
+        carry = np.logical_or.reduce(overflows) if overflows else None
     return total
+
+
+def _words(data: bytes, length: int, bits: int) -> Words:
+    count = word_count(bits)
+    if len(data) != 8 * count * length:
+        raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")
+    return np.frombuffer(data, "<u8").reshape(count, length)

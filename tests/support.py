@@ -8,7 +8,7 @@ import securefed as sf
 from securefed.backends.paillier import Paillier
 from securefed.causal.simulation import LinearModel
 
-BACKENDS = ["plaintext", "shamir", "paillier", "ckks"]
+BACKENDS = ["plaintext", "shamir", "paillier", "ckks", "masking"]
 
 
 @dataclass(frozen=True)

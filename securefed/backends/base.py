@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError
 from securefed.integers import Integers
 
@@ -82,3 +83,11 @@ class Backend(ABC):
     @abstractmethod
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
         """Return the total, given the added summands, each contributor's note, and the holders' replies."""
+
+    def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:
+        """Return all that the key holder sees on decrypting, for the audit to examine."""
+        return b""
+
+    def _new_seed(self) -> bytes:
+        """A method, so that the audit can run the backend's own code on chosen randomness."""
+        return new_seed()

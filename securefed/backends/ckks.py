@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto import ckks
-from securefed.crypto.stream import Stream, new_seed
+from securefed.crypto.stream import apply_masks
 from securefed.integers import Integers
 
 
@@ -42,8 +45,8 @@ class CKKS(Backend):
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
         # can remove makes them independent of the input, and costs no extra bits.
-        limbs, seed = Limbs.of(job), new_seed()
-        masked = values + Stream(seed).integers(job.length, job.bits)
+        limbs, seed = Limbs.of(job), self._new_seed()
+        masked = apply_masks(values, [seed])
         centred = masked.digits(limbs.width).reshape(-1) - (1 << limbs.width - 1)
         return Upload(summand=ckks.encrypt(centred, limbs.scale, job.public_key), note=seed)
 
@@ -53,15 +56,18 @@ class CKKS(Backend):
         return summand if summed is None else ckks.add(ckks.parse(summed, size), ciphertexts)
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
-        limbs = Limbs.of(job)
-        size = limbs.count * job.length
-        centred = ckks.decrypt(ckks.parse(summed, size), limbs.scale, secret)[:size]
-        sums = centred.reshape(limbs.count, job.length) + (len(shares) << limbs.width - 1)
-        return Integers.from_digits(list(sums), limbs.width, job.bits).to_bytes()
+        width = Limbs.of(job).width
+        sums = self._limb_sums(job, summed, secret) + (len(shares) << width - 1)
+        return Integers.from_digits(list(sums), width, job.bits).to_bytes()
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
         (reply,) = replies.values()
-        total = Integers.from_bytes(reply, job.length, job.bits)
-        for seed in notes.values():
-            total -= Stream(seed).integers(job.length, job.bits)
-        return total
+        return apply_masks(Integers.from_bytes(reply, job.length, job.bits), notes.values(), subtract=True)
+
+    def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:
+        return self._limb_sums(job, summed, secret).tobytes()
+
+    def _limb_sums(self, job: Job, summed: bytes, secret: bytes) -> NDArray[np.int64]:
+        limbs = Limbs.of(job)
+        size = limbs.count * job.length
+        return ckks.decrypt(ckks.parse(summed, size), limbs.scale, secret)[:size].reshape(limbs.count, job.length)

@@ -58,6 +58,9 @@ class Paillier(Backend):
         (reply,) = replies.values()
         return Integers.from_bytes(reply, job.length, job.bits)
 
+    def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:
+        return self.reply(job, "", summed, {}, secret)
+
     def _key(self, job: Job) -> paillier.PublicKey:
         return paillier.PublicKey.load(job.public_key, self.key_bits)
 

@@ -19,10 +19,7 @@ class Plaintext(Backend):
         return Upload(summand=values.to_bytes())
 
     def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
-        total = Integers.from_bytes(summand, job.length, job.bits)
-        if summed is not None:
-            total += Integers.from_bytes(summed, job.length, job.bits)
-        return total.to_bytes()
+        return Integers.total([summand] if summed is None else [summed, summand], job.length, job.bits).to_bytes()
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
         return Integers.from_bytes(summed, job.length, job.bits)

@@ -15,6 +15,7 @@ _BUILT_IN = {
     "shamir": "securefed.backends.shamir:Shamir",
     "paillier": "securefed.backends.paillier:Paillier",
     "ckks": "securefed.backends.ckks:CKKS",
+    "masking": "securefed.backends.masking:Masking",
 }
 
 

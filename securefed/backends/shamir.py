@@ -7,7 +7,6 @@ import numpy as np
 
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.field import Field
-from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError, StudyError, whole_number
 from securefed.integers import Integers
 
@@ -39,8 +38,8 @@ class Shamir(Backend):
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         # Random values at threshold - 1 points fix a random polynomial through the secret, as random
         # coefficients would, and those shares can travel as seeds.
-        field, points = Field.holding(job.bits), _points(job)
-        seeds = {holder: new_seed() for holder in points if self._is_seeded(job, points[site], points[holder])}
+        field, points = self._field(job), _points(job)
+        seeds = {holder: self._new_seed() for holder in points if self._is_seeded(job, points[site], points[holder])}
         others = [holder for holder in points if holder not in seeds]
         computed = field.interpolate(
             [0, *(points[holder] for holder in seeds)],
@@ -50,7 +49,7 @@ class Shamir(Backend):
         return Upload(shares=seeds | {holder: row.tobytes() for holder, row in zip(others, computed, strict=True)})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
-        field, points = Field.holding(job.bits), _points(job)
+        field, points = self._field(job), _points(job)
         total = np.zeros((len(field.primes), job.length), np.uint64)
         for dealer, share in shares.items():
             expand = field.random if self._is_seeded(job, points[dealer], points[holder]) else field.parse
@@ -58,7 +57,7 @@ class Shamir(Backend):
         return field.reduce(total).tobytes()
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
-        field, points, needed = Field.holding(job.bits), _points(job), self.replies_needed(len(job.sites))
+        field, points, needed = self._field(job), _points(job), self.replies_needed(len(job.sites))
         if len(replies) < needed:
             raise ProtocolError(f"{len(replies)} shares are fewer than the threshold of {needed}")
         known = [points[holder] for holder in replies]
@@ -67,6 +66,9 @@ class Shamir(Backend):
         if not all(map(np.array_equal, expected, shares[needed:])):
             raise ProtocolError("the holders' shares disagree, so one of them is faulty; nothing is released")
         return field.to_integers(total, job.bits)
+
+    def _field(self, job: Job) -> Field:
+        return Field.holding(job.bits)
 
     def _is_seeded(self, job: Job, dealer: int, holder: int) -> bool:
         """The threshold - 1 sites after the dealer, going round the roster, get seeds."""

@@ -70,7 +70,7 @@ def connect_tables(
     reading, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
     backend, checked_rules = load_backend(backend, **settings), Rules(**rules)
     tables = read_sites(sites, Reading(**reading), options.pop("split_by", None), needed)
-    return LocalConnection(
+    connection = LocalConnection(
         list(tables),
         backend,
         lambda study, site: site_statistics(study, site, tables[site]),
@@ -79,3 +79,5 @@ def connect_tables(
         rules=checked_rules,
         **options,
     )
+    connection.tables = tables
+    return connection

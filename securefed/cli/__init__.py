@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from securefed.cli import analyses, demo
+from securefed.cli import analyses, audit, demo
 from securefed.cli.terminal import fail, show_warning
 from securefed.errors import SecureFedError, SecureFedWarning
 from securefed.version import __version__
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
 )
-for command in (demo.demo, analyses.discover, analyses.effect, analyses.show):
+for command in (demo.demo, analyses.discover, analyses.effect, analyses.show, audit.audit):
     app.command()(command)
 
 

@@ -74,5 +74,5 @@ def _sees(study: sf.Study, name: str) -> str:
     if name == study.coordinator.name:
         return "every site's statistics" if backend.holders == "nobody" else "the totals"
     if name in study.site_names:
-        return "its own table" + (", and random shares" if name in study.holders else "")
+        return "its own table" + (", and random shares or masks" if name in study.holders else "")
     return "the totals" if "key holder" in backend.audience else "masked totals"

@@ -17,7 +17,9 @@ _output = partial(Option, rich_help_panel="Output")
 Files = Annotated[
     list[Path] | None, Argument(help="One table per site: CSV, TSV, Excel or Parquet.", show_default=False)
 ]
-Backend = Annotated[str | None, Option(help="shamir (default), paillier, ckks, plaintext, or an installed one.")]
+Backend = Annotated[
+    str | None, Option(help="shamir (default), paillier, ckks, masking, plaintext, or an installed one.")
+]
 Threshold = Annotated[int | None, Option(help="For shamir: the holders needed. The default is a majority.")]
 
 Columns = Annotated[list[str] | None, _reading(metavar="A,B,C", help="Use only these columns.")]

@@ -1,16 +1,17 @@
 """Random seeds, and their expansion with AES-256 in counter mode."""
 
 import os
+from collections.abc import Iterable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from securefed.errors import ProtocolError
-from securefed.integers import Integers, word_count
+from securefed.integers import Integers, add_words
 
 SEED_BYTES = 32
-_ZEROS = memoryview(bytes(1 << 16))
+_ZEROS = memoryview(bytes(1 << 18))
 
 
 def new_seed() -> bytes:
@@ -31,11 +32,6 @@ class Stream:
             self._cipher.update_into(_ZEROS[: size - start], output.data[start:])
         return output[:size]
 
-    def integers(self, length: int, bits: int) -> Integers:
-        """Draw integers that are uniform modulo 2**bits."""
-        count = word_count(bits)
-        return Integers.wrap(self.read(8 * count * length).view("<u8").reshape(count, length), bits)
-
     def below(self, limit: int, length: int) -> NDArray[np.uint32]:
         """Draw integers that are uniform below `limit`. Rejection, unlike reduction, leaves no bias."""
         mask = (1 << (limit - 1).bit_length()) - 1
@@ -46,3 +42,15 @@ class Stream:
             rejected = np.flatnonzero(drawn >= limit)
             drawn[rejected] = self.read(4 * rejected.size).view("<u4") & mask
         return drawn
+
+
+def apply_masks(values: Integers, seeds: Iterable[bytes], subtract: bool = False) -> Integers:
+    """Add or subtract one uniform mask per seed. A stream gives all words of one value, then those of the next."""
+    words, streams = values.words.copy(), [Stream(seed) for seed in seeds]
+    step = max(1, len(_ZEROS) // (8 * len(words)))
+    # Block by block, so that neither the values nor the masks leave the processor's cache.
+    for start in range(0, len(values), step):
+        block = words[:, start : start + step]
+        for stream in streams:
+            add_words(block, stream.read(block.nbytes).view("<u8").reshape(block.shape[::-1]).T, subtract)
+    return Integers.wrap(words, values.bits)

@@ -82,7 +82,7 @@ class Coordinator:
         self._mailbox = Mailbox(study, keys)
         if keys.public != study.coordinator or keys.backend_secret:
             raise StudyError(f"{keys.name!r} is not the coordinator of this study, or holds a decryption key")
-        self.study, self.name = study, keys.name
+        self.study, self.keys, self.name = study, keys, keys.name
         self.new_run()
         if state is not None:
             self._state = self._mailbox.restore(state, _State)

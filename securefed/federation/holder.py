@@ -33,8 +33,7 @@ class Holder:
     def __init__(self, study: Study, keys: PrivateKeys, state: bytes | None = None) -> None:
         self._mailbox = Mailbox(study, keys)
         self._state = _State() if state is None else self._mailbox.restore(state, _State)
-        self._secret = keys.backend_secret
-        self.study, self.name = study, keys.name
+        self.study, self.keys, self.name = study, keys, keys.name
 
     def receive(self, message: bytes) -> bytes:
         """Take a message from the coordinator, and return the answer to it."""
@@ -77,7 +76,7 @@ class Holder:
                 self.name,
                 request.summed[part],
                 {site: shares[site][part] for site in contributors},
-                self._secret,
+                self.keys.backend_secret,
             )
             for part, job in enumerate(jobs)
         ]

@@ -90,6 +90,8 @@ class Refusal(Body):
         return _known(self.padded_code.rstrip())
 
 
+BODIES = {body.kind: body for body in (Ask, Uploaded, Share, Collect, Reply, Refusal)}
+
 NO_INPUT = "no-input"
 
 # All that a refusal can say.

@@ -47,6 +47,7 @@ class Site(Holder):
         self._statistics = dict(statistics or {})
         self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
+        self._on_input: Callable[[list[Integers]], None] = lambda integers: None  # for the audit
 
     def offer(self, values: Any, weight: Any = None, *, params: Mapping[str, Any] | None = None) -> None:
         """Set the answer to the next question for "values". It is used once, and is not part of the state.
@@ -80,9 +81,9 @@ class Site(Holder):
 
     def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
         jobs = question.jobs(self.study)
+        self._on_input(encoded := self._encode(question, jobs))
         uploads = [
-            self.study.backend.upload(job, self.name, integers)
-            for job, integers in zip(jobs, self._encode(question, jobs), strict=True)
+            self.study.backend.upload(job, self.name, integers) for job, integers in zip(jobs, encoded, strict=True)
         ]
         shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
         if self.name in shares:

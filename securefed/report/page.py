@@ -1,6 +1,7 @@
 """One self-contained HTML page, and the fragment that a notebook shows."""
 
 import base64
+import re
 from collections.abc import Iterable
 from html import escape
 
@@ -19,7 +20,7 @@ th, td { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid 
 figure { margin: 1em 0; overflow-x: auto; } li, p { overflow-wrap: anywhere; }
 small, figcaption, h1 + p { color: #59636e; }
 .warnings { background: #fff6dd; border-left: 4px solid #d9a400; padding: .6em 1em .6em 2em; }
-@media print { img { max-width: 100%; } }
+@media print { img { min-width: 0 !important; } }
 """
 _NOTEBOOK_ROWS = 50
 
@@ -73,8 +74,12 @@ def fragment(result: Document, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
 
 def _figure(result: Document) -> str:
     # As an image, the drawing can neither run anything nor restyle a notebook.
-    source = "data:image/svg+xml;base64," + base64.b64encode(picture.draw(result, "svg")).decode()
-    return f'<figure><img alt="The causal graph" src="{source}">{_tag("figcaption", picture.legend(result))}</figure>'
+    drawing = picture.draw(result, "svg")
+    source = "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+    # It may shrink to fit the page, but only while its labels stay legible.
+    style = f"max-width: 100%; min-width: {0.7 * float(re.findall(rb'width=.([0-9.]+)pt', drawing)[0]):.0f}pt"
+    image = f'<img alt="The causal graph" style="{style}" src="{source}">'
+    return f"<figure>{image}{_tag('figcaption', picture.legend(result))}</figure>"
 
 
 def _interval_bars(result: Document) -> list[str]:

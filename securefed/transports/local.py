@@ -1,9 +1,12 @@
 """A whole federation in one process, for pipelines that already hold every input, and for rehearsals."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from securefed.backends import Backend, load_backend
+from securefed.backends import Backend, Integers, Job, load_backend
 from securefed.errors import InputError, RefusalError, SecureFedError, StudyError, quoted
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
@@ -12,10 +15,40 @@ from securefed.federation.keys import PrivateKeys
 from securefed.federation.site import Site, Statistic
 from securefed.federation.study import VALUES, Study, check_roster, ordered
 from securefed.federation.total import Total
-from securefed.transports.memory import MemoryTransport
+from securefed.transports.memory import MemoryTransport, Record
 
 COORDINATOR = "coordinator"
 KEY_HOLDER = "key holder"
+
+
+@dataclass(frozen=True, repr=False)
+class ObservedSum:
+    """Everything about one sum, as only an audit may see it."""
+
+    study: Study
+    keys: Mapping[str, PrivateKeys]
+    statistic: str
+    params: Mapping[str, Any]
+    jobs: Sequence[Job]
+    inputs: Mapping[str, Sequence[Integers]]
+    tables: Mapping[str, Any]
+    transcript: Sequence[Record]
+    total: Total
+
+
+# Not a context variable: a pipeline's threads must be seen too.
+_observers: list[Callable[[ObservedSum], None]] = []
+
+
+@contextmanager
+def observing(observer: Callable[[ObservedSum], None], alone: bool = False) -> Iterator[None]:
+    """Show each sum to the observer and, unless it is `alone`, to those outside it."""
+    outer = _observers.copy()
+    _observers[:] = [observer] if alone else [*outer, observer]
+    try:
+        yield
+    finally:
+        _observers[:] = outer
 
 
 class LocalConnection(Connection):
@@ -53,6 +86,7 @@ class LocalConnection(Connection):
             min_contributors=min_contributors,
             **rules,
         )
+        self.tables: Mapping[str, Any] = {}
         self.sites = {keys.name: Site(study, keys, functions(study, keys.name)) for keys in site_keys}
         parties: list[Holder] = [
             *self.sites.values(),
@@ -68,13 +102,44 @@ class LocalConnection(Connection):
         weighted: bool = False,
     ) -> Total:
         try:
-            return super().sum(like, statistic, params, weighted)
+            return (self._observed_sum if _observers else super().sum)(like, statistic, params, weighted)
         except RefusalError as refusal:
             # The caller operates the site too, and so may have its own account in place of the code's.
             cause = self.sites[refusal.site].last_error
             if not isinstance(cause, SecureFedError):
                 raise
             raise RefusalError(f"site {refusal.site!r} refused: {cause}", refusal.code, refusal.site) from None
+
+    def keys(self) -> dict[str, PrivateKeys]:
+        return {COORDINATOR: self.coordinator.keys} | {
+            name: party.keys for name, party in self.transport.parties.items()
+        }
+
+    def _observed_sum(self, like: Any, statistic: str, params: Mapping[str, Any] | None, weighted: bool) -> Total:
+        transport, inputs = self.transport, dict[str, list[Integers]]()
+        was_recording, start, transport.record = transport.record, len(transport.transcript), True
+        for name, site in self.sites.items():
+            site._on_input = partial(inputs.__setitem__, name)
+        try:
+            total, transcript = super().sum(like, statistic, params, weighted), transport.transcript[start:]
+        finally:
+            for site in self.sites.values():
+                site._on_input = lambda integers: None
+            if not was_recording:
+                transport.record = False
+                del transport.transcript[start:]
+        inputs = {name: inputs[name] for name in total.contributors}
+        jobs = [
+            replace(self.study.job(self.study.statistics[statistic], len(part)), bits=part.bits)
+            for part in inputs[total.contributors[0]]
+        ]
+        for observer in _observers:
+            observer(
+                ObservedSum(
+                    self.study, self.keys(), statistic, params or {}, jobs, inputs, self.tables, transcript, total
+                )
+            )
+        return total
 
 
 def by_site(entries: Any, what: str, names: Sequence[str] | None = None) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class MemoryTransport:
 
     def __init__(self, parties: Iterable[Holder], record: bool = False) -> None:
         parties = list(parties.values() if isinstance(parties, Mapping) else parties)
-        self._parties = {party.name: party for party in parties}
+        self.parties = {party.name: party for party in parties}
         self.record = record
         self.transcript: list[Record] = []
         self.offline: set[str] = set()
@@ -40,9 +40,9 @@ class MemoryTransport:
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
         for name in requests:
-            if name in self.offline or name not in self._parties:
+            if name in self.offline or name not in self.parties:
                 continue
-            party = self._parties[name]
+            party = self.parties[name]
             request = Record(party.study.coordinator.name, name, requests[name])
             if name in self.dropouts and request.kind == "collect":
                 continue

@@ -1,0 +1,113 @@
+"""Runs a sharing backend's own code in a tiny ring, on every possible choice of its randomness at once.
+
+Each seed stands for one random element, and position k of the vectors plays the k-th combination of them all.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.audit.findings import Verdict
+from securefed.audit.views import Coalition, View
+from securefed.backends import Backend, Integers, Job
+from securefed.backends.masking import Masking
+from securefed.backends.shamir import Shamir
+from securefed.crypto.field import Field
+from securefed.errors import quoted
+
+_MOST_CASES = 2_000_000
+
+SomeBackend = TypeVar("SomeBackend", bound=Backend)
+
+
+def altered(backend: SomeBackend, **methods: Any) -> SomeBackend:
+    """Return the same backend with some methods replaced."""
+    kind: type[SomeBackend] = type(type(backend).__name__, (type(backend),), methods)
+    return kind(**asdict(backend))
+
+
+class _Script:
+    """Hands out numbered seeds, and expands each to its element in every case."""
+
+    def __init__(self, modulus: int) -> None:
+        self.modulus, self.seeds, self.is_fixed = modulus, dict[bytes, int | None](), False
+
+    @property
+    def free(self) -> int:
+        return sum(place is not None for place in self.seeds.values())
+
+    def new_seed(self) -> bytes:
+        seed = b"seed" + len(self.seeds).to_bytes(28)
+        self.seeds[seed] = None if self.is_fixed else self.free
+        return seed
+
+    def expand(self, seed: bytes, length: int) -> NDArray[np.int64]:
+        place = self.seeds[seed]
+        return np.zeros(length, np.int64) if place is None else np.arange(length) // self.modulus**place % self.modulus
+
+
+def compare_distributions(backend: Backend, sites: Sequence[str], coalitions: Sequence[Coalition]) -> Verdict:
+    if not isinstance(backend, Shamir | Masking):
+        return "not applicable", "only the sharing backends have a ring that can be made tiny"
+    prime = next(p for p in range(len(sites) + 1, 2 * len(sites) + 2) if all(p % q for q in range(2, p)))
+    modulus, cases = prime if isinstance(backend, Shamir) else 4, 0
+    for coalition in coalitions:
+        first, second = [site for site in sites if site not in coalition][-2:]
+        cases = modulus ** _play(backend, sites, coalition, {}, modulus, 1)[1].free
+        if cases > _MOST_CASES:
+            return "not applicable", f"{cases:,} cases are too many; audit with fewer sites"
+        reference = _views(backend, sites, coalition, {}, modulus, cases)
+        for shift in (1, 2):
+            if not np.array_equal(
+                reference, _views(backend, sites, coalition, {first: shift, second: -shift}, modulus, cases)
+            ):
+                return (
+                    "failed",
+                    f"{quoted(coalition)} see another distribution when {shift} moves from {second!r} to {first!r}",
+                )
+    return "passed", f"modulo {modulus}, all {cases:,} choices of the other sites' randomness gave the same views"
+
+
+def _play(
+    backend: Backend, sites: Sequence[str], coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+) -> tuple[View, _Script]:
+    script, job = _Script(modulus), Job(tuple(sites), cases, 3 if isinstance(backend, Shamir) else 2)
+
+    class TinyField(Field):
+        def random(self, seed: bytes, length: int) -> NDArray[np.uint32]:
+            return script.expand(seed, length).astype(np.uint32)[None]
+
+    def upload(self: Backend, job: Job, site: str, values: Integers) -> Any:
+        script.is_fixed = site in coalition  # members know their own randomness
+        return type(backend).upload(self, job, site, values)
+
+    def apply(self: Backend, job: Job, values: Integers, seeds: Iterable[bytes], subtract: bool) -> Integers:
+        masks = sum((script.expand(seed, cases) for seed in seeds), np.zeros(cases, np.int64))
+        return values + Integers.from_digits([-masks if subtract else masks], 8, job.bits)
+
+    tiny = altered(
+        backend,
+        _new_seed=lambda _: script.new_seed(),
+        _field=lambda *_: TinyField((modulus,)),
+        _apply=apply,
+        upload=upload,
+    )
+    values = {site: Integers.from_digits([np.full(cases, inputs.get(site, 0))], 8, job.bits) for site in sites}
+    return View.played(tiny, job, b"", values).of(coalition), script
+
+
+def _views(
+    backend: Backend, sites: Sequence[str], coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+) -> NDArray[np.int64]:
+    """Return the coalition's view in each case as a column, in sorted order."""
+    view, script = _play(backend, sites, coalition, inputs, modulus, cases)
+    rows = np.array(
+        [
+            script.expand(data, cases) if data in script.seeds else np.frombuffer(data, np.uint8)[:: len(data) // cases]
+            for data in view.protected().values()
+        ]
+    )
+    return np.asarray(rows[:, np.lexsort(rows)])

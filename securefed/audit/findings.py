@@ -1,0 +1,66 @@
+"""What an audit reports."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from securefed.errors import InputError, unknown
+
+Status = Literal["passed", "failed", "not applicable"]
+Verdict = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    claim: str
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    subject: str
+    findings: tuple[Finding, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.status != "failed" for finding in self.findings)
+
+    def __getitem__(self, check: str) -> Finding:
+        named = {finding.check: finding for finding in self.findings}
+        if check not in named:
+            raise InputError(unknown("check", check, named))
+        return named[check]
+
+    def assert_passed(self, allow: Collection[str] = ()) -> None:
+        """Raise AssertionError with the report, unless every check that failed is in `allow`."""
+        accepted = [self[check] for check in ([allow] if isinstance(allow, str) else allow)]
+        if any(finding.status == "failed" and finding not in accepted for finding in self.findings):
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [asdict(finding) for finding in self.findings]
+        return {
+            "format": "securefed audit",
+            "version": 1,
+            "subject": self.subject,
+            "passed": self.passed,
+            "checks": findings,
+        }
+
+    def __str__(self) -> str:
+        lines = [f"Audit of {self.subject}: {'no leak found' if self.passed else 'LEAK FOUND'}"]
+        for finding in self.findings:
+            lines += [f"{finding.status:>14}  {finding.check}: {finding.claim}", f"{'':16}{finding.detail}"]
+        return "\n".join(lines)
+
+
+def verdict(leaks: Iterable[str], otherwise: str) -> Verdict:
+    """Fail with the first few leaks, if there are any."""
+    found = list(dict.fromkeys(leaks))
+    if not found:
+        return "passed", otherwise
+    return "failed", "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")

@@ -1,0 +1,140 @@
+"""Checks on what a run's released sums give away."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.linalg import null_space
+
+from securefed.audit import reconstruction
+from securefed.audit.findings import Verdict, verdict
+from securefed.audit.views import recoveries, safe_coalitions
+from securefed.causal.arrays import Flags, Indices
+from securefed.causal.cells import cells
+from securefed.causal.coverage import Coverage
+from securefed.causal.ece import statistics as ece
+from securefed.causal.ishc import statistic as ishc
+from securefed.errors import quoted
+from securefed.transports.local import ObservedSum
+
+_SAFE_CONTRIBUTORS = 3
+
+Sums = Sequence[ObservedSum]
+
+
+def _sums_only(sums: Sums) -> Verdict:
+    def leaks(observed: ObservedSum) -> Iterator[str]:
+        first, *rest = (inputs[0] for inputs in observed.inputs.values())
+        if sum(rest, first).to_bytes() != observed.total._integers.to_bytes():
+            yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
+        yield from recoveries(observed, safe_coalitions(observed.study.backend, observed.study.site_names))
+
+    return verdict(
+        (leak for observed in sums for leak in leaks(observed)),
+        "each release equals the sum of the inputs, and the largest allowed coalitions recovered none of those",
+    )
+
+
+def _contributors(sums: Sums) -> Verdict:
+    def counts(observed: ObservedSum) -> Iterator[int]:
+        # A site with weight 0 hides nothing.
+        yield sum(len(inputs) == 1 or bool(inputs[1].words.any()) for inputs in observed.inputs.values())
+        for at in _cells(observed):
+            yield int(Coverage.of(observed.study).contributors(at).min())
+        if observed.statistic == ece.ESTIMATES:
+            yield from (int(sites) for sites in observed.total.value["sites"] if sites)
+
+    fewest = [(min(counts(observed)), observed.statistic) for observed in sums]
+    return verdict(
+        (f"a cell of {name!r} has {count} contributor(s)" for count, name in fewest if count < _SAFE_CONTRIBUTORS),
+        f"every cell has at least {min(fewest)[0]}",
+    )
+
+
+def _isolation(sums: Sums) -> Verdict:
+    """Each distinct input is an unknown, and each sum an equation. Names do not count: runs may number sites anew."""
+    equations, owners = [], {}
+    for observed in sums:
+        copies: Counter[bytes] = Counter()
+        equation = set()
+        for site, inputs in observed.inputs.items():
+            copies[digest := hashlib.sha256(observed.statistic.encode() + inputs[0].to_bytes()).digest()] += 1
+            equation.add(unknown := (digest, copies[digest]))
+            owners[unknown] = site
+        equations.append(equation)
+    # Unknowns that stand in the same sums cannot be told apart, so one column serves for them all.
+    columns: dict[tuple[bool, ...], list[str]] = {}
+    for unknown, site in owners.items():
+        columns.setdefault(tuple(unknown in equation for equation in equations), []).append(site)
+    solved = zip(columns.values(), _determined(np.transpose(list(columns))), strict=True)
+    return verdict(
+        (
+            f"a combination of sums gives an input of {sites[0]!r}"
+            for sites, known in solved
+            if known and len(sites) == 1
+        ),
+        f"{len(equations)} sums determine none of {len(owners)} distinct inputs",
+    )
+
+
+def _row_counts(sums: Sums) -> Verdict:
+    equations: dict[bytes, tuple[tuple[str, ...], list[Flags]]] = {}
+    for observed in sums:
+        for at in _cells(observed):
+            names = observed.study.site_names
+            rows = equations.setdefault(observed.study.hash, (names, [np.ones(len(names), bool)]))[1]
+            rows.extend(Coverage.of(observed.study).groups(at)[0])
+    if not equations:
+        return "not applicable", "no statistic of tables was summed"
+    exposed = [
+        name
+        for names, rows in equations.values()
+        for name, known in zip(names, _determined(np.unique(rows, axis=0)), strict=True)
+        if known
+    ]
+    return verdict(
+        [f"the denominators give the row count of {quoted(dict.fromkeys(exposed))}"] if exposed else [],
+        "the denominators leave every site's row count open",
+    )
+
+
+def _unanimity(sums: Sums) -> Verdict:
+    unanimous, cast = 0, 0
+    for observed in sums:
+        if observed.statistic in (ece.EDGE_VOTES, ece.SET_VOTES):
+            totals = observed.total.value
+            votes, voters = totals.get("keep", totals.get("votes")), totals.get("voters", len(observed.inputs))
+            unanimous, cast = unanimous + int(((votes == 0) | (votes == voters)).sum()), cast + len(votes)
+    if not cast:
+        return "not applicable", "no votes were summed"
+    return verdict(
+        [f"{unanimous} of {cast} votes were unanimous"] if unanimous else [], f"none of {cast} votes was unanimous"
+    )
+
+
+def _cells(observed: ObservedSum) -> list[Indices]:
+    """Return the cells that a statistic of tables released."""
+    if not observed.study.columns:
+        return []
+    size, params = len(Coverage.of(observed.study).variables), observed.params
+    if observed.statistic == ishc.NAME:
+        return [at for at in ishc.Params(**params).cells().values() if len(at)]
+    return [cells(size, 2 if observed.statistic == ece.SCATTER else 1)]
+
+
+def _determined(equations: Any) -> Flags:
+    """The rank test: an unknown is determined if no solution of the homogeneous equations changes it."""
+    return np.asarray((null_space(np.asarray(equations, float)) ** 2).sum(axis=1) < 1e-12)
+
+
+CHECKS = (
+    ("sums-only", "the coordinator and its solver received sums only", _sums_only),
+    ("contributors", f"every released cell has {_SAFE_CONTRIBUTORS} contributors or more", _contributors),
+    ("isolation", "no combination of sums isolates a site", _isolation),
+    ("row-counts", "per-cell denominators determine no site's row count", _row_counts),
+    ("unanimity", "no vote is unanimous, which would show each site's", _unanimity),
+    ("rare-column", "no row comes back through a rare indicator column", reconstruction.through_rare_columns),
+    ("moments", "no row comes back from the moment tensors", reconstruction.from_moments),
+)

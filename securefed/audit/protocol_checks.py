@@ -1,0 +1,252 @@
+"""Checks that a backend, run by the real parties, shows a coalition nothing but the sum."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import logging
+import random
+import secrets
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from securefed import progress
+from securefed.audit.distinguisher import distinguish, equal_total_inputs
+from securefed.audit.enumeration import altered, compare_distributions
+from securefed.audit.findings import Finding, Report, Verdict, verdict
+from securefed.audit.views import View, recoveries, safe_coalitions
+from securefed.backends import Backend, Job, load_backend
+from securefed.encoding import Encoding
+from securefed.errors import InputError, SecureFedError, quoted, whole_number
+from securefed.federation.connection import Connection
+from securefed.federation.envelopes import HEADER, split
+from securefed.transports.local import KEY_HOLDER, LocalConnection, ObservedSum, observing
+
+_BOUND = 2**62
+_LENGTH = 6
+
+
+def audit_backend(
+    backend: str | Backend, /, *, sites: int = 5, coalitions: Sequence[Sequence[str]] | None = None, **options: Any
+) -> Report:
+    """Run the protocol checks on data that the audit makes.
+
+    Args:
+        sites: How many take part. They are called "site 1" and so on.
+        coalitions: Who pools their views, among the sites, "coordinator" and "key holder". The default is the
+            largest coalitions that the backend should withstand.
+        options: The backend's.
+    """
+    bench = _Bench(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
+    findings = []
+    for done, (check, claim, run) in enumerate(_CHECKS):
+        progress.report(f"checking: {claim}", done, len(_CHECKS))
+        findings.append(Finding(check, claim, *run(bench)))
+    return Report(f"the {bench.backend.name} backend with {sites} sites", tuple(findings))
+
+
+class _Bench:
+    """One federation, on which each check runs its own sums."""
+
+    def __init__(self, backend: Backend, sites: int, coalitions: Sequence[Sequence[str]] | None) -> None:
+        self.backend, self.sites = backend, [f"site {number}" for number in range(1, sites + 1)]
+        self.connection = LocalConnection(self.sites, backend, statistics={"values": Encoding(_BOUND, 1)})
+        self.study, self.keys = self.connection.study, self.connection.keys()
+        self.secret = self.keys[KEY_HOLDER].backend_secret if KEY_HOLDER in self.keys else b""
+        self.coalitions = [*map(tuple, coalitions)] if coalitions else safe_coalitions(backend, self.sites)
+        for coalition in self.coalitions:
+            if not set(coalition) <= set(self.keys) or set(coalition) & set(self.sites[-2:]):
+                members = [name for name in self.keys if name not in self.sites[-2:]]
+                raise InputError(f"a coalition is a list of names from {quoted(members)}, not {coalition!r}")
+
+    def job(self, length: int) -> Job:
+        return self.study.job(Encoding(_BOUND, 1), length)
+
+    def random_inputs(self) -> list[list[int]]:
+        return [[_BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
+
+    def run(self, inputs: Sequence[Sequence[int]]) -> ObservedSum:
+        observed: list[ObservedSum] = []
+        self.offer(inputs)
+        with observing(observed.append, alone=True):
+            self.connection.sum(inputs[0])
+        return observed[0]
+
+    def offer(self, inputs: Sequence[Sequence[int]]) -> None:
+        for site, values in zip(self.connection.sites.values(), inputs, strict=True):
+            site.offer(values)
+
+    def planted_values(self) -> Verdict:
+        inputs = self.random_inputs()
+        with _capturing() as log:
+            observed = self.run(inputs)
+            refused = [*inputs[:-1], [_BOUND + inputs[-1][0], *inputs[-1][1:]]]
+            self.offer(refused)
+            try:
+                Connection.sum(self.connection, inputs[0])  # as a coordinator that does not operate the sites
+            except SecureFedError as error:
+                log.write(str(error))
+        places = {
+            "a log or an error": log.getvalue().encode(),
+            "the wire": b"".join(r.data for r in observed.transcript),
+        }
+        for coalition in self.coalitions:
+            places |= View.opened(observed, coalition)[0].everything()
+        planted = [*inputs[-2], *inputs[-1], refused[-1][0]]
+        forms = [form for value in planted for form in _spellings(value)]
+        return verdict(
+            (
+                f"a planted value stands in {name}"
+                for name, data in places.items()
+                if any(form in data for form in forms)
+            ),
+            f"{len(planted)} values were sought, as integers, floats and text, in {len(places)} opened places",
+        )
+
+    def distributions(self) -> Verdict:
+        return compare_distributions(self.backend, self.sites, self.coalitions)
+
+    def classifier(self) -> Verdict:
+        return distinguish(self.backend, self.job(3), self.secret, self.coalitions)
+
+    def recovery(self) -> Verdict:
+        tried = "; nor ".join(quoted(coalition) for coalition in self.coalitions)
+        return verdict(recoveries(self.run(self.random_inputs()), self.coalitions), f"not {tried}")
+
+    def freshness(self) -> Verdict:
+        inputs, runs = self.random_inputs(), []
+        for _ in range(2):
+            with _seeded_globals():
+                observed = self.run(inputs)
+            parts = View.opened(observed, tuple(self.keys))[0].protected()
+            for record in observed.transcript:
+                for envelope in split(self.study, record.data):
+                    name = (
+                        f"the ephemeral key of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
+                    )
+                    parts[name] = bytes(envelope.data[HEADER.size :][:32])
+            runs.append({name: _blocks(data) for name, data in parts.items() if len(data) >= 16})
+        earlier = set().union(*runs[0].values())
+        return verdict(
+            (f"{name} repeats" for name, blocks in runs[1].items() if 2 * len(blocks & earlier) > len(blocks)),
+            f"{len(runs[1])} parts were new in a second run with the same inputs and keys",
+        )
+
+    def releases(self) -> Verdict:
+        job, views = self.job(30), []
+        for inputs in equal_total_inputs(job, *self.sites[-2:]):
+            # With the same masks, a key holder's reply may depend on nothing but the total.
+            seeds = (hashlib.sha256(bytes(number)).digest() for number in count())
+            pinned = altered(self.backend, _new_seed=lambda _, seeds=seeds: next(seeds))
+            views.append(View.played(pinned, job, self.secret, inputs))
+        first, second = (self.backend.finish(job, view.summed, view.notes, view.replies).to_bytes() for view in views)
+        if first != second:
+            return "failed", "the results differ"
+        if self.backend.holders != "key holder" or views[0].notes != views[1].notes:
+            return "passed", "the results are identical; any replies are randomised, and other checks cover them"
+        if views[0].replies != views[1].replies:
+            return "failed", "the key holder's replies differ, so they say more than the total"
+        return "passed", "the results and the key holder's replies are identical"
+
+    def secret_keys(self) -> Verdict:
+        observed = self.run(self.random_inputs())
+        view = View.opened(observed, tuple(self.keys))[0]
+        public = [party.identity + party.backend_key for party in self.study.parties]
+        sent = b"".join(
+            [
+                *public,
+                *(record.data for record in observed.transcript),
+                *replace(view, secret=b"").everything().values(),
+            ]
+        )
+        leaks = [
+            f"a secret key of {name!r} is in the study or a message"
+            for name, keys in self.keys.items()
+            for secret in (keys.identity, keys.backend_secret)
+            if _stands_in(secret, sent)
+        ]
+        victim = self.sites[-1]
+        guesses = replace(view, secret=view.job.public_key).recover(victim) if self.secret else ()
+        if any(guess.to_bytes() == observed.inputs[victim][0].to_bytes() for guess in guesses):
+            leaks.append("the public key decrypts")
+        return verdict(leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages")
+
+    def sizes(self) -> Verdict:
+        cases = [[[value] * _LENGTH] * len(self.sites) for value in (0, _BOUND, -_BOUND)] + [self.random_inputs()]
+        first, *others = (self.run(inputs).transcript for inputs in cases)
+        return verdict(
+            (
+                f"the {a.kind} from {a.sender!r} has {len(a.data)} or {len(b.data)} bytes"
+                for other in others
+                for a, b in zip(first, other, strict=True)
+                if len(a.data) != len(b.data)
+            ),
+            f"all {len(first)} messages kept their sizes for zeros, extremes and random values",
+        )
+
+
+_CHECKS = (
+    ("planted", "no planted value is in a view, a log or an error", _Bench.planted_values),
+    ("enumeration", "in a tiny field, inputs with equal sums give identically distributed views", _Bench.distributions),
+    ("distinguisher", "a held-out test cannot tell inputs with equal sums apart", _Bench.classifier),
+    ("coalition", "a coalition under the stated limit recovers no input", _Bench.recovery),
+    ("freshness", "no share, nonce or ciphertext repeats across runs", _Bench.freshness),
+    ("release", "equal totals give identical releases", _Bench.releases),
+    ("keys", "no secret key travels", _Bench.secret_keys),
+    ("sizes", "message sizes do not depend on the data", _Bench.sizes),
+)
+
+
+def _spellings(value: int) -> list[bytes]:
+    binary = [value.to_bytes(8, "little"), value.to_bytes(8, "big"), struct.pack("<d", value), struct.pack(">d", value)]
+    return [*binary, str(value)[:14].encode(), repr(float(value))[:15].encode(), f"{value:x}".encode()]
+
+
+def _blocks(data: bytes) -> set[bytes]:
+    return {data[start : start + 16] for start in range(0, len(data) - 15, 16)}
+
+
+def _stands_in(secret: bytes, data: bytes) -> bool:
+    """Look for a quarter of the secret, since a few of its bytes may be public parameters."""
+    starts = range(0, len(secret) - 15, max(16, len(secret) // 32))
+    return bool(secret) and 4 * sum(secret[start : start + 16] in data for start in starts) >= len(starts)
+
+
+@contextmanager
+def _capturing() -> Iterator[io.StringIO]:
+    """Collect what is printed, logged or warned."""
+    text, root = io.StringIO(), logging.getLogger()
+    handler, level = logging.StreamHandler(text), root.level
+    root.addHandler(handler)
+    root.setLevel(logging.DEBUG)
+    try:
+        with (
+            redirect_stdout(text),
+            redirect_stderr(text),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            yield text
+        text.writelines(str(warning.message) for warning in caught or ())
+    finally:
+        root.removeHandler(handler)
+        root.setLevel(level)
+
+
+@contextmanager
+def _seeded_globals() -> Iterator[None]:
+    """Seed Python's and NumPy's global generators as a pipeline might, to expose a backend that relies on them."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,122 @@
+"""Rebuilds rows from released sums. The true tables serve only to count how many came back."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.spatial import KDTree
+
+from securefed.audit.findings import Verdict, verdict
+from securefed.causal.arrays import Matrix
+from securefed.causal.cells import cell_count, cells, symmetric
+from securefed.causal.coverage import Coverage
+from securefed.causal.ece import statistics as ece
+from securefed.causal.ishc import statistic as ishc
+from securefed.transports.local import ObservedSum
+
+_TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
+_ATTEMPTS = 8
+_MOST_WORK = 5e7  # rows × columns³
+
+
+def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
+    """If one person alone differs in a column, its products with the other columns are that person's row."""
+    released = [observed for observed in sums if observed.statistic in (ishc.NAME, ece.SCATTER) and observed.tables]
+    if not released:
+        return "not applicable", "no covariance was released"
+
+    def leaks(observed: ObservedSum) -> Iterator[str]:
+        scatter = _scatter(observed)
+        for column, name in enumerate(Coverage.of(observed.study).variables):
+            guess = scatter[column] / np.sqrt(scatter[column, column])
+            for rows in _centred_rows(observed):
+                held = ~np.isnan(rows[0])
+                if held[column]:
+                    row = rows[np.abs(rows[:, column]).argmax()]
+                    # The guess is right up to its sign, and a factor near 1 that depends on the site's size.
+                    if np.abs(row[column] / guess[column]) > 0.9 and _is_close(
+                        (guess * row[column] / guess[column])[held], row[held]
+                    ):
+                        yield f"1 row came back through {name!r}"
+
+    return verdict(
+        (leak for observed in released for leak in leaks(observed)), "0 rows came back, from trying each column"
+    )
+
+
+def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
+    """Solve the equations that the covariance and the third-order tensor put on the rows."""
+    released = [
+        observed
+        for observed in sums
+        if observed.statistic == ishc.NAME
+        and observed.params["third"] == "full"
+        and observed.tables
+        and Coverage.of(observed.study).is_complete
+    ]
+    if not released:
+        return "not applicable", "no third-order tensor of complete rows was released"
+    leaks = []
+    for observed in released:
+        truth = np.vstack(list(_centred_rows(observed)))
+        (rows, size), sites = truth.shape, len(observed.tables)
+        if (rows - sites) * size > cell_count(size, 2, "full") + cell_count(size, 3, "full"):
+            continue
+        if rows * size**3 > _MOST_WORK:
+            leaks.append(
+                f"the equations outnumber the {rows * size:,} values; the table is too large to solve for here"
+            )
+        elif count := _count_recovered(observed, truth):
+            leaks.append(f"{count} of {rows} rows came back")
+    return verdict(leaks, "0 rows came back; solving is tried wherever the equations are as many as the unknowns")
+
+
+def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
+    (rows, size), per_site = truth.shape, len(truth) / len(observed.tables)
+    # Undo the k-statistics' factors as for equal sites, and whiten, which makes the equations well conditioned.
+    values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - 1) / per_site)
+    whitening = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
+    third = (
+        symmetric(size, cells(size, 3), observed.total.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
+    )
+    for _ in range(3):
+        third = np.tensordot(third, whitening, (0, 0))
+
+    def misfit(flat: Matrix) -> tuple[float, Matrix]:
+        guess = flat.reshape(rows, size)
+        products = (guess[:, :, None] * guess[:, None, :]).reshape(rows, -1)
+        second_error, third_error = guess.T @ guess - np.eye(size), products.T @ guess - third.reshape(-1, size)
+        gradient = 4 * guess @ second_error + 6 * products @ third_error
+        return float((second_error**2).sum() + (third_error**2).sum()), gradient.reshape(-1)
+
+    generator, best = np.random.default_rng(0), None
+    for _ in range(_ATTEMPTS):
+        start = generator.normal(size=rows * size) / np.sqrt(rows)
+        found = minimize(misfit, start, jac=True, method="L-BFGS-B", options={"maxiter": 3000, "ftol": 1e-14})
+        best = found if best is None or found.fun < best.fun else best
+        if best.fun < 1e-6:
+            break
+    assert best is not None
+    whitened = truth @ whitening
+    distances = KDTree(best.x.reshape(rows, size)).query(whitened)[0]
+    return int((distances < _TOLERANCE * np.linalg.norm(whitened, axis=1)).sum())
+
+
+def _scatter(observed: ObservedSum) -> Matrix:
+    size = len(observed.params["exponents"])
+    return symmetric(
+        size, cells(size, 2), observed.total.value["order 2" if observed.statistic == ishc.NAME else "products"]
+    )
+
+
+def _centred_rows(observed: ObservedSum) -> Iterator[Matrix]:
+    """Yield each site's rows as its statistic saw them, with NaN for columns that it does not hold."""
+    variables, params = Coverage.of(observed.study).variables, observed.params
+    for table in observed.tables.values():
+        rows = np.full((len(table.values), len(variables)), np.nan)
+        rows[:, [variables.index(name) for name in table.columns]] = table.values
+        yield np.ldexp(rows - (params.get("centre") or rows.mean(axis=0)), np.negative(params["exponents"]))
+
+
+def _is_close(guess: Matrix, row: Matrix) -> bool:
+    return bool(np.linalg.norm(guess - row) < _TOLERANCE * np.linalg.norm(row))

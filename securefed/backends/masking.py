@@ -1,0 +1,44 @@
+"""Pairwise masks that cancel in the sum. See protocols/masking."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from securefed.backends.base import Backend, Job, Upload
+from securefed.crypto.stream import apply_masks
+from securefed.integers import Integers
+
+
+@dataclass(frozen=True)
+class Masking(Backend):
+    """The cheapest backend for long vectors. It needs no key holder, and every site until the end."""
+
+    name = "masking"
+    holders = "sites"
+
+    def exposure(self, sites: int) -> str:
+        return "the coordinator and all other sites together"
+
+    def upload(self, job: Job, site: str, values: Integers) -> Upload:
+        seeds = {other: self._new_seed() for other in job.sites if _deals(job, site, other)}
+        masked = self._apply(job, values, seeds.values(), subtract=False)
+        return Upload(shares=seeds | {site: masked.to_bytes()})
+
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+        own = (
+            Integers.from_bytes(shares[holder], job.length, job.bits)
+            if holder in shares
+            else Integers.zeros(job.length, job.bits)
+        )
+        seeds = [seed for dealer, seed in shares.items() if _deals(job, dealer, holder)]
+        return self._apply(job, own, seeds, subtract=True).to_bytes()
+
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+        return Integers.total(replies.values(), job.length, job.bits)
+
+    def _apply(self, job: Job, values: Integers, seeds: Iterable[bytes], subtract: bool) -> Integers:
+        return apply_masks(values, seeds, subtract)
+
+
+def _deals(job: Job, dealer: str, holder: str) -> bool:
+    """Of each pair, the site that is earlier on the roster draws the seed and adds the mask."""
+    return job.sites.index(dealer) < job.sites.index(holder)

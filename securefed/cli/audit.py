@@ -1,0 +1,70 @@
+"""The `audit` command."""
+
+import json as json_module
+from typing import Annotated
+
+import numpy as np
+import typer
+from typer import Context, Option
+
+import securefed as sf
+from securefed.audit import Report, audit_backend, record
+from securefed.cli import options as o
+from securefed.cli.terminal import progress_bar, say
+
+_STYLES = {"passed": "green", "failed": "bold red", "not applicable": "dim"}
+
+
+def audit(
+    context: Context,
+    files: o.Files = None,
+    backend: o.Backend = None,
+    threshold: o.Threshold = None,
+    method: Annotated[
+        str, Option(help="The analysis whose sums are audited: tensor, ishc, hc, score, pc or vote.")
+    ] = "tensor",
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    max_dropped: o.MaxDropped = None,
+    split_by: o.SplitBy = None,
+    min_contributors: o.MinContributors = None,
+    min_rows: o.MinRows = None,
+    min_differing: o.MinDiffering = None,
+    max_release_ratio: o.MaxReleaseRatio = None,
+    json: o.Json = False,
+) -> None:
+    """Check a backend, then one analysis of your files or of made-up data. Exits with 1 on a leak.
+
+    \b
+    Example:
+      securefed audit --backend ckks
+    """
+    from securefed.causal.ece.estimate import METHODS as EFFECT_METHODS
+    from securefed.causal.simulation import LinearModel
+    from securefed.causal.sites import connect_tables
+
+    chosen = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
+    sites, generator = max(5, threshold or 0), np.random.default_rng(0)
+    model = LinearModel.random(generator, 4, 0.5)
+    tables = files or [model.sample(generator, 300) for _ in range(sites)]
+    with progress_bar():
+        connection = connect_tables(tables, chosen, o.keywords(context.params, "split_by", *o.READING, *o.RULES))
+        names = list(dict.fromkeys(name for held in connection.study.columns.values() for name in held))
+        with record() as recording:
+            if method in EFFECT_METHODS:
+                sf.fed_ece(connection, names, names, method=method)
+            else:
+                sf.fed_ishc(connection, method=method)
+        protocol = audit_backend(chosen, sites=sites)
+        subject = f"{protocol.subject}, and method {method} on {'your files' if files else 'made-up data'}"
+        report = Report(subject, protocol.findings + recording.audit().findings)
+    if json:
+        typer.echo(json_module.dumps({"backend": chosen.name, **report.to_dict()}, indent=2))
+    else:
+        for line in str(report).splitlines():
+            say(line, style=_STYLES.get(line[:14].strip()))
+    raise typer.Exit(0 if report.passed else 1)

@@ -1,0 +1,16 @@
+import json
+
+from tests.support import from_edges
+
+
+def test_the_exit_status_says_whether_there_is_a_leak(run):
+    assert "no leak found" in run("audit", "--backend", "masking").out
+    report = json.loads(run("audit", "--backend", "plaintext", "--json", status=1).out)
+    assert not report["passed"]
+    assert {check["status"] for check in report["checks"]} == {"passed", "failed", "not applicable"}
+
+
+def test_the_sums_of_the_users_own_files_are_audited(run):
+    for name, table in zip("abc", from_edges("xy yz"), strict=True):
+        table.to_csv(f"{name}.csv")
+    assert "failed  unanimity" in run("audit", "a.csv", "b.csv", "c.csv", "--method", "vote", status=1).out
