@@ -15,6 +15,7 @@ from securefed.errors import (
     SecureFedError,
     SecureFedWarning,
     StudyError,
+    WaitingError,
 )
 from securefed.federation.connection import Connection, Transport
 from securefed.federation.coordinator import Coordinator
@@ -70,6 +71,7 @@ __all__ = [
     "StudyError",
     "Total",
     "Transport",
+    "WaitingError",
     "__version__",
     "available_backends",
     "fed_ece",

@@ -42,6 +42,12 @@ class CohortError(SecureFedError):
     code = "cohort"
 
 
+class WaitingError(CohortError):
+    """Parties have not answered in time. The same call resumes the analysis."""
+
+    code = "waiting"
+
+
 class RefusalError(SecureFedError):
     """A site declined to answer."""
 

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 import securefed as sf
+from securefed import deploy
 from securefed.backends.paillier import Paillier
 from securefed.causal.simulation import LinearModel
 
@@ -87,3 +88,78 @@ def from_edges(edges, rows=1000, sites=3, noise="gaussian", seed=0):
     weights = np.array([[0.8 * (cause + effect in edges.split()) for cause in names] for effect in names])
     generator = np.random.default_rng(seed)
     return [LinearModel(names, weights).sample(generator, rows, noise) for _ in range(sites)]
+
+
+class Deployment:
+    """Each party's own folder, with its key, the study, its ledger and any table; and one folder to exchange in."""
+
+    def __init__(self, root, backend="shamir", sites="abc", tables=None, **settings):
+        self.root, self.exchange, backend = root, root / "exchange", sf.load_backend(backend)
+        self.exchange.mkdir()
+        self.keys = {name: sf.PrivateKeys.generate(name) for name in [*sites, "hub"]}
+        if backend.holders == "key holder":
+            self.keys["vault"] = sf.PrivateKeys.generate("vault", backend)
+        self.others = [name for name in self.keys if name != "hub"]
+        for name, keys in self.keys.items():
+            (root / name).mkdir()
+            keys.save(self.file(name, "key"))
+        self.tables = {name: self.file(name, "csv") for name in sites}
+        for path, table in zip(
+            self.tables.values(), tables or from_edges("xy yz", 200, len(sites), "exponential"), strict=False
+        ):
+            table.to_csv(path, index=False)
+        self.agree(sites, backend=backend, **settings)
+
+    def agree(self, sites, values=False, **settings):
+        """Write a study of these sites, and have each of its parties approve it."""
+        parties = (
+            [self.keys[name].public for name in sites],
+            self.keys["hub"].public,
+            self.keys["vault"].public if "vault" in self.keys else None,
+        )
+        tables = {"columns": list("xyz"), "methods": ["tensor", "score", "vote"]}
+        self.study = sf.Study(*parties, **settings) if values else deploy.causal_study(*parties, **tables | settings)
+        for name in self.study.numbers:
+            self.file(name, "json").write_text(self.study.to_json())
+            self.ledger(name).approve(self.study, self.keys[name])
+
+    def file(self, name, ending):
+        return self.root / name / f"{name}.{ending}"
+
+    def ledger(self, name):
+        return deploy.Ledger(self.file(name, "ledger"))
+
+    def party(self, name, **options):
+        return deploy.participant(self.study, self.keys[name], self.ledger(name), self.tables.get(name), **options)
+
+    def arguments(self, name):
+        return [
+            str(self.file(name, "json")),
+            "--key",
+            str(self.file(name, "key")),
+            *(["--data", str(self.tables[name])] if name in self.tables else []),
+        ]
+
+    def connection(self):
+        transport = deploy.FolderTransport(self.exchange, self.study, timeout=0)
+        return deploy.ResumableConnection(self.study, self.keys["hub"], transport, self.ledger("hub"))
+
+    def step(self, analysis=sf.fed_ishc):
+        """Let each party, newly started, take one step. Return the result once there is one."""
+        try:
+            return analysis(self.connection())
+        except sf.WaitingError:
+            for name in list(self.study.numbers)[1:]:
+                deploy.serve_folder(self.party(name), self.exchange, timeout=0)
+
+    def run(self, analysis=sf.fed_ishc):
+        return next(filter(None, (self.step(analysis) for _ in range(20))))
+
+
+def findings(result):
+    """Return a result without its disclosure, which names the study and the backend."""
+    return {
+        key: value
+        for key, value in (result if isinstance(result, dict) else result.to_dict()).items()
+        if key != "disclosure"
+    }

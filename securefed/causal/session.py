@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,11 @@ class Session:
         self._released: list[Release] = []
         self._allowance = math.inf
 
-    def screen(self, pooled: bool = False, covariance_follows: bool = True) -> None:
-        """Check coverage, then run the first sum and refuse data that cannot be analysed."""
+    def screen(self, following: Sequence[str], pooled: bool = False, covariance_follows: bool = True) -> None:
+        """Check coverage and that the `following` statistics are allowed; run the first sum; refuse bad data."""
         coverage, size = self.coverage, len(self.variables)
+        for statistic in following:
+            self.study.encoding(statistic)
         coverage.check_pairs(self.study.min_contributors)
         sites, group = coverage.groups(cells(size, 1))
         # Only a covariance whose cells all come from the same rows shows a collinearity by itself.

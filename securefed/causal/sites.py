@@ -12,7 +12,7 @@ from securefed.causal.ece import statistics as ece_statistics
 from securefed.causal.ishc import statistic as ishc_statistic
 from securefed.causal.session import Session
 from securefed.causal.site_data import SiteData
-from securefed.errors import StudyError, quoted, unknown, warn
+from securefed.errors import SecureFedError, StudyError, WaitingError, quoted, unknown, warn
 from securefed.federation.connection import Connection
 from securefed.federation.rules import Rules
 from securefed.federation.site import Statistic
@@ -42,9 +42,17 @@ def open_session(
     """Start an analysis on a connection, or on tables with all parties in this process. Warn when it ends."""
     if isinstance(sites, Connection):
         _check_no_options(sites.study, backend, options)
-    session = Session(sites if isinstance(sites, Connection) else connect_tables(sites, backend, options, needed))
+    connection = sites if isinstance(sites, Connection) else connect_tables(sites, backend, options, needed)
+    session = Session(connection)
     try:
         yield session
+    except WaitingError:
+        raise
+    except SecureFedError:
+        connection.conclude()
+        raise
+    else:
+        connection.conclude()
     finally:
         # Also before a refusal, which a warning often explains.
         for message in session.warnings:

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from securefed.cli import analyses, audit, demo
+from securefed.cli import analyses, audit, demo, federation, flower
 from securefed.cli.terminal import fail, show_warning
 from securefed.errors import SecureFedError, SecureFedWarning
 from securefed.version import __version__
@@ -19,6 +19,16 @@ app = typer.Typer(
 )
 for command in (demo.demo, analyses.discover, analyses.effect, analyses.show, audit.audit):
     app.command()(command)
+for step in (
+    federation.keygen,
+    federation.study,
+    federation.check,
+    federation.approve,
+    federation.serve,
+    federation.ledger,
+):
+    app.command(rich_help_panel="Separate machines")(step)
+app.add_typer(flower.app, name="flower", rich_help_panel="Separate machines")
 
 
 def _print_version(asked: bool) -> None:
@@ -35,13 +45,13 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exit with 0 when done, 1 if the audit found a leak, and 2 on bad input or a refusal."""
+    """Exit with 0 when done, 1 if the audit found a leak, 2 on bad input or a refusal, and 3 while waiting."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     with warnings.catch_warnings(action="always", category=SecureFedWarning):
         warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
         try:
-            app(arguments, prog_name="securefed")
+            app(arguments, prog_name="securefed", obj=sys.argv[1:] if arguments is None else arguments)
         except SecureFedError as error:
-            fail(str(error))
+            fail(error)

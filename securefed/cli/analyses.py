@@ -1,5 +1,6 @@
 """The commands that produce or show a result."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,9 @@ import typer
 from typer import Argument, Context, Option
 
 import securefed as sf
+from securefed.cli import flower as on_flower
 from securefed.cli import options as o
+from securefed.cli.federation import ledger_of
 from securefed.cli.terminal import progress_bar, show_result, show_warning
 from securefed.files import write_atomically
 
@@ -34,6 +37,13 @@ def discover(
     min_rows: o.MinRows = None,
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
+    study: o.Study = None,
+    key: o.Key = None,
+    folder: o.Folder = None,
+    flower: o.Flower = None,
+    timeout: o.Timeout = None,
+    once: o.Once = False,
+    restart: o.Restart = False,
     json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
@@ -44,7 +54,7 @@ def discover(
     Example:
       securefed discover a.csv b.csv c.csv --columns age,dose,bp --report graph.html
     """
-    _analyse(sf.fed_ishc, context.params, method=method)
+    _analyse(sf.fed_ishc, context, method=method)
 
 
 def effect(
@@ -81,6 +91,13 @@ def effect(
     min_rows: o.MinRows = None,
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
+    study: o.Study = None,
+    key: o.Key = None,
+    folder: o.Folder = None,
+    flower: o.Flower = None,
+    timeout: o.Timeout = None,
+    once: o.Once = False,
+    restart: o.Restart = False,
     json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
@@ -94,7 +111,7 @@ def effect(
     settings = "method", "estimator", "center", "alpha", "beta", "site_weights", "max_depth", "confidence"
     _analyse(
         sf.fed_ece,
-        context.params,
+        context,
         treatment=o.names(treatment),
         outcome=o.names(outcome),
         graph=sf.load_result(graph) if graph and graph.suffix.lower() == ".json" else graph,
@@ -123,17 +140,43 @@ def show(
     _present(loaded.to_dict(), context.params)
 
 
-def _analyse(analysis: Callable[..., Any], params: dict[str, Any], **arguments: Any) -> None:
+def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -> None:
+    params = context.params
     files = [Path(file) for file in params["files"] or ()]
-    _check_outputs(params, [*files, *([Path(params["graph"])] if params.get("graph") else [])])
+    _check_outputs(params, [*files, *(Path(params[name]) for name in ("graph", "study", "key") if params.get(name))])
     knowledge = [[o.names([value]) for value in params[name] or ()] for name in ("tier", "forbid", "require")]
     if any(knowledge):
         arguments["knowledge"] = sf.Knowledge(*knowledge)
+    sites = _connect(context) if any(params[name] for name in ("study", "key", "folder", "flower")) else files
     with progress_bar():
         result = analysis(
-            files, **arguments, **o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
+            sites, **arguments, **o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
         )
     _present(result.to_dict(), params)
+
+
+def _connect(context: Context) -> sf.Connection:
+    from securefed.deploy import FolderTransport, ResumableConnection
+
+    params = context.params
+    if params["files"] or not (params["study"] and params["key"]) or bool(params["folder"]) == bool(params["flower"]):
+        raise sf.InputError("give the sites' files; or else --study, --key, and one of --folder and --flower")
+    study, keys, ledger = sf.Study.load(params["study"]), sf.PrivateKeys.load(params["key"]), ledger_of(params["key"])
+    timeout = 0 if params["once"] else math.inf if params["timeout"] is None else params["timeout"]
+    ledger.check(study, keys)
+    transport: sf.Transport
+    if params["folder"]:
+        transport = FolderTransport(params["folder"], study, timeout)
+    else:
+        from securefed.flower import FlowerTransport
+
+        if on_flower.grid.get() is None:
+            on_flower.submit(Path(params["flower"]), context.obj)
+        transport = FlowerTransport(on_flower.grid.get(), study, timeout)
+    connection = ResumableConnection(study, keys, transport, ledger)
+    if params["restart"]:
+        connection.conclude()
+    return connection
 
 
 def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:

@@ -46,6 +46,17 @@ Json = Annotated[bool, _output("--json", help="Print the result as JSON, and not
 Out = Annotated[list[Path] | None, _output(help="Write .json, .csv (edges), .graphml, .dot, .png or .svg. Repeatable.")]
 Report = Annotated[Path | None, _output(metavar="FILE.html", help="Write one self-contained page.")]
 
+_remote = partial(Option, rich_help_panel="Separate machines, in place of files")
+Study = Annotated[Path | None, _remote(help="The approved study file.")]
+Key = Annotated[Path | None, _remote(metavar="NAME.key", help="The coordinator's private key.")]
+Folder = Annotated[Path | None, _remote(help="Reach the parties through this folder.")]
+Flower = Annotated[
+    Path | None, _remote(metavar="FLWR_HOME", help="Reach them through the default SuperLink set up here.")
+]
+Timeout = Annotated[float | None, _remote(metavar="SECONDS", help="How long to wait in each round.")]
+Once = Annotated[bool, _remote("--once", help="Take the steps that are possible now, and exit.")]
+Restart = Annotated[bool, _remote("--restart", help="Give up an unfinished analysis instead of resuming it.")]
+
 READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped")
 RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio")
 

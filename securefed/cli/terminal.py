@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from securefed import progress
+from securefed.errors import SecureFedError, WaitingError
 from securefed.federation.disclosure import Disclosure
 from securefed.report.content import Document, edges_of, printable, subtitle_of, table_of, title_of
 
@@ -53,19 +54,21 @@ def show_warning(message: str) -> None:
     say(f"warning: {as_flags(message)}", style="yellow", stderr=True)
 
 
-def fail(message: str) -> NoReturn:
-    say(f"error: {as_flags(message)}", style="red", stderr=True)
-    raise SystemExit(2)
+def fail(error: SecureFedError) -> NoReturn:
+    is_waiting = isinstance(error, WaitingError)
+    say(f"{'waiting' if is_waiting else 'error'}: {as_flags(str(error))}", style="red", stderr=True)
+    raise SystemExit(3 if is_waiting else 2)
 
 
 @contextmanager
-def progress_bar() -> Iterator[None]:
+def progress_bar(enabled: bool = True) -> Iterator[None]:
     """Show what is going on, if standard error is a terminal."""
     errors = console(stderr=True)
+    if not (enabled and errors.is_terminal):
+        yield
+        return
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False
-    ) as bar:
+    with Progress(*columns, console=errors, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting")
         with progress.watching(
             lambda text, done, total: bar.update(task, description=printable(text), completed=done, total=total)

@@ -20,6 +20,11 @@ def new_secret() -> bytes:
     return os.urandom(KEY_BYTES)
 
 
+def fingerprint(digest: bytes) -> str:
+    """Shorten a hash to what can be read out on the telephone: 128 bits."""
+    return digest[:16].hex("-", 2)
+
+
 class PublicIdentity:
     """Checks one party's signatures, and seals bytes to it."""
 

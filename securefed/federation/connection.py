@@ -35,7 +35,13 @@ class Connection:
         weighted: bool = False,
     ) -> Total:
         """Return the sites' total of a statistic whose arrays are shaped `like`."""
-        requests = self.coordinator.ask(like, statistic, params, weighted)
+        return self.complete(self.coordinator.ask(like, statistic, params, weighted), statistic)
+
+    def conclude(self) -> None:
+        """Mark the end of an analysis, after which nothing of it needs to be kept."""
+
+    def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
+        """Play the remaining rounds of the sum under way."""
         while requests:
             self._play_round(requests, statistic)
             requests = self.coordinator.advance()

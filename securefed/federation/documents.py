@@ -1,13 +1,37 @@
 """Versioned JSON for everything that users store."""
 
 import json
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 
 from securefed.errors import SecureFedError, StudyError
+from securefed.files import PathLike, concerning, read_bytes, write_atomically
 
 Content = TypeVar("Content")
+
+
+class Stored(ABC):
+    """Gives a document its file."""
+
+    _is_private: ClassVar[bool] = False
+
+    @abstractmethod
+    def to_json(self) -> str: ...
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, text: str | bytes) -> Self: ...
+
+    def save(self, path: PathLike) -> None:
+        """Write a new file. An existing one is never overwritten."""
+        write_atomically(path, self.to_json().encode(), private=self._is_private, replace=False)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with concerning(path):
+            return cls.from_json(read_bytes(path, 1 << 26))
 
 
 def write_document(kind: str, version: int, content: Any) -> str:

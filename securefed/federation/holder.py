@@ -25,6 +25,7 @@ class Run(msgspec.Struct, array_like=True):
 class _State(Body):
     kind = Kind.STATE
     runs: dict[bytes, Run] = msgspec.field(default_factory=dict)
+    uploads: int = 0
 
 
 class Holder:

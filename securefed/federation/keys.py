@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from securefed.backends import Backend, load_backend
-from securefed.crypto.sealing import PublicIdentity, SecretIdentity, new_secret
+from securefed.crypto.sealing import PublicIdentity, SecretIdentity, fingerprint, new_secret
 from securefed.errors import StudyError, require
-from securefed.federation.documents import read_document, write_document
+from securefed.federation.documents import Stored, read_document, write_document
 
 _VERSION = 1
 _LONGEST_NAME = 1000
 
 
 @dataclass(frozen=True)
-class PublicKeys:
+class PublicKeys(Stored):
     """What the other parties know of one party."""
 
     name: str
@@ -33,6 +34,10 @@ class PublicKeys:
     def __reduce__(self) -> tuple[Any, ...]:
         return PublicKeys, (self.name, self.identity, self.backend_key)
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(hashlib.sha256(self.identity + self.backend_key).digest())
+
     @cached_property
     def verifier(self) -> PublicIdentity:
         return PublicIdentity(self.identity)
@@ -46,8 +51,10 @@ class PublicKeys:
 
 
 @dataclass(frozen=True)
-class PrivateKeys:
+class PrivateKeys(Stored):
     """One party's secrets."""
+
+    _is_private = True
 
     public: PublicKeys
     identity: bytes = field(repr=False)

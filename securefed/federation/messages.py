@@ -10,7 +10,7 @@ import msgspec
 
 from securefed.backends import Job
 from securefed.encoding import Encoding
-from securefed.errors import InputError, MessageError, StudyError, unknown
+from securefed.errors import InputError, MessageError, SecureFedError
 from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.layout import MAX_VALUES, Layout, size_of
 from securefed.federation.study import Study
@@ -29,13 +29,11 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
     weighted: bool
 
     def hash(self) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
+        return hashlib.sha256(packed(self)).digest()
 
     def encodings(self, study: Study) -> list[Encoding]:
         """Return the grid of the values, then that of the weight if there is one."""
-        if self.statistic not in study.statistics:
-            raise StudyError(unknown("statistic", self.statistic, study.statistics), "not-allowed")
-        encoding = study.statistics[self.statistic]
+        encoding = study.encoding(self.statistic)
         if not self.weighted:
             return [encoding]
         # Weights have a grid of their own: on a coarse one they would be rounded, and the mean wrong.
@@ -106,6 +104,9 @@ REFUSALS = {
     "oversized": "its upload would pass the study's limit on messages",
     "too-few-rows": "it has fewer rows than the study's min_rows",
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
+    "budget": "it has answered the study's max_sums questions",
+    "other-cohort": "it answered this on the same data with another cohort, and has not approved a new one",
+    "declined": "its operator declined the release",
     "bad-input": "its data cannot be used",
     "failed": "it could not compute the statistic",
 }
@@ -115,11 +116,19 @@ def _known(code: str) -> str:
     return code if code in REFUSALS else "failed"
 
 
+def code_of(error: Exception | None) -> str:
+    return _known(error.code) if isinstance(error, SecureFedError) else "failed"
+
+
+def packed(content: object) -> bytes:
+    return msgspec.msgpack.encode(content)
+
+
 def plain_params(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return parameters as a site will read them, so that both ends hash and compare the same."""
     try:
-        packed = msgspec.msgpack.encode(params, enc_hook=lambda numpy_value: numpy_value.tolist())
-        return msgspec.msgpack.decode(packed, type=dict[str, Any])
+        data = msgspec.msgpack.encode(params, enc_hook=lambda numpy_value: numpy_value.tolist())
+        return msgspec.msgpack.decode(data, type=dict[str, Any])
     except (AttributeError, TypeError, OverflowError, ValueError, RecursionError, msgspec.MsgspecError):
         raise InputError("params must be a dict of plain numbers, text and lists") from None
 

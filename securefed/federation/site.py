@@ -1,5 +1,7 @@
 """A site: the only party that sees data."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -7,7 +9,7 @@ from typing import Any
 
 from securefed.backends import Integers, Job
 from securefed.encoding import Encoding, exact
-from securefed.errors import InputError, SecureFedError, StudyError
+from securefed.errors import InputError, StudyError
 from securefed.federation import messages
 from securefed.federation.envelopes import Envelope, Kind
 from securefed.federation.holder import Holder, Run
@@ -26,6 +28,7 @@ class Site(Holder):
     Args:
         statistics: The function for each named statistic. "values" needs none: see `offer`.
         state: What `save` returned.
+        prepare: Called once a question has passed every check. It may offer values, or raise to refuse.
 
     Attributes:
         last_error: Why the site refused the last question. The coordinator gets a code alone.
@@ -38,13 +41,15 @@ class Site(Holder):
         statistics: Mapping[str, Statistic] | None = None,
         *,
         state: bytes | None = None,
+        prepare: Callable[[Site], None] = lambda site: None,
     ) -> None:
         super().__init__(study, keys, state)
         if keys.public not in study.sites:
             raise StudyError(f"{keys.name!r} is not a site of this study")
         if statistics is not None and not isinstance(statistics, Mapping):
             raise StudyError("statistics must map each name to its function")
-        self._statistics = dict(statistics or {})
+        self.statistics = dict(statistics or {})
+        self._prepare = prepare
         self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
         self._on_input: Callable[[list[Integers]], None] = lambda integers: None  # for the audit
@@ -75,12 +80,14 @@ class Site(Holder):
             return self._upload(question, envelope.question, run)
         except Exception as error:  # its text could hold a cell's value, so only a known code leaves
             self.last_error = error
-            code = error.code if isinstance(error, SecureFedError) else "failed"
-            refusal = Refusal.of(code)
+            refusal = Refusal.of(messages.code_of(error))
             return self._mailbox.seal(envelope.sender, envelope.question, refusal)
 
     def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
         jobs = question.jobs(self.study)
+        if self.study.max_sums is not None and self._state.uploads >= self.study.max_sums:
+            raise InputError(f"the study's budget of max_sums={self.study.max_sums} is spent", "budget")
+        self._prepare(self)
         self._on_input(encoded := self._encode(question, jobs))
         uploads = [
             self.study.backend.upload(job, self.name, integers) for job, integers in zip(jobs, encoded, strict=True)
@@ -89,6 +96,7 @@ class Site(Holder):
         if self.name in shares:
             run.own_shares, run.receipt = shares[self.name], os.urandom(16)
             shares[self.name] = [run.receipt]
+        self._state.uploads += 1
         body = Uploaded([upload.summand for upload in uploads], [upload.note for upload in uploads])
         return self._mailbox.bundle(
             self._mailbox.seal(self.study.coordinator.name, question_hash, body),
@@ -107,8 +115,8 @@ class Site(Holder):
         return [encodings[0].encode(arrays, jobs[0].bits, weight), steps]
 
     def _input(self, question: Question) -> tuple[Any, Any]:
-        if question.statistic in self._statistics:
-            return self._statistics[question.statistic](question.params), None
+        if question.statistic in self.statistics:
+            return self.statistics[question.statistic](question.params), None
         if question.statistic != VALUES:
             raise InputError(f"it has no function for the statistic {question.statistic!r}", "failed")
         if self._offered is None or self._offered[2] not in (None, question.params):

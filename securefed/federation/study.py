@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 
 from securefed.backends import Backend, Job, load_backend
+from securefed.crypto.sealing import fingerprint
 from securefed.encoding import Encoding
 from securefed.errors import StudyError, quoted, require, whole_number
-from securefed.federation.documents import read_document, write_document
+from securefed.federation.documents import Stored, read_document, write_document
 from securefed.federation.keys import PublicKeys
 from securefed.federation.rules import Rules
 
@@ -47,6 +48,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     statistics: dict[str, _Grid]
     min_contributors: int
     min_sites: int
+    max_sums: int | None
     max_message_bytes: int
     rules: _Rules
     columns: dict[str, tuple[str, ...]]
@@ -56,7 +58,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Study:
+class Study(Stored):
     """Who takes part, what may be summed, and how.
 
     Args:
@@ -67,6 +69,7 @@ class Study:
         statistics: What may be asked for, each with its encoding. The default is "values" alone.
         min_contributors: The fewest sites whose total may be released.
         min_sites: The fewest sites that must contribute. The default is all.
+        max_sums: The query budget: the most sums that a site contributes to. The default is no limit.
         max_message_bytes: The largest message that a party sends or reads.
         columns: For statistics of tables, the columns that each site holds.
         rules: For statistics of tables, the disclosure rules.
@@ -79,6 +82,7 @@ class Study:
     statistics: Mapping[str, Encoding]
     min_contributors: int
     min_sites: int
+    max_sums: int | None
     max_message_bytes: int
     columns: Mapping[str, tuple[str, ...]]
     rules: Rules
@@ -93,6 +97,7 @@ class Study:
         statistics: Mapping[str, Encoding] | None = None,
         min_contributors: int = 3,
         min_sites: int | None = None,
+        max_sums: int | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         columns: Mapping[str, Sequence[str]] | None = None,
         rules: Rules = Rules(),  # noqa: B008
@@ -114,6 +119,7 @@ class Study:
             statistics=MappingProxyType({str(name): encoding for name, encoding in statistics.items()}),
             min_contributors=min_contributors,
             min_sites=_check_min_sites(min_sites, min_contributors, len(sites)),
+            max_sums=None if max_sums is None else whole_number("max_sums", max_sums, 1),
             max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
             columns=MappingProxyType(
                 {str(site): tuple(map(str, ordered("columns", held))) for site, held in (columns or {}).items()}
@@ -151,6 +157,19 @@ class Study:
     def hash(self) -> bytes:
         return hashlib.sha256(msgspec.msgpack.encode((_VERSION, self._document()), order="sorted")).digest()
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.hash)
+
+    def encoding(self, statistic: str) -> Encoding:
+        if statistic not in self.statistics:
+            raise StudyError(
+                f"the study does not allow the statistic {statistic!r}, only {quoted(self.statistics)}; "
+                "use another method, or agree on a new study",
+                "not-allowed",
+            )
+        return self.statistics[statistic]
+
     def job(self, encoding: Encoding, length: int) -> Job:
         public_key = self.key_holder.backend_key if self.key_holder else b""
         return Job(self.site_names, length, encoding.bits(len(self.sites)), public_key)
@@ -170,7 +189,7 @@ class Study:
         return Study.from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
-        return f"<Study {self.hash.hex()[:16]}: {len(self.sites)} sites, {self.backend!r}>"
+        return f"<Study {self.fingerprint}: {len(self.sites)} sites, {self.backend!r}>"
 
     def _document(self) -> _Document:
         settings = {name: getattr(self, name, None) for name in _Document.__struct_fields__}

@@ -30,7 +30,7 @@ def expected(tables, names):
 
 def screened(tables):
     session = Session(connect_tables(tables, "plaintext", {"min_contributors": 1}))
-    session.screen()
+    session.screen([])
     return session
 
 

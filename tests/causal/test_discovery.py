@@ -7,7 +7,7 @@ import securefed as sf
 from securefed.causal.ishc import paper_methods
 from securefed.causal.knowledge import Constraints
 from securefed.causal.simulation import LinearModel, random_holdings
-from tests.support import from_edges, simulated
+from tests.support import findings, from_edges, simulated
 
 METHODS = ["tensor", "ishc", "hc"]
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -92,7 +92,7 @@ def test_fedhc_removes_no_source():
 def test_every_backend_gives_the_same_bits(backend, method):
     tables = simulated(size=4)[1]
     reference, found = (sf.fed_ishc(tables, chosen, method) for chosen in ("plaintext", backend))
-    assert found.to_dict() | {"disclosure": 0} == reference.to_dict() | {"disclosure": 0}
+    assert findings(found) == findings(reference)
     assert len(found.disclosure.released) == 2
 
 

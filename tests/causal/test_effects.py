@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import securefed as sf
-from tests.support import from_edges, simulated
+from tests.support import findings, from_edges, simulated
 
 METHODS = ["score", "pc", "vote"]
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -114,7 +114,7 @@ def test_identified_and_bounded_effects(method, estimator):
 def test_every_backend_gives_the_same_bits(backend, method):
     tables = from_edges("ac bc cd", 200)
     reference, found = (sf.fed_ece(tables, "a", ["c", "d"], chosen, method) for chosen in ("plaintext", backend))
-    assert found.to_dict() | {"disclosure": 0} == reference.to_dict() | {"disclosure": 0}
+    assert findings(found) == findings(reference)
 
 
 @lenient

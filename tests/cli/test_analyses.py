@@ -7,7 +7,7 @@ from typer.main import get_command
 
 from securefed.cli import app
 from securefed.cli.terminal import as_flags
-from tests.support import BACKENDS, from_edges
+from tests.support import BACKENDS, findings, from_edges
 
 FILES = ["a.csv", "b.csv", "c.csv"]
 
@@ -98,7 +98,7 @@ def test_sachs_gives_the_same_result_on_every_backend(run, shared):
         for name in BACKENDS
     ]
     assert results[0]["edges"]
-    assert all(result | {"disclosure": 0} == results[0] | {"disclosure": 0} for result in results)
+    assert all(findings(result) == findings(results[0]) for result in results)
 
 
 def test_the_four_heart_disease_hospitals(run, shared):

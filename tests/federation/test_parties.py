@@ -91,7 +91,7 @@ def test_named_statistics_get_their_parameters():
     assert connection.sum({"sum": 0}, "power", {"order": 3}).value == {"sum": 36}
     with pytest.raises(sf.RefusalError, match=r"'c'.*bound"):
         connection.sum({"sum": 0}, "power", {"order": 5})
-    with pytest.raises(sf.StudyError, match="unknown statistic 'values'"):
+    with pytest.raises(sf.StudyError, match="does not allow the statistic 'values'"):
         connection.sum(0)
 
 

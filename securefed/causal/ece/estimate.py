@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from securefed.backends import Backend
 from securefed.causal import pdag
 from securefed.causal.arrays import Flags
-from securefed.causal.ece import given_graph, structure
+from securefed.causal.ece import given_graph, statistics, structure
 from securefed.causal.ece.adjustment import ESTIMATORS, Possibilities, possibilities
 from securefed.causal.ece.evidence import Evidence, PooledEvidence, VotedEvidence
 from securefed.causal.ece.regression import Regression
@@ -147,7 +147,7 @@ def _stated(pairs: list[tuple[int, int]], stated: list[str], names: Sequence[str
 
 def _gather(session: Session, method: str, center: str, alpha: float, beta: float, site_weights: str) -> Evidence:
     if method != "vote":
-        session.screen(pooled=center == "pooled")
+        session.screen([statistics.SCATTER], pooled=center == "pooled")
         return PooledEvidence.summed(session, alpha)
     coverage, sites = session.coverage, len(session.study.sites)
     if not coverage.is_complete:
@@ -162,7 +162,7 @@ def _gather(session: Session, method: str, center: str, alpha: float, beta: floa
         beta = _check_level("beta", beta)
     if center == "pooled":
         session.warnings.append("center='pooled' does not apply to voting, where each site tests and fits alone")
-    session.screen(covariance_follows=False)
+    session.screen([statistics.ESTIMATES], covariance_follows=False)
     session.caveats.append("A unanimous vote shows each site's vote.")
     return VotedEvidence(session, alpha, beta, site_weights == "rows")
 

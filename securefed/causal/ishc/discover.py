@@ -11,7 +11,7 @@ from securefed.causal.arrays import Matrix
 from securefed.causal.ishc import paper_methods, plan, tensor_method
 from securefed.causal.ishc.pruning import Fit, prune
 from securefed.causal.ishc.result import Discovery, total_effects
-from securefed.causal.ishc.statistic import MAX_REPLICATES
+from securefed.causal.ishc.statistic import MAX_REPLICATES, NAME
 from securefed.causal.knowledge import Constraints, Knowledge
 from securefed.causal.session import Session
 from securefed.causal.sites import open_session
@@ -44,7 +44,7 @@ def fed_ishc(
     replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
     with open_session(sites, backend, options) as session:
         constraints = Constraints.of(knowledge, session.variables)
-        session.screen()
+        session.screen([NAME])
         if method == "tensor":
             fit, mixing = _by_tensors(session, constraints)
         else:

@@ -1,0 +1,38 @@
+"""A Flower app that fits a linear model by FedAvg. The lines marked `secure` are all that securefed changes.
+
+Each node's config has securefed-study and securefed-key, and a site's also has a seed for its made-up data.
+The run config has study and key for the server.
+"""
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+import securefed as sf
+from securefed.flower import SecureFedAvg, secure_mod  # secure
+
+TRUE_WEIGHTS = np.array([120.0, -35.5, 1e-4])
+
+client = ClientApp(mods=[secure_mod])  # secure
+server = ServerApp()
+
+
+@client.train()
+def train(message, context):
+    generator = np.random.default_rng(context.node_config["seed"])
+    features = generator.normal(size=(250_000 + context.node_config["seed"], 3))
+    targets = features @ TRUE_WEIGHTS + generator.normal(size=len(features))
+    weights = message.content["arrays"]["weights"].numpy()
+    errors = features @ weights - targets
+    arrays = ArrayRecord({"weights": Array(weights - 0.9 * features.T @ errors / len(features))})
+    metrics = MetricRecord({"num-examples": len(features), "loss": float(np.mean(errors**2))})
+    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+
+@server.main()
+def main(grid, context):
+    study, keys = sf.Study.load(context.run_config["study"]), sf.PrivateKeys.load(context.run_config["key"])  # secure
+    strategy = SecureFedAvg(study, keys, train_metrics=["loss"])  # secure, in place of FedAvg()
+    result = strategy.start(grid, ArrayRecord({"weights": Array(np.zeros(3))}), num_rounds=3)
+    print("weights:", result.arrays["weights"].numpy())

@@ -1,0 +1,167 @@
+"""The commands that run a study on Flower, and the ServerApp that plays its coordinator."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Context, Option
+
+import securefed as sf
+from securefed import progress
+from securefed.cli import options as o
+from securefed.cli.federation import SITE_READING, DataFile, KeyFile, StudyFile, ledger_of
+from securefed.cli.terminal import progress_bar, say
+from securefed.files import write_atomically
+
+app = typer.Typer(help="Take part through Flower.\n\nExample: securefed flower local --help", no_args_is_help=True)
+
+grid: ContextVar[Any] = ContextVar("grid", default=None)
+"""Set while a command runs inside the ServerApp."""
+
+_PROJECT = """
+[project]
+name = "securefed-study"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "securefed"
+[tool.flwr.app.components]
+serverapp = "study_app:server"
+clientapp = "study_app:client"
+[tool.flwr.app.config]
+job = ""
+"""
+_APP = """
+from flwr.serverapp import ServerApp
+from securefed.cli.flower import run_job
+from securefed.flower import node
+
+client = node.client
+server = ServerApp()
+server.main()(run_job)
+"""
+
+
+@app.command()
+def node(
+    context: Context,
+    study: StudyFile,
+    key: KeyFile,
+    supernode: Annotated[list[str] | None, Argument(metavar="-- ARGUMENTS", help="For flower-supernode.")] = None,
+    data: DataFile = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    max_dropped: o.MaxDropped = None,
+) -> None:
+    """Run a SuperNode as a site or the key holder. It runs no code that the SuperLink sends.
+
+    \b
+    Example:
+      securefed flower node study.json --key north.key --data north.csv -- \\
+        --superlink hub.example.org:9092 --root-certificates ca.crt --auth-supernode-private-key north.auth
+    """
+    from securefed.flower.node import flower_command, locked_environment
+
+    keys, ledger = sf.PrivateKeys.load(key), ledger_of(key)
+    ledger.check(sf.Study.load(study), keys)
+    if any(argument.startswith(("--is", "--al")) for argument in supernode or ()):
+        raise sf.InputError(
+            "--isolation and runtime dependency installation would let submitted code run; leave them out"
+        )
+    paths = {"study": study, "key": key, "ledger": ledger.path, "table": data}
+    settings: dict[str, Any] = {name: path and str(path.absolute()) for name, path in paths.items()}
+    settings |= {"name": keys.name, "reading": o.keywords(context.params, *SITE_READING)}
+    command = flower_command("flower-supernode")
+    os.execve(command, [command, *(supernode or ())], locked_environment(key.with_suffix(".flower"), settings))
+
+
+@app.command()
+def local(
+    study: StudyFile,
+    parties: Annotated[
+        list[str], Argument(metavar="KEY[=TABLE]...", help="Each site, and any key holder.", show_default=False)
+    ],
+    home: Annotated[Path, Option(help="The folder for certificates and logs, to pass as --flower.")] = Path("flower"),
+) -> None:
+    """Start a SuperLink and one SuperNode per party on this machine, with TLS and node authentication.
+
+    \b
+    Example:
+      securefed flower local study.json north.key=north.csv south.key=south.csv east.key=east.csv
+    """
+    import signal
+
+    from securefed.flower.local import local_federation
+
+    nodes = []
+    for key, _, table in (party.partition("=") for party in parties):
+        ledger_of(Path(key)).check(sf.Study.load(study), sf.PrivateKeys.load(key))
+        nodes.append([str(study), "--key", key, *(["--data", table] if table else [])])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    with local_federation(home, nodes) as processes:
+        say(f"The federation is up. Run discover or effect with --flower {home}, and stop this with Ctrl-C.")
+        processes[0].wait()
+
+
+def submit(home: Path, arguments: list[str]) -> None:
+    """Run this same command as a ServerApp on the SuperLink, which must be on this machine, and exit as it did."""
+    from securefed.flower.local import flower_environment
+    from securefed.flower.node import flower_command
+
+    with tempfile.TemporaryDirectory(prefix="securefed-") as folder, progress_bar():
+        job, project = Path(folder), Path(folder) / "securefed-study"
+        project.mkdir()
+        (project / "pyproject.toml").write_text(_PROJECT)
+        (project / "study_app.py").write_text(_APP)
+        (job / "job.json").write_text(json.dumps({"folder": str(Path.cwd()), "arguments": arguments}))
+        command = [flower_command("flwr"), "run", str(project), "--stream", "--run-config", f"job={json.dumps(folder)}"]
+        with (
+            (job / "log").open("wb") as log,
+            subprocess.Popen(command, stdout=log, stderr=log, env=flower_environment(home)) as run,
+        ):
+            while run.poll() is None and not (job / "status").exists():
+                if (job / "progress").exists():
+                    progress.report(*json.loads((job / "progress").read_bytes()))
+                time.sleep(0.2)
+            run.terminate()
+        if not (job / "status").exists():
+            said = re.sub(r"[\s\u2500-\u257f]+", " ", (job / "log").read_text("utf-8", "replace"))
+            raise sf.StudyError(
+                f"Flower did not run the analysis; check that the SuperLink is up. It said: {said[-600:]}"
+            )
+        out, err, status = ((job / name).read_text("utf-8") for name in ("out", "err", "status"))
+    sys.stderr.write(err)
+    sys.stdout.write(out)
+    raise SystemExit(int(status))
+
+
+def run_job(flower_grid: Any, context: Any) -> None:
+    """The ServerApp's main function."""
+    from securefed.cli import main
+
+    job, status = Path(context.run_config["job"]), 0
+    asked = json.loads((job / "job.json").read_bytes())
+    grid.set(flower_grid)
+    with (
+        chdir(asked["folder"]),
+        (job / "out").open("w", encoding="utf-8") as out,
+        (job / "err").open("w", encoding="utf-8") as err,
+        redirect_stdout(out),
+        redirect_stderr(err),
+        progress.watching(lambda *state: write_atomically(job / "progress", json.dumps(state).encode())),
+    ):
+        try:
+            main(asked["arguments"])
+        except SystemExit as stopped:
+            status = int(stopped.code or 0)
+    write_atomically(job / "status", str(status).encode())

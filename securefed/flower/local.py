@@ -1,0 +1,126 @@
+"""A SuperLink and SuperNodes on this machine's loopback, with TLS and node authentication."""
+
+import datetime
+import ipaddress
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+
+from securefed.errors import StudyError
+from securefed.files import make_folder, write_atomically
+from securefed.flower.node import flower_command
+
+_HOST = "127.0.0.1"
+_START_SECONDS = 90
+
+
+def flower_environment(home: Path) -> dict[str, str]:
+    """Flower starts its helpers from PATH, on which an environment that was not activated is missing."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    return {**os.environ, "PATH": path, "FLWR_HOME": str(home.absolute())}
+
+
+@contextmanager
+def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Start a SuperLink, and `securefed flower node` with each list of arguments. `home` then serves as --flower."""
+    make_folder(home := home.absolute(), 0o700)
+    port, certificate, secret = _free_port(), home / "superlink.crt", home / "superlink.key"
+    _make_certificate(certificate, secret)
+    address = f"{_HOST}:{port}"
+    config = f'[superlink]\ndefault = "local"\n[superlink.local]\naddress = "{address}"\n'
+    config += f"root-certificates = {json.dumps(str(certificate), ensure_ascii=False)}\n"
+    write_atomically(home / "config.toml", config.encode())
+    link = [flower_command("flower-superlink"), "--host", _HOST, "--port", str(port), "--enable-supernode-auth"]
+    link += ["--fleet-api-address", f"{_HOST}:{_free_port()}", "--database", ":flwr-in-memory:"]
+    link += ["--ssl-ca-certfile", str(certificate), "--ssl-certfile", str(certificate), "--ssl-keyfile", str(secret)]
+    with ExitStack() as stack:
+        processes = [stack.enter_context(_running(link, home / "superlink"))]
+        _wait_for_port(port, processes[0], home / "superlink")
+        for number, arguments in enumerate(nodes, start=1):
+            identity = _register_node(home, number)
+            command = [sys.executable, "-m", "securefed", "flower", "node", *arguments, "--", "--superlink", address]
+            command += ["--root-certificates", str(certificate), "--auth-supernode-private-key", str(identity)]
+            processes.append(
+                stack.enter_context(
+                    _running([*command, "--host", _HOST, "--port", str(_free_port())], home / f"node-{number}")
+                )
+            )
+        yield processes
+
+
+@contextmanager
+def _running(command: list[str], home: Path) -> Iterator[subprocess.Popen[bytes]]:
+    make_folder(home, 0o700)
+    with home.with_suffix(".log").open("wb") as log:
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=flower_environment(home), start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        # The whole group, which is this process and the helpers that it started.
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, ending)
+                process.wait(5)
+
+
+def _register_node(home: Path, number: int) -> Path:
+    key, path = ec.generate_private_key(ec.SECP384R1()), home / f"node-{number}.auth"
+    write_atomically(
+        path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()), private=True
+    )
+    write_atomically(
+        public := path.with_suffix(".pub"), key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    )
+    done = subprocess.run(
+        [flower_command("flwr"), "supernode", "register", public],
+        env=flower_environment(home),
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise StudyError(f"Flower could not register a node: {(done.stderr or done.stdout).strip()}")
+    return path
+
+
+def _make_certificate(certificate: Path, secret: Path) -> None:
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "securefed rehearsal")])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+    builder = builder.not_valid_before(now - datetime.timedelta(hours=1)).not_valid_after(
+        now + datetime.timedelta(days=30)
+    )
+    builder = builder.add_extension(
+        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(_HOST))]), critical=False
+    )
+    write_atomically(certificate, builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM))
+    write_atomically(
+        secret, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()), private=True
+    )
+
+
+def _free_port() -> int:
+    with socket.create_server((_HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _wait_for_port(port: int, process: subprocess.Popen[bytes], home: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((_HOST, port), 1):
+            return
+        time.sleep(0.2)
+    raise StudyError(f"the SuperLink did not start; see {home.with_suffix('.log')}")

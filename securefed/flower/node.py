@@ -1,0 +1,84 @@
+"""A SuperNode that runs the securefed that is installed, and never the code that a SuperLink sends.
+
+Flower starts a task by running a command from PATH, which unpacks and imports the submitted app. The node gets a
+PATH on which that command is this module, and those for other kinds of task only fail.
+"""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import flwr
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
+
+from securefed.errors import StudyError
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.ledger import Ledger
+from securefed.federation.participant import Participant
+from securefed.federation.study import Study
+from securefed.files import make_folder
+from securefed.flower.transport import answer
+
+_SETTINGS = "SECUREFED_NODE"
+_TESTED_FLOWER = "1.42."
+
+client = ClientApp()
+
+
+@client.query()
+def _step(message: Message, context: Context) -> Message:
+    """All state is in the ledger, since a restarted node loses its context."""
+    settings = json.loads(os.environ[_SETTINGS])
+
+    def make() -> Participant:
+        from securefed.deploy import participant
+
+        study, keys = Study.load(settings["study"]), PrivateKeys.load(settings["key"])
+        return participant(study, keys, Ledger(settings["ledger"]), settings["table"], **settings["reading"])
+
+    return answer(message, settings["name"], make)
+
+
+def flower_command(name: str) -> str:
+    return str(Path(sys.executable).parent / name)
+
+
+def locked_environment(home: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the environment in which to start flower-supernode."""
+    if os.name != "posix" or not flwr.__version__.startswith(_TESTED_FLOWER):
+        raise StudyError(
+            f"a node can be kept from running submitted code only with Flower {_TESTED_FLOWER}x on Linux or macOS"
+        )
+    make_folder(commands := home.absolute() / "commands", 0o700)
+    scripts = dict.fromkeys(TASK_TYPE_TO_COMMAND.values(), "exit 1") | {
+        "flower-superexec": f'exec {shlex.quote(flower_command("flower-superexec"))} "$@"',
+        "flwr-clientapp": f'exec {shlex.quote(sys.executable)} -P -m {__name__} "$@"',
+    }
+    for name, script in scripts.items():
+        (commands / name).write_text(f"#!/bin/sh\n{script}\n")
+        (commands / name).chmod(0o700)
+    return {**os.environ, "PATH": str(commands), "FLWR_HOME": str(home.absolute()), _SETTINGS: json.dumps(settings)}
+
+
+def _run_installed_app() -> None:
+    runtime = import_module("flwr.supernode.runtime.run_clientapp")
+    replacements = {
+        "install_from_fab": lambda *_, **__: None,
+        "install_app_dependencies": lambda *_, **__: None,
+        "get_load_client_app_fn": lambda **_: lambda *_: client,
+    }
+    for name, replacement in replacements.items():
+        getattr(runtime, name)  # if Flower has moved it, stop rather than run unguarded
+        setattr(runtime, name, replacement)
+    import_module("flwr.supernode.cli.flwr_clientapp").flwr_clientapp()
+
+
+if __name__ == "__main__":
+    _run_installed_app()

@@ -1,0 +1,57 @@
+import io
+import json
+import stat
+from pathlib import Path
+
+SITES = ["north", "south", "east"]
+
+
+def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
+    run("demo", "--write", ".")
+    for name in [*SITES, "hub"]:
+        run("keygen", name)
+    run("keygen", "vault", "--key-holder", "ckks")
+    assert stat.S_IMODE(Path("north.key").stat().st_mode) == 0o600
+    assert "never overwritten" in run("keygen", "north", status=2).err
+
+    roster = *(f"{site}.pub" for site in SITES), "--coordinator", "hub.pub", "--key-holder", "vault.pub"
+    run("study", *roster, "--backend", "ckks", "--columns", "AGE,dose,bp")
+    checked = run("check", "study.json", "--key", "north.key", "--data", "north.csv").out
+    assert all(
+        part in checked for part in ("900 complete rows", "covariance (6 numbers)", "at most 20", "key holder together")
+    )
+    assert (
+        "unknown column 'AGE'"
+        in run(
+            "check", "study.json", "--key", "north.key", "--data", "north.csv", "--rename", "age=years", status=2
+        ).err
+    )
+
+    Path("box").mkdir()
+    assert "no study is approved" in run("serve", "study.json", "--key", "vault.key", "--folder", "box", status=2).err
+    for name in [*SITES, "hub", "vault"]:
+        run("approve", "study.json", "--key", f"{name}.key")
+    discover = "discover", "--study", "study.json", "--key", "hub.key", "--folder", "box", "--once", "--json"
+    for _ in range(2):
+        assert "waiting: no answer yet from 'north', 'south', 'east'" in run(*discover, status=3).err
+        for site in SITES:
+            monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+            assert (
+                "Send "
+                in run(
+                    "serve",
+                    "study.json",
+                    "--key",
+                    f"{site}.key",
+                    "--data",
+                    f"{site}.csv",
+                    "--folder",
+                    "box",
+                    "--once",
+                    "--confirm",
+                ).err
+            )
+        assert "'vault'" in run(*discover, status=3).err
+        run("serve", "study.json", "--key", "vault.key", "--folder", "box", "--once")
+    assert json.loads(run(*discover).out)["causal_order"] == ["AGE", "dose", "bp"]
+    assert run("ledger", "north.ledger").out.count("uploaded") == 2

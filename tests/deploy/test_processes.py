@@ -1,0 +1,107 @@
+"""Parties as separate processes, each with only its own files."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import securefed as sf
+from securefed import deploy
+from tests.support import BACKENDS, Deployment, findings, quick
+
+COMMAND = [sys.executable, "-m", "securefed"]
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_five_sites_over_a_folder_equal_one_process(tmp_path, name):
+    federation = Deployment(tmp_path, name, "abcde")
+    hub = ["--study", *federation.arguments("hub"), "--folder", federation.exchange, "--timeout", "120", "--json"]
+    with ExitStack() as stack:
+        for party in federation.others:
+            serve = [
+                *COMMAND,
+                "serve",
+                *federation.arguments(party),
+                "--folder",
+                federation.exchange,
+                "--timeout",
+                "200",
+            ]
+            stack.callback(stack.enter_context(subprocess.Popen(serve, cwd=tmp_path / party)).kill)
+        graph, effects = (
+            json.loads(subprocess.run([*COMMAND, *asked, *hub], capture_output=True, check=True).stdout)
+            for asked in (["discover"], ["effect", "--treatment", "x", "--outcome", "z", "--method", "vote"])
+        )
+    assert findings(graph) == findings(sf.fed_ishc(federation.tables))
+    assert findings(effects) == findings(sf.fed_ece(federation.tables, "x", "z", method="vote"))
+
+
+def play_until_killed(federation, victim, moment):
+    """Take the victim's step in a child process, which is killed just before or after one of its writes."""
+
+    def step():
+        replace = Path.replace
+
+        def tick():
+            moment.value -= 1
+            if moment.value == -1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        Path.replace = lambda path, target: (tick(), replace(path, target), tick())
+        try:
+            sf.fed_ishc(federation.connection()) if victim == "hub" else serve(federation, victim)
+        except sf.WaitingError:
+            os._exit(3)
+        os._exit(0 if victim == "hub" else 3)
+
+    (child := multiprocessing.get_context("fork").Process(target=step)).start()
+    child.join()
+    assert child.exitcode in (0, 3, -signal.SIGKILL)
+    return child.exitcode
+
+
+def serve(federation, name):
+    deploy.serve_folder(federation.party(name), federation.exchange, timeout=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "victim"), [("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")]
+)
+def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
+    for writes_before_the_kill in count():
+        (root := tmp_path / str(writes_before_the_kill)).mkdir()
+        federation, moment = (
+            Deployment(root, quick(name)),
+            multiprocessing.Value("i", writes_before_the_kill, lock=False),
+        )
+        sent, result, status = {}, None, None
+        while not (
+            result or status == 0 or (status := play_until_killed(federation, victim, moment)) == -signal.SIGKILL
+        ):
+            for other in set(federation.others) - {victim}:
+                serve(federation, other)
+            try:
+                result = victim != "hub" and sf.fed_ishc(federation.connection())
+            except sf.WaitingError:
+                continue
+        if status != -signal.SIGKILL:
+            break
+        result = None
+        while not result:
+            for path in federation.exchange.glob("*-to-0.sfm"):
+                assert sent.setdefault(path.name, path.read_bytes()) == path.read_bytes()
+            result = federation.step()
+        assert findings(result) == findings(sf.fed_ishc(federation.tables, "plaintext"))
+        uploads = [entry.statistic for entry in federation.ledger("b").read().entries if entry.event == "uploaded"]
+        # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
+        assert uploads == ["screening", "cumulants"] or victim == "hub"
+    assert writes_before_the_kill >= 8
