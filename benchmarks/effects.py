@@ -124,6 +124,8 @@ def ihdp(folder, seed):
     covariates = [name for name in table if name.startswith("x")]
     table = table[["treatment", "y_factual", *covariates]]
     yield from compare(table, 5, truth)
+    tiers = sf.Knowledge(tiers=[covariates, "treatment", "y_factual"])
+    yield next(compare(table, 5, truth, {"score, with tiers": ("score", "optimal")}, knowledge=tiers))
     for label, method in (("score, stated set", "score"), ("vote, stated set", "vote")):
         yield next(compare(table, 5, truth, {label: (method, "optimal")}, adjustment_set=covariates))
 

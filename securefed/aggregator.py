@@ -8,13 +8,15 @@ from securefed.backends import Backend, load_backend
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.errors import InputError, quoted, unknown
 from securefed.federation.cohort import check_cohort
-from securefed.federation.layout import flatten, layout_of
+from securefed.federation.layout import Layout, flatten, layout_of, size_of, sliced
 from securefed.federation.study import VALUES, Study, ordered
 from securefed.federation.total import Total
 from securefed.transports.local import LocalConnection, by_site, is_keyed
 from securefed.transports.memory import Record
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
+
+_MOST_RELAYED = 2**30  # bytes
 
 
 class SecureAggregator:
@@ -70,7 +72,6 @@ class SecureAggregator:
             weights: By site name, or in the sites' order. Only their total is released.
             dropouts: For rehearsals: parties that go silent once the inputs are uploaded.
         """
-        connection = self._connection
         named = by_site(inputs, "inputs", self.study.site_names)
         weighted = {} if weights is None else by_site(weights, "weights", list(named))
         silent = set(map(str, dropouts)) if isinstance(dropouts, list | tuple | set) else {str(dropouts)}
@@ -82,16 +83,35 @@ class SecureAggregator:
         if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
             raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
         check_cohort(self.study, list(named), None)
-        like = _common_structure(named)
+        layout = _common_layout(named)
+        length, chosen = size_of(layout), None if weights is None else weighted
+        batches = -(
+            -self.study.backend.relayed_bytes(self.study.job(self.study.encoding(VALUES), length)) // _MOST_RELAYED
+        )
         with self._lock:
-            try:
-                for name, values in named.items():
-                    connection.sites[name].offer(values, weighted.get(name))
-                connection.transport.dropouts = silent
-                return connection.sum(like, weighted=weights is not None)
-            finally:
-                for site in connection.sites.values():
-                    site.withdraw()
+            self._connection.transport.dropouts = silent
+            if batches <= 1:
+                return self._sum(named, chosen)
+            # Shares grow with the square of the sites, and the coordinator must hold those of a whole sum.
+            arrays, step = (
+                {name: list(flatten(values, layout)) for name, values in named.items()},
+                -(-length // batches),
+            )
+            parts = (
+                {name: list(sliced(own, start, start + step)) for name, own in arrays.items()}
+                for start in range(0, length, step)
+            )
+            return Total.joined([self._sum(part, chosen) for part in parts], layout)
+
+    def _sum(self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> Total:
+        sites = self._connection.sites
+        try:
+            for name, values in inputs.items():
+                sites[name].offer(values, weights and weights[name])
+            return self._connection.sum(next(iter(inputs.values())), weighted=weights is not None)
+        finally:
+            for site in sites.values():
+                site.withdraw()
 
     def new_run(self) -> None:
         """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
@@ -112,8 +132,8 @@ def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
         raise InputError(unknown("site", strangers[0], known))
 
 
-def _common_structure(inputs: Mapping[str, Any]) -> Any:
-    """Return the first input. If another differs, name both sites: either could be the wrong one."""
+def _common_layout(inputs: Mapping[str, Any]) -> Layout:
+    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
     first = site = next(iter(inputs))
     try:
         layout = layout_of(inputs[first])
@@ -123,4 +143,4 @@ def _common_structure(inputs: Mapping[str, Any]) -> Any:
     except InputError as error:
         compared = f" differs from site {first!r}" if error.code == "layout" else ""
         raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
-    return inputs[first]
+    return layout

@@ -52,6 +52,8 @@ class _Script:
 def compare_distributions(backend: Backend, sites: Sequence[str], coalitions: Sequence[Coalition]) -> Verdict:
     if not isinstance(backend, Shamir | Masking):
         return "not applicable", "only the sharing backends have a ring that can be made tiny"
+    if isinstance(backend, Shamir) and backend.packing > 1:
+        return "not applicable", "packed shares mix the positions over which the cases are spread"
     prime = next(p for p in range(len(sites) + 1, 2 * len(sites) + 2) if all(p % q for q in range(2, p)))
     modulus, cases = prime if isinstance(backend, Shamir) else 4, 0
     for coalition in coalitions:

@@ -111,10 +111,10 @@ class View:
                 holder: backend.reply(job, holder, summed, {victim: share}, self.secret)
                 for holder, share in held.items()
             }
-            if isinstance(backend, Shamir) and len(replies) > 1:
+            if isinstance(backend, Shamir) and len(replies) > backend.packing:
                 # Whatever the threshold claims, try the polynomial through the shares at hand.
                 with suppress(SecureFedError):
-                    yield Shamir(len(replies)).finish(job, summed, note, replies)
+                    yield Shamir(len(replies) - backend.packing + 1, backend.packing).finish(job, summed, note, replies)
             yield backend.finish(job, summed, note, replies)
         for data in (self.summands.get(victim), self.notes.get(victim), self.replies.get(victim), *held.values()):
             with suppress(SecureFedError):
@@ -127,9 +127,7 @@ def holders_of(backend: Backend, sites: Sequence[str]) -> Sequence[str]:
 
 def safe_coalitions(backend: Backend, sites: Sequence[str]) -> list[Coalition]:
     """Return the largest coalitions that should learn no input. Two sites stay out, or the total would tell."""
-    most = len(sites) - 2
-    if backend.holders == "sites":
-        most = min(most, backend.replies_needed(len(sites)) - 1)
+    most = min(len(sites) - 2, backend.colluders_withstood(len(sites)))
     allies = tuple(sites[: max(most, 0)])
     return [(COORDINATOR, *allies), *([(KEY_HOLDER, *allies)] if backend.holders == "key holder" else [])]
 

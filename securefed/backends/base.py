@@ -66,6 +66,14 @@ class Backend(ABC):
     def replies_needed(self, sites: int) -> int:
         return {"nobody": 0, "sites": sites, "key holder": 1}[self.holders]
 
+    def colluders_withstood(self, sites: int) -> int:
+        """Return how many sites can pool their views and learn nothing but what the total shows."""
+        return self.replies_needed(sites) - 1 if self.holders == "sites" else sites - 1
+
+    def relayed_bytes(self, job: Job) -> int:
+        """Estimate the shares that the coordinator holds between the rounds, if they are large."""
+        return 0
+
     @abstractmethod
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         """Protect one site's integers."""

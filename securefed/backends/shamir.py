@@ -13,47 +13,63 @@ from securefed.integers import Integers
 
 @dataclass(frozen=True)
 class Shamir(Backend):
-    """Any `threshold` sites can finish a sum, and fewer learn nothing. The default is a majority."""
+    """Fewer than `threshold` sites learn nothing, and that many can finish a sum. The default is a majority.
+
+    With `packing`, each polynomial carries that many values, which divides time and traffic by about as much.
+    Finishing then takes threshold + packing - 1 sites.
+    """
 
     threshold: int | None = None
+    packing: int = 1
 
     name = "shamir"
     holders = "sites"
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "packing", whole_number("packing", self.packing, 1))
         if self.threshold is not None:
             # With a threshold of 1, every share would be the input itself.
             object.__setattr__(self, "threshold", whole_number("threshold", self.threshold, 2))
 
     def exposure(self, sites: int) -> str:
-        return f"any {self.replies_needed(sites)} of the {sites} sites together"
+        return f"any {self.colluders_withstood(sites) + 1} of the {sites} sites together"
 
     def check(self, job: Job) -> None:
-        if self.replies_needed(len(job.sites)) > len(job.sites):
-            raise StudyError(f"threshold {self.threshold} is more than the {len(job.sites)} sites; lower it")
+        if (needed := self.replies_needed(len(job.sites))) > len(job.sites):
+            raise StudyError(f"threshold and packing need {needed} sites, but there are {len(job.sites)}; lower them")
+
+    def colluders_withstood(self, sites: int) -> int:
+        return (self.threshold or sites // 2 + 1) - 1
 
     def replies_needed(self, sites: int) -> int:
-        return self.threshold or sites // 2 + 1
+        return self.colluders_withstood(sites) + self.packing
+
+    def relayed_bytes(self, job: Job) -> int:
+        sites = len(job.sites)
+        return (
+            sites * (sites - 1 - self.colluders_withstood(sites)) * 4 * len(self._field(job).primes) * self._length(job)
+        )
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
-        # Random values at threshold - 1 points fix a random polynomial through the secret, as random
+        # Random values at threshold - 1 points fix a random polynomial through the secrets, as random
         # coefficients would, and those shares can travel as seeds.
-        field, points = self._field(job), _points(job)
+        field, points, length = self._field(job), _points(job), self._length(job)
         seeds = {holder: self._new_seed() for holder in points if self._is_seeded(job, points[site], points[holder])}
         others = [holder for holder in points if holder not in seeds]
+        padded = np.pad(field.from_integers(values), [(0, 0), (0, self.packing * length - job.length)])
         computed = field.interpolate(
-            [0, *(points[holder] for holder in seeds)],
-            [field.from_integers(values), *(field.random(seed, job.length) for seed in seeds.values())],
+            [*self._secret_points, *(points[holder] for holder in seeds)],
+            [*np.hsplit(padded, self.packing), *(field.random(seed, length) for seed in seeds.values())],
             [points[holder] for holder in others],
         )
         return Upload(shares=seeds | {holder: row.tobytes() for holder, row in zip(others, computed, strict=True)})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
-        field, points = self._field(job), _points(job)
-        total = np.zeros((len(field.primes), job.length), np.uint64)
+        field, points, length = self._field(job), _points(job), self._length(job)
+        total = np.zeros((len(field.primes), length), np.uint64)
         for dealer, share in shares.items():
             expand = field.random if self._is_seeded(job, points[dealer], points[holder]) else field.parse
-            total += expand(share, job.length)
+            total += expand(share, length)
         return field.reduce(total).tobytes()
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
@@ -61,18 +77,26 @@ class Shamir(Backend):
         if len(replies) < needed:
             raise ProtocolError(f"{len(replies)} shares are fewer than the threshold of {needed}")
         known = [points[holder] for holder in replies]
-        shares = [field.parse(reply, job.length) for reply in replies.values()]
-        total, *expected = field.interpolate(known[:needed], shares[:needed], [0, *known[needed:]])
-        if not all(map(np.array_equal, expected, shares[needed:])):
+        shares = [field.parse(reply, self._length(job)) for reply in replies.values()]
+        values = field.interpolate(known[:needed], shares[:needed], [*self._secret_points, *known[needed:]])
+        if not all(map(np.array_equal, values[self.packing :], shares[needed:])):
             raise ProtocolError("the holders' shares disagree, so one of them is faulty; nothing is released")
-        return field.to_integers(total, job.bits)
+        return field.to_integers(np.hstack(list(values[: self.packing]))[:, : job.length], job.bits)
+
+    @property
+    def _secret_points(self) -> range:
+        return range(0, -self.packing, -1)
+
+    def _length(self, job: Job) -> int:
+        """Count the polynomials."""
+        return -(-job.length // self.packing)
 
     def _field(self, job: Job) -> Field:
         return Field.holding(job.bits)
 
     def _is_seeded(self, job: Job, dealer: int, holder: int) -> bool:
         """The threshold - 1 sites after the dealer, going round the roster, get seeds."""
-        return 0 < (holder - dealer) % len(job.sites) < self.replies_needed(len(job.sites))
+        return 0 < (holder - dealer) % len(job.sites) <= self.colluders_withstood(len(job.sites))
 
 
 def _points(job: Job) -> dict[str, int]:

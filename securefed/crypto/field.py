@@ -18,7 +18,7 @@ from securefed.integers import Integers
 Residues = NDArray[np.uint32]  # indexed [prime, value]
 
 # A coefficient below 2**31 in size times 16 bits is below 2**47, so float64 adds 64 such terms exactly.
-_EXACT_ROWS = 32
+_EXACT_TERMS = 64
 _BLOCK_CELLS = 1 << 15
 
 
@@ -43,7 +43,10 @@ class Field:
 
     def random(self, seed: bytes, length: int) -> Residues:
         stream = Stream(seed)
-        return np.array([stream.below(prime, length) for prime in self.primes])
+        residues = np.empty((len(self.primes), length), np.uint32)
+        for row, prime in zip(residues, self.primes, strict=True):
+            row[:] = stream.below(prime, length)
+        return residues
 
     def parse(self, data: bytes, length: int) -> Residues:
         size = 4 * len(self.primes) * length
@@ -108,22 +111,24 @@ def _product(matrix: NDArray[Any], rows: Sequence[Residues], prime: int) -> Resi
     coefficients = np.where(halves > prime // 2, halves - prime, halves).astype(np.float64)
     length = len(rows[0])
     result = np.empty((len(matrix), length), np.uint32)
-    step = max(256, _BLOCK_CELLS // len(rows))
+    step = max(1024, _BLOCK_CELLS // len(rows))
+    buffer = np.empty((2 * len(rows), min(step, length)))
     for start in range(0, length, step):
-        block = np.array([row[start : start + step] for row in rows])
-        total = np.zeros((len(matrix), block.shape[1]), np.int64)
-        for first in range(0, len(rows), _EXACT_ROWS):
-            part = block[first : first + _EXACT_ROWS]
-            digits = np.empty((2 * len(part), part.shape[1]))
-            digits[0::2], digits[1::2] = part & 0xFFFF, part >> 16
-            total += (coefficients[:, 2 * first : 2 * (first + _EXACT_ROWS)] @ digits).astype(np.int64)
-        result[:, start : start + step] = _mod(total, prime)
+        digits = buffer[:, : min(step, length - start)]
+        for row, low_half, high_half in zip(rows, digits[0::2], digits[1::2], strict=True):
+            halfwords = row[start : start + step].view("<u2")
+            low_half[:], high_half[:] = halfwords[0::2], halfwords[1::2]
+        total, *rest = (
+            (coefficients[:, first : first + _EXACT_TERMS] @ digits[first : first + _EXACT_TERMS]).astype(np.int64)
+            for first in range(0, len(digits), _EXACT_TERMS)
+        )
+        result[:, start : start + step] = _mod(sum(rest, total), prime)
     return result
 
 
 def _lagrange_basis(known: Sequence[int], wanted: Sequence[int], prime: int) -> NDArray[np.uint64]:
     """Return L[w, k], the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
-    span = max([*known, *wanted])
+    span = max([*known, *wanted]) - min([0, *known, *wanted])
     inverse = _inverses(prime, span)
     gaps = np.subtract.outer(np.array(wanted, np.int64), known)
     weights = _row_products(inverse[np.subtract.outer(known, known) + span], prime)

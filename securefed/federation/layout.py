@@ -80,6 +80,14 @@ def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[ND
             yield from flatten(values[index], item, f"{path}[{index}]")
 
 
+def sliced(arrays: Sequence[NDArray[Any]], start: int, stop: int) -> Iterator[NDArray[Any]]:
+    """Yield a stretch of the arrays' values, as if they were one vector, each piece in its own dtype."""
+    for array in arrays:
+        if start < array.size and stop > 0:
+            yield array.reshape(-1)[max(start, 0) : stop]
+        start, stop = start - array.size, stop - array.size
+
+
 def rebuild(flat: NDArray[Any], layout: Layout) -> Any:
     """Give a flat vector the layout's structure."""
     if isinstance(layout, ArrayLayout):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,15 @@ class Total:
     _integers: Integers
     _encoding: Encoding
     _layout: Layout
+
+    @staticmethod
+    def joined(parts: Sequence[Total], layout: Layout) -> Total:
+        """Put together the totals of consecutive stretches of one input."""
+        first = parts[0]
+        integers = Integers(np.hstack([part._integers.words for part in parts]), first._integers.bits)
+        values, *others = first.disclosure.released
+        disclosure = replace(first.disclosure, released=(replace(values, numbers=len(integers)), *others))
+        return replace(first, disclosure=disclosure, _integers=integers, _layout=layout)
 
     @cached_property
     def value(self) -> Any:

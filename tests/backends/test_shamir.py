@@ -1,10 +1,14 @@
 from dataclasses import dataclass
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 import securefed as sf
+from securefed.audit import audit_backend
 from securefed.backends.shamir import Shamir
+from securefed.conformance import check_backend
+from tests.support import exact_total
 
 
 def test_any_threshold_of_holders_finishes_and_fewer_do_not():
@@ -32,3 +36,39 @@ def test_spare_shares_that_disagree_are_an_error(faulty):
 def test_impossible_thresholds(threshold):
     with pytest.raises(sf.StudyError, match="threshold"):
         sf.secure_sum([1, 2, 3], threshold=threshold)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 100])
+def test_packed_shares_need_more_holders(length):
+    aggregator, rows = (
+        sf.SecureAggregator(range(7), threshold=3, packing=3),
+        np.random.default_rng(0).normal(size=(7, length)),
+    )
+    assert list(aggregator.sum(rows, dropouts=["0", "4"]).exact) == exact_total(rows.tolist())
+    with pytest.raises(sf.CohortError):
+        aggregator.sum(rows, dropouts=["0", "4", "5"])
+
+
+def test_packed_shares_conform_and_pass_the_audit():
+    check_backend("shamir", packing=2)
+    audit_backend("shamir", packing=2, sites=7).assert_passed()
+    assert not audit_backend(
+        "shamir",
+        packing=2,
+        sites=7,
+        coalitions=[[f"site {k}" for k in range(1, 5)], [f"site {k}" for k in range(1, 6)]],
+    ).passed
+
+
+def test_a_sum_with_too_many_shares_goes_in_batches(monkeypatch):
+    inputs = [
+        {"w": np.arange(20.0).reshape(4, 5).T * k, "none": np.empty(0), "n": np.array([2**60 + k] * 7)}
+        for k in range(3)
+    ]
+    whole = sf.secure_sum(inputs, weights=[1, 2, 3], bound=1e19)
+    monkeypatch.setattr("securefed.aggregator._MOST_RELAYED", 300)
+    aggregator = sf.SecureAggregator(range(3), bound=1e19, record=True)
+    batched = aggregator.sum(inputs, [1, 2, 3])
+    assert len(aggregator.transcript) > 5 * 12
+    assert all(np.array_equal(batched.exact[key], whole.exact[key]) for key in inputs[0])
+    assert (batched.weight, batched.disclosure.released) == (6, whole.disclosure.released)

@@ -1,7 +1,5 @@
 """The FedAvg example, on a Grid that calls the nodes in this process."""
 
-import copy
-import uuid
 
 import numpy as np
 import pytest
@@ -11,35 +9,12 @@ pytest.importorskip("flwr")
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
-from flwr.supercore.task_identity import TaskIdentity
 
 import securefed as sf
+from benchmarks.flower_grid import Grid
 from examples import fedavg
 from securefed.flower import SecureFedAvg, secure_mod
 from tests.support import Deployment
-
-
-class Grid:
-    def __init__(self, app, configs):
-        self.app, self.configs, self.replies = app, dict(enumerate(configs, start=1)), {}
-        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 99
-
-    def get_node_ids(self):
-        return list(self.configs)
-
-    def push_messages(self, messages):
-        for message in map(copy.deepcopy, messages):
-            node, message.metadata.__dict__["_message_id"] = message.metadata.dst_node_id, uuid.uuid4().hex
-            self.replies[message.metadata.message_id] = self.app(
-                message, Context(1, node, self.configs[node], RecordDict(), {})
-            )
-            yield message.metadata.message_id
-
-    def pull_messages(self, message_ids):
-        return [self.replies[message_id] for message_id in message_ids]
-
-    def send_and_receive(self, messages, timeout=None):
-        return self.pull_messages(list(self.push_messages(messages)))
 
 
 def secure_grid(federation, app):

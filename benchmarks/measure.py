@@ -1,0 +1,142 @@
+"""Measures one case, given as JSON, in a process of its own so that its peak memory is its own."""
+
+import json
+import math
+import sys
+import time
+import warnings
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import peers
+
+import securefed as sf
+from securefed.transports.memory import Record
+
+WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2.0**128, 2.0**-128)}
+
+
+def timed(work, seconds=2.0):
+    """Return the least CPU time of up to five runs, and that run's outcome."""
+    runs = []
+    while len(runs) < 5 and sum(spent for spent, _ in runs) < seconds:
+        start = time.process_time()
+        outcome = work()
+        runs.append((time.process_time() - start, outcome))
+    return min(runs, key=lambda run: run[0])
+
+
+def inputs_of(sites, values):
+    """Within ±8, the range to which SecAgg+ clips."""
+    return np.random.default_rng(0).uniform(-7, 7, (sites, values))
+
+
+def error_of(total, inputs):
+    """Every value against NumPy's sum, which is itself off by under 1e-11 here."""
+    return float(np.abs(total - inputs.sum(axis=0)).max())
+
+
+def meter(aggregator, seconds, sent):
+    """Charge each party's CPU time and bytes to its role and phase."""
+
+    def receive(party, original, message):
+        role = "sites" if party.name in aggregator.study.site_names else "key holder"
+        start = time.process_time()
+        answer = original(message)
+        seconds[f"{role} {Record('', '', answer).kind}"] += time.process_time() - start
+        sent.update({role: len(answer), "coordinator": len(message), "exchanges": party.name == "0" or role != "sites"})
+        return answer
+
+    for party in aggregator._connection.transport.parties.values():
+        party.receive = partial(receive, party, party.receive)
+
+
+def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **options):
+    inputs, (bound, resolution), seconds, sent = inputs_of(sites, values), WIDTHS[width], Counter(), Counter()
+    sf.load_backend(backend)
+    start = time.process_time()
+    aggregator = sf.SecureAggregator(range(sites), backend, bound=bound, resolution=resolution, **options)
+    if backend in ("paillier", "ckks"):
+        aggregator.sum(inputs[:, :1])  # builds the tables that belong to the key
+    set_up = time.process_time() - start
+    meter(aggregator, seconds, sent)
+
+    def work():
+        seconds.clear(), sent.clear()
+        total = aggregator.sum(inputs, dropouts=aggregator.study.site_names[sites - dropouts :])
+        if not (error := error_of(total.value, inputs)) <= total.error_bound + 1e-11:
+            raise AssertionError(f"the sum is off by {error}")
+        return error, dict(seconds), dict(sent)
+
+    spent, (error, phases, traffic) = timed(work)
+    return {
+        "CPU s": spent,
+        "ns per value per site": 1e9 * spent / inputs.size,
+        "key set-up s": set_up,
+        **{f"{phase} s": time for phase, time in phases.items()},
+        "coordinator s": spent - sum(phases.values()),
+        "bytes per value per site": traffic["sites"] / inputs.size,
+        "coordinator MB": traffic["coordinator"] / 1e6,
+        "key holder MB": traffic.get("key holder", math.nan) / 1e6,
+        "rounds": traffic["exchanges"],
+        "error": error,
+    }
+
+
+def peer(name, sites=10, values=10_000):
+    inputs = inputs_of(sites, values)
+    spent, (total, sent) = timed(getattr(peers, name)(inputs))
+    if not (error := 0 if total is None else error_of(total, inputs)) < 1e-3:
+        raise AssertionError(f"{name} is off by {error}")
+    return {
+        "CPU s": spent,
+        "ns per value per site": 1e9 * spent / inputs.size,
+        "bytes per value per site": sent / inputs.size,
+        "error": math.nan if total is None else error,
+    }
+
+
+def causal(method, sites, rows, variables):
+    """Check by the share of true adjacencies that were found."""
+    from securefed.causal.simulation import LinearModel
+
+    generator, is_pc = np.random.default_rng(0), method.endswith("pc")
+    model = LinearModel.random(generator, variables, 2 / (variables - 1) if variables > 20 else 0.3, (0.5, 1))
+    tables = [model.sample(generator, rows, "gaussian" if is_pc else "exponential") for _ in range(sites)]
+    if method in ("lingam", "causal-learn pc"):
+        stacked = np.vstack(tables)
+        if is_pc:
+            from causallearn.search.ConstraintBased.PC import pc
+
+            spent, matrix = timed(lambda: pc(stacked, 0.01, show_progress=False).G.graph)
+        else:
+            from lingam import DirectLiNGAM
+
+            spent, matrix = timed(lambda: DirectLiNGAM().fit(stacked).adjacency_matrix_)
+        found = LinearModel(model.variables, matrix).edges
+    else:
+        run = partial(sf.fed_ece, treatment="x0", outcome="x1") if is_pc else sf.fed_ishc
+        spent, result = timed(lambda: run(tables, backend="shamir", method=method))
+        found = result.to_networkx().edges
+    if (recall := len(set(map(frozenset, found)) & set(map(frozenset, model.edges))) / len(model.edges)) < 0.8:
+        raise AssertionError(f"{method} found only {recall:.0%} of the edges")
+    return {"CPU s": spent}
+
+
+def peak_megabytes():
+    try:
+        import resource
+    except ImportError:
+        return math.nan
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    case = json.loads(sys.argv[1])
+    try:
+        measured = {"sum": secure_sum, "peer": peer, "causal": causal}[case.pop("kind")](**case)
+    except ImportError as missing:
+        measured = {"note": f"skipped: {missing.name} is not installed"}
+    print(json.dumps(measured if "note" in measured else measured | {"peak MB": peak_megabytes()}))

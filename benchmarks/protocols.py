@@ -1,0 +1,156 @@
+"""What each backend costs, beside other libraries and beside its own floor. Every timed result is checked.
+
+    python benchmarks/protocols.py --quick     # about two minutes
+    python benchmarks/protocols.py
+
+Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+from reporting import parser, plot, progress, publish
+
+BACKENDS = ["plaintext", "masking", "shamir", "ckks", "paillier"]
+ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 50, "shamir": 250, "ckks": 900, "paillier": 60_000}
+
+
+def measure(case):
+    # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(case)]
+    ran = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if ran.returncode:
+        sys.exit(f"{case} failed:\n{ran.stderr}")
+    return json.loads(ran.stdout.splitlines()[-1])
+
+
+def ours(backend, values, **more):
+    return {"kind": "sum", "backend": backend, "values": values, **more}
+
+
+def peer(name, values):
+    return {"kind": "peer", "name": name, "values": values}
+
+
+def causal(method, sites, rows, variables):
+    return {"kind": "causal", "method": method, "sites": sites, "rows": rows, "variables": variables}
+
+
+def sweep(asked):
+    """Vary one thing at a time, from 10 sites with 10,000 narrow values."""
+    usual = {"sites": 10, "values": 10_000, "width": "narrow", "dropouts": 0}
+    changes = [{"values": 10**power} for power in ((2, 4, 6) if asked.quick else range(2, 7))]
+    changes += [{"sites": sites} for sites in ((3, 30) if asked.quick else (3, 30, 100))]
+    changes += [{"width": width} for width in (("default",) if asked.quick else ("default", "wide"))]
+    cases = [{"backend": backend, **usual, **change} for backend in BACKENDS for change in changes]
+    cases += [{"backend": "shamir", **usual, "dropouts": dropouts} for dropouts in (2, 4)]
+    records = []
+    for case in progress(cases, "sweep"):
+        factor = {"narrow": 1, "default": 2, "wide": 5}[case["width"]] * (
+            case["sites"] / 10 if case["backend"] == "shamir" else 1
+        )
+        guess = ROUGH_NANOSECONDS[case["backend"]] * 1e-9 * case["sites"] * case["values"] * factor
+        too_long = guess > (7 if asked.quick else 40)
+        records.append(
+            case | ({"note": f"skipped: about {guess:.0f} s"} if too_long else measure({"kind": "sum", **case}))
+        )
+    frame = pd.DataFrame(records)
+    publish(asked.out, "protocols-sweep", frame.set_index(["backend", *usual]), frame)
+    plain = frame[(frame["width"] == "narrow") & (frame["dropouts"] == 0)]
+    panels = {
+        "10 sites": plain[plain["sites"] == 10].pivot_table("CPU s", "values", "backend"),
+        "10,000 values": plain[plain["values"] == 10_000].pivot_table("CPU s", "sites", "backend"),
+    }
+    plot(asked.out, "protocols-sweep", panels, "CPU seconds, all parties", log=True)
+
+
+def against_peers(asked):
+    """The two slowest peers get fewer values, since their cost per value is constant. Quick mode shrinks the rest."""
+    less = 10 if asked.quick else 1
+    contests = {
+        "shamir": {
+            "securefed": ours("shamir", 10**5 // less),
+            "securefed, packing=3": ours("shamir", 10**5 // less, packing=3),
+            "MPyC thresha": peer("mpyc", 10**5 // less),
+            "floor": peer("shamir_floor", 10**5 // less),
+        },
+        "shamir, 100 values": {"securefed": ours("shamir", 100), "MPyC thresha": peer("mpyc", 100)},
+        "paillier": {
+            "securefed": ours("paillier", 10**4 // less),
+            "phe with gmpy2": peer("phe", 40 // less),
+            "HEU ZPaillier": peer("heu", 1000 // less),
+            "floor": peer("paillier_floor", 10**4 // less),
+        },
+        "ckks": {
+            "securefed": ours("ckks", 10**5 // less),
+            "TenSEAL, tutorial": peer("tenseal", 10**5 // less),
+            "TenSEAL, NVFlare": peer("nvflare", 10**5 // less),
+            "floor": peer("ckks_floor", 10**5 // less),
+        },
+        "masking": {
+            "securefed": ours("masking", 10**6 // less),
+            "Flower SecAgg+": peer("secagg", 10**6 // less),
+            "floor": peer("masking_floor", 10**6 // less),
+        },
+        "fed_ishc": {"securefed": causal("tensor", 6, 1000, 20), "DirectLiNGAM": causal("lingam", 6, 1000, 20)},
+        "fed_ece, pc": {
+            "securefed": causal("pc", 5, 1000, 100),
+            "causal-learn": causal("causal-learn pc", 5, 1000, 100),
+        },
+    }
+    cases = [(contest, who, case) for contest, entries in contests.items() for who, case in entries.items()]
+    frame = pd.DataFrame(
+        {"contest": contest, "who": who, "values": case.get("values"), **measure(case)}
+        for contest, who, case in progress(cases, "peers")
+    )
+    cost = frame["ns per value per site"].fillna(frame["CPU s"])
+    frame["times ours"] = cost / cost.groupby(frame["contest"]).transform("first")
+    shown = ["values", "CPU s", "ns per value per site", "times ours", "bytes per value per site", "error", "note"]
+    publish(asked.out, "protocols-peers", frame.set_index(["contest", "who"]).filter(shown), frame)
+
+
+def at_scale(asked):
+    cases = {
+        "shamir, 100 sites × 1e5 values": ours("shamir", 10**5, sites=100),
+        "masking, 10 sites × 1e6 values": ours("masking", 10**6),
+        "masking, 10 sites × 1e7 values": ours("masking", 10**7),
+        "discovery, 100 columns, 5 × 2,000 rows": causal("tensor", 5, 2000, 100),
+        "discovery, 20 columns, 5 × 1e5 rows": causal("tensor", 5, 10**5, 20),
+        "discovery, 20 columns, 5 × 1e6 rows": causal("tensor", 5, 10**6, 20),
+    }
+    if asked.quick:
+        print("\nscale is skipped in quick mode")
+        return
+    frame = pd.DataFrame({"case": name, **measure(cases[name])} for name in progress(cases, "scale"))
+    publish(asked.out, "protocols-scale", frame.set_index("case")[["CPU s", "peak MB"]], frame)
+
+
+def imports(asked):
+    floor = "numpy, cryptography.hazmat.primitives.hpke, cryptography.hazmat.primitives.ciphers"
+    script = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    records = [
+        {
+            "import": name,
+            "ms": 1000
+            * min(float(subprocess.check_output([sys.executable, "-c", script.format(modules)])) for _ in range(10)),
+        }
+        for name, modules in {
+            "securefed": "securefed",
+            "numpy and cryptography": "numpy, cryptography",
+            "with its ciphers": floor,
+        }.items()
+    ]
+    publish(asked.out, "protocols-import", pd.DataFrame(records).set_index("import"), records)
+
+
+PARTS = {"sweep": sweep, "peers": against_peers, "scale": at_scale, "import": imports}
+
+if __name__ == "__main__":
+    asked = parser(__doc__, PARTS).parse_args()
+    for part in asked.only:
+        PARTS[part](asked)
