@@ -17,13 +17,14 @@ from securefed.transports.memory import Record
 WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2.0**128, 2.0**-128)}
 
 
-def timed(work, seconds=2.0):
-    """Return the least CPU time of up to five runs, and that run's outcome."""
+def timed(work, verify, seconds=3.0):
+    """Return the least CPU time of up to 20 runs, and that run's outcome. Each outcome is verified."""
     runs = []
-    while len(runs) < 5 and sum(spent for spent, _ in runs) < seconds:
+    while len(runs) < 20 and sum(spent for spent, _ in runs) < seconds:
         start = time.process_time()
         outcome = work()
         runs.append((time.process_time() - start, outcome))
+        verify(*outcome)
     return min(runs, key=lambda run: run[0])
 
 
@@ -35,6 +36,11 @@ def inputs_of(sites, values):
 def error_of(total, inputs):
     """Every value against NumPy's sum, which is itself off by under 1e-11 here."""
     return float(np.abs(total - inputs.sum(axis=0)).max())
+
+
+def check(total, inputs, tolerance):
+    if total is not None and not (error := error_of(total, inputs)) <= tolerance:
+        raise AssertionError(f"the sum is off by {error}")
 
 
 def meter(aggregator, seconds, sent):
@@ -65,11 +71,9 @@ def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **o
     def work():
         seconds.clear(), sent.clear()
         total = aggregator.sum(inputs, dropouts=aggregator.study.site_names[sites - dropouts :])
-        if not (error := error_of(total.value, inputs)) <= total.error_bound + 1e-11:
-            raise AssertionError(f"the sum is off by {error}")
-        return error, dict(seconds), dict(sent)
+        return total.value, total.error_bound, dict(seconds), dict(sent)
 
-    spent, (error, phases, traffic) = timed(work)
+    spent, (value, _, phases, traffic) = timed(work, lambda value, bound, *_: check(value, inputs, bound + 1e-11))
     return {
         "CPU s": spent,
         "ns per value per site": 1e9 * spent / inputs.size,
@@ -80,48 +84,51 @@ def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **o
         "coordinator MB": traffic["coordinator"] / 1e6,
         "key holder MB": traffic.get("key holder", math.nan) / 1e6,
         "rounds": traffic["exchanges"],
-        "error": error,
+        "error": error_of(value, inputs),
     }
 
 
 def peer(name, sites=10, values=10_000):
     inputs = inputs_of(sites, values)
-    spent, (total, sent) = timed(getattr(peers, name)(inputs))
-    if not (error := 0 if total is None else error_of(total, inputs)) < 1e-3:
-        raise AssertionError(f"{name} is off by {error}")
+    spent, (total, sent) = timed(getattr(peers, name)(inputs), lambda total, _: check(total, inputs, 1e-3))
     return {
         "CPU s": spent,
         "ns per value per site": 1e9 * spent / inputs.size,
         "bytes per value per site": sent / inputs.size,
-        "error": math.nan if total is None else error,
+        "error": math.nan if total is None else error_of(total, inputs),
     }
 
 
 def causal(method, sites, rows, variables):
     """Check by the share of true adjacencies that were found."""
+    from securefed import fed_ece, fed_ishc
     from securefed.causal.simulation import LinearModel
 
     generator, is_pc = np.random.default_rng(0), method.endswith("pc")
     model = LinearModel.random(generator, variables, 2 / (variables - 1) if variables > 20 else 0.3, (0.5, 1))
     tables = [model.sample(generator, rows, "gaussian" if is_pc else "exponential") for _ in range(sites)]
-    if method in ("lingam", "causal-learn pc"):
-        stacked = np.vstack(tables)
-        if is_pc:
-            from causallearn.search.ConstraintBased.PC import pc
+    stacked = np.vstack(tables) if method in ("lingam", "causal-learn pc") else None
+    if method == "causal-learn pc":
+        from causallearn.search.ConstraintBased.PC import pc
+    elif method == "lingam":
+        from lingam import DirectLiNGAM
 
-            spent, matrix = timed(lambda: pc(stacked, 0.01, show_progress=False).G.graph)
-        else:
-            from lingam import DirectLiNGAM
+    def work():
+        if stacked is not None:
+            matrix = (
+                pc(stacked, 0.01, show_progress=False).G.graph
+                if is_pc
+                else DirectLiNGAM().fit(stacked).adjacency_matrix_
+            )
+            return [LinearModel(model.variables, matrix).edges]
+        result = fed_ece(tables, "x0", "x1", "shamir", method) if is_pc else fed_ishc(tables, "shamir", method)
+        return [result.to_networkx().edges]
 
-            spent, matrix = timed(lambda: DirectLiNGAM().fit(stacked).adjacency_matrix_)
-        found = LinearModel(model.variables, matrix).edges
-    else:
-        run = partial(sf.fed_ece, treatment="x0", outcome="x1") if is_pc else sf.fed_ishc
-        spent, result = timed(lambda: run(tables, backend="shamir", method=method))
-        found = result.to_networkx().edges
-    if (recall := len(set(map(frozenset, found)) & set(map(frozenset, model.edges))) / len(model.edges)) < 0.8:
-        raise AssertionError(f"{method} found only {recall:.0%} of the edges")
-    return {"CPU s": spent}
+    def verify(found):
+        if (recall := len(set(map(frozenset, found)) & set(map(frozenset, model.edges))) / len(model.edges)) < 0.8:
+            raise AssertionError(f"{method} found only {recall:.0%} of the edges")
+
+    return {"CPU s": timed(work, verify)[0]}
 
 
 def peak_megabytes():

@@ -3,47 +3,70 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from securefed.aggregator import SecureAggregator, secure_sum
-from securefed.backends import available_backends, load_backend
-from securefed.encoding import Encoding
-from securefed.errors import (
-    CohortError,
-    InputError,
-    MessageError,
-    ProtocolError,
-    RefusalError,
-    SecureFedError,
-    SecureFedWarning,
-    StudyError,
-    WaitingError,
-)
-from securefed.federation.connection import Connection, Transport
-from securefed.federation.coordinator import Coordinator
-from securefed.federation.holder import KeyHolder
-from securefed.federation.keys import PrivateKeys, PublicKeys
-from securefed.federation.rules import Rules
-from securefed.federation.site import Site
-from securefed.federation.study import Study
-from securefed.federation.total import Total
-from securefed.transports.memory import MemoryTransport
 from securefed.version import __version__
 
 if TYPE_CHECKING:
+    from securefed.aggregator import SecureAggregator, secure_sum
+    from securefed.backends import available_backends, load_backend
     from securefed.causal.ece.estimate import fed_ece
     from securefed.causal.ece.result import Effects
     from securefed.causal.ishc.discover import fed_ishc
     from securefed.causal.ishc.result import Discovery
     from securefed.causal.knowledge import Knowledge
     from securefed.causal.loading import load_result
+    from securefed.encoding import Encoding
+    from securefed.errors import (
+        CohortError,
+        InputError,
+        MessageError,
+        ProtocolError,
+        RefusalError,
+        SecureFedError,
+        SecureFedWarning,
+        StudyError,
+        WaitingError,
+    )
+    from securefed.federation.connection import Connection, Transport
+    from securefed.federation.coordinator import Coordinator
+    from securefed.federation.holder import KeyHolder
+    from securefed.federation.keys import PrivateKeys, PublicKeys
+    from securefed.federation.rules import Rules
+    from securefed.federation.site import Site
+    from securefed.federation.study import Study
+    from securefed.federation.total import Total
+    from securefed.transports.memory import MemoryTransport
 
-# These bring pandas, SciPy and NetworkX with them, which a secure sum does not need.
-_ON_FIRST_USE = {
-    "Discovery": "causal.ishc.result",
-    "Effects": "causal.ece.result",
-    "fed_ece": "causal.ece.estimate",
-    "Knowledge": "causal.knowledge",
-    "load_result": "causal.loading",
-    "fed_ishc": "causal.ishc.discover",
+# Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
+_HOMES = {
+    "aggregator": ("SecureAggregator", "secure_sum"),
+    "backends": ("available_backends", "load_backend"),
+    "causal.ece.estimate": ("fed_ece",),
+    "causal.ece.result": ("Effects",),
+    "causal.ishc.discover": ("fed_ishc",),
+    "causal.ishc.result": ("Discovery",),
+    "causal.knowledge": ("Knowledge",),
+    "causal.loading": ("load_result",),
+    "encoding": ("Encoding",),
+    "errors": (
+        "CohortError",
+        "InputError",
+        "MessageError",
+        "ProtocolError",
+        "RefusalError",
+        "SecureFedError",
+        "SecureFedWarning",
+        "StudyError",
+        "WaitingError",
+    ),
+    "federation.connection": ("Connection", "Transport"),
+    "federation.coordinator": ("Coordinator",),
+    "federation.holder": ("KeyHolder",),
+    "federation.keys": ("PrivateKeys", "PublicKeys"),
+    "federation.rules": ("Rules",),
+    "federation.site": ("Site",),
+    "federation.study": ("Study",),
+    "federation.total": ("Total",),
+    "transports.memory": ("MemoryTransport",),
 }
 
 __all__ = [
@@ -83,9 +106,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module 'securefed' has no attribute {name!r}")
-    return getattr(import_module(f"securefed.{_ON_FIRST_USE[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"securefed.{module}"), name))
+    if name in ("audit", "backends", "conformance", "deploy"):
+        return import_module(f"securefed.{name}")
+    raise AttributeError(f"module 'securefed' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

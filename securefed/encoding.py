@@ -93,18 +93,18 @@ class Encoding:
 
     def _encode_floats(self, values: NDArray[Any], bits: int, weight: float) -> Integers:
         with np.errstate(invalid="ignore"):
-            if not np.isfinite(values).all():
+            values = values.astype(np.float64, copy=False)
+            if not math.isfinite(largest := max(values.max(), -values.min())):
                 raise _not_finite()
-        values = values.astype(np.float64, copy=False)
         if weight == 0:
             return Integers.zeros(values.size, bits)
         half_mantissa, power = math.frexp(weight)
         mantissa = 2 * half_mantissa
         limit = math.ldexp(self.bound, -self.exponent)
         with np.errstate(over="ignore", under="ignore"):
-            scaled = np.ldexp(values, power - 1 - self.exponent)
-            if np.abs(scaled).max() > limit:
+            if np.ldexp(largest, shift := power - 1 - self.exponent) > limit:
                 raise self._past_bound()
+            scaled = values * 2.0**shift if abs(shift) < 1000 else np.ldexp(values, shift)
             if mantissa == 1:
                 return _whole_floats_to_integers([np.rint(scaled)], bits)
             product, error = _two_product(scaled, mantissa)
@@ -190,7 +190,10 @@ def _two_product(values: Floats, factor: float) -> tuple[Floats, Floats]:
 
 def _whole_floats_to_integers(terms: Sequence[Floats], bits: int) -> Integers:
     """Add vectors of whole floats exactly."""
-    digits = np.zeros((1 if bits <= 64 else -(-bits // _DIGIT_BITS), terms[0].size), np.int64)
+    if bits <= 64:
+        first, *rest = (term.astype(np.int64) for term in terms)
+        return Integers(sum(rest, first).view(np.uint64)[None], bits)
+    digits = np.zeros((-(-bits // _DIGIT_BITS), terms[0].size), np.int64)
     for term in terms:
         for place in range(len(digits) - 1, 0, -1):
             unit = 2.0 ** (place * _DIGIT_BITS)
@@ -198,6 +201,4 @@ def _whole_floats_to_integers(terms: Sequence[Floats], bits: int) -> Integers:
             term = term - digit * unit
             digits[place] += digit.astype(np.int64)
         digits[0] += term.astype(np.int64)
-    if bits <= 64:
-        return Integers(digits.view(np.uint64), bits)
     return Integers.from_digits(list(digits), _DIGIT_BITS, bits)

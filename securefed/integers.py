@@ -12,6 +12,8 @@ from securefed.errors import ProtocolError
 
 Words = NDArray[np.uint64]
 
+_BLOCK = 1 << 15  # words that stay in the processor's cache
+
 
 def word_count(bits: int) -> int:
     return -(-bits // 64)
@@ -32,8 +34,10 @@ class Integers:
         """Reduce `words` modulo 2**bits, in place."""
         if spare := -bits % 64:
             top = words[-1].view(np.int64)
-            top <<= spare
-            top >>= spare
+            for start in range(0, len(top), _BLOCK):
+                block = top[start : start + _BLOCK]
+                block <<= spare
+                block >>= spare
         return cls(words, bits)
 
     @classmethod
@@ -111,6 +115,9 @@ class Integers:
         power = 64 * (top - 1) + length.astype(np.int64) + exponent
         sizes = np.ldexp(leading.astype(np.float64), power.astype(np.int32))
         return np.asarray(np.where(negative, -sizes, sizes))
+
+    def copy(self) -> Integers:
+        return Integers(self.words.copy(), self.bits)
 
     def is_negative(self) -> NDArray[np.bool_]:
         negative: NDArray[np.bool_] = self.words[-1].view(np.int64) < 0

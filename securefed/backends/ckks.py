@@ -46,7 +46,7 @@ class CKKS(Backend):
         # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
         # can remove makes them independent of the input, and costs no extra bits.
         limbs, seed = Limbs.of(job), self._new_seed()
-        masked = apply_masks(values, [seed])
+        masked = apply_masks(values.copy(), [seed])
         centred = masked.digits(limbs.width).reshape(-1) - (1 << limbs.width - 1)
         return Upload(summand=ckks.encrypt(centred, limbs.scale, job.public_key), note=seed)
 

@@ -20,7 +20,7 @@ class Masking(Backend):
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         seeds = {other: self._new_seed() for other in job.sites if _deals(job, site, other)}
-        masked = self._apply(job, values, seeds.values(), subtract=False)
+        masked = self._apply(job, values.copy(), seeds.values(), subtract=False)
         return Upload(shares=seeds | {site: masked.to_bytes()})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:

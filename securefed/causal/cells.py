@@ -1,6 +1,7 @@
 """The distinct entries of symmetric tensors. A cell is a row of variable positions, in rising order."""
 
 import math
+from functools import lru_cache
 from itertools import chain, combinations_with_replacement, permutations
 from typing import Literal
 
@@ -20,7 +21,14 @@ def cell_count(variables: int, order: int, extent: Extent) -> int:
     return counts.get(extent, 0)
 
 
+@lru_cache(maxsize=8)
 def cells(variables: int, order: int, extent: Extent = "full") -> Indices:
+    listed = _list_cells(variables, order, extent)
+    listed.flags.writeable = False
+    return listed
+
+
+def _list_cells(variables: int, order: int, extent: Extent) -> Indices:
     if extent == "none":
         return np.empty((0, order), np.intp)
     if extent == "full":

@@ -17,7 +17,7 @@ Params = TypeVar("Params")
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
 """Sites divide each column by a power of two, which is exact."""
 
-_CHUNK_CELLS = 1 << 19
+_CHUNK_CELLS = 1 << 16
 
 
 class SiteData:
@@ -55,9 +55,12 @@ class SiteData:
         """The sums of products of the held columns, about the site's means."""
         return np.asarray(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
 
+    def chunk_rows(self, width: int) -> int:
+        return min(self.rows, max(512, _CHUNK_CELLS // max(width, len(self._order))))
+
     def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[Matrix]:
         """Yield centred rows, so few at a time that `width` numbers for each take little memory."""
-        step = max(256, _CHUNK_CELLS // max(width, len(self._order)))
+        step = self.chunk_rows(width)
         for start in range(0, self.rows, step):
             chunk = self._values[start : start + step, self._order] - centre
             yield chunk if scale is None else np.divide(chunk, scale, out=chunk)
@@ -78,6 +81,8 @@ class SiteData:
         """Mark the cells that this site holds, and give those in its own column positions."""
         if (self.coverage.contributors(at) < self.study.min_contributors).any():
             raise InputError("a cell has fewer sites than min_contributors", "too-few-holders")
+        if self.held.all():
+            return np.ones(len(at), bool), at
         mine = np.asarray(self.held[at].all(axis=1))
         return mine, (np.cumsum(self.held) - 1)[at[mine]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ Residues = NDArray[np.uint32]  # indexed [prime, value]
 
 # A coefficient below 2**31 in size times 16 bits is below 2**47, so float64 adds 64 such terms exactly.
 _EXACT_TERMS = 64
-_BLOCK_CELLS = 1 << 15
+_BLOCK_CELLS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,7 @@ class Field:
         return Field(tuple(primes))
 
     def random(self, seed: bytes, length: int) -> Residues:
-        stream = Stream(seed)
-        residues = np.empty((len(self.primes), length), np.uint32)
-        for row, prime in zip(residues, self.primes, strict=True):
-            row[:] = stream.below(prime, length)
-        return residues
+        return Stream(seed).below(self.primes, length)
 
     def parse(self, data: bytes, length: int) -> Residues:
         size = 4 * len(self.primes) * length
@@ -63,7 +59,8 @@ class Field:
     def from_integers(self, values: Integers) -> Residues:
         rows = [*values.digits(32).astype(np.uint32), values.is_negative().astype(np.uint32)]
         places = [*(1 << offset for offset in range(0, values.bits, 32)), -(1 << values.bits)]
-        return np.array([_product(np.array([[x % p for x in places]]), rows, p)[0] for p in self.primes])
+        matrices = np.array([[[place % prime for place in places]] for prime in self.primes], np.uint64)
+        return self._product(matrices, [row[None] for row in rows]).reshape(len(self.primes), len(values))
 
     def to_integers(self, residues: Residues, bits: int) -> Integers:
         """Invert `from_integers` by Garner's algorithm."""
@@ -90,11 +87,43 @@ class Field:
 
         The result is indexed [point, prime, value]. No wanted point may be a known one.
         """
-        result = np.empty((len(wanted), *values[0].shape), np.uint32)
-        for index, prime in enumerate(self.primes):
-            basis = _lagrange_basis(known, wanted, prime)
-            result[:, index] = _product(basis, [value[index] for value in values], prime)
+        return self._product(self._lagrange_basis(known, wanted), values)
+
+    def _product(self, matrices: NDArray[np.uint64], rows: Sequence[Residues]) -> Residues:
+        """Return each prime's matrix times the rows, exactly, through float64 BLAS, as [output, prime, value].
+
+        A row has residues for each prime, or one set for all.
+        """
+        low, primes = matrices.astype(np.int64), np.array(self.primes)[:, None, None]
+        halves = np.stack([low, (low << 16) % primes], axis=3).reshape(*low.shape[:2], 2 * len(rows))
+        coefficients = np.where(halves > primes // 2, halves - primes, halves).astype(np.float64)
+        (sets, length), terms = rows[0].shape, range(0, 2 * len(rows), _EXACT_TERMS)
+        result = np.empty((low.shape[1], len(self.primes), length), np.uint32)
+        step = max(512, _BLOCK_CELLS // (len(rows) * len(self.primes)))
+        buffer = np.empty((sets, 2 * len(rows), min(step, length)))
+        for start in range(0, length, step):
+            digits = buffer[:, :, : min(step, length - start)]
+            for index, row in enumerate(rows):
+                halfwords = row[:, start : start + step].view("<u2")
+                digits[:, 2 * index], digits[:, 2 * index + 1] = halfwords[:, 0::2], halfwords[:, 1::2]
+            first, *rest = (
+                (coefficients[:, :, term : term + _EXACT_TERMS] @ digits[:, term : term + _EXACT_TERMS]).astype(
+                    np.int64
+                )
+                for term in terms
+            )
+            for index, (sums, prime) in enumerate(zip(sum(rest, first), self.primes, strict=True)):
+                result[:, index, start : start + step] = _mod(sums, prime)
         return result
+
+    def _lagrange_basis(self, known: Sequence[int], wanted: Sequence[int]) -> NDArray[np.uint64]:
+        """Return [prime, w, k]: the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
+        span, primes = max([*known, *wanted]) - min([*known, *wanted]), np.array(self.primes, np.uint64)[:, None]
+        inverse, gaps = _inverses(self.primes, span), np.subtract.outer(np.array(wanted, np.int64), known)
+        weights = _products(inverse[:, np.subtract.outer(known, known) + span], primes)
+        nodal = _products((gaps % primes.astype(np.int64)[:, :, None]).astype(np.uint64), primes)
+        moduli = primes[:, :, None]
+        return np.asarray(nodal[:, :, None] * weights[:, None, :] % moduli * inverse[:, gaps + span] % moduli)
 
 
 def _mod(values: NDArray[Any], prime: int) -> NDArray[Any]:
@@ -104,47 +133,15 @@ def _mod(values: NDArray[Any], prime: int) -> NDArray[Any]:
     return np.subtract(values, multiples, out=multiples)  # type: ignore[no-any-return]
 
 
-def _product(matrix: NDArray[Any], rows: Sequence[Residues], prime: int) -> Residues:
-    """Return matrix @ rows modulo the prime, exactly, through float64 BLAS."""
-    low = matrix.astype(np.int64)
-    halves = np.stack([low, (low << 16) % prime], axis=2).reshape(len(matrix), 2 * len(rows))
-    coefficients = np.where(halves > prime // 2, halves - prime, halves).astype(np.float64)
-    length = len(rows[0])
-    result = np.empty((len(matrix), length), np.uint32)
-    step = max(1024, _BLOCK_CELLS // len(rows))
-    buffer = np.empty((2 * len(rows), min(step, length)))
-    for start in range(0, length, step):
-        digits = buffer[:, : min(step, length - start)]
-        for row, low_half, high_half in zip(rows, digits[0::2], digits[1::2], strict=True):
-            halfwords = row[start : start + step].view("<u2")
-            low_half[:], high_half[:] = halfwords[0::2], halfwords[1::2]
-        total, *rest = (
-            (coefficients[:, first : first + _EXACT_TERMS] @ digits[first : first + _EXACT_TERMS]).astype(np.int64)
-            for first in range(0, len(digits), _EXACT_TERMS)
-        )
-        result[:, start : start + step] = _mod(sum(rest, total), prime)
-    return result
-
-
-def _lagrange_basis(known: Sequence[int], wanted: Sequence[int], prime: int) -> NDArray[np.uint64]:
-    """Return L[w, k], the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
-    span = max([*known, *wanted]) - min([0, *known, *wanted])
-    inverse = _inverses(prime, span)
-    gaps = np.subtract.outer(np.array(wanted, np.int64), known)
-    weights = _row_products(inverse[np.subtract.outer(known, known) + span], prime)
-    nodal = _row_products((gaps % prime).astype(np.uint64), prime)
-    basis: NDArray[np.uint64] = nodal[:, None] * weights % prime * inverse[gaps + span] % prime
-    return basis
-
-
-def _row_products(factors: NDArray[np.uint64], prime: int) -> NDArray[np.uint64]:
-    product = np.ones(len(factors), np.uint64)
-    for column in factors.T:
-        product = product * column % prime
+def _products(factors: NDArray[np.uint64], primes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Multiply along the last axis."""
+    product = np.ones(factors.shape[:2], np.uint64)
+    for column in np.moveaxis(factors, 2, 0):
+        product = product * column % primes
     return product
 
 
-@cache
-def _inverses(prime: int, span: int) -> NDArray[np.uint64]:
+@lru_cache(maxsize=64)
+def _inverses(primes: tuple[int, ...], span: int) -> NDArray[np.uint64]:
     """Tabulate 1/x for x from -span to span, with 1 at 0 so that products can run over the diagonal."""
-    return np.array([pow(x, -1, prime) if x else 1 for x in range(-span, span + 1)], np.uint64)
+    return np.array([[pow(x, -1, prime) if x else 1 for x in range(-span, span + 1)] for prime in primes], np.uint64)

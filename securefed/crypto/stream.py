@@ -1,7 +1,7 @@
 """Random seeds, and their expansion with AES-256 in counter mode."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -32,21 +32,18 @@ class Stream:
             self._cipher.update_into(_ZEROS[: size - start], output.data[start:])
         return output[:size]
 
-    def below(self, limit: int, length: int) -> NDArray[np.uint32]:
-        """Draw integers that are uniform below `limit`. Rejection, unlike reduction, leaves no bias."""
-        mask = (1 << (limit - 1).bit_length()) - 1
-        drawn = self.read(4 * length).view("<u4")
-        if mask < 2**32 - 1:
-            drawn &= mask
-        while length and drawn.max() >= limit:
-            rejected = np.flatnonzero(drawn >= limit)
-            drawn[rejected] = self.read(4 * rejected.size).view("<u4") & mask
+    def below(self, limits: Sequence[int], length: int) -> NDArray[np.uint32]:
+        """Draw a row of integers that are uniform below each limit. Rejection, unlike reduction, leaves no bias."""
+        drawn, bounds = self.read(4 * len(limits) * length).view("<u4").reshape(len(limits), length), np.array(limits)
+        while (drawn.max(axis=1, initial=0) >= bounds).any():
+            rejected = drawn >= bounds[:, None]
+            drawn[rejected] = self.read(4 * int(rejected.sum())).view("<u4")
         return drawn
 
 
 def apply_masks(values: Integers, seeds: Iterable[bytes], subtract: bool = False) -> Integers:
-    """Add or subtract one uniform mask per seed. A stream gives all words of one value, then those of the next."""
-    words, streams = values.words.copy(), [Stream(seed) for seed in seeds]
+    """Add or subtract one uniform mask per seed, in place. A stream gives each value's words in turn."""
+    words, streams = values.words, [Stream(seed) for seed in seeds]
     step = max(1, len(_ZEROS) // (8 * len(words)))
     # Block by block, so that neither the values nor the masks leave the processor's cache.
     for start in range(0, len(values), step):

@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -195,7 +195,12 @@ class Study(Stored):
         settings = {name: getattr(self, name, None) for name in _Document.__struct_fields__}
         settings.update(
             backend=self.backend.name,
-            backend_options=asdict(self.backend),
+            # Defaults are left out, so that an option which a later release adds changes no study's hash.
+            backend_options={
+                option.name: value
+                for option in fields(self.backend)
+                if (value := getattr(self.backend, option.name)) != option.default
+            },
             statistics={name: _Grid(**asdict(encoding)) for name, encoding in self.statistics.items()},
             columns=dict(self.columns),
             rules=_Rules(**asdict(self.rules)),

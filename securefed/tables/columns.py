@@ -42,7 +42,7 @@ def read_column(cells: pd.Series, codes: list[str], unit: str) -> Column:
         column = Column(dict.fromkeys(".,", cells.to_numpy(np.float64, na_value=np.nan)))
     else:
         column = _read_cells(cells, codes, unit)
-    readings = {mark: _without_codes(values, codes) for mark, values in column.readings.items()}
+    readings = {mark: _without_codes(values, codes) if codes else values for mark, values in column.readings.items()}
     for values in readings.values():
         if (large := np.abs(values) > _LARGEST).any():
             raise InputError(
@@ -55,9 +55,9 @@ def read_column(cells: pd.Series, codes: list[str], unit: str) -> Column:
 def label_kind(name: str, values: Values) -> str | None:
     """Say whether a column of numbers holds identifiers or dates."""
     words = [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|#", name)]
-    present = values[~np.isnan(values)]
     if _DATES.intersection(words):
         return "dates"
+    present = values[~np.isnan(values)]
     if not np.array_equal(present, np.rint(present)):
         return None
     is_named = _IDENTIFIERS.intersection(words) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
@@ -70,7 +70,7 @@ def label_kind(name: str, values: Values) -> str | None:
 
 def _without_codes(values: Values, codes: list[str]) -> Values:
     numbers = pd.to_numeric(pd.Series([code.replace(",", ".") for code in codes], dtype=object), errors="coerce")
-    return np.where(np.isin(values, numbers), np.nan, values) if codes else values
+    return np.where(np.isin(values, numbers), np.nan, values)
 
 
 def _read_cells(cells: pd.Series, codes: list[str], unit: str) -> Column:

@@ -12,6 +12,8 @@ def tidy(name: object) -> str:
 
 
 def key(name: object) -> str:
+    if isinstance(name, str) and name.isascii():
+        return name.strip().lower()
     return unicodedata.normalize("NFC", tidy(name).casefold())
 
 

@@ -87,16 +87,15 @@ def _as_frame(source: Any) -> pd.DataFrame:
 def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings: list[str]) -> dict[str, Column]:
     excluded = {key(name) for name in reading.exclude}
     chosen = [
-        (position, name)
-        for position, name in enumerate(grid.frame.columns)
+        (position, name, cells)
+        for position, (name, cells) in enumerate(grid.frame.items())
         if key(name) not in excluded and (reading.columns is None or key(name) in needed)
     ]
-    counts = Counter(key(name) for _, name in chosen if name)
-    if repeated := [name for _, name in chosen if counts[key(name)] > 1]:
+    counts = Counter(key(name) for _, name, _ in chosen if name)
+    if repeated := [name for _, name, _ in chosen if counts[key(name)] > 1]:
         raise InputError(f"the columns {quoted(repeated)} have the same name; rename one in the table, or exclude them")
     columns = {}
-    for position, name in chosen:
-        cells = grid.frame.iloc[:, position]
+    for position, name, cells in chosen:
         if not name:
             if position and (cells.notna() & (cells != "")).any():
                 raise InputError(f"column {position + 1} has values but no name; name it, or choose with columns=")

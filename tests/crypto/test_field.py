@@ -54,8 +54,8 @@ def test_the_stream_is_aes_of_a_counter():
     assert stream.read(7).tobytes() + stream.read(16 * blocks - 7).tobytes() == expected
 
 
-@pytest.mark.parametrize("limit", [5, 3 * 2**30])
-def test_draws_have_no_modulo_bias(limit):
-    drawn = Stream(bytes(32)).below(limit, 60_000)
-    assert drawn.max() < limit
-    assert chisquare(np.histogram(drawn, 5, (0, limit))[0]).pvalue > 0.001
+def test_draws_have_no_modulo_bias():
+    limits = [3 * 2**30, 2**32 - 5]
+    for drawn, limit in zip(Stream(bytes(32)).below(limits, 60_000), limits, strict=True):
+        assert drawn.max() < limit
+        assert chisquare(np.histogram(drawn, 6, (0, limit))[0]).pvalue > 0.001

@@ -1,6 +1,5 @@
 """The FedAvg example, on a Grid that calls the nodes in this process."""
 
-
 import numpy as np
 import pytest
 

@@ -24,10 +24,13 @@ class Tensor:
     def deflate(self, source: int, effects: Matrix) -> Tensor:
         """Replace the other variables by themselves less `effects` times the source."""
         residuals = np.insert(np.eye(len(effects)), source, -effects, axis=1)
-        values = self.values
-        for _ in range(values.ndim):
-            values = np.tensordot(values, residuals, (0, 1))
-        return Tensor(values)
+        values, order = self.values, self.values.ndim
+        if not len(effects):
+            return self
+        for _ in range(order):
+            # Transforms the first axis and moves it to the end, with no copy.
+            values = values.reshape(len(effects) + 1, -1).T @ residuals.T
+        return Tensor(values.reshape((len(effects),) * order))
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from securefed.causal.site_data import Exponents, SiteData, not_allowed, read_pa
 from securefed.encoding import Encoding
 
 NAME = "cumulants"
-# With variances of at most 1, n times a cumulant is below 10·n², so honest scales fit up to 10**9 rows.
-ENCODING = Encoding(2.0**64, 2.0**-50)
+# With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
+ENCODING = Encoding(2.0**50, 2.0**-40)
 MAX_REPLICATES = 16
 MAX_CELLS = 200_000
 
@@ -78,9 +78,12 @@ def _all_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
     pair[first, second] = np.arange(len(first))
     is_third = at.shape[1] == 3
     total = np.zeros((len(first), len(scale) if is_third else len(first)))
+    buffer = np.empty((len(first), data.chunk_rows(len(first))))
     for chunk in data.chunks(data.mean, scale, width=len(first)):
         columns = np.ascontiguousarray(chunk.T)
-        products = np.vstack([column * columns[index:] for index, column in enumerate(columns)])
+        products = buffer[:, : len(chunk)]
+        for index, column in enumerate(columns):
+            np.multiply(column, columns[index:], out=products[pair[index, index] :][: len(columns) - index])
         total += products @ (chunk if is_third else products.T)
     return total[pair[at[:, 0], at[:, 1]], at[:, 2] if is_third else pair[at[:, 2], at[:, 3]]]
 
