@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import peers
@@ -132,11 +133,9 @@ def causal(method, sites, rows, variables):
 
 
 def peak_megabytes():
-    try:
-        import resource
-    except ImportError:
-        return math.nan
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    """On Linux. The portable ru_maxrss would count the parent's memory too."""
+    status = Path("/proc/self/status")
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e3 if status.exists() else math.nan
 
 
 if __name__ == "__main__":

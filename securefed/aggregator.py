@@ -16,7 +16,7 @@ from securefed.transports.memory import Record
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
 
-_MOST_RELAYED = 2**30  # bytes
+_UPLOAD_BYTES, _ROUND_BYTES = 2**23, 2**30
 
 
 class SecureAggregator:
@@ -85,14 +85,11 @@ class SecureAggregator:
         check_cohort(self.study, list(named), None)
         layout = _common_layout(named)
         length, chosen = size_of(layout), None if weights is None else weighted
-        batches = -(
-            -self.study.backend.relayed_bytes(self.study.job(self.study.encoding(VALUES), length)) // _MOST_RELAYED
-        )
+        step = self._batch_length()
         with self._lock:
             self._connection.transport.dropouts = silent
-            if batches <= 1:
+            if length <= step:
                 return self._sum(named, chosen)
-            # Shares grow with the square of the sites, and the coordinator must hold those of a whole sum.
             arrays, step = (
                 {name: list(flatten(values, layout)) for name, values in named.items()},
                 -(-length // batches),
@@ -102,6 +99,14 @@ class SecureAggregator:
                 for start in range(0, length, step)
             )
             return Total.joined([self._sum(part, chosen) for part in parts], layout)
+
+    def _batch_length(self) -> int:
+        """Long inputs go in several sums: small buffers are reused, and the coordinator holds a whole sum's shares."""
+        study, sample = self.study, 1 << 10
+        job = study.job(study.encoding(VALUES), sample)
+        return max(
+            sample, sample * min(_UPLOAD_BYTES, _ROUND_BYTES // len(job.sites)) // study.backend.upload_bytes(job)
+        )
 
     def _sum(self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> Total:
         sites = self._connection.sites

@@ -1,7 +1,16 @@
 import os
+import tempfile
 
 # The test workers already use every core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Flower reads these when it is imported.
+_FLOWER_HOME = tempfile.TemporaryDirectory()
+os.environ.update(
+    FLWR_HOME=_FLOWER_HOME.name,
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+)
 
 from pathlib import Path
 

@@ -63,7 +63,7 @@ class View:
         for site, upload in uploads.items():
             view.summands[site], view.notes[site] = upload.summand, upload.note
             view.summed = summed = backend.add(job, summed, upload.summand)
-        for holder in holders_of(backend, job.sites):
+        for holder in backend.holder_names(job):
             view.shares[holder] = {site: upload.shares.get(holder, b"") for site, upload in uploads.items()}
             view.replies[holder] = backend.reply(job, holder, view.summed, view.shares[holder], secret)
         return view
@@ -119,10 +119,6 @@ class View:
         for data in (self.summands.get(victim), self.notes.get(victim), self.replies.get(victim), *held.values()):
             with suppress(SecureFedError):
                 yield Integers.from_bytes(data or b"", job.length, job.bits)
-
-
-def holders_of(backend: Backend, sites: Sequence[str]) -> Sequence[str]:
-    return {"nobody": (), "sites": sites, "key holder": (KEY_HOLDER,)}[backend.holders]
 
 
 def safe_coalitions(backend: Backend, sites: Sequence[str]) -> list[Coalition]:

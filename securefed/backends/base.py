@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError
-from securefed.integers import Integers
+from securefed.integers import Integers, word_count
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Job:
     """Every total fits in a signed integer of this width."""
     public_key: bytes = field(default=b"", repr=False)
     """The key holder's, if there is one."""
+    key_holder: str = "key holder"
+    """Its name."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +35,7 @@ class Upload:
     summand: bytes = b""
     """The coordinator adds this to the others, and keeps only the result."""
     shares: Mapping[str, bytes] = field(default_factory=dict)
-    """One for each site, if the sites are the holders. A site's own share never leaves it."""
+    """By holder. A site's own share never leaves it."""
     note: bytes = b""
     """The coordinator keeps this until it finishes the sum."""
 
@@ -70,9 +72,12 @@ class Backend(ABC):
         """Return how many sites can pool their views and learn nothing but what the total shows."""
         return self.replies_needed(sites) - 1 if self.holders == "sites" else sites - 1
 
-    def relayed_bytes(self, job: Job) -> int:
-        """Estimate the shares that the coordinator holds between the rounds, if they are large."""
-        return 0
+    def upload_bytes(self, job: Job) -> int:
+        """Estimate what one site sends, by which long inputs are cut into batches."""
+        return 8 * word_count(job.bits) * job.length
+
+    def holder_names(self, job: Job) -> tuple[str, ...]:
+        return {"nobody": (), "sites": job.sites, "key holder": (job.key_holder,)}[self.holders]
 
     @abstractmethod
     def upload(self, job: Job, site: str, values: Integers) -> Upload:

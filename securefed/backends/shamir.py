@@ -44,11 +44,9 @@ class Shamir(Backend):
     def replies_needed(self, sites: int) -> int:
         return self.colluders_withstood(sites) + self.packing
 
-    def relayed_bytes(self, job: Job) -> int:
-        sites = len(job.sites)
-        return (
-            sites * (sites - 1 - self.colluders_withstood(sites)) * 4 * len(self._field(job).primes) * self._length(job)
-        )
+    def upload_bytes(self, job: Job) -> int:
+        computed = len(job.sites) - self.colluders_withstood(len(job.sites))
+        return max(computed - 1, 1) * 4 * len(self._field(job).primes) * self._length(job)
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         # Random values at threshold - 1 points fix a random polynomial through the secrets, as random

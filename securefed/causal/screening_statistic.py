@@ -44,7 +44,6 @@ def screening(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
 
 def _differing(column: Matrix, limit: int) -> int:
     """Count the rows without the column's commonest value, up to `limit`: the rule needs no more."""
-    for rows in (column[: 100 * limit], column):
-        if len(rows) - (commonest := int(np.unique(rows, return_counts=True)[1].max())) >= limit:
-            return limit
-    return len(column) - commonest
+    if len(set(column[: 2 * limit].tolist())) > limit:
+        return limit
+    return min(limit, len(column) - int(np.unique(column, return_counts=True)[1].max()))

@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -171,8 +171,9 @@ class Study(Stored):
         return self.statistics[statistic]
 
     def job(self, encoding: Encoding, length: int) -> Job:
-        public_key = self.key_holder.backend_key if self.key_holder else b""
-        return Job(self.site_names, length, encoding.bits(len(self.sites)), public_key)
+        job = Job(self.site_names, length, encoding.bits(len(self.sites)))
+        holder = self.key_holder
+        return replace(job, public_key=holder.backend_key, key_holder=holder.name) if holder else job
 
     def to_json(self) -> str:
         return write_document("study", _VERSION, self._document())

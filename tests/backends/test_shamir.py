@@ -60,13 +60,13 @@ def test_packed_shares_conform_and_pass_the_audit():
     ).passed
 
 
-def test_a_sum_with_too_many_shares_goes_in_batches(monkeypatch):
+def test_a_sum_of_long_inputs_goes_in_batches(monkeypatch):
     inputs = [
         {"w": np.arange(20.0).reshape(4, 5).T * k, "none": np.empty(0), "n": np.array([2**60 + k] * 7)}
         for k in range(3)
     ]
     whole = sf.secure_sum(inputs, weights=[1, 2, 3], bound=1e19)
-    monkeypatch.setattr("securefed.aggregator._MOST_RELAYED", 300)
+    monkeypatch.setattr("securefed.SecureAggregator._batch_length", lambda self: 4)
     aggregator = sf.SecureAggregator(range(3), bound=1e19, record=True)
     batched = aggregator.sum(inputs, [1, 2, 3])
     assert len(aggregator.transcript) > 5 * 12
