@@ -90,10 +90,7 @@ class SecureAggregator:
             self._connection.transport.dropouts = silent
             if length <= step:
                 return self._sum(named, chosen)
-            arrays, step = (
-                {name: list(flatten(values, layout)) for name, values in named.items()},
-                -(-length // batches),
-            )
+            arrays = {name: list(flatten(values, layout)) for name, values in named.items()}
             parts = (
                 {name: list(sliced(own, start, start + step)) for name, own in arrays.items()}
                 for start in range(0, length, step)
