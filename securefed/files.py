@@ -51,7 +51,9 @@ def write_atomically(path: PathLike, data: bytes, *, private: bool = False, repl
     except FileExistsError:
         raise InputError(f"{path} exists already and is never overwritten; choose another name") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}); check the folder and its free space") from None
+        raise InputError(
+            f"{path} cannot be written ({error.strerror}); check the folder and its free space", "io"
+        ) from None
     finally:
         with suppress(OSError):
             draft.unlink()

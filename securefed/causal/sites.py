@@ -12,7 +12,7 @@ from securefed.causal.ece import statistics as ece_statistics
 from securefed.causal.ishc import statistic as ishc_statistic
 from securefed.causal.session import Session
 from securefed.causal.site_data import SiteData
-from securefed.errors import SecureFedError, StudyError, WaitingError, quoted, unknown, warn
+from securefed.errors import SecureFedError, StudyError, quoted, unknown, warn
 from securefed.federation.connection import Connection
 from securefed.federation.rules import Rules
 from securefed.federation.site import Statistic
@@ -46,10 +46,8 @@ def open_session(
     session = Session(connection)
     try:
         yield session
-    except WaitingError:
-        raise
-    except SecureFedError:
-        connection.conclude()
+    except SecureFedError as error:
+        connection.conclude(error)
         raise
     else:
         connection.conclude()

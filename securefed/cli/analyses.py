@@ -161,6 +161,8 @@ def _connect(context: Context) -> sf.Connection:
     params = context.params
     if params["files"] or not (params["study"] and params["key"]) or bool(params["folder"]) == bool(params["flower"]):
         raise sf.InputError("give the sites' files; or else --study, --key, and one of --folder and --flower")
+    if params["once"] and params["flower"]:
+        raise sf.InputError("--once is for a folder: on Flower a round takes tens of seconds; use --timeout")
     study, keys, ledger = sf.Study.load(params["study"]), sf.PrivateKeys.load(params["key"]), ledger_of(params["key"])
     timeout = 0 if params["once"] else math.inf if params["timeout"] is None else params["timeout"]
     ledger.check(study, keys)

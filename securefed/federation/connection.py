@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from securefed import progress
-from securefed.errors import MessageError, RefusalError, quoted
+from securefed.errors import MessageError, RefusalError, SecureFedError, quoted
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
@@ -37,8 +37,8 @@ class Connection:
         """Return the sites' total of a statistic whose arrays are shaped `like`."""
         return self.complete(self.coordinator.ask(like, statistic, params, weighted), statistic)
 
-    def conclude(self) -> None:
-        """Mark the end of an analysis, after which nothing of it needs to be kept."""
+    def conclude(self, error: SecureFedError | None = None) -> None:
+        """Mark the end of an analysis, by its result or by an error, after which nothing of it needs to be kept."""
 
     def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
         """Play the remaining rounds of the sum under way."""

@@ -27,7 +27,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     statistic: str = ""
     numbers: int = 0
     cohort: tuple[str, ...] = ()
-    """Who it was summed with; empty where the study leaves that open."""
+    """Who it was summed with; empty where the study leaves that open. Then any column that fewer sites hold."""
+    run: bytes = b""
     data: bytes = b""
     """A keyed digest of the data behind the answer."""
     message: bytes = b""

@@ -106,6 +106,7 @@ REFUSALS = {
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions",
     "other-cohort": "it answered this on the same data with another cohort, and has not approved a new one",
+    "data-changed": "its table has changed since this analysis began; run the analysis again",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used",
     "failed": "it could not compute the statistic",

@@ -28,7 +28,7 @@ class Data:
 
     statistics: Mapping[str, Statistic] = field(default_factory=dict)
     arrays: Iterable[Any] = ()
-    """What the statistics are computed from, by which the ledger recognises the same data again."""
+    """What the answer is computed from, by which the ledger recognises the same data again."""
     values: Any = None
     weight: Any = None
 
@@ -71,9 +71,9 @@ class Participant:
 
     def _answer(self, book: Book, message: bytes, envelope: Envelope, body: Ask | Collect) -> bytes:
         study, question = self.study, body.question
-        everyone = study.site_names if study.min_sites == len(study.sites) else ()
-        cohort = body.contributors if isinstance(body, Collect) else everyone
-        entry = Entry("replied", study.hash, question.statistic, size_of(question.layout), tuple(sorted(cohort)))
+        entry = Entry(
+            "replied", study.hash, question.statistic, size_of(question.layout), self._cohort(body), question.run
+        )
         state = book.states.get(study.hash)
         party: Holder
         if self.keys.public == study.key_holder:
@@ -90,15 +90,31 @@ class Participant:
         book.states[study.hash] = party.save()
         return answer
 
+    def _cohort(self, body: Ask | Collect) -> tuple[str, ...]:
+        study = self.study
+        if isinstance(body, Collect):
+            return tuple(sorted(body.contributors))
+        everyone = sorted(study.site_names) if study.min_sites == len(study.sites) else []
+        # A site that leaves one column out changes the cohort of that column's cells.
+        holders = {
+            name: [site for site in everyone if name in study.columns[site]]
+            for name in study.columns.get(self.name, ())
+        }
+        return *everyone, *sorted(
+            f"{name} at {' + '.join(sites)}" for name, sites in holders.items() if sites != everyone
+        )
+
     def _prepare(self, site: Site, book: Book, entry: Entry, question: Question) -> None:
         """Give the site its data, unless the ledger or the operator forbids this answer."""
         data = self._data()
-        arrays = data.arrays if data.values is None else flatten(data.values, question.layout)
+        arrays = [*data.arrays, *(() if data.values is None else flatten(data.values, question.layout))]
         digests = sorted(_digest([_canonical(array)]) for array in arrays)
         entry.data = hmac.digest(self.keys.identity, b"".join([b"securefed data", *digests]), "sha256")
-        for earlier in book.entries if not book.may_change_cohort else ():
-            is_same = (earlier.event, earlier.statistic, earlier.data) == ("uploaded", entry.statistic, entry.data)
-            if is_same and (earlier.cohort != entry.cohort or not entry.cohort):
+        for earlier in (earlier for earlier in book.entries if earlier.event == "uploaded"):
+            if earlier.run == entry.run and earlier.data != entry.data and data.statistics:
+                raise InputError("the table has changed since this analysis began", "data-changed")
+            is_repeat = (earlier.statistic, earlier.data) == (entry.statistic, entry.data)
+            if is_repeat and not book.may_change_cohort and (earlier.cohort != entry.cohort or not entry.cohort):
                 raise InputError(
                     f"{entry.statistic!r} was answered on the same data at {earlier.time} with another cohort "
                     f"({quoted(earlier.cohort) or 'an open one'}); approve a new cohort to allow it",

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from securefed.errors import CohortError, SecureFedError, WaitingError, quoted
+from securefed.errors import CohortError, MessageError, SecureFedError, StudyError, WaitingError, quoted
 from securefed.federation import messages
 from securefed.federation.connection import Connection, Transport
 from securefed.federation.coordinator import Coordinator
@@ -38,6 +38,9 @@ class ResumableConnection(Connection):
                 (replay := Coordinator(study, keys, state=finished)).advance()
                 return replay.total
             self.coordinator = Coordinator(study, keys, state=book.states.get(study.hash))
+            if not book.kept:
+                # Each analysis is a run of its own, whose numbers not even a ledger from a backup can repeat.
+                self.coordinator.new_run()
             if book.kept.get(_UNDER_WAY) != name:
                 self.coordinator.ask(like, statistic, params, weighted)
                 book.entries.append(Entry("asked", study.hash, statistic, size_of(layout)))
@@ -48,11 +51,14 @@ class ResumableConnection(Connection):
         except SecureFedError as error:
             if isinstance(error, CohortError) and (missing := self.coordinator.waiting_for):
                 raise WaitingError(f"no answer yet from {quoted(missing)}; run this again to resume") from None
-            self.conclude()
+            self.conclude(error)
             raise
         return self.coordinator.total
 
-    def conclude(self) -> None:
+    def conclude(self, error: SecureFedError | None = None) -> None:
+        # What waiting or a repair can mend is no reason to spend the sites' budget again.
+        if isinstance(error, WaitingError | MessageError | StudyError) or (error is not None and error.code == "io"):
+            return
         with self._ledger.editing(self.study, self._keys) as book:
             book.kept.clear()
 

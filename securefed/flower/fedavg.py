@@ -1,5 +1,6 @@
 """FedAvg in which the server sees only the weighted mean: a strategy, and the mod that goes with it."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from securefed.errors import SecureFedError
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.keys import PrivateKeys
@@ -103,22 +105,26 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
     task = message.metadata.message_type.partition(".")[0]
     if task not in ("train", "evaluate"):
         return call_next(message, context)
-    key_path = Path(str(context.node_config["securefed-key"]))
-    keys = PrivateKeys.load(key_path)
+    try:
+        key_path, study_path = (Path(str(context.node_config[f"securefed-{name}"])) for name in ("key", "study"))
+        keys = PrivateKeys.load(key_path)
+    except (KeyError, SecureFedError):
+        logging.getLogger("securefed.flower").exception("the node's config must name securefed-key and securefed-study")
+        return Message(RecordDict(), reply_to=message)
 
     def data() -> Data:
         wanted = message.content.config_records[_WANTED]
         message.content = RecordDict(
             {name: record for name, record in message.content.items() if name not in (RECORD, _WANTED)}
         )
+        model = [array.numpy() for record in message.content.array_records.values() for array in record.values()]
         content = call_next(message, context).content
         metrics = {name: value for record in content.metric_records.values() for name, value in record.items()}
         arrays = {name: array.numpy() for record in content.array_records.values() for name, array in record.items()}
         names: Any = wanted["metrics"]
         values = {"arrays": arrays if task == "train" else {}, "metrics": {name: metrics[name] for name in names}}
-        return Data(values=values, weight=metrics[str(wanted["weight"])])
+        return Data(arrays=model, values=values, weight=metrics[str(wanted["weight"])])
 
-    study_path = str(context.node_config["securefed-study"])
     return answer(
         message,
         keys.name,

@@ -122,7 +122,11 @@ def _is_whole(study: Study, message: bytes) -> bool:
 def serve_folder(participant: Participant, folder: PathLike, timeout: float = math.inf) -> int:
     """Answer the coordinator until nothing has come for `timeout` seconds; 0 takes one step. Return how often."""
     files, answered, deadline = _Folder(folder, participant.study, participant.name), set(), time.monotonic() + timeout
+    sent: dict[Path, tuple[Path, bytes]] = {}
     while True:
+        sent = {request: answer for request, answer in sent.items() if request.exists()}
+        for lost in (answer for path, answer in sent.values() if not path.exists()):
+            files.put(lost)
         progress.report(f"waiting for {quoted([participant.study.coordinator.name])}")
         for path, envelope, message in files.arrivals():
             if envelope.kind not in _ANSWERS:
@@ -134,7 +138,7 @@ def serve_folder(participant: Participant, folder: PathLike, timeout: float = ma
                 continue
             if participant.last_error is not None:
                 warn(f"{participant.name!r} refused a question: {participant.last_error}")
-            files.put(answer)
+            sent[path] = files.put(answer), answer
             answered.add(hashlib.sha256(answer).digest())
             deadline = time.monotonic() + timeout
         if time.monotonic() >= deadline:

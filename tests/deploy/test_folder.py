@@ -189,3 +189,57 @@ def test_a_cell_that_makes_a_site_fail_stays_there(federation):
     assert not any(
         b"4711" in path.read_bytes() for path in [*federation.exchange.iterdir(), federation.file("hub", "ledger")]
     )
+
+
+@lenient
+def test_a_site_that_drops_a_column_changes_the_cohort(federation):
+    federation.run()
+    federation.agree("abcd", columns={site: list("xy" if site == "d" else "xyz") for site in "abcd"})
+    with pytest.raises(sf.RefusalError, match="another cohort"):
+        federation.run()
+
+
+@lenient
+def test_a_table_that_changes_during_an_analysis_ends_it(federation):
+    federation.step()
+    federation.step()
+    lines = federation.tables["a"].read_text().splitlines(keepends=True)
+    federation.tables["a"].write_text("".join(lines[:101]))
+    with pytest.raises(sf.RefusalError, match="site 'a' refused: its table has changed"):
+        federation.run()
+    assert federation.run().rows == 700
+
+
+def test_a_coordinator_restored_from_a_backup_starts_afresh(federation):
+    backup = federation.file("hub", "ledger").read_bytes()
+    for _ in range(2):
+        assert federation.run().rows == 800
+        federation.file("hub", "ledger").write_bytes(backup)
+
+
+def test_an_unmounted_folder_loses_nothing(federation):
+    for _ in range(3):
+        federation.step()
+    connection, away = federation.connection(), federation.exchange.rename(federation.root / "away")
+    with pytest.raises(sf.StudyError, match="does not exist"):
+        sf.fed_ishc(connection)
+    away.rename(federation.exchange)
+    federation.run()
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 2
+
+
+def test_a_waiting_site_replaces_a_lost_answer(federation, monkeypatch):
+    ask(federation)
+    seen = []
+
+    def lose_the_answer(seconds):
+        seen.append(answers(federation))
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        for name in seen[0]:
+            (federation.exchange / name).unlink()
+
+    monkeypatch.setattr("time.sleep", lose_the_answer)
+    with pytest.raises(KeyboardInterrupt):
+        deploy.serve_folder(federation.party("a"), federation.exchange)
+    assert seen[0] == seen[1] != {}
