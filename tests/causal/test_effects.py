@@ -231,3 +231,8 @@ def test_the_skeleton_is_causal_learns(seed):
     theirs = pc(pd.concat(tables).to_numpy(), 0.01, show_progress=False).G.graph
     ours = sf.fed_ece(tables, "x0", "x1", method="pc", center="pooled")
     assert skeleton(ours) == {frozenset((f"x{a}", f"x{b}")) for a, b in np.argwhere(theirs)}
+
+
+def test_an_outcome_that_causes_the_treatment_brings_a_warning():
+    with pytest.warns(sf.SecureFedWarning, match=r"outcome 'a' a cause of the treatment 'c'.*tiers"):
+        assert sf.fed_ece(from_edges("ac bc"), "c", "a").effects["effect"].tolist() == [0]

@@ -96,6 +96,7 @@ def fed_ece(
         evidence = _gather(session, method, center, alpha, beta, site_weights)
         if allowed is None:
             known = _learn(session, evidence, method, constraints, max_depth, restarts)
+            _warn_if_reversed(session, known, pairs, constraints)
             allowed = possibilities(known, pairs, estimator, constraints.precedes, names)
         rows, conclusions = _estimate(session, evidence, allowed, confidence, stated is not None)
         edges = np.zeros((0, 0), bool) if known is None else known
@@ -179,6 +180,20 @@ def _learn(
             "better supported colliders were kept and the rest directed without a cycle, so treat those edges with care"
         )
     return learned.graph
+
+
+def _warn_if_reversed(session: Session, graph: Flags, pairs: list[tuple[int, int]], constraints: Constraints) -> None:
+    """Whoever names one variable the treatment and another the outcome seldom expects the reverse."""
+    treatments, outcomes = map(set, zip(*pairs, strict=True))
+    if treatments & outcomes:
+        return
+    names, arrows = session.variables, pdag.directed(graph)
+    for treatment, outcome in pairs:
+        if pdag.reachable(arrows, outcome)[treatment] and not constraints.precedes[outcome, treatment]:
+            session.warnings.append(
+                f"the learned graph makes the outcome {names[outcome]!r} a cause of the treatment "
+                f"{names[treatment]!r}; if you know which came first, say so with tiers"
+            )
 
 
 def _estimate(
