@@ -1,6 +1,7 @@
 """The commands that produce or show a result."""
 
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ import securefed as sf
 from securefed.cli import flower as on_flower
 from securefed.cli import options as o
 from securefed.cli.federation import ledger_of
-from securefed.cli.terminal import progress_bar, show_result, show_warning
+from securefed.cli.terminal import progress_bar, say, show_result, show_warning
 from securefed.files import write_atomically
 
 
@@ -175,6 +176,8 @@ def _connect(context: Context) -> sf.Connection:
         if on_flower.grid.get() is None:
             on_flower.submit(Path(params["flower"]), context.obj)
         transport = FlowerTransport(on_flower.grid.get(), study, timeout)
+    if timeout and params["folder"] and not sys.stderr.isatty():  # a terminal gets the progress bar instead
+        say(f"Asking {', '.join(study.site_names)} through {params['folder']}.", stderr=True)
     connection = ResumableConnection(study, keys, transport, ledger)
     if params["restart"]:
         connection.conclude()

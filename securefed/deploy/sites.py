@@ -35,6 +35,8 @@ def participant(
         own = _read(study, keys.name, table, reading)
         return Data(site_statistics(study, keys.name, own), list(own.values.T))
 
+    if keys.public == study.coordinator:
+        raise InputError(f"{keys.name!r} is the coordinator, which answers nothing: it runs discover or effect")
     _check_role(study, keys, table)
     return Participant(study, keys, ledger, data, confirm)
 
@@ -56,8 +58,10 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
 
 
 def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
-    if keys.name in study.numbers and (keys.name in study.columns) != (table is not None):
-        raise InputError(f"{keys.name!r} {'needs its' if table is None else 'has no'} table in this study")
+    if keys.name in study.columns and table is None:
+        raise InputError(f"{keys.name!r} is a site and needs its table; on the command line, that is --data")
+    if keys.name in study.numbers and keys.name not in study.columns and table is not None:
+        raise InputError(f"{keys.name!r} has no table in this study; leave it out, or use a site's key")
 
 
 def _read(study: Study, site: str, source: Any, reading: dict[str, Any]) -> Table:

@@ -81,7 +81,10 @@ class Coordinator:
     def __init__(self, study: Study, keys: PrivateKeys, *, state: bytes | None = None) -> None:
         self._mailbox = Mailbox(study, keys)
         if keys.public != study.coordinator or keys.backend_secret:
-            raise StudyError(f"{keys.name!r} is not the coordinator of this study, or holds a decryption key")
+            raise StudyError(
+                f"these are the keys of {keys.name!r}; the coordinator is {study.coordinator.name!r}, "
+                "and holds no decryption key"
+            )
         self.study, self.keys, self.name = study, keys, keys.name
         self.new_run()
         if state is not None:

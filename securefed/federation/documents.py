@@ -55,4 +55,4 @@ def read_document(kind: str, version: int, text: str | bytes, schema: type[Conte
     except SecureFedError:
         raise
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise StudyError(f"the {kind} file is damaged: {error}") from None
+        raise StudyError(f"this is no {kind} file, or is damaged: {error}") from None

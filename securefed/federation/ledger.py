@@ -72,10 +72,14 @@ class Ledger:
 
     def read(self) -> Book:
         if not self.path.exists():
-            raise StudyError(f"there is no ledger at {self.path}, so no study is approved; approve one first")
+            raise StudyError(
+                f"there is no ledger at {self.path}, so no study is approved; run `securefed approve` first"
+            )
         with concerning(self.path):
             data = read_bytes(self.path, 2**32)
-            if data.startswith(_MAGIC) and data[len(_MAGIC) :][:1] > bytes([_VERSION]):
+            if not _MAGIC.startswith(data[: len(_MAGIC)]):
+                raise StudyError("this is not a ledger, or is damaged; a ledger is the file NAME.ledger beside the key")
+            if data[len(_MAGIC) :][:1] > bytes([_VERSION]):
                 raise StudyError("the ledger is damaged, or of a later version; upgrade securefed")
             signed, signature = memoryview(data)[:-SIGNATURE_BYTES], data[-SIGNATURE_BYTES:]
             try:
