@@ -1,6 +1,6 @@
 """What each backend costs, beside other libraries and beside its own floor. Every timed result is checked.
 
-    python benchmarks/protocols.py --quick     # about two minutes
+    python benchmarks/protocols.py --quick     # two to three minutes
     python benchmarks/protocols.py
 
 Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
