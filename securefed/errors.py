@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
 
@@ -87,6 +87,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     nearest = get_close_matches(str(name).casefold(), folded, n=1)
     hint = f"did you mean {folded[nearest[0]]!r}? " if nearest else ""
     return f"unknown {kind} {name!r}; {hint}the choices are {quoted(folded.values())}"
+
+
+def check_choice(kind: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(unknown(kind, value, choices))
 
 
 def require(what: str, value: object, kind: type) -> None:

@@ -12,8 +12,8 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed.cli import flower as on_flower
 from securefed.cli import options as o
-from securefed.cli.federation import ledger_of
 from securefed.cli.terminal import progress_bar, say, show_result, show_warning
+from securefed.federation.ledger import ledger_of
 from securefed.files import write_atomically
 
 

@@ -11,7 +11,7 @@ import securefed as sf
 from securefed.cli import options as o
 from securefed.cli.terminal import progress_bar, say, show_table
 from securefed.crypto.sealing import fingerprint
-from securefed.federation.ledger import Ledger
+from securefed.federation.ledger import Ledger, ledger_of
 
 StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file.", show_default=False)]
 KeyFile = Annotated[
@@ -19,10 +19,6 @@ KeyFile = Annotated[
 ]
 DataFile = Annotated[Path | None, Option(metavar="TABLE", help="A site's table.")]
 SITE_READING = ("rename", "missing", "decimal", "sheet", "max_dropped")
-
-
-def ledger_of(key: Path) -> Ledger:
-    return Ledger(Path(key).with_suffix(".ledger"))
 
 
 def keygen(

@@ -18,8 +18,9 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed import progress
 from securefed.cli import options as o
-from securefed.cli.federation import SITE_READING, DataFile, KeyFile, StudyFile, ledger_of
+from securefed.cli.federation import SITE_READING, DataFile, KeyFile, StudyFile
 from securefed.cli.terminal import progress_bar, say
+from securefed.federation.ledger import ledger_of
 from securefed.files import write_atomically
 
 app = typer.Typer(help="Take part through Flower.\n\nExample: securefed flower local --help", no_args_is_help=True)

@@ -11,7 +11,7 @@ import hashlib
 import struct
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,8 +22,24 @@ from securefed.federation.study import MAX_MESSAGE_BYTES, Study
 
 MAGIC = b"SFED"
 VERSION = 1
-# magic, version, kind, study hash, question hash, sender, recipient, length of the sealed body
 HEADER = struct.Struct(">4sBB32s32sHHI")
+
+
+class Header(NamedTuple):
+    """An envelope's first bytes. Nothing in them is authentic until `split` has checked the signature."""
+
+    magic: bytes
+    version: int
+    kind: int
+    study: bytes
+    question: bytes
+    sender: int
+    recipient: int
+    sealed_length: int
+
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> Header:
+        return cls(*HEADER.unpack_from(data))
 
 
 class Kind(IntEnum):
@@ -76,7 +92,7 @@ def _first(study: Study, data: memoryview) -> Envelope:
         raise MessageError("the bytes are not a securefed message, or were altered")
     if len(data) < HEADER.size:
         raise MessageError("the message is truncated; send it again", "truncated")
-    _, version, kind, study_hash, question, sender, recipient, length = HEADER.unpack_from(data)
+    _, version, kind, study_hash, question, sender, recipient, length = Header.of(data)
     if version != VERSION:
         raise MessageError(f"the message has version {version}, not {VERSION}; upgrade all parties", "version")
     if study_hash != study.hash:

@@ -129,3 +129,8 @@ class Ledger:
                     f"{self.path} cannot be locked ({error}); stop any other process that uses it"
                 ) from None
             yield
+
+
+def ledger_of(key: PathLike) -> Ledger:
+    """Return the ledger that lies beside a private key's file."""
+    return Ledger(Path(key).with_suffix(".ledger"))

@@ -12,7 +12,7 @@ import numpy as np
 
 from securefed.errors import InputError, quoted
 from securefed.federation import messages
-from securefed.federation.envelopes import Envelope, Kind, Mailbox, split
+from securefed.federation.envelopes import Envelope, Kind, Mailbox
 from securefed.federation.holder import Holder, KeyHolder
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import flatten, size_of
@@ -83,8 +83,7 @@ class Participant:
         answer = party.receive(message)
         if isinstance(party, Site) and envelope.kind == Kind.ASK:
             self.last_error = party.last_error
-            is_upload = split(study, answer)[0].kind == Kind.UPLOAD
-            entry.event = "uploaded" if is_upload else f"refused ({messages.code_of(party.last_error)})"
+            entry.event = "uploaded" if party.last_error is None else f"refused ({messages.code_of(party.last_error)})"
         entry.message = hashlib.sha256(answer).digest()
         book.entries.append(entry)
         book.states[study.hash] = party.save()

@@ -149,9 +149,7 @@ class Study(Stored):
     @cached_property
     def holders(self) -> tuple[str, ...]:
         """The parties that reply in the second round."""
-        if self.key_holder:
-            return (self.key_holder.name,)
-        return self.site_names if self.backend.holders == "sites" else ()
+        return self.backend.holder_names(self.job(Encoding(), 0))
 
     @cached_property
     def hash(self) -> bytes:

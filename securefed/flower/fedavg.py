@@ -15,7 +15,7 @@ from securefed.errors import SecureFedError
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.ledger import Ledger
+from securefed.federation.ledger import ledger_of
 from securefed.federation.participant import Data, Participant
 from securefed.federation.study import VALUES, Study
 from securefed.flower.transport import RECORD, FlowerTransport, answer
@@ -128,7 +128,7 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
     return answer(
         message,
         keys.name,
-        lambda: Participant(Study.load(study_path), keys, Ledger(key_path.with_suffix(".ledger")), data),
+        lambda: Participant(Study.load(study_path), keys, ledger_of(key_path), data),
     )
 
 

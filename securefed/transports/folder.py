@@ -13,7 +13,7 @@ from pathlib import Path
 
 from securefed import progress
 from securefed.errors import CohortError, MessageError, ProtocolError, SecureFedError, StudyError, quoted, warn
-from securefed.federation.envelopes import HEADER, MAGIC, Envelope, Kind, split
+from securefed.federation.envelopes import HEADER, MAGIC, Envelope, Header, Kind, split
 from securefed.federation.participant import Participant
 from securefed.federation.study import Study
 from securefed.files import PathLike, read_bytes, write_atomically
@@ -31,11 +31,9 @@ class _Folder:
             raise StudyError(f"the folder {path} does not exist; make it, or check that it is mounted")
 
     def put(self, message: bytes) -> Path:
-        _, _, kind, study, question, sender, recipient, _ = HEADER.unpack_from(message)
-        path = (
-            self.path
-            / f"{study.hex()[:8]}-{question.hex()[:12]}-{Kind(kind).name.lower()}-{sender}-to-{recipient}{_SUFFIX}"
-        )
+        header = Header.of(message)
+        route = f"{Kind(header.kind).name.lower()}-{header.sender}-to-{header.recipient}"
+        path = self.path / f"{header.study.hex()[:8]}-{header.question.hex()[:12]}-{route}{_SUFFIX}"
         # A request is sealed anew each time, and rewriting it would only make a synced folder copy it again.
         with suppress(SecureFedError):
             if path.is_file() and (kept := self._read(path)) and split(self._study, kept) and len(kept) == len(message):
@@ -51,7 +49,7 @@ class _Folder:
                 if (state := (path, status.st_size, status.st_mtime_ns)) in self._seen:
                     continue
                 self._seen.add(state)
-                if header[6] != self._reader and header[3] == self._study.hash:
+                if header.recipient != self._reader and header.study == self._study.hash:
                     continue
                 try:
                     envelope = split(self._study, message := self._read(path))[0]
@@ -60,14 +58,14 @@ class _Folder:
                 else:
                     yield path, envelope, message
 
-    def headers(self) -> Iterator[tuple[Path, tuple[int | bytes, ...]]]:
+    def headers(self) -> Iterator[tuple[Path, Header]]:
         for path in sorted(self.path.glob(f"*{_SUFFIX}")):
             with suppress(OSError):
                 if path.is_file():
                     with path.open("rb") as file:
                         start = file.read(HEADER.size)
                     if start.startswith(MAGIC) and len(start) == HEADER.size:
-                        yield path, HEADER.unpack(start)
+                        yield path, Header.of(start)
 
     def _read(self, path: Path) -> bytes:
         return read_bytes(path, self._study.max_message_bytes)
@@ -88,16 +86,16 @@ class FolderTransport:
             time.monotonic() + self._timeout,
         )
         for name in requests:
-            _, _, kind, _, question, *_ = HEADER.unpack_from(request := requests[name])
+            asked = Header.of(request := requests[name])
             folder.put(request)
         for path, header in folder.headers():
-            if header[3] == self._study.hash and header[4] != question:
+            if header.study == self._study.hash and header.question != asked.question:
                 with suppress(OSError):
                     path.unlink()  # of an earlier sum
         waiting = set(requests)
         while True:
             for _, envelope, message in folder.arrivals():
-                is_answer = envelope.question == question and envelope.kind in _ANSWERS[Kind(kind)]
+                is_answer = envelope.question == asked.question and envelope.kind in _ANSWERS[Kind(asked.kind)]
                 if is_answer and envelope.sender in waiting and _is_whole(self._study, message):
                     waiting.remove(envelope.sender)
                     yield message

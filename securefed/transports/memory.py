@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from securefed.federation.envelopes import HEADER, Kind
+from securefed.federation.envelopes import Header, Kind
 from securefed.federation.holder import Holder
 
 
@@ -18,7 +18,7 @@ class Record:
     @property
     def kind(self) -> str:
         """One of "ask", "upload", "refusal", "collect" and "reply"."""
-        return Kind(HEADER.unpack_from(self.data)[2]).name.lower()
+        return Kind(Header.of(self.data).kind).name.lower()
 
 
 class MemoryTransport:

@@ -18,7 +18,7 @@ from securefed.causal.ece.result import Conclusion, Effects, conclude, effects_f
 from securefed.causal.knowledge import Constraints, Knowledge
 from securefed.causal.session import Session
 from securefed.causal.sites import open_session
-from securefed.errors import InputError, quoted, unknown, whole_number
+from securefed.errors import InputError, check_choice, quoted, whole_number
 from securefed.federation.connection import Connection
 from securefed.tables.names import find, listed
 
@@ -66,10 +66,10 @@ def fed_ece(
         restarts: For "score", the further starts of the search.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
-    _check_choice("method", method, METHODS)
-    _check_choice("estimator", estimator, ESTIMATORS)
-    _check_choice("center", center, ("site", "pooled"))
-    _check_choice("site_weights", site_weights, ("equal", "rows"))
+    check_choice("method", method, METHODS)
+    check_choice("estimator", estimator, ESTIMATORS)
+    check_choice("center", center, ("site", "pooled"))
+    check_choice("site_weights", site_weights, ("equal", "rows"))
     alpha, confidence = _check_level("alpha", alpha), _check_level("confidence", confidence)
     restarts = whole_number("restarts", restarts, 0, 1000)
     max_depth = None if max_depth is None else whole_number("max_depth", max_depth, 0)
@@ -114,11 +114,6 @@ def fed_ece(
             notes=session.notes,
             disclosure=session.disclosure(),
         )
-
-
-def _check_choice(kind: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(unknown(kind, value, choices))
 
 
 def _check_level(name: str, value: object) -> float:

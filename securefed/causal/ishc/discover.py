@@ -15,7 +15,7 @@ from securefed.causal.ishc.statistic import MAX_REPLICATES, NAME
 from securefed.causal.knowledge import Constraints, Knowledge
 from securefed.causal.session import Session
 from securefed.causal.sites import open_session
-from securefed.errors import InputError, unknown, whole_number
+from securefed.errors import check_choice, whole_number
 
 METHODS = ("tensor", "ishc", "hc")
 
@@ -39,8 +39,7 @@ def fed_ishc(
         replicates: For "ishc" and "hc", the replicates behind the test for zero and the standard errors.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
-    if method not in METHODS:
-        raise InputError(unknown("method", method, METHODS))
+    check_choice("method", method, METHODS)
     replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
     with open_session(sites, backend, options) as session:
         constraints = Constraints.of(knowledge, session.variables)
