@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
+from itertools import groupby
 from numbers import Rational
 from typing import Any
 
@@ -22,7 +24,7 @@ Floats = NDArray[np.float64]
 DEFAULT_BOUND = 1e15
 DEFAULT_RESOLUTION = 2.0**-64
 
-_BLOCK = 1 << 14  # values at a time: the temporaries then stay in the cache
+_BLOCK = 1 << 15  # values at a time: the temporaries then stay in the cache
 _DIGIT_BITS = 60
 _WIDEST_FLOAT_PATH = 900  # bits; beyond this, counting steps in float64 could overflow
 
@@ -51,13 +53,17 @@ class Encoding:
         """The step is 2**exponent."""
         return math.frexp(self.resolution)[1] - 1
 
-    @property
+    @cached_property
     def step(self) -> Fraction:
         return Fraction(2) ** self.exponent
 
+    @cached_property
+    def _most_steps(self) -> int:
+        return math.ceil(Fraction(self.bound) / self.step)
+
     def bits(self, sites: int) -> int:
         """Return the width of a signed integer that holds any total of this many sites."""
-        return (sites * math.ceil(Fraction(self.bound) / self.step)).bit_length() + 1
+        return (sites * self._most_steps).bit_length() + 1
 
     def error_bound(self, sites: int) -> float:
         """Return the most by which the total of this many sites can differ from the true sum."""
@@ -68,16 +74,13 @@ class Encoding:
         words = np.empty((word_count(bits), sum(array.size for array in arrays)), np.uint64)
         in_floats = bits <= _WIDEST_FLOAT_PATH and _is_float(weight)
         end = 0
-        for array in arrays:
-            flat = array.reshape(-1)
-            for start in range(0, flat.size, _BLOCK):
-                block = flat[start : start + _BLOCK]
-                if in_floats and _fits_float64(block):
-                    encoded = self._encode_floats(block, bits, float(weight))
-                else:
-                    encoded = self._encode_fractions(block, bits, weight)
-                words[:, end : end + block.size] = encoded.words
-                end += block.size
+        for block in _blocks(arrays):
+            if in_floats and _fits_float64(block):
+                encoded = self._encode_floats(block, bits, float(weight))
+            else:
+                encoded = self._encode_fractions(block, bits, weight)
+            words[:, end : end + block.size] = encoded.words
+            end += block.size
         return Integers(words, bits)
 
     def decode(self, total: Integers) -> Floats:
@@ -160,8 +163,16 @@ def _setting(name: str, value: object) -> float:
     return math.nextafter(nearest, 0) if nearest > number else nearest
 
 
+def _blocks(arrays: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """Cut long arrays up, and join short ones of one dtype, since a block has a fixed cost."""
+    for (_, is_short), alike in groupby(arrays, lambda array: (array.dtype, array.size <= _BLOCK)):
+        flats = [array.reshape(-1) for array in alike]
+        for flat in [np.concatenate(flats)] if is_short else flats:
+            yield from (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+
+
 def _is_float(number: Fraction) -> bool:
-    return number < 1e300 and float(number) == number
+    return number < 2**996 and float(number) == number
 
 
 def _fits_float64(values: NDArray[Any]) -> bool:

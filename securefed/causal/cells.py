@@ -23,7 +23,7 @@ def cell_count(variables: int, order: int, extent: Extent) -> int:
 
 @lru_cache(maxsize=8)
 def cells(variables: int, order: int, extent: Extent = "full") -> Indices:
-    listed = _list_cells(variables, order, extent)
+    listed = np.asfortranarray(_list_cells(variables, order, extent))  # they are read a position at a time
     listed.flags.writeable = False
     return listed
 

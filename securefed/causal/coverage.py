@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -32,9 +33,10 @@ class Coverage:
             )
         if len(variables) > MAX_VARIABLES:
             raise InputError(f"{len(variables)} columns are more than the limit of {MAX_VARIABLES}; select some")
-        return cls(variables, np.array([np.isin(variables, study.columns[site]) for site in study.site_names]))
+        by_site = (set(study.columns[site]) for site in study.site_names)
+        return cls(variables, np.array([[name in held for name in variables] for held in by_site]))
 
-    @property
+    @cached_property
     def is_complete(self) -> bool:
         return bool(self.held.all())
 

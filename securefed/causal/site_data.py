@@ -56,7 +56,7 @@ class SiteData:
         return np.asarray(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
 
     def chunk_rows(self, width: int) -> int:
-        return min(self.rows, max(512, _CHUNK_CELLS // max(width, len(self._order))))
+        return min(self.rows, max(1024, _CHUNK_CELLS // max(width, len(self._order))))
 
     def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[Matrix]:
         """Yield centred rows, so few at a time that `width` numbers for each take little memory."""

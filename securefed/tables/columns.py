@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 
@@ -36,20 +36,21 @@ class Column:
 
 
 def read_column(cells: pd.Series, codes: list[str], unit: str) -> Column:
-    if cells.dtype.kind in "mM" or isinstance(cells.dtype, pd.PeriodDtype):
-        return Column(kind="dates")
-    if cells.dtype.kind in "biuf":
-        column = Column(dict.fromkeys(".,", cells.to_numpy(np.float64, na_value=np.nan)))
-    else:
-        column = _read_cells(cells, codes, unit)
-    readings = {mark: _without_codes(values, codes) if codes else values for mark, values in column.readings.items()}
-    for values in readings.values():
+    def usable(values: Values) -> Values:
+        values = _without_codes(values, codes) if codes else values
         if (large := np.abs(values) > _LARGEST).any():
             raise InputError(
                 f"{unit} {cells.index[large.argmax()]} is infinite or larger than {_LARGEST:g}; "
                 "correct it, or declare it with missing="
             )
-    return Column(readings, column.kind, column.example)
+        return values
+
+    if cells.dtype.kind in "mM" or isinstance(cells.dtype, pd.PeriodDtype):
+        return Column(kind="dates")
+    if cells.dtype.kind in "biuf":
+        return Column(dict.fromkeys(".,", usable(cells.to_numpy(np.float64, na_value=np.nan))))
+    column = _read_cells(cells, codes, unit)
+    return replace(column, readings={mark: usable(values) for mark, values in column.readings.items()})
 
 
 def label_kind(name: str, values: Values) -> str | None:
@@ -57,9 +58,9 @@ def label_kind(name: str, values: Values) -> str | None:
     words = [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|#", name)]
     if _DATES.intersection(words):
         return "dates"
-    present = values[~np.isnan(values)]
-    if not np.array_equal(present, np.rint(present)):
+    if (np.floor(values) < values).any():
         return None
+    present = values[~np.isnan(values)]
     is_named = _IDENTIFIERS.intersection(words) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
     is_counter = _COUNTERS.intersection(words) or "#" in words or name.startswith("Unnamed: ")
     steps = np.diff(np.sort(present) if is_counter else present)

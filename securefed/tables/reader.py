@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,10 @@ def open_source(source: Any, reading: Reading) -> Grid:
     grid = read_grid(Path(source), reading.sheet) if is_path(source) else Grid(_as_frame(source))
     check_size(*grid.frame.shape)
     renamed = {key(old): tidy(new) for old, new in reading.rename.items()}
-    names = [renamed.get(key(name), tidy(name)) for name in grid.frame.columns]
-    return Grid(grid.frame.set_axis(names, axis=1), grid.unit, grid.delimiter, grid.warnings)
+    given = grid.frame.columns.tolist()
+    names = [renamed.get(key(name), tidy(name)) for name in given]
+    is_unchanged = all(isinstance(name, str) for name in given) and names == given
+    return grid if is_unchanged else replace(grid, frame=grid.frame.set_axis(names, axis=1))
 
 
 def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset()) -> Table:
@@ -76,7 +79,7 @@ def _as_frame(source: Any) -> pd.DataFrame:
         if isinstance(source, Mapping) or getattr(getattr(source, "dtype", None), "names", None):
             return pd.DataFrame(source)
         if np.ndim(source) == 2:
-            return pd.DataFrame(source, copy=False).rename(columns="x{}".format)
+            return pd.DataFrame(source, columns=[f"x{k}" for k in range(np.shape(source)[1])], copy=False)
     except (TypeError, ValueError):
         pass
     raise InputError(

@@ -35,7 +35,7 @@ def read_sites(
         with concerning(label):
             grid = open_source(source, reading)
             parts = {name: grid} if split_by is None else _split(grid, split_by)
-        seen |= dict.fromkeys(grid.frame.columns)
+        seen |= dict.fromkeys(grid.frame.columns.tolist())
         for site, part in parts.items():
             where = label if split_by is None else f"{label}, site {site!r}"
             try:

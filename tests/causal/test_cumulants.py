@@ -1,14 +1,17 @@
 """The summed cumulants, against SciPy's k-statistics of linear combinations."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 import pytest
 from scipy.stats import kstat
 
+import securefed as sf
 from securefed.causal.cells import cell_count, cells
 from securefed.causal.ishc import plan
 from securefed.causal.ishc.cumulants import Pairs, Tensor
+from securefed.causal.ishc.pruning import prune
+from securefed.causal.knowledge import Constraints
 from securefed.causal.session import Session
 from securefed.causal.sites import connect_tables
 from tests.support import simulated
@@ -44,9 +47,15 @@ def test_full_tensors_with_a_denominator_for_each_cell(tables):
     tables[1], tables[2] = tables[1][["x3", "x1", "x0"]], tables[2][["x2", "x1"]]
     session = screened(tables)
     summed = plan.sum_tensors(session)
-    for order, tensor in enumerate([summed.covariance.matrix, summed.third.values, summed.fourth.values], start=2):
-        for cell in cells(4, order):
-            found = tensor[*cell[::-1]] * session.scale[cell].prod()
+    singles, pairs = cells(4, 1).tolist(), cells(4, 2).tolist()
+    for matrix, rows, columns in [
+        (summed.covariance.matrix, singles, singles),
+        (summed.third.folded, pairs, singles),
+        (summed.fourth.folded, pairs, pairs),
+    ]:
+        for row, column in np.ndindex(matrix.shape):
+            cell = rows[row] + columns[column]
+            found = matrix[row, column] * session.scale[cell].prod()
             assert found == pytest.approx(expected(tables, [session.variables[k] for k in cell]), rel=1e-7)
 
 
@@ -66,18 +75,43 @@ def test_pairwise_cumulants_and_the_papers_matrix(tables):
 
 def test_deflation_gives_the_cumulants_of_the_residuals(tables):
     session = screened(tables[3:])
-    fourth, rows = plan.sum_tensors(session).fourth, tables[3].to_numpy() / session.scale
-    effects = np.array([0.5, -2, 1])
-    residuals = (rows[:, [0, 2, 3]] - np.outer(rows[:, 1], effects)).T
-    assert isinstance(fourth, Tensor)
-    assert fourth.deflate(1, effects).values[0, 1, 2, 2] == pytest.approx(joint(*residuals[[0, 1, 2, 2]]), rel=1e-7)
+    summed, rows = plan.sum_tensors(session), tables[3].to_numpy() / session.scale
+    tensors = summed.third, summed.fourth
+    for source, effects in [(1, np.array([0.5, -2, 1])), (2, np.array([3, -0.25]))]:
+        rows = np.delete(rows, source, axis=1) - np.outer(rows[:, source], effects)
+        tensors = [tensor.deflate(source, effects) for tensor in tensors]
+        for order, tensor in enumerate(tensors, start=3):
+            assert isinstance(tensor, Tensor)
+            for times, a, b in product(range(1, order), *[range(len(effects))] * 2):
+                columns = rows.T[[a] * times + [b] * (order - times)]
+                assert tensor.slice(times)[a, b] == pytest.approx(joint(*columns), rel=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pruning_is_backward_elimination_by_least_squares(seed):
+    (table,) = simulated(seed, size=9, sites=1, rows=150)[1]
+    session, rows = screened([table]), (table - table.mean()).to_numpy()
+    constraints = Constraints.of(sf.Knowledge(required=[("x0", "x8")]), session.variables)
+    fit = prune(plan.sum_tensors(session).covariance, range(9), constraints)
+    for effect in range(9):
+        causes, freedom = list(range(effect)), len(rows) - 1
+        while causes:
+            slopes, squares, *_ = np.linalg.lstsq(rows[:, causes], rows[:, effect])
+            variances = (
+                np.linalg.inv(rows[:, causes].T @ rows[:, causes]).diagonal() * squares / (freedom - len(causes))
+            )
+            strength = np.where([(cause, effect) == (0, 8) for cause in causes], np.inf, slopes**2 / variances)
+            if strength.min() > np.log(freedom):
+                break
+            del causes[strength.argmin()]
+        assert np.flatnonzero(fit.weights[effect]).tolist() == causes
 
 
 def test_chunks_add_up(monkeypatch):
-    tables = simulated(size=3, rows=1000)[1]
-    whole = plan.sum_tensors(screened(tables)).fourth.values
+    tables = simulated(size=3, rows=2500)[1]
+    whole = plan.sum_tensors(screened(tables)).fourth.folded
     monkeypatch.setattr("securefed.causal.site_data._CHUNK_CELLS", 1)
-    assert plan.sum_tensors(screened(tables)).fourth.values == pytest.approx(whole, rel=1e-10)
+    assert plan.sum_tensors(screened(tables)).fourth.folded == pytest.approx(whole, rel=1e-10)
 
 
 def test_replicates_spread_as_the_cumulant_does_from_sample_to_sample():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.causal.arrays import Matrix
+from securefed.causal.collinearity import correlation
 from securefed.causal.covariance import Covariance
 from securefed.causal.knowledge import Constraints
 
@@ -32,6 +33,8 @@ def prune(covariance: Covariance, order: Sequence[int], constraints: Constraints
     weights, variances = np.zeros((2, len(order), len(order)))
     for position, effect in enumerate(order):
         causes = [cause for cause in order[:position] if not constraints.forbidden[cause, effect]]
+        if covariance.is_complete:
+            causes = _shortlist(covariance, effect, causes, constraints)
         while causes:
             slopes, errors = covariance.regress(effect, causes)
             strength = np.where(constraints.required[causes, effect], np.inf, slopes**2 / errors)
@@ -40,3 +43,21 @@ def prune(covariance: Covariance, order: Sequence[int], constraints: Constraints
                 break
             del causes[int(strength.argmin())]
     return Fit(list(order), weights, np.sqrt(variances))
+
+
+def _shortlist(covariance: Covariance, effect: int, causes: list[int], constraints: Constraints) -> list[int]:
+    """Make the same eliminations on complete data by updating one inverse, which spares a regression for each."""
+    involved = [*causes, effect]
+    precision = np.linalg.inv(correlation(covariance.matrix[np.ix_(involved, involved)]))
+    passed_over = np.where(constraints.required[causes, effect], np.inf, 0)
+    kept, limit = dict(enumerate(causes)), math.log(covariance.rows)
+    while kept:
+        partial = precision[-1, :-1] ** 2 / (precision.diagonal()[:-1] * precision[-1, -1]) + passed_over
+        weakest = int(partial.argmin())
+        # z² is r² / (1 − r²) times the degrees of freedom, where r is the partial correlation.
+        if partial[weakest] * (covariance.rows - len(kept)) > limit * (1 - partial[weakest]):
+            break
+        precision -= np.outer(precision[weakest], precision[weakest] / precision[weakest, weakest])
+        precision[weakest, weakest], passed_over[weakest] = 1, np.inf
+        del kept[weakest]
+    return list(kept.values())

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Annotated, Any
 
 import msgspec
@@ -45,6 +46,7 @@ def cumulants(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
     scale, n = 2 ** data.own(asked.exponents), data.rows
     scatter = data.scatter / np.outer(scale, scale)
     statistic: dict[str, Any] = {}
+    all_sums = cache(lambda: _AllSums(data, scale, asked.fourth == "full"))
     for order, at in asked.cells().items():
         mine, local = data.locate(at)
         values = statistic[f"order {order}"] = np.zeros(len(at))
@@ -52,7 +54,7 @@ def cumulants(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
         if order == 2:
             values[mine] = scatter[*local.T] * (n / (n - 1))
         elif len(local):
-            sums = (_all_sums if asked.extents[order] == "full" else _pair_sums)(data, scale, local)
+            sums = all_sums().of(local) if asked.extents[order] == "full" else _pair_sums(data, scale, local)
             values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
     replicates = statistic["replicates"] = np.zeros((asked.replicates, len(data.held), len(data.held)))
     if asked.replicates:
@@ -66,26 +68,40 @@ def _third(sums: Matrix, n: int) -> Matrix:
 
 
 def _fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
-    a, b, c, d = at.T
-    pairings = scatter[a, b] * scatter[c, d] + scatter[a, c] * scatter[b, d] + scatter[a, d] * scatter[b, c]
+    def entry(row: int, column: int) -> Matrix:
+        return scatter.take(at[:, row] * len(scatter) + at[:, column])
+
+    pairings = entry(0, 1) * entry(2, 3) + entry(0, 2) * entry(1, 3) + entry(0, 3) * entry(1, 2)
     return np.asarray((float(n) * (n + 1) * sums - (n - 1) * pairings) * (n / ((n - 1) * (n - 2) * (n - 3))))
 
 
-def _all_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
-    """Sum the products of three or four columns, as one matrix product with the products of pairs."""
-    first, second = np.triu_indices(len(scale))
-    pair = np.zeros((len(scale), len(scale)), np.intp)
-    pair[first, second] = np.arange(len(first))
-    is_third = at.shape[1] == 3
-    total = np.zeros((len(first), len(scale) if is_third else len(first)))
-    buffer = np.empty((len(first), data.chunk_rows(len(first))))
-    for chunk in data.chunks(data.mean, scale, width=len(first)):
-        columns = np.ascontiguousarray(chunk.T)
-        products = buffer[:, : len(chunk)]
-        for index, column in enumerate(columns):
-            np.multiply(column, columns[index:], out=products[pair[index, index] :][: len(columns) - index])
-        total += products @ (chunk if is_third else products.T)
-    return total[pair[at[:, 0], at[:, 1]], at[:, 2] if is_third else pair[at[:, 2], at[:, 3]]]
+class _AllSums:
+    """The sums of the products of any three columns, and of any four if they are wanted.
+
+    For a ≤ b ≤ c ≤ d, the products ab multiply the columns c and the products cd. One matrix product for each b
+    then gives every distinct cell once.
+    """
+
+    def __init__(self, data: SiteData, scale: Matrix, with_fourth: bool) -> None:
+        size = len(scale)
+        # Where each b begins among the left factors, and each c among the right ones.
+        self._left = left = np.cumsum(np.arange(size + 1))
+        self._right = right = np.cumsum([0, *(1 + with_fourth * (size - c) for c in range(size))])
+        self._total = np.zeros((left[-1], right[-1]))
+        buffer = np.empty((right[-1], data.chunk_rows(right[-1])))
+        for chunk in data.chunks(data.mean, scale, width=right[-1]):
+            columns, factors = np.ascontiguousarray(chunk.T), buffer[:, : len(chunk)]
+            factors[right[:-1]] = columns
+            for c in range(size if with_fourth else 0):
+                np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
+            for b in range(size):
+                self._total[left[b] : left[b + 1], right[b] :] += (columns[: b + 1] * columns[b]) @ factors[
+                    right[b] :
+                ].T
+
+    def of(self, at: Indices) -> Matrix:
+        a, b, c, *d = at.T
+        return np.asarray(self._total[self._left[b] + a, self._right[c] + (1 + d[0] - c if d else 0)])
 
 
 def _pair_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
