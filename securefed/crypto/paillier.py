@@ -6,8 +6,10 @@ Only phe's keys and raw integer decryption are used: its float encoding sends ex
 from __future__ import annotations
 
 import math
+import os
 import secrets
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 
 import gmpy2
@@ -55,7 +57,7 @@ class PublicKey:
         return PublicKey(data, bits)
 
     def encrypt(self, plaintexts: Iterable[int]) -> bytes:
-        return _join(((1 + m * self.n) * self._randomiser() % self._modulus for m in plaintexts), 2 * self.size)
+        return _join(map(self._encrypt, plaintexts), 2 * self.size)
 
     def add(self, left: Sequence[int], right: Sequence[int]) -> bytes:
         return _join((a * b % self._modulus for a, b in zip(left, right, strict=True)), 2 * self.size)
@@ -73,24 +75,39 @@ class PublicKey:
         if len(primes) != 2 or math.prod(primes) != self.n:
             raise ProtocolError("the key holder's secret key does not belong to the study's public key")
         key = phe.PaillierPrivateKey(phe.PaillierPublicKey(int(self.n)), *primes)
-        return [key.raw_decrypt(int(ciphertext)) for ciphertext in ciphertexts]
+        # Each power takes milliseconds, so threads pay here. The products of encryption are too short for them.
+        with ThreadPoolExecutor(os.cpu_count(), initializer=_release_gil) as pool:
+            return list(pool.map(key.raw_decrypt, map(int, ciphertexts)))
 
-    def _randomiser(self) -> int:
-        """Raise hⁿ to a random exponent half as long as n, with one multiplication per byte of it."""
-        product = gmpy2.mpz(1)
-        for row, byte in zip(self._powers, secrets.token_bytes(self.size // 2), strict=True):
-            product = product * row[byte] % self._modulus
-        return product  # type: ignore[no-any-return]
+    def _encrypt(self, plaintext: int) -> int:
+        """Multiply 1 + mn by hⁿ to a random exponent half as long as n, with one table entry per byte of it."""
+        entries = [row[byte] for row, byte in zip(self._powers, secrets.token_bytes(self.size // 2), strict=True)]
+        factors, terms = zip(*entries, strict=True)
+        product: int = 1 + sum(terms, plaintext) % self.n * self.n
+        for factor in factors:
+            product = product * factor % self._modulus
+        return product
 
     @cached_property
-    def _powers(self) -> list[list[int]]:
-        rows, base = [], self._base
+    def _powers(self) -> list[list[tuple[int, int]]]:
+        """Hold each power as (a, c), for a·(1 + cn) mod n² with a and c below n.
+
+        Factors of the form 1 + cn multiply by adding their c. That leaves only a, which is half as long as the power.
+        """
+        n, rows = self.n, []
+        carry, base = divmod(self._base, n)
+        base_inverse = gmpy2.invert(base, n)
+        base_term = carry * base_inverse % n
         for _ in range(self.size // 2):
-            row = [gmpy2.mpz(1)]
+            row, inverse = [], 1
+            factor, term = gmpy2.mpz(1), gmpy2.mpz(0)
             for _ in range(1 << _WINDOW):
-                row.append(row[-1] * base % self._modulus)
-            base = row.pop()
+                row.append((factor, term))
+                carry, factor = divmod(factor * base, n)
+                inverse = inverse * base_inverse % n
+                term = (term + base_term + carry * inverse) % n
             rows.append(row)
+            base, base_inverse, base_term = factor, inverse, term
         return rows
 
 
@@ -107,6 +124,10 @@ def unpack(plaintext: int, count: int, width: int, n: int) -> list[int]:
     half = 1 << width - 1
     # The leading 1 keeps slots that are 0 from being dropped.
     return [int(slot) - half for slot in gmpy2.unpack(shifted | 1 << count * width, width)[:count]]
+
+
+def _release_gil() -> None:
+    gmpy2.get_context().allow_release_gil = True  # for this thread alone
 
 
 def _halves(count: int, width: int) -> int:
