@@ -119,6 +119,7 @@ def ckks():
     summands = {site: seal.encrypt(np.array(limbs[site]), 26, public) for site in INPUTS}
     coefficients = totals(np.frombuffer(summand, "<u8").tolist() for summand in summands.values())
     return {
+        "public_key": public,
         "secret": secret,
         "summands": summands,
         "notes": seeds,
@@ -186,6 +187,7 @@ def messages():
             fails("another recipient", upload, {"flip": 73}, "altered"),
             fails("a changed body", upload, {"flip": 120}, "altered"),
             fails("a changed share", upload, {"flip": -70}, "altered"),
+            fails("a changed signature on a share", upload, {"flip": -1}, "altered"),
             fails("a cut signature", upload, {"keep": -1}, "truncated"),
             fails("too many bytes", upload, {"append": 4096}, "oversized"),
         ],

@@ -102,8 +102,8 @@ def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
         summed = backend.add(job, summed, upload.summand)
     added, notes = summed or b"", {site: upload.note for site, upload in uploads.items()}
     holders = backend.holder_names(job)
-    shares = {holder: {site: up.shares.get(holder, b"") for site, up in uploads.items()} for holder in holders}
-    replies = {holder: backend.reply(job, holder, added, shares[holder], secret) for holder in holders}
+    shares = {holder: {site: bytes(up.shares.get(holder, b"")) for site, up in uploads.items()} for holder in holders}
+    replies = {holder: bytes(backend.reply(job, holder, added, shares[holder], secret)) for holder in holders}
     _require(backend.finish(job, added, notes, replies).to_ints() == [0, 3, 6, 9, 12], "the total is wrong")
 
     _rejects_damage("summand", uploads["a"].summand, partial(backend.add, job, None))

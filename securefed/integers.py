@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import ProtocolError
 
+Buffer = bytes | memoryview
 Words = NDArray[np.uint64]
 
 _BLOCK = 1 << 15  # words that stay in the processor's cache
@@ -34,10 +36,8 @@ class Integers:
         """Reduce `words` modulo 2**bits, in place."""
         if spare := -bits % 64:
             top = words[-1].view(np.int64)
-            for start in range(0, len(top), _BLOCK):
-                block = top[start : start + _BLOCK]
-                block <<= spare
-                block >>= spare
+            top <<= spare
+            top >>= spare
         return cls(words, bits)
 
     @classmethod
@@ -56,20 +56,38 @@ class Integers:
         return cls(np.zeros((word_count(bits), length), np.uint64), bits)
 
     @classmethod
-    def from_bytes(cls, data: bytes, length: int, bits: int) -> Integers:
-        return cls.wrap(_words(data, length, bits).copy(), bits)
+    def from_bytes(cls, data: Buffer, length: int, bits: int) -> Integers:
+        return cls.total([data], length, bits)
 
     @classmethod
-    def total(cls, vectors: Iterable[bytes], length: int, bits: int) -> Integers:
+    def total(cls, vectors: Iterable[Buffer], length: int, bits: int) -> Integers:
         """Add serialised vectors without copying them."""
-        words = cls.zeros(length, bits).words
-        for data in vectors:
-            add_words(words, _words(data, length, bits))
-        return cls.wrap(words, bits)
+        first, *others = [words_of(data, length, bits) for data in vectors] or [cls.zeros(length, bits).words]
+
+        def add_others(block: Words, span: slice) -> None:
+            for other in others:
+                add_words(block, other[:, span])
+
+        return cls.changed(first, bits, add_others)
+
+    @classmethod
+    def changed(cls, words: Words, bits: int, change: Callable[[Words, slice], None]) -> Integers:
+        """Copy, change and reduce the words, in rising stretches that stay in the processor's cache."""
+        result, step = np.empty(words.shape, np.uint64), max(1, _BLOCK // len(words))
+        for start in range(0, words.shape[1], step):
+            span = slice(start, start + step)
+            result[:, span] = words[:, span]
+            change(result[:, span], span)
+            cls.wrap(result[:, span], bits)
+        return cls(result, bits)
 
     def to_bytes(self) -> bytes:
         """Serialise at a fixed width, so that the size says nothing about the values."""
-        return self.words.astype("<u8", copy=False).tobytes()
+        return bytes(self.to_buffer())
+
+    def to_buffer(self) -> memoryview:
+        """The same bytes, without a copy."""
+        return buffer_of(self.words.astype("<u8", copy=False))
 
     @classmethod
     def from_digits(cls, digits: Sequence[NDArray[np.int64]], width: int, bits: int) -> Integers:
@@ -116,9 +134,6 @@ class Integers:
         sizes = np.ldexp(leading.astype(np.float64), power.astype(np.int32))
         return np.asarray(np.where(negative, -sizes, sizes))
 
-    def copy(self) -> Integers:
-        return Integers(self.words.copy(), self.bits)
-
     def is_negative(self) -> NDArray[np.bool_]:
         negative: NDArray[np.bool_] = self.words[-1].view(np.int64) < 0
         return negative
@@ -150,7 +165,12 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
     return total
 
 
-def _words(data: bytes, length: int, bits: int) -> Words:
+def buffer_of(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def words_of(data: Buffer, length: int, bits: int) -> Words:
+    """View a serialised vector, unreduced."""
     count = word_count(bits)
     if len(data) != 8 * count * length:
         raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import securefed as sf
-from securefed.backends import Job
+from securefed.backends import Integers, Job
 from tests.support import BACKENDS
 
 PROTOCOLS = Path(__file__).parents[1] / "protocols"
@@ -66,6 +66,16 @@ def cases(*names):
 def test_known_answers(name):
     vectors = load(name)
     assert run_backend(name, vectors, check=True) == [vectors["total"]] * 2
+
+
+@pytest.mark.parametrize("name", ["paillier", "ckks"])
+def test_the_stored_key_pair_still_works(name):
+    vectors = load(name)
+    backend = sf.load_backend(name, **vectors.get("options", {}))
+    job = Job(tuple("abc"), 2, vectors["bits"], decoded(vectors["public_key"]))
+    upload = backend.upload(job, "a", Integers.from_ints([5, -7], job.bits))
+    reply = backend.reply(job, "", upload.summand, {"a": b""}, decoded(vectors["secret"]))
+    assert backend.finish(job, upload.summand, {"a": upload.note}, {"": reply}).to_ints() == [5, -7]
 
 
 @pytest.mark.parametrize(("name", "case"), cases(*BACKENDS))

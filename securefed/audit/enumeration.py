@@ -17,6 +17,7 @@ from securefed.backends.masking import Masking
 from securefed.backends.shamir import Shamir
 from securefed.crypto.field import Field
 from securefed.errors import quoted
+from securefed.integers import Buffer
 
 _MOST_CASES = 2_000_000
 
@@ -44,8 +45,8 @@ class _Script:
         self.seeds[seed] = None if self.is_fixed else self.free
         return seed
 
-    def expand(self, seed: bytes, length: int) -> NDArray[np.int64]:
-        place = self.seeds[seed]
+    def expand(self, seed: Buffer, length: int) -> NDArray[np.int64]:
+        place = self.seeds[bytes(seed)]
         return np.zeros(length, np.int64) if place is None else np.arange(length) // self.modulus**place % self.modulus
 
 
@@ -79,14 +80,14 @@ def _play(
     script, job = _Script(modulus), Job(tuple(sites), cases, 3 if isinstance(backend, Shamir) else 2)
 
     class TinyField(Field):
-        def random(self, seed: bytes, length: int) -> NDArray[np.uint32]:
+        def random(self, seed: Buffer, length: int) -> NDArray[np.uint32]:
             return script.expand(seed, length).astype(np.uint32)[None]
 
     def upload(self: Backend, job: Job, site: str, values: Integers) -> Any:
         script.is_fixed = site in coalition  # members know their own randomness
         return type(backend).upload(self, job, site, values)
 
-    def apply(self: Backend, job: Job, values: Integers, seeds: Iterable[bytes], subtract: bool) -> Integers:
+    def apply(self: Backend, job: Job, values: Integers, seeds: Iterable[Buffer], subtract: bool) -> Integers:
         masks = sum((script.expand(seed, cases) for seed in seeds), np.zeros(cases, np.int64))
         return values + Integers.from_digits([-masks if subtract else masks], 8, job.bits)
 

@@ -40,19 +40,18 @@ class View:
         envelopes = (envelope for record in observed.transcript for envelope in split(study, record.data))
         for envelope in envelopes:
             sender, recipient = envelope.sender, envelope.recipient
-            # A member's own input and randomness are known to it, and say nothing of the others.
-            if recipient not in mailboxes or envelope.kind in (Kind.ASK, Kind.REFUSAL) or sender == recipient:
+            if recipient not in mailboxes or envelope.kind in (Kind.ASK, Kind.REFUSAL):
                 continue
             body = mailboxes[recipient].open(envelope, messages.BODIES[envelope.kind])
             for part, view in enumerate(views):
                 if isinstance(body, messages.Uploaded):
                     view.summands[sender], view.notes[sender] = body.summands[part], body.notes[part]
                 elif isinstance(body, messages.Share):
-                    view.shares.setdefault(recipient, {})[sender] = body.shares[part]
+                    view.shares.setdefault(recipient, {})[sender] = bytes(body.shares[part])
                 elif isinstance(body, messages.Collect):
                     view.summed = body.summed[part]
                 elif isinstance(body, messages.Reply):
-                    view.replies[sender] = body.replies[part]
+                    view.replies[sender] = bytes(body.replies[part])
         return views
 
     @classmethod
@@ -64,8 +63,8 @@ class View:
             view.summands[site], view.notes[site] = upload.summand, upload.note
             view.summed = summed = backend.add(job, summed, upload.summand)
         for holder in backend.holder_names(job):
-            view.shares[holder] = {site: upload.shares.get(holder, b"") for site, upload in uploads.items()}
-            view.replies[holder] = backend.reply(job, holder, view.summed, view.shares[holder], secret)
+            view.shares[holder] = {site: bytes(upload.shares.get(holder, b"")) for site, upload in uploads.items()}
+            view.replies[holder] = bytes(backend.reply(job, holder, view.summed, view.shares[holder], secret))
         return view
 
     def of(self, coalition: Coalition) -> View:

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError
-from securefed.integers import Integers, word_count
+from securefed.integers import Buffer, Integers, word_count
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Upload:
 
     summand: bytes = b""
     """The coordinator adds this to the others, and keeps only the result."""
-    shares: Mapping[str, bytes] = field(default_factory=dict)
+    shares: Mapping[str, Buffer] = field(default_factory=dict)
     """By holder. A site's own share never leaves it."""
     note: bytes = b""
     """The coordinator keeps this until it finishes the sum."""
@@ -46,6 +46,7 @@ class Backend(ABC):
 
     A sum is `upload` at each site, `add` at the coordinator, `reply` at each holder, and `finish` at the
     coordinator. A backend keeps no state, and raises `ProtocolError` for bytes that it cannot use.
+    To save a copy, a share or a reply may be a memoryview. A backend gets one back only if it gave one.
     """
 
     name: ClassVar[str]
@@ -89,12 +90,16 @@ class Backend(ABC):
             raise ProtocolError(f"the {self.name} backend has no summands")
         return b""
 
-    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
         """Answer as a holder, given the added summands, each contributor's share, and any secret key."""
         raise ProtocolError(f"the {self.name} backend has no holders")
 
+    def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
+        """Shrink the replies, by holder, to what `finish` needs of them. The coordinator calls it as each arrives."""
+        return replies
+
     @abstractmethod
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         """Return the total, given the added summands, each contributor's note, and the holders' replies."""
 
     def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto import ckks
 from securefed.crypto.stream import apply_masks
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class CKKS(Backend):
         # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
         # can remove makes them independent of the input, and costs no extra bits.
         limbs, seed = Limbs.of(job), self._new_seed()
-        masked = apply_masks(values.copy(), [seed])
+        masked = apply_masks(values, [seed])
         centred = masked.digits(limbs.width).reshape(-1) - (1 << limbs.width - 1)
         return Upload(summand=ckks.encrypt(centred, limbs.scale, job.public_key), note=seed)
 
@@ -55,12 +55,12 @@ class CKKS(Backend):
         ciphertexts = ckks.parse(summand, size)
         return summand if summed is None else ckks.add(ckks.parse(summed, size), ciphertexts)
 
-    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> bytes:
         width = Limbs.of(job).width
         sums = self._limb_sums(job, summed, secret) + (len(shares) << width - 1)
         return Integers.from_digits(list(sums), width, job.bits).to_bytes()
 
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         (reply,) = replies.values()
         return apply_masks(Integers.from_bytes(reply, job.length, job.bits), notes.values(), subtract=True)
 

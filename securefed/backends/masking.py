@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.stream import apply_masks
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers, words_of
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,22 @@ class Masking(Backend):
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         seeds = {other: self._new_seed() for other in job.sites if _deals(job, site, other)}
-        masked = self._apply(job, values.copy(), seeds.values(), subtract=False)
-        return Upload(shares=seeds | {site: masked.to_bytes()})
+        masked = self._apply(job, values, seeds.values(), subtract=False)
+        return Upload(shares=seeds | {site: masked.to_buffer()})
 
-    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
-        own = (
-            Integers.from_bytes(shares[holder], job.length, job.bits)
-            if holder in shares
-            else Integers.zeros(job.length, job.bits)
-        )
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
+        kept = words_of(shares[holder], job.length, job.bits) if holder in shares else None
+        own = Integers.zeros(job.length, job.bits) if kept is None else Integers(kept, job.bits)
         seeds = [seed for dealer, seed in shares.items() if _deals(job, dealer, holder)]
-        return self._apply(job, own, seeds, subtract=True).to_bytes()
+        return self._apply(job, own, seeds, subtract=True).to_buffer()
 
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
+        return {next(iter(replies)): Integers.total(replies.values(), job.length, job.bits).to_buffer()}
+
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         return Integers.total(replies.values(), job.length, job.bits)
 
-    def _apply(self, job: Job, values: Integers, seeds: Iterable[bytes], subtract: bool) -> Integers:
+    def _apply(self, job: Job, values: Integers, seeds: Iterable[Buffer], subtract: bool) -> Integers:
         return apply_masks(values, seeds, subtract)
 
 

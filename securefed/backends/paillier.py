@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto import paillier
 from securefed.errors import StudyError, whole_number
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers
 
 _GUARD_BITS = 32  # left empty in each plaintext, so that the key holder can tell noise from a total
 
@@ -47,14 +47,14 @@ class Paillier(Backend):
         ciphertexts = key.parse(summand, count)
         return summand if summed is None else key.add(key.parse(summed, count), ciphertexts)
 
-    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> bytes:
         key, spans = self._key(job), self._spans(job)
         totals: list[int] = []
         for plaintext, span in zip(key.decrypt(key.parse(summed, len(spans)), secret), spans, strict=True):
             totals += paillier.unpack(plaintext, len(span), job.bits, key.n)
         return Integers.from_ints(totals, job.bits).to_bytes()
 
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         (reply,) = replies.values()
         return Integers.from_bytes(reply, job.length, job.bits)
 

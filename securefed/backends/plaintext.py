@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from securefed.backends.base import Backend, Job, Upload
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers
 
 
 @dataclass(frozen=True)
@@ -21,5 +21,5 @@ class Plaintext(Backend):
     def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
         return Integers.total([summand] if summed is None else [summed, summand], job.length, job.bits).to_bytes()
 
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         return Integers.from_bytes(summed, job.length, job.bits)

@@ -8,7 +8,7 @@ import numpy as np
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.field import Field
 from securefed.errors import ProtocolError, StudyError, whole_number
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers, buffer_of
 
 
 @dataclass(frozen=True)
@@ -54,23 +54,28 @@ class Shamir(Backend):
         field, points, length = self._field(job), _points(job), self._length(job)
         seeds = {holder: self._new_seed() for holder in points if self._is_seeded(job, points[site], points[holder])}
         others = [holder for holder in points if holder not in seeds]
-        padded = np.pad(field.from_integers(values), [(0, 0), (0, self.packing * length - job.length)])
+        secrets = field.from_integers(values)
+        if padding := self.packing * length - job.length:
+            secrets = np.pad(secrets, [(0, 0), (0, padding)])
+        stretches = secrets.reshape(len(secrets), self.packing, length).swapaxes(0, 1)
         computed = field.interpolate(
             [*self._secret_points, *(points[holder] for holder in seeds)],
-            [*np.hsplit(padded, self.packing), *(field.random(seed, length) for seed in seeds.values())],
+            [*stretches, *(field.random(seed, length) for seed in seeds.values())],
             [points[holder] for holder in others],
         )
-        return Upload(shares=seeds | {holder: row.tobytes() for holder, row in zip(others, computed, strict=True)})
+        shares: dict[str, Buffer] = dict(zip(others, map(buffer_of, computed), strict=True))
+        # The site keeps its own share, and a view would keep all the others with it.
+        return Upload(shares=seeds | shares | {site: bytes(shares[site])})
 
-    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, bytes], secret: bytes) -> bytes:
+    def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
         field, points, length = self._field(job), _points(job), self._length(job)
         total = np.zeros((len(field.primes), length), np.uint64)
         for dealer, share in shares.items():
             expand = field.random if self._is_seeded(job, points[dealer], points[holder]) else field.parse
             total += expand(share, length)
-        return field.reduce(total).tobytes()
+        return buffer_of(field.reduce(total))
 
-    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, bytes]) -> Integers:
+    def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         field, points, needed = self._field(job), _points(job), self.replies_needed(len(job.sites))
         if len(replies) < needed:
             raise ProtocolError(f"{len(replies)} shares are fewer than the threshold of {needed}")

@@ -26,11 +26,12 @@ from securefed.errors import ProtocolError, StudyError
 
 DEGREE = 4096  # also the integers per ciphertext: half as many complex slots, with two parts each
 CIPHERTEXT_BYTES = 2 * DEGREE * 8
-# 109 bits in all, the most that degree 4096 allows at 128-bit security. Ciphertexts use the first alone.
-_MODULUS_BITS = [60, 49]
-_MODULI = (1152921504606830593, 562949953216513)
+# 60 bits, where degree 4096 allows 109 at 128-bit security.
+_MODULUS = 1152921504606830593
+# TenSEAL makes no keys without a second modulus, for multiplications. The public key's residues for it are dropped.
+_KEY_MODULUS_BITS = [_MODULUS.bit_length(), 49]
 
-_NOISE_BITS = 9.5  # a fresh ciphertext's noise has σ < 2**9.5 / scale in each part of a slot
+_NOISE_BITS = 13.5  # a fresh ciphertext's noise has σ < 2**13.5 / scale in each part of a slot
 _MARGIN_BITS = 7  # half a unit is 64σ or more: the noise has exponential tails
 _TOLERANCE = 0.25
 
@@ -42,7 +43,7 @@ Coefficients = NDArray[np.uint64]
 def scale_bits(limb_bits: int, sites: int) -> int:
     """Return the largest scale at which no sum of limbs overflows the modulus."""
     # Half a bit, because a complex slot is up to √2 times the size of its parts.
-    return math.floor(_MODULUS_BITS[0] - 0.5 - limb_bits - math.log2(sites))
+    return math.floor(_MODULUS.bit_length() - 0.5 - limb_bits - math.log2(sites))
 
 
 def widest_limb(sites: int) -> int:
@@ -50,9 +51,12 @@ def widest_limb(sites: int) -> int:
 
 
 def generate_keys() -> tuple[bytes, bytes]:
-    context = _new_context()
+    context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=_KEY_MODULUS_BITS, n_threads=1)
+    if context.seal_context().data.first_parms_id() != _seal().context.first_parms_id():
+        raise ProtocolError("this TenSEAL picks another modulus than the protocol's; install version 0.3.18")
     with _scratch_file() as path:
-        public = _save(context.public_key().data, path)[-2 * CIPHERTEXT_BYTES :]
+        residues = _save(context.public_key().data, path)[-2 * CIPHERTEXT_BYTES :]
+    public = np.frombuffer(residues, "<u8").reshape(2, len(_KEY_MODULUS_BITS), DEGREE)[:, 0].tobytes()
     secret = context.serialize(
         save_public_key=False, save_secret_key=True, save_galois_keys=False, save_relin_keys=False
     )
@@ -60,10 +64,10 @@ def generate_keys() -> tuple[bytes, bytes]:
 
 
 def check_public_key(key: bytes) -> None:
-    if len(key) == 2 * CIPHERTEXT_BYTES:
-        coefficients = np.frombuffer(key, "<u8").reshape(2, 2, DEGREE)
+    if len(key) == CIPHERTEXT_BYTES:
+        coefficients = np.frombuffer(key, "<u8")
         # A real key is uniform, so it has no zeros to speak of; a blank one would not encrypt.
-        if (coefficients < np.array(_MODULI, np.uint64)[:, None]).all() and (coefficients == 0).sum() < 8:
+        if coefficients.max() < _MODULUS and (coefficients == 0).sum() < 8:
             return
     raise StudyError("the key holder's key is no CKKS public key; make it again")
 
@@ -91,7 +95,7 @@ def parse(data: bytes, limbs: int) -> Coefficients:
     if len(data) != size:
         raise ProtocolError(f"expected {size} bytes of ciphertext but got {len(data)}")
     coefficients = np.frombuffer(data, "<u8")
-    if coefficients.max(initial=0) >= _MODULI[0]:
+    if coefficients.max(initial=0) >= _MODULUS:
         raise ProtocolError("a ciphertext holds a coefficient outside the modulus")
     return coefficients
 
@@ -100,7 +104,7 @@ def add(left: Coefficients, right: Coefficients) -> bytes:
     """Add ciphertexts as SEAL does: coefficient by coefficient."""
     total = left + right
     # Where the total is already reduced, the subtraction wraps round to something larger.
-    np.minimum(total, total - _MODULI[0], out=total)
+    np.minimum(total, total - _MODULUS, out=total)
     return total.tobytes()
 
 
@@ -116,8 +120,8 @@ def decrypt(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray
 def decrypt_unrounded(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray[np.float64]:
     seal = _seal()
     try:
-        secret = tenseal.context_from(secret_key, n_threads=1).secret_key()
-        decryptor = sealapi.Decryptor(seal.context, secret.data)
+        owner = tenseal.context_from(secret_key, n_threads=1)
+        decryptor = sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
     except (ValueError, RuntimeError):
         raise ProtocolError("the key holder's secret key is no CKKS key") from None
     plaintext, ciphertext = sealapi.Plaintext(), sealapi.Ciphertext()
@@ -136,16 +140,17 @@ class _Seal:
     """SEAL's public parameters, and the frames in which this version of it stores coefficients."""
 
     def __init__(self) -> None:
-        self._owner = _new_context()  # its keys only serve to make the two sample objects
-        self.context = self._owner.seal_context().data
+        parameters = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
+        parameters.set_poly_modulus_degree(DEGREE)
+        parameters.set_coeff_modulus([sealapi.Modulus(_MODULUS)])
+        # SEAL refuses parameters that fall short of the homomorphic encryption standard's 128-bit level.
+        self.context = sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128)
         self.encoder = sealapi.CKKSEncoder(self.context)
-        moduli = tuple(modulus.value() for modulus in self.context.key_context_data().parms().coeff_modulus())
-        if moduli != _MODULI:
-            raise ProtocolError("this TenSEAL picks other moduli than the protocol's; install version 0.3.18")
-        key, sample = self._owner.public_key().data, sealapi.Ciphertext()
+        key, sample = sealapi.PublicKey(), sealapi.Ciphertext()
+        sealapi.KeyGenerator(self.context).create_public_key(key)
         sealapi.Encryptor(self.context, key).encrypt_zero(sample)
         with _scratch_file() as path:
-            self.key_frame = _save(key, path)[: -2 * CIPHERTEXT_BYTES]
+            self.key_frame = _save(key, path)[:-CIPHERTEXT_BYTES]
             self.ciphertext_frame = _save(sample, path)[:-CIPHERTEXT_BYTES]
             self._version = path.read_bytes()[:5]
 
@@ -157,11 +162,6 @@ class _Seal:
 @cache
 def _seal() -> _Seal:
     return _Seal()
-
-
-def _new_context() -> Any:
-    # TenSEAL has SEAL enforce the homomorphic encryption standard's 128-bit level.
-    return tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=_MODULUS_BITS, n_threads=1)
 
 
 def _save(source: Any, path: Path) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from securefed.crypto.stream import Stream
 from securefed.errors import ProtocolError
-from securefed.integers import Integers
+from securefed.integers import Buffer, Integers
 
 Residues = NDArray[np.uint32]  # indexed [prime, value]
 
 # A coefficient below 2**31 in size times 16 bits is below 2**47, so float64 adds 64 such terms exactly.
 _EXACT_TERMS = 64
-_BLOCK_CELLS = 1 << 16
+_BLOCK_CELLS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -41,43 +41,45 @@ class Field:
             candidate -= 2
         return Field(tuple(primes))
 
-    def random(self, seed: bytes, length: int) -> Residues:
+    def random(self, seed: Buffer, length: int) -> Residues:
         return Stream(seed).below(self.primes, length)
 
-    def parse(self, data: bytes, length: int) -> Residues:
+    def parse(self, data: Buffer, length: int) -> Residues:
         size = 4 * len(self.primes) * length
         if len(data) != size:
             raise ProtocolError(f"expected a share of {size} bytes but got {len(data)}")
         residues = np.frombuffer(data, "<u4").reshape(len(self.primes), length)
-        if (residues.max(axis=1, initial=0) >= self.primes).any():
+        if residues.max(initial=0) >= min(self.primes) and (residues >= self._moduli).any():
             raise ProtocolError("a share holds a number outside the field")
         return residues
 
     def reduce(self, sums: NDArray[np.uint64]) -> Residues:
-        return np.array([_mod(row, prime) for row, prime in zip(sums, self.primes, strict=True)], np.uint32)
+        return _mod(sums, self._moduli).astype(np.uint32)
 
     def from_integers(self, values: Integers) -> Residues:
-        rows = [*values.digits(32).astype(np.uint32), values.is_negative().astype(np.uint32)]
-        places = [*(1 << offset for offset in range(0, values.bits, 32)), -(1 << values.bits)]
-        matrices = np.array([[[place % prime for place in places]] for prime in self.primes], np.uint64)
-        return self._product(matrices, [row[None] for row in rows]).reshape(len(self.primes), len(values))
+        """Horner's rule on 32-bit digits, after the top word, which has the sign."""
+        residues = _mod(values.words[-1].view(np.int64), self._moduli.view(np.int64)).view(np.uint64)
+        for word in values.words[-2::-1]:
+            for digit in (word >> 32, word & 0xFFFFFFFF):
+                residues <<= 32
+                residues |= digit
+                residues = _mod(residues, self._moduli)
+        return residues.astype(np.uint32)
 
     def to_integers(self, residues: Residues, bits: int) -> Integers:
         """Invert `from_integers` by Garner's algorithm."""
         offset = 1 << bits - 1  # makes every value non-negative
-        mixed_radix: list[NDArray[Any]] = []
-        for row, prime in zip(residues, self.primes, strict=True):
-            digit = _mod(row.astype(np.uint64) + offset % prime, prime)
-            for lower, radix in zip(mixed_radix, self.primes, strict=False):
-                digit = _mod(_mod(digit + 2 * prime - _mod(lower, prime), prime) * pow(radix, -1, prime), prime)
-            mixed_radix.append(digit)
+        digits = _mod(residues + self._residues_of(offset), self._moduli)
+        for done, inverses in enumerate(self._radix_inverses, start=1):
+            moduli = self._moduli[done:]
+            digits[done:] = _mod(_mod(digits[done:] + 2 * moduli - digits[done - 1], moduli) * inverses, moduli)
         limbs: list[NDArray[Any]] = []
-        for carry, radix in zip(reversed(mixed_radix), reversed(self.primes), strict=True):
+        for carry, radix in zip(digits[::-1], reversed(self.primes), strict=True):
             for place, limb in enumerate(limbs):
                 carry = carry + limb * radix
                 limbs[place], carry = carry & 0xFFFFFFFF, carry >> 32
             limbs.append(carry)
-        if any((limb >> max(bits - 32 * place, 0)).any() for place, limb in enumerate(limbs)):
+        if any((limbs[place] >> max(bits - 32 * place, 0)).any() for place in range(bits // 32, len(limbs))):
             raise ProtocolError("the shares disagree: they add up to more than any total can be")
         shifted = Integers.from_digits([limb.view(np.int64) for limb in limbs], 32, bits)
         return shifted - Integers.from_ints([offset], bits)
@@ -87,38 +89,49 @@ class Field:
 
         The result is indexed [point, prime, value]. No wanted point may be a known one.
         """
-        return self._product(self._lagrange_basis(known, wanted), values)
-
-    def _product(self, matrices: NDArray[np.uint64], rows: Sequence[Residues]) -> Residues:
-        """Return each prime's matrix times the rows, exactly, through float64 BLAS, as [output, prime, value].
-
-        A row has residues for each prime, or one set for all.
-        """
-        low, primes = matrices.astype(np.int64), np.array(self.primes)[:, None, None]
-        halves = np.stack([low, (low << 16) % primes], axis=3).reshape(*low.shape[:2], 2 * len(rows))
-        coefficients = np.where(halves > primes // 2, halves - primes, halves).astype(np.float64)
-        (sets, length), terms = rows[0].shape, range(0, 2 * len(rows), _EXACT_TERMS)
-        result = np.empty((low.shape[1], len(self.primes), length), np.uint32)
-        step = max(512, _BLOCK_CELLS // (len(rows) * len(self.primes)))
-        buffer = np.empty((sets, 2 * len(rows), min(step, length)))
+        # Exact matrix products through float64 BLAS, on the 16-bit halves of the values.
+        basis, primes = self._lagrange_basis(known, wanted), self._moduli[:, :, None]
+        moduli = primes.astype(np.float64)
+        coefficients = np.concatenate([basis, (basis << 16) % primes], axis=2).astype(np.float64)
+        coefficients -= moduli * (coefficients > moduli / 2)
+        rows, length = len(known), values[0].shape[1]
+        result = np.empty((len(wanted), len(self.primes), length), np.uint32)
+        step = max(512, _BLOCK_CELLS // (rows * len(self.primes)))
         for start in range(0, length, step):
-            digits = buffer[:, :, : min(step, length - start)]
-            for index, row in enumerate(rows):
-                halfwords = row[:, start : start + step].view("<u2")
-                digits[:, 2 * index], digits[:, 2 * index + 1] = halfwords[:, 0::2], halfwords[:, 1::2]
+            halves = np.empty((len(self.primes), 2 * rows, min(step, length - start)), np.uint32)
+            for index, row in enumerate(values):
+                halves[:, index] = row[:, start : start + step]
+            np.right_shift(halves[:, :rows], 16, out=halves[:, rows:])
+            halves[:, :rows] &= 0xFFFF
+            digits = halves.view(np.int32).astype(np.float64)
             first, *rest = (
-                (coefficients[:, :, term : term + _EXACT_TERMS] @ digits[:, term : term + _EXACT_TERMS]).astype(
-                    np.int64
+                _float_mod(
+                    coefficients[:, :, term : term + _EXACT_TERMS] @ digits[:, term : term + _EXACT_TERMS], moduli
                 )
-                for term in terms
+                for term in range(0, 2 * rows, _EXACT_TERMS)
             )
-            for index, (sums, prime) in enumerate(zip(sum(rest, first), self.primes, strict=True)):
-                result[:, index, start : start + step] = _mod(sums, prime)
+            sums = _float_mod(sum(rest, first), moduli) if rest else first
+            result[:, :, start : start + step] = sums.swapaxes(0, 1)
         return result
+
+    @cached_property
+    def _moduli(self) -> NDArray[np.uint64]:
+        return np.array(self.primes, np.uint64)[:, None]
+
+    @cached_property
+    def _radix_inverses(self) -> list[NDArray[np.uint64]]:
+        """The inverse of each prime modulo those after it."""
+        return [
+            np.array([[pow(radix, -1, prime)] for prime in self.primes[done:]], np.uint64)
+            for done, radix in enumerate(self.primes[:-1], start=1)
+        ]
+
+    def _residues_of(self, number: int) -> NDArray[np.uint64]:
+        return np.array([[number % prime] for prime in self.primes], np.uint64)
 
     def _lagrange_basis(self, known: Sequence[int], wanted: Sequence[int]) -> NDArray[np.uint64]:
         """Return [prime, w, k]: the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
-        span, primes = max([*known, *wanted]) - min([*known, *wanted]), np.array(self.primes, np.uint64)[:, None]
+        span, primes = max([*known, *wanted]) - min([*known, *wanted]), self._moduli
         inverse, gaps = _inverses(self.primes, span), np.subtract.outer(np.array(wanted, np.int64), known)
         weights = _products(inverse[:, np.subtract.outer(known, known) + span], primes)
         nodal = _products((gaps % primes.astype(np.int64)[:, :, None]).astype(np.uint64), primes)
@@ -126,17 +139,26 @@ class Field:
         return np.asarray(nodal[:, :, None] * weights[:, None, :] % moduli * inverse[:, gaps + span] % moduli)
 
 
-def _mod(values: NDArray[Any], prime: int) -> NDArray[Any]:
-    # NumPy vectorises floor division by a scalar, but not the remainder.
-    multiples = values // prime
-    multiples *= prime
+def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:
+    # NumPy vectorises floor division by one number for each row, but not the remainder.
+    multiples = values // moduli
+    multiples *= moduli
     return np.subtract(values, multiples, out=multiples)  # type: ignore[no-any-return]
+
+
+def _float_mod(values: NDArray[np.float64], moduli: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Reduce in place. It is exact, since the quotient of integers below 2**53 never rounds up to a whole number."""
+    multiples = values / moduli
+    np.floor(multiples, out=multiples)
+    multiples *= moduli
+    values -= multiples
+    return values
 
 
 def _products(factors: NDArray[np.uint64], primes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Multiply along the last axis."""
     product = np.ones(factors.shape[:2], np.uint64)
-    for column in np.moveaxis(factors, 2, 0):
+    for column in factors.transpose(2, 0, 1):
         product = product * column % primes
     return product
 

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from securefed.errors import ProtocolError
-from securefed.integers import Integers, add_words
+from securefed.integers import Buffer, Integers, Words, add_words
 
 SEED_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))
@@ -21,7 +21,7 @@ def new_seed() -> bytes:
 class Stream:
     """The key stream of one seed. A seed is used for one purpose only, so the counter starts at 0."""
 
-    def __init__(self, seed: bytes) -> None:
+    def __init__(self, seed: Buffer) -> None:
         if len(seed) != SEED_BYTES:
             raise ProtocolError(f"expected a seed of {SEED_BYTES} bytes but got {len(seed)}")
         self._cipher = Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
@@ -34,20 +34,18 @@ class Stream:
 
     def below(self, limits: Sequence[int], length: int) -> NDArray[np.uint32]:
         """Draw a row of integers that are uniform below each limit. Rejection, unlike reduction, leaves no bias."""
-        drawn, bounds = self.read(4 * len(limits) * length).view("<u4").reshape(len(limits), length), np.array(limits)
-        while (drawn.max(axis=1, initial=0) >= bounds).any():
-            rejected = drawn >= bounds[:, None]
+        drawn = self.read(4 * len(limits) * length).view("<u4").reshape(len(limits), length)
+        while drawn.max(initial=0) >= min(limits) and (rejected := drawn >= np.array(limits)[:, None]).any():
             drawn[rejected] = self.read(4 * int(rejected.sum())).view("<u4")
         return drawn
 
 
-def apply_masks(values: Integers, seeds: Iterable[bytes], subtract: bool = False) -> Integers:
-    """Add or subtract one uniform mask per seed, in place. A stream gives each value's words in turn."""
-    words, streams = values.words, [Stream(seed) for seed in seeds]
-    step = max(1, len(_ZEROS) // (8 * len(words)))
-    # Block by block, so that neither the values nor the masks leave the processor's cache.
-    for start in range(0, len(values), step):
-        block = words[:, start : start + step]
+def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool = False) -> Integers:
+    """Add or subtract one uniform mask per seed. A stream gives each value's words in turn."""
+    streams = [Stream(seed) for seed in seeds]
+
+    def apply(block: Words, span: slice) -> None:
         for stream in streams:
             add_words(block, stream.read(block.nbytes).view("<u8").reshape(block.shape[::-1]).T, subtract)
-    return Integers.wrap(words, values.bits)
+
+    return Integers.changed(values.words, values.bits, apply)

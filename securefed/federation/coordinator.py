@@ -20,10 +20,10 @@ from securefed.errors import (
 from securefed.federation import messages
 from securefed.federation.cohort import check_cohort
 from securefed.federation.disclosure import Disclosure, Release
-from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
+from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox, receipt_for
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
-from securefed.federation.messages import Ask, Collect, Question, Refusal, Reply, Uploaded
+from securefed.federation.messages import Ask, Collect, Payload, Question, Refusal, Reply, Uploaded
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
 
@@ -35,10 +35,18 @@ class _Sum(msgspec.Struct, array_like=True):
     question_hash: bytes
     summed: list[bytes] | None = None
     notes: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
+    receipts: dict[str, bytes] = msgspec.field(default_factory=dict)
     shares: dict[str, dict[str, memoryview]] = msgspec.field(default_factory=dict)  # [holder][dealer], sealed
     contributors: tuple[str, ...] | None = None  # set when the first round closes
     answered: set[str] = msgspec.field(default_factory=set)  # in the open round
-    replies: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
+    replies: list[dict[str, Payload]] = msgspec.field(default_factory=list)  # [job][holder], condensed
+
+    def request(self, party: str) -> tuple[Body, list[memoryview]]:
+        """Return what the party is sent in the open round, and the shares that go with it."""
+        if self.contributors is None:
+            return Ask(self.question), []
+        body = Collect(self.question, self.contributors, self.summed or [], self.receipts.get(party, b""))
+        return body, [self.shares[party][dealer] for dealer in self.contributors if dealer != party]
 
 
 class _State(Body):
@@ -105,8 +113,8 @@ class Coordinator:
         """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site."""
         state, params = self._state, messages.plain_params(params or {})
         question = Question(state.run, state.number + 1, str(statistic), params, layout_of(like), bool(weighted))
-        question.jobs(self.study)
-        state.number, state.current, self._total = question.number, _Sum(question, question.hash()), None
+        state.current = _Sum(question, question.hash(), replies=[{} for _ in question.jobs(self.study)])
+        state.number, self._total = question.number, None
         return self.requests
 
     @property
@@ -122,15 +130,8 @@ class Coordinator:
         """The message for each party that has not answered in the open round."""
         if (current := self._state.current) is None:
             return {}
-        body: Body = Ask(current.question)
-        if current.contributors is not None:
-            body = Collect(current.question, current.contributors, current.summed or [])
-        dealers, mailbox = current.contributors or (), self._mailbox
-        shares = {name: [current.shares[name][dealer] for dealer in dealers] for name in self.waiting_for}
-        return _Requests(
-            self.waiting_for,
-            lambda name: mailbox.bundle(mailbox.seal(name, current.question_hash, body), *shares[name]),
-        )
+        contents = {name: current.request(name) for name in self.waiting_for}
+        return _Requests(list(contents), lambda name: self._mailbox.write(name, current.question_hash, *contents[name]))
 
     def receive(self, message: bytes) -> None:
         """Take one answer. After a `MessageError`, the right message can still be delivered."""
@@ -165,10 +166,10 @@ class Coordinator:
             if self.study.holders:
                 return self.requests
         needed = self.study.backend.replies_needed(len(self.study.sites))
-        if len(current.replies) < needed:
+        if len(current.answered) < needed:
             raise CohortError(
                 f"no reply from {quoted(self.waiting_for)}: the sum needs a threshold of {needed} holders and has "
-                f"{len(current.replies)}; wait for them, or ask again"
+                f"{len(current.answered)}; wait for them, or ask again"
             )
         state.current = None
         self._total = self._finish(current, current.contributors)
@@ -189,6 +190,8 @@ class Coordinator:
         site, jobs = envelope.sender, current.question.jobs(self.study)
         messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders])
         upload = self._mailbox.open(envelope, Uploaded)
+        if upload.receipt != receipt_for(shares):
+            raise MessageError(f"the message from {site!r} was altered: it has other shares than it signed", "altered")
         messages.check_parts(jobs, site, upload.summands, upload.notes)
         try:
             current.summed = [
@@ -197,17 +200,24 @@ class Coordinator:
             ]
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
-        current.notes[site] = upload.notes
+        current.notes[site], current.receipts[site] = upload.notes, upload.receipt
         for share in shares:
             # A view keeps its whole message alive, summand included, so small shares are copied out.
             kept = share.data if len(share.data) > len(envelope.data) else memoryview(bytes(share.data))
             current.shares.setdefault(share.recipient, {})[site] = kept
 
     def _take_reply(self, current: _Sum, envelope: Envelope) -> None:
+        holder, jobs = envelope.sender, current.question.jobs(self.study)
         replies = self._mailbox.open(envelope, Reply).replies
-        messages.check_parts(current.question.jobs(self.study), envelope.sender, replies)
-        current.replies[envelope.sender] = replies
-        current.shares.pop(envelope.sender, None)
+        messages.check_parts(jobs, holder, replies)
+        try:
+            current.replies = [
+                self.study.backend.condense(job, earlier | {holder: reply})
+                for job, earlier, reply in zip(jobs, current.replies, replies, strict=True)
+            ]
+        except ProtocolError as error:
+            raise MessageError(f"the reply of {holder!r} is malformed: {error}") from None
+        current.shares.pop(holder, None)
 
     def _take_refusal(self, current: _Sum, envelope: Envelope) -> None:
         code = self._mailbox.open(envelope, Refusal).code
@@ -217,13 +227,13 @@ class Coordinator:
             raise RefusalError(f"site {envelope.sender!r} refused: {messages.REFUSALS[code]}", code, envelope.sender)
 
     def _finish(self, current: _Sum, contributors: tuple[str, ...]) -> Total:
-        question = current.question
+        question, replies = current.question, current.replies
         totals = [
             self.study.backend.finish(
                 job,
                 summed,
                 {site: current.notes[site][part] for site in contributors},
-                {holder: current.replies[holder][part] for holder in self.study.holders if holder in current.replies},
+                {holder: replies[part][holder] for holder in self.study.holders if holder in replies[part]},
             )
             for part, (job, summed) in enumerate(zip(question.jobs(self.study), current.summed or [], strict=True))
         ]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeVar
@@ -26,7 +27,7 @@ HEADER = struct.Struct(">4sBB32s32sHHI")
 
 
 class Header(NamedTuple):
-    """An envelope's first bytes. Nothing in them is authentic until `split` has checked the signature."""
+    """An envelope's first bytes. Nothing in them is authentic until the signature is checked."""
 
     magic: bytes
     version: int
@@ -52,6 +53,9 @@ class Kind(IntEnum):
     STATE = 7
 
 
+_KINDS = frozenset(Kind)
+
+
 class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     kind: ClassVar[Kind]
 
@@ -66,10 +70,33 @@ class Envelope:
     sender: str
     recipient: str
     data: memoryview = field(repr=False)
+    digest: bytes = field(repr=False)
+    """What the sender signed."""
+
+    @property
+    def signature(self) -> bytes:
+        return bytes(self.data[-SIGNATURE_BYTES:])
+
+
+class Sealed(NamedTuple):
+    """A new envelope, in pieces so that a message is copied together only once."""
+
+    pieces: tuple[bytes, ...]
+    digest: bytes
+    signature: bytes
+
+
+def receipt_for(envelopes: Iterable[Envelope | Sealed]) -> bytes:
+    """Digest every byte of the envelopes, at no further cost for their bodies."""
+    return hashlib.sha256(b"".join(envelope.digest + envelope.signature for envelope in envelopes)).digest()
 
 
 def split(study: Study, message: bytes) -> list[Envelope]:
     """Cut a message into envelopes of this study, and check each one's signature."""
+    return [_authentic(study, envelope) for envelope in _cut(study, message)]
+
+
+def _cut(study: Study, message: bytes) -> Iterator[Envelope]:
     if not isinstance(message, bytes | bytearray | memoryview):
         raise MessageError(f"a message is bytes, not {type(message).__name__}")
     if (size := memoryview(message).nbytes) > study.max_message_bytes:
@@ -79,12 +106,11 @@ def split(study: Study, message: bytes) -> list[Envelope]:
         )
     # A copy of a mutable buffer, so that it cannot change once checked.
     rest = memoryview(bytes(message))
-    envelopes = [_first(study, rest)]
-    while rest := rest[len(envelopes[-1].data) :]:
-        if len(envelopes) > len(study.sites):
-            raise MessageError("the message holds more envelopes than the study has sites")
-        envelopes.append(_first(study, rest))
-    return envelopes
+    for _ in range(len(study.sites) + 1):
+        yield (envelope := _first(study, rest))
+        if not (rest := rest[len(envelope.data) :]):
+            return
+    raise MessageError("the message holds more envelopes than the study has sites")
 
 
 def _first(study: Study, data: memoryview) -> Envelope:
@@ -97,17 +123,22 @@ def _first(study: Study, data: memoryview) -> Envelope:
         raise MessageError(f"the message has version {version}, not {VERSION}; upgrade all parties", "version")
     if study_hash != study.hash:
         raise MessageError("the message is of another study: the roster, keys or rules differ", "wrong-study")
-    if max(sender, recipient) >= len(study.parties) or not min(Kind) <= kind <= max(Kind):
+    if max(sender, recipient) >= len(study.parties) or kind not in _KINDS:
         raise MessageError("the message was altered: it names an unknown party or kind", "altered")
-    author, end = study.parties[sender], HEADER.size + length
+    author, end = study.parties[sender].name, HEADER.size + length
     if len(data) < end + SIGNATURE_BYTES:
-        raise MessageError(f"the message from {author.name!r} is truncated; send it again", "truncated")
-    if not author.verifier.signed(hashlib.sha256(data[:end]).digest(), bytes(data[end:][:SIGNATURE_BYTES])):
+        raise MessageError(f"the message from {author!r} is truncated; send it again", "truncated")
+    digest = hashlib.sha256(data[:end]).digest()
+    return Envelope(Kind(kind), question, author, study.parties[recipient].name, data[: end + SIGNATURE_BYTES], digest)
+
+
+def _authentic(study: Study, envelope: Envelope) -> Envelope:
+    if not study.parties[study.numbers[envelope.sender]].verifier.signed(envelope.digest, envelope.signature):
         raise MessageError(
-            f"the message from {author.name!r} fails its signature: it was altered, or signed with another key",
+            f"the message from {envelope.sender!r} fails its signature: it was altered, or signed with another key",
             "altered",
         )
-    return Envelope(Kind(kind), question, author.name, study.parties[recipient].name, data[: end + SIGNATURE_BYTES])
+    return envelope
 
 
 class Mailbox:
@@ -122,7 +153,7 @@ class Mailbox:
             raise StudyError(f"these are not the keys that the study lists for {keys.name!r}")
         self._study, self._keys = study, keys
 
-    def seal(self, recipient: str, question: bytes, body: Body) -> bytes:
+    def seal(self, recipient: str, question: bytes, body: Body) -> Sealed:
         study, plaintext = self._study, msgspec.msgpack.encode(body)
         # Saved state is never sent, so only the cipher's own limit applies to it.
         limit = MAX_MESSAGE_BYTES if body.kind == Kind.STATE else study.max_message_bytes
@@ -130,23 +161,28 @@ class Mailbox:
         route = study.numbers[self._keys.name], study.numbers[recipient]
         header = HEADER.pack(MAGIC, VERSION, body.kind, study.hash, question, *route, len(plaintext) + SEAL_OVERHEAD)
         sealed = study.parties[route[1]].verifier.seal(plaintext, header)
-        digest = hashlib.sha256(header)
-        digest.update(sealed)
-        return b"".join((header, sealed, self._keys.signer.sign(digest.digest())))
+        hashed = hashlib.sha256(header)
+        hashed.update(sealed)
+        signature = self._keys.signer.sign(digest := hashed.digest())
+        return Sealed((header, sealed, signature), digest, signature)
 
-    def bundle(self, *envelopes: bytes | memoryview) -> bytes:
-        _check_size(sum(map(len, envelopes)), self._study.max_message_bytes)
-        return b"".join(envelopes)
+    def write(self, recipient: str, question: bytes, body: Body, relayed: Iterable[bytes | memoryview] = ()) -> bytes:
+        """Return a message: the body's envelope, then the relayed bytes."""
+        pieces = [*self.seal(recipient, question, body).pieces, *relayed]
+        _check_size(sum(map(len, pieces)), self._study.max_message_bytes)
+        return b"".join(pieces)
 
     def accept(self, message: bytes) -> tuple[Envelope, list[Envelope]]:
-        """Check a message for this party, and return its own envelope and the relayed ones."""
-        first, *relayed = split(self._study, message)
-        if first.recipient != self._keys.name:
+        """Check a message for this party, and return its own envelope and the relayed ones.
+
+        Envelopes that are only passing through are left for their recipients to authenticate.
+        """
+        study, name, envelopes = self._study, self._keys.name, _cut(self._study, message)
+        if (first := _authentic(study, next(envelopes))).recipient != name:
             raise MessageError(
-                f"the message from {first.sender!r} is addressed to {first.recipient!r}, not {self._keys.name!r}",
-                "misaddressed",
+                f"the message from {first.sender!r} is addressed to {first.recipient!r}, not {name!r}", "misaddressed"
             )
-        return first, relayed
+        return first, [_authentic(study, other) if other.recipient == name else other for other in envelopes]
 
     def open(self, envelope: Envelope, schema: type[SomeBody]) -> SomeBody:
         if envelope.kind != schema.kind:
@@ -159,11 +195,11 @@ class Mailbox:
 
     def save(self, state: Body) -> bytes:
         """Seal a party's state to itself, which hides it and shows any damage."""
-        return self.seal(self._keys.name, bytes(32), state)
+        return b"".join(self.seal(self._keys.name, bytes(32), state).pieces)
 
     def restore(self, saved: bytes, schema: type[SomeBody]) -> SomeBody:
         require("state", saved, bytes)
-        envelope = _first(self._study, memoryview(saved))
+        envelope = _authentic(self._study, _first(self._study, memoryview(saved)))
         if len(envelope.data) != len(saved) or {envelope.sender, envelope.recipient} != {self._keys.name}:
             raise MessageError(f"this is not the saved state of {self._keys.name!r}", "unexpected")
         return self.open(envelope, schema)

@@ -7,7 +7,7 @@ from securefed.federation import messages
 from securefed.federation.cohort import check_cohort
 from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import Collect, Question, Reply, Share
+from securefed.federation.messages import Collect, Payload, Question, Reply, Share
 from securefed.federation.study import Study
 
 
@@ -17,9 +17,9 @@ class Run(msgspec.Struct, array_like=True):
     asked: int = 0
     replied: int = 0
     cohort: tuple[str, ...] | None = None
-    own_shares: list[bytes] = msgspec.field(default_factory=list)
-    receipt: bytes = b""
-    """A random tag that a site relays to itself in place of `own_shares`."""
+    own_shares: list[Payload] = msgspec.field(default_factory=list)
+    upload: bytes = b""
+    """The question's hash and the receipt of the upload that `own_shares` belong to."""
 
 
 class _State(Body):
@@ -67,7 +67,7 @@ class Holder:
         shares = {share.sender: self._mailbox.open(share, Share).shares for share in relayed}
         if self.name in contributors:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
-            if shares[self.name] != [run.receipt]:
+            if envelope.question + request.receipt != run.upload:
                 raise MessageError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
             shares[self.name] = run.own_shares
         messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())
@@ -81,7 +81,7 @@ class Holder:
             )
             for part, job in enumerate(jobs)
         ]
-        answer = self._mailbox.seal(envelope.sender, envelope.question, Reply(replies))
+        answer = self._mailbox.write(envelope.sender, envelope.question, Reply(replies))
         self._state.runs[question.run] = Run(run.asked, question.number, contributors)
         return answer
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -16,6 +16,12 @@ from securefed.federation.layout import MAX_VALUES, Layout, size_of
 from securefed.federation.study import Study
 
 RUN_BYTES = 16
+
+# msgspec writes a memoryview as it does bytes, but must be told which of them to read.
+if TYPE_CHECKING:
+    Payload = bytes | memoryview
+else:
+    Payload = bytes
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -53,13 +59,15 @@ class Uploaded(Body):
     kind = Kind.UPLOAD
     summands: list[bytes]
     notes: list[bytes]
+    receipt: bytes
+    """A digest of the shares that follow, so that one signature vouches for the whole message."""
 
 
 class Share(Body):
     """From a contributor to a holder. Even when empty, it proves that the contributor took part."""
 
     kind = Kind.SHARE
-    shares: list[bytes]
+    shares: list[Payload]
 
 
 class Collect(Body):
@@ -67,11 +75,13 @@ class Collect(Body):
     question: Question
     contributors: tuple[str, ...]
     summed: list[bytes]
+    receipt: bytes
+    """That of the recipient's own upload, if it contributed."""
 
 
 class Reply(Body):
     kind = Kind.REPLY
-    replies: list[bytes]
+    replies: list[Payload]
 
 
 class Refusal(Body):
@@ -139,15 +149,15 @@ def check_question(question: Question, envelope: Envelope) -> None:
         raise MessageError(f"the question from {envelope.sender!r} is malformed")
 
 
-def check_parts(jobs: Sequence[Job], sender: str, *parts: Sequence[bytes]) -> None:
+def check_parts(jobs: Sequence[Job], sender: str, *parts: Sequence[Payload]) -> None:
     if any(len(part) != len(jobs) for part in parts):
         raise MessageError(f"the message from {sender!r} has the wrong number of parts")
 
 
 def check_shares(shares: Sequence[Envelope], first: Envelope, routes: Sequence[tuple[str, str]]) -> None:
-    """Require exactly one share on each route from dealer to holder, all for the same question."""
+    """Require exactly one share on each route from a dealer to another party, all for the same question."""
     found = [(share.kind, share.question, share.sender, share.recipient) for share in shares]
-    expected = [(Kind.SHARE, first.question, *route) for route in routes]
+    expected = [(Kind.SHARE, first.question, dealer, holder) for dealer, holder in routes if dealer != holder]
     if found != expected:
         if found == expected[: len(found)]:
             raise MessageError(f"the message from {first.sender!r} is truncated; send it again", "truncated")

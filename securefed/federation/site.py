@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -11,7 +10,7 @@ from securefed.backends import Integers, Job
 from securefed.encoding import Encoding, exact
 from securefed.errors import InputError, StudyError
 from securefed.federation import messages
-from securefed.federation.envelopes import Envelope, Kind
+from securefed.federation.envelopes import Envelope, Kind, receipt_for
 from securefed.federation.holder import Holder, Run
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import ArrayLayout, flatten
@@ -81,7 +80,7 @@ class Site(Holder):
         except Exception as error:  # its text could hold a cell's value, so only a known code leaves
             self.last_error = error
             refusal = Refusal.of(messages.code_of(error))
-            return self._mailbox.seal(envelope.sender, envelope.question, refusal)
+            return self._mailbox.write(envelope.sender, envelope.question, refusal)
 
     def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
         jobs = question.jobs(self.study)
@@ -93,15 +92,13 @@ class Site(Holder):
             self.study.backend.upload(job, self.name, integers) for job, integers in zip(jobs, encoded, strict=True)
         ]
         shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
-        if self.name in shares:
-            run.own_shares, run.receipt = shares[self.name], os.urandom(16)
-            shares[self.name] = [run.receipt]
+        own = shares.pop(self.name, [])
+        sealed = [self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()]
+        body = Uploaded([up.summand for up in uploads], [up.note for up in uploads], receipt_for(sealed))
+        run.own_shares, run.upload = own, question_hash + body.receipt
         self._state.uploads += 1
-        body = Uploaded([upload.summand for upload in uploads], [upload.note for upload in uploads])
-        return self._mailbox.bundle(
-            self._mailbox.seal(self.study.coordinator.name, question_hash, body),
-            *(self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()),
-        )
+        relayed = (piece for share in sealed for piece in share.pieces)
+        return self._mailbox.write(self.study.coordinator.name, question_hash, body, relayed)
 
     def _encode(self, question: Question, jobs: list[Job]) -> list[Integers]:
         values, weight = self._input(question)

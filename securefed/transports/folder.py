@@ -41,7 +41,7 @@ class _Folder:
         write_atomically(path, message)
         return path
 
-    def arrivals(self) -> Iterator[tuple[Path, Envelope, bytes]]:
+    def arrivals(self) -> Iterator[tuple[Path, list[Envelope], bytes]]:
         """Yield each authentic message for the reader, once for each state of its file."""
         for path, header in self.headers():
             with suppress(OSError):  # it went away while we looked
@@ -52,11 +52,11 @@ class _Folder:
                 if header.recipient != self._reader and header.study == self._study.hash:
                     continue
                 try:
-                    envelope = split(self._study, message := self._read(path))[0]
+                    envelopes = split(self._study, message := self._read(path))
                 except SecureFedError as error:
                     _pass_over(path, error)
                 else:
-                    yield path, envelope, message
+                    yield path, envelopes, message
 
     def headers(self) -> Iterator[tuple[Path, Header]]:
         for path in sorted(self.path.glob(f"*{_SUFFIX}")):
@@ -94,9 +94,9 @@ class FolderTransport:
                     path.unlink()  # of an earlier sum
         waiting = set(requests)
         while True:
-            for _, envelope, message in folder.arrivals():
+            for _, (envelope, *shares), message in folder.arrivals():
                 is_answer = envelope.question == asked.question and envelope.kind in _ANSWERS[Kind(asked.kind)]
-                if is_answer and envelope.sender in waiting and _is_whole(self._study, message):
+                if is_answer and envelope.sender in waiting and _is_whole(self._study, envelope, shares):
                     waiting.remove(envelope.sender)
                     yield message
                     if envelope.kind == Kind.REFUSAL and self._study.min_sites == len(self._study.sites):
@@ -111,10 +111,9 @@ def _pass_over(path: Path, error: SecureFedError) -> None:
         warn(f"{path.name} was passed over: {error}")
 
 
-def _is_whole(study: Study, message: bytes) -> bool:
+def _is_whole(study: Study, first: Envelope, shares: list[Envelope]) -> bool:
     """A copy that stopped between two envelopes has only good signatures."""
-    first, *shares = split(study, message)
-    return first.kind != Kind.UPLOAD or len(shares) == len(study.holders)
+    return first.kind != Kind.UPLOAD or len(shares) == len(set(study.holders) - {first.sender})
 
 
 def serve_folder(participant: Participant, folder: PathLike, timeout: float = math.inf) -> int:
@@ -126,7 +125,7 @@ def serve_folder(participant: Participant, folder: PathLike, timeout: float = ma
         for lost in (answer for path, answer in sent.values() if not path.exists()):
             files.put(lost)
         progress.report(f"waiting for {quoted([participant.study.coordinator.name])}")
-        for path, envelope, message in files.arrivals():
+        for path, (envelope, *_), message in files.arrivals():
             if envelope.kind not in _ANSWERS:
                 continue
             try:

@@ -99,7 +99,7 @@ class ContextWithSecret(CKKS):
         pass
 
     def upload(self, job, site, values):
-        return super().upload(replace(job, public_key=job.public_key[: 2 * ckks.CIPHERTEXT_BYTES]), site, values)
+        return super().upload(replace(job, public_key=job.public_key[: ckks.CIPHERTEXT_BYTES]), site, values)
 
 
 @dataclass(frozen=True)

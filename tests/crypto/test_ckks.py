@@ -27,6 +27,12 @@ def test_limbs_all_at_their_limit_add_exactly_with_the_stated_margin(keys, sites
     assert 60 * np.std(ckks.decrypt_unrounded(total, scale, keys[1]) - limbs * sites) < 0.5
 
 
+def test_every_ciphertext_has_fresh_randomness(keys):
+    first, second = encrypt(np.zeros(2 * ckks.DEGREE), keys[0]).reshape(2, -1)
+    again = encrypt([0], keys[0])
+    assert len(np.unique([first, second, again])) == 3 * len(first)
+
+
 def test_a_flipped_bit_or_another_key_is_an_error(keys):
     ciphertext = encrypt([1, 2, 3], keys[0]).copy()
     with pytest.raises(ProtocolError, match="noise"):

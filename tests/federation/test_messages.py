@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.federation.envelopes import HEADER, Mailbox, split
-from securefed.federation.messages import Refusal, Uploaded
+from securefed.federation.envelopes import HEADER, Mailbox, receipt_for, split
+from securefed.federation.messages import Refusal, Reply, Uploaded
 from tests.support import Parties
 
 TOTAL = [6, -60]
@@ -101,7 +101,7 @@ def test_a_message_signed_with_another_key():
     question = split(parties.study, parties.ask()["a"])[0].question
     impostor = Mailbox(parties.study, parties.keys["a"])
     impostor._keys = sf.PrivateKeys.generate("a")
-    refused(parties.hub.receive, impostor.seal("hub", question, Refusal("failed")), "'a'.*another key")
+    refused(parties.hub.receive, impostor.write("hub", question, Refusal("failed")), "'a'.*another key")
 
 
 def test_relayed_shares_cannot_be_opened_swapped_or_reused():
@@ -112,21 +112,53 @@ def test_relayed_shares_cannot_be_opened_swapped_or_reused():
     with pytest.raises(sf.MessageError, match="sealed to another key"):
         parties.keys["hub"].signer.open(share.data[HEADER.size : -64], bytes(share.data[: HEADER.size]))
     requests = parties.deliver(uploads)
-    request, own, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
-    stale = split(parties.study, earlier["a"])[2].data
+    request, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
+    stale = split(parties.study, earlier["a"])[1].data
     for shares in ([from_c, from_b], [from_b, from_b], [stale, from_c]):
-        refused(parties.others["a"].receive, b"".join([request, own, *shares]), "another sum or party")
+        refused(parties.others["a"].receive, b"".join([request, *shares]), "another sum or party")
     assert parties.finish(requests) == TOTAL
 
 
-@pytest.mark.parametrize("body", [Uploaded([bytes(4)], [b""]), Uploaded([], []), Uploaded("text", None)])
+@pytest.mark.parametrize("body", [([bytes(4)], [b""]), ([], []), ("text", None)])
 def test_an_authentic_but_malformed_upload_names_its_site(backend, body):
     parties = Parties(backend)
     uploads = parties.answers(parties.ask())
     first, *shares = split(parties.study, uploads["b"])
-    forged = Mailbox(parties.study, parties.keys["b"]).seal("hub", first.question, body)
-    refused(parties.hub.receive, b"".join([forged, *(share.data for share in shares)]), "'b'")
+    forged = Mailbox(parties.study, parties.keys["b"]).write(
+        "hub", first.question, Uploaded(*body, receipt_for(shares))
+    )
+    refused(
+        parties.hub.receive, b"".join([forged, *(share.data for share in shares)]), "'b'.* (malformed|wrong number)"
+    )
     assert parties.finish(parties.deliver(uploads)) == TOTAL
+
+
+def test_an_upload_vouches_for_exactly_its_own_shares():
+    parties = Parties()
+    blank, requests = parties.others["a"].save(), parties.ask()
+    uploads = parties.answers(requests)
+    restored = sf.Site(parties.study, parties.keys["a"], state=blank)
+    restored.offer([1, -10])
+    (first, *shares), (_, *others) = (
+        split(parties.study, up) for up in (uploads["a"], restored.receive(requests["a"]))
+    )
+    refused(parties.hub.receive, b"".join([first.data, shares[0].data, others[1].data]), "other shares than it signed")
+    assert parties.finish(parties.deliver(uploads)) == TOTAL
+
+
+def test_the_coordinator_keeps_one_masked_vector_however_many_arrive():
+    parties, zeros = Parties("masking", "abcde"), [0] * 1000
+    for site in parties.others.values():
+        site.offer(zeros)
+    replies = parties.answers(parties.deliver(parties.answers(parties.hub.ask(zeros))))
+    first = split(parties.study, replies["b"])[0]
+    refused(
+        parties.hub.receive, Mailbox(parties.study, parties.keys["b"]).write("hub", first.question, Reply([b""])), "'b'"
+    )
+    for reply in replies.values():
+        parties.hub.receive(reply)
+    assert len(parties.hub.save()) < 1.5 * len(reply)
+    assert parties.finish(parties.hub.advance()) == zeros
 
 
 @pytest.mark.parametrize("name", ["paillier", "ckks"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import securefed as sf
-from securefed.federation.envelopes import Mailbox, split
+from securefed.federation.envelopes import Mailbox, receipt_for, split
 from securefed.federation.messages import Ask, Collect, Refusal
 from tests.support import Parties
 
@@ -66,7 +66,8 @@ def collect_from(parties, holder, contributors):
     question = Mailbox(parties.study, parties.keys["a"]).open(envelope, Ask).question
     uploads = parties.answers(requests)
     shares = [s.data for site in contributors for s in split(parties.study, uploads[site]) if s.recipient == holder]
-    return b"".join([hub.seal(holder, envelope.question, Collect(question, tuple(contributors), [b""])), *shares])
+    receipt = receipt_for(split(parties.study, uploads[holder])[1:]) if holder in uploads else b""
+    return hub.write(holder, envelope.question, Collect(question, tuple(contributors), [b""], receipt), shares)
 
 
 @pytest.mark.parametrize(("name", "holder"), [("shamir", "a"), ("ckks", "vault")])
