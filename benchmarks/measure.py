@@ -18,15 +18,18 @@ from securefed.transports.memory import Record
 WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2.0**128, 2.0**-128)}
 
 
-def timed(work, verify, seconds=3.0):
-    """Return the least CPU time of up to 20 runs, and that run's outcome. Each outcome is verified."""
-    runs = []
-    while len(runs) < 20 and sum(spent for spent, _ in runs) < seconds:
-        start = time.process_time()
+def timed(work, verify, budget):
+    """Run up to 20 times within about `budget` seconds, verifying each. Return the quickest's times and outcome."""
+    best, deadline = ({"CPU s": math.inf}, None), time.perf_counter() + budget
+    for _ in range(20):
+        cpu, wall = time.process_time(), time.perf_counter()
         outcome = work()
-        runs.append((time.process_time() - start, outcome))
+        times = {"CPU s": time.process_time() - cpu, "wall s": time.perf_counter() - wall}
         verify(*outcome)
-    return min(runs, key=lambda run: run[0])
+        best = min(best, (times, outcome), key=lambda run: run[0]["CPU s"])
+        if time.perf_counter() > deadline:
+            break
+    return best
 
 
 def inputs_of(sites, values):
@@ -59,7 +62,7 @@ def meter(aggregator, seconds, sent):
         party.receive = partial(receive, party, party.receive)
 
 
-def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **options):
+def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, budget=3, **options):
     inputs, (bound, resolution), seconds, sent = inputs_of(sites, values), WIDTHS[width], Counter(), Counter()
     sf.load_backend(backend)
     start = time.process_time()
@@ -74,13 +77,14 @@ def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **o
         total = aggregator.sum(inputs, dropouts=aggregator.study.site_names[sites - dropouts :])
         return total.value, total.error_bound, dict(seconds), dict(sent)
 
-    spent, (value, _, phases, traffic) = timed(work, lambda value, bound, *_: check(value, inputs, bound + 1e-11))
+    times, outcome = timed(work, lambda value, bound, *_: check(value, inputs, bound + 1e-11), budget)
+    value, _, phases, traffic = outcome
     return {
-        "CPU s": spent,
-        "ns per value per site": 1e9 * spent / inputs.size,
+        **times,
+        "ns per value per site": 1e9 * times["CPU s"] / inputs.size,
         "key set-up s": set_up,
         **{f"{phase} s": time for phase, time in phases.items()},
-        "coordinator s": spent - sum(phases.values()),
+        "coordinator s": times["CPU s"] - sum(phases.values()),
         "bytes per value per site": traffic["sites"] / inputs.size,
         "coordinator MB": traffic["coordinator"] / 1e6,
         "key holder MB": traffic.get("key holder", math.nan) / 1e6,
@@ -89,18 +93,18 @@ def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, **o
     }
 
 
-def peer(name, sites=10, values=10_000):
+def peer(name, sites=10, values=10_000, budget=3):
     inputs = inputs_of(sites, values)
-    spent, (total, sent) = timed(getattr(peers, name)(inputs), lambda total, _: check(total, inputs, 1e-3))
+    times, (total, sent) = timed(getattr(peers, name)(inputs), lambda total, _: check(total, inputs, 1e-3), budget)
     return {
-        "CPU s": spent,
-        "ns per value per site": 1e9 * spent / inputs.size,
+        **times,
+        "ns per value per site": 1e9 * times["CPU s"] / inputs.size,
         "bytes per value per site": sent / inputs.size,
         "error": math.nan if total is None else error_of(total, inputs),
     }
 
 
-def causal(method, sites, rows, variables):
+def causal(method, sites, rows, variables, budget=3):
     """Check by the share of true adjacencies that were found."""
     from securefed import fed_ece, fed_ishc
     from securefed.causal.simulation import LinearModel
@@ -129,7 +133,7 @@ def causal(method, sites, rows, variables):
         if (recall := len(set(map(frozenset, found)) & set(map(frozenset, model.edges))) / len(model.edges)) < 0.8:
             raise AssertionError(f"{method} found only {recall:.0%} of the edges")
 
-    return {"CPU s": timed(work, verify)[0]}
+    return timed(work, verify, budget)[0]
 
 
 def peak_megabytes():

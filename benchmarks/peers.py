@@ -165,7 +165,7 @@ def paillier_floor(inputs):
     import gmpy2
 
     modulus, half, exponent, value = (
-        gmpy2.mpz.from_bytes(b"\xff" + os.urandom(size - 1)) | 1 for size in (768, 384, 192, 767)
+        gmpy2.mpz.from_bytes(b"\xff" + os.urandom(size - 1)) | 1 for size in (768, 384, 192, 384)
     )
 
     def work():
@@ -180,14 +180,13 @@ def paillier_floor(inputs):
 
 def ckks_floor(inputs):
     """SEAL's encryption alone."""
-    import tenseal as ts
     from tenseal import sealapi
 
-    context = ts.context(ts.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[60, 49])
-    encryptor, ciphertext = (
-        sealapi.Encryptor(context.seal_context().data, context.public_key().data),
-        sealapi.Ciphertext(),
-    )
+    from securefed.crypto.ckks import _seal
+
+    context, key, ciphertext = _seal().context, sealapi.PublicKey(), sealapi.Ciphertext()
+    sealapi.KeyGenerator(context).create_public_key(key)
+    encryptor = sealapi.Encryptor(context, key)
 
     def work():
         for _ in range(count := len(inputs) * -(-2 * inputs.shape[1] // 4096)):

@@ -1,6 +1,6 @@
 """What each backend costs, beside other libraries and beside its own floor. Every timed result is checked.
 
-    python benchmarks/protocols.py --quick     # two to three minutes
+    python benchmarks/protocols.py --quick     # about two minutes
     python benchmarks/protocols.py
 
 Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
@@ -16,13 +16,17 @@ import pandas as pd
 from reporting import parser, plot, progress, publish
 
 BACKENDS = ["plaintext", "masking", "shamir", "ckks", "paillier"]
-ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 50, "shamir": 250, "ckks": 900, "paillier": 60_000}
+ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "shamir": 200, "ckks": 650, "paillier": 45_000}
 
 
-def measure(case):
+def measure(case, quick=False):
     # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(case)]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("measure.py"),
+        json.dumps(case | {"budget": 0.5 if quick else 3}),
+    ]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ran.returncode:
         sys.exit(f"{case} failed:\n{ran.stderr}")
@@ -57,7 +61,8 @@ def sweep(asked):
         guess = ROUGH_NANOSECONDS[case["backend"]] * 1e-9 * case["sites"] * case["values"] * factor
         too_long = guess > (7 if asked.quick else 40)
         records.append(
-            case | ({"note": f"skipped: about {guess:.0f} s"} if too_long else measure({"kind": "sum", **case}))
+            case
+            | ({"note": f"skipped: about {guess:.0f} s"} if too_long else measure({"kind": "sum", **case}, asked.quick))
         )
     frame = pd.DataFrame(records)
     publish(asked.out, "protocols-sweep", frame.set_index(["backend", *usual]), frame)
@@ -104,14 +109,20 @@ def against_peers(asked):
         },
     }
     cases = [(contest, who, case) for contest, entries in contests.items() for who, case in entries.items()]
+    # A shared machine's speed drifts, so the rivals take turns, and each pass gives a ratio of its own.
+    turns = [(number, *case) for number in range(1 if asked.quick else 3) for case in cases]
     frame = pd.DataFrame(
-        {"contest": contest, "who": who, "values": case.get("values"), **measure(case)}
-        for contest, who, case in progress(cases, "peers")
+        {"pass": number, "contest": contest, "who": who, "values": case.get("values"), **measure(case, asked.quick)}
+        for number, contest, who, case in progress(turns, "peers")
     )
     cost = frame["ns per value per site"].fillna(frame["CPU s"])
-    frame["times ours"] = cost / cost.groupby(frame["contest"]).transform("first")
-    shown = ["values", "CPU s", "ns per value per site", "times ours", "bytes per value per site", "error", "note"]
-    publish(asked.out, "protocols-peers", frame.set_index(["contest", "who"]).filter(shown), frame)
+    frame["times ours"] = cost / cost.groupby([frame["pass"], frame["contest"]]).transform("first")
+    passes = frame.groupby(["contest", "who"], sort=False)
+    table = passes.median(numeric_only=True).assign(
+        least=passes["times ours"].min(), most=passes["times ours"].max(), note=passes.first().get("note")
+    )
+    shown = ["values", "CPU s", "ns per value per site", "times ours", "least", "most", "bytes per value per site"]
+    publish(asked.out, "protocols-peers", table.filter([*shown, "error", "note"]).dropna(axis=1, how="all"), frame)
 
 
 def at_scale(asked):

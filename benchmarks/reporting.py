@@ -53,6 +53,8 @@ def plot(folder, name, panels, label, log=False):
 
 
 def _cell(value, digits):
+    if value is None:
+        return ""
     if not isinstance(value, float):
         return str(value)
     if 0 < abs(value) < 10**-digits:
