@@ -95,7 +95,7 @@ class Backend(ABC):
         raise ProtocolError(f"the {self.name} backend has no holders")
 
     def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
-        """Shrink the replies, by holder, to what `finish` needs of them. The coordinator calls it as each arrives."""
+        """Return what to keep for `finish`, given what was kept so far and the newest holder's reply."""
         return replies
 
     @abstractmethod

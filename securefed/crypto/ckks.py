@@ -31,7 +31,7 @@ _MODULUS = 1152921504606830593
 # TenSEAL makes no keys without a second modulus, for multiplications. The public key's residues for it are dropped.
 _KEY_MODULUS_BITS = [_MODULUS.bit_length(), 49]
 
-_NOISE_BITS = 13.5  # a fresh ciphertext's noise has σ < 2**13.5 / scale in each part of a slot
+_NOISE_BITS = 13.5  # a fresh ciphertext's noise has σ < 2**13.5 / scale in a slot's part, over keys and slots
 _MARGIN_BITS = 7  # half a unit is 64σ or more: the noise has exponential tails
 _TOLERANCE = 0.25
 
@@ -52,7 +52,7 @@ def widest_limb(sites: int) -> int:
 
 def generate_keys() -> tuple[bytes, bytes]:
     context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=_KEY_MODULUS_BITS, n_threads=1)
-    if context.seal_context().data.first_parms_id() != _seal().context.first_parms_id():
+    if not _seal().fits(context):
         raise ProtocolError("this TenSEAL picks another modulus than the protocol's; install version 0.3.18")
     with _scratch_file() as path:
         residues = _save(context.public_key().data, path)[-2 * CIPHERTEXT_BYTES :]
@@ -123,7 +123,9 @@ def decrypt_unrounded(ciphertexts: Coefficients, scale: int, secret_key: bytes) 
         owner = tenseal.context_from(secret_key, n_threads=1)
         decryptor = sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
     except (ValueError, RuntimeError):
-        raise ProtocolError("the key holder's secret key is no CKKS key") from None
+        owner = None
+    if owner is None or not seal.fits(owner):
+        raise ProtocolError("the key holder's secret key is no CKKS key of this protocol")
     plaintext, ciphertext = sealapi.Plaintext(), sealapi.Ciphertext()
     blocks = ciphertexts.reshape(-1, 2 * DEGREE)
     slots = np.empty((len(blocks), DEGREE // 2), np.complex128)
@@ -153,6 +155,10 @@ class _Seal:
             self.key_frame = _save(key, path)[:-CIPHERTEXT_BYTES]
             self.ciphertext_frame = _save(sample, path)[:-CIPHERTEXT_BYTES]
             self._version = path.read_bytes()[:5]
+
+    def fits(self, owner: Any) -> bool:
+        """Say whether a TenSEAL context's ciphertexts have these parameters."""
+        return bool(owner.seal_context().data.first_parms_id() == self.context.first_parms_id())
 
     def load(self, target: Any, body: bytes, path: Path) -> None:
         path.write_bytes(_HEADER.pack(self._version, 0, b"", _HEADER.size + len(body)) + body)

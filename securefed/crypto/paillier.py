@@ -9,7 +9,8 @@ import math
 import os
 import secrets
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
 import gmpy2
@@ -71,13 +72,16 @@ class PublicKey:
         return ciphertexts
 
     def decrypt(self, ciphertexts: Iterable[int], secret: bytes) -> list[int]:
+        """Use every core. These powers take milliseconds; the products of encryption are too short for threads."""
         primes = [int(prime) for prime in _split(secret, self.size // 2)]
         if len(primes) != 2 or math.prod(primes) != self.n:
             raise ProtocolError("the key holder's secret key does not belong to the study's public key")
         key = phe.PaillierPrivateKey(phe.PaillierPublicKey(int(self.n)), *primes)
-        # Each power takes milliseconds, so threads pay here. The products of encryption are too short for them.
-        with ThreadPoolExecutor(os.cpu_count(), initializer=_release_gil) as pool:
-            return list(pool.map(key.raw_decrypt, map(int, ciphertexts)))
+        numbers = list(map(int, ciphertexts))
+        # Python refuses a pool once the main thread has ended.
+        with suppress(RuntimeError), futures.ThreadPoolExecutor(os.cpu_count(), initializer=_release_gil) as pool:
+            return list(pool.map(key.raw_decrypt, numbers))
+        return list(map(key.raw_decrypt, numbers))
 
     def _encrypt(self, plaintext: int) -> int:
         """Multiply 1 + mn by hⁿ to a random exponent half as long as n, with one table entry per byte of it."""

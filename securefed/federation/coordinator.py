@@ -20,7 +20,7 @@ from securefed.errors import (
 from securefed.federation import messages
 from securefed.federation.cohort import check_cohort
 from securefed.federation.disclosure import Disclosure, Release
-from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox, receipt_for
+from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox, Relayed, receipt_for
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
 from securefed.federation.messages import Ask, Collect, Payload, Question, Refusal, Reply, Uploaded
@@ -35,8 +35,8 @@ class _Sum(msgspec.Struct, array_like=True):
     question_hash: bytes
     summed: list[bytes] | None = None
     notes: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
-    receipts: dict[str, bytes] = msgspec.field(default_factory=dict)
-    shares: dict[str, dict[str, memoryview]] = msgspec.field(default_factory=dict)  # [holder][dealer], sealed
+    stamps: dict[str, bytes] = msgspec.field(default_factory=dict)
+    shares: dict[str, dict[str, Relayed]] = msgspec.field(default_factory=dict)  # [holder][dealer], sealed
     contributors: tuple[str, ...] | None = None  # set when the first round closes
     answered: set[str] = msgspec.field(default_factory=set)  # in the open round
     replies: list[dict[str, Payload]] = msgspec.field(default_factory=list)  # [job][holder], condensed
@@ -45,8 +45,10 @@ class _Sum(msgspec.Struct, array_like=True):
         """Return what the party is sent in the open round, and the shares that go with it."""
         if self.contributors is None:
             return Ask(self.question), []
-        body = Collect(self.question, self.contributors, self.summed or [], self.receipts.get(party, b""))
-        return body, [self.shares[party][dealer] for dealer in self.contributors if dealer != party]
+        shares = [self.shares[party][dealer] for dealer in self.contributors if dealer != party]
+        own_upload = self.stamps.get(party, b"")
+        body = Collect(self.question, self.contributors, self.summed or [], receipt_for(shares), own_upload)
+        return body, [share.data for share in shares]
 
 
 class _State(Body):
@@ -190,8 +192,7 @@ class Coordinator:
         site, jobs = envelope.sender, current.question.jobs(self.study)
         messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders])
         upload = self._mailbox.open(envelope, Uploaded)
-        if upload.receipt != receipt_for(shares):
-            raise MessageError(f"the message from {site!r} was altered: it has other shares than it signed", "altered")
+        messages.check_receipt(upload.receipt, envelope, shares)
         messages.check_parts(jobs, site, upload.summands, upload.notes)
         try:
             current.summed = [
@@ -200,11 +201,11 @@ class Coordinator:
             ]
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
-        current.notes[site], current.receipts[site] = upload.notes, upload.receipt
+        current.notes[site], current.stamps[site] = upload.notes, envelope.stamp
         for share in shares:
             # A view keeps its whole message alive, summand included, so small shares are copied out.
             kept = share.data if len(share.data) > len(envelope.data) else memoryview(bytes(share.data))
-            current.shares.setdefault(share.recipient, {})[site] = kept
+            current.shares.setdefault(share.recipient, {})[site] = Relayed(kept, share.stamp)
 
     def _take_reply(self, current: _Sum, envelope: Envelope) -> None:
         holder, jobs = envelope.sender, current.question.jobs(self.study)
@@ -227,13 +228,13 @@ class Coordinator:
             raise RefusalError(f"site {envelope.sender!r} refused: {messages.REFUSALS[code]}", code, envelope.sender)
 
     def _finish(self, current: _Sum, contributors: tuple[str, ...]) -> Total:
-        question, replies = current.question, current.replies
+        question = current.question
         totals = [
             self.study.backend.finish(
                 job,
                 summed,
                 {site: current.notes[site][part] for site in contributors},
-                {holder: replies[part][holder] for holder in self.study.holders if holder in replies[part]},
+                dict(sorted(current.replies[part].items(), key=lambda reply: self.study.numbers.get(reply[0], 0))),
             )
             for part, (job, summed) in enumerate(zip(question.jobs(self.study), current.summed or [], strict=True))
         ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeVar
@@ -77,18 +77,29 @@ class Envelope:
     def signature(self) -> bytes:
         return bytes(self.data[-SIGNATURE_BYTES:])
 
+    @property
+    def stamp(self) -> bytes:
+        """Stands for every byte of the envelope."""
+        return self.digest + self.signature
+
 
 class Sealed(NamedTuple):
     """A new envelope, in pieces so that a message is copied together only once."""
 
     pieces: tuple[bytes, ...]
-    digest: bytes
-    signature: bytes
+    stamp: bytes
 
 
-def receipt_for(envelopes: Iterable[Envelope | Sealed]) -> bytes:
-    """Digest every byte of the envelopes, at no further cost for their bodies."""
-    return hashlib.sha256(b"".join(envelope.digest + envelope.signature for envelope in envelopes)).digest()
+class Relayed(NamedTuple):
+    """An envelope that the coordinator keeps for another party."""
+
+    data: memoryview
+    stamp: bytes
+
+
+def receipt_for(envelopes: Iterable[Envelope | Sealed | Relayed]) -> bytes:
+    """Digest the envelopes, at no further cost for their bodies."""
+    return hashlib.sha256(b"".join(envelope.stamp for envelope in envelopes)).digest()
 
 
 def split(study: Study, message: bytes) -> list[Envelope]:
@@ -164,11 +175,13 @@ class Mailbox:
         hashed = hashlib.sha256(header)
         hashed.update(sealed)
         signature = self._keys.signer.sign(digest := hashed.digest())
-        return Sealed((header, sealed, signature), digest, signature)
+        return Sealed((header, sealed, signature), digest + signature)
 
     def write(self, recipient: str, question: bytes, body: Body, relayed: Iterable[bytes | memoryview] = ()) -> bytes:
         """Return a message: the body's envelope, then the relayed bytes."""
-        pieces = [*self.seal(recipient, question, body).pieces, *relayed]
+        return self.bundle([*self.seal(recipient, question, body).pieces, *relayed])
+
+    def bundle(self, pieces: Sequence[bytes | memoryview]) -> bytes:
         _check_size(sum(map(len, pieces)), self._study.max_message_bytes)
         return b"".join(pieces)
 

@@ -19,7 +19,7 @@ class Run(msgspec.Struct, array_like=True):
     cohort: tuple[str, ...] | None = None
     own_shares: list[Payload] = msgspec.field(default_factory=list)
     upload: bytes = b""
-    """The question's hash and the receipt of the upload that `own_shares` belong to."""
+    """The question's hash and the stamp of the upload that `own_shares` belong to."""
 
 
 class _State(Body):
@@ -58,6 +58,7 @@ class Holder:
         if self.name not in self.study.holders or contributors != in_order:
             raise MessageError("the coordinator's request does not fit the study's roster", "unexpected")
         messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in contributors])
+        messages.check_receipt(request.receipt, envelope, relayed)
         run = self._state.runs.get(question.run, Run())
         if question.number <= run.replied or question.number < run.asked:
             raise self._replayed(question)
@@ -67,7 +68,7 @@ class Holder:
         shares = {share.sender: self._mailbox.open(share, Share).shares for share in relayed}
         if self.name in contributors:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
-            if envelope.question + request.receipt != run.upload:
+            if envelope.question + request.own_upload != run.upload:
                 raise MessageError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
             shares[self.name] = run.own_shares
         messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())

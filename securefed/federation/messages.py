@@ -11,7 +11,7 @@ import msgspec
 from securefed.backends import Job
 from securefed.encoding import Encoding
 from securefed.errors import InputError, MessageError, SecureFedError
-from securefed.federation.envelopes import Body, Envelope, Kind
+from securefed.federation.envelopes import Body, Envelope, Kind, receipt_for
 from securefed.federation.layout import MAX_VALUES, Layout, size_of
 from securefed.federation.study import Study
 
@@ -76,7 +76,9 @@ class Collect(Body):
     contributors: tuple[str, ...]
     summed: list[bytes]
     receipt: bytes
-    """That of the recipient's own upload, if it contributed."""
+    """As in an upload."""
+    own_upload: bytes
+    """The stamp of the recipient's upload, if it contributed."""
 
 
 class Reply(Body):
@@ -152,6 +154,13 @@ def check_question(question: Question, envelope: Envelope) -> None:
 def check_parts(jobs: Sequence[Job], sender: str, *parts: Sequence[Payload]) -> None:
     if any(len(part) != len(jobs) for part in parts):
         raise MessageError(f"the message from {sender!r} has the wrong number of parts")
+
+
+def check_receipt(receipt: bytes, first: Envelope, shares: Sequence[Envelope]) -> None:
+    if receipt != receipt_for(shares):
+        raise MessageError(
+            f"the message from {first.sender!r} was altered: it has other shares than it signed", "altered"
+        )
 
 
 def check_shares(shares: Sequence[Envelope], first: Envelope, routes: Sequence[tuple[str, str]]) -> None:

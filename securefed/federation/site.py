@@ -95,10 +95,10 @@ class Site(Holder):
         own = shares.pop(self.name, [])
         sealed = [self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()]
         body = Uploaded([up.summand for up in uploads], [up.note for up in uploads], receipt_for(sealed))
-        run.own_shares, run.upload = own, question_hash + body.receipt
+        first = self._mailbox.seal(self.study.coordinator.name, question_hash, body)
+        run.own_shares, run.upload = own, question_hash + first.stamp
         self._state.uploads += 1
-        relayed = (piece for share in sealed for piece in share.pieces)
-        return self._mailbox.write(self.study.coordinator.name, question_hash, body, relayed)
+        return self._mailbox.bundle([piece for envelope in (first, *sealed) for piece in envelope.pieces])
 
     def _encode(self, question: Question, jobs: list[Job]) -> list[Integers]:
         values, weight = self._input(question)

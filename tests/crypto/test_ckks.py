@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+import tenseal
 
 from securefed import ProtocolError, StudyError
 from securefed.crypto import ckks
@@ -46,6 +47,12 @@ def test_a_flipped_bit_or_another_key_is_an_error(keys):
 def test_malformed_ciphertexts_never_reach_seal(data):
     with pytest.raises(ProtocolError):
         ckks.parse(data, 3)
+
+
+def test_a_secret_key_with_other_parameters_is_named(keys):
+    other = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[50, 49], n_threads=1)
+    with pytest.raises(ProtocolError, match="no CKKS key"):
+        ckks.decrypt(encrypt([1], keys[0]), 20, other.serialize(save_secret_key=True))
 
 
 def test_a_secret_key_is_no_public_key(keys):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from securefed.crypto.field import Field
+from securefed.crypto.field import Field, _float_mod
 from securefed.crypto.stream import Stream
 from securefed.integers import Integers
 
@@ -44,6 +44,12 @@ def test_interpolation_agrees_with_horners_rule(threshold):
     known, wanted = points[:threshold], points[threshold:]
     result = field.interpolate(known, [values_at(x) for x in known], wanted)
     assert np.array_equal(result, [values_at(x) for x in wanted])
+
+
+@given(st.integers(-(2**21) + 32, 2**21 - 32), st.sampled_from(Field.holding(600).primes))
+def test_reduction_in_floats_is_exact_beside_every_multiple(quotient, prime):
+    values = [quotient * prime + step for step in (-1, 0, 1)]
+    assert _float_mod(np.array(values, float), np.array(float(prime))).tolist() == [prime - 1, 0, 1]
 
 
 def test_the_stream_is_aes_of_a_counter():

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import phe
 import pytest
@@ -33,6 +35,17 @@ def test_the_table_computes_the_power_that_the_random_bytes_spell(keys, monkeypa
     monkeypatch.setattr(paillier.secrets, "token_bytes", lambda size: exponent[:size])
     base = int.from_bytes(QuickPaillier().generate_keys()[0][256:])
     assert key.parse(key.encrypt([0]), 1) == [pow(base, int.from_bytes(exponent, "little"), key.n**2)]
+
+
+def test_a_thread_that_outlives_the_main_one_can_decrypt():
+    script = """if True:
+        import threading, securefed as sf
+        def work():
+            threading.main_thread().join()
+            print(sf.secure_sum([1, 2, 3], "paillier", key_bits=2048).value)
+        threading.Thread(target=work).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "6.0\n"
 
 
 @given(st.lists(st.tuples(*[st.integers(-63, 63)] * 2), min_size=1, max_size=20))

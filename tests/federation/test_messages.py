@@ -133,17 +133,18 @@ def test_an_authentic_but_malformed_upload_names_its_site(backend, body):
     assert parties.finish(parties.deliver(uploads)) == TOTAL
 
 
-def test_an_upload_vouches_for_exactly_its_own_shares():
-    parties = Parties()
+@pytest.mark.parametrize("name", ["shamir", "masking"])
+def test_a_genuine_share_from_a_second_upload_cannot_be_swapped_in(name):
+    parties = Parties(name)
     blank, requests = parties.others["a"].save(), parties.ask()
     uploads = parties.answers(requests)
     restored = sf.Site(parties.study, parties.keys["a"], state=blank)
     restored.offer([1, -10])
-    (first, *shares), (_, *others) = (
-        split(parties.study, up) for up in (uploads["a"], restored.receive(requests["a"]))
-    )
-    refused(parties.hub.receive, b"".join([first.data, shares[0].data, others[1].data]), "other shares than it signed")
-    assert parties.finish(parties.deliver(uploads)) == TOTAL
+    for_b, swapped = (split(parties.study, up)[1].data for up in (uploads["a"], restored.receive(requests["a"])))
+    refused(parties.hub.receive, uploads["a"].replace(for_b, swapped), "other shares than it signed")
+    collects = parties.deliver(uploads)
+    refused(parties.others["b"].receive, collects["b"].replace(for_b, swapped), "other shares than it signed")
+    assert parties.finish(collects) == TOTAL
 
 
 def test_the_coordinator_keeps_one_masked_vector_however_many_arrive():

@@ -65,9 +65,10 @@ def collect_from(parties, holder, contributors):
     envelope = split(parties.study, requests["a"])[0]
     question = Mailbox(parties.study, parties.keys["a"]).open(envelope, Ask).question
     uploads = parties.answers(requests)
-    shares = [s.data for site in contributors for s in split(parties.study, uploads[site]) if s.recipient == holder]
-    receipt = receipt_for(split(parties.study, uploads[holder])[1:]) if holder in uploads else b""
-    return hub.write(holder, envelope.question, Collect(question, tuple(contributors), [b""], receipt), shares)
+    shares = [s for site in contributors for s in split(parties.study, uploads[site]) if s.recipient == holder]
+    own = split(parties.study, uploads[holder])[0].stamp if holder in uploads else b""
+    body = Collect(question, tuple(contributors), [b""], receipt_for(shares), own)
+    return hub.write(holder, envelope.question, body, [share.data for share in shares])
 
 
 @pytest.mark.parametrize(("name", "holder"), [("shamir", "a"), ("ckks", "vault")])
@@ -128,8 +129,9 @@ def test_each_role_needs_its_own_keys():
             role(parties.study, keys)
 
 
-def test_a_site_that_forgot_its_upload_cannot_spoil_the_total():
-    parties = Parties()
+@pytest.mark.parametrize(("name", "sites"), [("shamir", "abc"), ("masking", "a")])
+def test_a_site_that_forgot_its_upload_cannot_spoil_the_total(name, sites):
+    parties = Parties(name, sites, min_contributors=1)
     blank, requests = parties.others["a"].save(), parties.ask()
     collect = parties.deliver(parties.answers(requests))
     restored = sf.Site(parties.study, parties.keys["a"], state=blank)
