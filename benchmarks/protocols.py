@@ -64,7 +64,7 @@ def sweep(asked):
             case
             | ({"note": f"skipped: about {guess:.0f} s"} if too_long else measure({"kind": "sum", **case}, asked.quick))
         )
-    frame = pd.DataFrame(records)
+    frame = pd.DataFrame(records).astype({"rounds": "Int64"})
     publish(asked.out, "protocols-sweep", frame.set_index(["backend", *usual]), frame)
     plain = frame[(frame["width"] == "narrow") & (frame["dropouts"] == 0)]
     panels = {
@@ -121,6 +121,7 @@ def against_peers(asked):
     table = passes.median(numeric_only=True).assign(
         least=passes["times ours"].min(), most=passes["times ours"].max(), note=passes.first().get("note")
     )
+    table["values"] = table["values"].astype("Int64")
     shown = ["values", "CPU s", "ns per value per site", "times ours", "least", "most", "bytes per value per site"]
     publish(asked.out, "protocols-peers", table.filter([*shown, "error", "note"]).dropna(axis=1, how="all"), frame)
 

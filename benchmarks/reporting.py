@@ -53,7 +53,7 @@ def plot(folder, name, panels, label, log=False):
 
 
 def _cell(value, digits):
-    if value is None:
+    if value is None or value is pd.NA:
         return ""
     if not isinstance(value, float):
         return str(value)

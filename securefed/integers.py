@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,10 +72,9 @@ class Integers:
 
     @classmethod
     def changed(cls, words: Words, bits: int, change: Callable[[Words, slice], None]) -> Integers:
-        """Copy, change and reduce the words, in rising stretches that stay in the processor's cache."""
-        result, step = np.empty(words.shape, np.uint64), max(1, _BLOCK // len(words))
-        for start in range(0, words.shape[1], step):
-            span = slice(start, start + step)
+        """Copy, change and reduce the words, one stretch after another."""
+        result = np.empty(words.shape, np.uint64)
+        for span in _stretches(words):
             result[:, span] = words[:, span]
             change(result[:, span], span)
             cls.wrap(result[:, span], bits)
@@ -118,6 +117,12 @@ class Integers:
 
     def to_floats(self, exponent: int = 0) -> NDArray[np.float64]:
         """Return each integer times 2**exponent, correctly rounded."""
+        floats = np.empty(len(self))
+        for span in _stretches(self.words):
+            floats[span] = Integers(self.words[:, span], self.bits)._rounded(exponent)
+        return floats
+
+    def _rounded(self, exponent: int) -> NDArray[np.float64]:
         if len(self.words) == 1:
             return np.asarray(np.ldexp(self.words[0].view(np.int64).astype(np.float64), exponent))
         negative = self.is_negative()
@@ -163,6 +168,11 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
             operation(word, term, out=word)
         carry = np.logical_or.reduce(overflows) if overflows else None
     return total
+
+
+def _stretches(words: Words) -> Iterator[slice]:
+    step = max(1, _BLOCK // len(words))
+    return (slice(start, start + step) for start in range(0, words.shape[1], step))
 
 
 def buffer_of(array: NDArray[Any]) -> memoryview:

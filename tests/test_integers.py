@@ -1,3 +1,4 @@
+import random
 from fractions import Fraction
 
 import numpy as np
@@ -54,6 +55,16 @@ def test_a_far_lower_bit_breaks_a_rounding_tie(top):
     tie = 2**top + 2 ** (top - 53)
     values = [tie, tie + 1, tie - 1, -tie - 1, 2**top - 1]
     assert np.array_equal(Integers.from_ints(values, 262).to_floats(), [float(value) for value in values])
+
+
+@pytest.mark.parametrize("bits", [57, 119, 300])
+def test_stretches_join_up(bits, monkeypatch):
+    monkeypatch.setattr("securefed.integers._BLOCK", 16)
+    generator, half = random.Random(bits), 2 ** (bits - 1)
+    rows = [[generator.randrange(-half, half) for _ in range(50)] for _ in range(3)]
+    expected = [(sum(column) + half) % 2**bits - half for column in zip(*rows, strict=True)]
+    total = Integers.total([Integers.from_ints(row, bits).to_buffer() for row in rows], 50, bits)
+    assert (total.to_ints(), total.to_floats().tolist()) == (expected, list(map(float, expected)))
 
 
 def test_bytes_of_the_wrong_size_are_refused():

@@ -88,8 +88,8 @@ class PublicKey:
         entries = [row[byte] for row, byte in zip(self._powers, secrets.token_bytes(self.size // 2), strict=True)]
         factors, terms = zip(*entries, strict=True)
         product: int = 1 + sum(terms, plaintext) % self.n * self.n
-        for factor in factors:
-            product = product * factor % self._modulus
+        for first, second in zip(factors[::2], factors[1::2], strict=True):
+            product = product * (first * second) % self._modulus
         return product
 
     @cached_property

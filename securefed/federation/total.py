@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from securefed.encoding import Encoding
 from securefed.errors import InputError
 from securefed.federation.disclosure import Disclosure
-from securefed.federation.layout import Layout, rebuild
+from securefed.federation.layout import Layout, rebuild, size_of
 from securefed.integers import Integers
 
 
@@ -31,13 +32,15 @@ class Total:
     _layout: Layout
 
     @staticmethod
-    def joined(parts: Sequence[Total], layout: Layout) -> Total:
-        """Put together the totals of consecutive stretches of one input."""
-        first = parts[0]
-        integers = Integers(np.hstack([part._integers.words for part in parts]), first._integers.bits)
+    def joined(parts: Iterable[Total], layout: Layout) -> Total:
+        """Put together the totals of consecutive stretches of one input, without holding them all twice."""
+        first = next(parts := iter(parts))
+        words, end = np.empty((len(first._integers.words), size_of(layout)), np.uint64), 0
+        for part in chain([first], parts):
+            words[:, end : (end := end + len(part._integers))] = part._integers.words
         values, *others = first.disclosure.released
-        disclosure = replace(first.disclosure, released=(replace(values, numbers=len(integers)), *others))
-        return replace(first, disclosure=disclosure, _integers=integers, _layout=layout)
+        disclosure = replace(first.disclosure, released=(replace(values, numbers=end), *others))
+        return replace(first, disclosure=disclosure, _integers=Integers(words, first._integers.bits), _layout=layout)
 
     @cached_property
     def value(self) -> Any:
