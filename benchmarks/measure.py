@@ -20,16 +20,17 @@ WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2
 
 def timed(work, verify, budget):
     """Run up to 20 times within about `budget` seconds, verifying each. Return the quickest's times and outcome."""
-    best, deadline = ({"CPU s": math.inf}, None), time.perf_counter() + budget
+    best, spent, deadline = ({"CPU s": math.inf}, None), [], time.perf_counter() + budget
     for _ in range(20):
         cpu, wall = time.process_time(), time.perf_counter()
         outcome = work()
         times = {"CPU s": time.process_time() - cpu, "wall s": time.perf_counter() - wall}
         verify(*outcome)
+        spent.append(times["CPU s"])
         best = min(best, (times, outcome), key=lambda run: run[0]["CPU s"])
         if time.perf_counter() > deadline:
             break
-    return best
+    return best[0] | {"median CPU s": np.median(spent)}, best[1]
 
 
 def inputs_of(sites, values):

@@ -17,6 +17,8 @@ from reporting import parser, plot, progress, publish
 
 BACKENDS = ["plaintext", "masking", "shamir", "ckks", "paillier"]
 ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "shamir": 200, "ckks": 650, "paillier": 45_000}
+# A shared machine's speed drifts, so cases that are compared take turns, and each pass gives a ratio of its own.
+PASSES = 3
 
 
 def measure(case, quick=False):
@@ -25,7 +27,7 @@ def measure(case, quick=False):
     command = [
         sys.executable,
         Path(__file__).with_name("measure.py"),
-        json.dumps(case | {"budget": 0.5 if quick else 3}),
+        json.dumps({"budget": 0.5 if quick else 3} | case),
     ]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ran.returncode:
@@ -109,8 +111,7 @@ def against_peers(asked):
         },
     }
     cases = [(contest, who, case) for contest, entries in contests.items() for who, case in entries.items()]
-    # A shared machine's speed drifts, so the rivals take turns, and each pass gives a ratio of its own.
-    turns = [(number, *case) for number in range(1 if asked.quick else 3) for case in cases]
+    turns = [(number, *case) for number in range(1 if asked.quick else PASSES) for case in cases]
     frame = pd.DataFrame(
         {"pass": number, "contest": contest, "who": who, "values": case.get("values"), **measure(case, asked.quick)}
         for number, contest, who, case in progress(turns, "peers")
@@ -129,10 +130,8 @@ def against_peers(asked):
 def at_scale(asked):
     cases = {
         "shamir, 100 sites × 1e5 values": ours("shamir", 10**5, sites=100),
-        "masking, 10 sites × 1e6 values": ours("masking", 10**6),
         "masking, 10 sites × 1e7 values": ours("masking", 10**7),
         "discovery, 100 columns, 5 × 2,000 rows": causal("tensor", 5, 2000, 100),
-        "discovery, 20 columns, 5 × 1e5 rows": causal("tensor", 5, 10**5, 20),
         "discovery, 20 columns, 5 × 1e6 rows": causal("tensor", 5, 10**6, 20),
     }
     if asked.quick:
@@ -140,6 +139,25 @@ def at_scale(asked):
         return
     frame = pd.DataFrame({"case": name, **measure(cases[name])} for name in progress(cases, "scale"))
     publish(asked.out, "protocols-scale", frame.set_index("case")[["CPU s", "peak MB"]], frame)
+
+
+def growth(asked):
+    """Compare medians: the least of many short runs would catch a quiet moment that no long run gets."""
+    pairs = {
+        f"{backend}, 1e{power} to 1e{power + 1} values": [ours(backend, 10**power), ours(backend, 10 ** (power + 1))]
+        for backend, power in {"plaintext": 6, "masking": 6, "shamir": 5, "ckks": 5, "paillier": 3}.items()
+    }
+    pairs["discovery, 5 × 1e5 to 5 × 1e6 rows"] = [causal("tensor", 5, rows, 20) for rows in (10**5, 10**6)]
+    if asked.quick:
+        print("\ngrowth is skipped in quick mode")
+        return
+    records = []
+    for name in progress([*pairs] * PASSES, "growth"):
+        small, large = (measure(case | {"budget": 6}) for case in pairs[name])
+        ratios = {"time": large["median CPU s"] / small["median CPU s"], "memory": large["peak MB"] / small["peak MB"]}
+        records.append({"case": name, **ratios})
+    table = pd.DataFrame(records).groupby("case", sort=False).agg({"time": ["median", "min", "max"], "memory": "max"})
+    publish(asked.out, "protocols-growth", table, records, digits=1)
 
 
 def imports(asked):
@@ -161,7 +179,7 @@ def imports(asked):
     publish(asked.out, "protocols-import", pd.DataFrame(records).set_index("import"), records)
 
 
-PARTS = {"sweep": sweep, "peers": against_peers, "scale": at_scale, "import": imports}
+PARTS = {"sweep": sweep, "peers": against_peers, "scale": at_scale, "growth": growth, "import": imports}
 
 if __name__ == "__main__":
     asked = parser(__doc__, PARTS).parse_args()
