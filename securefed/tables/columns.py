@@ -19,7 +19,7 @@ Values = NDArray[np.float64]
 
 _LARGEST = 1e30
 _DATE = r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}(?:[ T].*)?|[0-9]{1,2}:[0-9]{2}.*"
-_WITH_SIGN = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[%$€£¥]"
+_WITH_SIGN = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[-%$€£¥]|[(][0-9][0-9., ]*[)]"
 _IDENTIFIERS = {"id", "identifier", "mrn", "uuid", "ssn"}
 _COUNTERS = {"index", "row", "no", "nr", "pid", "key", "case", "record", "subject", "patient", "participant", "sample"}
 _DATES = {"date", "dob", "birthdate", "timestamp", "datetime"}
@@ -108,7 +108,7 @@ def _read_cells(cells: pd.Series, codes: list[str], unit: str) -> Column:
     numbers = best.sum() + np.isfinite(stored).sum() + is_truth.sum()
     if 2 * text.str.fullmatch(_DATE).sum() > len(text) + np.isfinite(stored).sum():
         return Column(kind="dates")
-    if numbers < (~best).sum() / 4 and not text.str.fullmatch(_WITH_SIGN).all():
+    if numbers < (~best).sum() / 4 and not text[~best].str.fullmatch(_WITH_SIGN).all():
         return Column(kind="text")
     odd = np.argmin(best | (is_truth & (2 * best.sum() < numbers)))
     problem = "has another decimal mark than the rest" if is_number(text.iloc[odd]) else "is not a number"

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import io
+import re
 import zipfile
 from contextlib import suppress
 
@@ -123,6 +124,10 @@ def test_particular_files(read_text, text, options, first_column):
         ("a;b\n1,234;5\n2,000;1\n", "column 'a', '1,234' could have a decimal mark or.*decimal="),
         ("a;b\n1,5;5\n2.5;1\n", "column 'a'.*line 2 has another decimal mark"),
         ("a,b\n1,2\n<5,3\n4,5\n", "column 'a': '<5' on line 3 is not a number"),
+        *(
+            ("a,b\n" + f"{cell},2\n" * 9 + "0,3\n", f"column 'a': '{re.escape(cell)}' on line 2 is not a number")
+            for cell in ("(1.5)", "1.5-", "4%")
+        ),
         ("a,b\n1%,2\n5%,3\n", "column 'a': '1%' on line 2 is not a number"),
         ("a,b\nyes,2\nmaybe,3\nno,4\n", "column 'a': 'maybe' on line 3"),
         ("a,b\n1,2\ninf,3\n4,5\n", "column 'a'.*line 3"),
