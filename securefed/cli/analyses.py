@@ -167,6 +167,8 @@ def _connect(context: Context) -> sf.Connection:
     study, keys, ledger = sf.Study.load(params["study"]), sf.PrivateKeys.load(params["key"]), ledger_of(params["key"])
     timeout = 0 if params["once"] else math.inf if params["timeout"] is None else params["timeout"]
     ledger.check(study, keys)
+    if timeout and on_flower.grid.get() is None and not sys.stderr.isatty():  # a terminal gets the progress bar
+        say(f"Asking {', '.join(study.site_names)} through {params['folder'] or 'Flower'}.", stderr=True)
     transport: sf.Transport
     if params["folder"]:
         transport = FolderTransport(params["folder"], study, timeout)
@@ -176,8 +178,6 @@ def _connect(context: Context) -> sf.Connection:
         if on_flower.grid.get() is None:
             on_flower.submit(Path(params["flower"]), context.obj)
         transport = FlowerTransport(on_flower.grid.get(), study, timeout)
-    if timeout and params["folder"] and not sys.stderr.isatty():  # a terminal gets the progress bar instead
-        say(f"Asking {', '.join(study.site_names)} through {params['folder']}.", stderr=True)
     connection = ResumableConnection(study, keys, transport, ledger)
     if params["restart"]:
         connection.conclude()

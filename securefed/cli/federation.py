@@ -58,6 +58,7 @@ def study(
     backend: o.Backend = None,
     threshold: o.Threshold = None,
     min_contributors: o.MinContributors = None,
+    min_sites: Annotated[int | None, Option(help="With --values, the fewest sites in a sum. By default, all.")] = None,
     min_rows: o.MinRows = None,
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
@@ -73,7 +74,7 @@ def study(
 
     roster = [sf.PublicKeys.load(path) for path in sites]
     parties = roster, sf.PublicKeys.load(coordinator), sf.PublicKeys.load(key_holder) if key_holder else None
-    settings = o.keywords(context.params, "min_contributors", "max_sums")
+    settings = o.keywords(context.params, "min_contributors", "min_sites", "max_sums")
     settings["backend"] = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
     if values == bool(columns or holds):
         raise sf.InputError("give --columns for a study of tables, or --values for sums of arrays")

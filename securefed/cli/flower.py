@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import time
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Context, Option
@@ -32,6 +33,8 @@ _PROJECT = """
 [project]
 name = "securefed-study"
 version = "1.0.0"
+description = "The coordinator of a securefed study"
+license = "Apache-2.0"
 [tool.flwr.app]
 publisher = "securefed"
 [tool.flwr.app.components]
@@ -69,19 +72,19 @@ def node(
     \b
     Example:
       securefed flower node study.json --key north.key --data north.csv -- \\
-        --superlink hub.example.org:9092 --root-certificates ca.crt --auth-supernode-private-key north.auth
+        --superlink hub.example.org:8000 --root-certificates ca.crt --auth-supernode-private-key north.auth
     """
     from securefed.flower.node import flower_command, locked_environment
 
-    keys, ledger = sf.PrivateKeys.load(key), ledger_of(key)
-    ledger.check(sf.Study.load(study), keys)
+    reading = o.keywords(context.params, *SITE_READING)
+    name = _check_party(study, key, data, reading)
     if any(argument.startswith(("--is", "--al")) for argument in supernode or ()):
         raise sf.InputError(
             "--isolation and runtime dependency installation would let submitted code run; leave them out"
         )
-    paths = {"study": study, "key": key, "ledger": ledger.path, "table": data}
-    settings: dict[str, Any] = {name: path and str(path.absolute()) for name, path in paths.items()}
-    settings |= {"name": keys.name, "reading": o.keywords(context.params, *SITE_READING)}
+    paths = {"study": study, "key": key, "ledger": ledger_of(key).path, "table": data}
+    settings: dict[str, Any] = {what: path and str(path.absolute()) for what, path in paths.items()}
+    settings |= {"name": name, "reading": reading}
     command = flower_command("flower-supernode")
     os.execve(command, [command, *(supernode or ())], locked_environment(key.with_suffix(".flower"), settings))
 
@@ -102,16 +105,32 @@ def local(
     """
     import signal
 
-    from securefed.flower.local import local_federation
+    from securefed.flower.local import local_federation, locked_node, log_of
 
-    nodes = []
+    names, nodes = [], []
     for key, _, table in (party.partition("=") for party in parties):
-        ledger_of(Path(key)).check(sf.Study.load(study), sf.PrivateKeys.load(key))
-        nodes.append([str(study), "--key", key, *(["--data", table] if table else [])])
+        names.append(_check_party(study, Path(key), Path(table) if table else None, {}))
+        nodes.append(locked_node([str(study), "--key", key, *(["--data", table] if table else [])]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     with local_federation(home, nodes) as processes:
         say(f"The federation is up. Run discover or effect with --flower {home}, and stop this with Ctrl-C.")
-        processes[0].wait()
+        running = dict(enumerate(processes[1:], start=1))
+        while processes[0].poll() is None:
+            for number in [number for number, process in running.items() if process.poll() is not None]:
+                command = shlex.join(cast(list[str], running.pop(number).args))
+                say(f"The node of {names[number - 1]!r} ended; see {log_of(home, number)}. To restart it:", command)
+            time.sleep(0.5)
+        raise sf.StudyError(f"the SuperLink ended; see {log_of(home, 0)}")
+
+
+def _check_party(study_file: Path, key: Path, table: Path | None, reading: dict[str, Any]) -> str:
+    """Find a fault now, while its message can still reach the operator. Return the party's name."""
+    from securefed import deploy
+
+    study, keys = sf.Study.load(study_file), sf.PrivateKeys.load(key)
+    ledger_of(key).check(study, keys)
+    deploy.check(study, keys, table, **reading)
+    return keys.name
 
 
 def submit(home: Path, arguments: list[str]) -> None:

@@ -121,7 +121,7 @@ REFUSALS = {
     "data-changed": "its table has changed since this analysis began; run the analysis again",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used",
-    "failed": "it could not compute the statistic",
+    "failed": "it could not compute the statistic; the cause is shown only at that site",
 }
 
 

@@ -1,6 +1,5 @@
 """FedAvg in which the server sees only the weighted mean: a strategy, and the mod that goes with it."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,14 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from securefed.errors import SecureFedError
+from securefed.errors import InputError, SecureFedError, StudyError, quoted
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.ledger import ledger_of
 from securefed.federation.participant import Data, Participant
 from securefed.federation.study import VALUES, Study
-from securefed.flower.transport import RECORD, FlowerTransport, answer
+from securefed.flower.transport import RECORD, FlowerTransport, answer, not_set_up
 
 _WANTED = "securefed.wanted"
 
@@ -106,11 +105,10 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
     if task not in ("train", "evaluate"):
         return call_next(message, context)
     try:
-        key_path, study_path = (Path(str(context.node_config[f"securefed-{name}"])) for name in ("key", "study"))
+        key_path, study_path = _configured(context, "securefed-key"), _configured(context, "securefed-study")
         keys = PrivateKeys.load(key_path)
-    except (KeyError, SecureFedError):
-        logging.getLogger("securefed.flower").exception("the node's config must name securefed-key and securefed-study")
-        return Message(RecordDict(), reply_to=message)
+    except SecureFedError as error:
+        return not_set_up(message, error)
 
     def data() -> Data:
         wanted = message.content.config_records[_WANTED]
@@ -122,6 +120,10 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
         metrics = {name: value for record in content.metric_records.values() for name, value in record.items()}
         arrays = {name: array.numpy() for record in content.array_records.values() for name, array in record.items()}
         names: Any = wanted["metrics"]
+        if lacking := {*names, str(wanted["weight"])}.difference(metrics):
+            raise InputError(
+                f"the {task} reply has no metric {quoted(sorted(lacking))}, only {quoted(metrics)}", "layout"
+            )
         values = {"arrays": arrays if task == "train" else {}, "metrics": {name: metrics[name] for name in names}}
         return Data(arrays=model, values=values, weight=metrics[str(wanted["weight"])])
 
@@ -130,6 +132,12 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
         keys.name,
         lambda: Participant(Study.load(study_path), keys, ledger_of(key_path), data),
     )
+
+
+def _configured(context: Context, setting: str) -> Path:
+    if setting not in context.node_config:
+        raise StudyError(f"the node's config has no {setting}; add it with --node-config")
+    return Path(str(context.node_config[setting]))
 
 
 def _metric_record(means: Any) -> MetricRecord | None:

@@ -32,9 +32,19 @@ def flower_environment(home: Path) -> dict[str, str]:
     return {**os.environ, "PATH": path, "FLWR_HOME": str(home.absolute())}
 
 
+def locked_node(arguments: Sequence[str]) -> list[str]:
+    """Return the command of `securefed flower node`, ready for the SuperNode's own arguments."""
+    return [sys.executable, "-m", "securefed", "flower", "node", *arguments, "--"]
+
+
+def log_of(home: Path, number: int) -> Path:
+    """Return the log of a federation's process: 0 is the SuperLink, and the nodes follow."""
+    return home / (f"node-{number}.log" if number else "superlink.log")
+
+
 @contextmanager
 def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Start a SuperLink, and `securefed flower node` with each list of arguments. `home` then serves as --flower."""
+    """Start a SuperLink, and a SuperNode by each command. `home` then serves as --flower."""
     make_folder(home := home.absolute(), 0o700)
     port, certificate, secret = _free_port(), home / "superlink.crt", home / "superlink.key"
     _make_certificate(certificate, secret)
@@ -46,24 +56,20 @@ def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[lis
     link += ["--fleet-api-address", f"{_HOST}:{_free_port()}", "--database", ":flwr-in-memory:"]
     link += ["--ssl-ca-certfile", str(certificate), "--ssl-certfile", str(certificate), "--ssl-keyfile", str(secret)]
     with ExitStack() as stack:
-        processes = [stack.enter_context(_running(link, home / "superlink"))]
-        _wait_for_port(port, processes[0], home / "superlink")
-        for number, arguments in enumerate(nodes, start=1):
+        processes = [stack.enter_context(_running(link, log_of(home, 0)))]
+        _wait_for_port(port, processes[0], log_of(home, 0))
+        for number, node in enumerate(nodes, start=1):
             identity = _register_node(home, number)
-            command = [sys.executable, "-m", "securefed", "flower", "node", *arguments, "--", "--superlink", address]
+            command = [*node, "--superlink", address, "--host", _HOST, "--port", str(_free_port())]
             command += ["--root-certificates", str(certificate), "--auth-supernode-private-key", str(identity)]
-            processes.append(
-                stack.enter_context(
-                    _running([*command, "--host", _HOST, "--port", str(_free_port())], home / f"node-{number}")
-                )
-            )
+            processes.append(stack.enter_context(_running(command, log_of(home, number))))
         yield processes
 
 
 @contextmanager
-def _running(command: list[str], home: Path) -> Iterator[subprocess.Popen[bytes]]:
-    make_folder(home, 0o700)
-    with home.with_suffix(".log").open("wb") as log:
+def _running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
+    make_folder(home := log_path.with_suffix(""), 0o700)
+    with log_path.open("wb") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=flower_environment(home), start_new_session=True
         )
@@ -117,10 +123,10 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _wait_for_port(port: int, process: subprocess.Popen[bytes], home: Path) -> None:
+def _wait_for_port(port: int, process: subprocess.Popen[bytes], log_path: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection((_HOST, port), 1):
             return
         time.sleep(0.2)
-    raise StudyError(f"the SuperLink did not start; see {home.with_suffix('.log')}")
+    raise StudyError(f"the SuperLink did not start; see {log_path}")

@@ -89,7 +89,11 @@ class FlowerTransport:
             if reply.has_error() or STATUS not in reply.content.config_records:
                 continue
             status = reply.content.config_records[STATUS]
-            name = self.names[reply.metadata.src_node_id] = str(status.get("party"))
+            if "party" not in status:
+                # It may be no party of this study, so the sum goes on without it.
+                _log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
+                continue
+            name = self.names[reply.metadata.src_node_id] = str(status["party"])
             if "problem" in status and name in self.study.numbers:
                 code = str(status["problem"])
                 raise MessageError(
@@ -114,6 +118,12 @@ def answer(message: Message, name: str, make: Callable[[], Participant]) -> Mess
         _log.exception("%r could not answer", name)
         status["problem"] = error.code if isinstance(error, SecureFedError) and error.code in _PROBLEMS else "failed"
     return Message(RecordDict({STATUS: status, RECORD: _packed(answers)}), reply_to=message)
+
+
+def not_set_up(message: Message, error: SecureFedError) -> Message:
+    """Answer at a node that cannot even say who it is."""
+    _log.error("this node cannot take part: %s", error)
+    return Message(RecordDict({STATUS: ConfigRecord({"problem": "failed"})}), reply_to=message)
 
 
 def _packed(messages: Mapping[str, bytes]) -> ArrayRecord:

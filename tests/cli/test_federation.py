@@ -3,6 +3,10 @@ import json
 import stat
 from pathlib import Path
 
+import pytest
+
+from tests.support import Deployment
+
 SITES = ["north", "south", "east"]
 
 
@@ -57,3 +61,19 @@ def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
     assert run("ledger", "north.ledger").out.count("uploaded") == 2
     assert "not a ledger" in run("ledger", "north.key", status=2).err
     assert "is the coordinator" in run("serve", "study.json", "--key", "hub.key", "--folder", "box", status=2).err
+
+
+def test_a_study_of_values_may_lower_min_sites(run):
+    for name in "abcdh":
+        run("keygen", name)
+    roster = "study", *(f"{site}.pub" for site in "abcd"), "--coordinator", "h.pub", "--min-sites", "3"
+    assert "needs every site" in run(*roster, "--columns", "x,y", status=2).err
+    run(*roster, "--values")
+    assert json.loads(Path("study.json").read_text())["min_sites"] == 3
+
+
+def test_a_flower_node_checks_its_table_before_it_starts(run, tmp_path):
+    pytest.importorskip("flwr")
+    study, _, key, *_ = Deployment(tmp_path).arguments("a")
+    assert "missing.csv" in run("flower", "node", study, "--key", key, "--data", "missing.csv", status=2).err
+    assert "missing.csv" in run("flower", "local", study, f"{key}=missing.csv", status=2).err

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import securefed as sf
 from benchmarks.flower_grid import Grid
-from examples import fedavg
+from examples.fedavg import app as fedavg
 from securefed.flower import SecureFedAvg, secure_mod
 from tests.support import Deployment
 
@@ -74,6 +74,19 @@ def test_a_plain_strategy_gets_no_update(tmp_path):
     ] == [0] * 3
 
 
+def test_a_wrong_key_path_and_a_misspelt_metric_are_named(tmp_path, caplog):
+    federation = Deployment(tmp_path, values=True)
+    strategy = SecureFedAvg(federation.study, federation.keys["hub"], train_metrics=["train_loss"])
+    with pytest.raises(sf.RefusalError, match="other shapes or keys"):
+        start(strategy, secure_grid(federation, fedavg.client))
+    assert "has no metric 'train_loss', only 'num-examples', 'loss'" in caplog.text
+    federation.file("c", "key").unlink()
+    with pytest.raises(sf.CohortError, match="no input from 'c'"):
+        start(SecureFedAvg(federation.study, federation.keys["hub"]), secure_grid(federation, fedavg.client))
+    assert "c.key: it cannot be read" in caplog.text
+    assert "node 3 could not load its key" in caplog.text
+
+
 def test_no_exception_text_leaves_a_node(tmp_path):
     federation, app = Deployment(tmp_path, values=True), ClientApp(mods=[secure_mod])
 
@@ -82,7 +95,9 @@ def test_no_exception_text_leaves_a_node(tmp_path):
         raise ValueError("patient-4711")
 
     grid = secure_grid(federation, app)
-    with pytest.raises(sf.RefusalError, match=r"site 'a' refused: it could not compute the statistic$"):
+    with pytest.raises(
+        sf.RefusalError, match=r"site 'a' refused: it could not compute the statistic; .* at that site$"
+    ):
         start(SecureFedAvg(federation.study, federation.keys["hub"]), grid)
     federation.file("a", "ledger").write_text("patient-4711")
     with pytest.raises(sf.MessageError, match="'a' rejected the request: it could not answer"):

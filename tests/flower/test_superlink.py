@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,8 @@ pytest.importorskip("flwr")
 
 import securefed as sf
 from securefed.cli import flower as commands
-from securefed.flower.local import local_federation
+from securefed.flower.local import flower_environment, local_federation, locked_node
+from securefed.flower.node import flower_command
 from tests.support import Deployment, findings
 
 pytestmark = pytest.mark.superlink
@@ -27,10 +29,28 @@ def test_five_sites_equal_one_process_and_run_no_submitted_code(tmp_path, name, 
     marks.mkdir()
     asked = [analysis, *(["--treatment", "x", "--outcome", "z"] if analysis == "effect" else [])]
     asked += ["--study", *federation.arguments("hub"), "--flower", str(home), "--timeout", "200", "--json"]
-    with local_federation(home, [federation.arguments(party) for party in federation.others]):
+    with local_federation(home, [locked_node(federation.arguments(party)) for party in federation.others]):
         app = MARKING.format(folder=str(marks)) + commands._APP
         ran = subprocess.run([sys.executable, "-c", SUBMIT, app, *asked], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
     expected = sf.fed_ishc(federation.tables) if analysis == "discover" else sf.fed_ece(federation.tables, "x", "z")
     assert findings(json.loads(ran.stdout)) == findings(expected)
     assert [mark.name for mark in marks.iterdir()] == ["superlink"]
+
+
+def test_the_fedavg_example_runs_as_an_app(tmp_path):
+    federation, home = Deployment(tmp_path, "masking", values=True), tmp_path / "flower"
+
+    def files(name, prefix=""):
+        return f"{prefix}study='{federation.file(name, 'json')}' {prefix}key='{federation.file(name, 'key')}'"
+
+    nodes = [
+        [flower_command("flower-supernode"), "--node-config", f"{files(name, 'securefed-')} seed={seed}"]
+        for seed, name in enumerate(federation.others)
+    ]
+    run = [flower_command("flwr"), "run", Path(__file__).parents[2] / "examples/fedavg", "--stream"]
+    with local_federation(home, nodes):
+        said = subprocess.check_output(
+            [*run, "--run-config", files("hub")], env=flower_environment(home), text=True, timeout=600
+        )
+    assert "weights: [ 1.198" in said
