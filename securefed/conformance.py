@@ -105,6 +105,9 @@ def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
     shares = {holder: {site: bytes(up.shares.get(holder, b"")) for site, up in uploads.items()} for holder in holders}
     replies = {holder: bytes(backend.reply(job, holder, added, shares[holder], secret)) for holder in holders}
     _require(backend.finish(job, added, notes, replies).to_ints() == [0, 3, 6, 9, 12], "the total is wrong")
+    for holder, reply in replies.items():
+        kept = backend.condense(job, {holder: reply})
+        _require(set(kept) <= {"", holder}, "condense keeps a reply under a name that a later holder could have")
 
     _rejects_damage("summand", uploads["a"].summand, partial(backend.add, job, None))
     if holders:

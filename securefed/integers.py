@@ -68,17 +68,7 @@ class Integers:
             for other in others:
                 add_words(block, other[:, span])
 
-        return cls.changed(first, bits, add_others)
-
-    @classmethod
-    def changed(cls, words: Words, bits: int, change: Callable[[Words, slice], None]) -> Integers:
-        """Copy, change and reduce the words, one stretch after another."""
-        result = np.empty(words.shape, np.uint64)
-        for span in _stretches(words):
-            result[:, span] = words[:, span]
-            change(result[:, span], span)
-            cls.wrap(result[:, span], bits)
-        return cls(result, bits)
+        return changed(first, bits, add_others)
 
     def to_bytes(self) -> bytes:
         """Serialise at a fixed width, so that the size says nothing about the values."""
@@ -168,6 +158,16 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
             operation(word, term, out=word)
         carry = np.logical_or.reduce(overflows) if overflows else None
     return total
+
+
+def changed(words: Words, bits: int, change: Callable[[Words, slice], None]) -> Integers:
+    """Copy, change and reduce the words, one stretch after another."""
+    result = np.empty(words.shape, np.uint64)
+    for span in _stretches(words):
+        result[:, span] = words[:, span]
+        change(result[:, span], span)
+        Integers.wrap(result[:, span], bits)
+    return Integers(result, bits)
 
 
 def _stretches(words: Words) -> Iterator[slice]:

@@ -4,6 +4,7 @@ import pytest
 
 import securefed as sf
 from securefed.backends import Integers
+from securefed.backends.masking import Masking
 from securefed.backends.plaintext import Plaintext
 from securefed.backends.shamir import Shamir
 from securefed.conformance import CHECKS, check_backend
@@ -39,9 +40,20 @@ class NeedsEveryHolder(Shamir):
         return super().finish(job, summed, notes, {site: replies[site] for site in job.sites})
 
 
+@dataclass(frozen=True)
+class CondensesUnderAName(Masking):
+    def condense(self, job, replies):
+        return {"total": super().condense(job, replies)[""]}
+
+
 @pytest.mark.parametrize(
     ("broken", "check"),
-    [(ThroughFloats, "every_width"), (PadsShortInput, "wrong_size"), (NeedsEveryHolder, "replies_it_needs")],
+    [
+        (ThroughFloats, "every_width"),
+        (PadsShortInput, "wrong_size"),
+        (NeedsEveryHolder, "replies_it_needs"),
+        (CondensesUnderAName, "a later holder"),
+    ],
 )
 def test_broken_backends_fail(broken, check):
     with pytest.raises(AssertionError, match=check):

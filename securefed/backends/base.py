@@ -95,7 +95,10 @@ class Backend(ABC):
         raise ProtocolError(f"the {self.name} backend has no holders")
 
     def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
-        """Return what to keep for `finish`, given what was kept so far and the newest holder's reply."""
+        """Return what to keep for `finish`, given what was kept so far and the newest holder's reply.
+
+        Keep a running total under "", which is no party's name.
+        """
         return replies
 
     @abstractmethod

@@ -30,7 +30,7 @@ class Masking(Backend):
         return self._apply(job, own, seeds, subtract=True).to_buffer()
 
     def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
-        return {"so far": Integers.total(replies.values(), job.length, job.bits).to_buffer()}
+        return {"": Integers.total(replies.values(), job.length, job.bits).to_buffer()}
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         return Integers.total(replies.values(), job.length, job.bits)

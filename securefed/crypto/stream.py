@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer, Integers, Words, add_words
+from securefed.integers import Buffer, Integers, Words, add_words, changed
 
 SEED_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))
@@ -48,4 +48,4 @@ def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool = Fals
         for stream in streams:
             add_words(block, stream.read(block.nbytes).view("<u8").reshape(block.shape[::-1]).T, subtract)
 
-    return Integers.changed(values.words, values.bits, apply)
+    return changed(values.words, values.bits, apply)

@@ -95,9 +95,8 @@ class _AllSums:
             for c in range(size if with_fourth else 0):
                 np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
             for b in range(size):
-                self._total[left[b] : left[b + 1], right[b] :] += (columns[: b + 1] * columns[b]) @ factors[
-                    right[b] :
-                ].T
+                products = columns[: b + 1] * columns[b]
+                self._total[left[b] : left[b + 1], right[b] :] += products @ factors[right[b] :].T
 
     def of(self, at: Indices) -> Matrix:
         a, b, c, *d = at.T
