@@ -63,7 +63,7 @@ def meter(aggregator, seconds, sent):
         party.receive = partial(receive, party, party.receive)
 
 
-def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, budget=3, **options):
+def secure_sum(backend, budget, sites=10, values=10_000, width="narrow", dropouts=0, **options):
     inputs, (bound, resolution), seconds, sent = inputs_of(sites, values), WIDTHS[width], Counter(), Counter()
     sf.load_backend(backend)
     start = time.process_time()
@@ -94,7 +94,7 @@ def secure_sum(backend, sites=10, values=10_000, width="narrow", dropouts=0, bud
     }
 
 
-def peer(name, sites=10, values=10_000, budget=3):
+def peer(name, budget, sites=10, values=10_000):
     inputs = inputs_of(sites, values)
     times, (total, sent) = timed(getattr(peers, name)(inputs), lambda total, _: check(total, inputs, 1e-3), budget)
     return {
@@ -105,7 +105,7 @@ def peer(name, sites=10, values=10_000, budget=3):
     }
 
 
-def causal(method, sites, rows, variables, budget=3):
+def causal(method, sites, rows, variables, budget):
     """Check by the share of true adjacencies that were found."""
     from securefed import fed_ece, fed_ishc
     from securefed.causal.simulation import LinearModel
@@ -145,7 +145,7 @@ def peak_megabytes():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    case = json.loads(sys.argv[1])
+    case = {"budget": 3} | json.loads(sys.argv[1])
     try:
         measured = {"sum": secure_sum, "peer": peer, "causal": causal}[case.pop("kind")](**case)
     except ImportError as missing:

@@ -21,14 +21,12 @@ ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "shamir": 200, "ckks": 650,
 PASSES = 3
 
 
-def measure(case, quick=False):
+def measure(case, budget=None):
+    """`budget` is the seconds to spend on repeats, if not the usual."""
     # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    command = [
-        sys.executable,
-        Path(__file__).with_name("measure.py"),
-        json.dumps({"budget": 0.5 if quick else 3} | case),
-    ]
+    asked = case if budget is None else case | {"budget": budget}
+    command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(asked)]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ran.returncode:
         sys.exit(f"{case} failed:\n{ran.stderr}")
@@ -64,7 +62,11 @@ def sweep(asked):
         too_long = guess > (7 if asked.quick else 40)
         records.append(
             case
-            | ({"note": f"skipped: about {guess:.0f} s"} if too_long else measure({"kind": "sum", **case}, asked.quick))
+            | (
+                {"note": f"skipped: about {guess:.0f} s"}
+                if too_long
+                else measure({"kind": "sum", **case}, asked.budget)
+            )
         )
     frame = pd.DataFrame(records).astype({"rounds": "Int64"})
     publish(asked.out, "protocols-sweep", frame.set_index(["backend", *usual]), frame)
@@ -113,7 +115,7 @@ def against_peers(asked):
     cases = [(contest, who, case) for contest, entries in contests.items() for who, case in entries.items()]
     turns = [(number, *case) for number in range(1 if asked.quick else PASSES) for case in cases]
     frame = pd.DataFrame(
-        {"pass": number, "contest": contest, "who": who, "values": case.get("values"), **measure(case, asked.quick)}
+        {"pass": number, "contest": contest, "who": who, "values": case.get("values"), **measure(case, asked.budget)}
         for number, contest, who, case in progress(turns, "peers")
     )
     cost = frame["ns per value per site"].fillna(frame["CPU s"])
@@ -153,7 +155,7 @@ def growth(asked):
         return
     records = []
     for name in progress([*pairs] * PASSES, "growth"):
-        small, large = (measure(case | {"budget": 6}) for case in pairs[name])
+        small, large = (measure(case, budget=6) for case in pairs[name])
         ratios = {"time": large["median CPU s"] / small["median CPU s"], "memory": large["peak MB"] / small["peak MB"]}
         records.append({"case": name, **ratios})
     table = pd.DataFrame(records).groupby("case", sort=False).agg({"time": ["median", "min", "max"], "memory": "max"})
@@ -183,5 +185,6 @@ PARTS = {"sweep": sweep, "peers": against_peers, "scale": at_scale, "growth": gr
 
 if __name__ == "__main__":
     asked = parser(__doc__, PARTS).parse_args()
+    asked.budget = 0.5 if asked.quick else None
     for part in asked.only:
         PARTS[part](asked)

@@ -53,10 +53,10 @@ def plot(folder, name, panels, label, log=False):
 
 
 def _cell(value, digits):
-    if value is None or value is pd.NA:
+    if pd.isna(value):
         return ""
     if not isinstance(value, float):
         return str(value)
     if 0 < abs(value) < 10**-digits:
         return f"{value:.0e}"
-    return "" if pd.isna(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{digits}f}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{digits}f}"

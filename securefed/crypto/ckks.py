@@ -11,7 +11,7 @@ import os
 import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -118,14 +118,7 @@ def decrypt(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray
 
 
 def decrypt_unrounded(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray[np.float64]:
-    seal = _seal()
-    try:
-        owner = tenseal.context_from(secret_key, n_threads=1)
-        decryptor = sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
-    except (ValueError, RuntimeError):
-        owner = None
-    if owner is None or not seal.fits(owner):
-        raise ProtocolError("the key holder's secret key is no CKKS key of this protocol")
+    seal, decryptor = _seal(), _decryptor(secret_key)
     plaintext, ciphertext = sealapi.Plaintext(), sealapi.Ciphertext()
     blocks = ciphertexts.reshape(-1, 2 * DEGREE)
     slots = np.empty((len(blocks), DEGREE // 2), np.complex128)
@@ -136,6 +129,14 @@ def decrypt_unrounded(ciphertexts: Coefficients, scale: int, secret_key: bytes) 
             decryptor.decrypt(ciphertext, plaintext)
             row[:] = seal.encoder.decode_complex(plaintext)
     return slots.view(np.float64).reshape(-1)
+
+
+def _decryptor(secret_key: bytes) -> Any:
+    with suppress(ValueError, RuntimeError):
+        owner = tenseal.context_from(secret_key, n_threads=1)
+        if _seal().fits(owner):
+            return sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
+    raise ProtocolError("the key holder's secret key is no CKKS key of this protocol")
 
 
 class _Seal:

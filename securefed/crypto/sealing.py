@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from securefed.errors import MessageError, StudyError
+from securefed.integers import Buffer
 
 KEY_BYTES = 64  # a signing key, then a sealing key
 SIGNATURE_BYTES = 64
@@ -66,7 +67,7 @@ class SecretIdentity:
     def sign(self, digest: bytes) -> bytes:
         return self._signing.sign(digest)
 
-    def open(self, sealed: bytes | memoryview, context: bytes) -> bytes:
+    def open(self, sealed: Buffer, context: bytes) -> bytes:
         try:
             return _SUITE.decrypt(sealed, self._opening, info=context)
         except (InvalidTag, ValueError):

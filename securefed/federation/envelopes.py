@@ -20,6 +20,7 @@ from securefed.crypto.sealing import SEAL_OVERHEAD, SIGNATURE_BYTES
 from securefed.errors import InputError, MessageError, StudyError, require
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import MAX_MESSAGE_BYTES, Study
+from securefed.integers import Buffer
 
 MAGIC = b"SFED"
 VERSION = 1
@@ -39,7 +40,7 @@ class Header(NamedTuple):
     sealed_length: int
 
     @classmethod
-    def of(cls, data: bytes | memoryview) -> Header:
+    def of(cls, data: Buffer) -> Header:
         return cls(*HEADER.unpack_from(data))
 
 
@@ -177,11 +178,11 @@ class Mailbox:
         signature = self._keys.signer.sign(digest := hashed.digest())
         return Sealed((header, sealed, signature), digest + signature)
 
-    def write(self, recipient: str, question: bytes, body: Body, relayed: Iterable[bytes | memoryview] = ()) -> bytes:
+    def write(self, recipient: str, question: bytes, body: Body, relayed: Iterable[Buffer] = ()) -> bytes:
         """Return a message: the body's envelope, then the relayed bytes."""
         return self.bundle([*self.seal(recipient, question, body).pieces, *relayed])
 
-    def bundle(self, pieces: Sequence[bytes | memoryview]) -> bytes:
+    def bundle(self, pieces: Sequence[Buffer]) -> bytes:
         _check_size(sum(map(len, pieces)), self._study.max_message_bytes)
         return b"".join(pieces)
 

@@ -14,12 +14,13 @@ from securefed.errors import InputError, MessageError, SecureFedError
 from securefed.federation.envelopes import Body, Envelope, Kind, receipt_for
 from securefed.federation.layout import MAX_VALUES, Layout, size_of
 from securefed.federation.study import Study
+from securefed.integers import Buffer
 
 RUN_BYTES = 16
 
 # msgspec writes a memoryview as it does bytes, but must be told which of them to read.
 if TYPE_CHECKING:
-    Payload = bytes | memoryview
+    Payload = Buffer
 else:
     Payload = bytes
 

@@ -20,6 +20,7 @@ from securefed.federation.ledger import Book, Entry, Ledger
 from securefed.federation.messages import Ask, Collect, Question
 from securefed.federation.site import Site, Statistic
 from securefed.federation.study import Study
+from securefed.integers import Buffer
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,5 +133,5 @@ def _canonical(array: Any) -> bytes:
     return np.sort(np.asarray(array, float), axis=None).tobytes()
 
 
-def _digest(parts: Iterable[bytes | memoryview]) -> bytes:
+def _digest(parts: Iterable[Buffer]) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
