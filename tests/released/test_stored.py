@@ -1,0 +1,233 @@
+"""What the release stored must open, go on, and guard as it did. See record.py for how the samples were made."""
+
+import json
+import tarfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import securefed as sf
+from securefed import deploy
+from tests.released.scenarios import (
+    BACKENDS,
+    COLUMNS,
+    LIKE,
+    SITES,
+    BareParties,
+    Folder,
+    findings,
+    made_up_tables,
+    studies_with_options,
+)
+from tests.released.surface import run_command
+
+with tarfile.open(Path(__file__).with_name("samples.tar.xz")) as archive:
+    FILES = {member.name: archive.extractfile(member).read() for member in archive}
+
+STUDIES = json.loads(FILES["studies/expected.json"])
+# The first sum has been uploaded and the second has not.
+MID_ANALYSIS = "folder/discovery-shamir/07-asked"
+
+
+def stops(prefix):
+    return [name.removesuffix("/expected.json") for name in FILES if name.startswith(prefix) and "/expected." in name]
+
+
+@pytest.fixture
+def unpack(tmp_path):
+    """Copy a sample to `tmp_path`, and return what the release said of it."""
+
+    def unpack_sample(sample):
+        if "ckks" in sample and not find_spec("tenseal"):
+            pytest.skip("needs tenseal")
+        (tmp_path / "exchange").mkdir()
+        for name, content in FILES.items():
+            if name.startswith(f"{sample}/"):
+                (path := tmp_path / name.removeprefix(f"{sample}/")).touch(0o600)
+                path.write_bytes(content)
+        return json.loads(FILES[f"{sample}/expected.json"])
+
+    return unpack_sample
+
+
+def assert_same(found, expected, where="findings"):
+    """Later releases may add keys. The last digits of a float depend on the machine's BLAS."""
+    if isinstance(expected, dict):
+        for key in expected:
+            assert key in found, where
+            assert_same(found[key], expected[key], f"{where}.{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, f"{where}[{index}]")
+    else:
+        assert found == (pytest.approx(expected, 1e-9, 1e-12) if isinstance(expected, float) else expected), where
+
+
+def assert_nothing_lost(folder, sample, expected):
+    stored = FILES[f"{sample}/study.json"]
+    assert folder.study.hash.hex() == expected["hash"]
+    assert folder.study.to_json().encode() == stored == (folder.path / "study.json").read_bytes()
+    for name, before in expected["books"].items():
+        now, count = folder.book(name), len(before["entries"])
+        assert now | {"entries": now["entries"][:count]} == before, name
+        assert not [entry for entry in now["entries"][count:] if entry["event"].startswith("approved")], name
+    for site, count in folder.uploads().items():
+        assert 0 < count <= expected["uploads"][site], site
+
+
+def refusal_code(folder, analysis="discovery"):
+    with pytest.raises(sf.RefusalError) as refusal:
+        folder.finish(analysis)
+    return refusal.value.code
+
+
+@pytest.mark.parametrize("sample", [*stops("folder/"), "guards/two-studies"])
+def test_a_study_goes_on_to_the_answer_of_the_release(sample, unpack, tmp_path):
+    expected, folder = unpack(sample), Folder(tmp_path)
+    # Whoever's turn it is goes first. After "one-answered" that is left to the coordinator, so it asks again.
+    if sample.endswith("-asked"):
+        folder.serve()
+    assert_same(findings(folder.finish(expected["analysis"])), expected["findings"])
+    assert_nothing_lost(folder, sample, expected)
+
+
+def test_the_commands_go_on_with_a_study(unpack, tmp_path, monkeypatch):
+    expected = unpack(MID_ANALYSIS)
+    monkeypatch.chdir(tmp_path)
+    through, statuses = ["--folder", "exchange", "--once"], []
+    for _ in range(2):
+        for site in SITES:
+            assert run_command("serve", "study.json", "--key", f"{site}.key", "--data", f"{site}.csv", *through)[0] == 0
+        status, output = run_command("discover", "--study", "study.json", "--key", "hub.key", "--json", *through)
+        statuses.append(status)
+    assert statuses == [3, 0]
+    assert_same(findings(json.loads(output)), expected["findings"])
+    assert_nothing_lost(Folder(tmp_path), MID_ANALYSIS, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_site_resends_the_answer_that_was_lost(backend, unpack, tmp_path):
+    unpack(f"folder/discovery-{backend}/02-one-answered")
+    (upload,) = tmp_path.glob("exchange/*upload*")
+    sent = upload.read_bytes()
+    upload.unlink()
+    Folder(tmp_path).serve(["north"])
+    assert sent in [path.read_bytes() for path in tmp_path.glob("exchange/*")]
+
+
+def without_one_site(path, **approval):
+    earlier = sf.Study.load(path / "study.json")
+    parties = earlier.sites[:3], earlier.coordinator
+    (deploy.causal_study(*parties, columns=COLUMNS) if earlier.columns else sf.Study(*parties)).save(path / "new.json")
+    (folder := Folder(path, "new.json")).approve(**approval)
+    return folder
+
+
+@pytest.mark.parametrize("analysis", ["discovery", "values"])
+def test_the_same_data_are_refused_to_fewer_sites(analysis, unpack, tmp_path):
+    unpack(f"guards/four-sites-{analysis}")
+    folder = without_one_site(tmp_path)
+    before = folder.uploads()
+    assert refusal_code(folder, analysis) == "other-cohort"
+    assert folder.uploads() == before
+
+
+def test_the_same_data_in_another_order_are_refused_to_fewer_sites(unpack, tmp_path):
+    unpack("guards/four-sites-discovery")
+    for site in SITES:
+        header, *rows = [line.split(",") for line in (tmp_path / f"{site}.csv").read_text().splitlines()]
+        (tmp_path / f"{site}.csv").write_text("\n".join(",".join(row[::-1]) for row in [header, *rows[::-1]]))
+    folder = without_one_site(tmp_path)
+    before = folder.uploads()
+    assert refusal_code(folder) == "other-cohort"
+    assert folder.uploads() == before
+
+
+def test_fewer_sites_get_an_answer_once_a_new_cohort_is_approved(unpack, tmp_path):
+    unpack("guards/four-sites-discovery")
+    assert without_one_site(tmp_path, new_cohort=True).finish("discovery").causal_order == COLUMNS
+
+
+def test_fewer_sites_get_an_answer_on_other_data(unpack, tmp_path):
+    unpack("guards/four-sites-discovery")
+    folder = without_one_site(tmp_path)
+    folder.write_tables(made_up_tables(seed=1))
+    assert folder.finish("discovery").causal_order == COLUMNS
+
+
+@pytest.mark.parametrize(("sample", "max_sums"), [("no-sum-left", 2), ("one-sum-left", 3)])
+def test_what_was_spent_of_the_budget_stays_spent(sample, max_sums, unpack, tmp_path):
+    unpack(f"guards/{sample}")
+    folder = Folder(tmp_path)
+    folder.write_tables(made_up_tables(seed=1))  # an exact repeat releases nothing new, and so may be free
+    assert refusal_code(folder) == "budget"
+    assert folder.uploads() == dict.fromkeys(SITES, max_sums)
+
+
+def test_a_table_that_changes_in_the_middle_of_an_analysis_is_refused(unpack, tmp_path):
+    unpack(MID_ANALYSIS)
+    table = tmp_path / "south.csv"
+    table.write_text(table.read_text() + "1.5,2.5,0.5\n")
+    folder = Folder(tmp_path)
+    assert refusal_code(folder) == "data-changed"
+    assert folder.uploads()["south"] == 1
+
+
+def test_the_earlier_of_two_studies_needs_approval_again_and_is_still_spent(unpack, tmp_path):
+    unpack("guards/two-studies")
+    first = Folder(tmp_path, "first.json")
+    with pytest.raises(sf.StudyError) as error:
+        first.participant("north")
+    assert error.value.code == "wrong-study"
+    first.approve()
+    first.write_tables(made_up_tables(first.sites, seed=1))
+    before = first.uploads()
+    assert refusal_code(first) == "budget"
+    assert first.uploads() == before
+
+
+@pytest.mark.parametrize("sample", stops("bare/"))
+def test_saved_parties_finish_the_sum(sample, unpack, tmp_path):
+    expected, bare = unpack(sample), BareParties(tmp_path)
+    assert bare.study.hash.hex() == expected["hash"]
+    assert_same(findings(bare.finish()), expected["findings"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_saved_site_remembers_its_question_and_its_budget(backend, unpack, tmp_path):
+    unpack(stops(f"bare/{backend}/")[-1])
+    bare = BareParties(tmp_path)
+    with pytest.raises(sf.MessageError) as replay:
+        bare.parties["north"].receive(FILES[f"bare/{backend}/00/0-to-north.message"])
+    assert replay.value.code == "replayed"
+    bare.parties["north"].offer(LIKE | {"steps": 99}, 1)
+    bare.in_flight = list(bare.hub.ask(LIKE, weighted=True).items())
+    with pytest.raises(sf.RefusalError) as refusal:
+        bare.finish()
+    assert (refusal.value.site, refusal.value.code) == ("north", "budget")
+
+
+@pytest.mark.parametrize("name", STUDIES["studies"])
+def test_a_study_keeps_its_hash_and_text_whether_opened_or_made_again(name):
+    text = FILES[f"studies/{name}.json"].decode()
+    public = {party: sf.PublicKeys.from_json(FILES[f"studies/{party}.pub"]) for party in STUDIES["keys"]}
+    for study in (sf.Study.from_json(text), studies_with_options(public)[name]()):
+        assert {"hash": study.hash.hex(), "fingerprint": study.fingerprint} == STUDIES["studies"][name]
+        assert study.to_json() == text
+
+
+@pytest.mark.parametrize("name", ["north", "vault"])
+def test_keys_keep_their_fingerprint_and_text(name, unpack, tmp_path):
+    unpack("studies")
+    private, public = sf.PrivateKeys.load(tmp_path / f"{name}.key"), sf.PublicKeys.load(tmp_path / f"{name}.pub")
+    assert (private.public, public.fingerprint) == (public, STUDIES["keys"][name])
+    assert private.to_json().encode() == FILES[f"studies/{name}.key"]
+    assert public.to_json().encode() == FILES[f"studies/{name}.pub"]
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("results/")])
+def test_a_result_opens_whole(name, tmp_path):
+    (path := tmp_path / "result.json").write_bytes(FILES[name])
+    assert sf.load_result(path).to_dict() == json.loads(FILES[name])
