@@ -15,7 +15,7 @@ import pandas as pd
 from reporting import parser, plot, progress, publish
 
 import securefed as sf
-from securefed.causal.simulation import LinearModel, random_holdings
+from securefed.methods.graphs.simulation import LinearModel, random_holdings
 
 
 class Setting(NamedTuple):

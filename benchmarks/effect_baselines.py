@@ -6,13 +6,13 @@ The baselines need each site's own graph and estimates, which the package never 
 import networkx as nx
 import numpy as np
 
-from securefed.causal import pdag
-from securefed.causal.covariance import Covariance
-from securefed.causal.ece import structure
-from securefed.causal.ece.adjustment import possibilities
-from securefed.causal.ece.evidence import PooledEvidence
-from securefed.causal.ece.regression import Regression, fit
-from securefed.causal.knowledge import Constraints
+from securefed.methods.covariance import Covariance
+from securefed.methods.ece import structure
+from securefed.methods.ece.adjustment import possibilities
+from securefed.methods.ece.evidence import PooledEvidence
+from securefed.methods.ece.regression import Regression, fit
+from securefed.methods.graphs import pdag
+from securefed.methods.graphs.knowledge import Constraints
 
 ESTIMATORS = {"L": "local", "O": "optimal"}
 

@@ -16,7 +16,7 @@ from effect_baselines import baselines, errors, true_sets
 from reporting import parser, plot, progress, publish
 
 import securefed as sf
-from securefed.causal.simulation import LinearModel
+from securefed.methods.graphs.simulation import LinearModel
 
 ROWS = 5000
 VARIABLES, SITES = (10, 20, 50, 100), (5, 8, 10, 15)

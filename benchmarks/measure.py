@@ -108,7 +108,7 @@ def peer(name, budget, sites=10, values=10_000):
 def causal(method, sites, rows, variables, budget):
     """Check by the share of true adjacencies that were found."""
     from securefed import fed_ece, fed_ishc
-    from securefed.causal.simulation import LinearModel
+    from securefed.methods.graphs.simulation import LinearModel
 
     generator, is_pc = np.random.default_rng(0), method.endswith("pc")
     model = LinearModel.random(generator, variables, 2 / (variables - 1) if variables > 20 else 0.3, (0.5, 1))

@@ -6,14 +6,7 @@ from typing import TYPE_CHECKING, Any
 from securefed.version import __version__
 
 if TYPE_CHECKING:
-    from securefed.aggregator import SecureAggregator, secure_sum
     from securefed.backends import available_backends, load_backend
-    from securefed.causal.ece.estimate import fed_ece
-    from securefed.causal.ece.result import Effects
-    from securefed.causal.ishc.discover import fed_ishc
-    from securefed.causal.ishc.result import Discovery
-    from securefed.causal.knowledge import Knowledge
-    from securefed.causal.loading import load_result
     from securefed.encoding import Encoding
     from securefed.errors import (
         CohortError,
@@ -34,18 +27,25 @@ if TYPE_CHECKING:
     from securefed.federation.site import Site
     from securefed.federation.study import Study
     from securefed.federation.total import Total
+    from securefed.methods.ece.estimate import fed_ece
+    from securefed.methods.ece.result import Effects
+    from securefed.methods.graphs.knowledge import Knowledge
+    from securefed.methods.ishc.discover import fed_ishc
+    from securefed.methods.ishc.result import Discovery
+    from securefed.methods.loading import load_result
+    from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
     from securefed.transports.memory import MemoryTransport
 
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
 _HOMES = {
-    "aggregator": ("SecureAggregator", "secure_sum"),
+    "rehearsal.aggregator": ("SecureAggregator", "secure_sum"),
     "backends": ("available_backends", "load_backend"),
-    "causal.ece.estimate": ("fed_ece",),
-    "causal.ece.result": ("Effects",),
-    "causal.ishc.discover": ("fed_ishc",),
-    "causal.ishc.result": ("Discovery",),
-    "causal.knowledge": ("Knowledge",),
-    "causal.loading": ("load_result",),
+    "methods.ece.estimate": ("fed_ece",),
+    "methods.ece.result": ("Effects",),
+    "methods.ishc.discover": ("fed_ishc",),
+    "methods.ishc.result": ("Discovery",),
+    "methods.graphs.knowledge": ("Knowledge",),
+    "methods.loading": ("load_result",),
     "encoding": ("Encoding",),
     "errors": (
         "CohortError",

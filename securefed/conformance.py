@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from securefed.aggregator import SecureAggregator
 from securefed.backends import Backend, Integers, Job, load_backend
 from securefed.errors import CohortError, ProtocolError, RefusalError
+from securefed.rehearsal.aggregator import SecureAggregator
 
 __all__ = ["CHECKS", "check_backend"]
 

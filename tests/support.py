@@ -7,7 +7,7 @@ import numpy as np
 import securefed as sf
 from securefed import deploy
 from securefed.backends.paillier import Paillier
-from securefed.causal.simulation import LinearModel
+from securefed.methods.graphs.simulation import LinearModel
 
 BACKENDS = ["plaintext", "shamir", "paillier", "ckks", "masking"]
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
+from securefed.analysis.arrays import Flags, Indices
+from securefed.analysis.cells import cells
+from securefed.analysis.coverage import Coverage
 from securefed.audit import reconstruction
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.views import recoveries, safe_coalitions
-from securefed.causal.arrays import Flags, Indices
-from securefed.causal.cells import cells
-from securefed.causal.coverage import Coverage
-from securefed.causal.ece import statistics as ece
-from securefed.causal.ishc import statistic as ishc
 from securefed.errors import quoted
-from securefed.transports.local import ObservedSum
+from securefed.methods.ece import statistics as ece
+from securefed.methods.ishc import statistics as ishc
+from securefed.rehearsal.federation import ObservedSum
 
 _SAFE_CONTRIBUTORS = 3
 

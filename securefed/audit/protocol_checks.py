@@ -27,7 +27,7 @@ from securefed.encoding import Encoding
 from securefed.errors import InputError, SecureFedError, quoted, whole_number
 from securefed.federation.connection import Connection
 from securefed.federation.envelopes import HEADER, split
-from securefed.transports.local import KEY_HOLDER, LocalConnection, ObservedSum, observing
+from securefed.rehearsal.federation import KEY_HOLDER, LocalConnection, ObservedSum, observing
 
 _BOUND = 2**62
 _LENGTH = 6

@@ -6,13 +6,13 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
+from securefed.analysis.arrays import Matrix
+from securefed.analysis.cells import cell_count, cells, symmetric
+from securefed.analysis.coverage import Coverage
 from securefed.audit.findings import Verdict, verdict
-from securefed.causal.arrays import Matrix
-from securefed.causal.cells import cell_count, cells, symmetric
-from securefed.causal.coverage import Coverage
-from securefed.causal.ece import statistics as ece
-from securefed.causal.ishc import statistic as ishc
-from securefed.transports.local import ObservedSum
+from securefed.methods.ece import statistics as ece
+from securefed.methods.ishc import statistics as ishc
+from securefed.rehearsal.federation import ObservedSum
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
 _ATTEMPTS = 8

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from securefed.audit.findings import Finding, Report
 from securefed.errors import InputError
-from securefed.transports.local import ObservedSum, observing
+from securefed.rehearsal.federation import ObservedSum, observing
 
 
 @dataclass(repr=False)

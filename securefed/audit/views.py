@@ -11,7 +11,7 @@ from securefed.backends.shamir import Shamir
 from securefed.errors import SecureFedError, quoted
 from securefed.federation import messages
 from securefed.federation.envelopes import Kind, Mailbox, split
-from securefed.transports.local import COORDINATOR, KEY_HOLDER, ObservedSum
+from securefed.rehearsal.federation import COORDINATOR, KEY_HOLDER, ObservedSum
 
 Coalition = tuple[str, ...]
 

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from securefed.cli import analyses, audit, demo, federation, flower
+from securefed.cli import analyses, audit, demo, deployment, flower
 from securefed.cli.terminal import fail, show_warning
 from securefed.errors import SecureFedError, SecureFedWarning
 from securefed.version import __version__
@@ -20,12 +20,12 @@ app = typer.Typer(
 for command in (demo.demo, analyses.discover, analyses.effect, analyses.show, audit.audit):
     app.command()(command)
 for step in (
-    federation.keygen,
-    federation.study,
-    federation.check,
-    federation.approve,
-    federation.serve,
-    federation.ledger,
+    deployment.keygen,
+    deployment.study,
+    deployment.check,
+    deployment.approve,
+    deployment.serve,
+    deployment.ledger,
 ):
     app.command(rich_help_panel="Separate machines")(step)
 app.add_typer(flower.app, name="flower", rich_help_panel="Separate machines")

@@ -13,7 +13,7 @@ import securefed as sf
 from securefed.cli import flower as on_flower
 from securefed.cli import options as o
 from securefed.cli.terminal import progress_bar, say, show_result, show_warning
-from securefed.federation.ledger import ledger_of
+from securefed.deploy.ledger import ledger_of
 from securefed.files import write_atomically
 
 

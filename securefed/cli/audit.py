@@ -43,9 +43,9 @@ def audit(
     Example:
       securefed audit --backend ckks
     """
-    from securefed.causal.ece.estimate import METHODS as EFFECT_METHODS
-    from securefed.causal.simulation import LinearModel
-    from securefed.causal.sites import connect_tables
+    from securefed.analysis.opening import connect_tables
+    from securefed.methods.ece.estimate import METHODS as EFFECT_METHODS
+    from securefed.methods.graphs.simulation import LinearModel
 
     chosen = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
     sites, generator = max(5, threshold or 0), np.random.default_rng(0)

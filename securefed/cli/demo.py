@@ -36,8 +36,8 @@ def demo(
     Example:
       securefed demo --backend ckks --write demo-data
     """
-    from securefed.causal.simulation import LinearModel
-    from securefed.causal.sites import connect_tables
+    from securefed.analysis.opening import connect_tables
+    from securefed.methods.graphs.simulation import LinearModel
 
     weights = np.array([[_EDGES.get((cause, effect), 0.0) for cause in _VARIABLES] for effect in _VARIABLES])
     model, generator = LinearModel(_VARIABLES, weights), np.random.default_rng(1)

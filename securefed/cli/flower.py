@@ -19,9 +19,9 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed import progress
 from securefed.cli import options as o
-from securefed.cli.federation import SITE_READING, DataFile, KeyFile, StudyFile
+from securefed.cli.deployment import SITE_READING, DataFile, KeyFile, StudyFile
 from securefed.cli.terminal import progress_bar, say
-from securefed.federation.ledger import ledger_of
+from securefed.deploy.ledger import ledger_of
 from securefed.files import write_atomically
 
 app = typer.Typer(help="Take part through Flower.\n\nExample: securefed flower local --help", no_args_is_help=True)
@@ -105,7 +105,7 @@ def local(
     """
     import signal
 
-    from securefed.flower.local import local_federation, locked_node, log_of
+    from securefed.flower.loopback import local_federation, locked_node, log_of
 
     names, nodes = [], []
     for key, _, table in (party.partition("=") for party in parties):
@@ -135,7 +135,7 @@ def _check_party(study_file: Path, key: Path, table: Path | None, reading: dict[
 
 def submit(home: Path, arguments: list[str]) -> None:
     """Run this same command as a ServerApp on the SuperLink, which must be on this machine, and exit as it did."""
-    from securefed.flower.local import flower_environment
+    from securefed.flower.loopback import flower_environment
     from securefed.flower.node import flower_command
 
     with tempfile.TemporaryDirectory(prefix="securefed-") as folder, progress_bar():

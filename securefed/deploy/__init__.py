@@ -1,10 +1,10 @@
 """For real federations, in which each party runs on its own machine with its own keys."""
 
-from securefed.deploy.sites import check, participant
+from securefed.deploy.joining import check, participant
+from securefed.deploy.ledger import Ledger
+from securefed.deploy.party import Data, Participant
+from securefed.deploy.resumable import ResumableConnection
 from securefed.deploy.studies import causal_study
-from securefed.federation.ledger import Ledger
-from securefed.federation.participant import Data, Participant
-from securefed.federation.resumable import ResumableConnection
 from securefed.transports.folder import FolderTransport, serve_folder
 
 __all__ = [

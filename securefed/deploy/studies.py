@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from securefed.causal import screening_statistic
-from securefed.causal.cells import cell_count
-from securefed.causal.coverage import Coverage
-from securefed.causal.ece import statistics as ece
-from securefed.causal.ishc import statistic as ishc
-from securefed.causal.sites import ENCODINGS
+from securefed.analysis import screening as screening_statistic
+from securefed.analysis.cells import cell_count
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.opening import ENCODINGS
 from securefed.errors import StudyError, unknown
 from securefed.federation.keys import PublicKeys
 from securefed.federation.study import Study, ordered
+from securefed.methods.ece import statistics as ece
+from securefed.methods.ishc import statistics as ishc
 from securefed.tables.names import key, listed, tidy
 
 STATISTICS_OF = {

@@ -18,10 +18,10 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
 
+from securefed.deploy.ledger import Ledger
+from securefed.deploy.party import Participant
 from securefed.errors import StudyError
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.ledger import Ledger
-from securefed.federation.participant import Participant
 from securefed.federation.study import Study
 from securefed.files import make_folder
 from securefed.flower.transport import answer

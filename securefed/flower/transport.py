@@ -8,8 +8,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
+from securefed.deploy.party import Participant
 from securefed.errors import MessageError, SecureFedError, quoted
-from securefed.federation.participant import Participant
 from securefed.federation.study import Study
 
 RECORD, STATUS = "securefed", "securefed.status"

@@ -14,8 +14,8 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
+from securefed.report.arrangement import Point, arrange
 from securefed.report.content import Document, Edge, arcs_of, edges_of, printable
-from securefed.report.layout import Point, arrange
 
 _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20

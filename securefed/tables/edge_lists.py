@@ -4,7 +4,7 @@ from pathlib import Path
 
 from securefed.errors import InputError
 from securefed.files import read_bytes
-from securefed.tables.files import text_rows
+from securefed.tables.formats import text_rows
 from securefed.tables.names import key, tidy
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")

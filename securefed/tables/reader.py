@@ -15,10 +15,10 @@ import pandas as pd
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.tables.columns import Column, Values, label_kind, read_column
-from securefed.tables.files import read_grid
+from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
 from securefed.tables.names import key, tidy
-from securefed.tables.options import Reading
+from securefed.tables.reading import Reading
 from securefed.tables.table import Table
 
 

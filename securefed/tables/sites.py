@@ -11,13 +11,13 @@ from securefed import progress
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.federation.study import MAX_SITES
 from securefed.files import concerning
+from securefed.rehearsal.federation import by_site
 from securefed.tables.grid import Grid
 from securefed.tables.names import find, key
-from securefed.tables.options import Reading
 from securefed.tables.reader import IncompleteRowsError, is_path, open_source, to_table
+from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING
 from securefed.tables.table import Table
-from securefed.transports.local import by_site
 
 
 def read_sites(

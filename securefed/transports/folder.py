@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from securefed import progress
 from securefed.errors import CohortError, MessageError, ProtocolError, SecureFedError, StudyError, quoted, warn
 from securefed.federation.envelopes import HEADER, MAGIC, Envelope, Header, Kind, split
-from securefed.federation.participant import Participant
 from securefed.federation.study import Study
 from securefed.files import PathLike, read_bytes, write_atomically
 
@@ -116,7 +116,7 @@ def _is_whole(study: Study, first: Envelope, shares: list[Envelope]) -> bool:
     return first.kind != Kind.UPLOAD or len(shares) == len(set(study.holders) - {first.sender})
 
 
-def serve_folder(participant: Participant, folder: PathLike, timeout: float = math.inf) -> int:
+def serve_folder(participant: Any, folder: PathLike, timeout: float = math.inf) -> int:
     """Answer the coordinator until nothing has come for `timeout` seconds; 0 takes one step. Return how often."""
     files, answered, deadline = _Folder(folder, participant.study, participant.name), set(), time.monotonic() + timeout
     sent: dict[Path, tuple[Path, bytes]] = {}

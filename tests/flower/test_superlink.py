@@ -11,7 +11,7 @@ pytest.importorskip("flwr")
 
 import securefed as sf
 from securefed.cli import flower as commands
-from securefed.flower.local import flower_environment, local_federation, locked_node
+from securefed.flower.loopback import flower_environment, local_federation, locked_node
 from securefed.flower.node import flower_command
 from tests.support import Deployment, findings
 

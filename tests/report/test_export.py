@@ -13,8 +13,8 @@ import pytest
 from matplotlib.image import imread
 
 import securefed as sf
+from securefed.report.arrangement import arrange
 from securefed.report.content import Edge
-from securefed.report.layout import arrange
 from tests.support import from_edges, simulated
 
 NAMES = ["<b>x</b>", "=1+1", 'a"b\\', "$x^$ &lt; größe"]

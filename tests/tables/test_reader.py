@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.tables.options import Reading
 from securefed.tables.reader import open_source, to_table
+from securefed.tables.reading import Reading
 
 NAMES = ["größe", "dose, mg", "smoker"]
 VALUES = [[1234.5, -0.25, 1], [7, 1.125, 0], [2_000_000, 3e-7, 1], [950, 12, 0]]
@@ -160,7 +160,7 @@ def test_oversized_files_are_refused_unread(tmp_path, monkeypatch):
         read(tmp_path / "big.csv")
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", bytes(2**21))
-    monkeypatch.setattr("securefed.tables.files.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("securefed.tables.formats.MAX_FILE_BYTES", 2**20)
     with pytest.raises(sf.InputError, match="unpacks to more"):
         read(tmp_path / "bomb.xlsx")
 

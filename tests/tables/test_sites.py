@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import securefed as sf
-from securefed.tables.options import Reading
+from securefed.tables.reading import Reading
 from securefed.tables.sites import read_sites
 
 FRAME = pd.DataFrame({"Größe": [1.5, 2, 4], "chol": [3.5, 1, 2]})

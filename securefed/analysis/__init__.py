@@ -1,0 +1,1 @@
+"""What every analysis of tables needs, whatever its method: statistics, a session, and a result."""

@@ -1,1 +1,0 @@
-"""Causal discovery and effect estimation. Solvers see sums, never a table or one site's value."""

@@ -1,0 +1,119 @@
+"""From a class of graphs to the regressions that give every effect that it allows (IDA)."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from securefed.analysis.arrays import Flags
+from securefed.methods.ece.counting import count_dags
+from securefed.methods.graphs import pdag
+from securefed.methods.graphs.order_search import TooDenseError
+
+ESTIMATORS = ("optimal", "local", "global")
+MAX_PARENT_SETS = 5000
+MAX_POSSIBILITIES = 500_000
+
+Adjustment = tuple[int, ...] | None
+"""The variables to adjust for, or None where the graph itself says that the effect is 0."""
+
+
+@dataclass(frozen=True)
+class Possibilities:
+    """What the graph allows for the effect of one treatment on one outcome."""
+
+    treatment: int
+    outcome: int
+    multiplicities: dict[Adjustment, int]
+    open_neighbours: tuple[int, ...] = ()
+    """The other ends of the treatment's undirected edges on which the effect depends. With none, it is identified."""
+
+
+def possibilities(
+    graph: Flags, pairs: Sequence[tuple[int, int]], estimator: str, precedes: Flags, names: Sequence[str]
+) -> list[Possibilities]:
+    outcomes: dict[int, list[int]] = {}
+    for treatment, outcome in pairs:
+        outcomes.setdefault(treatment, []).append(outcome)
+    choices = {treatment: _parent_choices(graph, treatment, names) for treatment in outcomes}
+    if sum(len(choices[treatment]) for treatment, _ in pairs) > MAX_POSSIBILITIES:
+        raise TooDenseError(
+            f"the graph is too dense: these pairs have more than the limit of {MAX_POSSIBILITIES:,} possible effects; "
+            "ask for fewer treatments or outcomes, or direct some edges with background knowledge"
+        )
+    return [
+        found
+        for treatment, wanted in outcomes.items()
+        for found in _for_treatment(graph, treatment, choices[treatment], wanted, estimator, precedes)
+    ]
+
+
+def _parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[frozenset[int]]:
+    """List the sets of undirected neighbours that can be parents together: no new collider, and no cycle."""
+    siblings, joined = pdag.members(pdag.undirected(graph)[treatment]), pdag.adjacent(graph)
+    cliques: list[frozenset[int]] = [frozenset()]
+    for sibling in siblings:
+        cliques += [clique | {sibling} for clique in cliques if joined[sibling, list(clique)].all()]
+        if len(cliques) > MAX_PARENT_SETS:
+            raise TooDenseError(
+                f"the graph is too dense: {names[treatment]!r} has more than the limit of {MAX_PARENT_SETS:,} possible "
+                "sets of parents; direct some of its edges with background knowledge, or state an adjustment set"
+            )
+    arrows = pdag.directed(graph)
+    causes = {sibling: {other for other in siblings if arrows[other, sibling]} for sibling in siblings}
+    return [clique for clique in cliques if all(causes[parent] <= clique for parent in clique)]
+
+
+def _for_treatment(
+    graph: Flags, treatment: int, choices: list[frozenset[int]], outcomes: list[int], estimator: str, precedes: Flags
+) -> Iterator[Possibilities]:
+    counted: dict[int, Counter[Adjustment]] = {outcome: Counter() for outcome in outcomes}
+    optimal: dict[int, dict[frozenset[int], Adjustment]] = {outcome: {} for outcome in outcomes}
+    for choice in choices:
+        oriented = _with_parents(graph, treatment, choice)
+        arrows = pdag.directed(oriented)
+        below = pdag.reachable(arrows, treatment)
+        if (below & precedes[:, treatment]).any():
+            continue  # it would reach an earlier tier, by way of variables that are in none
+        parents = tuple(pdag.members(arrows[:, treatment]))
+        weight = count_dags(oriented) if estimator == "global" else 1
+        for outcome in outcomes:
+            best = optimal[outcome][choice] = _optimal_set(arrows, below, treatment, outcome)
+            counted[outcome][best if estimator == "optimal" else None if outcome in parents else parents] += weight
+    for outcome in outcomes:
+        yield Possibilities(treatment, outcome, dict(counted[outcome]), _deciding(optimal[outcome]))
+
+
+def _with_parents(graph: Flags, treatment: int, chosen: frozenset[int]) -> Flags:
+    """Direct the treatment's edges, and all that follows. Only its own undirected part can change."""
+    loose, oriented = pdag.undirected(graph), graph.copy()
+    for sibling in pdag.members(loose[treatment]):
+        oriented[(treatment, sibling) if sibling in chosen else (sibling, treatment)] = False
+    part = np.ix_(*[pdag.reachable(loose, treatment)] * 2)
+    oriented[part] = pdag.close(oriented[part])
+    return oriented
+
+
+def _optimal_set(arrows: Flags, below: Flags, treatment: int, outcome: int) -> Adjustment:
+    """The parents of the variables on causal paths, less the treatment's descendants (Witte et al., 2020)."""
+    if not below[outcome]:
+        return None
+    on_paths = below & pdag.reachable(arrows.T, outcome)
+    on_paths[treatment] = False
+    return tuple(pdag.members((arrows[:, on_paths].sum(axis=1) > 0) & ~below))
+
+
+def _deciding(optimal: dict[frozenset[int], Adjustment]) -> tuple[int, ...]:
+    """An effect is identified exactly if all choices give one optimal set. Else find the edges that change it."""
+    if len(set(optimal.values())) <= 1:
+        return ()
+    flips = {
+        parent
+        for choice, adjustment in optimal.items()
+        for parent in choice
+        if optimal.get(choice - {parent}, adjustment) != adjustment
+    }
+    return tuple(sorted(flips or frozenset.union(*optimal) - frozenset.intersection(*optimal)))

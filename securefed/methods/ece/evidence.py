@@ -1,0 +1,140 @@
+"""The two ways to learn from the sites: one summed covariance, or rounds of summed votes and estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Flags, Matrix
+from securefed.analysis.cells import cells, symmetric
+from securefed.analysis.collinearity import correlation
+from securefed.analysis.session import Session
+from securefed.errors import quoted
+from securefed.methods.covariance import Covariance
+from securefed.methods.ece import independence, statistics
+from securefed.methods.ece.independence import Candidates
+from securefed.methods.ece.regression import Estimates, Regression, fit
+from securefed.methods.ece.statistics import EstimateParams, ScatterParams, VoteParams
+from securefed.methods.graphs import pdag
+
+
+class Evidence(Protocol):
+    @property
+    def rank(self) -> Sequence[int]:
+        """The variables in the order that breaks ties."""
+
+    def surviving_edges(self, skeleton: Flags, size: int) -> Flags:
+        """Return the edges that no conditioning set of this size removes."""
+
+    def support(self, skeleton: Flags, candidates: Candidates, max_size: int | None) -> Matrix:
+        """Score each candidate as a separating set: its votes, plus a tie-break below 1."""
+
+    def estimate(self, regressions: Sequence[Regression]) -> Estimates: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PooledEvidence:
+    """Tests and regressions at the coordinator, on a covariance."""
+
+    covariance: Covariance
+    alpha: float
+
+    @classmethod
+    def summed(cls, session: Session, alpha: float) -> PooledEvidence:
+        size = len(session.variables)
+        at = cells(size, 2)
+        denominators, group = session.denominators(at)
+        params = ScatterParams(session.exponents, None if session.centre is None else session.centre.tolist())
+        like = {"products": np.zeros(len(at)), "rows": denominators}
+        sums = session.sum(statistics.SCATTER, like, msgspec.to_builtins(params), "the covariance").value
+        # Each mean that was subtracted costs a degree of freedom.
+        freedom = sums["rows"][group] - (session.coverage.contributors(at) if session.centre is None else 1)
+        matrix = symmetric(size, at, sums["products"] / freedom)
+        return cls(Covariance.checked(session, matrix, symmetric(size, at, freedom)), alpha)
+
+    @property
+    def rank(self) -> Sequence[int]:
+        return self.covariance.rank
+
+    def surviving_edges(self, skeleton: Flags, size: int) -> Flags:
+        return skeleton & ~(independence.largest_p_values(*self._sample, skeleton, size) >= self.alpha)
+
+    def support(self, skeleton: Flags, candidates: Candidates, max_size: int | None) -> Matrix:
+        p_values = np.nan_to_num(independence.candidate_p_values(*self._sample, candidates))
+        return np.asarray((p_values >= self.alpha) + p_values / 2)
+
+    def estimate(self, regressions: Sequence[Regression]) -> Estimates:
+        if self.covariance.is_complete:
+            return fit(self.covariance.matrix, self.covariance.rows, regressions)
+        slopes, variances, freedom = np.zeros((3, len(regressions)))
+        for index, regression in enumerate(regressions):
+            weights, errors = self.covariance.regress(
+                regression.outcome, [regression.treatment, *regression.adjustment]
+            )
+            slopes[index], variances[index], freedom[index] = weights[0], errors[0], self.covariance.rows - len(weights)
+        return Estimates(slopes, variances, freedom)
+
+    @property
+    def _sample(self) -> tuple[Matrix, float]:
+        return correlation(self.covariance.matrix), self.covariance.effective_rows + 1
+
+
+@dataclass(frozen=True, eq=False)
+class VotedEvidence:
+    """Tests and regressions at the sites, as in the paper. Each call is one sum."""
+
+    session: Session
+    alpha: float
+    beta: float
+    """The share of voting sites that must keep an edge."""
+    by_rows: bool
+
+    @property
+    def rank(self) -> Sequence[int]:
+        names = self.session.variables
+        return sorted(range(len(names)), key=names.__getitem__)
+
+    def surviving_edges(self, skeleton: Flags, size: int) -> Flags:
+        independence.check_layer(skeleton, size)
+        edges = np.triu(skeleton)
+        what = f"votes on each edge, given {size} other variable{'s' * (size != 1)}"
+        sums = self._sum(statistics.EDGE_VOTES, ("keep", "voters"), edges.sum(), self._params(skeleton, size), what)
+        edges[edges] = sums["keep"] >= self.beta * sums["voters"] - 1e-9
+        return pdag.adjacent(edges)
+
+    def support(self, skeleton: Flags, candidates: Candidates, max_size: int | None) -> Matrix:
+        count, what = sum(map(len, candidates.values())), "votes and summed p-values for each separating set"
+        sums = self._sum(statistics.SET_VOTES, ("votes", "p-values"), count, self._params(skeleton, max_size), what)
+        return np.asarray(sums["votes"] + sums["p-values"] / (len(self.session.study.sites) + 1))
+
+    def estimate(self, regressions: Sequence[Regression]) -> Estimates:
+        session, least = self.session, self.session.study.min_contributors
+        parts = ("sites", "slopes", "variances", *(["rows"] if self.by_rows else []))
+        params = EstimateParams(session.exponents, list(regressions), self.by_rows)
+        sums = self._sum(statistics.ESTIMATES, parts, len(regressions), params, "summed estimates and their variances")
+        weights = np.where(sums["sites"] >= least, sums["rows" if self.by_rows else "sites"], np.nan)
+        if (short := sums["sites"] < len(session.study.sites)).any():
+            pairs = dict.fromkeys(
+                f"{session.variables[regressions[index].treatment]} → {session.variables[regressions[index].outcome]}"
+                for index in pdag.members(short)
+            )
+            session.warnings.append(
+                f"some sites could not fit {quoted(pairs)} and abstained; where fewer than min_contributors={least} "
+                "could, the effect is withheld as NaN. method='score' needs no site to fit alone"
+            )
+        if ((sums["sites"] > 0) & np.isnan(weights)).any():
+            session.caveats.append(f"The coordinator saw, and withheld, sums of fewer than {least} sites' estimates.")
+        return Estimates(sums["slopes"] / weights, sums["variances"] / weights**2, np.full(len(weights), np.inf))
+
+    def _params(self, skeleton: Flags, size: int | None) -> VoteParams:
+        return VoteParams(pdag.pairs(np.triu(skeleton)), size, self.alpha)
+
+    def _sum(
+        self, name: str, parts: Sequence[str], length: int, params: msgspec.Struct, what: str
+    ) -> dict[str, Matrix]:
+        like = dict.fromkeys(parts, np.zeros(length))
+        return dict(self.session.sum(name, like, msgspec.to_builtins(params), what).value)

@@ -1,0 +1,50 @@
+"""Many least-squares regressions on one covariance matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Matrix
+from securefed.analysis.collinearity import SINGULAR, correlation
+
+Position = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Regression(msgspec.Struct, frozen=True, array_like=True):
+    outcome: Position
+    treatment: Position
+    adjustment: tuple[Position, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """The treatment's slope in each regression, or NaN where it cannot be fitted."""
+
+    slopes: Matrix
+    variances: Matrix
+    freedom: Matrix
+
+
+def fit(covariance: Matrix, freedom: float, regressions: Sequence[Regression]) -> Estimates:
+    """Fit all outcomes that share their predictors at once. `freedom` is that of the covariance."""
+    groups: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+    for index, regression in enumerate(regressions):
+        groups.setdefault((regression.treatment, regression.adjustment), []).append(index)
+    found, own = Estimates(*np.full((3, len(regressions)), np.nan)), covariance.diagonal()
+    for (treatment, adjustment), indices in groups.items():
+        # A covariate that is constant in these rows is part of the intercept.
+        predictors = [treatment, *(column for column in adjustment if own[column])]
+        block, left = covariance[predictors][:, predictors], freedom - len(predictors)
+        if left <= 0 or not own[treatment] or np.linalg.eigvalsh(correlation(block))[0] < SINGULAR:
+            continue
+        indices = [index for index in indices if own[regressions[index].outcome]]
+        outcomes = [regressions[index].outcome for index in indices]
+        cross = covariance[predictors][:, outcomes]
+        weights = np.linalg.solve(block, cross)
+        residuals = np.maximum(own[outcomes] - (weights * cross).sum(axis=0), 0)
+        found.slopes[indices], found.freedom[indices] = weights[0], left
+        found.variances[indices] = np.linalg.inv(block)[0, 0] * residuals / left
+    return found

@@ -1,0 +1,1 @@
+"""Graphs as matrices, background knowledge, and the search that both causal methods use."""

@@ -1,0 +1,103 @@
+"""What the analyst knows of the graph beforehand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.arrays import Flags
+from securefed.errors import InputError
+from securefed.methods.graphs import pdag
+from securefed.tables.names import find, listed
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """Background knowledge. It is always honoured, or refused as contradictory.
+
+    Args:
+        tiers: Groups of variables, earliest first. No variable has an effect on one of an earlier tier.
+        forbidden: Pairs (cause, effect) that are no edge. List both directions to forbid any edge between two.
+        required: Pairs (cause, effect) that are an edge.
+    """
+
+    tiers: Sequence[Sequence[str] | str] = ()
+    forbidden: Sequence[Sequence[str]] = ()
+    required: Sequence[Sequence[str]] = ()
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """Knowledge as matrices indexed [cause, effect]. `precedes` is transitive."""
+
+    precedes: Flags
+    forbidden: Flags
+    required: Flags
+
+    @classmethod
+    def none(cls, size: int) -> Constraints:
+        return cls(*np.zeros((3, size, size), bool))
+
+    @classmethod
+    def of(cls, knowledge: Knowledge | None, variables: Sequence[str]) -> Constraints:
+        if knowledge is None:
+            return cls.none(len(variables))
+        if not isinstance(knowledge, Knowledge):
+            raise InputError(f"knowledge must be a securefed.Knowledge, not a {type(knowledge).__name__}")
+        forbidden = _pairs(knowledge.forbidden, variables, "forbidden")
+        required = _pairs(knowledge.required, variables, "required")
+        for cause, effect in np.argwhere(forbidden & required):
+            raise _contradiction(f"{variables[cause]!r} → {variables[effect]!r} is both required and forbidden")
+        order = _tier_order(knowledge.tiers, variables) | required
+        if cycle := pdag.find_cycle(order):
+            chain = " before ".join(repr(variables[node]) for node in [*cycle, cycle[0]])
+            raise _contradiction(f"the required edges and tiers form a cycle, with {chain}")
+        precedes = np.array([pdag.reachable(order, node) for node in range(len(order))])
+        np.fill_diagonal(precedes, False)
+        return cls(precedes, forbidden | precedes.T, required)
+
+    @property
+    def arrows(self) -> Flags:
+        """Mark the direction that an edge must have, if it exists."""
+        return self.forbidden.T & ~self.forbidden
+
+    def ready(self, remaining: Sequence[int]) -> Flags:
+        """Mark the remaining variables that none of the others must precede."""
+        return np.asarray(~self.precedes[np.ix_(remaining, remaining)].any(axis=0))
+
+    def sort(self, preferred: Iterable[int]) -> list[int]:
+        """Follow the preferred order as far as the constraints allow."""
+        remaining = list(preferred)
+        if not self.precedes.any():
+            return remaining
+        return [remaining.pop(int(self.ready(remaining).argmax())) for _ in range(len(remaining))]
+
+
+def _pairs(pairs: Iterable[Any], variables: Sequence[str], kind: str) -> Flags:
+    marked = np.zeros((len(variables), len(variables)), bool)
+    for pair in listed(pairs):
+        ends = listed(pair)
+        if len(ends) != 2:
+            raise InputError(f"{kind} edges are pairs such as [('dose', 'bp')], but one is {pair!r}")
+        cause, effect = (find(end, variables) for end in ends)
+        if cause == effect:
+            raise InputError(f"the {kind} edge from {variables[cause]!r} leads to itself; remove it")
+        marked[cause, effect] = True
+    return marked
+
+
+def _tier_order(tiers: Iterable[Any], variables: Sequence[str]) -> Flags:
+    level = np.full(len(variables), np.nan)
+    for number, tier in enumerate(listed(tiers)):
+        for variable in (find(name, variables) for name in listed(tier)):
+            if level[variable] < number:
+                raise _contradiction(f"{variables[variable]!r} is in two tiers")
+            level[variable] = number
+    return np.asarray(np.less.outer(level, level))
+
+
+def _contradiction(what: str) -> InputError:
+    return InputError(f"the background knowledge is contradictory: {what}; remove one of these statements")

@@ -1,0 +1,101 @@
+"""Summed cumulants of one order, and how a source's contribution is taken out of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import combinations
+
+import numpy as np
+
+from securefed.analysis.arrays import Indices, Matrix
+from securefed.analysis.cells import Extent, cells, symmetric
+from securefed.methods.covariance import Covariance
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Every cell. Cumulants are multilinear, so deflation gives exactly those of the regression residuals."""
+
+    order: int
+    folded: Matrix
+    """The original variables' cumulants: a row for each pair ab, and a column for each c or each pair cd."""
+    residuals: Matrix
+    """Each remaining variable, as a combination of the original ones."""
+
+    def slice(self, times: int) -> Matrix:
+        """Return [a, b]: the cumulant of a, taken `times` times, with b for the rest."""
+        return self._slices[times]
+
+    def deflate(self, source: int, effects: Matrix) -> Tensor:
+        """Replace the other variables by themselves less `effects` times the source."""
+        others = np.delete(self.residuals, source, axis=0)
+        return replace(self, residuals=others - np.outer(effects, self.residuals[source]))
+
+    @cached_property
+    def _slices(self) -> dict[int, Matrix]:
+        residuals, size = self.residuals, self.residuals.shape[1]
+        first, second = cells(size, 2).T
+        squares = residuals.take(first, axis=1) * residuals.take(second, axis=1) * np.where(first == second, 1, 2)
+        twice = squares @ self.folded
+        if self.order == 3:
+            return {2: (mixed := twice @ residuals.T), 1: mixed.T}
+        thrice = (residuals[:, None] @ twice.take(_pair_numbers(size), axis=1))[:, 0] @ residuals.T
+        return {3: thrice, 2: twice @ squares.T, 1: thrice.T}
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """The cells of at most two variables. Deflation assumes that the source is independent of the residuals."""
+
+    slices: dict[int, Matrix]
+
+    def slice(self, times: int) -> Matrix:
+        return self.slices[times]
+
+    def deflate(self, source: int, effects: Matrix) -> Pairs:
+        order, own = len(self.slices) + 1, self.slices[1][source, source]
+        return Pairs(
+            {
+                times: without(matrix, source) - own * np.outer(effects**times, effects ** (order - times))
+                for times, matrix in self.slices.items()
+            }
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Cumulants:
+    """All that the default solver gets."""
+
+    covariance: Covariance
+    third: Tensor | Pairs
+    fourth: Tensor | Pairs | None
+
+
+def assemble(variables: int, at: Indices, values: Matrix, extent: Extent) -> Tensor | Pairs:
+    if extent == "full":
+        return Tensor(at.shape[1], _fold(variables, at, values), np.eye(variables))
+    order, first, last = at.shape[1], at[:, 0], at[:, -1]
+    repeats = (at == first[:, None]).sum(axis=1)
+    slices = np.zeros((order + 1, variables, variables))
+    slices[repeats, first, last] = slices[order - repeats, last, first] = values
+    return Pairs({times: slices[times] + slices[order] for times in range(1, order)})
+
+
+def _fold(variables: int, at: Indices, values: Matrix) -> Matrix:
+    order, pair, pairs = at.shape[1], _pair_numbers(variables), len(cells(variables, 2))
+    folded = np.zeros((pairs, variables if order == 3 else pairs))
+    for chosen in combinations(range(order), 2):
+        rest = np.delete(at.T, chosen, axis=0)
+        folded[pair[*at.T[list(chosen)]], rest[0] if order == 3 else pair[*rest]] = values
+    return folded
+
+
+@lru_cache(maxsize=8)
+def _pair_numbers(variables: int) -> Indices:
+    pairs = cells(variables, 2)
+    return symmetric(variables, pairs, np.arange(len(pairs), dtype=float)).astype(np.intp)
+
+
+def without(matrix: Matrix, index: int) -> Matrix:
+    return np.delete(np.delete(matrix, index, axis=0), index, axis=1)

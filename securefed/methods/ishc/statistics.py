@@ -1,0 +1,144 @@
+"""The site's side: n times each unbiased cumulant (k-statistic) of its scaled columns."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Indices, Matrix
+from securefed.analysis.cells import Extent, cell_count, cells
+from securefed.analysis.rows import Exponents, SiteData, not_allowed, read_params
+from securefed.encoding import Encoding
+
+NAME = "cumulants"
+# With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
+ENCODING = Encoding(2.0**50, 2.0**-40)
+MAX_REPLICATES = 16
+MAX_CELLS = 200_000
+
+
+class Params(msgspec.Struct, forbid_unknown_fields=True):
+    exponents: Exponents
+    third: Extent
+    fourth: Extent
+    replicates: Annotated[int, msgspec.Meta(ge=0, le=MAX_REPLICATES)] = 0
+
+    @property
+    def extents(self) -> dict[int, Extent]:
+        return {2: "full", 3: self.third, 4: self.fourth}
+
+    def size(self) -> int:
+        """Count the cumulants that are released."""
+        variables = len(self.exponents)
+        return self.replicates * variables**2 + sum(cell_count(variables, *pair) for pair in self.extents.items())
+
+    def cells(self) -> dict[int, Indices]:
+        return {order: cells(len(self.exponents), order, extent) for order, extent in self.extents.items()}
+
+
+def cumulants(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
+    asked = read_params(params, Params)
+    if asked.size() > MAX_CELLS:
+        raise not_allowed(f"they ask for more than {MAX_CELLS:,} cumulants")
+    scale, n = 2 ** data.own(asked.exponents), data.rows
+    scatter = data.scatter / np.outer(scale, scale)
+    statistic: dict[str, Any] = {}
+    all_sums = cache(lambda: _AllSums(data, scale, asked.fourth == "full"))
+    for order, at in asked.cells().items():
+        mine, local = data.locate(at)
+        values = statistic[f"order {order}"] = np.zeros(len(at))
+        statistic[f"rows {order}"] = data.denominators(at)
+        if order == 2:
+            values[mine] = scatter[*local.T] * (n / (n - 1))
+        elif len(local):
+            sums = all_sums().of(local) if asked.extents[order] == "full" else _pair_sums(data, scale, local)
+            values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
+    replicates = statistic["replicates"] = np.zeros((asked.replicates, len(data.held), len(data.held)))
+    if asked.replicates:
+        own = _replicates(data, scale, scatter, asked.replicates)
+        replicates[:, np.outer(data.held, data.held)] = own.reshape(asked.replicates, -1)
+    return statistic
+
+
+def _third(sums: Matrix, n: int) -> Matrix:
+    return sums * (n * n / ((n - 1) * (n - 2)))
+
+
+def _fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
+    def entry(row: int, column: int) -> Matrix:
+        return scatter.take(at[:, row] * len(scatter) + at[:, column])
+
+    pairings = entry(0, 1) * entry(2, 3) + entry(0, 2) * entry(1, 3) + entry(0, 3) * entry(1, 2)
+    return np.asarray((float(n) * (n + 1) * sums - (n - 1) * pairings) * (n / ((n - 1) * (n - 2) * (n - 3))))
+
+
+class _AllSums:
+    """The sums of the products of any three columns, and of any four if they are wanted.
+
+    For a ≤ b ≤ c ≤ d, the products ab multiply the columns c and the products cd. One matrix product for each b
+    then gives every distinct cell once.
+    """
+
+    def __init__(self, data: SiteData, scale: Matrix, with_fourth: bool) -> None:
+        size = len(scale)
+        # Where each b begins among the left factors, and each c among the right ones.
+        self._left = left = np.cumsum(np.arange(size + 1))
+        self._right = right = np.cumsum([0, *(1 + with_fourth * (size - c) for c in range(size))])
+        self._total = np.zeros((left[-1], right[-1]))
+        buffer = np.empty((right[-1], data.chunk_rows(right[-1])))
+        for chunk in data.chunks(data.mean, scale, width=right[-1]):
+            columns, factors = np.ascontiguousarray(chunk.T), buffer[:, : len(chunk)]
+            factors[right[:-1]] = columns
+            for c in range(size if with_fourth else 0):
+                np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
+            for b in range(size):
+                products = columns[: b + 1] * columns[b]
+                self._total[left[b] : left[b + 1], right[b] :] += products @ factors[right[b] :].T
+
+    def of(self, at: Indices) -> Matrix:
+        a, b, c, *d = at.T
+        return np.asarray(self._total[self._left[b] + a, self._right[c] + (1 + d[0] - c if d else 0)])
+
+
+def _pair_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
+    """Sum the products of powers of two columns."""
+    order, first, last = at.shape[1], at[:, 0], at[:, -1]
+    total = np.zeros((order, len(scale), len(scale)))
+    for chunk in data.chunks(data.mean, scale):
+        powers = {1: chunk, 2: chunk * chunk, 3: chunk * chunk * chunk}
+        for times in range(1, order):
+            total[times] += powers[times].T @ powers[order - times]
+    times_first = np.minimum((at == first[:, None]).sum(axis=1), order - 1)
+    return np.asarray(total[times_first, first, last])
+
+
+def _replicates(data: SiteData, scale: Matrix, scatter: Matrix, count: int) -> Matrix:
+    """Split n·cum(a, a, b) into nearly independent parts, one for each of `count` secret folds of the rows.
+
+    A part is an equal share of the whole, plus its rows' influence on it. The influences total 0, so the parts
+    add up to the whole exactly, and no fold needs a size or a mean of its own.
+    """
+    products, firsts = np.zeros((count, len(scale), len(scale))), np.zeros((count, len(scale)))
+    sizes = np.zeros(count)
+    for fold, rows in _folds(data, scale, count):
+        products[fold] += (rows * rows).T @ rows
+        firsts[fold] += rows.sum(axis=0)
+        sizes[fold] += len(rows)
+    covariance, whole = scatter / data.rows, products.sum(axis=0)
+    influence = products - sizes[:, None, None] * whole / data.rows
+    influence -= covariance.diagonal()[:, None] * firsts[:, None, :] + 2 * covariance * firsts[:, :, None]
+    return np.asarray(_third(whole, data.rows) / count + influence)
+
+
+def _folds(data: SiteData, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:
+    """Deal out the rows by a hash of the table: it is secret, yet asking again releases nothing new."""
+    digests = sorted(hashlib.sha256(data.column(k).tobytes()).digest() for k in range(len(scale)))
+    generator = np.random.default_rng(int.from_bytes(hashlib.sha256(b"".join(digests)).digest()))
+    dealt = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), data.rows))
+    for chunk in data.chunks(data.mean, scale):
+        folds, dealt = dealt[: len(chunk)], dealt[len(chunk) :]
+        for fold in range(count):
+            yield fold, chunk[folds == fold]

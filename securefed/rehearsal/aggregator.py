@@ -1,0 +1,156 @@
+"""Secure sums in one call, with every party in this process."""
+
+from collections.abc import Collection, Iterable, Mapping
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from securefed.backends import Backend, load_backend
+from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
+from securefed.errors import InputError, quoted, unknown
+from securefed.federation.cohort import check_cohort
+from securefed.federation.layout import Layout, flatten, layout_of, size_of, sliced
+from securefed.federation.study import VALUES, Study, ordered
+from securefed.federation.total import Total
+from securefed.rehearsal.federation import LocalConnection, by_site, is_keyed
+from securefed.transports.memory import Record
+
+PerSite = Mapping[Any, Any] | Iterable[Any]
+
+_UPLOAD_BYTES, _ROUND_BYTES = 2**23, 2**30
+
+
+class SecureAggregator:
+    """Makes keys once, for many sums among the same sites.
+
+    Args:
+        sites: The sites' names.
+        backend: "shamir", "paillier", "ckks", "masking", "plaintext", an installed one, or a `Backend`.
+        bound: The largest size of a weighted value. Anything larger is refused, never clipped.
+        resolution: The grid's step is the largest power of two that is at most this.
+        min_contributors: The fewest sites whose total may be released.
+        min_sites: The fewest sites that must give an input. The default is all.
+        record: Keep every message in `transcript`.
+        backend_options: Such as `threshold=` for Shamir and `key_bits=` for Paillier.
+    """
+
+    def __init__(
+        self,
+        sites: Iterable[Any],
+        backend: str | Backend = "shamir",
+        *,
+        bound: float = DEFAULT_BOUND,
+        resolution: float = DEFAULT_RESOLUTION,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        record: bool = False,
+        **backend_options: Any,
+    ) -> None:
+        self._connection = LocalConnection(
+            [str(site) for site in ordered("sites", sites)],
+            load_backend(backend, **backend_options),
+            statistics={VALUES: Encoding(bound, resolution)},
+            min_contributors=min_contributors,
+            min_sites=min_sites,
+            record=record,
+        )
+        self._lock = Lock()
+        _keep_freed_buffers()
+
+    @property
+    def study(self) -> Study:
+        return self._connection.study
+
+    @property
+    def transcript(self) -> list[Record]:
+        """Every message so far, if `record` was set."""
+        return self._connection.transport.transcript
+
+    def sum(self, inputs: PerSite, weights: PerSite | None = None, *, dropouts: Collection[str] = ()) -> Total:
+        """Return the sum of weight × input over the sites.
+
+        Args:
+            inputs: By site name, or in the sites' order: an array or scalar, or a list or dict of them.
+            weights: By site name, or in the sites' order. Only their total is released.
+            dropouts: For rehearsals: parties that go silent once the inputs are uploaded.
+        """
+        named = by_site(inputs, "inputs", self.study.site_names)
+        weighted = {} if weights is None else by_site(weights, "weights", list(named))
+        silent = set(map(str, dropouts)) if isinstance(dropouts, list | tuple | set) else {str(dropouts)}
+        _check_names(named, self.study.site_names)
+        _check_names(silent, list(self.study.numbers)[1:])
+        if weights is not None and (unmatched := named.keys() ^ weighted.keys()):
+            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
+        in_order = [site for site in self.study.site_names if site in named]
+        if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
+            raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
+        check_cohort(self.study, list(named), None)
+        layout = _common_layout(named)
+        length, chosen = size_of(layout), None if weights is None else weighted
+        step = self._batch_length()
+        with self._lock:
+            self._connection.transport.dropouts = silent
+            if length <= step:
+                return self._sum(named, chosen)
+            arrays = {name: list(flatten(values, layout)) for name, values in named.items()}
+            parts = (
+                {name: list(sliced(own, start, start + step)) for name, own in arrays.items()}
+                for start in range(0, length, step)
+            )
+            return Total.joined((self._sum(part, chosen) for part in parts), layout)
+
+    def _batch_length(self) -> int:
+        """Long inputs go in several sums: small buffers are reused, and the coordinator holds a whole sum's shares."""
+        study, sample = self.study, 1 << 10
+        job = study.job(study.encoding(VALUES), sample)
+        return max(
+            sample, sample * min(_UPLOAD_BYTES, _ROUND_BYTES // len(job.sites)) // study.backend.upload_bytes(job)
+        )
+
+    def _sum(self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> Total:
+        sites = self._connection.sites
+        try:
+            for name, values in inputs.items():
+                sites[name].offer(values, weights and weights[name])
+            return self._connection.sum(next(iter(inputs.values())), weighted=weights is not None)
+        finally:
+            for site in sites.values():
+                site.withdraw()
+
+    def new_run(self) -> None:
+        """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
+        with self._lock:
+            self._connection.coordinator.new_run()
+
+
+def secure_sum(
+    inputs: PerSite, backend: str | Backend = "shamir", weights: PerSite | None = None, **options: Any
+) -> Total:
+    """Add one input per site so that only the sum is seen. The options are those of `SecureAggregator`."""
+    named = by_site(inputs, "inputs")
+    return SecureAggregator(named, backend, **options).sum(named, weights)
+
+
+def _keep_freed_buffers() -> None:
+    """Free one large, untouched block. glibc then reuses buffers up to that size, and stops faulting each in anew."""
+    np.empty(31 << 20, np.uint8)  # the most that raises its threshold is 32 MiB: see mallopt(3)
+
+
+def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
+    if strangers := sorted(set(names).difference(known)):
+        raise InputError(unknown("site", strangers[0], known))
+
+
+def _common_layout(inputs: Mapping[str, Any]) -> Layout:
+    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
+    first = site = next(iter(inputs))
+    try:
+        layout = layout_of(inputs[first])
+        for site in inputs:
+            for _ in flatten(inputs[site], layout):
+                pass
+    except InputError as error:
+        compared = f" differs from site {first!r}" if error.code == "layout" else ""
+        raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
+    return layout
