@@ -2,13 +2,17 @@
 
 import os
 import secrets
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from securefed.errors import InputError, SecureFedError
 
 MAX_FILE_BYTES = 2**30
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)  # seconds
 
 PathLike = str | os.PathLike[str]
 
@@ -19,7 +23,7 @@ def concerning(what: object) -> Iterator[None]:
     try:
         yield
     except SecureFedError as error:
-        error.args = (f"{what}: {error}",)
+        error.args = (f"{what}: " + error.advice,)
         raise
 
 
@@ -42,21 +46,28 @@ def write_atomically(path: PathLike, data: bytes, *, private: bool = False, repl
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file)
         if not replace:
             path.touch(0o600 if private else 0o666, exist_ok=False)  # claims the name, or fails
-        draft.replace(path)
+        _replace(draft, path)
         _sync_folder(path.parent)
     except FileExistsError:
         raise InputError(f"{path} exists already and is never overwritten; choose another name") from None
     except OSError as error:
-        raise InputError(
-            f"{path} cannot be written ({error.strerror}); check the folder and its free space", "io"
-        ) from None
+        raise unwritable(path, error) from None
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be written ({error.strerror}); check the folder and its free space", "io")
+
+
+def flush_to_disk(file: BinaryIO) -> None:
+    """Return only when what was written would survive a power cut."""
+    file.flush()
+    _sync(file.fileno())
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:
@@ -66,10 +77,30 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
         raise InputError(f"the folder {path} cannot be made ({error.strerror}); check the path") from None
 
 
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's own cache. Network drives do not offer more.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    # Windows refuses while a reader, a virus scanner or a sync client has either file open.
+    for pause in _REPLACE_PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    draft.replace(path)
+
+
 def _sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some shared folders cannot do it
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
