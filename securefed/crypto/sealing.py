@@ -68,10 +68,18 @@ class SecretIdentity:
         return self._signing.sign(digest)
 
     def open(self, sealed: Buffer, context: bytes) -> bytes:
+        if (plaintext := self._decrypt(sealed, context)) is not None:
+            return plaintext
+        # The library swallows a Ctrl-C and reports a bad tag. A tag that is really bad is bad again.
+        if self._decrypt(sealed, context) is not None:
+            raise KeyboardInterrupt
+        raise MessageError("the message was sealed to another key", "wrong-key")
+
+    def _decrypt(self, sealed: Buffer, context: bytes) -> bytes | None:
         try:
             return _SUITE.decrypt(sealed, self._opening, info=context)
         except (InvalidTag, ValueError):
-            raise MessageError("the message was sealed to another key", "wrong-key") from None
+            return None
 
 
 def _check_length(key: bytes) -> None:
