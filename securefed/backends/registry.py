@@ -44,6 +44,11 @@ def _find(name: object) -> type[Backend]:
     try:
         kind = resolve_name(target)
     except (ImportError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "tenseal":
+            raise StudyError(
+                "the ckks backend needs TenSEAL, which is not installed: it has no wheel for some systems, such as "
+                "Intel Macs; build it from source, or use paillier, which trusts the same parties"
+            ) from None
         raise StudyError(f"the {name} backend could not be loaded ({error}); install it again") from error
     if not (isinstance(kind, type) and issubclass(kind, Backend) and getattr(kind, "name", None) == name):
         raise StudyError(f"the entry point {name!r} must be a subclass of Backend with that name")
