@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 from threading import Lock
 from typing import Any
 
-import numpy as np
-
 from securefed.backends import Backend, load_backend
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.errors import InputError, quoted, unknown
@@ -56,7 +54,6 @@ class SecureAggregator:
             record=record,
         )
         self._lock = Lock()
-        _keep_freed_buffers()
 
     @property
     def study(self) -> Study:
@@ -130,11 +127,6 @@ def secure_sum(
     """Add one input per site so that only the sum is seen. The options are those of `SecureAggregator`."""
     named = by_site(inputs, "inputs")
     return SecureAggregator(named, backend, **options).sum(named, weights)
-
-
-def _keep_freed_buffers() -> None:
-    """Free one large, untouched block. glibc then reuses buffers up to that size, and stops faulting each in anew."""
-    np.empty(31 << 20, np.uint8)  # the most that raises its threshold is 32 MiB: see mallopt(3)
 
 
 def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
