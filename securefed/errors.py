@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
 
+from securefed.advice import Advice, Option, setting
+
 
 class SecureFedError(Exception):
     """The base of all errors. Only `code` ever leaves the party at which one arose."""
@@ -16,6 +18,16 @@ class SecureFedError(Exception):
         super().__init__(message)
         if code is not None:
             self.code = code
+
+    @property
+    def advice(self) -> Advice:
+        """The message, with the options in it. Use this, not `str`, to make it part of another message."""
+        return Advice.of(self.args[0])
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        """The options that the message names, each with `.name` and any suggested `.value`."""
+        return self.advice.options
 
 
 class InputError(SecureFedError, ValueError):
@@ -71,7 +83,7 @@ def warn(message: str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("securefed.", "contextlib")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, SecureFedWarning, stacklevel=level)
+    warnings.warn(SecureFedWarning(message), stacklevel=level)
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:
@@ -106,4 +118,4 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
         if number >= least and (most is None or number <= most):
             return number
     allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
-    raise StudyError(f"{name} must be a whole number {allowed}, not {value!r}")
+    raise StudyError(setting(name) + f" must be a whole number {allowed}, not {value!r}")

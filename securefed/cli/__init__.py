@@ -44,13 +44,17 @@ def _options(
     pass
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    show_warning(message.args[0] if isinstance(message, SecureFedWarning) else message)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 when done, 1 if the audit found a leak, 2 on bad input or a refusal, and 3 while waiting."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     with warnings.catch_warnings(action="always", category=SecureFedWarning):
-        warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
+        warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="securefed", obj=sys.argv[1:] if arguments is None else arguments)
         except SecureFedError as error:

@@ -1,6 +1,5 @@
 """What the commands print. Results go to standard output, and all else to standard error."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
@@ -11,17 +10,12 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from securefed import progress
+from securefed.advice import Advice
 from securefed.errors import SecureFedError, WaitingError
 from securefed.federation.disclosure import Disclosure
 from securefed.report.content import Document, edges_of, printable, subtitle_of, table_of, title_of
 
 _MOST_ROWS = 200
-# The library's messages name Python's keywords, outside the quotes that hold users' own text.
-_KEYWORD = re.compile(
-    r"""(?<!\w)('[^']*'|"[^"]*")|(?<![\w/.-])(?:(columns|exclude|rename|missing|decimal|sheet|method|estimator|center|graph)="""
-    r"|(m(?:in|ax)_(?:contributors|rows|differing|release_ratio|dropped|depth)|split_by|key_bits)(?![\w./])=?)"
-    r"(?:'([^']*)'|([\d.]*\d))?"
-)
 
 
 def console(stderr: bool = False) -> Console:
@@ -41,22 +35,18 @@ def heading(text: str) -> None:
     say("", text, style="bold")
 
 
-def as_flags(message: str) -> str:
-    def flag(match: re.Match[str]) -> str:
-        quoted, plain, compound, text, number = match.groups()
-        value = text or number
-        return quoted or f"--{(plain or compound).replace('_', '-')}{f' {value}' if value else ''}"
-
-    return _KEYWORD.sub(flag, message).replace("use fed_ece", "use `securefed effect`")
+def as_flags(message: object) -> str:
+    """Spell the options in a message as the command line does."""
+    return Advice.of(message).for_command_line
 
 
-def show_warning(message: str) -> None:
+def show_warning(message: object) -> None:
     say(f"warning: {as_flags(message)}", style="yellow", stderr=True)
 
 
 def fail(error: SecureFedError) -> NoReturn:
     is_waiting = isinstance(error, WaitingError)
-    say(f"{'waiting' if is_waiting else 'error'}: {as_flags(str(error))}", style="red", stderr=True)
+    say(f"{'waiting' if is_waiting else 'error'}: {as_flags(error.advice)}", style="red", stderr=True)
     raise SystemExit(3 if is_waiting else 2)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 
+from securefed.advice import setting
 from securefed.errors import StudyError, whole_number
 
 
@@ -25,5 +26,5 @@ class Rules:
         object.__setattr__(self, "min_differing", whole_number("min_differing", self.min_differing, 0, 10**6))
         if (ratio := self.max_release_ratio) is not None:
             if not (isinstance(ratio, Real) and ratio > 0):
-                raise StudyError(f"max_release_ratio must be a positive number or None, not {ratio!r}")
+                raise StudyError(setting("max_release_ratio") + f" must be a positive number or None, not {ratio!r}")
             object.__setattr__(self, "max_release_ratio", float(ratio) if ratio < 1e300 else None)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from securefed.advice import setting
 from securefed.backends import Backend, Job, load_backend
 from securefed.crypto.sealing import fingerprint
 from securefed.encoding import Encoding
@@ -229,7 +230,7 @@ class Study(Stored):
                 raise StudyError(f"the columns of site {site!r} must be distinct names")
         if self.min_sites < len(self.sites):
             # A missing site would leave cells with fewer contributors than the columns promise.
-            raise StudyError("a study of tables needs every site; leave min_sites out")
+            raise StudyError("a study of tables needs every site; leave " + setting("min_sites") + " out")
 
 
 def ordered(what: str, items: Any) -> list[Any]:
@@ -250,7 +251,9 @@ def check_roster(names: Sequence[str], min_contributors: int) -> int:
     if len(names) < min_contributors:
         raise StudyError(
             f"too few sites: {len(names)} given, and min_contributors is {min_contributors}, because a sum of "
-            "two shows each site the other's input; add sites, or lower min_contributors to accept that"
+            "two shows each site the other's input; add sites, or lower "
+            + setting("min_contributors")
+            + " to accept that"
         )
     return min_contributors
 
@@ -260,7 +263,12 @@ def _check_min_sites(min_sites: int | None, min_contributors: int, sites: int) -
         return sites
     min_sites = whole_number("min_sites", min_sites, 1, sites)
     if min_sites < min_contributors:
-        raise StudyError(f"min_sites {min_sites} is below min_contributors {min_contributors}; change one")
+        raise StudyError(
+            setting("min_sites")
+            + f" {min_sites} is below "
+            + setting("min_contributors")
+            + f" {min_contributors}; change one"
+        )
     return min_sites
 
 

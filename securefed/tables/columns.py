@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from securefed.advice import option
 from securefed.errors import InputError
 from securefed.tables.spelling import MISSING, SPACES, TRUTH, is_number, number_pattern
 
@@ -41,7 +42,7 @@ def read_column(cells: pd.Series, codes: list[str], unit: str) -> Column:
         if (large := np.abs(values) > _LARGEST).any():
             raise InputError(
                 f"{unit} {cells.index[large.argmax()]} is infinite or larger than {_LARGEST:g}; "
-                "correct it, or declare it with missing="
+                "correct it, or declare it with " + option("missing")
             )
         return values
 
@@ -114,7 +115,7 @@ def _read_cells(cells: pd.Series, codes: list[str], unit: str) -> Column:
     problem = "has another decimal mark than the rest" if is_number(text.iloc[odd]) else "is not a number"
     raise InputError(
         f"{text.iloc[odd][:40]!r} on {unit} {text.index[odd]} {problem}; "
-        "correct it, declare it with missing=, or leave the column out with exclude="
+        "correct it, declare it with " + option("missing") + ", or leave the column out with " + option("exclude")
     )
 
 

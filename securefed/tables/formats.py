@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown
 from securefed.files import MAX_FILE_BYTES, read_bytes
 from securefed.tables.grid import HEAD_ROWS, Grid, Row, check_size, find_table
@@ -145,7 +146,9 @@ def _choose_sheet(sheets: list[Any], name: str | None) -> Any:
         if sum(sum(map(is_number, cells)) > 1 for _, cells in islice(_sheet_rows(sheet), HEAD_ROWS)) > 3
     ]
     if len(tables) > 1:
-        raise InputError(f"the sheets {quoted(sheet.title for sheet in tables)} all hold tables; choose with sheet=")
+        raise InputError(
+            f"the sheets {quoted(sheet.title for sheet in tables)} all hold tables; choose with " + option("sheet")
+        )
     return (tables or sheets)[0]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.tables.columns import Column, Values, label_kind, read_column
@@ -53,7 +54,7 @@ def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset())
         if np.isnan(values).all():
             warnings.append(f"{name!r} is empty, so this site does not hold it")
         elif key(name) not in needed and (kind := label_kind(name, values)):
-            warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in columns=")
+            warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns"))
         else:
             held[name] = values
     if not held:
@@ -65,7 +66,8 @@ def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset())
         column[:] = values[complete]
         if len(column) > 1 and column.min() == column.max():
             warnings.append(
-                f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with missing="
+                f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with "
+                + option("missing")
             )
     return Table(tuple(held), matrix, tuple(warnings))
 
@@ -101,7 +103,9 @@ def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings
     for position, name, cells in chosen:
         if not name:
             if position and (cells.notna() & (cells != "")).any():
-                raise InputError(f"column {position + 1} has values but no name; name it, or choose with columns=")
+                raise InputError(
+                    f"column {position + 1} has values but no name; name it, or choose with " + option("columns")
+                )
             continue  # a saved index, or a trailing separator
         with concerning(f"column {name!r}"):
             column = read_column(cells, reading.codes_for(name), grid.unit)
@@ -121,14 +125,16 @@ def _settle_decimals(columns: dict[str, Column], delimiter: str | None, decimal:
     for name, column in columns.items():
         marks = set(column.readings)
         if decimal and decimal not in marks:
-            raise InputError(f"column {name!r} is not written with the decimal mark {decimal!r}; leave decimal= out")
+            raise InputError(
+                f"column {name!r} is not written with the decimal mark {decimal!r}; leave " + option("decimal") + " out"
+            )
         if column.example:
             usual = {"."} if "." in column.example and delimiter != ";" else marks
             marks = {decimal} if decimal else shown or usual
             if len(marks) > 1:
                 raise InputError(
                     f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
-                    "say which with decimal='.' or decimal=','"
+                    "say which with " + option("decimal", ".") + " or " + option("decimal", ",")
                 )
         settled[name] = column.readings[min(marks)]
     return settled

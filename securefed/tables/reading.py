@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from securefed.advice import setting
 from securefed.errors import InputError
 from securefed.tables.names import key, listed
 
@@ -41,7 +42,7 @@ class Reading:
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
         if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):
-            raise InputError(f"max_dropped must be a share from 0 to 1, not {self.max_dropped!r}")
+            raise InputError(setting("max_dropped") + f" must be a share from 0 to 1, not {self.max_dropped!r}")
 
     @property
     def codes(self) -> Mapping[str, list[Any]]:

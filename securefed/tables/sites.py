@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from securefed import progress
+from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.federation.study import MAX_SITES
 from securefed.files import concerning
@@ -45,7 +46,7 @@ def read_sites(
                 incomplete[site] = error
                 continue
             for warning in tables[site].warnings:
-                warn(f"{where}: {warning}")
+                warn(f"{where}: " + warning)
     _check_options(reading, list(seen), tables if not incomplete else None)
     if incomplete:
         raise too_incomplete(incomplete.values())
@@ -53,7 +54,7 @@ def read_sites(
     for site, table in tables.items():
         tables[site] = replace(table, columns=tuple(spelling.setdefault(key(name), name) for name in table.columns))
     for first, second in _near_misses(tables.values(), list(spelling.values())):
-        warn(f"no site holds both {first!r} and {second!r}; if they are one column, join them with rename=")
+        warn(f"no site holds both {first!r} and {second!r}; if they are one column, join them with " + option("rename"))
     return tables
 
 
@@ -62,13 +63,18 @@ def too_incomplete(errors: Iterable[IncompleteRowsError]) -> InputError:
     columns = {key(name): name for error in errors for name in error.columns}.values()
     return InputError(
         f"missing values in {quoted(columns)} leave few or almost no complete rows ({'; '.join(map(str, errors))}). "
-        "Leave those columns out with exclude=, choose others with columns=, or accept the loss with max_dropped=1"
+        "Leave those columns out with "
+        + option("exclude")
+        + ", choose others with "
+        + option("columns")
+        + ", or accept the loss with "
+        + option("max_dropped", 1)
     )
 
 
 def _name_sources(sites: Any) -> dict[str, Any]:
     if is_path(sites) or hasattr(sites, "columns"):
-        raise InputError("one table was given; give one for each site, or cut it into sites with split_by=")
+        raise InputError("one table was given; give one for each site, or cut it into sites with " + option("split_by"))
     named = by_site(sites, "sites")
     paths = [Path(source) for source in named.values() if is_path(source)]
     if len(resolved := {path.resolve(): path for path in paths}) < len(paths):
@@ -83,7 +89,7 @@ def _name_sources(sites: Any) -> dict[str, Any]:
 def _only(sites: Any) -> Any:
     if isinstance(sites, list | tuple):
         if len(sites) != 1:
-            raise InputError(f"split_by= cuts one table into sites, but {len(sites)} were given")
+            raise InputError(option("split_by") + f" cuts one table into sites, but {len(sites)} were given")
         return sites[0]
     return sites
 

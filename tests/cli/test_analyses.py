@@ -6,7 +6,6 @@ import pytest
 from typer.main import get_command
 
 from securefed.cli import app
-from securefed.cli.terminal import as_flags
 from tests.support import BACKENDS, findings, from_edges
 
 FILES = ["a.csv", "b.csv", "c.csv"]
@@ -80,9 +79,11 @@ def test_bad_input_is_one_line_and_status_2(run, files, arguments, message):
     assert re.fullmatch(f"error: .*{message}.*\n", shown.err)
 
 
-def test_keywords_become_flags_outside_users_text():
-    assert as_flags("'min_rows' in min_rows.csv: lower min_rows, use max_depth=2 or method='pc'.") == (
-        "'min_rows' in min_rows.csv: lower --min-rows, use --max-depth 2 or --method pc."
+def test_options_become_flags_and_users_text_stays(run):
+    Path("a min_rows=3.csv").write_text("x,y\n1,2\n3,method='pc'\n5,6\n")
+    assert run("discover", "a min_rows=3.csv", status=2).err == (
+        "error: a min_rows=3.csv: column 'y': \"method='pc'\" on line 3 is not a number; "
+        "correct it, declare it with --missing, or leave the column out with --exclude\n"
     )
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
+from securefed.advice import option
 from securefed.analysis.arrays import Flags
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError
@@ -56,7 +57,7 @@ def _pick_roots(graph: Flags) -> int:
     ):
         raise TooDenseError(
             f"the graph is too dense to count its DAGs: knowledge orients part of a clique of more than the limit of "
-            f"{MAX_CONSTRAINED_PART} variables; use estimator='local', which gives the same values"
+            f"{MAX_CONSTRAINED_PART} variables; use " + option("estimator", "local") + ", which gives the same values"
         )
     arrows = pdag.directed(graph)
     roots = [node for node in range(len(graph)) if not arrows[:, node].any()]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from securefed.advice import Advice, option
 from securefed.analysis.arrays import Flags
 from securefed.analysis.opening import open_session
 from securefed.analysis.session import Session
@@ -74,7 +75,11 @@ def fed_ece(
     restarts = whole_number("restarts", restarts, 0, 1000)
     max_depth = None if max_depth is None else whole_number("max_depth", max_depth, 0)
     if adjustment_set is not None and not (graph is None and knowledge is None):
-        raise InputError("a stated adjustment set uses no graph; give it, or else graph= and knowledge=")
+        raise InputError(
+            "a stated adjustment set uses no graph; give it, or else "
+            + option("graph")
+            + Advice(" and knowledge=", " and background knowledge")
+        )
     given = None if graph is None else given_graph.as_digraph(graph)
     stated = None if adjustment_set is None else listed(adjustment_set)
     named = [*listed(treatment), *listed(outcome), *(stated or ()), *(given or ())]
@@ -150,14 +155,16 @@ def _gather(session: Session, method: str, center: str, alpha: float, beta: floa
         partial = coverage.names(coverage.held.sum(axis=0) < sites)
         raise InputError(
             f"voting needs the same columns at every site, but not all hold {partial}"
-            "; leave those out, or use method='score'"
+            "; leave those out, or use " + option("method", "score")
         )
     if isinstance(beta, Integral):
         beta = whole_number("beta", beta, 1, sites) / sites
     elif beta != 1:
         beta = _check_level("beta", beta)
     if center == "pooled":
-        session.warnings.append("center='pooled' does not apply to voting, where each site tests and fits alone")
+        session.warnings.append(
+            option("center", "pooled") + " does not apply to voting, where each site tests and fits alone"
+        )
     session.screen([statistics.ESTIMATES], covariance_follows=False)
     session.caveats.append("A unanimous vote shows each site's vote.")
     return VotedEvidence(session, alpha, beta, site_weights == "rows")

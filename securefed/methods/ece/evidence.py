@@ -9,6 +9,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
+from securefed.advice import option
 from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.cells import cells, symmetric
 from securefed.analysis.collinearity import correlation
@@ -123,8 +124,11 @@ class VotedEvidence:
                 for index in pdag.members(short)
             )
             session.warnings.append(
-                f"some sites could not fit {quoted(pairs)} and abstained; where fewer than min_contributors={least} "
-                "could, the effect is withheld as NaN. method='score' needs no site to fit alone"
+                f"some sites could not fit {quoted(pairs)} and abstained; where fewer than "
+                + option("min_contributors", least)
+                + " could, the effect is withheld as NaN. "
+                + option("method", "score")
+                + " needs no site to fit alone"
             )
         if ((sums["sites"] > 0) & np.isnan(weights)).any():
             session.caveats.append(f"The coordinator saw, and withheld, sums of fewer than {least} sites' estimates.")

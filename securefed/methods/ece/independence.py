@@ -7,6 +7,7 @@ from itertools import chain, combinations, islice
 import numpy as np
 from scipy.special import ndtr
 
+from securefed.advice import option, setting
 from securefed.analysis.arrays import Flags, Indices, Matrix
 from securefed.analysis.collinearity import SINGULAR
 from securefed.methods.graphs import pdag
@@ -25,7 +26,10 @@ def check_layer(skeleton: Flags, size: int) -> None:
     if sets > MAX_SETS_PER_LAYER:
         raise TooDenseError(
             f"the graph is too dense: {sets:,} conditioning sets of size {size} are past the limit of "
-            f"{MAX_SETS_PER_LAYER:,}; stop before them with max_depth={size - 1}, or use method='score'",
+            f"{MAX_SETS_PER_LAYER:,}; stop before them with "
+            + option("max_depth", size - 1)
+            + ", or use "
+            + option("method", "score"),
             "not-allowed",
         )
 
@@ -57,7 +61,7 @@ def separating_candidates(skeleton: Flags, max_size: int | None) -> Candidates:
     if sum(len(subsets[a]) + len(subsets[b]) for a, b in ends) > 5 * MAX_SETS_PER_LAYER:
         raise TooDenseError(
             f"the graph is too dense: orienting it takes more than the limit of {5 * MAX_SETS_PER_LAYER:,} tests; "
-            "lower max_depth, or use method='score'",
+            "lower " + setting("max_depth") + ", or use " + option("method", "score"),
             "not-allowed",
         )
     return {(a, b): sorted({*subsets[a], *subsets[b]}, key=lambda given: (len(given), given)) for a, b in ends}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from securefed.advice import Advice, option
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.opening import open_session
 from securefed.analysis.session import Session
@@ -67,7 +68,9 @@ def _by_tensors(session: Session, constraints: Constraints) -> tuple[Fit, Matrix
     if solution.doubtful.any():
         session.warnings.append(
             f"the noise of {session.coverage.names(solution.doubtful)} is too close to Gaussian for the directions "
-            "between them to be trusted; add rows or background knowledge, or use fed_ece, which leaves them open"
+            "between them to be trusted; add rows or background knowledge, or use "
+            + Advice("fed_ece", "`securefed effect`")
+            + ", which leaves them open"
         )
     elif solution.rough.any():
         session.warnings.append(
@@ -91,7 +94,7 @@ def _as_published(session: Session, constraints: Constraints, count: int, elimin
     if (doubtful := solution.symmetric & pdag.adjacent(edges).any(axis=0)).any():
         session.warnings.append(
             f"the noise of {session.coverage.names(doubtful)} is too close to Gaussian, or to symmetric, for third "
-            "cumulants to give trustworthy directions and weights; try method='tensor'"
+            "cumulants to give trustworthy directions and weights; try " + option("method", "tensor")
         )
     fit = Fit(solution.order, np.where(edges, solution.weights, 0), np.where(edges, solution.std_errors, 0))
     return fit, solution.mixing
