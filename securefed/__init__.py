@@ -6,6 +6,12 @@ from typing import TYPE_CHECKING, Any
 from securefed.version import __version__
 
 if TYPE_CHECKING:
+    from securefed.analysis.coverage import Coverage
+    from securefed.analysis.opening import ask, open_session
+    from securefed.analysis.result import Result
+    from securefed.analysis.rows import Rows
+    from securefed.analysis.sections import TableSection
+    from securefed.analysis.statistic import Statistic
     from securefed.backends import available_backends, load_backend
     from securefed.encoding import Encoding
     from securefed.errors import (
@@ -24,6 +30,7 @@ if TYPE_CHECKING:
     from securefed.federation.holder import KeyHolder
     from securefed.federation.keys import PrivateKeys, PublicKeys
     from securefed.federation.rules import Rules
+    from securefed.federation.schema import Column, Schema
     from securefed.federation.site import Site
     from securefed.federation.study import Study
     from securefed.federation.total import Total
@@ -39,6 +46,12 @@ if TYPE_CHECKING:
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
 _HOMES = {
     "rehearsal.aggregator": ("SecureAggregator", "secure_sum"),
+    "analysis.coverage": ("Coverage",),
+    "analysis.opening": ("ask", "open_session"),
+    "analysis.result": ("Result",),
+    "analysis.rows": ("Rows",),
+    "analysis.sections": ("TableSection",),
+    "analysis.statistic": ("Statistic",),
     "backends": ("available_backends", "load_backend"),
     "methods.ece.estimate": ("fed_ece",),
     "methods.ece.result": ("Effects",),
@@ -63,6 +76,7 @@ _HOMES = {
     "federation.holder": ("KeyHolder",),
     "federation.keys": ("PrivateKeys", "PublicKeys"),
     "federation.rules": ("Rules",),
+    "federation.schema": ("Column", "Schema"),
     "federation.site": ("Site",),
     "federation.study": ("Study",),
     "federation.total": ("Total",),
@@ -71,8 +85,10 @@ _HOMES = {
 
 __all__ = [
     "CohortError",
+    "Column",
     "Connection",
     "Coordinator",
+    "Coverage",
     "Discovery",
     "Effects",
     "Encoding",
@@ -85,22 +101,29 @@ __all__ = [
     "ProtocolError",
     "PublicKeys",
     "RefusalError",
+    "Result",
+    "Rows",
     "Rules",
+    "Schema",
     "SecureAggregator",
     "SecureFedError",
     "SecureFedWarning",
     "Site",
+    "Statistic",
     "Study",
     "StudyError",
+    "TableSection",
     "Total",
     "Transport",
     "WaitingError",
     "__version__",
+    "ask",
     "available_backends",
     "fed_ece",
     "fed_ishc",
     "load_backend",
     "load_result",
+    "open_session",
     "secure_sum",
 ]
 

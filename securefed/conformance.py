@@ -1,5 +1,6 @@
 """Checks that a backend adds exactly and fails cleanly. It says nothing about secrecy.
 
+from securefed.backends.altering import altered
 from securefed.conformance import check_backend
 
 def test_my_backend():
@@ -17,7 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from securefed.backends import Backend, Integers, Job, load_backend
+from securefed.backends import Backend, load_backend
+from securefed.backends.altering import altered
 from securefed.errors import CohortError, ProtocolError, RefusalError
 from securefed.rehearsal.aggregator import SecureAggregator
 
@@ -93,28 +95,22 @@ def is_rebuilt_from_its_options(backend: Backend) -> None:
     _require(bool(backend.exposure(5)), "it does not say who can learn an input")
 
 
-def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
-    public, secret = backend.generate_keys()
-    job = Job(("a", "b", "c"), 5, 40, public)
-    uploads = {site: backend.upload(job, site, Integers.from_ints(range(5), 40)) for site in job.sites}
-    summed = None
-    for upload in uploads.values():
-        summed = backend.add(job, summed, upload.summand)
-    added, notes = summed or b"", {site: upload.note for site, upload in uploads.items()}
-    holders = backend.holder_names(job)
-    shares = {holder: {site: bytes(up.shares.get(holder, b"")) for site, up in uploads.items()} for holder in holders}
-    replies = {holder: bytes(backend.reply(job, holder, added, shares[holder], secret)) for holder in holders}
-    _require(backend.finish(job, added, notes, replies).to_ints() == [0, 3, 6, 9, 12], "the total is wrong")
-    for holder, reply in replies.items():
+def condenses_under_no_holders_name(backend: Backend) -> None:
+    for (job, holder, *_), reply in _calls(backend)["reply"]:
         kept = backend.condense(job, {holder: reply})
         _require(set(kept) <= {"", holder}, "condense keeps a reply under a name that a later holder could have")
 
-    _rejects_damage("summand", uploads["a"].summand, partial(backend.add, job, None))
-    if holders:
-        first, given = holders[0], shares[holders[0]]
+
+def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
+    calls = _calls(backend)
+    (job, _, summand), _ = calls["add"][0]
+    _rejects_damage("summand", summand, partial(backend.add, job, None))
+    if calls["reply"]:
+        (_, first, added, given, secret), reply = calls["reply"][0]
+        replies, notes = {arguments[1]: reply for arguments, reply in calls["reply"]}, calls["finish"][0][0][2]
         _rejects_damage("sum", added, lambda bad: backend.reply(job, first, bad, given, secret))
-        _rejects_damage("share", given["c"], lambda bad: backend.reply(job, first, added, given | {"c": bad}, secret))
-        _rejects_damage("reply", replies[first], lambda bad: backend.finish(job, added, notes, replies | {first: bad}))
+        _rejects_damage("share", given["2"], lambda bad: backend.reply(job, first, added, given | {"2": bad}, secret))
+        _rejects_damage("reply", reply, lambda bad: backend.finish(job, added, notes, replies | {first: bad}))
 
 
 CHECKS: tuple[Callable[[Backend], None], ...] = (
@@ -127,11 +123,28 @@ CHECKS: tuple[Callable[[Backend], None], ...] = (
     adds_a_partial_cohort_or_refuses,
     is_rebuilt_from_its_options,
     rejects_bytes_of_the_wrong_size,
+    condenses_under_no_holders_name,
 )
 
 
 def _aggregator(backend: Backend, sites: int, **options: Any) -> SecureAggregator:
     return SecureAggregator(range(sites), backend, **options)
+
+
+def _calls(backend: Backend) -> dict[str, list[tuple[Any, Any]]]:
+    """Run one sum, and return the arguments and the result of each call that the parties made to the backend."""
+    calls: dict[str, list[tuple[Any, Any]]] = {"add": [], "reply": [], "finish": []}
+
+    def noting(step: str) -> Callable[..., Any]:
+        def call(_: Backend, *arguments: Any) -> Any:
+            calls[step].append((arguments, result := getattr(backend, step)(*arguments)))
+            return result
+
+        return call
+
+    watched = altered(backend, **{step: noting(step) for step in calls})
+    _expect_total(_aggregator(watched, 3, bound=2**37, resolution=1), [range(5)] * 3)
+    return calls
 
 
 def _expect_total(aggregator: SecureAggregator, rows: Sequence[Sequence[int]], **options: Any) -> None:
@@ -141,7 +154,7 @@ def _expect_total(aggregator: SecureAggregator, rows: Sequence[Sequence[int]], *
 
 
 def _rejects_damage(what: str, data: bytes, use: Callable[[bytes], object]) -> None:
-    for damaged in (data[:4], data[:-1], data + bytes(8)) if len(data) > 4 else ():
+    for damaged in (bytes(data)[:4], bytes(data)[:-1], bytes(data) + bytes(8)) if len(data) > 4 else ():
         with _raises(ProtocolError, f"a {what} of the wrong size was accepted"):
             use(damaged)
 

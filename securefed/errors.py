@@ -48,6 +48,10 @@ class MessageError(SecureFedError):
     code = "malformed"
 
 
+class OutOfStepError(MessageError):
+    """An authentic request that this party is past, or of whose first round it has no record."""
+
+
 class CohortError(SecureFedError):
     """Too few parties took part, or other ones than earlier in the run."""
 
@@ -76,6 +80,20 @@ class ProtocolError(SecureFedError):
 
 class SecureFedWarning(UserWarning):
     """A result stands, but something about it or its data needs attention."""
+
+
+RESTART = Advice(
+    "give it up with conclude(), or with --restart on the command line",
+    "give it up with --restart",
+    (Option("restart"),),
+)
+
+
+def out_of_step(cause: str) -> ProtocolError:
+    return ProtocolError(
+        f"this analysis cannot go on: {cause}, as happens when a ledger is restored from a backup; " + RESTART,
+        "out-of-step",
+    )
 
 
 def warn(message: str) -> None:

@@ -75,7 +75,7 @@ class Integers:
         return bytes(self.to_buffer())
 
     def to_buffer(self) -> memoryview:
-        """The same bytes, without a copy."""
+        """Return the bytes of `to_bytes`, as a view and without a copy."""
         return buffer_of(self.words.astype("<u8", copy=False))
 
     @classmethod
@@ -180,7 +180,7 @@ def buffer_of(array: NDArray[Any]) -> memoryview:
 
 
 def words_of(data: Buffer, length: int, bits: int) -> Words:
-    """View a serialised vector, unreduced."""
+    """Read a serialised vector's words without copying them, or reducing them to its width."""
     count = word_count(bits)
     if len(data) != 8 * count * length:
         raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")

@@ -3,6 +3,7 @@ from fractions import Fraction
 from functools import cache
 
 import numpy as np
+import pytest
 
 import securefed as sf
 from securefed import deploy
@@ -29,6 +30,11 @@ def _paillier_keys(bits):
 
 def quick(name):
     return QuickPaillier() if name == "paillier" else sf.load_backend(name)
+
+
+def slow(*cases):
+    """Mark some of a test's cases, each a tuple of arguments, for `pytest -m slow`."""
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
 def exact_total(rows, weights=None, step=Fraction(1, 2**64)):

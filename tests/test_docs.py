@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="the examples use a POSIX shell")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
@@ -48,7 +49,7 @@ def test_every_export_exists_and_is_documented(module):
 def test_the_architecture_page_lists_the_whole_package():
     layout = (ROOT / "docs/architecture.md").read_text("utf-8").split("```text")[1].split("protocols/")[0]
     present = {path.name + "/" * path.is_dir() for path in (ROOT / "securefed").iterdir()}
-    assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {"ece/"} == present - {
+    assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {"ishc/", "ece/"} == present - {
         "__init__.py",
         "__pycache__/",
         "py.typed",

@@ -2,39 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import compress
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices
+from securefed.analysis.arrays import Flags, Indices, Matrix
 from securefed.analysis.cells import cells
 from securefed.errors import InputError, StudyError, quoted
+from securefed.federation import policy
+from securefed.federation.schema import Schema
 from securefed.federation.study import Study
+from securefed.names import find, listed
 
 MAX_VARIABLES = 300
 
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """`held[site, variable]` says whether the site holds the variable."""
+    """The columns that a question reads, and the sites that hold them. It holds nothing secret."""
 
+    study: Study
     variables: tuple[str, ...]
+    """The columns, in the study's order."""
     held: Flags
+    """[site, variable]: whether the site contributes that column."""
 
-    @classmethod
-    def of(cls, study: Study) -> Coverage:
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def of(study: Study, columns: tuple[str, ...] = (), partial_sites: bool = True) -> Coverage:
+        """Take these columns, or all. Without `partial_sites`, a site that lacks one counts as holding none."""
         if not study.columns:
             raise StudyError("the study lists no columns, so it allows no statistics of tables")
-        variables = tuple(dict.fromkeys(name for site in study.site_names for name in study.columns[site]))
-        if len(variables) < 2:
-            raise InputError(
-                f"at least two numeric columns are needed, but the sites hold {quoted(variables) or 'none'}"
-            )
+        variables = tuple(name for name in study.holding if not columns or name in columns)
         if len(variables) > MAX_VARIABLES:
             raise InputError(f"{len(variables)} columns are more than the limit of {MAX_VARIABLES}; select some")
         by_site = (set(study.columns[site]) for site in study.site_names)
-        return cls(variables, np.array([[name in held for name in variables] for held in by_site]))
+        held = np.array([[name in own for name in variables] for own in by_site], bool)
+        return Coverage(study, variables, held if partial_sites else held & held.all(axis=1, keepdims=True))
+
+    @property
+    def schema(self) -> Schema:
+        return self.study.schema
+
+    def held_by(self, site: str) -> tuple[str, ...]:
+        return tuple(compress(self.variables, self.held[self.study.numbers[site] - 1]))
 
     @cached_property
     def is_complete(self) -> bool:
@@ -55,7 +69,20 @@ class Coverage:
         sites, group = self.groups(at)
         return np.asarray(sites.sum(axis=1)[group])
 
-    def check_pairs(self, min_contributors: int) -> None:
+    def denominators(self, at: Indices) -> tuple[Matrix, Indices]:
+        """Return zeros shaped like the sites' row counts for these cells, and each cell's place in them."""
+        sites, group = self.groups(at)
+        return np.zeros(len(sites)), group
+
+    def check_readable(self, statistic: str, named: Sequence[str], kinds: Sequence[str]) -> None:
+        """Require the columns that a statistic names to be among these, and these to be of kinds that it reads."""
+        for name in listed(named):
+            find(name, self.variables)
+        for name in self.variables:
+            if (kind := self.schema.of(name).kind) not in kinds:
+                raise InputError(f"{name!r} is a {kind}, which {statistic!r} cannot read; leave it out", "not-allowed")
+
+    def check_pairs(self) -> None:
         pairs = cells(len(self.variables), 2)
         counts = self.contributors(pairs)
         if (counts == 0).any():
@@ -63,13 +90,7 @@ class Coverage:
                 f"no site holds both of {self._name(pairs[counts == 0])}; leave out one column of each such pair, "
                 "or add a site that holds both"
             )
-        if (counts < min_contributors).any():
-            raise InputError(
-                f"rule of contributors per cell: fewer than {min_contributors} sites hold "
-                f"{self._name(pairs[counts < min_contributors])}, so a sum would show their own statistics; "
-                f"leave those columns out, or allow it with min_contributors={counts.min()}",
-                "too-few-holders",
-            )
+        policy.check_contributors(self.study, counts, lambda short: self._name(pairs[short]))
 
     def names(self, marked: Flags) -> str:
         return quoted(name for name, is_marked in zip(self.variables, marked, strict=True) if is_marked)

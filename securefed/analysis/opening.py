@@ -1,89 +1,157 @@
-"""Joins the causal methods to sites: the statistics that a site offers, and a federation made from tables."""
+"""Starts an analysis: on a connection to real sites, or on their tables with every party in this process."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
-from securefed.analysis import screening as screening_statistic
-from securefed.analysis.rows import SiteData
+from securefed.analysis.registry import BUILT_IN, check_definition, load_statistic
+from securefed.analysis.result import Result
+from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
+from securefed.analysis.site_table import SiteTable
+from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend, load_backend
-from securefed.errors import SecureFedError, StudyError, quoted, unknown, warn
+from securefed.errors import InputError, StudyError, quoted, unknown, warn
 from securefed.federation.connection import Connection
+from securefed.federation.history import Columns
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.messages import Question
+from securefed.federation.policy import Policy
 from securefed.federation.rules import Rules
-from securefed.federation.site import Statistic
+from securefed.federation.schema import Schema
+from securefed.federation.site import Site
 from securefed.federation.study import Study
-from securefed.methods.ece import statistics as ece_statistics
-from securefed.methods.ishc import statistics as ishc_statistic
-from securefed.rehearsal.federation import LocalConnection
+from securefed.names import find, key, listed
+from securefed.rehearsal.parties import Rehearsal
 from securefed.tables.reading import Reading
 from securefed.tables.sites import read_sites
 from securefed.tables.table import Table
 
-_STATISTICS = {
-    screening_statistic.NAME: (screening_statistic.screening, screening_statistic.ENCODING),
-    ishc_statistic.NAME: (ishc_statistic.cumulants, ishc_statistic.ENCODING),
-    **ece_statistics.STATISTICS,
-}
-ENCODINGS = {name: encoding for name, (_, encoding) in _STATISTICS.items()}
+Kinds = Sequence[type[Statistic]]
 
 
-def site_statistics(study: Study, site: str, table: Table) -> dict[str, Statistic]:
-    data = SiteData(study, site, table)
-    return {name: partial(function, data) for name, (function, _) in _STATISTICS.items()}
+def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, **options: Any) -> Result:
+    """Sum one statistic over the sites, and return it as a table with its disclosure.
+
+    Args:
+        sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
+        backend: "shamir" by default. A connection's study has its own.
+        options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
+    """
+    if not isinstance(statistic, Statistic):
+        raise InputError(f"ask takes an instance of a securefed.Statistic, with its parameters, not {statistic!r}")
+    named = listed(statistic.columns())
+    with session_on(sites, [type(statistic)], backend, options, named, only_named=bool(named)) as session:
+        return session.result(statistic.name, statistic.tabulate(session.sum(statistic), session.coverage))
+
+
+def open_session(
+    sites: Any, statistics: Kinds, backend: str | Backend | None = None, **options: Any
+) -> AbstractContextManager[Session]:
+    """Start an analysis of your own, which may sum these classes of statistic. The other arguments are as in `ask`."""
+    return session_on(sites, listed(statistics), backend, options)
 
 
 @contextmanager
-def open_session(
-    sites: Any, backend: str | Backend | None, options: dict[str, Any], needed: Iterable[str] = ()
+def session_on(
+    sites: Any,
+    statistics: Kinds,
+    backend: str | Backend | None,
+    options: dict[str, Any],
+    named: Sequence[str] = (),
+    only_named: bool = False,
 ) -> Iterator[Session]:
-    """Start an analysis on a connection, or on tables with all parties in this process. Warn when it ends."""
+    """Yield a session, and give its warnings when it ends.
+
+    Args:
+        named: The columns that the question is about, which are never left out unasked.
+        only_named: No others are needed, so no others are read or released.
+    """
+    statistics, options = [check_definition(kind) for kind in statistics], dict(options)
+    schema = sites.study.schema if isinstance(sites, Connection) else Schema(options.get("schema"))
+    wanted = {key(name) for name in (*named, *listed(options.get("columns") or ()))}
+    unreadable = [
+        name for name in schema if key(name) not in wanted and any(schema[name].kind not in s.kinds for s in statistics)
+    ]
+    narrowed = {"columns": named} if only_named else {}
     if isinstance(sites, Connection):
-        _check_no_options(sites.study, backend, options)
-    connection = sites if isinstance(sites, Connection) else connect_tables(sites, backend, options, needed)
-    session = Session(connection)
-    try:
-        yield session
-    except SecureFedError as error:
-        connection.conclude(error)
-        raise
+        session = Session(connection := sites, _choose(sites.study, backend, dict(options), narrowed, unreadable))
+        if only_named and not sites.study.column_choice and len(set(map(key, named))) < len(session.variables):
+            session.notes.append(
+                "This study does not let a question choose its columns, so all were read, and a gap in any of them "
+                "dropped its row. In a new study, only the columns that are needed count."
+            )
     else:
-        connection.conclude()
+        options = narrowed | options | {"exclude": [*listed(options.get("exclude", ())), *unreadable]}
+        session = Session(connection := connect_tables(sites, backend, options, named, [Screening, *statistics]))
+    if unreadable and not only_named and options.get("columns") is None:
+        session.notes.append(f"{quoted(unreadable)} was left out, since this method reads no column of that kind.")
+    try:
+        with connection.analysis():
+            yield session
     finally:
         # Also before a refusal, which a warning often explains.
         for message in session.warnings:
             warn(message)
 
 
-def _check_no_options(study: Study, backend: str | Backend | None, options: dict[str, Any]) -> None:
-    if backend not in (None, study.backend, study.backend.name):
-        options = {"backend": backend, **options}
-    if options:
-        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
-
-
 def connect_tables(
-    sites: Any, backend: str | Backend | None, options: dict[str, Any] | None = None, needed: Iterable[str] = ()
-) -> LocalConnection:
-    """Read each site's table, and make a federation of them in this process."""
+    sites: Any,
+    backend: str | Backend | None,
+    options: dict[str, Any] | None = None,
+    needed: Sequence[str] = (),
+    statistics: Kinds = (),
+) -> Rehearsal:
+    """Read each site's table, and make a federation of them in this process, by default for the built-in statistics."""
     backend, options = load_backend("shamir" if backend is None else backend), dict(options or {})
     groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
     known = [*groups[0], *groups[1], *groups[2], "min_contributors", "split_by"]
     if strangers := [name for name in options if name not in known]:
         raise StudyError(unknown("option", strangers[0], known))
-    reading, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
-    backend, checked_rules = load_backend(backend, **settings), Rules(**rules)
-    tables = read_sites(sites, Reading(**reading), options.pop("split_by", None), needed)
-    connection = LocalConnection(
+    how, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
+    backend, checked_rules, reading = load_backend(backend, **settings), Rules(**rules), Reading(**how)
+    statistics = statistics or [load_statistic(name) for name in BUILT_IN]
+    tables = read_sites(sites, reading, options.pop("split_by", None), needed)
+    held = {key(name) for table in tables.values() for name in table.columns}
+    return Rehearsal(
         list(tables),
         backend,
-        lambda study, site: site_statistics(study, site, tables[site]),
-        statistics=ENCODINGS,
+        lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        statistics={kind.name: kind.encoding for kind in statistics},
+        versions={kind.name: kind.version for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
+        schema={name: column for name, column in reading.schema.items() if key(name) in held},
         rules=checked_rules,
         **options,
     )
-    connection.tables = tables
-    return connection
+
+
+class _TableSite(Site):
+    def __init__(self, study: Study, keys: PrivateKeys, table: Table, statistics: Kinds) -> None:
+        super().__init__(study, keys)
+        self._table = SiteTable(study, keys.name, table, statistics=statistics)
+        if table.columns:
+            Policy(study, keys).check_rows(len(table.values), table.columns)
+
+    def _source(self, question: Question) -> SiteTable:
+        return self._table
+
+
+def _choose(
+    study: Study, backend: str | Backend | None, options: dict[str, Any], narrowed: dict[str, Any], left_out: list[str]
+) -> Columns:
+    """Return the columns that an analysis on a connection reads."""
+    free = {name: options.pop(name) for name in ("columns", "exclude") if name in options and study.column_choice}
+    if backend not in (None, study.backend, study.backend.name):
+        options = {"backend": backend, **options}
+    if options:
+        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
+    if not study.column_choice:
+        return ()
+    names, chosen = list(study.holding), (narrowed | free).get("columns")
+    kept = {find(name, names) for name in (names if chosen is None else listed(chosen))}
+    kept -= {find(name, names) for name in (*listed(free.get("exclude", ())), *left_out)}
+    if not kept:
+        raise InputError(f"no column is left to analyse; the study has {quoted(names)}")
+    return tuple(names[position] for position in sorted(kept))

@@ -1,54 +1,60 @@
 """A site's rows, as its statistics read them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from securefed.analysis.arrays import Flags, Indices, Matrix
 from securefed.analysis.coverage import Coverage
-from securefed.errors import InputError, quoted
-from securefed.federation.study import Study
+from securefed.errors import InputError
+from securefed.names import find
 from securefed.tables.table import Table
 
-Params = TypeVar("Params")
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
 """Sites divide each column by a power of two, which is exact."""
 
 _CHUNK_CELLS = 1 << 16
 
 
-class SiteData:
-    """Applies the rules that a site can check by itself, and hands out its rows in chunks."""
+class Rows:
+    """One site's rows that have no gap in the question's columns: `len(rows)`, and `rows["age"]` as an array.
 
-    def __init__(self, study: Study, site: str, table: Table) -> None:
-        self.study, self.coverage, self.number = study, Coverage.of(study), study.site_names.index(site)
-        if differing := set(table.columns) ^ set(study.columns[site]):
-            raise InputError(
-                f"the table of site {site!r} and the study disagree on the columns {quoted(sorted(differing))}"
-            )
-        self.held: Flags = self.coverage.held[self.number]
-        self.rows = len(table.values)
-        if self.rows < study.rules.min_rows:
-            raise InputError(
-                f"rule of rows per site: site {site!r} has fewer than {study.rules.min_rows} complete rows of "
-                f"{quoted(table.columns)}; leave the site out, or lower min_rows",
-                "too-few-rows",
-            )
-        self._values = table.values
-        self._order = [table.columns.index(name) for name in self.coverage.variables if name in table.columns]
+    A declared level is read as its position among the levels. The other members serve statistics of many columns.
 
-    def column(self, position: int) -> Matrix:
-        """Return one of the held columns, counted in the study's order."""
-        return self._values[:, self._order[position]]
+    Attributes:
+        columns: The question's columns that this site holds, in the study's order.
+        held: The same, as a mark for each of `coverage.variables`.
+        used: Marks these rows in the site's whole table.
+    """
+
+    def __init__(
+        self, coverage: Coverage, site: str, table: Table, used: Flags, check_holders: Callable[[Indices], None]
+    ) -> None:
+        self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
+        self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
+        self.table = table.select([name for name in table.columns if name in self.columns], used)
+        self._values, self._check_holders = self.table.values.view(), check_holders
+        self._values.flags.writeable = False  # a statistic that sorted a column in place would spoil the next
+        self._order = [self.table.columns.index(name) for name in self.columns]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, name: str) -> Matrix:
+        return self._values[:, self._order[find(name, self.columns)]]
+
+    def without(self, row: int) -> "Rows":
+        site = self.coverage.study.site_names[self.number]
+        return Rows(self.coverage, site, self.table, np.arange(len(self)) != row, self._check_holders)
 
     @cached_property
     def mean(self) -> Matrix:
         # Measured from the first row, so that a constant column centres to exactly 0.
         first = self._values[0, self._order]
-        return np.asarray(first + sum(chunk.sum(axis=0) for chunk in self.chunks(first)) / self.rows)
+        return np.asarray(first + sum(chunk.sum(axis=0) for chunk in self.chunks(first)) / len(self))
 
     @cached_property
     def scatter(self) -> Matrix:
@@ -56,12 +62,12 @@ class SiteData:
         return np.asarray(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
 
     def chunk_rows(self, width: int) -> int:
-        return min(self.rows, max(1024, _CHUNK_CELLS // max(width, len(self._order))))
+        return min(len(self), max(1024, _CHUNK_CELLS // max(width, len(self._order))))
 
     def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[Matrix]:
-        """Yield centred rows, so few at a time that `width` numbers for each take little memory."""
+        """Yield the centred rows in small chunks. `width` is how many numbers the caller will make of each row."""
         step = self.chunk_rows(width)
-        for start in range(0, self.rows, step):
+        for start in range(0, len(self), step):
             chunk = self._values[start : start + step, self._order] - centre
             yield chunk if scale is None else np.divide(chunk, scale, out=chunk)
 
@@ -69,7 +75,7 @@ class SiteData:
         """Pick this site's entries from a parameter that has one for each variable."""
         if len(per_variable) != len(self.held):
             raise not_allowed("a parameter does not have one entry for each variable")
-        return np.array(per_variable, float)[self.held]
+        return np.compress(self.held, np.array(per_variable, float))
 
     def spread(self, per_column: Any) -> Any:
         """Put one value for each held column among zeros for the other variables."""
@@ -79,8 +85,7 @@ class SiteData:
 
     def locate(self, at: Indices) -> tuple[Flags, Indices]:
         """Mark the cells that this site holds, and give those in its own column positions."""
-        if (self.coverage.contributors(at) < self.study.min_contributors).any():
-            raise InputError("a cell has fewer sites than min_contributors", "too-few-holders")
+        self._check_holders(self.coverage.contributors(at))
         if self.held.all():
             return np.ones(len(at), bool), at
         mine = np.asarray(self.held[at].all(axis=1))
@@ -88,14 +93,7 @@ class SiteData:
 
     def denominators(self, at: Indices) -> Matrix:
         """Count this site's rows once for each group of cells that the same sites hold."""
-        return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(self.rows))
-
-
-def read_params(params: Mapping[str, Any], schema: type[Params]) -> Params:
-    try:
-        return msgspec.convert(params, schema)
-    except msgspec.ValidationError as error:
-        raise not_allowed(str(error)) from None
+        return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
 
 
 def not_allowed(why: str) -> InputError:

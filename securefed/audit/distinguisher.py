@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.audit.findings import Verdict, verdict
+from securefed.audit.stage import BOUND, Stage
 from securefed.audit.views import Coalition, View
-from securefed.backends import Backend, Integers, Job
 from securefed.errors import quoted
 
 RUNS = 100  # for training, and as many again for testing
@@ -17,27 +17,22 @@ FALSE_ALARM = 1e-6
 _BYTES_PER_END = 512
 
 
-def equal_total_inputs(job: Job, first: str, second: str) -> tuple[dict[str, Integers], dict[str, Integers]]:
-    """Return two sets of inputs that differ in size and sign at two sites, and in every carry of their sum."""
-    large, zeros = 1 << job.bits - 5, [0] * job.length
-
-    def inputs(pattern: list[int]) -> dict[str, Integers]:
-        moved = (pattern * job.length)[: job.length]
-        chosen = {first: moved, second: [-value for value in moved]}
-        return {site: Integers.from_ints(chosen.get(site, zeros), job.bits) for site in job.sites}
-
-    return inputs([large, 0, large // 3]), inputs([-large, -1, 0])
+def equal_total_inputs(sites: int, length: int) -> list[list[list[int]]]:
+    """Return two sets of inputs that differ in size and sign at the last two sites, and in every carry of their sum."""
+    large, others = BOUND // 2, [[0] * length] * (sites - 2)
+    patterns = ((pattern * length)[:length] for pattern in ([large, 0, large // 3], [-large, -1, 0]))
+    return [[*others, moved, [-value for value in moved]] for moved in patterns]
 
 
-def distinguish(backend: Backend, job: Job, secret: bytes, coalitions: Sequence[Coalition]) -> Verdict:
-    inputs = equal_total_inputs(job, *job.sites[-2:])
+def distinguish(stage: Stage, coalitions: Sequence[Coalition]) -> Verdict:
+    inputs = equal_total_inputs(len(stage.sites), 3)
     # Fresh coin flips make the score exactly binomial if the views do not depend on the input.
     labels = np.array([secrets.randbits(1) for _ in range(2 * RUNS)], bool)
     features: dict[Coalition, list[NDArray[np.uint8]]] = {coalition: [] for coalition in coalitions}
     for label in labels.tolist():
-        played = View.played(backend, job, secret, inputs[label])
+        observed = stage.run(inputs[label])
         for coalition, rows in features.items():
-            rows.append(_bits(played.of(coalition).everything()))
+            rows.append(_bits(View.opened(observed, coalition)[0].everything()))
     alarm = next(
         k for k in range(RUNS + 1) if sum(math.comb(RUNS, j) for j in range(k, RUNS + 1)) <= FALSE_ALARM * 2**RUNS
     )

@@ -4,15 +4,17 @@ Each seed stands for one random element, and position k of the vectors plays the
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from securefed.audit.findings import Verdict
+from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, View
 from securefed.backends import Backend, Integers, Job
+from securefed.backends.altering import altered
 from securefed.backends.masking import Masking
 from securefed.backends.shamir import Shamir
 from securefed.crypto.field import Field
@@ -20,14 +22,6 @@ from securefed.errors import quoted
 from securefed.integers import Buffer
 
 _MOST_CASES = 2_000_000
-
-SomeBackend = TypeVar("SomeBackend", bound=Backend)
-
-
-def altered(backend: SomeBackend, **methods: Any) -> SomeBackend:
-    """Return the same backend with some methods replaced."""
-    kind: type[SomeBackend] = type(type(backend).__name__, (type(backend),), methods)
-    return kind(**asdict(backend))
 
 
 class _Script:
@@ -50,7 +44,8 @@ class _Script:
         return np.zeros(length, np.int64) if place is None else np.arange(length) // self.modulus**place % self.modulus
 
 
-def compare_distributions(backend: Backend, sites: Sequence[str], coalitions: Sequence[Coalition]) -> Verdict:
+def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verdict:
+    backend, sites = stage.backend, stage.sites
     if not isinstance(backend, Shamir | Masking):
         return "not applicable", "only the sharing backends have a ring that can be made tiny"
     if isinstance(backend, Shamir) and backend.packing > 1:
@@ -59,14 +54,12 @@ def compare_distributions(backend: Backend, sites: Sequence[str], coalitions: Se
     modulus, cases = prime if isinstance(backend, Shamir) else 4, 0
     for coalition in coalitions:
         first, second = [site for site in sites if site not in coalition][-2:]
-        cases = modulus ** _play(backend, sites, coalition, {}, modulus, 1)[1].free
+        cases = modulus ** _play(stage, coalition, {}, modulus, 1)[1].free
         if cases > _MOST_CASES:
             return "not applicable", f"{cases:,} cases are too many; audit with fewer sites"
-        reference = _views(backend, sites, coalition, {}, modulus, cases)
+        reference = _views(stage, coalition, {}, modulus, cases)
         for shift in (1, 2):
-            if not np.array_equal(
-                reference, _views(backend, sites, coalition, {first: shift, second: -shift}, modulus, cases)
-            ):
+            if not np.array_equal(reference, _views(stage, coalition, {first: shift, second: -shift}, modulus, cases)):
                 return (
                     "failed",
                     f"{quoted(coalition)} see another distribution when {shift} moves from {second!r} to {first!r}",
@@ -75,38 +68,46 @@ def compare_distributions(backend: Backend, sites: Sequence[str], coalitions: Se
 
 
 def _play(
-    backend: Backend, sites: Sequence[str], coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+    stage: Stage, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
 ) -> tuple[View, _Script]:
-    script, job = _Script(modulus), Job(tuple(sites), cases, 3 if isinstance(backend, Shamir) else 2)
+    backend, script = stage.backend, _Script(modulus)
+    own, bits = type(backend), 3 if isinstance(backend, Shamir) else 2
 
     class TinyField(Field):
         def random(self, seed: Buffer, length: int) -> NDArray[np.uint32]:
             return script.expand(seed, length).astype(np.uint32)[None]
 
-    def upload(self: Backend, job: Job, site: str, values: Integers) -> Any:
+    def tiny(job: Job) -> Job:
+        return replace(job, length=cases, bits=bits)
+
+    def upload(self: Backend, job: Job, site: str, _: Integers) -> Any:
         script.is_fixed = site in coalition  # members know their own randomness
-        return type(backend).upload(self, job, site, values)
+        return own.upload(self, tiny(job), site, Integers.from_digits([np.full(cases, inputs.get(site, 0))], 8, bits))
 
     def apply(self: Backend, job: Job, values: Integers, seeds: Iterable[Buffer], subtract: bool) -> Integers:
         masks = sum((script.expand(seed, cases) for seed in seeds), np.zeros(cases, np.int64))
         return values + Integers.from_digits([-masks if subtract else masks], 8, job.bits)
 
-    tiny = altered(
+    # The parties carry the tiny job's bytes in place of their own sum's. Only the views matter, not the total.
+    variant = altered(
         backend,
         _new_seed=lambda _: script.new_seed(),
         _field=lambda *_: TinyField((modulus,)),
         _apply=apply,
         upload=upload,
+        add=lambda self, job, *given: own.add(self, tiny(job), *given),
+        reply=lambda self, job, *given: own.reply(self, tiny(job), *given),
+        condense=lambda *_: {},
+        finish=lambda _, job, *__: Integers.zeros(job.length, job.bits),
     )
-    values = {site: Integers.from_digits([np.full(cases, inputs.get(site, 0))], 8, job.bits) for site in sites}
-    return View.played(tiny, job, b"", values).of(coalition), script
+    return View.opened(stage.with_backend(variant).run([[0]] * len(stage.sites)), coalition)[0], script
 
 
 def _views(
-    backend: Backend, sites: Sequence[str], coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+    stage: Stage, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
 ) -> NDArray[np.int64]:
     """Return the coalition's view in each case as a column, in sorted order."""
-    view, script = _play(backend, sites, coalition, inputs, modulus, cases)
+    view, script = _play(stage, coalition, inputs, modulus, cases)
     rows = np.array(
         [
             script.expand(data, cases) if data in script.seeds else np.frombuffer(data, np.uint8)[:: len(data) // cases]

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
-from securefed.analysis.arrays import Flags, Indices
-from securefed.analysis.cells import cells
-from securefed.analysis.coverage import Coverage
+from securefed.analysis.arrays import Flags, Indices, Matrix
+from securefed.analysis.rows import Rows
 from securefed.audit import reconstruction
 from securefed.audit.findings import Verdict, verdict
+from securefed.audit.observing import ObservedSum
 from securefed.audit.views import recoveries, safe_coalitions
 from securefed.errors import quoted
+from securefed.federation.layout import flatten, layout_of
 from securefed.methods.ece import statistics as ece
-from securefed.methods.ishc import statistics as ishc
-from securefed.rehearsal.federation import ObservedSum
 
 _SAFE_CONTRIBUTORS = 3
 
@@ -29,7 +28,7 @@ def _sums_only(sums: Sums) -> Verdict:
         first, *rest = (inputs[0] for inputs in observed.inputs.values())
         if sum(rest, first).to_bytes() != observed.total._integers.to_bytes():
             yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
-        yield from recoveries(observed, safe_coalitions(observed.study.backend, observed.study.site_names))
+        yield from recoveries(observed, safe_coalitions(observed.study))
 
     return verdict(
         (leak for observed in sums for leak in leaks(observed)),
@@ -42,9 +41,9 @@ def _contributors(sums: Sums) -> Verdict:
         # A site with weight 0 hides nothing.
         yield sum(len(inputs) == 1 or bool(inputs[1].words.any()) for inputs in observed.inputs.values())
         for at in _cells(observed):
-            yield int(Coverage.of(observed.study).contributors(at).min())
-        if observed.statistic == ece.ESTIMATES:
-            yield from (int(sites) for sites in observed.total.value["sites"] if sites)
+            yield int(observed.coverage.contributors(at).min())
+        if isinstance(observed.asked, ece.SiteEstimates):
+            yield from (int(sites) for sites in observed.value["sites"] if sites)
 
     fewest = [(min(counts(observed)), observed.statistic) for observed in sums]
     return verdict(
@@ -85,7 +84,7 @@ def _row_counts(sums: Sums) -> Verdict:
         for at in _cells(observed):
             names = observed.study.site_names
             rows = equations.setdefault(observed.study.hash, (names, [np.ones(len(names), bool)]))[1]
-            rows.extend(Coverage.of(observed.study).groups(at)[0])
+            rows.extend(observed.coverage.groups(at)[0])
     if not equations:
         return "not applicable", "no statistic of tables was summed"
     exposed = [
@@ -103,8 +102,8 @@ def _row_counts(sums: Sums) -> Verdict:
 def _unanimity(sums: Sums) -> Verdict:
     unanimous, cast = 0, 0
     for observed in sums:
-        if observed.statistic in (ece.EDGE_VOTES, ece.SET_VOTES):
-            totals = observed.total.value
+        if isinstance(observed.asked, ece.EdgeVotes | ece.SetVotes):
+            totals = observed.value
             votes, voters = totals.get("keep", totals.get("votes")), totals.get("voters", len(observed.inputs))
             unanimous, cast = unanimous + int(((votes == 0) | (votes == voters)).sum()), cast + len(votes)
     if not cast:
@@ -114,14 +113,30 @@ def _unanimity(sums: Sums) -> Verdict:
     )
 
 
+def _sensitivity(sums: Sums) -> Verdict:
+    stated = [(observed, limit) for observed in sums if observed.asked and (limit := observed.asked.sensitivity())]
+    if not stated:
+        return "not applicable", "no statistic states how far one row can move it"
+
+    def leaks(observed: ObservedSum, limit: float) -> Iterator[str]:
+        def vector(rows: Rows) -> Matrix:
+            return np.hstack([np.ravel(array) for array in flatten(observed.asked.compute(rows), layout)]).astype(float)
+
+        layout = layout_of(observed.asked.shape(observed.coverage))
+        for rows in observed.rows.values():
+            whole, values = vector(rows), rows.table.values
+            extremes = {*values.argmin(axis=0), *values.argmax(axis=0), *range(0, len(rows), 1 + len(rows) // 10)}
+            if (moved := max(np.linalg.norm(whole - vector(rows.without(row))) for row in extremes)) > limit * (
+                1 + 1e-9
+            ):
+                yield f"one row moves {observed.statistic!r} by {moved:.3g}, where it states {limit:g}"
+
+    return verdict((leak for pair in stated for leak in leaks(*pair)), "no extreme or sampled row moved one further")
+
+
 def _cells(observed: ObservedSum) -> list[Indices]:
     """Return the cells that a statistic of tables released."""
-    if not observed.study.columns:
-        return []
-    size, params = len(Coverage.of(observed.study).variables), observed.params
-    if observed.statistic == ishc.NAME:
-        return [at for at in ishc.Params(**params).cells().values() if len(at)]
-    return [cells(size, 2 if observed.statistic == ece.SCATTER else 1)]
+    return observed.asked.cells(observed.coverage) if observed.asked else []
 
 
 def _determined(equations: Any) -> Flags:
@@ -135,6 +150,7 @@ CHECKS = (
     ("isolation", "no combination of sums isolates a site", _isolation),
     ("row-counts", "per-cell denominators determine no site's row count", _row_counts),
     ("unanimity", "no vote is unanimous, which would show each site's", _unanimity),
+    ("sensitivity", "no row moves a statistic further than it states", _sensitivity),
     ("rare-column", "no row comes back through a rare indicator column", reconstruction.through_rare_columns),
     ("moments", "no row comes back from the moment tensors", reconstruction.from_moments),
 )

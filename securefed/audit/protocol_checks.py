@@ -19,17 +19,17 @@ import numpy as np
 
 from securefed import progress
 from securefed.audit.distinguisher import distinguish, equal_total_inputs
-from securefed.audit.enumeration import altered, compare_distributions
+from securefed.audit.enumeration import compare_distributions
 from securefed.audit.findings import Finding, Report, Verdict, verdict
+from securefed.audit.stage import BOUND, Stage
 from securefed.audit.views import View, recoveries, safe_coalitions
-from securefed.backends import Backend, Job, load_backend
-from securefed.encoding import Encoding
+from securefed.backends import Backend, load_backend
+from securefed.backends.altering import altered
 from securefed.errors import InputError, SecureFedError, quoted, whole_number
 from securefed.federation.connection import Connection
 from securefed.federation.envelopes import HEADER, split
-from securefed.rehearsal.federation import KEY_HOLDER, LocalConnection, ObservedSum, observing
+from securefed.rehearsal.parties import KEY_HOLDER
 
-_BOUND = 2**62
 _LENGTH = 6
 
 
@@ -52,45 +52,30 @@ def audit_backend(
     return Report(f"the {bench.backend.name} backend with {sites} sites", tuple(findings))
 
 
-class _Bench:
+class _Bench(Stage):
     """One federation, on which each check runs its own sums."""
 
     def __init__(self, backend: Backend, sites: int, coalitions: Sequence[Sequence[str]] | None) -> None:
-        self.backend, self.sites = backend, [f"site {number}" for number in range(1, sites + 1)]
-        self.connection = LocalConnection(self.sites, backend, statistics={"values": Encoding(_BOUND, 1)})
-        self.study, self.keys = self.connection.study, self.connection.keys()
+        super().__init__(backend, [f"site {number}" for number in range(1, sites + 1)])
         self.secret = self.keys[KEY_HOLDER].backend_secret if KEY_HOLDER in self.keys else b""
-        self.coalitions = [*map(tuple, coalitions)] if coalitions else safe_coalitions(backend, self.sites)
+        self.coalitions = [*map(tuple, coalitions)] if coalitions else safe_coalitions(self.study)
         for coalition in self.coalitions:
             if not set(coalition) <= set(self.keys) or set(coalition) & set(self.sites[-2:]):
                 members = [name for name in self.keys if name not in self.sites[-2:]]
                 raise InputError(f"a coalition is a list of names from {quoted(members)}, not {coalition!r}")
 
-    def job(self, length: int) -> Job:
-        return self.study.job(Encoding(_BOUND, 1), length)
-
     def random_inputs(self) -> list[list[int]]:
-        return [[_BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
-
-    def run(self, inputs: Sequence[Sequence[int]]) -> ObservedSum:
-        observed: list[ObservedSum] = []
-        self.offer(inputs)
-        with observing(observed.append, alone=True):
-            self.connection.sum(inputs[0])
-        return observed[0]
-
-    def offer(self, inputs: Sequence[Sequence[int]]) -> None:
-        for site, values in zip(self.connection.sites.values(), inputs, strict=True):
-            site.offer(values)
+        return [[BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
 
     def planted_values(self) -> Verdict:
         inputs = self.random_inputs()
         with _capturing() as log:
             observed = self.run(inputs)
-            refused = [*inputs[:-1], [_BOUND + inputs[-1][0], *inputs[-1][1:]]]
-            self.offer(refused)
+            refused = [*inputs[:-1], [BOUND + inputs[-1][0], *inputs[-1][1:]]]
+            for site, values in zip(self.rehearsal.sites.values(), refused, strict=True):
+                site.offer(values)
             try:
-                Connection.sum(self.connection, inputs[0])  # as a coordinator that does not operate the sites
+                Connection.sum(self.rehearsal, inputs[0])  # as a coordinator that does not operate the sites
             except SecureFedError as error:
                 log.write(str(error))
         places = {
@@ -111,10 +96,10 @@ class _Bench:
         )
 
     def distributions(self) -> Verdict:
-        return compare_distributions(self.backend, self.sites, self.coalitions)
+        return compare_distributions(self, self.coalitions)
 
     def classifier(self) -> Verdict:
-        return distinguish(self.backend, self.job(3), self.secret, self.coalitions)
+        return distinguish(self, self.coalitions)
 
     def recovery(self) -> Verdict:
         tried = "; nor ".join(quoted(coalition) for coalition in self.coalitions)
@@ -140,13 +125,14 @@ class _Bench:
         )
 
     def releases(self) -> Verdict:
-        job, views = self.job(30), []
-        for inputs in equal_total_inputs(job, *self.sites[-2:]):
+        runs = []
+        for inputs in equal_total_inputs(len(self.sites), 30):
             # With the same masks, a key holder's reply may depend on nothing but the total.
             seeds = (hashlib.sha256(bytes(number)).digest() for number in count())
             pinned = altered(self.backend, _new_seed=lambda _, seeds=seeds: next(seeds))
-            views.append(View.played(pinned, job, self.secret, inputs))
-        first, second = (self.backend.finish(job, view.summed, view.notes, view.replies).to_bytes() for view in views)
+            runs.append(self.with_backend(pinned).run(inputs))
+        views = [View.opened(observed, tuple(self.keys))[0] for observed in runs]
+        first, second = (observed.total._integers.to_bytes() for observed in runs)
         if first != second:
             return "failed", "the results differ"
         if self.backend.holders != "key holder" or views[0].notes != views[1].notes:
@@ -179,7 +165,7 @@ class _Bench:
         return verdict(leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages")
 
     def sizes(self) -> Verdict:
-        cases = [[[value] * _LENGTH] * len(self.sites) for value in (0, _BOUND, -_BOUND)] + [self.random_inputs()]
+        cases = [[[value] * _LENGTH] * len(self.sites) for value in (0, BOUND, -BOUND)] + [self.random_inputs()]
         first, *others = (self.run(inputs).transcript for inputs in cases)
         return verdict(
             (

@@ -8,11 +8,10 @@ from scipy.spatial import KDTree
 
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.cells import cell_count, cells, symmetric
-from securefed.analysis.coverage import Coverage
 from securefed.audit.findings import Verdict, verdict
+from securefed.audit.observing import ObservedSum
 from securefed.methods.ece import statistics as ece
 from securefed.methods.ishc import statistics as ishc
-from securefed.rehearsal.federation import ObservedSum
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
 _ATTEMPTS = 8
@@ -21,13 +20,13 @@ _MOST_WORK = 5e7  # rows × columns³
 
 def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
     """If one person alone differs in a column, its products with the other columns are that person's row."""
-    released = [observed for observed in sums if observed.statistic in (ishc.NAME, ece.SCATTER) and observed.tables]
+    released = [observed for observed in sums if isinstance(observed.asked, ishc.CumulantSums | ece.Scatter)]
     if not released:
         return "not applicable", "no covariance was released"
 
     def leaks(observed: ObservedSum) -> Iterator[str]:
         scatter = _scatter(observed)
-        for column, name in enumerate(Coverage.of(observed.study).variables):
+        for column, name in enumerate(observed.coverage.variables):
             guess = scatter[column] / np.sqrt(scatter[column, column])
             for rows in _centred_rows(observed):
                 held = ~np.isnan(rows[0])
@@ -49,10 +48,9 @@ def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
     released = [
         observed
         for observed in sums
-        if observed.statistic == ishc.NAME
+        if isinstance(observed.asked, ishc.CumulantSums)
         and observed.params["third"] == "full"
-        and observed.tables
-        and Coverage.of(observed.study).is_complete
+        and observed.coverage.is_complete
     ]
     if not released:
         return "not applicable", "no third-order tensor of complete rows was released"
@@ -76,9 +74,7 @@ def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
     # Undo the k-statistics' factors as for equal sites, and whiten, which makes the equations well conditioned.
     values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - 1) / per_site)
     whitening = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
-    third = (
-        symmetric(size, cells(size, 3), observed.total.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
-    )
+    third = symmetric(size, cells(size, 3), observed.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
     for _ in range(3):
         third = np.tensordot(third, whitening, (0, 0))
 
@@ -105,13 +101,13 @@ def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
 def _scatter(observed: ObservedSum) -> Matrix:
     size = len(observed.params["exponents"])
     return symmetric(
-        size, cells(size, 2), observed.total.value["order 2" if observed.statistic == ishc.NAME else "products"]
+        size, cells(size, 2), observed.value["order 2" if isinstance(observed.asked, ishc.CumulantSums) else "products"]
     )
 
 
 def _centred_rows(observed: ObservedSum) -> Iterator[Matrix]:
     """Yield each site's rows as its statistic saw them, with NaN for columns that it does not hold."""
-    variables, params = Coverage.of(observed.study).variables, observed.params
+    variables, params = observed.coverage.variables, observed.params
     for table in observed.tables.values():
         rows = np.full((len(table.values), len(variables)), np.nan)
         rows[:, [variables.index(name) for name in table.columns]] = table.values

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from securefed.audit.findings import Finding, Report
+from securefed.audit.observing import ObservedSum, observing
 from securefed.errors import InputError
-from securefed.rehearsal.federation import ObservedSum, observing
 
 
 @dataclass(repr=False)

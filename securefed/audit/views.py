@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from securefed.audit.observing import ObservedSum
 from securefed.backends import Backend, Integers, Job
 from securefed.backends.shamir import Shamir
 from securefed.errors import SecureFedError, quoted
 from securefed.federation import messages
 from securefed.federation.envelopes import Kind, Mailbox, split
-from securefed.rehearsal.federation import COORDINATOR, KEY_HOLDER, ObservedSum
+from securefed.federation.study import Study
 
 Coalition = tuple[str, ...]
 
@@ -34,10 +35,11 @@ class View:
     def opened(cls, observed: ObservedSum, coalition: Coalition) -> list[View]:
         """Open every recorded envelope that is sealed to a member. Return a view of each job."""
         study = observed.study
-        mailboxes = {name: Mailbox(study, observed.keys[name]) for name in coalition}
-        secret = b"".join(observed.keys[name].backend_secret for name in coalition)
+        keys = [observed.keys[name] for name in coalition if name in observed.keys]  # an absent site saw nothing
+        mailboxes = {own.name: Mailbox(study, own) for own in keys}
+        secret = b"".join(own.backend_secret for own in keys)
         views = [cls(study.backend, job, secret=secret) for job in observed.jobs]
-        envelopes = (envelope for record in observed.transcript for envelope in split(study, record.data))
+        envelopes = (envelope for record in observed.transcript for envelope in split(study, record.data, verify=False))
         for envelope in envelopes:
             sender, recipient = envelope.sender, envelope.recipient
             if recipient not in mailboxes or envelope.kind in (Kind.ASK, Kind.REFUSAL):
@@ -53,33 +55,6 @@ class View:
                 elif isinstance(body, messages.Reply):
                     view.replies[sender] = bytes(body.replies[part])
         return views
-
-    @classmethod
-    def played(cls, backend: Backend, job: Job, secret: bytes, inputs: Mapping[str, Integers]) -> View:
-        """Run the backend without envelopes, which is quicker, and return everything that it made."""
-        uploads = {site: backend.upload(job, site, values) for site, values in inputs.items()}
-        view, summed = cls(backend, job, secret=secret), None
-        for site, upload in uploads.items():
-            view.summands[site], view.notes[site] = upload.summand, upload.note
-            view.summed = summed = backend.add(job, summed, upload.summand)
-        for holder in backend.holder_names(job):
-            view.shares[holder] = {site: bytes(upload.shares.get(holder, b"")) for site, upload in uploads.items()}
-            view.replies[holder] = bytes(backend.reply(job, holder, view.summed, view.shares[holder], secret))
-        return view
-
-    def of(self, coalition: Coalition) -> View:
-        """Cut a played view down to what the coalition is sent."""
-        shares = {
-            holder: {dealer: share for dealer, share in received.items() if dealer != holder}
-            for holder, received in self.shares.items()
-            if holder in coalition
-        }
-        view = View(self.backend, self.job, shares=shares, secret=self.secret if KEY_HOLDER in coalition else b"")
-        if COORDINATOR in coalition:
-            view.summands, view.notes, view.replies = self.summands, self.notes, self.replies
-        if COORDINATOR in coalition or shares:
-            view.summed = self.summed
-        return view
 
     def protected(self) -> dict[str, bytes]:
         """Return the parts that hide one site's input, by description."""
@@ -120,11 +95,11 @@ class View:
                 yield Integers.from_bytes(data or b"", job.length, job.bits)
 
 
-def safe_coalitions(backend: Backend, sites: Sequence[str]) -> list[Coalition]:
+def safe_coalitions(study: Study) -> list[Coalition]:
     """Return the largest coalitions that should learn no input. Two sites stay out, or the total would tell."""
-    most = min(len(sites) - 2, backend.colluders_withstood(len(sites)))
-    allies = tuple(sites[: max(most, 0)])
-    return [(COORDINATOR, *allies), *([(KEY_HOLDER, *allies)] if backend.holders == "key holder" else [])]
+    sites = study.site_names
+    allies = sites[: max(min(len(sites) - 2, study.backend.colluders_withstood(len(sites))), 0)]
+    return [(party.name, *allies) for party in (study.coordinator, study.key_holder) if party]
 
 
 def recoveries(observed: ObservedSum, coalitions: Sequence[Coalition]) -> Iterator[str]:

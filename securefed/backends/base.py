@@ -23,9 +23,9 @@ class Job:
     bits: int
     """Every total fits in a signed integer of this width."""
     public_key: bytes = field(default=b"", repr=False)
-    """The key holder's, if there is one."""
+    """The key holder's public key, if there is a key holder."""
     key_holder: str = "key holder"
-    """Its name."""
+    """The key holder's name."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,8 +12,7 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed.cli import flower as on_flower
 from securefed.cli import options as o
-from securefed.cli.terminal import progress_bar, say, show_result, show_warning
-from securefed.deploy.ledger import ledger_of
+from securefed.cli.terminal import progress_bar, say, show_warning
 from securefed.files import write_atomically
 
 
@@ -48,6 +47,7 @@ def discover(
     json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
+    schema: o.Schema = None,
 ) -> None:
     """Find the causal graph, from one CSV, TSV, Excel or Parquet file per site.
 
@@ -102,6 +102,7 @@ def effect(
     json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
+    schema: o.Schema = None,
 ) -> None:
     """Estimate total effects, from one CSV, TSV, Excel or Parquet file per site.
 
@@ -121,6 +122,46 @@ def effect(
     )
 
 
+def ask(
+    context: Context,
+    statistic: Annotated[str, Argument(help="An installed statistic's name.", show_default=False)],
+    files: o.Files = None,
+    param: o.Param = None,
+    backend: o.Backend = None,
+    threshold: o.Threshold = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    max_dropped: o.MaxDropped = None,
+    split_by: o.SplitBy = None,
+    min_contributors: o.MinContributors = None,
+    min_rows: o.MinRows = None,
+    min_differing: o.MinDiffering = None,
+    max_release_ratio: o.MaxReleaseRatio = None,
+    study: o.Study = None,
+    key: o.Key = None,
+    folder: o.Folder = None,
+    flower: o.Flower = None,
+    timeout: o.Timeout = None,
+    once: o.Once = False,
+    restart: o.Restart = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+    schema: o.Schema = None,
+) -> None:
+    """Sum an installed statistic over the sites, and show it as a table.
+
+    \b
+    Example:
+      securefed ask histogram a.csv b.csv c.csv --param column=age --param edges=0,40,65,120
+    """
+    _analyse(sf.ask, context, statistic=o.statistic(statistic, param or []))
+
+
 def show(
     context: Context,
     result: Annotated[Path, Argument(help="A result that was saved as JSON.", show_default=False)],
@@ -138,14 +179,16 @@ def show(
     loaded = sf.load_result(result)
     for warning in loaded.warnings:
         show_warning(warning)
-    _present(loaded.to_dict(), context.params)
+    _present(loaded, context.params)
 
 
 def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -> None:
     params = context.params
     files = [Path(file) for file in params["files"] or ()]
-    _check_outputs(params, [*files, *(Path(params[name]) for name in ("graph", "study", "key") if params.get(name))])
-    knowledge = [[o.names([value]) for value in params[name] or ()] for name in ("tier", "forbid", "require")]
+    _check_outputs(
+        params, [*files, *(Path(params[name]) for name in ("graph", "study", "key", "schema") if params.get(name))]
+    )
+    knowledge = [[o.names([value]) for value in params.get(name) or ()] for name in ("tier", "forbid", "require")]
     if any(knowledge):
         arguments["knowledge"] = sf.Knowledge(*knowledge)
     sites = _connect(context) if any(params[name] for name in ("study", "key", "folder", "flower")) else files
@@ -153,11 +196,12 @@ def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -
         result = analysis(
             sites, **arguments, **o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
         )
-    _present(result.to_dict(), params)
+    _present(result, params)
 
 
 def _connect(context: Context) -> sf.Connection:
     from securefed.deploy import FolderTransport, ResumableConnection
+    from securefed.deploy.ledger import ledger_of
 
     params = context.params
     if params["files"] or not (params["study"] and params["key"]) or bool(params["folder"]) == bool(params["flower"]):
@@ -189,7 +233,7 @@ def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
     from securefed.report.export import writer_for
 
     for path in params["out"] or ():
-        writer_for(path)
+        writer_for(path, has_graph="statistic" not in params)
     for path in map(Path, filter(None, [*(params["out"] or ()), params["report"]])):
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise sf.InputError(f"{path} cannot be written; name a file in a folder that exists")
@@ -197,7 +241,8 @@ def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
             raise sf.InputError(f"{path} is also an input, and would be overwritten; choose another name")
 
 
-def _present(result: dict[str, Any], params: dict[str, Any]) -> None:
+def _present(result: "sf.Result", params: dict[str, Any]) -> None:
+    from securefed.cli.results import show_result
     from securefed.report import export
 
     # Printed first, so that a file that cannot be written does not lose the result.

@@ -36,6 +36,9 @@ def audit(
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
     json: o.Json = False,
+    statistic: Annotated[str | None, Option(help="Audit this installed statistic on your files, not a method.")] = None,
+    param: o.Param = None,
+    schema: o.Schema = None,
 ) -> None:
     """Check a backend, then one analysis of your files or of made-up data. Exits with 1 on a leak.
 
@@ -52,15 +55,18 @@ def audit(
     model = LinearModel.random(generator, 4, 0.5)
     tables = files or [model.sample(generator, 300) for _ in range(sites)]
     with progress_bar():
-        connection = connect_tables(tables, chosen, o.keywords(context.params, "split_by", *o.READING, *o.RULES))
-        names = list(dict.fromkeys(name for held in connection.study.columns.values() for name in held))
+        options = o.keywords(context.params, "split_by", *o.READING, *o.RULES)
         with record() as recording:
-            if method in EFFECT_METHODS:
+            if statistic:
+                sf.ask(tables, o.statistic(statistic, param or []), chosen, **options)
+            elif method in EFFECT_METHODS:
+                names = list((connection := connect_tables(tables, chosen, options)).study.holding)
                 sf.fed_ece(connection, names, names, method=method)
             else:
-                sf.fed_ishc(connection, method=method)
+                sf.fed_ishc(tables, chosen, method, **options)
         protocol = audit_backend(chosen, sites=sites)
-        subject = f"{protocol.subject}, and method {method} on {'your files' if files else 'made-up data'}"
+        audited = f"the statistic {statistic}" if statistic else f"method {method}"
+        subject = f"{protocol.subject}, and {audited} on {'your files' if files else 'made-up data'}"
         report = Report(subject, protocol.findings + recording.audit().findings)
     if json:
         typer.echo(json_module.dumps({"backend": chosen.name, **report.to_dict()}, indent=2))

@@ -11,7 +11,7 @@ import securefed as sf
 from securefed.cli import options as o
 from securefed.cli.terminal import progress_bar, say, show_table
 from securefed.crypto.sealing import fingerprint
-from securefed.deploy.ledger import Ledger, ledger_of
+from securefed.federation.study import DEFAULT_MAX_SUMS
 
 StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file.", show_default=False)]
 KeyFile = Annotated[
@@ -52,9 +52,9 @@ def study(
     holds: Annotated[
         list[str] | None, Option(metavar="SITE=A,B", help="Other columns for one site. Repeatable.")
     ] = None,
-    methods: Annotated[str, Option(help="The methods whose statistics are allowed.")] = "tensor,score",
+    methods: Annotated[str, Option(help="The methods whose statistics are allowed; '' for none.")] = "tensor,score",
     values: Annotated[bool, Option("--values", help="Allow sums of arrays, as for FedAvg, and no tables.")] = False,
-    max_sums: Annotated[int, Option(help="The most questions that a site answers.")] = 20,
+    max_sums: Annotated[int, Option(help="The most new questions that a site answers.")] = DEFAULT_MAX_SUMS,
     backend: o.Backend = None,
     threshold: o.Threshold = None,
     min_contributors: o.MinContributors = None,
@@ -63,6 +63,10 @@ def study(
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
     out: Annotated[Path, Option(help="Where to write it.")] = Path("study.json"),
+    statistics: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Installed statistics to allow as well.")
+    ] = None,
+    schema: o.Schema = None,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 
@@ -76,7 +80,7 @@ def study(
     parties = roster, sf.PublicKeys.load(coordinator), sf.PublicKeys.load(key_holder) if key_holder else None
     settings = o.keywords(context.params, "min_contributors", "min_sites", "max_sums")
     settings["backend"] = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
-    if values == bool(columns or holds):
+    if values == bool(columns or holds) or (values and (statistics or schema)):
         raise sf.InputError("give --columns for a study of tables, or --values for sums of arrays")
     if values:
         made = sf.Study(*parties, **settings)
@@ -84,6 +88,7 @@ def study(
         held = {site.name: o.names(columns or []) for site in roster}
         held |= {site: o.names([names]) for site, _, names in (entry.partition("=") for entry in holds or ())}
         rules = sf.Rules(**o.keywords(context.params, *o.RULES[1:]))
+        settings |= {"statistics": o.names(statistics or []), **o.keywords(context.params, "schema")}
         made = causal_study(*parties, columns=held, methods=o.names([methods]), rules=rules, **settings)
     made.save(out)
     say(*describe(made), f"Wrote {out}.")
@@ -126,6 +131,8 @@ def approve(
     Example:
       securefed approve study.json --key north.key
     """
+    from securefed.deploy.ledger import ledger_of
+
     loaded, keys = sf.Study.load(study), sf.PrivateKeys.load(key)
     ledger_of(key).approve(loaded, keys, new_cohort=new_cohort)
     say(f"{keys.name} approved the study {loaded.fingerprint}.")
@@ -153,6 +160,7 @@ def serve(
       securefed serve study.json --key north.key --data north.csv --folder exchange
     """
     from securefed import deploy
+    from securefed.deploy.ledger import ledger_of
 
     def ask(description: str) -> bool:
         try:
@@ -168,12 +176,14 @@ def serve(
 
 
 def ledger(path: Annotated[Path, Argument(metavar="NAME.ledger", show_default=False)]) -> None:
-    """Print what a party has approved, sent and refused.
+    """Print what a party has approved, sent and refused, and what is left of its budget.
 
     \b
     Example:
       securefed ledger north.ledger
     """
+    from securefed.deploy import Ledger
+
     book = Ledger(path).read()
     say(f"Ledger of {book.owner.name}, fingerprint {book.owner.fingerprint}", style="bold")
     rows = [
@@ -182,10 +192,16 @@ def ledger(path: Annotated[Path, Argument(metavar="NAME.ledger", show_default=Fa
             fingerprint(e.study)[:9],
             e.event,
             e.statistic,
+            ", ".join(e.columns),
             f"{e.numbers or ''}",
+            str(e.sums) if e.event in ("uploaded", "asked", "received") else "",
             ", ".join(e.cohort),
             e.message.hex()[:16],
         )
         for e in book.entries
     ]
-    show_table(["time", "study", "event", "statistic", "numbers", "summed over", "SHA-256 of message"], rows)
+    show_table(
+        ["time", "study", "event", "statistic", "columns", "numbers", "cost", "summed over", "SHA-256 of message"], rows
+    )
+    spent = f"{book.history.spent[book.approved]:,} sums are spent, and this ledger records no limit"
+    say("", f"Budget in the study {fingerprint(book.approved)}: {book.budget or spent}.")

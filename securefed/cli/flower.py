@@ -21,7 +21,6 @@ from securefed import progress
 from securefed.cli import options as o
 from securefed.cli.deployment import SITE_READING, DataFile, KeyFile, StudyFile
 from securefed.cli.terminal import progress_bar, say
-from securefed.deploy.ledger import ledger_of
 from securefed.files import write_atomically
 
 app = typer.Typer(help="Take part through Flower.\n\nExample: securefed flower local --help", no_args_is_help=True)
@@ -74,6 +73,7 @@ def node(
       securefed flower node study.json --key north.key --data north.csv -- \\
         --superlink hub.example.org:8000 --root-certificates ca.crt --auth-supernode-private-key north.auth
     """
+    from securefed.deploy.ledger import ledger_of
     from securefed.flower.node import flower_command, locked_environment
 
     reading = o.keywords(context.params, *SITE_READING)
@@ -113,7 +113,7 @@ def local(
         nodes.append(locked_node([str(study), "--key", key, *(["--data", table] if table else [])]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     with local_federation(home, nodes) as processes:
-        say(f"The federation is up. Run discover or effect with --flower {home}, and stop this with Ctrl-C.")
+        say(f"The federation is up. Run discover, effect or ask with --flower {home}, and stop this with Ctrl-C.")
         running = dict(enumerate(processes[1:], start=1))
         while processes[0].poll() is None:
             for number in [number for number, process in running.items() if process.poll() is not None]:
@@ -126,6 +126,7 @@ def local(
 def _check_party(study_file: Path, key: Path, table: Path | None, reading: dict[str, Any]) -> str:
     """Find a fault now, while its message can still reach the operator. Return the party's name."""
     from securefed import deploy
+    from securefed.deploy.ledger import ledger_of
 
     study, keys = sf.Study.load(study_file), sf.PrivateKeys.load(key)
     ledger_of(key).check(study, keys)

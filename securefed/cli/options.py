@@ -1,12 +1,17 @@
 """The options that several commands share, and their translation into the library's keywords."""
 
 import csv
+import json
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from typer import Argument, Option
 
+import securefed as sf
 from securefed.errors import InputError
 
 _reading = partial(Option, rich_help_panel="Reading the tables")
@@ -32,6 +37,10 @@ Decimal = Annotated[str | None, _reading(metavar=".|,", help="The decimal mark, 
 Sheet = Annotated[str | None, _reading(help="The Excel sheet to read.")]
 MaxDropped = Annotated[float | None, _reading(help="The largest share of rows to drop as incomplete (default 0.5).")]
 SplitBy = Annotated[str | None, _reading(metavar="COLUMN", help="Cut one file into sites by this column.")]
+Schema = Annotated[Path | None, _reading(metavar="FILE.json", help="Each column's kind, levels, unit and bounds.")]
+Param = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="A parameter of the statistic; a list is A,B,C. Repeatable.")
+]
 
 MinContributors = Annotated[int | None, _rule(help="The fewest sites behind a released number (default 3).")]
 MinRows = Annotated[int | None, _rule(help="The fewest rows at a site (default 10).")]
@@ -43,7 +52,7 @@ Forbid = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Fo
 Require = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Require an edge. Repeatable.")]
 
 Json = Annotated[bool, _output("--json", help="Print the result as JSON, and nothing else.")]
-Out = Annotated[list[Path] | None, _output(help="Write .json, .csv (edges), .graphml, .dot, .png or .svg. Repeatable.")]
+Out = Annotated[list[Path] | None, _output(help="Write .json, .csv, .graphml, .dot, .png or .svg. Repeatable.")]
 Report = Annotated[Path | None, _output(metavar="FILE.html", help="Write one self-contained page.")]
 
 _remote = partial(Option, rich_help_panel="Separate machines, in place of files")
@@ -57,13 +66,19 @@ Timeout = Annotated[float | None, _remote(metavar="SECONDS", help="How long to w
 Once = Annotated[bool, _remote("--once", help="Take the steps that are possible now, and exit.")]
 Restart = Annotated[bool, _remote("--restart", help="Give up an unfinished analysis instead of resuming it.")]
 
-READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped")
+READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped", "schema")
 RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio")
 
 
 def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:
     """Pick the options that were given, in the form that the library takes."""
-    readers = {"columns": names, "exclude": names, "rename": _renames, "missing": _codes}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "columns": names,
+        "exclude": names,
+        "rename": _renames,
+        "missing": _codes,
+        "schema": sf.Schema.load,
+    }
     given = {name: params[name] for name in wanted if params.get(name) not in (None, (), [])}
     return {name: readers[name](value) if name in readers else value for name, value in given.items()}
 
@@ -71,6 +86,28 @@ def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:
 def names(values: list[str]) -> list[str]:
     """Split at commas. A name that holds one goes in double quotes, as in CSV."""
     return [name for row in csv.reader(values, skipinitialspace=True) for name in row if name.strip()]
+
+
+def statistic(name: str, params: list[str]) -> "sf.Statistic":
+    """Make a statistic from NAME=VALUE pairs, reading each value as its parameter's type."""
+    from securefed.analysis.registry import load_statistic
+
+    kind, given = load_statistic(name), dict[str, Any]()
+    types = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
+    for parameter, equals, text in (param.partition("=") for param in params):
+        if not equals:
+            raise InputError(f"--param takes NAME=VALUE, not {parameter!r}")
+        given[parameter] = _typed(text, types.get(parameter, str))
+    return kind.from_params(given, strict=False)
+
+
+def _typed(text: str, wanted: Any) -> Any:
+    """Take the text as one value, as JSON, or as a list with commas: whichever first fits the type."""
+    for read in (str, json.loads, lambda text: names([text])):
+        with suppress(ValueError, msgspec.ValidationError):
+            msgspec.convert(value := read(text), wanted, strict=False)
+            return value
+    return text
 
 
 def _renames(values: list[str]) -> dict[str, str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -12,10 +11,7 @@ from rich.table import Table
 from securefed import progress
 from securefed.advice import Advice
 from securefed.errors import SecureFedError, WaitingError
-from securefed.federation.disclosure import Disclosure
-from securefed.report.content import Document, edges_of, printable, subtitle_of, table_of, title_of
-
-_MOST_ROWS = 200
+from securefed.report.content import printable
 
 
 def console(stderr: bool = False) -> Console:
@@ -73,26 +69,3 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     console().print(table)
-
-
-def show_result(result: Document) -> None:
-    say(f"{title_of(result)}: {subtitle_of(result)}", style="bold")
-    say(*map(as_flags, result["notes"]), "")
-    if "causal_order" in result:
-        say(f"Causal order: {', '.join(result['causal_order'])}", "")
-    elif edges := edges_of(result):
-        listed = (f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}" for edge in edges)
-        say(f"Graph: {', '.join(listed)}", "")
-    headings, rows, footnote = table_of(result)
-    if rows:
-        show_table(headings, rows[:_MOST_ROWS])
-        say(
-            f"{len(rows) - _MOST_ROWS:,} more rows are in --json and --out. " * (len(rows) > _MOST_ROWS) + footnote,
-            style="dim",
-        )
-    else:
-        say("No edges were found.")
-    if conclusions := result.get("conclusions"):
-        say("", *(conclusion["text"] for conclusion in conclusions[:_MOST_ROWS]))
-    heading("What was disclosed")
-    say(*msgspec.convert(result["disclosure"], Disclosure).lines())

@@ -2,10 +2,12 @@
 
 from securefed.deploy.joining import check, participant
 from securefed.deploy.ledger import Ledger
-from securefed.deploy.party import Data, Participant
+from securefed.deploy.party import Participant
 from securefed.deploy.resumable import ResumableConnection
+from securefed.deploy.serving import serve_folder
 from securefed.deploy.studies import causal_study
-from securefed.transports.folder import FolderTransport, serve_folder
+from securefed.federation.data import Data
+from securefed.transports.folder import FolderTransport
 
 __all__ = [
     "Data",

@@ -1,22 +1,27 @@
 """A site's own table, in a study with other machines."""
 
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from pathlib import Path
 from typing import Any
 
-from securefed.analysis.opening import site_statistics
+from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.site_table import SiteTable
 from securefed.deploy.ledger import Ledger
-from securefed.deploy.party import Data, Participant
+from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe
-from securefed.errors import InputError
+from securefed.errors import InputError, warn
 from securefed.federation import envelopes
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.study import Study
-from securefed.tables.names import find
+from securefed.federation.policy import Policy
+from securefed.federation.schema import Schema
+from securefed.federation.study import VALUES, Study
+from securefed.names import find, key
+from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
-from securefed.tables.sites import read_sites
-from securefed.tables.table import Table
+from securefed.tables.sites import label_of, read_sites
 from securefed.version import __version__
 
 
@@ -28,15 +33,20 @@ def participant(
     confirm: Callable[[str], bool] = lambda description: True,
     **reading: Any,
 ) -> Participant:
-    """Return a site, whose DataFrame or file is read at the first question; or, with no table, a key holder."""
+    """Return a site, or with no table a key holder.
 
-    @cache
-    def data() -> Data:
-        own = _read(study, keys.name, table, reading)
-        return Data(site_statistics(study, keys.name, own), list(own.values.T))
+    The table is read at the first question, and a file is read again whenever it has changed.
+    """
+    opened: dict[bytes | None, SiteTable] = {}
+
+    def data() -> SiteTable:
+        if (version := _version_of(table)) not in opened:
+            opened.clear()
+            opened[version] = _open(study, keys.name, table, reading)
+        return opened[version]
 
     if keys.public == study.coordinator:
-        raise InputError(f"{keys.name!r} is the coordinator, which answers nothing: it runs discover or effect")
+        raise InputError(f"{keys.name!r} is the coordinator, which answers nothing: it runs discover, effect or ask")
     _check_role(study, keys, table)
     return Participant(study, keys, ledger, data, confirm)
 
@@ -45,15 +55,24 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
     """Raise if the keys, the table or this installation do not fit the study. Else say what would leave."""
     envelopes.Mailbox(study, keys)
     _check_role(study, keys, table)
+    for name in study.statistics if table is not None else ():
+        if name != VALUES:
+            check_version(study, load_statistic(name))
     lines = [
         *describe(study),
         f"securefed {__version__} fits: it loads the study and its backend (messages version {envelopes.VERSION}).",
     ]
     if table is not None:
-        site_statistics(study, keys.name, own := _read(study, keys.name, table, reading))
-        lines.append(
-            f"The table fits: {len(own.values):,} complete rows of {len(own.columns)} columns. Nothing was sent."
-        )
+        own, columns = _open(study, keys.name, table, reading), study.columns[keys.name]
+        complete = own.complete(())
+        try:
+            own.examine(columns)
+            Policy(study, keys).check_rows(int(complete.sum()), columns)
+        except InputError as error:
+            if not study.column_choice or len(complete) < study.rules.min_rows:
+                raise
+            warn("a question about all the columns would be refused: " + error.advice)
+        lines.append(f"The table fits: {complete.sum():,} complete rows of {len(columns)} columns. Nothing was sent.")
     return lines
 
 
@@ -64,7 +83,18 @@ def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
         raise InputError(f"{keys.name!r} has no table in this study; leave it out, or use a site's key")
 
 
-def _read(study: Study, site: str, source: Any, reading: dict[str, Any]) -> Table:
+def _version_of(table: Any) -> bytes | None:
+    """Digest a file, since an edit may leave its size and time as they were. A pipe can be read only once."""
+    if is_path(table) and not Path(table).is_fifo():
+        with suppress(OSError), Path(table).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    return None
+
+
+def _open(study: Study, site: str, source: Any, options: dict[str, Any]) -> SiteTable:
     columns = study.columns[site]
-    table = read_sites({site: source}, Reading(columns=columns, **reading))[site]
-    return replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
+    declared = {name: column for name, column in study.schema.items() if key(name) in map(key, columns)}
+    reading = Reading(columns=columns, schema=Schema(declared), **options)
+    table = read_sites({site: source}, reading, keep_gaps=True)[site]
+    table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
+    return SiteTable(study, site, table, label_of(site, source), reading.max_dropped)

@@ -4,53 +4,44 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
 
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
-from securefed.errors import StudyError
+from securefed.deploy.book import Approval, Book, BookOfVersion1, Entry, Record
+from securefed.deploy.journal import Journal
+from securefed.errors import InputError, StudyError
 from securefed.federation.envelopes import Mailbox
-from securefed.federation.keys import PrivateKeys, PublicKeys
+from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import Study
-from securefed.files import PathLike, concerning, read_bytes, write_atomically
+from securefed.files import PathLike, concerning, read_bytes
 
-_MAGIC, _VERSION = b"securefed ledger\n", 1
+_MAGIC = b"securefed ledger\n"
+_VERSION_1, _VERSION_2 = _MAGIC + b"\1", _MAGIC + b"\2"
 _LOCK_SECONDS = 600
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
-    event: str
-    study: bytes
-    statistic: str = ""
-    numbers: int = 0
-    cohort: tuple[str, ...] = ()
-    """Who it was summed with; empty where the study leaves that open. Then any column that fewer sites hold."""
-    run: bytes = b""
-    data: bytes = b""
-    """A keyed digest of the data behind the answer."""
-    message: bytes = b""
-    """SHA-256 of the bytes that were sent."""
-    time: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+@dataclass
+class _Opened:
+    book: Book
+    journal: Journal
+    is_new: bool = False
+    """The file has yet to be made, or to be replaced by one of the present version."""
 
 
-class Book(msgspec.Struct):
-    """What a ledger file holds. States are sealed to the owner, and answers to their recipients."""
-
-    owner: PublicKeys
-    approved: bytes
-    may_change_cohort: bool = False
-    entries: list[Entry] = msgspec.field(default_factory=list)
-    states: dict[bytes, bytes] = msgspec.field(default_factory=dict)
-    """By study."""
-    kept: dict[bytes, bytes] = msgspec.field(default_factory=dict)
-    """By request: a holder's latest answers, or the sums that a coordinator's unfinished analysis has made."""
+@lru_cache(maxsize=256)
+def _last_opened(path: Path) -> list[_Opened]:
+    """Return the place in which this process keeps a ledger, so that it reads the file once and not for each answer."""
+    return []
 
 
 class Ledger:
-    """One signed file, replaced atomically, and locked while it is in use."""
+    """One signed file, to which each step is added before anything is sent. Payloads lie in a folder beside it."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
@@ -62,75 +53,143 @@ class Ledger:
         both totals can subtract them.
         """
         Mailbox(study, keys)
-        with self._locked():
-            book = self._read_own(keys) if self.path.exists() else Book(keys.public, b"")
+        with self._changing(keys, may_be_new=True) as book:
             if book.approved != study.hash:
                 book.kept.clear()
-            book.approved, book.may_change_cohort = study.hash, new_cohort
-            book.entries.append(Entry("approved, also for a new cohort" if new_cohort else "approved", study.hash))
-            self._write(book, keys)
+            book.approve(Approval(study.hash, new_cohort, study.max_sums))
+            book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
     def read(self) -> Book:
+        """Read the whole file, and check its signature."""
+        return self._open().book
+
+    def check(self, study: Study, keys: PrivateKeys) -> Book:
+        """Raise unless these keys have approved this study."""
+        return _approving(study, self._own(keys).book)
+
+    @contextmanager
+    def editing(self, study: Study, keys: PrivateKeys) -> Iterator[Book]:
+        """Yield the book, and put its changes on disk before the caller can send anything."""
+        with self._changing(keys) as book:
+            if _approving(study, book).approval.max_sums != study.max_sums:  # version 1 did not record it
+                book.approve(Approval(study.hash, book.may_change_cohort, study.max_sums))
+            yield book
+
+    @contextmanager
+    def _changing(self, keys: PrivateKeys, may_be_new: bool = False) -> Iterator[Book]:
+        # Two processes of one party could otherwise give two different answers to one question.
+        busy = f"{self.path} cannot be locked; stop any other process that uses it"
+        with holding(FileLock(f"{self.path}.lock", _LOCK_SECONDS), busy):
+            if may_be_new and not self.path.exists():
+                opened = _Opened(Book(keys.public, self._payload_folder), self._journal(), is_new=True)
+            else:
+                opened = self._own(keys)
+            # Until the changes are on disk, no one else may be handed this book.
+            (place := _last_opened(self.path.absolute())).clear()
+            try:
+                yield opened.book
+                self._record(opened, keys)
+            finally:
+                if opened.book.changes() == Record():
+                    place[:] = [opened]
+
+    def _record(self, opened: _Opened, keys: PrivateKeys) -> None:
+        if (record := opened.book.changes()) == Record():
+            return
+        try:
+            opened.book.kept.write()
+        except InputError as error:
+            raise InputError(f"{self.path} cannot be written, since {error}", "io") from None
+        record.owner = keys.public if opened.is_new else None
+        opened.journal.append(msgspec.msgpack.encode(record), keys.signer)
+        opened.book.mark_recorded()
+        opened.is_new = False
+
+    def _own(self, keys: PrivateKeys) -> _Opened:
+        place = _last_opened(self.path.absolute())
+        if (opened := next((opened for opened in place if opened.journal.is_untouched), None)) is None:
+            place[:] = [opened := self._open()]
+        if opened.book.owner != keys.public:
+            raise StudyError(f"{self.path} is the ledger of other keys than these of {keys.name!r}", "wrong-key")
+        return opened
+
+    def _open(self) -> _Opened:
         if not self.path.exists():
             raise StudyError(
                 f"there is no ledger at {self.path}, so no study is approved; run `securefed approve` first"
             )
         with concerning(self.path):
-            data = read_bytes(self.path, 2**32)
-            if not _MAGIC.startswith(data[: len(_MAGIC)]):
-                raise StudyError("this is not a ledger, or is damaged; a ledger is the file NAME.ledger beside the key")
-            if data[len(_MAGIC) :][:1] > bytes([_VERSION]):
-                raise StudyError("the ledger is damaged, or of a later version; upgrade securefed")
-            signed, signature = memoryview(data)[:-SIGNATURE_BYTES], data[-SIGNATURE_BYTES:]
             try:
-                book = msgspec.msgpack.decode(signed[len(_MAGIC) + 1 :], type=Book)
-            except (msgspec.MsgspecError, ValueError, RecursionError):
-                book = None
-            if book is None or not book.owner.verifier.signed(hashlib.sha256(signed).digest(), signature):
-                raise StudyError("the ledger is damaged, so nothing will be sent; restore it from a backup")
-            return book
-
-    def check(self, study: Study, keys: PrivateKeys) -> Book:
-        book = self._read_own(keys)
-        if book.approved != study.hash:
-            raise StudyError(
-                f"{keys.name!r} approved the study {fingerprint(book.approved)}, but this is {study.fingerprint}: "
-                "it is another study, or was edited; check it, and approve it if you agree",
-                "wrong-study",
-            )
-        return book
-
-    @contextmanager
-    def editing(self, study: Study, keys: PrivateKeys) -> Iterator[Book]:
-        """Yield the book, and put it on disk before the caller can send anything."""
-        with self._locked():
-            yield (book := self.check(study, keys))
-            self._write(book, keys)
-
-    def _read_own(self, keys: PrivateKeys) -> Book:
-        if (book := self.read()).owner != keys.public:
-            raise StudyError(f"{self.path} is the ledger of other keys than these of {keys.name!r}", "wrong-key")
-        return book
-
-    def _write(self, book: Book, keys: PrivateKeys) -> None:
-        signed = _MAGIC + bytes([_VERSION]) + msgspec.msgpack.encode(book)
-        write_atomically(self.path, signed + keys.signer.sign(hashlib.sha256(signed).digest()), private=True)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Two processes of one party could otherwise give two different answers to one question."""
-        from filelock import FileLock
-
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(f"{self.path}.lock", _LOCK_SECONDS))
+                with self.path.open("rb") as file:
+                    start = file.read(len(_VERSION_2))
+                if not _MAGIC.startswith(start[: len(_MAGIC)]):
+                    raise StudyError(
+                        "this is not a ledger, or is damaged; a ledger is the file NAME.ledger beside the key"
+                    )
+                if start > _VERSION_2:
+                    raise StudyError("the ledger is damaged, or of a later version; upgrade securefed")
+                if opened := self._open_version_1() if start == _VERSION_1 else self._open_version_2():
+                    return opened
             except OSError as error:
-                raise StudyError(
-                    f"{self.path} cannot be locked ({error}); stop any other process that uses it"
-                ) from None
-            yield
+                raise InputError(f"it cannot be read ({error.strerror}); check the path", "io") from None
+            raise StudyError("the ledger is damaged, so nothing will be sent; restore it from a backup")
+
+    def _open_version_2(self) -> _Opened | None:
+        journal = self._journal()
+        try:
+            first, *rest = map(msgspec.msgpack.Decoder(Record).decode, journal.read())
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return None
+        if first.owner is None or not journal.is_signed_by(first.owner.verifier):
+            return None
+        book = Book(first.owner, self._payload_folder)
+        for record in (first, *rest):
+            book.replay(record)
+        return _Opened(book, journal)
+
+    def _open_version_1(self) -> _Opened | None:
+        data = read_bytes(self.path, 2**32)
+        signed, signature = memoryview(data)[:-SIGNATURE_BYTES], data[-SIGNATURE_BYTES:]
+        try:
+            stored = msgspec.msgpack.decode(signed[len(_VERSION_1) :], type=BookOfVersion1)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return None
+        if not stored.owner.verifier.signed(hashlib.sha256(signed).digest(), signature):
+            return None
+        return _Opened(stored.migrated(self._payload_folder), self._journal(), is_new=True)
+
+    def _journal(self) -> Journal:
+        return Journal(self.path.absolute(), _VERSION_2)
+
+    @property
+    def _payload_folder(self) -> Path:
+        return Path(f"{self.path.absolute()}.payloads")
 
 
 def ledger_of(key: PathLike) -> Ledger:
     """Return the ledger that lies beside a private key's file."""
     return Ledger(Path(key).with_suffix(".ledger"))
+
+
+@contextmanager
+def holding(lock: BaseFileLock, if_busy: str) -> Iterator[None]:
+    try:
+        lock.acquire()
+    except Timeout:
+        raise StudyError(if_busy, "busy") from None
+    except OSError as error:
+        raise StudyError(f"{lock.lock_file} cannot be locked ({error.strerror}); check its folder") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _approving(study: Study, book: Book) -> Book:
+    if book.approved != study.hash:
+        raise StudyError(
+            f"{book.owner.name!r} approved the study {fingerprint(book.approved)}, but this is {study.fingerprint}: "
+            "it is another study, or was edited; check it, and approve it if you agree",
+            "wrong-study",
+        )
+    return book

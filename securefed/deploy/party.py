@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-import hmac
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-import numpy as np
+import msgspec
 
-from securefed.deploy.ledger import Book, Entry, Ledger
-from securefed.errors import InputError, quoted
+from securefed.deploy.book import UPLOADED, Book, Entry
+from securefed.deploy.ledger import Ledger
+from securefed.errors import InputError, OutOfStepError, quoted, warn
 from securefed.federation import messages
-from securefed.federation.envelopes import Envelope, Kind, Mailbox
+from securefed.federation.data import Data, Source, encode
+from securefed.federation.envelopes import Header, Kind, Mailbox
+from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, KeyHolder
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import flatten, size_of
-from securefed.federation.messages import Ask, Collect, Question
-from securefed.federation.site import Site, Statistic
+from securefed.federation.messages import RUN_BYTES, Ask, Collect, Lost, Question
+from securefed.federation.policy import Policy, data_changed
+from securefed.federation.site import Site
 from securefed.federation.study import Study
-from securefed.integers import Buffer
+from securefed.integers import Buffer, Integers
 
-
-@dataclass(frozen=True, repr=False)
-class Data:
-    """What a site answers from: functions for named statistics, or values with their weight."""
-
-    statistics: Mapping[str, Statistic] = field(default_factory=dict)
-    arrays: Iterable[Any] = ()
-    """What the answer is computed from, by which the ledger recognises the same data again."""
-    values: Any = None
-    weight: Any = None
+# A payload's name is its run, then one of these.
+_ANSWER, _SHARES, _WITNESS = b"answer", b"shares", b"witness"
+_RUNS_KEPT = 3  # a folder that is carried by hand can bring a request of an abandoned run after the present one
 
 
 class Participant:
@@ -40,6 +34,9 @@ class Participant:
     Args:
         data: For a site; called for each new question.
         confirm: Asked before each upload, with a description of it. False refuses the question.
+
+    Attributes:
+        last_error: Why the last request was refused. The coordinator gets a code alone.
     """
 
     def __init__(
@@ -47,7 +44,7 @@ class Participant:
         study: Study,
         keys: PrivateKeys,
         ledger: Ledger,
-        data: Callable[[], Data] = Data,
+        data: Callable[[], Source] = Data,
         confirm: Callable[[str], bool] = lambda description: True,
     ) -> None:
         self.study, self.keys, self.name = study, keys, keys.name
@@ -56,81 +53,121 @@ class Participant:
         ledger.check(study, keys)
 
     def receive(self, message: bytes) -> bytes:
+        """Return the answer to a message of the coordinator's, once it is in the ledger."""
         envelope, relayed = self._mailbox.accept(message)
         body = self._mailbox.open(envelope, Ask) if envelope.kind == Kind.ASK else self._mailbox.open(envelope, Collect)
         # The coordinator seals a request anew each time, so a retry is recognised by what it says.
         request = envelope.question + _digest(
             [envelope.sender.encode(), messages.packed(body), *(e.data for e in relayed)]
         )
-        self.last_error = None
+        run, self.last_error = body.question.run, None
         with self._ledger.editing(self.study, self.keys) as book:
-            if request not in book.kept:
-                answer = self._answer(book, message, envelope, body)
-                book.kept = {key: kept for key, kept in book.kept.items() if key.startswith(envelope.question)}
-                book.kept[request] = answer
-            return book.kept[request]
+            # A ledger of version 1 names an answer by its request alone.
+            if (answer := book.kept.get(run + _ANSWER + request) or book.kept.get(request)) is None:
+                answer = book.kept[run + _ANSWER + request] = self._answer(book, message, body)
+                _forget_earlier_sums(book, run, envelope.question)
+            return answer
 
-    def _answer(self, book: Book, message: bytes, envelope: Envelope, body: Ask | Collect) -> bytes:
-        study, question = self.study, body.question
-        entry = Entry(
-            "replied", study.hash, question.statistic, size_of(question.layout), self._cohort(body), question.run
-        )
-        state = book.states.get(study.hash)
+    def respond(self, message: bytes) -> bytes:
+        """Do as `receive` does, but if this party can never answer, return a message that tells the coordinator so."""
+        try:
+            return self.receive(message)
+        except OutOfStepError as error:
+            self.last_error = error
+            return self._mailbox.write(self.study.coordinator.name, Header.of(message).question, Lost())
+
+    def _answer(self, book: Book, message: bytes, body: Ask | Collect) -> bytes:
+        study, run = self.study, body.question.run
+        # A ledger of version 1 has one state for all runs of a study.
+        state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run) or book.states.get(study.hash)
+        policy = Policy(study, self.keys, book.history, book.may_change_cohort)
         party: Holder
         if self.keys.public == study.key_holder:
             party = KeyHolder(study, self.keys, state=state)
         else:
-            party = Site(study, self.keys, state=state, prepare=lambda site: self._prepare(site, book, entry, question))
-        answer = party.receive(message)
-        if isinstance(party, Site) and envelope.kind == Kind.ASK:
-            self.last_error = party.last_error
-            entry.event = "uploaded" if party.last_error is None else f"refused ({messages.code_of(party.last_error)})"
-        entry.message = hashlib.sha256(answer).digest()
-        book.entries.append(entry)
-        book.states[study.hash] = party.save()
+            party = site = _LedgerSite(self, book, policy, state)
+        answer, charge = party.receive(message), policy.outline(body.question)
+
+        book.kept.discard(run + _SHARES)
+        if isinstance(body, Collect):
+            event, charge.cohort = "replied", tuple(sorted(body.contributors))
+        elif site.last_error is None:
+            event, charge = UPLOADED, site.charge
+            book.kept.update(site.witness)
+            if self.name in study.holders:
+                book.kept[run + _SHARES] = site._save_run(run, with_shares=True)
+        else:
+            event, self.last_error = f"refused ({messages.code_of(site.last_error)})", site.last_error
+        book.add(Entry.of(event, charge, hashlib.sha256(answer).digest()))
+        book.states[study.hash + run] = party._save_run(run, with_shares=False)
         return answer
 
-    def _cohort(self, body: Ask | Collect) -> tuple[str, ...]:
-        study = self.study
-        if isinstance(body, Collect):
-            return tuple(sorted(body.contributors))
-        everyone = sorted(study.site_names) if study.min_sites == len(study.sites) else []
-        # A site that leaves one column out changes the cohort of that column's cells.
-        holders = {
-            name: [site for site in everyone if name in study.columns[site]]
-            for name in study.columns.get(self.name, ())
-        }
-        return *everyone, *sorted(
-            f"{name} at {' + '.join(sites)}" for name, sites in holders.items() if sites != everyone
-        )
 
-    def _prepare(self, site: Site, book: Book, entry: Entry, question: Question) -> None:
-        """Give the site its data, unless the ledger or the operator forbids this answer."""
-        data = self._data()
-        arrays = [*data.arrays, *(() if data.values is None else flatten(data.values, question.layout))]
-        digests = sorted(_digest([_canonical(array)]) for array in arrays)
-        entry.data = hmac.digest(self.keys.identity, b"".join([b"securefed data", *digests]), "sha256")
-        for earlier in (earlier for earlier in book.entries if earlier.event == "uploaded"):
-            if earlier.run == entry.run and earlier.data != entry.data and data.statistics:
-                raise InputError("the table has changed since this analysis began", "data-changed")
-            is_repeat = (earlier.statistic, earlier.data) == (entry.statistic, entry.data)
-            if is_repeat and not book.may_change_cohort and (earlier.cohort != entry.cohort or not entry.cohort):
-                raise InputError(
-                    f"{entry.statistic!r} was answered on the same data at {earlier.time} with another cohort "
-                    f"({quoted(earlier.cohort) or 'an open one'}); approve a new cohort to allow it",
-                    "other-cohort",
-                )
-        with_whom = quoted(entry.cohort) or f"at least {self.study.min_sites} sites"
-        if not self._confirm(f"{entry.numbers:,} numbers of {entry.statistic!r}, to be summed over {with_whom}"):
+class _Witness(msgspec.Struct):
+    """An earlier question of the run, and the digest of its answer. Asked again, it shows whether the data changed."""
+
+    question: Question
+    answer: bytes
+
+
+class _LedgerSite(Site):
+    """A site for the length of one request, whose policy has the ledger's history."""
+
+    charge: Charge
+
+    def __init__(self, owner: Participant, book: Book, policy: Policy, state: bytes | None) -> None:
+        super().__init__(owner.study, owner.keys, state=state)
+        self._owner, self._book, self._policy = owner, book, policy
+        self._needs_witness = False
+        self.witness: dict[bytes, bytes] = {}
+
+    def _source(self, question: Question) -> Source:
+        data = self._owner._data()
+        if isinstance(data, Data) and data.statistics:
+            data = replace(data, arrays=list(data.arrays))
+            self._needs_witness = not data.arrays and question.statistic in data.statistics
+            if self._needs_witness:
+                self._check_witnesses(data, question.run)
+        return data
+
+    def _release(self, question: Question, charge: Charge, answer: list[Integers]) -> None:
+        with_whom = quoted(charge.cohort) or f"at least {self.study.min_sites} sites"
+        about = f" on {quoted(charge.columns)}" if 0 < len(charge.columns) < len(self.study.holding) else ""
+        if not self._owner._confirm(
+            f"{charge.numbers:,} numbers of {charge.statistic!r}{about}, to be summed over {with_whom}"
+        ):
             raise InputError("the release was declined", "declined")
-        site.statistics.update(data.statistics)
-        if data.values is not None:
-            site.offer(data.values, data.weight)
+        self.charge = charge
+        if self._needs_witness:
+            name = question.run + _WITNESS + question.statistic.encode()
+            self.witness = {name: messages.packed(_Witness(question, charge.answer))}
+
+    def _check_witnesses(self, data: Data, run: bytes) -> None:
+        """Without `arrays` there are no data to compare, so compare what the functions make of them."""
+
+        def answer(question: Question) -> bytes:
+            return self._policy.digest_of(encode(self.study, question, *data.answer(question, self._policy)))
+
+        kept = self._book.kept
+        for stored in filter(None, (kept.get(name) for name in kept if name.startswith(run + _WITNESS))):
+            witness = msgspec.msgpack.decode(stored, type=_Witness)
+            if (now := answer(witness.question)) == witness.answer:
+                continue
+            if now == answer(witness.question):
+                raise data_changed()
+            warn(
+                f"the function for {witness.question.statistic!r} gives other numbers each time, so a change of the "
+                "data cannot be noticed; give Data the arrays that it reads"
+            )
 
 
-def _canonical(array: Any) -> bytes:
-    """Sorted, so that saving a table in another row order does not make it new data."""
-    return np.sort(np.asarray(array, float), axis=None).tobytes()
+def _forget_earlier_sums(book: Book, run: bytes, question: bytes) -> None:
+    """Keep the payloads of the latest sum of each of the latest runs."""
+    runs = list(dict.fromkeys(name[:RUN_BYTES] for name in reversed(list(book.kept))))[:_RUNS_KEPT]
+    for name in list(book.kept):
+        is_superseded = name.startswith(run + _ANSWER) and not name.startswith(run + _ANSWER + question)
+        if is_superseded or name[:RUN_BYTES] not in runs:
+            del book.kept[name]
 
 
 def _digest(parts: Iterable[Buffer]) -> bytes:

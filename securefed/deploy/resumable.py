@@ -1,76 +1,216 @@
 """A connection whose analysis goes on where it stopped, after a timeout or a crash."""
 
 import hashlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
-from securefed.deploy.ledger import Entry, Ledger
-from securefed.errors import CohortError, MessageError, SecureFedError, StudyError, WaitingError, quoted
+from filelock import FileLock
+
+from securefed.deploy.book import ASKED, RECEIVED, Book, Entry
+from securefed.deploy.ledger import Ledger, holding
+from securefed.errors import (
+    RESTART,
+    CohortError,
+    MessageError,
+    ProtocolError,
+    SecureFedError,
+    StudyError,
+    WaitingError,
+    out_of_step,
+    quoted,
+)
 from securefed.federation import messages
 from securefed.federation.connection import Connection, Transport
 from securefed.federation.coordinator import Coordinator
+from securefed.federation.disclosure import Budget
+from securefed.federation.history import Columns
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import layout_of, size_of
+from securefed.federation.layout import layout_of
+from securefed.federation.messages import Question
+from securefed.federation.policy import Policy
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
 
-_UNDER_WAY, _FINISHED = b"under way", b" finished"
+# The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
+_UNDER_WAY, _FINISHED = b"sum", b" finished"
+_UNDER_WAY_IN_VERSION_1 = b"under way"
 
 
 class ResumableConnection(Connection):
-    """Keeps each sum of an unfinished analysis in the ledger. Run again, the analysis asks only for what is missing.
+    """Keeps an unfinished analysis in the ledger. Run again from its start, it asks only for what is missing.
 
-    Until `conclude` is called, the same question gets the same total.
+    An analysis is unfinished while one of its sums is under way. Only then are totals given again, each once and in
+    the order in which they were made. Every other call of `sum` asks the sites.
     """
 
     def __init__(self, study: Study, keys: PrivateKeys, transport: Transport, ledger: Ledger) -> None:
         self._ledger, self._keys = ledger, keys
-        super().__init__(Coordinator(study, keys, state=ledger.check(study, keys).states.get(study.hash)), transport)
+        super().__init__(Coordinator(study, keys), transport)
+        with suppress(ProtocolError):  # a lost state is reported by `sum`, and must not stand in the way of `conclude`
+            self._restore(ledger.check(study, keys))
+        self._lock = FileLock(f"{ledger.path}.analysis.lock", timeout=0)
+        self._run: bytes | None = None
+        self._given: Counter[bytes] = Counter()
+        """How many totals of each question the caller has had, since the start of the analysis."""
+        self._awaited: Question | None = None
+        """The sum that this connection took up, and has not seen the end of."""
+        self._was_interrupted = False
+
+    @property
+    def budget(self) -> Budget | None:
+        return self._ledger.check(self.study, self._keys).budget
+
+    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
+        return self._ledger.check(self.study, self._keys).history.largest.get((self.study.hash, statistic), {})
+
+    @contextmanager
+    def analysis(self) -> Iterator[None]:
+        with self._alone(), super().analysis():
+            self._run = None
+            yield
 
     def sum(
         self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
     ) -> Total:
-        study, keys, layout = self.study, self._keys, layout_of(like)
-        asked = statistic, messages.plain_params(params or {}), layout, weighted
-        name = hashlib.sha256(messages.packed(asked)).digest()
-        with self._ledger.editing(study, keys) as book:
-            if (finished := book.kept.get(name + _FINISHED)) is not None:
-                (replay := Coordinator(study, keys, state=finished)).advance()
-                return replay.total
-            self.coordinator = Coordinator(study, keys, state=book.states.get(study.hash))
-            if not book.kept:
-                # Each analysis is a run of its own, whose numbers not even a ledger from a backup can repeat.
-                self.coordinator.new_run()
-            if book.kept.get(_UNDER_WAY) != name:
-                self.coordinator.ask(like, statistic, params, weighted)
-                book.entries.append(Entry("asked", study.hash, statistic, size_of(layout)))
-                book.kept[_UNDER_WAY], book.states[study.hash] = name, self.coordinator.save()
+        name = _name(str(statistic), messages.plain_params(params or {}), layout_of(like), bool(weighted))
+        with self._alone():
+            with self._ledger.editing(self.study, self._keys) as book:
+                self._join(book)
+                if (total := self._replay(book, name)) is None:
+                    self._take_up(book, name, like, statistic, params, weighted)
+            total = self._complete(name, statistic) if total is None else total
+            self._given[name] += 1
+            return replace(total, disclosure=replace(total.disclosure, budget=self.budget))
+
+    def conclude(self, error: SecureFedError | None = None) -> None:
+        """End the analysis, or give up an unfinished one. After an error that can be mended, it is kept to resume."""
+        if error is not None and _can_be_mended(error):
+            return
+        with self._alone(), self._ledger.editing(self.study, self._keys) as book:
+            with suppress(ProtocolError):
+                self._restore(book)
+            # A slip in one command must not throw away the analysis that another left unfinished.
+            if error is None or self.coordinator.question in (None, self._awaited):
+                book.kept.clear()
+        self._run = self._awaited = None
+
+    def _alone(self) -> AbstractContextManager[None]:
+        return holding(
+            self._lock,
+            f"{self._keys.name!r} is running another analysis, and a coordinator runs one at a time; "
+            "wait for it to end, or stop it",
+        )
+
+    def _restore(self, book: Book) -> None:
+        state = self._payload(book, _UNDER_WAY) if _UNDER_WAY in book.kept else book.states.get(self.study.hash)
+        self.coordinator = Coordinator(self.study, self._keys, state=state if book.kept else None)
+
+    def _join(self, book: Book) -> None:
+        """Go on in this connection's run, or in an unfinished one. Otherwise start another."""
+        self._restore(book)
+        if self._run == self.coordinator.run:
+            return
+        if not _is_under_way(book):
+            # A run of its own, whose numbers not even a ledger from a backup can repeat.
+            book.kept.clear()
+            self.coordinator.new_run()
+        elif self._run is not None:
+            self._run = self._awaited = None
+            raise self._unfinished()
+        self._run, self._given = self.coordinator.run, Counter()
+
+    def _replay(self, book: Book, name: bytes) -> Total | None:
+        """Return a total that the analysis made before it was interrupted, if that is what the caller has come to."""
+        if (question := self.coordinator.question) is None:
+            return None
+        is_first_again = name == next(iter(self._given), None) and name != _name_of(question)
+        if is_first_again and self._was_interrupted:
+            self._given.clear()  # the caller is running the analysis again, on the same connection
+        self._was_interrupted = False
+        if (finished := _finished(name, self._given[name])) not in book.kept:
+            return None
+        (replay := Coordinator(self.study, self._keys, state=self._payload(book, finished))).advance()
+        return replay.total
+
+    def _take_up(self, book: Book, name: bytes, *asked: Any) -> None:
+        """Resume the sum under way if it is this one, or else start this one."""
+        question = self.coordinator.question
+        if question is None or _name_of(question) != name:
+            if question not in (None, self._awaited):
+                raise self._unfinished()
+            self.coordinator.ask(*asked)
+            book.add(self._entry(book, ASKED))
+            book.kept[_UNDER_WAY] = self.coordinator.save()
+        self._awaited, self._was_interrupted = self.coordinator.question, True  # until the sum ends
+
+    def _complete(self, name: bytes, statistic: str) -> Total:
         try:
-            while not self._step(name, statistic):
-                pass
+            while self.coordinator.question is not None:
+                self._play_round(self.coordinator.requests, statistic)
+                self._close_round(name)
         except SecureFedError as error:
             if isinstance(error, CohortError) and (missing := self.coordinator.waiting_for):
                 raise WaitingError(f"no answer yet from {quoted(missing)}; run this again to resume") from None
             self.conclude(error)
             raise
+        self._awaited, self._was_interrupted = None, False
         return self.coordinator.total
 
-    def conclude(self, error: SecureFedError | None = None) -> None:
-        # What waiting or a repair can mend is no reason to spend the sites' budget again.
-        if isinstance(error, WaitingError | MessageError | StudyError) or (error is not None and error.code == "io"):
-            return
-        with self._ledger.editing(self.study, self._keys) as book:
-            book.kept.clear()
-
-    def _step(self, name: bytes, statistic: str) -> bool:
-        """Play one round and record it, before the next round's messages leave. Say whether the sum is finished."""
-        self._play_round(self.coordinator.requests, statistic)
+    def _close_round(self, name: bytes) -> None:
+        """Record the end of a round, before the next round's messages leave."""
         before = self.coordinator.save()
         with self._ledger.editing(self.study, self._keys) as book:
-            is_finished = not self.coordinator.advance()
+            if self.coordinator.advance():
+                book.kept[_UNDER_WAY] = self.coordinator.save()
+                return
+            while _finished(name, self._given[name]) in book.kept:
+                self._given[name] += 1
+            book.kept[_finished(name, self._given[name])] = before
+            for under_way in (_UNDER_WAY, _UNDER_WAY_IN_VERSION_1):
+                book.kept.discard(under_way)
             book.states[self.study.hash] = self.coordinator.save()
-            if is_finished:
-                # The state before the last step is sealed, and gives the same total again.
-                book.kept[name + _FINISHED] = before
-                del book.kept[_UNDER_WAY]
-        return is_finished
+            book.add(self._entry(book, RECEIVED, self.coordinator.total))
+
+    def _entry(self, book: Book, event: str, total: Total | None = None) -> Entry:
+        question = self.coordinator.question or self._awaited
+        assert question is not None
+        policy = Policy(self.study, self._keys, book.history)
+        return Entry.of(event, policy.estimate(question, None if total is None else [total._integers]))
+
+    def _payload(self, book: Book, name: bytes) -> bytes:
+        if (payload := book.kept.get(name)) is None:
+            raise out_of_step(f"a sum that it made is missing from {self._ledger.path}.payloads")
+        return payload
+
+    def _unfinished(self) -> StudyError:
+        question = self.coordinator.question
+        assert question is not None
+        return StudyError(
+            f"another analysis is unfinished, and a coordinator runs one at a time: it waits for a sum of "
+            f"{question.statistic!r}; run it again to finish it, or " + RESTART,
+            "unfinished",
+        )
+
+
+def _can_be_mended(error: SecureFedError) -> bool:
+    """By waiting, or by a repair. The finished sums are then kept, so that they need not be asked for twice."""
+    return isinstance(error, WaitingError | MessageError | StudyError) or error.code in ("io", "out-of-step")
+
+
+def _is_under_way(book: Book) -> bool:
+    return _UNDER_WAY in book.kept or _UNDER_WAY_IN_VERSION_1 in book.kept
+
+
+def _name(*asked: Any) -> bytes:
+    return hashlib.sha256(messages.packed(asked)).digest()
+
+
+def _name_of(question: Question) -> bytes:
+    return _name(question.statistic, question.params, question.layout, question.weighted)
+
+
+def _finished(name: bytes, repeat: int) -> bytes:
+    return name + _FINISHED + (b" %d" % repeat if repeat else b"")

@@ -3,22 +3,20 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from securefed.analysis import screening as screening_statistic
-from securefed.analysis.cells import cell_count
 from securefed.analysis.coverage import Coverage
-from securefed.analysis.opening import ENCODINGS
+from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.screening import Screening
+from securefed.analysis.statistic import Statistic
 from securefed.errors import StudyError, unknown
 from securefed.federation.keys import PublicKeys
-from securefed.federation.study import Study, ordered
-from securefed.methods.ece import statistics as ece
-from securefed.methods.ishc import statistics as ishc
-from securefed.tables.names import key, listed, tidy
+from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
+from securefed.methods import linear
+from securefed.methods.ece import estimate
+from securefed.methods.ishc import discover
+from securefed.names import key, listed, tidy
 
-STATISTICS_OF = {
-    **dict.fromkeys(("tensor", "ishc", "hc"), (ishc.NAME,)),
-    **dict.fromkeys(("score", "pc"), (ece.SCATTER,)),
-    "vote": (ece.EDGE_VOTES, ece.SET_VOTES, ece.ESTIMATES),
-}
+DEFAULT_METHODS = ("tensor", "score")
+STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF
 
 
 def causal_study(
@@ -27,37 +25,46 @@ def causal_study(
     key_holder: PublicKeys | None = None,
     *,
     columns: Sequence[str] | Mapping[str, Sequence[str]],
-    methods: Sequence[str] = ("tensor", "score"),
-    max_sums: int | None = 20,
+    methods: Sequence[str] = DEFAULT_METHODS,
+    max_sums: int | None = DEFAULT_MAX_SUMS,
+    statistics: Sequence[str] = (),
+    column_choice: bool = True,
     **settings: Any,
 ) -> Study:
-    """Return a study that allows the statistics of these methods.
+    """Return a study of tables that allows the statistics of these methods.
 
     Args:
         columns: The same for all sites, or by site.
-        max_sums: The query budget. Voting takes about seven sums, and any other analysis two.
-        settings: Passed on to `Study`.
+        max_sums: The query budget. Voting takes about seven sums, and any other analysis two. Repeats are free.
+        statistics: The names of installed statistics to allow as well.
+        settings: Passed on to `Study`, as is `column_choice`.
     """
-    sites, statistics = ordered("sites", sites), [screening_statistic.NAME]
+    sites, allowed = ordered("sites", sites), list[type[Statistic]]([Screening])
     for method in listed(methods):
         if method not in STATISTICS_OF:
             raise StudyError(unknown("method", method, STATISTICS_OF))
-        statistics += STATISTICS_OF[method]
+        allowed += STATISTICS_OF[method]
+    allowed += map(load_statistic, listed(statistics))
     held = columns if isinstance(columns, Mapping) else {site.name: columns for site in sites}
     spelling: dict[str, str] = {}
     study = Study(
         sites,
         coordinator,
         key_holder,
-        statistics={name: ENCODINGS[name] for name in statistics},
+        statistics={kind.name: kind.encoding for kind in allowed},
+        versions={kind.name: kind.version for kind in allowed},
         columns={
             site: [spelling.setdefault(key(name), tidy(name)) for name in ordered("columns", names)]
             for site, names in held.items()
         },
         max_sums=max_sums,
+        column_choice=column_choice,
         **settings,
     )
-    Coverage.of(study).check_pairs(study.min_contributors)
+    coverage = Coverage.of(study)
+    if listed(methods):
+        linear.check_columns(coverage.variables)
+        coverage.check_pairs()
     return study
 
 
@@ -68,9 +75,11 @@ def describe(study: Study) -> list[str]:
     for role, party in zip(roles, study.parties, strict=False):
         holds = f", holding {', '.join(study.columns[party.name])}" if party.name in study.columns else ""
         lines.append(f"  {role} {party.name}, fingerprint {party.fingerprint}{holds}")
+    lines += [f"  column {name}: {column}" for name, column in study.schema.items()]
     budget = "any number of" if study.max_sums is None else f"at most {study.max_sums}"
-    lines.append(f"A site answers {budget} questions, each for one of these statistics:")
+    lines.append(f"A site answers {budget} new questions, each for one of these statistics:")
     lines += [f"  {name}: {_contents(study, name)}" for name in study.statistics]
+    lines += [_columns_read(study)] if study.columns else []
     lines += [
         f"They leave the site under the {study.backend.name} backend, sealed. Their totals over at least "
         f"{study.min_sites} sites are released to {study.backend.audience}.",
@@ -81,17 +90,23 @@ def describe(study: Study) -> list[str]:
 
 
 def _contents(study: Study, name: str) -> str:
-    if not (study.columns and name in ENCODINGS):
-        return f"arrays of values up to {study.statistics[name].bound:g} in size"
-    size = len(Coverage.of(study).variables)
-    counts = [cell_count(size, order, "full") for order in (2, 3, 4)]
-    return {
-        screening_statistic.NAME: "the row count; for each column its spread, its mean if rows are pooled, how many "
-        f"people differ from the rest (counted up to {study.rules.min_differing}), and whether it is collinear",
-        ishc.NAME: f"row counts and the covariance ({counts[0]:,} numbers); then third and fourth cumulants (up to "
-        f"{sum(counts[1:]):,}), or pairwise third cumulants in replicates (up to {ishc.MAX_REPLICATES * size**2:,})",
-        ece.SCATTER: f"row counts and the covariance ({counts[0]:,} numbers)",
-        ece.EDGE_VOTES: f"a vote on each edge (up to {counts[0] - size:,}), and whether it was cast",
-        ece.SET_VOTES: "a vote and a p-value for each set that might separate two variables",
-        ece.ESTIMATES: "for each regression: a slope, its variance, whether it was fitted, and if asked the rows",
-    }[name]
+    arrays = f"arrays of values up to {study.statistics[name].bound:g} in size"
+    if not study.columns or name == VALUES:
+        return arrays
+    try:
+        return check_version(study, load_statistic(name)).describe(Coverage.of(study))
+    except StudyError:
+        return f"{arrays}; it is not installed here in the study's version, so no more is known of it"
+
+
+def _columns_read(study: Study) -> str:
+    if not study.column_choice:
+        return (
+            "This study lacks column choice: every question reads all the columns, and a gap in any of them drops "
+            "its row. A new study has it."
+        )
+    return (
+        "A question may name some of the columns, and reads the rows that are complete in those. If these differ from "
+        f"an earlier question's by fewer than {study.rules.min_differing} people, a site withholds a few more, and "
+        "the sum counts the sites that did."
+    )

@@ -1,11 +1,14 @@
 """The one primitive: ask every site for a named statistic, and get the sum."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from securefed import progress
 from securefed.errors import MessageError, RefusalError, SecureFedError, quoted
 from securefed.federation.coordinator import Coordinator
+from securefed.federation.disclosure import Budget
+from securefed.federation.history import Columns
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
 
@@ -18,7 +21,7 @@ class Transport(Protocol):
 
 
 class Connection:
-    """A coordinator, and a way to reach the other parties."""
+    """Drives a coordinator through the rounds of each sum, over a transport. Every sum is played by this loop."""
 
     def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
         self.coordinator, self.transport = coordinator, transport
@@ -37,8 +40,27 @@ class Connection:
         """Return the sites' total of a statistic whose arrays are shaped `like`."""
         return self.complete(self.coordinator.ask(like, statistic, params, weighted), statistic)
 
+    @property
+    def budget(self) -> Budget | None:
+        """What is spent and left of the study's `max_sums`. Only a connection with a ledger knows."""
+        return None
+
+    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
+        """The most numbers of this statistic that the study has released at once, for each choice of columns."""
+        return {}
+
+    @contextmanager
+    def analysis(self) -> Iterator[None]:
+        """Mark the sums inside the block as one analysis, and `conclude` it at the end."""
+        try:
+            yield
+        except SecureFedError as error:
+            self.conclude(error)
+            raise
+        self.conclude()
+
     def conclude(self, error: SecureFedError | None = None) -> None:
-        """Mark the end of an analysis, by its result or by an error, after which nothing of it needs to be kept."""
+        """Mark the end of an analysis, by its result or by an error. The next sum begins another."""
 
     def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
         """Play the remaining rounds of the sum under way."""

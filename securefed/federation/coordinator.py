@@ -15,17 +15,20 @@ from securefed.errors import (
     ProtocolError,
     RefusalError,
     StudyError,
+    out_of_step,
     quoted,
 )
 from securefed.federation import messages
-from securefed.federation.cohort import check_cohort
 from securefed.federation.disclosure import Disclosure, Release
 from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox, Relayed, receipt_for
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
-from securefed.federation.messages import Ask, Collect, Payload, Question, Refusal, Reply, Uploaded
+from securefed.federation.messages import Ask, Collect, Lost, Payload, Question, Refusal, Reply, Uploaded
+from securefed.federation.policy import check_cohort
+from securefed.federation.rounds import ROUNDS, Round, State
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
+from securefed.federation.watching import Finished, tell
 
 
 class _Sum(msgspec.Struct, array_like=True):
@@ -41,13 +44,14 @@ class _Sum(msgspec.Struct, array_like=True):
     answered: set[str] = msgspec.field(default_factory=set)  # in the open round
     replies: list[dict[str, Payload]] = msgspec.field(default_factory=list)  # [job][holder], condensed
 
-    def request(self, party: str) -> tuple[Body, list[memoryview]]:
-        """Return what the party is sent in the open round, and the shares that go with it."""
-        if self.contributors is None:
+    def request(self, kind: Kind | None, party: str) -> tuple[Body, list[memoryview]]:
+        """Return the party's request of this kind, and the shares that go with it."""
+        if kind == Kind.ASK:
             return Ask(self.question), []
-        shares = [self.shares[party][dealer] for dealer in self.contributors if dealer != party]
+        contributors = self.contributors or ()
+        shares = [self.shares[party][dealer] for dealer in contributors if dealer != party]
         own_upload = self.stamps.get(party, b"")
-        body = Collect(self.question, self.contributors, self.summed or [], receipt_for(shares), own_upload)
+        body = Collect(self.question, contributors, self.summed or [], receipt_for(shares), own_upload)
         return body, [share.data for share in shares]
 
 
@@ -57,6 +61,12 @@ class _State(Body):
     number: int = 0
     cohort: tuple[str, ...] | None = None
     current: _Sum | None = None
+
+    @property
+    def stage(self) -> State:
+        if self.current is None:
+            return State.IDLE
+        return State.UPLOADING if self.current.contributors is None else State.REPLYING
 
 
 class _Requests(Mapping[str, bytes]):
@@ -104,6 +114,7 @@ class Coordinator:
         """Allow other contributors from here on. Two runs on the same data can give a site's input away."""
         self._state = _State(os.urandom(messages.RUN_BYTES))
         self._total: Total | None = None
+        self._lost: set[str] = set()
 
     def ask(
         self,
@@ -116,23 +127,31 @@ class Coordinator:
         state, params = self._state, messages.plain_params(params or {})
         question = Question(state.run, state.number + 1, str(statistic), params, layout_of(like), bool(weighted))
         state.current = _Sum(question, question.hash(), replies=[{} for _ in question.jobs(self.study)])
-        state.number, self._total = question.number, None
+        state.number, self._total, self._lost = question.number, None, set()
         return self.requests
 
     @property
     def waiting_for(self) -> tuple[str, ...]:
         """The parties that have not answered in the open round."""
-        if (current := self._state.current) is None:
-            return ()
-        asked = self.study.site_names if current.contributors is None else self.study.holders
-        return tuple(name for name in asked if name not in current.answered)
+        answered = self._state.current.answered if self._state.current else set()
+        return tuple(name for name in self._round.asked(self.study) if name not in answered)
+
+    @property
+    def run(self) -> bytes:
+        """The random name that this run's questions share."""
+        return self._state.run
+
+    @property
+    def question(self) -> Question | None:
+        """The question of the sum under way, if there is one."""
+        return self._state.current.question if self._state.current else None
 
     @property
     def requests(self) -> Mapping[str, bytes]:
         """The message for each party that has not answered in the open round."""
         if (current := self._state.current) is None:
             return {}
-        contents = {name: current.request(name) for name in self.waiting_for}
+        contents = {name: current.request(self._round.request, name) for name in self.waiting_for}
         return _Requests(list(contents), lambda name: self._mailbox.write(name, current.question_hash, *contents[name]))
 
     def receive(self, message: bytes) -> None:
@@ -141,14 +160,19 @@ class Coordinator:
         current, sender = self._state.current, envelope.sender
         if current is None or envelope.question != current.question_hash or sender in current.answered:
             raise MessageError(f"the message from {sender!r} is replayed, or is of another sum", "replayed")
-        if (envelope.kind == Kind.REPLY) != (current.contributors is not None):
-            raise MessageError(f"the message from {sender!r} is replayed or late: its round is closed", "replayed")
-        if sender not in (self.study.site_names if current.contributors is None else self.study.holders):
+        if envelope.kind not in self._round.answers:
+            if any(envelope.kind in other.answers for other in ROUNDS.values()):
+                raise MessageError(f"the message from {sender!r} is replayed or late: its round is closed", "replayed")
+            raise MessageError(f"an unexpected {envelope.kind.name} came from {sender!r}", "unexpected")
+        if sender not in self._round.asked(self.study):
             raise MessageError(f"{sender!r} was not asked", "unexpected")
         if envelope.kind == Kind.UPLOAD:
             self._take_upload(current, envelope, relayed)
         else:
             messages.check_shares(relayed, envelope, [])
+            if envelope.kind == Kind.LOST:
+                self._take_loss(envelope)
+                return
             (self._take_reply if envelope.kind == Kind.REPLY else self._take_refusal)(current, envelope)
         current.answered.add(sender)
 
@@ -157,25 +181,10 @@ class Coordinator:
 
         After a `CohortError` the round stays open for late answers.
         """
-        state = self._state
-        if (current := state.current) is None:
+        if (current := self._state.current) is None:
             raise ProtocolError("no sum is under way; call ask() first")
-        if current.contributors is None:
-            contributors = tuple(site for site in self.study.site_names if site in current.notes)
-            check_cohort(self.study, contributors, state.cohort)
-            state.cohort = current.contributors = contributors
-            current.answered = set()
-            if self.study.holders:
-                return self.requests
-        needed = self.study.backend.replies_needed(len(self.study.sites))
-        if len(current.answered) < needed:
-            raise CohortError(
-                f"no reply from {quoted(self.waiting_for)}: the sum needs a threshold of {needed} holders and has "
-                f"{len(current.answered)}; wait for them, or ask again"
-            )
-        state.current = None
-        self._total = self._finish(current, current.contributors)
-        return {}
+        {State.UPLOADING: self._close_uploads, State.REPLYING: self._close_replies}[self._state.stage](current)
+        return self.advance() if self._state.current and not self.waiting_for else self.requests
 
     @property
     def total(self) -> Total:
@@ -187,6 +196,32 @@ class Coordinator:
     def save(self) -> bytes:
         """Return what `state=` needs to go on, sealed to the coordinator's key. A finished total is not kept."""
         return self._mailbox.save(self._state)
+
+    @property
+    def _round(self) -> Round:
+        return ROUNDS[self._state.stage]
+
+    def _close_uploads(self, current: _Sum) -> None:
+        contributors = tuple(site for site in self.study.site_names if site in current.notes)
+        check_cohort(self.study, contributors, self._state.cohort)
+        self._state.cohort = current.contributors = contributors
+        current.answered = set()
+
+    def _close_replies(self, current: _Sum) -> None:
+        if len(current.answered) < (needed := self._round.needed(self.study)):
+            raise CohortError(
+                f"no reply from {quoted(self.waiting_for)}: the sum needs a threshold of {needed} holders and has "
+                f"{len(current.answered)}; wait for them, or ask again"
+            )
+        self._state.current = None
+        self._total = self._finish(current, current.contributors or ())
+        tell(Finished(self.study, self.keys, current.question, self._total))
+
+    def _take_loss(self, envelope: Envelope) -> None:
+        self._mailbox.open(envelope, Lost)
+        self._lost.add(envelope.sender)
+        if len(set(self._round.asked(self.study)) - self._lost) < self._round.needed(self.study):
+            raise out_of_step(f"{quoted(sorted(self._lost))} and the coordinator have different records of this sum")
 
     def _take_upload(self, current: _Sum, envelope: Envelope, shares: list[Envelope]) -> None:
         site, jobs = envelope.sender, current.question.jobs(self.study)

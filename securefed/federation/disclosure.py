@@ -15,7 +15,7 @@ from securefed.version import __version__
 
 @dataclass(frozen=True)
 class Release:
-    """One sum."""
+    """One sum that was released: what it was of, and how many numbers it held."""
 
     what: str
     numbers: int
@@ -25,7 +25,24 @@ class Release:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """How many of a study's `max_sums` are spent."""
+
+    spent: int
+    limit: int
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.spent, 0)
+
+    def __str__(self) -> str:
+        return f"{self.left:,} of {self.limit:,} sums are left"
+
+
+@dataclass(frozen=True)
 class Disclosure:
+    """What was released, who saw it, and who could learn more. `str` gives it in words."""
+
     released: tuple[Release, ...]
     seen_by: str
     contributors: tuple[str, ...]
@@ -34,10 +51,17 @@ class Disclosure:
     backend: str
     study_hash: str
     versions: str
+    budget: Budget | None = None
+    """By the count of the coordinator's ledger, if it has one and the study sets a limit."""
 
     @classmethod
     def of(
-        cls, study: Study, released: Sequence[Release], contributors: Sequence[str], caveats: Sequence[str] = ()
+        cls,
+        study: Study,
+        released: Sequence[Release],
+        contributors: Sequence[str],
+        caveats: Sequence[str] = (),
+        budget: Budget | None = None,
     ) -> Disclosure:
         return cls(
             tuple(released),
@@ -53,6 +77,7 @@ class Disclosure:
             study.hash.hex(),
             f"securefed {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
             f"cryptography {cryptography.__version__}",
+            budget,
         )
 
     def lines(self) -> list[str]:
@@ -61,6 +86,7 @@ class Disclosure:
             *(f"Released to {self.seen_by}, {totals}: {release}." for release in self.released),
             f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.",
             *self.caveats,
+            *([f"Budget: {self.budget}, by the coordinator's count."] if self.budget else []),
         ]
 
     def __str__(self) -> str:

@@ -39,7 +39,7 @@ def write_document(kind: str, version: int, content: Any) -> str:
     return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
 
 
-def read_document(kind: str, version: int, text: str | bytes, schema: type[Content]) -> Content:
+def read_document(kind: str, newest: int, text: str | bytes, schema: type[Content]) -> Content:
     if not isinstance(text, str | bytes):
         raise StudyError(f"expected the text of a {kind} file, not a {type(text).__name__}; read the file first")
     try:
@@ -49,8 +49,10 @@ def read_document(kind: str, version: int, text: str | bytes, schema: type[Conte
         if found != f"securefed {kind}":
             other = f" but a {found} file" if isinstance(found, str) and found.startswith("securefed ") else ""
             raise StudyError(f"this is not a securefed {kind} file{other}")
-        if (written := document.pop("version", None)) != version:
-            raise StudyError(f"this {kind} file has version {written!r}, not {version}; upgrade securefed")
+        if (written := document.pop("version", None)) not in range(1, newest + 1):
+            raise StudyError(
+                f"this {kind} file has version {written!r}, and the latest known is {newest}; upgrade securefed"
+            )
         return msgspec.convert(document, schema)
     except SecureFedError:
         raise

@@ -43,6 +43,12 @@ class Header(NamedTuple):
     def of(cls, data: Buffer) -> Header:
         return cls(*HEADER.unpack_from(data))
 
+    @property
+    def label(self) -> str:
+        """A name that no other message of the study has, for a file or a log."""
+        route = f"{Kind(self.kind).name.lower()}-{self.sender}-to-{self.recipient}"
+        return f"{self.study.hex()[:8]}-{self.question.hex()[:12]}-{route}"
+
 
 class Kind(IntEnum):
     ASK = 1
@@ -52,6 +58,7 @@ class Kind(IntEnum):
     REPLY = 5
     REFUSAL = 6
     STATE = 7
+    LOST = 8
 
 
 _KINDS = frozenset(Kind)
@@ -80,7 +87,7 @@ class Envelope:
 
     @property
     def stamp(self) -> bytes:
-        """Stands for every byte of the envelope."""
+        """The digest and its signature, which identify this very envelope."""
         return self.digest + self.signature
 
 
@@ -99,13 +106,13 @@ class Relayed(NamedTuple):
 
 
 def receipt_for(envelopes: Iterable[Envelope | Sealed | Relayed]) -> bytes:
-    """Digest the envelopes, at no further cost for their bodies."""
+    """Digest the envelopes' stamps, so that one signature can vouch for them all without hashing them again."""
     return hashlib.sha256(b"".join(envelope.stamp for envelope in envelopes)).digest()
 
 
-def split(study: Study, message: bytes) -> list[Envelope]:
-    """Cut a message into envelopes of this study, and check each one's signature."""
-    return [_authentic(study, envelope) for envelope in _cut(study, message)]
+def split(study: Study, message: bytes, verify: bool = True) -> list[Envelope]:
+    """Cut a message into envelopes of this study, and check each one's signature unless that was done already."""
+    return [_authentic(study, envelope) if verify else envelope for envelope in _cut(study, message)]
 
 
 def _cut(study: Study, message: bytes) -> Iterator[Envelope]:

@@ -2,13 +2,14 @@
 
 import msgspec
 
-from securefed.errors import MessageError, StudyError
+from securefed.errors import MessageError, OutOfStepError, StudyError
 from securefed.federation import messages
-from securefed.federation.cohort import check_cohort
 from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import Collect, Payload, Question, Reply, Share
+from securefed.federation.policy import check_cohort
 from securefed.federation.study import Study
+from securefed.federation.watching import Answered, tell
 
 
 class Run(msgspec.Struct, array_like=True):
@@ -41,7 +42,9 @@ class Holder:
         envelope, relayed = self._mailbox.accept(message)
         if envelope.sender != self.study.coordinator.name:
             raise MessageError(f"a message came from {envelope.sender!r}, not the coordinator", "unexpected")
-        return self._answer(envelope, relayed)
+        answer = self._answer(envelope, relayed)
+        tell(Answered(self.keys, message, answer))
+        return answer
 
     def save(self) -> bytes:
         """Return what `state=` needs to go on, sealed to this party's key.
@@ -49,6 +52,13 @@ class Holder:
         Store it before sending an answer: a party restored from an older state cannot see a replay.
         """
         return self._mailbox.save(self._state)
+
+    def _save_run(self, run: bytes, with_shares: bool) -> bytes:
+        """Return the state of one run alone, which does not grow with the number of runs."""
+        progress = self._state.runs[run]
+        return self._mailbox.save(
+            _State({run: progress if with_shares else Run(progress.asked, progress.replied, progress.cohort)})
+        )
 
     def _answer(self, envelope: Envelope, relayed: list[Envelope]) -> bytes:
         request = self._mailbox.open(envelope, Collect)
@@ -69,7 +79,7 @@ class Holder:
         if self.name in contributors:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
             if envelope.question + request.own_upload != run.upload:
-                raise MessageError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
+                raise OutOfStepError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
             shares[self.name] = run.own_shares
         messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())
         replies = [
@@ -87,7 +97,7 @@ class Holder:
         return answer
 
     def _replayed(self, question: Question) -> MessageError:
-        return MessageError(f"the message is replayed: {self.name!r} is past sum {question.number}", "replayed")
+        return OutOfStepError(f"the message is replayed: {self.name!r} is past sum {question.number}", "replayed")
 
 
 class KeyHolder(Holder):

@@ -17,6 +17,8 @@ from securefed.federation.study import Study
 from securefed.integers import Buffer
 
 RUN_BYTES = 16
+COLUMNS = "securefed.columns"
+"""The parameter in which a question names the columns that it reads."""
 
 # msgspec writes a memoryview as it does bytes, but must be told which of them to read.
 if TYPE_CHECKING:
@@ -37,6 +39,16 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
 
     def hash(self) -> bytes:
         return hashlib.sha256(packed(self)).digest()
+
+    def content(self, study: Study) -> bytes:
+        """Return what is asked, without its place in a run, so that asking again gives the same bytes."""
+        return study.hash + packed((self.statistic, self.params, self.layout, self.weighted))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns whose complete rows are read. With none named, they are all of the study's."""
+        named = self.params.get(COLUMNS, ())
+        return tuple(map(str, named if isinstance(named, list | tuple) else [named]))
 
     def encodings(self, study: Study) -> list[Encoding]:
         """Return the grid of the values, then that of the weight if there is one."""
@@ -77,7 +89,7 @@ class Collect(Body):
     contributors: tuple[str, ...]
     summed: list[bytes]
     receipt: bytes
-    """As in an upload."""
+    """A digest of the shares that are relayed with this request."""
     own_upload: bytes
     """The stamp of the recipient's upload, if it contributed."""
 
@@ -101,7 +113,13 @@ class Refusal(Body):
         return _known(self.padded_code.rstrip())
 
 
-BODIES = {body.kind: body for body in (Ask, Uploaded, Share, Collect, Reply, Refusal)}
+class Lost(Body):
+    """The sender can never answer this request: its record of the sum is not the coordinator's."""
+
+    kind = Kind.LOST
+
+
+BODIES = {body.kind: body for body in (Ask, Uploaded, Share, Collect, Reply, Refusal, Lost)}
 
 NO_INPUT = "no-input"
 
@@ -117,9 +135,11 @@ REFUSALS = {
     "oversized": "its upload would pass the study's limit on messages",
     "too-few-rows": "it has fewer rows than the study's min_rows",
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
-    "budget": "it has answered the study's max_sums questions",
+    "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
     "other-cohort": "it answered this on the same data with another cohort, and has not approved a new one",
     "data-changed": "its table has changed since this analysis began; run the analysis again",
+    "not-installed": "it does not have the study's version of that statistic; `securefed check` there says more",
+    "few-differ": "the rows differ from those of an earlier answer by too few people",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used",
     "failed": "it could not compute the statistic; the cause is shown only at that site",

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from fractions import Fraction
+from functools import cache
 from typing import Any
 
-from securefed.backends import Integers, Job
-from securefed.encoding import Encoding, exact
-from securefed.errors import InputError, StudyError
+import numpy as np
+
+from securefed.backends import Integers
+from securefed.errors import StudyError
 from securefed.federation import messages
+from securefed.federation.data import Data, Function, Source, encode
 from securefed.federation.envelopes import Envelope, Kind, receipt_for
+from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, Run
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import ArrayLayout, flatten
 from securefed.federation.messages import Ask, Question, Refusal, Share, Uploaded
+from securefed.federation.policy import Policy
 from securefed.federation.study import VALUES, Study
-
-Statistic = Callable[[Mapping[str, Any]], Any]
-"""Computes a site's arrays from the question's public parameters."""
+from securefed.federation.watching import Contributed, tell
 
 
 class Site(Holder):
@@ -27,7 +28,7 @@ class Site(Holder):
     Args:
         statistics: The function for each named statistic. "values" needs none: see `offer`.
         state: What `save` returned.
-        prepare: Called once a question has passed every check. It may offer values, or raise to refuse.
+        prepare: Called once the study allows a question. It may offer values, or raise to refuse.
 
     Attributes:
         last_error: Why the site refused the last question. The coordinator gets a code alone.
@@ -37,7 +38,7 @@ class Site(Holder):
         self,
         study: Study,
         keys: PrivateKeys,
-        statistics: Mapping[str, Statistic] | None = None,
+        statistics: Mapping[str, Function] | None = None,
         *,
         state: bytes | None = None,
         prepare: Callable[[Site], None] = lambda site: None,
@@ -51,7 +52,7 @@ class Site(Holder):
         self._prepare = prepare
         self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
-        self._on_input: Callable[[list[Integers]], None] = lambda integers: None  # for the audit
+        self._policy = Policy(study, keys)
 
     def offer(self, values: Any, weight: Any = None, *, params: Mapping[str, Any] | None = None) -> None:
         """Set the answer to the next question for "values". It is used once, and is not part of the state.
@@ -82,12 +83,33 @@ class Site(Holder):
             refusal = Refusal.of(messages.code_of(error))
             return self._mailbox.write(envelope.sender, envelope.question, refusal)
 
-    def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
-        jobs = question.jobs(self.study)
-        if self.study.max_sums is not None and self._state.uploads >= self.study.max_sums:
-            raise InputError(f"the study's budget of max_sums={self.study.max_sums} is spent", "budget")
+    def _source(self, question: Question) -> Source:
+        """Return the data from which to answer."""
         self._prepare(self)
-        self._on_input(encoded := self._encode(question, jobs))
+        offered = self._offered
+        if question.statistic != VALUES or VALUES in self.statistics or offered is None:
+            return Data(self.statistics)
+        values, weight, params = offered
+        if params not in (None, question.params):
+            return Data()
+        self._offered = None
+        # An offer of None is bad input, and must not pass for having made no offer.
+        return Data(values=np.array(None) if values is None else values, weight=weight)
+
+    def _release(self, question: Question, charge: Charge, answer: list[Integers]) -> None:
+        """Called when the policy has allowed an answer, as the last chance to refuse it."""
+
+    def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
+        source = cache(lambda: self._source(question))
+        charge, encoded = self._policy.charge(
+            question,
+            self._state.uploads,
+            basis=lambda: source().basis(question),
+            compute=lambda: encode(self.study, question, *source().answer(question, self._policy)),
+        )
+        self._release(question, charge, encoded)
+        tell(Contributed(self.name, question, encoded, source()))
+        jobs = question.jobs(self.study)
         uploads = [
             self.study.backend.upload(job, self.name, integers) for job, integers in zip(jobs, encoded, strict=True)
         ]
@@ -99,42 +121,3 @@ class Site(Holder):
         run.own_shares, run.upload = own, question_hash + first.stamp
         self._state.uploads += 1
         return self._mailbox.bundle([piece for envelope in (first, *sealed) for piece in envelope.pieces])
-
-    def _encode(self, question: Question, jobs: list[Job]) -> list[Integers]:
-        values, weight = self._input(question)
-        if question.weighted != (weight is not None):
-            raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
-        encodings, arrays = question.encodings(self.study), list(flatten(values, question.layout))
-        if not question.weighted:
-            return [encodings[0].encode(arrays, jobs[0].bits)]
-        weight = _exact_weight(weight, encodings[1])
-        steps = Integers.from_ints([round(weight / encodings[1].step)], jobs[1].bits)
-        return [encodings[0].encode(arrays, jobs[0].bits, weight), steps]
-
-    def _input(self, question: Question) -> tuple[Any, Any]:
-        if question.statistic in self.statistics:
-            return self.statistics[question.statistic](question.params), None
-        if question.statistic != VALUES:
-            raise InputError(f"it has no function for the statistic {question.statistic!r}", "failed")
-        if self._offered is None or self._offered[2] not in (None, question.params):
-            raise InputError("no values were offered for this question", messages.NO_INPUT)
-        (values, weight, _), self._offered = self._offered, None
-        return values, weight
-
-
-def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
-    try:
-        (array,) = flatten(weight, ArrayLayout(()))
-        number = exact(array[()])
-    except InputError:
-        raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
-    if number < 0:
-        raise InputError("the weight is negative; weights must be 0 or more", "weight")
-    # From this size on, the grid holds every float64 exactly.
-    least = encoding.step * 2**52
-    if number and not least <= number <= encoding.bound:
-        raise InputError(
-            f"the weight is outside the bounds {float(least):.2g} to {encoding.bound:.2g}; rescale it",
-            "weight",
-        )
-    return number

@@ -17,33 +17,44 @@ from securefed.advice import setting
 from securefed.backends import Backend, Job, load_backend
 from securefed.crypto.sealing import fingerprint
 from securefed.encoding import Encoding
-from securefed.errors import StudyError, quoted, require, whole_number
+from securefed.errors import StudyError, quoted, require, unknown, whole_number
 from securefed.federation.documents import Stored, read_document, write_document
 from securefed.federation.keys import PublicKeys
 from securefed.federation.rules import Rules
+from securefed.federation.schema import Column, Schema
+from securefed.names import key
 
 VALUES = "values"
 """The statistic that stands for whatever a site offers."""
 
+DEFAULT_MAX_SUMS = 200
+"""The budget of a study that `causal_study` or the command line makes: about a hundred different analyses."""
+
 MAX_SITES = 1000
 MAX_MESSAGE_BYTES = 2**31 - 1
-_VERSION = 1
+_NEWEST_VERSION = 2
 
 
-class _Grid(msgspec.Struct, forbid_unknown_fields=True):
-    """As with `_Rules`, there are no defaults, so that a misspelt setting is an error."""
+class _Stored(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Part of a study as it is written and hashed.
 
+    A field that is added must default to what earlier studies meant. It is then left out of them, and their hashes,
+    and so their approvals, stay as they were.
+    """
+
+
+class _Grid(_Stored):
     bound: float
     resolution: float
 
 
-class _Rules(msgspec.Struct, forbid_unknown_fields=True):
+class _Rules(_Stored):
     min_rows: int
     min_differing: int
     max_release_ratio: float | None
 
 
-class _Document(msgspec.Struct, forbid_unknown_fields=True):
+class _Document(_Stored):
     backend: str
     backend_options: dict[str, Any]
     statistics: dict[str, _Grid]
@@ -56,6 +67,14 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     sites: tuple[PublicKeys, ...]
     coordinator: PublicKeys
     key_holder: PublicKeys | None
+    schema: dict[str, Column] = {}
+    versions: dict[str, int] = {}
+    column_choice: bool = False
+
+    @property
+    def version(self) -> int:
+        """The lowest that can hold this study, so that an earlier release opens it if it can."""
+        return 2 if self.schema or self.versions or self.column_choice else 1
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -74,6 +93,9 @@ class Study(Stored):
         max_message_bytes: The largest message that a party sends or reads.
         columns: For statistics of tables, the columns that each site holds.
         rules: For statistics of tables, the disclosure rules.
+        schema: For statistics of tables, what each column is.
+        versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
+        column_choice: Let a question name some of the columns, and so read the rows that are complete in those.
     """
 
     sites: tuple[PublicKeys, ...]
@@ -87,6 +109,9 @@ class Study(Stored):
     max_message_bytes: int
     columns: Mapping[str, tuple[str, ...]]
     rules: Rules
+    schema: Schema
+    versions: Mapping[str, int]
+    column_choice: bool
 
     def __init__(
         self,
@@ -102,6 +127,9 @@ class Study(Stored):
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         columns: Mapping[str, Sequence[str]] | None = None,
         rules: Rules = Rules(),  # noqa: B008
+        schema: Mapping[str, Any] | None = None,
+        versions: Mapping[str, int] | None = None,
+        column_choice: bool = False,
     ) -> None:
         sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
@@ -110,10 +138,20 @@ class Study(Stored):
         require("rules", rules, Rules)
         require("statistics", statistics, Mapping)
         require("columns", columns or {}, Mapping)
+        require("versions", versions or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
         vars(self).update(
             sites=sites,
             rules=rules,
+            schema=Schema(schema),
+            versions=MappingProxyType(
+                {
+                    str(name): whole_number("versions", number, 2)
+                    for name, number in (versions or {}).items()
+                    if number != 1
+                }
+            ),
+            column_choice=bool(column_choice),
             coordinator=coordinator,
             key_holder=key_holder,
             backend=load_backend(backend),
@@ -154,7 +192,17 @@ class Study(Stored):
 
     @cached_property
     def hash(self) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode((_VERSION, self._document()), order="sorted")).digest()
+        document = self._document()
+        return hashlib.sha256(msgspec.msgpack.encode((document.version, document), order="sorted")).digest()
+
+    @cached_property
+    def holding(self) -> Mapping[str, tuple[str, ...]]:
+        """The sites that hold each column, with the columns in the order in which they first appear."""
+        holding: dict[str, list[str]] = {}
+        for site in self.site_names:
+            for name in self.columns.get(site, ()):
+                holding.setdefault(name, []).append(site)
+        return {name: tuple(sites) for name, sites in holding.items()}
 
     @property
     def fingerprint(self) -> str:
@@ -175,11 +223,11 @@ class Study(Stored):
         return replace(job, public_key=holder.backend_key, key_holder=holder.name) if holder else job
 
     def to_json(self) -> str:
-        return write_document("study", _VERSION, self._document())
+        return write_document("study", (document := self._document()).version, document)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Study:
-        settings = msgspec.structs.asdict(read_document("study", _VERSION, text, _Document))
+        settings = msgspec.structs.asdict(read_document("study", _NEWEST_VERSION, text, _Document))
         backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
         statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
         rules = Rules(**msgspec.structs.asdict(settings.pop("rules")))
@@ -203,6 +251,8 @@ class Study(Stored):
             },
             statistics={name: _Grid(**asdict(encoding)) for name, encoding in self.statistics.items()},
             columns=dict(self.columns),
+            schema=dict(self.schema),
+            versions=dict(self.versions),
             rules=_Rules(**asdict(self.rules)),
         )
         return _Document(**settings)  # type: ignore[arg-type]
@@ -221,6 +271,10 @@ class Study(Stored):
             raise StudyError(f"only the key holder may have a decryption key, but {quoted(names)} has one")
 
     def _check_columns(self) -> None:
+        names = [name for held in self.columns.values() for name in held]
+        for declared in self.schema:
+            if key(declared) not in map(key, names):
+                raise StudyError(f"the schema declares an {unknown('column', declared, names)}")
         if not self.columns:
             return
         if set(self.columns) != set(self.site_names):

@@ -42,6 +42,12 @@ class Total:
         disclosure = replace(first.disclosure, released=(replace(values, numbers=end), *others))
         return replace(first, disclosure=disclosure, _integers=Integers(words, first._integers.bits), _layout=layout)
 
+    def _split_last(self, layout: Layout) -> tuple[Total, int]:
+        """Return the total of all values but the last, in this layout, and the last in steps of the grid."""
+        words, bits = self._integers.words, self._integers.bits
+        (last,) = Integers(words[:, -1:], bits).to_ints()
+        return replace(self, _integers=Integers(words[:, :-1], bits), _layout=layout), last
+
     @cached_property
     def value(self) -> Any:
         """The sum of weight × value: `exact`, rounded to the nearest float64."""
@@ -73,7 +79,7 @@ class Total:
 
     @property
     def mean_error_bound(self) -> float:
-        """The same for `mean`, before its roundings to float64."""
+        """The most by which `mean`, before it is rounded to float64, differs from the true mean."""
         return self.error_bound / self.weight
 
     def __repr__(self) -> str:

@@ -11,10 +11,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from securefed.deploy.ledger import ledger_of
-from securefed.deploy.party import Data, Participant
+from securefed.deploy.party import Participant
 from securefed.errors import InputError, SecureFedError, StudyError, quoted
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
+from securefed.federation.data import Data
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import VALUES, Study
 from securefed.flower.transport import RECORD, FlowerTransport, answer, not_set_up

@@ -111,7 +111,7 @@ def answer(message: Message, name: str, make: Callable[[], Participant]) -> Mess
     status, answers = ConfigRecord({"party": name}), {}
     try:
         if name in (requests := _unpacked(message)):
-            answers[name] = (party := make()).receive(requests[name])
+            answers[name] = (party := make()).respond(requests[name])
             if party.last_error is not None:
                 _log.warning("%r refused a question", name, exc_info=party.last_error)
     except Exception as error:

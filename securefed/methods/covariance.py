@@ -10,18 +10,22 @@ import numpy as np
 
 from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.collinearity import SINGULAR, collinear, correlation
-from securefed.analysis.session import Session, collinear_columns
+from securefed.analysis.screening import collinear_columns
+from securefed.analysis.session import Session
 
 _LEAST_EIGENVALUE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
-    """A positive definite `matrix`, whose cells have `freedom` degrees of freedom and come from sites `held`."""
+    """The covariance over all sites, and regressions on it."""
 
     matrix: Matrix
+    """Positive definite."""
     freedom: Matrix
+    """Each cell's degrees of freedom."""
     held: Flags
+    """[site, variable]: whether the site holds the column."""
 
     @classmethod
     def checked(cls, session: Session, matrix: Matrix, freedom: Matrix) -> Covariance:

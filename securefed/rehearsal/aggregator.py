@@ -7,11 +7,12 @@ from typing import Any
 from securefed.backends import Backend, load_backend
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.errors import InputError, quoted, unknown
-from securefed.federation.cohort import check_cohort
 from securefed.federation.layout import Layout, flatten, layout_of, size_of, sliced
+from securefed.federation.policy import check_cohort
 from securefed.federation.study import VALUES, Study, ordered
 from securefed.federation.total import Total
-from securefed.rehearsal.federation import LocalConnection, by_site, is_keyed
+from securefed.rehearsal.parties import Rehearsal
+from securefed.rehearsal.per_site import by_site, is_keyed
 from securefed.transports.memory import Record
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
@@ -45,7 +46,7 @@ class SecureAggregator:
         record: bool = False,
         **backend_options: Any,
     ) -> None:
-        self._connection = LocalConnection(
+        self._connection = Rehearsal(
             [str(site) for site in ordered("sites", sites)],
             load_backend(backend, **backend_options),
             statistics={VALUES: Encoding(bound, resolution)},
@@ -89,31 +90,21 @@ class SecureAggregator:
         with self._lock:
             self._connection.transport.dropouts = silent
             if length <= step:
-                return self._sum(named, chosen)
+                return self._connection.add(named, chosen)
             arrays = {name: list(flatten(values, layout)) for name, values in named.items()}
             parts = (
                 {name: list(sliced(own, start, start + step)) for name, own in arrays.items()}
                 for start in range(0, length, step)
             )
-            return Total.joined((self._sum(part, chosen) for part in parts), layout)
+            return Total.joined((self._connection.add(part, chosen) for part in parts), layout)
 
     def _batch_length(self) -> int:
-        """Long inputs go in several sums: small buffers are reused, and the coordinator holds a whole sum's shares."""
+        """Return how many values go in one sum. A long input takes several, which bounds the shares in memory."""
         study, sample = self.study, 1 << 10
         job = study.job(study.encoding(VALUES), sample)
         return max(
             sample, sample * min(_UPLOAD_BYTES, _ROUND_BYTES // len(job.sites)) // study.backend.upload_bytes(job)
         )
-
-    def _sum(self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> Total:
-        sites = self._connection.sites
-        try:
-            for name, values in inputs.items():
-                sites[name].offer(values, weights and weights[name])
-            return self._connection.sum(next(iter(inputs.values())), weighted=weights is not None)
-        finally:
-            for site in sites.values():
-                site.withdraw()
 
     def new_run(self) -> None:
         """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""

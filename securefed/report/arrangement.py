@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from securefed.report.content import Edge
+from securefed.analysis.sections import Edge
 
 Point = tuple[float, float]
 
@@ -16,15 +16,15 @@ _LAYER_HEIGHT, _GAP, _BEND_WIDTH, _ROW_WIDTH = 58, 9, 2, 700
 
 
 @dataclass(frozen=True)
-class Layout:
-    """In points, with y growing downwards."""
+class Arrangement:
+    """Each node's position in points, with y growing downwards."""
 
     nodes: dict[str, Point]
     routes: list[list[Point]]
-    """For each edge, from its upper to its lower end."""
+    """The points that each edge passes through, from its upper to its lower end."""
 
 
-def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Layout:
+def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Arrangement:
     level = _levels([name for name in widths if any(name in (e.source, e.target) for e in edges)], edges)
     chains: list[list[Hashable]] = []
     for number, edge in enumerate(edges):
@@ -53,7 +53,7 @@ def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Layout:
     places |= _shelve(
         {name: size for name, size in widths.items() if name not in level}, min(x.values(), default=0), len(layers)
     )
-    return Layout({name: places[name] for name in widths}, [[places[node] for node in chain] for chain in chains])
+    return Arrangement({name: places[name] for name in widths}, [[places[node] for node in chain] for chain in chains])
 
 
 def _levels(names: list[str], edges: Sequence[Edge]) -> dict[Hashable, int]:

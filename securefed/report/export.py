@@ -3,79 +3,91 @@
 import csv
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import networkx as nx
 
+from securefed.analysis.result import Result
+from securefed.analysis.sections import GraphSection, TableSection
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
-from securefed.report.content import Document, arcs_of, edges_of, printable
+from securefed.report.content import printable
 from securefed.tables.edge_lists import FORMULA_STARTS
 
 
-def save(result: Document, path: PathLike) -> None:
+def save(result: Result, path: PathLike) -> None:
     write_atomically(path, writer_for(path)(result))
 
 
-def writer_for(path: PathLike) -> Callable[[Document], bytes]:
+def writer_for(path: PathLike, has_graph: bool = True) -> Callable[[Result], bytes]:
     if (suffix := Path(path).suffix.lower()) not in _WRITERS:
         raise InputError(f"{path}: {unknown('ending', suffix, _WRITERS)}")
+    if not has_graph and suffix not in (".json", ".csv", ".html"):
+        raise InputError(f"{path}: this result will have no graph; save it as .json, .csv or .html")
     return _WRITERS[suffix]
 
 
-def as_json(result: Document) -> bytes:
-    return (json.dumps(result, indent=2, allow_nan=False) + "\n").encode()
+def as_json(result: Result) -> bytes:
+    return (json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n").encode()
 
 
-def _edge_list(result: Document) -> bytes:
+def _csv(result: Result) -> bytes:
+    """Write the graph's edges, or for a result without a graph its table."""
+    rows: list[Sequence[object]]
+    if any(isinstance(section, GraphSection) for section in result.sections):
+        extra = ["weight", "std_error"] if (graph := result.section(GraphSection)).order else []
+        rows = [["from", "to", *extra]]
+        rows += [[edge.source, edge.target, *(getattr(edge, name) for name in extra)] for edge in graph.arcs]
+    else:
+        table = result.section(TableSection)
+        rows = [table.headings, *table.rows]
     text = io.StringIO()
-    writer = csv.writer(text)
-    extra = ["weight", "std_error"] if "edges" in result else []
-    writer.writerow(["from", "to", *extra])
-    for edge in arcs_of(result):
-        ends = ["'" + name if name.startswith(FORMULA_STARTS) else name for name in (edge.source, edge.target)]
-        writer.writerow([*ends, *(getattr(edge, column) for column in extra)])
+    csv.writer(text).writerows(
+        ["'" + cell if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
+        for row in rows
+    )
     # Excel needs the byte order mark to read anything but ASCII as UTF-8.
     return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
 
 
-def _graphml(result: Document) -> bytes:
-    graph, output = nx.DiGraph(), io.BytesIO()
-    graph.add_nodes_from(map(printable, result["variables"]))
-    for edge in arcs_of(result):
+def _graphml(result: Result) -> bytes:
+    section, graph, output = result.section(GraphSection), nx.DiGraph(), io.BytesIO()
+    graph.add_nodes_from(map(printable, section.nodes))
+    for edge in section.arcs:
         known = {name: value for name in ("weight", "std_error") if (value := getattr(edge, name)) is not None}
         graph.add_edge(printable(edge.source), printable(edge.target), **known)
     nx.write_graphml(graph, output)
     return output.getvalue()
 
 
-def _dot(result: Document) -> bytes:
+def _dot(result: Result) -> bytes:
     def quote(name: str) -> str:
         # Graphviz reads backslash escapes and HTML entities even inside quotes.
         return '"' + printable(name).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
-    lines = [f"  {quote(name)};" for name in result["variables"]]
-    for edge in edges_of(result):
+    section = result.section(GraphSection)
+    lines = [f"  {quote(name)};" for name in section.nodes]
+    for edge in section.edges:
         look = f' [label="{edge.weight:.3g}"]' if edge.weight is not None else "" if edge.is_directed else " [dir=none]"
         lines.append(f"  {quote(edge.source)} -> {quote(edge.target)}{look};")
     return "\n".join(["digraph {", *lines, "}\n"]).encode()
 
 
 # Matplotlib takes a second to import, so these three load it only when they are called.
-def _png(result: Document) -> bytes:
+def _png(result: Result) -> bytes:
     from securefed.report.picture import draw
 
-    return draw(result, "png")
+    return draw(result.section(GraphSection), "png")
 
 
-def _svg(result: Document) -> bytes:
+def _svg(result: Result) -> bytes:
     from securefed.report.picture import draw
 
-    return draw(result, "svg")
+    return draw(result.section(GraphSection), "svg")
 
 
-def as_html(result: Document) -> bytes:
+def as_html(result: Result) -> bytes:
     from securefed.report.page import page
 
     return page(result).encode()
@@ -83,7 +95,7 @@ def as_html(result: Document) -> bytes:
 
 _WRITERS = {
     ".json": as_json,
-    ".csv": _edge_list,
+    ".csv": _csv,
     ".graphml": _graphml,
     ".dot": _dot,
     ".png": _png,

@@ -14,8 +14,9 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
+from securefed.analysis.sections import Edge, GraphSection
 from securefed.report.arrangement import Point, arrange
-from securefed.report.content import Document, Edge, arcs_of, edges_of, printable
+from securefed.report.content import printable
 
 _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
@@ -30,24 +31,22 @@ _STYLE = {
 }
 
 
-def draw(result: Document, kind: Literal["svg", "png"]) -> bytes:
-    edges, output = edges_of(result), io.BytesIO()
+def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
+    edges, output = graph.edges, io.BytesIO()
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG viewer brings its own fonts
-        figure = _arrows(result, edges) if len(edges) <= _MOST_ARROWS else _matrix(result)
+        figure = _arrows(graph, edges) if len(edges) <= _MOST_ARROWS else _matrix(graph)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if kind == "svg" else None
         dpi = min(150, 8000 / max(figure.get_size_inches()))
         figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
     return output.getvalue()
 
 
-def legend(result: Document) -> str:
+def legend(graph: GraphSection) -> str:
     colours = (
-        "Blue is a positive weight, orange a negative one."
-        if "edges" in result
-        else "Purple edges have no known direction."
+        "Blue is a positive weight, orange a negative one." if graph.order else "Purple edges have no known direction."
     )
-    if len(edges_of(result)) > _MOST_ARROWS:
+    if len(graph.edges) > _MOST_ARROWS:
         return f"A mark is an edge from its row to its column. {colours}"
     return f"Arrows run from cause to effect. {colours}"
 
@@ -63,11 +62,10 @@ def _colour(edge: Edge) -> str:
     return _POSITIVE if edge.weight > 0 else _NEGATIVE
 
 
-def _arrows(result: Document, edges: list[Edge]) -> Figure:
+def _arrows(graph: GraphSection, edges: list[Edge]) -> Figure:
     font = mpl.font_manager.FontProperties(size=_FONT_SIZE)
     widths = {
-        name: 16 + text_to_path.get_text_width_height_descent(_label(name), font, False)[0]
-        for name in result["variables"]
+        name: 16 + text_to_path.get_text_width_height_descent(_label(name), font, False)[0] for name in graph.nodes
     }
     layout = arrange(widths, edges)
     corners = [
@@ -83,9 +81,8 @@ def _arrows(result: Document, edges: list[Edge]) -> Figure:
     ports = _ports(layout.routes, {place: widths[name] for name, place in layout.nodes.items()})
     for edge, route in zip(edges, ports, strict=True):
         _draw_edge(axes, edge, route)
-    asked = {row[role] for row in result.get("conclusions", ()) for role in ("treatment", "outcome")}
     for name, (x, y) in layout.nodes.items():
-        corner, fill = (x - widths[name] / 2, y - _NODE_HEIGHT / 2), "#fdeeb8" if name in asked else "#f3f6f9"
+        corner, fill = (x - widths[name] / 2, y - _NODE_HEIGHT / 2), "#fdeeb8" if name in graph.marked else "#f3f6f9"
         style = "round,pad=0,rounding_size=5"
         axes.add_patch(FancyBboxPatch(corner, widths[name], _NODE_HEIGHT, style, facecolor=fill, edgecolor=_PLAIN))
         axes.text(x, y, _label(name), ha="center", va="center_baseline")
@@ -115,10 +112,10 @@ def _draw_edge(axes: Axes, edge: Edge, route: list[Point]) -> None:
     )
 
 
-def _matrix(result: Document) -> Figure:
-    names, colours = result.get("causal_order", result["variables"]), ["white", _POSITIVE, _NEGATIVE, _PLAIN, _OPEN]
+def _matrix(graph: GraphSection) -> Figure:
+    names, colours = graph.order or graph.nodes, ["white", _POSITIVE, _NEGATIVE, _PLAIN, _OPEN]
     marks, place = np.zeros((len(names), len(names))), {name: position for position, name in enumerate(names)}
-    for edge in arcs_of(result):
+    for edge in graph.arcs:
         marks[place[edge.source], place[edge.target]] = colours.index(_colour(edge))
     figure = Figure((0.18 * len(names),) * 2)
     axes = figure.add_axes((0, 0, 1, 1), xlabel="effect", ylabel="cause")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from securefed.errors import InputError
 from securefed.files import read_bytes
+from securefed.names import key, tidy
 from securefed.tables.formats import text_rows
-from securefed.tables.names import key, tidy
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 """A name that starts so is written after an apostrophe, which keeps a spreadsheet from running it."""

@@ -15,18 +15,13 @@ import pandas as pd
 from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
+from securefed.names import key, tidy
 from securefed.tables.columns import Column, Values, label_kind, read_column
+from securefed.tables.declared import check_range, level_positions
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
-from securefed.tables.names import key, tidy
 from securefed.tables.reading import Reading
 from securefed.tables.table import Table
-
-
-class IncompleteRowsError(InputError):
-    """Most rows would be dropped. `columns` are responsible."""
-
-    columns: list[str]
 
 
 def is_path(source: object) -> bool:
@@ -45,7 +40,7 @@ def open_source(source: Any, reading: Reading) -> Grid:
 
 
 def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset()) -> Table:
-    """Read the chosen columns as numbers. Those whose keys are `needed` are never left out unasked."""
+    """Read the chosen columns as numbers, with their gaps. Those whose keys are `needed` are never left out unasked."""
     warnings = list(grid.warnings)
     needed |= {key(name) for name in reading.columns or ()}
     columns = _read_columns(grid, reading, needed, warnings)
@@ -53,22 +48,17 @@ def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset())
     for name, values in _settle_decimals(columns, grid.delimiter, reading.decimal).items():
         if np.isnan(values).all():
             warnings.append(f"{name!r} is empty, so this site does not hold it")
-        elif key(name) not in needed and (kind := label_kind(name, values)):
+        elif key(name) not in needed and name not in reading.schema and (kind := label_kind(name, values)):
             warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns"))
         else:
+            with concerning(f"column {name!r}"):
+                check_range(values, reading.schema.of(name), grid.frame.index, grid.unit)
             held[name] = values
-    if not held:
+    if not held and reading.columns is None:
         raise InputError(f"it has no column of numbers to use among {quoted(grid.frame.columns)}")
-    complete = _complete_rows(held, reading.max_dropped, warnings)
-    # Column by column, so that no second copy of the table is ever made.
-    matrix = np.empty((int(complete.sum()), len(held)), order="F")
-    for column, (name, values) in zip(matrix.T, held.items(), strict=True):
-        column[:] = values[complete]
-        if len(column) > 1 and column.min() == column.max():
-            warnings.append(
-                f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with "
-                + option("missing")
-            )
+    matrix = np.empty((len(grid.frame), len(held)), order="F")
+    for column, values in zip(matrix.T, held.values(), strict=True):
+        column[:] = values
     return Table(tuple(held), matrix, tuple(warnings))
 
 
@@ -108,10 +98,14 @@ def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings
                 )
             continue  # a saved index, or a trailing separator
         with concerning(f"column {name!r}"):
-            column = read_column(cells, reading.codes_for(name), grid.unit)
+            if (declared := reading.schema.of(name)).levels:
+                cells, codes = pd.Series(level_positions(cells, declared, reading.codes_for(name), grid.unit)), []
+            else:
+                codes = reading.codes_for(name)
+            column = read_column(cells, codes, grid.unit)
             if column.readings:
                 columns[name] = column
-            elif key(name) in needed:
+            elif key(name) in needed or name in reading.schema:
                 raise InputError(f"it holds {column.kind}, not numbers; code it as numbers, or leave it out")
             else:
                 warnings.append(f"{name!r} holds {column.kind} and was left out")
@@ -138,21 +132,3 @@ def _settle_decimals(columns: dict[str, Column], delimiter: str | None, decimal:
                 )
         settled[name] = column.readings[min(marks)]
     return settled
-
-
-def _complete_rows(columns: dict[str, Values], max_dropped: float, warnings: list[str]) -> Any:
-    gaps = {name: np.isnan(values) for name, values in columns.items()}
-    incomplete = np.logical_or.reduce(list(gaps.values()))
-    worst_first = sorted((name for name in gaps if gaps[name].any()), key=lambda name: -gaps[name].sum())
-    if incomplete.mean() > max_dropped:
-        kept = np.zeros_like(incomplete)
-        while (kept := kept | gaps[worst_first[-1]]).mean() <= max_dropped:
-            worst_first.pop()
-        error = IncompleteRowsError(f"{(~incomplete).sum():,} of {len(incomplete):,}")
-        error.columns = worst_first
-        raise error
-    if worst_first:
-        warnings.append(
-            f"{incomplete.sum():,} of {len(incomplete):,} rows were dropped for missing values in {quoted(worst_first)}"
-        )
-    return ~incomplete

@@ -7,20 +7,24 @@ from typing import Any
 
 from securefed.advice import setting
 from securefed.errors import InputError
-from securefed.tables.names import key, listed
+from securefed.federation.schema import Schema
+from securefed.names import key, listed
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Args:
-    columns: Use only these, by their names after renaming. A site need not hold them all.
-    exclude: Leave these out.
-    rename: Old name to new name.
-    missing: Further codes for a missing value: a list for all columns, or a dict of lists by column, where the key
-        "*" stands for all.
-    decimal: "." or ",", for a file in which 1.234 or 1,234 could mean either.
-    sheet: The Excel sheet, for a workbook with several tables.
-    max_dropped: The largest share of a site's rows that may be dropped as incomplete.
+    """The options with which a table is read.
+
+    Args:
+        columns: Use only these, by their names after renaming. A site need not hold them all.
+        exclude: Leave these out.
+        rename: Old name to new name.
+        missing: Further codes for a missing value: a list for all columns, or a dict of lists by column, where
+            the key "*" stands for all.
+        decimal: "." or ",", for a file in which 1.234 or 1,234 could mean either.
+        sheet: The Excel sheet, for a workbook with several tables.
+        max_dropped: The largest share of a site's rows that may be dropped as incomplete.
+        schema: What the columns are. In a deployment, the study says.
     """
 
     columns: Sequence[str] | None = None
@@ -30,11 +34,13 @@ class Reading:
     decimal: str | None = None
     sheet: str | None = None
     max_dropped: float = 0.5
+    schema: Schema = field(default_factory=Schema)
 
     def __post_init__(self) -> None:
         if self.columns is not None:
             object.__setattr__(self, "columns", listed(self.columns))
         object.__setattr__(self, "exclude", listed(self.exclude))
+        object.__setattr__(self, "schema", Schema(self.schema))
         codes = self.missing if isinstance(self.missing, Mapping) else {"*": self.missing}
         object.__setattr__(self, "missing", {name: listed(listing) for name, listing in codes.items()})
         if not isinstance(self.rename, Mapping):

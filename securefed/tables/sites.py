@@ -12,26 +12,26 @@ from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.federation.study import MAX_SITES
 from securefed.files import concerning
-from securefed.rehearsal.federation import by_site
+from securefed.names import find, key
+from securefed.rehearsal.per_site import by_site
 from securefed.tables.grid import Grid
-from securefed.tables.names import find, key
-from securefed.tables.reader import IncompleteRowsError, is_path, open_source, to_table
+from securefed.tables.reader import is_path, open_source, to_table
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING
-from securefed.tables.table import Table
+from securefed.tables.table import IncompleteRowsError, Table
 
 
 def read_sites(
-    sites: Any, reading: Reading, split_by: str | None = None, needed: Iterable[str] = ()
+    sites: Any, reading: Reading, split_by: str | None = None, needed: Iterable[str] = (), keep_gaps: bool = False
 ) -> dict[str, Table]:
-    """Return each site's table, with every column under its first spelling."""
+    """Return each site's table, or by default its complete rows, with every column under its first spelling."""
     sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
     tables: dict[str, Table] = {}
     keys = frozenset(map(key, needed))
     incomplete: dict[str, IncompleteRowsError] = {}
     seen: dict[str, None] = {}
     for done, (name, source) in enumerate(sources.items()):
-        label = str(source) if is_path(source) else f"site {name!r}" if name else "the table"
+        label = label_of(name, source)
         progress.report(f"reading {label}", done, len(sources))
         with concerning(label):
             grid = open_source(source, reading)
@@ -41,15 +41,17 @@ def read_sites(
             where = label if split_by is None else f"{label}, site {site!r}"
             try:
                 with concerning(where):
-                    tables[site] = to_table(part, reading, keys)
+                    table = to_table(part, reading, keys)
+                    tables[site] = table if keep_gaps else table.complete(table.columns, reading.max_dropped)
             except IncompleteRowsError as error:
-                incomplete[site] = error
+                incomplete[where] = error
                 continue
             for warning in tables[site].warnings:
                 warn(f"{where}: " + warning)
     _check_options(reading, list(seen), tables if not incomplete else None)
     if incomplete:
-        raise too_incomplete(incomplete.values())
+        columns = [name for error in incomplete.values() for name in error.columns]
+        raise IncompleteRowsError(columns, "; ".join(f"{where}: {error.counts}" for where, error in incomplete.items()))
     spelling: dict[str, str] = {}
     for site, table in tables.items():
         tables[site] = replace(table, columns=tuple(spelling.setdefault(key(name), name) for name in table.columns))
@@ -58,18 +60,9 @@ def read_sites(
     return tables
 
 
-def too_incomplete(errors: Iterable[IncompleteRowsError]) -> InputError:
-    errors = list(errors)
-    columns = {key(name): name for error in errors for name in error.columns}.values()
-    return InputError(
-        f"missing values in {quoted(columns)} leave few or almost no complete rows ({'; '.join(map(str, errors))}). "
-        "Leave those columns out with "
-        + option("exclude")
-        + ", choose others with "
-        + option("columns")
-        + ", or accept the loss with "
-        + option("max_dropped", 1)
-    )
+def label_of(site: str, source: Any) -> str:
+    """Say what messages call a site's table."""
+    return str(source) if is_path(source) else f"site {site!r}" if site else "the table"
 
 
 def _name_sources(sites: Any) -> dict[str, Any]:
@@ -108,7 +101,7 @@ def _split(grid: Grid, column: str) -> dict[str, Grid]:
 def _check_options(reading: Reading, seen: list[str], tables: Mapping[str, Table] | None) -> None:
     """A name that matches nothing is a slip, and ignoring it would change the analysis."""
     known = {key(name) for name in seen}
-    for name in [*(reading.columns or ()), *reading.exclude, *reading.rename.values(), *reading.codes]:
+    for name in [*(reading.columns or ()), *reading.exclude, *reading.rename.values(), *reading.codes, *reading.schema]:
         if key(name) not in known | {"*"}:
             raise InputError(unknown("column", name, filter(None, seen)))
     if tables is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from securefed.federation.envelopes import Header, Kind
 from securefed.federation.holder import Holder
+from securefed.federation.rounds import opens_a_sum
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class MemoryTransport:
                 continue
             party = self.parties[name]
             request = Record(party.study.coordinator.name, name, requests[name])
-            if name in self.dropouts and request.kind == "collect":
+            if name in self.dropouts and not opens_a_sum(request.data):
                 continue
             self._note(request)
             answer = party.receive(request.data)

@@ -3,10 +3,10 @@ import pytest
 import securefed as sf
 from securefed.audit import audit_backend
 from tests.audit import controls
-from tests.support import quick
+from tests.support import quick, slow
 
 
-@pytest.mark.parametrize("name", ["shamir", "paillier", "ckks", "masking"])
+@pytest.mark.parametrize("name", ["masking", *slow(["shamir"], ["paillier"], ["ckks"])])
 def test_the_secure_backends_pass(name):
     report = audit_backend(quick(name))
     report.assert_passed()
@@ -14,6 +14,7 @@ def test_the_secure_backends_pass(name):
     assert skipped == (["enumeration"] if name in ("paillier", "ckks") else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "control", "coalition"),
     [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.backends.ckks import Limbs
-from tests.support import exact_total, quick
+from tests.support import exact_total, quick, slow
 
 
 def assert_exact(total, expected):
@@ -18,15 +18,17 @@ def assert_exact(total, expected):
     assert total.value.tobytes() == np.array([float(value) for value in expected]).tobytes()
 
 
+@pytest.mark.parametrize("most_sites", [12, *slow([100])])
 @settings(max_examples=12)
 @given(
-    sites=st.integers(3, 12) | st.integers(3, 100),
+    data=st.data(),
     length=st.integers(0, 20),
     grid=st.sampled_from([(1e15, 2.0**-64), (2.0**20, 2.0**-32), (100.0, 1.0), (2.0**200, 2.0**-100)]),
     weighted=st.booleans(),
     seed=st.integers(0, 2**32),
 )
-def test_random_sums(backend, sites, length, grid, weighted, seed):
+def test_random_sums(backend, most_sites, data, length, grid, weighted, seed):
+    sites = data.draw(st.integers(3, most_sites))
     (bound, step), generator = grid, np.random.default_rng(seed)
     weights = generator.uniform(0, 1, sites).tolist() if weighted else None
     rows = generator.uniform(-bound, bound, (sites, length)) * 2.0 ** -generator.integers(0, 90, (sites, length))
@@ -34,14 +36,14 @@ def test_random_sums(backend, sites, length, grid, weighted, seed):
     assert_exact(total, exact_total(rows.tolist(), weights, Fraction(step)))
 
 
-@pytest.mark.parametrize("sites", [3, 4, 64, 100])
+@pytest.mark.parametrize("sites", [3, 4, 16, *slow([64], [100])])
 def test_every_value_at_the_bound(backend, sites):
     aggregator = sf.SecureAggregator(range(sites), backend)
     for value in (1e15, -1e15):
         assert_exact(aggregator.sum(np.full((sites, 33), value)), [sites * Fraction(value)] * 33)
 
 
-@pytest.mark.parametrize("name", ["plaintext", "paillier", "ckks"])
+@pytest.mark.parametrize("name", ["plaintext", *slow(["paillier"], ["ckks"])])
 def test_headroom_for_a_thousand_sites(name):
     total = sf.secure_sum(np.tile([1e15, -1e15, 1e-9], (1000, 1)), quick(name))
     assert_exact(total, exact_total([[1e15, -1e15, 1e-9]] * 1000))

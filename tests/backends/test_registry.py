@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
 
 import securefed as sf
 from securefed.conformance import check_backend
@@ -56,3 +58,32 @@ def test_heavy_and_gpl_libraries_load_only_when_used():
     code = "import sys, securefed; securefed.secure_sum([1, 2, 3]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"phe", "gmpy2", "tenseal", "pandas", "scipy", "networkx", "rich"}.intersection(loaded)
+
+
+def test_without_tenseal_only_ckks_is_refused():
+    program = (
+        "import sys; sys.modules['tenseal'] = None\n"
+        "import securefed as sf, securefed.audit, securefed.cli, securefed.conformance, securefed.deploy\n"
+        "print(*(sf.secure_sum([1, 2, 3], name).value for name in ('shamir', 'masking', 'plaintext')))\n"
+        "sf.secure_sum([1, 2, 3], 'ckks')"
+    )
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ran.stdout == "6.0 6.0 6.0\n"
+    assert "StudyError: the ckks backend needs TenSEAL" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("platform", "machine", "kernel", "has_wheel"),
+    [
+        ("linux", "x86_64", "#1 SMP", True),
+        ("linux", "ppc64le", "#1 SMP", False),
+        ("win32", "ARM64", "10.0.26100", False),
+        ("darwin", "x86_64", "Darwin Kernel Version 23.6.0", False),
+        ("darwin", "arm64", "Darwin Kernel Version 22.6.0", False),
+        ("darwin", "arm64", "Darwin Kernel Version 24.1.0", True),
+    ],
+)
+def test_tenseal_is_required_only_where_it_has_a_wheel(platform, machine, kernel, has_wheel):
+    (tenseal,) = (Requirement(line) for line in requires("securefed") if line.startswith("tenseal"))
+    system = {"sys_platform": platform, "platform_machine": machine, "platform_version": kernel}
+    assert tenseal.marker.evaluate(system | {"python_version": "3.12"}) == has_wheel

@@ -49,6 +49,7 @@ def test_packed_shares_need_more_holders(length):
         aggregator.sum(rows, dropouts=["0", "4", "5"])
 
 
+@pytest.mark.slow
 def test_packed_shares_conform_and_pass_the_audit():
     check_backend("shamir", packing=2)
     audit_backend("shamir", packing=2, sites=7).assert_passed()

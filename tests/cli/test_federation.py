@@ -22,7 +22,8 @@ def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
     run("study", *roster, "--backend", "ckks", "--columns", "AGE,dose,bp")
     checked = run("check", "study.json", "--key", "north.key", "--data", "north.csv").out
     assert all(
-        part in checked for part in ("900 complete rows", "covariance (6 numbers)", "at most 20", "key holder together")
+        part in checked
+        for part in ("900 complete rows", "covariance (6 numbers)", "at most 200", "key holder together")
     )
     assert (
         "unknown column 'AGE'"

@@ -124,7 +124,7 @@ def test_the_budget_holds_across_restarts(tmp_path):
     federation = Deployment(tmp_path, max_sums=3)
     federation.run()
     with pytest.raises(sf.RefusalError, match="max_sums"):
-        federation.run()
+        federation.run(lambda connection: sf.fed_ece(connection, "x", "z", center="pooled"))
 
 
 @lenient
@@ -132,7 +132,7 @@ def test_an_operator_can_decline(federation):
     ask(federation)
     shown = []
     serve(federation, "c", confirm=shown.append)
-    assert shown == ["8 numbers of 'screening', to be summed over 'a', 'b', 'c', 'd'"]
+    assert shown == ["9 numbers of 'screening', to be summed over 'a', 'b', 'c', 'd'"]
     with pytest.raises(sf.RefusalError, match="site 'c' refused: its operator declined"):
         sf.fed_ishc(federation.connection())
 

@@ -14,11 +14,12 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import BACKENDS, Deployment, findings, quick
+from tests.support import BACKENDS, Deployment, findings, quick, slow
 
 COMMAND = [sys.executable, "-m", "securefed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
 def test_five_sites_over_a_folder_equal_one_process(tmp_path, name):
     federation = Deployment(tmp_path, name, "abcde")
@@ -47,7 +48,7 @@ def play_until_killed(federation, victim, moment):
     """Take the victim's step in a child process, which is killed just before or after one of its writes."""
 
     def step():
-        replace = Path.replace
+        replace, fsync = Path.replace, os.fsync
 
         def tick():
             moment.value -= 1
@@ -55,6 +56,8 @@ def play_until_killed(federation, victim, moment):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         Path.replace = lambda path, target: (tick(), replace(path, target), tick())
+        # The ledger is flushed after its record and again after its head, and the other files before they are renamed.
+        os.fsync = lambda file: (fsync(file), Path(f"/proc/self/fd/{file}").resolve().suffix == ".ledger" and tick())
         try:
             sf.fed_ishc(federation.connection()) if victim == "hub" else serve(federation, victim)
         except sf.WaitingError:
@@ -74,7 +77,8 @@ def serve(federation, name):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("name", "victim"), [("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")]
+    ("name", "victim"),
+    [("plaintext", "b"), *slow(("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub"))],
 )
 def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
     for writes_before_the_kill in count():

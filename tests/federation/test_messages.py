@@ -1,5 +1,8 @@
 """Damaged and misdirected messages: each is refused, and the sum still comes out right afterwards."""
 
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -169,3 +172,23 @@ def test_a_key_holder_with_the_wrong_secret_releases_nothing(name):
     parties.others["vault"] = sf.KeyHolder(parties.study, wrong)
     with pytest.raises(sf.ProtocolError, match="key"):
         parties.finish(parties.ask())
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a POSIX timer")
+def test_ctrl_c_is_never_taken_for_a_bad_message():
+    """The cipher's library turns an interrupt that arrives while it works into a bad tag."""
+    program = """
+import signal
+from securefed import PrivateKeys
+keys = PrivateKeys.generate("a")
+sealed = keys.public.verifier.seal(bytes(10_000), b"")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for trial in range(100):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 1e-5)
+        while True:
+            keys.signer.open(sealed, b"")
+    except KeyboardInterrupt:
+        pass
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60).stderr == b""

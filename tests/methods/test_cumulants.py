@@ -10,10 +10,12 @@ import securefed as sf
 from securefed.analysis.cells import cell_count, cells
 from securefed.analysis.opening import connect_tables
 from securefed.analysis.session import Session
+from securefed.methods import linear
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc import plan
 from securefed.methods.ishc.cumulants import Pairs, Tensor
 from securefed.methods.ishc.pruning import prune
+from securefed.methods.ishc.statistics import CumulantSums
 from tests.support import simulated
 
 
@@ -33,7 +35,7 @@ def expected(tables, names):
 
 def screened(tables):
     session = Session(connect_tables(tables, "plaintext", {"min_contributors": 1}))
-    session.screen([])
+    linear.screen(session, CumulantSums)
     return session
 
 
@@ -55,7 +57,7 @@ def test_full_tensors_with_a_denominator_for_each_cell(tables):
     ]:
         for row, column in np.ndindex(matrix.shape):
             cell = rows[row] + columns[column]
-            found = matrix[row, column] * session.scale[cell].prod()
+            found = matrix[row, column] * session.scales.scale[cell].prod()
             assert found == pytest.approx(expected(tables, [session.variables[k] for k in cell]), rel=1e-7)
 
 
@@ -69,13 +71,13 @@ def test_pairwise_cumulants_and_the_papers_matrix(tables):
         for order, cumulant in ((3, summed.third), (4, summed.fourth)):
             for times in range(1, order):
                 cell = [a] * times + [b] * (order - times)
-                found = cumulant.slice(times)[a, b] * session.scale[cell].prod()
+                found = cumulant.slice(times)[a, b] * session.scales.scale[cell].prod()
                 assert found == pytest.approx(expected(tables, [f"x{k}" for k in cell]), rel=1e-7)
 
 
 def test_deflation_gives_the_cumulants_of_the_residuals(tables):
     session = screened(tables[3:])
-    summed, rows = plan.sum_tensors(session), tables[3].to_numpy() / session.scale
+    summed, rows = plan.sum_tensors(session), tables[3].to_numpy() / session.scales.scale
     tensors = summed.third, summed.fourth
     for source, effects in [(1, np.array([0.5, -2, 1])), (2, np.array([3, -0.25]))]:
         rows = np.delete(rows, source, axis=1) - np.outer(rows[:, source], effects)

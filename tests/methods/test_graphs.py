@@ -57,6 +57,7 @@ def test_the_closure_is_the_union_of_the_class_and_counts_it(seed, knowledge):
     assert any(np.array_equal(oriented, other) for other in listed)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @cases
 def test_adjustment_sets_give_the_effect_of_each_dag(seed, knowledge):

@@ -13,8 +13,8 @@ import pytest
 from matplotlib.image import imread
 
 import securefed as sf
+from securefed.analysis.sections import Edge
 from securefed.report.arrangement import arrange
-from securefed.report.content import Edge
 from tests.support import from_edges, simulated
 
 NAMES = ["<b>x</b>", "=1+1", 'a"b\\', "$x^$ &lt; größe"]
@@ -46,7 +46,7 @@ def test_json_loads_again_whole(result, tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"version": 1', '"version": 2', "version 2"), ('"rows"', '"row"', "damaged"), ("{", "", "damaged")],
+    [('"version": 1', '"version": 3', "version 3"), ('"rows"', '"row"', "damaged"), ("{", "", "damaged")],
 )
 def test_damaged_results_are_refused(result, tmp_path, old, new, message):
     path = saved(result, tmp_path / "result.json")

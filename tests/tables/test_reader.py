@@ -21,7 +21,8 @@ VALUES = [[1234.5, -0.25, 1], [7, 1.125, 0], [2_000_000, 3e-7, 1], [950, 12, 0]]
 
 
 def read(source, **options):
-    return to_table(open_source(source, Reading(**options)), Reading(**options))
+    table = to_table(open_source(source, reading := Reading(**options)), reading)
+    return table.complete(table.columns, reading.max_dropped)
 
 
 @pytest.fixture(scope="module")

@@ -9,21 +9,28 @@ from scipy.special import stdtrit
 
 from securefed.advice import Advice, option
 from securefed.analysis.arrays import Flags
-from securefed.analysis.opening import open_session
+from securefed.analysis.opening import session_on
 from securefed.analysis.session import Session
+from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
 from securefed.errors import InputError, check_choice, quoted, whole_number
-from securefed.federation.connection import Connection
-from securefed.methods.ece import given_graph, statistics, structure
+from securefed.methods import linear
+from securefed.methods.ece import given_graph, structure
 from securefed.methods.ece.adjustment import ESTIMATORS, Possibilities, possibilities
 from securefed.methods.ece.evidence import Evidence, PooledEvidence, VotedEvidence
 from securefed.methods.ece.regression import Regression
 from securefed.methods.ece.result import Conclusion, Effects, conclude, effects_frame
+from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteEstimates
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
-from securefed.tables.names import find, listed
+from securefed.names import find, listed
 
-METHODS = ("score", "pc", "vote")
+STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
+    "score": (Scatter,),
+    "pc": (Scatter,),
+    "vote": (EdgeVotes, SetVotes, SiteEstimates),
+}
+METHODS = tuple(STATISTICS_OF)
 Names = str | Sequence[str]
 
 
@@ -83,10 +90,11 @@ def fed_ece(
     given = None if graph is None else given_graph.as_digraph(graph)
     stated = None if adjustment_set is None else listed(adjustment_set)
     named = [*listed(treatment), *listed(outcome), *(stated or ()), *(given or ())]
-    if not (isinstance(sites, Connection) or (stated is None and given is None)):
-        options = {"columns": named} | options  # nothing else is needed, so nothing else is released
+    # With a graph or a set, nothing else is needed, so nothing else is released.
+    only_named = stated is not None or given is not None
 
-    with open_session(sites, backend, options, named) as session:
+    with session_on(sites, STATISTICS_OF[method], backend, options, named, only_named) as session:
+        linear.check_columns(session.variables)
         names = session.variables
         pairs, constraints = _pairs(treatment, outcome, names), Constraints.of(knowledge, names)
         known = None if given is None else given_graph.as_matrix(given, names, constraints)
@@ -109,15 +117,11 @@ def fed_ece(
             method=method,
             estimator=estimator,
             confidence=confidence,
-            variables=list(names),
             directed=[(names[a], names[b]) for a, b in pdag.pairs(pdag.directed(edges))],
             undirected=[(names[a], names[b]) for a, b in pdag.pairs(np.triu(pdag.undirected(edges)))],
             effects=effects_frame(rows),
             conclusions=conclusions,
-            rows=session.rows,
-            warnings=session.warnings,
-            notes=session.notes,
-            disclosure=session.disclosure(),
+            **session.facts(),
         )
 
 
@@ -148,7 +152,7 @@ def _stated(pairs: list[tuple[int, int]], stated: list[str], names: Sequence[str
 
 def _gather(session: Session, method: str, center: str, alpha: float, beta: float, site_weights: str) -> Evidence:
     if method != "vote":
-        session.screen([statistics.SCATTER], pooled=center == "pooled")
+        linear.screen(session, Scatter, pooled=center == "pooled")
         return PooledEvidence.summed(session, alpha)
     coverage, sites = session.coverage, len(session.study.sites)
     if not coverage.is_complete:
@@ -165,7 +169,7 @@ def _gather(session: Session, method: str, center: str, alpha: float, beta: floa
         session.warnings.append(
             option("center", "pooled") + " does not apply to voting, where each site tests and fits alone"
         )
-    session.screen([statistics.ESTIMATES], covariance_follows=False)
+    linear.screen(session, SiteEstimates, is_covariance=False)
     session.caveats.append("A unanimous vote shows each site's vote.")
     return VotedEvidence(session, alpha, beta, site_weights == "rows")
 
@@ -201,7 +205,7 @@ def _warn_if_reversed(session: Session, graph: Flags, pairs: list[tuple[int, int
 def _estimate(
     session: Session, evidence: Evidence, allowed: list[Possibilities], confidence: float, is_stated: bool
 ) -> tuple[list[tuple[Any, ...]], list[Conclusion]]:
-    names, scale = session.variables, session.scale
+    names, scale = session.variables, session.scales.scale
     regressions = [
         Regression(pair.outcome, pair.treatment, adjustment)
         for pair in allowed

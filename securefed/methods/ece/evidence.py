@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import msgspec
 import numpy as np
 
 from securefed.advice import option
@@ -16,10 +15,10 @@ from securefed.analysis.collinearity import correlation
 from securefed.analysis.session import Session
 from securefed.errors import quoted
 from securefed.methods.covariance import Covariance
-from securefed.methods.ece import independence, statistics
+from securefed.methods.ece import independence
 from securefed.methods.ece.independence import Candidates
 from securefed.methods.ece.regression import Estimates, Regression, fit
-from securefed.methods.ece.statistics import EstimateParams, ScatterParams, VoteParams
+from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteEstimates
 from securefed.methods.graphs import pdag
 
 
@@ -48,12 +47,10 @@ class PooledEvidence:
     def summed(cls, session: Session, alpha: float) -> PooledEvidence:
         size = len(session.variables)
         at = cells(size, 2)
-        denominators, group = session.denominators(at)
-        params = ScatterParams(session.exponents, None if session.centre is None else session.centre.tolist())
-        like = {"products": np.zeros(len(at)), "rows": denominators}
-        sums = session.sum(statistics.SCATTER, like, msgspec.to_builtins(params), "the covariance").value
+        group, centre = session.coverage.denominators(at)[1], session.scales.centre
+        sums = session.sum(Scatter(session.scales.exponents, None if centre is None else centre.tolist())).value
         # Each mean that was subtracted costs a degree of freedom.
-        freedom = sums["rows"][group] - (session.coverage.contributors(at) if session.centre is None else 1)
+        freedom = sums["rows"][group] - (session.coverage.contributors(at) if centre is None else 1)
         matrix = symmetric(size, at, sums["products"] / freedom)
         return cls(Covariance.checked(session, matrix, symmetric(size, at, freedom)), alpha)
 
@@ -102,21 +99,17 @@ class VotedEvidence:
     def surviving_edges(self, skeleton: Flags, size: int) -> Flags:
         independence.check_layer(skeleton, size)
         edges = np.triu(skeleton)
-        what = f"votes on each edge, given {size} other variable{'s' * (size != 1)}"
-        sums = self._sum(statistics.EDGE_VOTES, ("keep", "voters"), edges.sum(), self._params(skeleton, size), what)
+        sums = self.session.sum(EdgeVotes(pdag.pairs(edges), size, self.alpha)).value
         edges[edges] = sums["keep"] >= self.beta * sums["voters"] - 1e-9
         return pdag.adjacent(edges)
 
     def support(self, skeleton: Flags, candidates: Candidates, max_size: int | None) -> Matrix:
-        count, what = sum(map(len, candidates.values())), "votes and summed p-values for each separating set"
-        sums = self._sum(statistics.SET_VOTES, ("votes", "p-values"), count, self._params(skeleton, max_size), what)
+        sums = self.session.sum(SetVotes(pdag.pairs(np.triu(skeleton)), max_size, self.alpha)).value
         return np.asarray(sums["votes"] + sums["p-values"] / (len(self.session.study.sites) + 1))
 
     def estimate(self, regressions: Sequence[Regression]) -> Estimates:
         session, least = self.session, self.session.study.min_contributors
-        parts = ("sites", "slopes", "variances", *(["rows"] if self.by_rows else []))
-        params = EstimateParams(session.exponents, list(regressions), self.by_rows)
-        sums = self._sum(statistics.ESTIMATES, parts, len(regressions), params, "summed estimates and their variances")
+        sums = session.sum(SiteEstimates(session.scales.exponents, list(regressions), self.by_rows)).value
         weights = np.where(sums["sites"] >= least, sums["rows" if self.by_rows else "sites"], np.nan)
         if (short := sums["sites"] < len(session.study.sites)).any():
             pairs = dict.fromkeys(
@@ -133,12 +126,3 @@ class VotedEvidence:
         if ((sums["sites"] > 0) & np.isnan(weights)).any():
             session.caveats.append(f"The coordinator saw, and withheld, sums of fewer than {least} sites' estimates.")
         return Estimates(sums["slopes"] / weights, sums["variances"] / weights**2, np.full(len(weights), np.inf))
-
-    def _params(self, skeleton: Flags, size: int | None) -> VoteParams:
-        return VoteParams(pdag.pairs(np.triu(skeleton)), size, self.alpha)
-
-    def _sum(
-        self, name: str, parts: Sequence[str], length: int, params: msgspec.Struct, what: str
-    ) -> dict[str, Matrix]:
-        like = dict.fromkeys(parts, np.zeros(length))
-        return dict(self.session.sum(name, like, msgspec.to_builtins(params), what).value)

@@ -13,8 +13,8 @@ from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.names import find, listed
 from securefed.tables.edge_lists import read_edges
-from securefed.tables.names import find, listed
 from securefed.tables.reader import is_path
 
 

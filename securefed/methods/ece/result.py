@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import networkx as nx
+import msgspec
 import pandas as pd
 
-from securefed.analysis.result import Result, json_number
+from securefed.analysis import sections
+from securefed.analysis.result import Result, StoredResult, finite
+from securefed.analysis.sections import Estimate, EstimatesSection, GraphSection
 
-COLUMNS = ["treatment", "outcome", "effect", "std_error", "multiplicity", "adjustment_set", "ci_low", "ci_high"]
+COLUMNS = list(Estimate.__struct_fields__)
 NUMBERS = ["effect", "std_error", "ci_low", "ci_high"]
 
 Edge = tuple[str, str]
@@ -25,7 +27,7 @@ class Conclusion:
     outcome: str
     identified: bool
     undirected_edges: tuple[Edge, ...]
-    """Those that keep it from being identified."""
+    """The treatment's undirected edges, which keep the effect from being identified."""
     text: str
 
 
@@ -43,30 +45,62 @@ class Effects(Result):
     """One row for each value that the graph allows. A row with a standard error of 0 is a 0 that the graph implies."""
     conclusions: list[Conclusion]
 
-    def to_networkx(self) -> nx.DiGraph:
-        """Return the graph, with undirected edges in both directions."""
-        graph = nx.DiGraph()
-        graph.add_nodes_from(self.variables)
-        graph.add_edges_from([*self.directed, *self.undirected, *((b, a) for a, b in self.undirected)])
-        return graph
+    @property
+    def title(self) -> str:
+        return "Causal effects"
+
+    @property
+    def subtitle(self) -> str:
+        return f"{super().subtitle}; method {self.method}, {self.estimator} estimator"
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.effects
 
     def __repr__(self) -> str:
         return f"<Effects by {self.method}: {len(self.conclusions)} pairs, {len(self.effects)} possible effects>"
 
-    def _findings(self) -> dict[str, Any]:
-        return {
-            "estimator": self.estimator,
-            "confidence": self.confidence,
-            "graph": {"directed": [*map(list, self.directed)], "undirected": [*map(list, self.undirected)]},
-            "effects": [
-                row | {name: json_number(row[name]) for name in NUMBERS} | {"adjustment_set": [*row["adjustment_set"]]}
-                for row in self.effects.to_dict("records")
-            ],
-            "conclusions": [
-                vars(conclusion) | {"undirected_edges": [*map(list, conclusion.undirected_edges)]}
-                for conclusion in self.conclusions
-            ],
-        }
+    def _own_sections(self) -> tuple[GraphSection, EstimatesSection]:
+        edges = [sections.Edge(*edge) for edge in self.directed] + [
+            sections.Edge(*edge, False) for edge in self.undirected
+        ]
+        asked = {name for conclusion in self.conclusions for name in (conclusion.treatment, conclusion.outcome)}
+        counted, texts = "DAGs" if self.estimator == "global" else "parent sets", [one.text for one in self.conclusions]
+        return (
+            GraphSection(self.variables, edges, marked=sorted(asked)),
+            EstimatesSection(self._estimates(), self.confidence, counted, texts),
+        )
+
+    def _estimates(self) -> list[Estimate]:
+        rows = self.effects[COLUMNS].to_dict("records")
+        return [Estimate(**row | {name: finite(row[name]) for name in NUMBERS}) for row in rows]
+
+    def _stored(self, **common: Any) -> StoredEffects:
+        graph = _StoredGraph(self.directed, self.undirected)
+        return StoredEffects(self.estimator, self.confidence, graph, self._estimates(), self.conclusions, **common)
+
+
+class _StoredGraph(msgspec.Struct):
+    directed: list[Edge]
+    undirected: list[Edge]
+
+
+class StoredEffects(StoredResult, tag=Effects.kind):
+    estimator: str
+    confidence: float
+    graph: _StoredGraph
+    effects: list[Estimate]
+    conclusions: list[Conclusion]
+
+    def result(self) -> Effects:
+        return Effects(
+            **self.common(),
+            estimator=self.estimator,
+            confidence=self.confidence,
+            directed=self.graph.directed,
+            undirected=self.graph.undirected,
+            effects=effects_frame([msgspec.structs.astuple(row) for row in self.effects]),
+            conclusions=self.conclusions,
+        )
 
 
 def effects_frame(rows: Sequence[Sequence[Any]]) -> pd.DataFrame:
@@ -79,7 +113,7 @@ def conclude(
     treatment: str, outcome: str, effects: Sequence[float], neighbours: Sequence[str], basis: str
 ) -> Conclusion:
     subject = f"The effect of {treatment} on {outcome}"
-    estimated = sorted(effect for effect in effects if json_number(effect) is not None)
+    estimated = sorted(effect for effect in effects if finite(effect) is not None)
     span = " to ".join(dict.fromkeys(f"{effect:.4g}" for effect in estimated[:1] + estimated[-1:]))
     if len(estimated) < len(effects):
         text = f"{subject} could not be estimated in full: too few sites could fit it."

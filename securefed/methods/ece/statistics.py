@@ -1,109 +1,162 @@
 """The site's side: its scatter matrix, or its votes and estimates."""
 
-from collections.abc import Mapping
+import math
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import cells
-from securefed.analysis.rows import Exponents, SiteData, not_allowed, read_params
+from securefed.analysis.arrays import Flags, Indices, Matrix
+from securefed.analysis.cells import cell_count, cells
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.rows import Exponents, Rows, not_allowed
 from securefed.encoding import Encoding
 from securefed.methods.ece import independence
 from securefed.methods.ece.regression import Position, Regression, fit
+from securefed.methods.linear import LinearStatistic
 
-SCATTER, EDGE_VOTES, SET_VOTES, ESTIMATES = "scatter", "edge votes", "separating-set votes", "estimates"
 
+class Scatter(LinearStatistic):
+    """The sums of products of the scaled columns, about the site's own means or about a common centre."""
 
-class ScatterParams(msgspec.Struct, forbid_unknown_fields=True):
+    name = "scatter"
+    encoding = Encoding(2.0**40, 2.0**-64)
+
     exponents: Exponents
     centre: list[float] | None
 
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return f"row counts and the covariance ({cell_count(len(coverage.variables), 2, 'full'):,} numbers)"
 
-class VoteParams(msgspec.Struct, forbid_unknown_fields=True):
+    def label(self) -> str:
+        return "the covariance"
+
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        return [cells(len(coverage.variables), 2)]
+
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        (at,) = self.cells(coverage)
+        return {"products": np.zeros(len(at)), "rows": coverage.denominators(at)[0]}
+
+    def compute(self, rows: Rows) -> dict[str, Matrix]:
+        (at,), scale, matrix = self.cells(rows.coverage), 2 ** rows.own(self.exponents), rows.scatter
+        if self.centre is not None:
+            shift = rows.mean - rows.own(self.centre)
+            matrix = matrix + len(rows) * np.outer(shift, shift)
+        (mine, local), products = rows.locate(at), np.zeros(len(at))
+        products[mine] = (matrix / np.outer(scale, scale))[*local.T]
+        return {"products": products, "rows": rows.denominators(at)}
+
+
+class _Votes(LinearStatistic):
     edges: list[tuple[Position, Position]]
     size: Position | None
     """Of the conditioning sets: exactly this for edge votes, and at most this for separating sets."""
     alpha: Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
+    def _skeleton(self, coverage: Coverage) -> Flags:
+        skeleton = np.zeros((len(coverage.variables),) * 2, bool)
+        for a, b in self.edges:
+            if not a < b < len(skeleton):
+                raise not_allowed("an edge names an unknown variable")
+            skeleton[a, b] = skeleton[b, a] = True
+        return skeleton
 
-class EstimateParams(msgspec.Struct, forbid_unknown_fields=True):
+
+class EdgeVotes(_Votes):
+    """A vote on keeping each edge, after one layer of PC-stable. A site abstains where no test can be made."""
+
+    name = "edge votes"
+    encoding = Encoding(1, 1)
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return f"a vote on each edge (up to {math.comb(len(coverage.variables), 2):,}), and whether it was cast"
+
+    def label(self) -> str:
+        return f"votes on each edge, given {self.size} other variable{'s' * (self.size != 1)}"
+
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        return dict.fromkeys(("keep", "voters"), np.zeros(len(self.edges)))
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        skeleton = self._skeleton(rows.coverage)
+        p_values = independence.largest_p_values(_correlation(rows), len(rows), skeleton, self.size or 0)
+        largest = np.array([p_values[edge] for edge in self.edges])
+        return {"keep": largest < self.alpha, "voters": ~np.isnan(largest)}
+
+
+class SetVotes(_Votes):
+    """A vote for each set that separates the ends of an unshielded triple. P-values break ties."""
+
+    name = "separating-set votes"
+    encoding = Encoding(1, 2.0**-20)
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return "a vote and a p-value for each set that might separate two variables"
+
+    def label(self) -> str:
+        return "votes and summed p-values for each separating set"
+
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        return dict.fromkeys(("votes", "p-values"), np.zeros(sum(map(len, self._candidates(coverage).values()))))
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        candidates = self._candidates(rows.coverage)
+        p_values = np.nan_to_num(independence.candidate_p_values(_correlation(rows), len(rows), candidates))
+        return {"votes": p_values >= self.alpha, "p-values": p_values}
+
+    def _candidates(self, coverage: Coverage) -> independence.Candidates:
+        return independence.separating_candidates(self._skeleton(coverage), self.size)
+
+
+class SiteEstimates(LinearStatistic):
+    """Each regression as the site alone fits it, on the scaled columns. It abstains from those that it cannot fit."""
+
+    name = "estimates"
+    encoding = Encoding(2.0**140, 2.0**-100)
+
     exponents: Exponents
     regressions: list[Regression]
     by_rows: bool
 
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return "for each regression: a slope, its variance, whether it was fitted, and if asked the rows"
 
-def scatter(data: SiteData, params: Mapping[str, Any]) -> dict[str, Matrix]:
-    """Sum the products of the scaled columns, about the site's own means or about a common centre."""
-    asked, at = read_params(params, ScatterParams), cells(len(data.held), 2)
-    scale, matrix = 2 ** data.own(asked.exponents), data.scatter
-    if asked.centre is not None:
-        shift = data.mean - data.own(asked.centre)
-        matrix = matrix + data.rows * np.outer(shift, shift)
-    (mine, local), products = data.locate(at), np.zeros(len(at))
-    products[mine] = (matrix / np.outer(scale, scale))[*local.T]
-    return {"products": products, "rows": data.denominators(at)}
+    def label(self) -> str:
+        return "summed estimates and their variances"
 
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        return dict.fromkeys(
+            ("sites", "slopes", "variances", *["rows"] * self.by_rows), np.zeros(len(self.regressions))
+        )
 
-def edge_votes(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Vote on keeping each edge, after one layer of PC-stable. Abstain where no test can be made."""
-    asked = read_params(params, VoteParams)
-    p_values = independence.largest_p_values(_correlation(data), data.rows, _skeleton(data, asked), asked.size or 0)
-    largest = np.array([p_values[edge] for edge in asked.edges])
-    return {"keep": largest < asked.alpha, "voters": ~np.isnan(largest)}
-
-
-def set_votes(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Vote for each set that separates the ends of an unshielded triple. P-values break ties."""
-    asked = read_params(params, VoteParams)
-    candidates = independence.separating_candidates(_skeleton(data, asked), asked.size)
-    p_values = np.nan_to_num(independence.candidate_p_values(_correlation(data), data.rows, candidates))
-    return {"votes": p_values >= asked.alpha, "p-values": p_values}
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        _check_same_columns(rows)
+        if any(max(one.outcome, one.treatment, *one.adjustment) >= len(rows.held) for one in self.regressions):
+            raise not_allowed("a regression names an unknown variable")
+        scale, weight = 2 ** rows.own(self.exponents), float(len(rows) if self.by_rows else 1)
+        found = fit(rows.scatter / np.outer(scale, scale), len(rows) - 1, self.regressions)
+        fitted = ~np.isnan(found.slopes)
+        statistic = {
+            "sites": fitted,
+            "slopes": weight * np.nan_to_num(found.slopes),
+            "variances": weight**2 * np.nan_to_num(found.variances),
+        }
+        return statistic | {"rows": weight * fitted} if self.by_rows else statistic
 
 
-def estimates(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Fit each regression on the scaled columns, or abstain from it."""
-    asked = read_params(params, EstimateParams)
-    _check_same_columns(data)
-    if any(max(one.outcome, one.treatment, *one.adjustment) >= len(data.held) for one in asked.regressions):
-        raise not_allowed("a regression names an unknown variable")
-    scale, weight = 2 ** data.own(asked.exponents), float(data.rows if asked.by_rows else 1)
-    found = fit(data.scatter / np.outer(scale, scale), data.rows - 1, asked.regressions)
-    fitted = ~np.isnan(found.slopes)
-    statistic = {
-        "sites": fitted,
-        "slopes": weight * np.nan_to_num(found.slopes),
-        "variances": weight**2 * np.nan_to_num(found.variances),
-    }
-    return statistic | {"rows": weight * fitted} if asked.by_rows else statistic
-
-
-def _check_same_columns(data: SiteData) -> None:
-    if not data.coverage.is_complete:
+def _check_same_columns(rows: Rows) -> None:
+    if not rows.coverage.is_complete:
         raise not_allowed("voting needs the same columns at every site")
 
 
-def _correlation(data: SiteData) -> Matrix:
+def _correlation(rows: Rows) -> Matrix:
     """Return the site's own correlations, with 0 throughout for a constant column."""
-    _check_same_columns(data)
-    spread = np.sqrt(data.scatter.diagonal())
+    _check_same_columns(rows)
+    spread = np.sqrt(rows.scatter.diagonal())
     spread[spread == 0] = np.inf
-    return np.asarray(data.scatter / np.outer(spread, spread))
-
-
-def _skeleton(data: SiteData, asked: VoteParams) -> Flags:
-    skeleton = np.zeros((len(data.held), len(data.held)), bool)
-    for a, b in asked.edges:
-        if not a < b < len(skeleton):
-            raise not_allowed("an edge names an unknown variable")
-        skeleton[a, b] = skeleton[b, a] = True
-    return skeleton
-
-
-STATISTICS = {
-    SCATTER: (scatter, Encoding(2.0**40, 2.0**-64)),
-    EDGE_VOTES: (edge_votes, Encoding(1, 1)),
-    SET_VOTES: (set_votes, Encoding(1, 2.0**-20)),
-    ESTIMATES: (estimates, Encoding(2.0**140, 2.0**-100)),
-}
+    return np.asarray(rows.scatter / np.outer(spread, spread))

@@ -11,7 +11,7 @@ import numpy as np
 from securefed.analysis.arrays import Flags
 from securefed.errors import InputError
 from securefed.methods.graphs import pdag
-from securefed.tables.names import find, listed
+from securefed.names import find, listed
 
 
 @dataclass(frozen=True)

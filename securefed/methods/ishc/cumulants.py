@@ -65,7 +65,7 @@ class Pairs:
 
 @dataclass(frozen=True, eq=False)
 class Cumulants:
-    """All that the default solver gets."""
+    """The summed covariance and higher cumulants, from which the default solver finds the graph."""
 
     covariance: Covariance
     third: Tensor | Pairs

@@ -7,18 +7,20 @@ import numpy as np
 
 from securefed.advice import Advice, option
 from securefed.analysis.arrays import Matrix
-from securefed.analysis.opening import open_session
+from securefed.analysis.opening import session_on
 from securefed.analysis.session import Session
 from securefed.backends import Backend
 from securefed.errors import check_choice, whole_number
+from securefed.methods import linear
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.ishc import paper_methods, plan, tensor_method
 from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.result import Discovery, total_effects
-from securefed.methods.ishc.statistics import MAX_REPLICATES, NAME
+from securefed.methods.ishc.statistics import MAX_REPLICATES, CumulantSums
 
 METHODS = ("tensor", "ishc", "hc")
+STATISTICS_OF = dict.fromkeys(METHODS, (CumulantSums,))
 
 
 def fed_ishc(
@@ -42,24 +44,21 @@ def fed_ishc(
     """
     check_choice("method", method, METHODS)
     replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
-    with open_session(sites, backend, options) as session:
+    with session_on(sites, STATISTICS_OF[method], backend, options) as session:
+        linear.check_columns(session.variables)
         constraints = Constraints.of(knowledge, session.variables)
-        session.screen([NAME])
+        linear.screen(session, CumulantSums)
         if method == "tensor":
             fit, mixing = _by_tensors(session, constraints)
         else:
             fit, mixing = _as_published(session, constraints, replicates, eliminate=method == "ishc")
         return Discovery(
             method=method,
-            variables=list(session.variables),
             causal_order=[session.variables[variable] for variable in fit.order],
             adjacency_matrix=fit.weights,
             std_errors=fit.std_errors,
             mixing_matrix=mixing,
-            rows=session.rows,
-            warnings=session.warnings,
-            notes=session.notes,
-            disclosure=session.disclosure(),
+            **session.facts(),
         )
 
 
@@ -77,7 +76,7 @@ def _by_tensors(session: Session, constraints: Constraints) -> tuple[Fit, Matrix
             f"the noise of {session.coverage.names(solution.rough)} looks symmetric, so the directions between them "
             "rest on pairwise fourth cumulants, which are unreliable in dense graphs; use fewer columns or more rows"
         )
-    fit, units = solution.fit, np.outer(session.scale, 1 / session.scale)
+    fit, units = solution.fit, np.outer(session.scales.scale, 1 / session.scales.scale)
     weights = fit.weights * units
     return Fit(fit.order, weights, fit.std_errors * units), total_effects(weights, fit.order)
 

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import networkx as nx
 import numpy as np
 import pandas as pd
 
 from securefed.analysis.arrays import Matrix
-from securefed.analysis.result import Result, json_number
+from securefed.analysis.result import Result, StoredResult, finite
+from securefed.analysis.sections import Edge, GraphSection
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,11 +24,11 @@ class Discovery(Result):
 
     causal_order: list[str]
     adjacency_matrix: Matrix
-    """B: the direct effects."""
+    """Direct effects [effect, cause]: the paper's B."""
     std_errors: Matrix
-    """Of the direct effects, given the graph."""
+    """The standard errors of the direct effects, given the graph."""
     mixing_matrix: Matrix
-    """A. For "ishc" and "hc" it is the paper's, from before edges were pruned."""
+    """Total effects [effect, cause]: the paper's mixing matrix A. For "ishc" and "hc", from before pruning."""
 
     @property
     def edges(self) -> pd.DataFrame:
@@ -48,6 +50,17 @@ class Discovery(Result):
             total_effects(self.adjacency_matrix, self._order), index.rename("effect"), index.rename("cause")
         )
 
+    @property
+    def title(self) -> str:
+        return "Causal graph"
+
+    @property
+    def subtitle(self) -> str:
+        return f"{super().subtitle}; method {self.method}"
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.edges
+
     def to_networkx(self) -> nx.DiGraph:
         """Return the graph, with `weight` and `std_error` on each edge."""
         graph = nx.DiGraph()
@@ -63,12 +76,46 @@ class Discovery(Result):
     def _order(self) -> list[int]:
         return [self.variables.index(name) for name in self.causal_order]
 
-    def _findings(self) -> dict[str, Any]:
-        return {
-            "causal_order": list(self.causal_order),
-            "edges": [edge | {"std_error": json_number(edge["std_error"])} for edge in self.edges.to_dict("records")],
-            "mixing_matrix": self.mixing_matrix.tolist(),
-        }
+    def _weighted_edges(self) -> list[_StoredEdge]:
+        rows = self.edges.itertuples(index=False)
+        return [_StoredEdge(cause, effect, weight, finite(error)) for cause, effect, weight, error in rows]
+
+    def _own_sections(self) -> tuple[GraphSection]:
+        edges = [Edge(edge.cause, edge.effect, True, edge.weight, edge.std_error) for edge in self._weighted_edges()]
+        return (GraphSection(self.variables, edges, self.causal_order),)
+
+    def _stored(self, **common: Any) -> StoredDiscovery:
+        return StoredDiscovery(self.causal_order, self._weighted_edges(), self.mixing_matrix.tolist(), **common)
+
+
+class _StoredEdge(msgspec.Struct, rename={"cause": "from", "effect": "to"}):
+    cause: str
+    effect: str
+    weight: float
+    std_error: float | None
+
+
+class StoredDiscovery(StoredResult, tag=Discovery.kind):
+    causal_order: list[str]
+    edges: list[_StoredEdge]
+    mixing_matrix: list[list[float]]
+
+    def result(self) -> Discovery:
+        size, place = len(self.variables), self.variables.index
+        if sorted(self.causal_order) != sorted(self.variables):
+            raise ValueError("the causal order does not list the variables")
+        weights, std_errors = np.zeros((2, size, size))
+        for edge in self.edges:
+            cell = place(edge.effect), place(edge.cause)
+            weights[cell], std_errors[cell] = edge.weight, np.nan if edge.std_error is None else edge.std_error
+        mixing = np.reshape(self.mixing_matrix, (size, size))
+        return Discovery(
+            **self.common(),
+            causal_order=self.causal_order,
+            adjacency_matrix=weights,
+            std_errors=std_errors,
+            mixing_matrix=mixing,
+        )
 
 
 def total_effects(weights: Matrix, order: Sequence[int]) -> Matrix:

@@ -1,30 +1,57 @@
 """The site's side: n times each unbiased cumulant (k-statistic) of its scaled columns."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from securefed.analysis.arrays import Indices, Matrix
 from securefed.analysis.cells import Extent, cell_count, cells
-from securefed.analysis.rows import Exponents, SiteData, not_allowed, read_params
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.rows import Exponents, Rows, not_allowed
 from securefed.encoding import Encoding
+from securefed.methods.linear import LinearStatistic
 
-NAME = "cumulants"
-# With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
-ENCODING = Encoding(2.0**50, 2.0**-40)
 MAX_REPLICATES = 16
 MAX_CELLS = 200_000
 
 
-class Params(msgspec.Struct, forbid_unknown_fields=True):
+class CumulantSums(LinearStatistic):
+    """The covariance and higher cumulants: `third` and `fourth` say which cells, and `replicates` is the paper's N."""
+
+    name = "cumulants"
+    # With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
+    encoding = Encoding(2.0**50, 2.0**-40)
+    accumulates = True
+
     exponents: Exponents
     third: Extent
     fourth: Extent
     replicates: Annotated[int, msgspec.Meta(ge=0, le=MAX_REPLICATES)] = 0
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        size = len(coverage.variables)
+        second, third, fourth = (cell_count(size, order, "full") for order in (2, 3, 4))
+        return (
+            f"row counts and the covariance ({second:,} numbers); then third and fourth cumulants (up to "
+            f"{third + fourth:,}), or pairwise third cumulants in replicates (up to {MAX_REPLICATES * size**2:,})"
+        )
+
+    def label(self) -> str:
+        parts = [
+            f"{'all' if extent == 'full' else 'pairwise'} {name} cumulants"
+            for name, extent in (("third", self.third), ("fourth", self.fourth))
+            if extent != "none"
+        ]
+        if self.replicates:
+            parts.append(
+                f"pairwise third cumulants {f'in {self.replicates}' if self.replicates > 1 else 'without'} replicates"
+            )
+        return ", ".join(["the covariance", *parts[:-1]]) + "".join(f" and {last}" for last in parts[-1:])
 
     @property
     def extents(self) -> dict[int, Extent]:
@@ -35,32 +62,36 @@ class Params(msgspec.Struct, forbid_unknown_fields=True):
         variables = len(self.exponents)
         return self.replicates * variables**2 + sum(cell_count(variables, *pair) for pair in self.extents.items())
 
-    def cells(self) -> dict[int, Indices]:
+    def by_order(self) -> dict[int, Indices]:
+        if self.size() > MAX_CELLS:
+            raise not_allowed(f"they ask for more than {MAX_CELLS:,} cumulants")
         return {order: cells(len(self.exponents), order, extent) for order, extent in self.extents.items()}
 
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        return [at for at in self.by_order().values() if len(at)]
 
-def cumulants(data: SiteData, params: Mapping[str, Any]) -> dict[str, Any]:
-    asked = read_params(params, Params)
-    if asked.size() > MAX_CELLS:
-        raise not_allowed(f"they ask for more than {MAX_CELLS:,} cumulants")
-    scale, n = 2 ** data.own(asked.exponents), data.rows
-    scatter = data.scatter / np.outer(scale, scale)
-    statistic: dict[str, Any] = {}
-    all_sums = cache(lambda: _AllSums(data, scale, asked.fourth == "full"))
-    for order, at in asked.cells().items():
-        mine, local = data.locate(at)
-        values = statistic[f"order {order}"] = np.zeros(len(at))
-        statistic[f"rows {order}"] = data.denominators(at)
-        if order == 2:
-            values[mine] = scatter[*local.T] * (n / (n - 1))
-        elif len(local):
-            sums = all_sums().of(local) if asked.extents[order] == "full" else _pair_sums(data, scale, local)
-            values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
-    replicates = statistic["replicates"] = np.zeros((asked.replicates, len(data.held), len(data.held)))
-    if asked.replicates:
-        own = _replicates(data, scale, scatter, asked.replicates)
-        replicates[:, np.outer(data.held, data.held)] = own.reshape(asked.replicates, -1)
-    return statistic
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        like: dict[str, Matrix] = {"replicates": np.zeros((self.replicates, *[len(coverage.variables)] * 2))}
+        for order, at in self.by_order().items():
+            like |= {f"order {order}": np.zeros(len(at)), f"rows {order}": coverage.denominators(at)[0]}
+        return like
+
+    def compute(self, rows: Rows) -> dict[str, Matrix]:
+        scale, n = 2 ** rows.own(self.exponents), len(rows)
+        scatter, statistic = rows.scatter / np.outer(scale, scale), self.shape(rows.coverage)
+        all_sums = cache(lambda: _AllSums(rows, scale, self.fourth == "full"))
+        for order, at in self.by_order().items():
+            (mine, local), values = rows.locate(at), statistic[f"order {order}"]
+            statistic[f"rows {order}"] = rows.denominators(at)
+            if order == 2:
+                values[mine] = scatter[*local.T] * (n / (n - 1))
+            elif len(local):
+                sums = all_sums().of(local) if self.extents[order] == "full" else _pair_sums(rows, scale, local)
+                values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
+        if self.replicates:
+            own = _replicates(rows, scale, scatter, self.replicates)
+            statistic["replicates"][:, np.outer(rows.held, rows.held)] = own.reshape(self.replicates, -1)
+        return statistic
 
 
 def _third(sums: Matrix, n: int) -> Matrix:
@@ -82,7 +113,7 @@ class _AllSums:
     then gives every distinct cell once.
     """
 
-    def __init__(self, data: SiteData, scale: Matrix, with_fourth: bool) -> None:
+    def __init__(self, data: Rows, scale: Matrix, with_fourth: bool) -> None:
         size = len(scale)
         # Where each b begins among the left factors, and each c among the right ones.
         self._left = left = np.cumsum(np.arange(size + 1))
@@ -103,7 +134,7 @@ class _AllSums:
         return np.asarray(self._total[self._left[b] + a, self._right[c] + (1 + d[0] - c if d else 0)])
 
 
-def _pair_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
+def _pair_sums(data: Rows, scale: Matrix, at: Indices) -> Matrix:
     """Sum the products of powers of two columns."""
     order, first, last = at.shape[1], at[:, 0], at[:, -1]
     total = np.zeros((order, len(scale), len(scale)))
@@ -115,7 +146,7 @@ def _pair_sums(data: SiteData, scale: Matrix, at: Indices) -> Matrix:
     return np.asarray(total[times_first, first, last])
 
 
-def _replicates(data: SiteData, scale: Matrix, scatter: Matrix, count: int) -> Matrix:
+def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matrix:
     """Split n·cum(a, a, b) into nearly independent parts, one for each of `count` secret folds of the rows.
 
     A part is an equal share of the whole, plus its rows' influence on it. The influences total 0, so the parts
@@ -127,17 +158,17 @@ def _replicates(data: SiteData, scale: Matrix, scatter: Matrix, count: int) -> M
         products[fold] += (rows * rows).T @ rows
         firsts[fold] += rows.sum(axis=0)
         sizes[fold] += len(rows)
-    covariance, whole = scatter / data.rows, products.sum(axis=0)
-    influence = products - sizes[:, None, None] * whole / data.rows
+    covariance, whole = scatter / len(data), products.sum(axis=0)
+    influence = products - sizes[:, None, None] * whole / len(data)
     influence -= covariance.diagonal()[:, None] * firsts[:, None, :] + 2 * covariance * firsts[:, :, None]
-    return np.asarray(_third(whole, data.rows) / count + influence)
+    return np.asarray(_third(whole, len(data)) / count + influence)
 
 
-def _folds(data: SiteData, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:
+def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:
     """Deal out the rows by a hash of the table: it is secret, yet asking again releases nothing new."""
-    digests = sorted(hashlib.sha256(data.column(k).tobytes()).digest() for k in range(len(scale)))
+    digests = sorted(hashlib.sha256(data[name].tobytes()).digest() for name in data.columns)
     generator = np.random.default_rng(int.from_bytes(hashlib.sha256(b"".join(digests)).digest()))
-    dealt = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), data.rows))
+    dealt = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), len(data)))
     for chunk in data.chunks(data.mean, scale):
         folds, dealt = dealt[: len(chunk)], dealt[len(chunk) :]
         for fold in range(count):

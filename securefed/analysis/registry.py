@@ -1,0 +1,79 @@
+"""Finds a statistic by name, among the built-in ones and installed entry points.
+
+A study or a message gives only the name. The code always comes from this installation.
+"""
+
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+
+from securefed.analysis.statistic import Statistic
+from securefed.encoding import Encoding
+from securefed.errors import StudyError, quoted, unknown
+from securefed.federation.study import VALUES, Study
+
+ENTRY_POINT_GROUP = "securefed.statistics"
+
+# Found as an installed one is, so that this layer depends on no method.
+BUILT_IN = {
+    "screening": "securefed.analysis.screening:Screening",
+    "cumulants": "securefed.methods.ishc.statistics:CumulantSums",
+    "scatter": "securefed.methods.ece.statistics:Scatter",
+    "edge votes": "securefed.methods.ece.statistics:EdgeVotes",
+    "separating-set votes": "securefed.methods.ece.statistics:SetVotes",
+    "estimates": "securefed.methods.ece.statistics:SiteEstimates",
+}
+
+
+def available_statistics() -> tuple[str, ...]:
+    """Return the names that a study of tables may allow."""
+    return tuple(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
+
+
+def load_statistic(name: str) -> type[Statistic]:
+    """Return the class of this name. A built-in name always wins, so that no package can stand in for it."""
+    targets = [BUILT_IN[name]] if name in BUILT_IN else _installed(name)
+    if not targets:
+        missing = unknown("statistic", name, available_statistics())
+        raise StudyError(f"{missing}. If a package provides it, install that here", "not-installed")
+    if len(targets) > 1:
+        raise StudyError(f"{quoted(targets)} both claim the statistic {name!r}; uninstall one", "not-installed")
+    try:
+        kind = resolve_name(targets[0])
+    except Exception as error:  # importing runs the package's own code
+        raise StudyError(
+            f"the statistic {name!r} could not be loaded ({error!r}); install it again", "not-installed"
+        ) from error
+    if check_definition(kind).name != name:
+        raise StudyError(f"the entry point {name!r} leads to a statistic named {kind.name!r}; give both one name")
+    return check_definition(kind)
+
+
+def check_definition(kind: object) -> type[Statistic]:
+    if not (isinstance(kind, type) and issubclass(kind, Statistic)):
+        raise StudyError(f"a statistic must be a subclass of securefed.Statistic, not {kind!r}")
+    lacking = [name for name in ("describe", "shape", "compute") if not _defines(kind, name)]
+    if not isinstance(getattr(kind, "name", None), str) or kind.name == VALUES:
+        lacking.append("a name of its own")
+    if not isinstance(kind.encoding, Encoding):
+        lacking.append("an Encoding as its encoding")
+    if lacking:
+        raise StudyError(f"the statistic {kind.__name__} lacks {', '.join(lacking)}; annotate only its parameters")
+    return kind
+
+
+def check_version(study: Study, kind: type[Statistic]) -> type[Statistic]:
+    if (agreed := study.versions.get(kind.name, 1)) != kind.version:
+        raise StudyError(
+            f"the study has version {agreed} of the statistic {kind.name!r}, but this installation has version "
+            f"{kind.version}; install that one, or agree on a new study",
+            "not-installed",
+        )
+    return kind
+
+
+def _installed(name: str) -> list[str]:
+    return sorted({entry.value for entry in entry_points(group=ENTRY_POINT_GROUP) if entry.name == name})
+
+
+def _defines(kind: type[Statistic], method: str) -> bool:
+    return any(method in vars(base) for base in kind.__mro__ if base is not Statistic)

@@ -1,0 +1,96 @@
+"""Something that each site computes from its table, and of which only the sum is seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Indices
+from securefed.analysis.cells import cells
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.rows import Rows, not_allowed
+from securefed.analysis.sections import TableSection
+from securefed.encoding import Encoding
+from securefed.federation.messages import COLUMNS, plain_params
+from securefed.federation.schema import ColumnKind
+from securefed.federation.total import Total
+
+
+class Statistic(msgspec.Struct, forbid_unknown_fields=True):
+    """Subclass this, set `name`, and write `describe`, `shape` and `compute`.
+
+    The subclass's annotated attributes are its parameters, and an instance is one question. A site checks the
+    parameters' types. The coordinator chooses their values, so refuse in `__post_init__`, with ValueError, any that
+    would give too much away.
+    """
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the computation changes. A study names the version, and a site with another does not answer."""
+    encoding: ClassVar[Encoding] = Encoding()
+    """The bound and the grid that a new study gives it."""
+    kinds: ClassVar[tuple[ColumnKind, ...]] = ("number", "binary", "category")
+    """Of the columns that it can read."""
+    accumulates: ClassVar[bool] = False
+    """Whether answers on different columns are parts of one larger whole, whose size the rules must then limit."""
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        """Say what it releases, for the site that is asked to approve a study of these columns."""
+        raise NotImplementedError
+
+    def shape(self, coverage: Coverage) -> Any:
+        """Return zeros in the structure of `compute`'s result: an array, or a list or dict of arrays."""
+        raise NotImplementedError
+
+    def compute(self, rows: Rows) -> Any:
+        """Return one site's numbers, from its complete rows."""
+        raise NotImplementedError
+
+    def columns(self) -> Sequence[str]:
+        """Name the columns that it reads. By default it reads those of the analysis."""
+        return ()
+
+    def label(self) -> str:
+        """Name this release in a result's disclosure."""
+        return f"the {self.name}" + "".join(f", {name} {value!r:.60}" for name, value in self.params().items())
+
+    def tabulate(self, total: Total, coverage: Coverage) -> TableSection:
+        """Lay the total out for people. By default each number has a row."""
+        return TableSection(["entry", "total"], [[name, value] for name, value in _entries(total.value, "")])
+
+    def sensitivity(self) -> float | None:
+        """The most by which one row moves the result, as a Euclidean length, if that is bounded. The audit tests it."""
+        return None
+
+    def takes_partial_sites(self) -> bool:
+        """Whether a site that lacks some of the columns computes what it can. Otherwise it adds zeros."""
+        return False
+
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        """List the groups of columns behind its numbers, by which the sites behind each number are counted."""
+        return [cells(len(coverage.variables), 1)]
+
+    def params(self) -> dict[str, Any]:
+        """Return the parameters as they travel."""
+        return plain_params(msgspec.to_builtins(self, enc_hook=lambda array: array.tolist()))
+
+    @classmethod
+    def from_params(cls, params: Mapping[str, Any], strict: bool = True) -> Self:
+        try:
+            return msgspec.convert({name: params[name] for name in params if name != COLUMNS}, cls, strict=strict)
+        except msgspec.ValidationError as error:
+            takes = ", ".join(cls.__struct_fields__) or "none"
+            raise not_allowed(f"{error}; those of {cls.name!r} are {takes}") from None
+
+
+def _entries(value: Any, path: str) -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _entries(item, f"{path} {name}".lstrip())
+    else:
+        for index, number in np.ndenumerate(value):
+            yield " ".join([path, *map(str, index)]).strip() or "all", float(number)

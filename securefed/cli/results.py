@@ -1,0 +1,42 @@
+"""Prints a result, section by section."""
+
+from securefed.analysis.result import Result
+from securefed.analysis.sections import DiagnosticsSection, DisclosureSection, EstimatesSection, GraphSection, Section
+from securefed.cli.terminal import as_flags, heading, say, show_table
+from securefed.report.content import table_of
+
+_MOST_ROWS = 200
+
+
+def show_result(result: Result) -> None:
+    say(f"{result.title}: {result.subtitle}", style="bold")
+    for section in result.sections:
+        match section:
+            case DiagnosticsSection():
+                say(*map(as_flags, section.notes), "")  # the warnings have gone to standard error
+            case GraphSection(order=list(order)):
+                say(f"Causal order: {', '.join(order)}", "")
+                _show_table(section, if_empty="No edges were found.")
+            case GraphSection(edges=[_, *_] as edges):
+                listed = (f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}" for edge in edges)
+                say(f"Graph: {', '.join(listed)}", "")
+            case EstimatesSection():
+                _show_table(section)
+                say("", *section.conclusions[:_MOST_ROWS])
+            case DisclosureSection():
+                heading("What was disclosed")
+                say(*section.disclosure.lines())
+            case _:
+                _show_table(section)
+
+
+def _show_table(section: Section, if_empty: str = "The table is empty.") -> None:
+    if (table := table_of(section)) is None:
+        return
+    if not table.rows:
+        say(if_empty)
+        return
+    show_table(table.headings, table.rows[:_MOST_ROWS])
+    more = len(table.rows) - _MOST_ROWS
+    if footnote := f"{more:,} more rows are in --json and --out. " * (more > 0) + table.footnote:
+        say(footnote, style="dim")

@@ -1,0 +1,126 @@
+"""What a ledger holds, and the records of which it is made."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from pathlib import Path
+
+import msgspec
+
+from securefed.deploy.payloads import Payloads
+from securefed.federation.disclosure import Budget
+from securefed.federation.history import Charge, History
+from securefed.federation.keys import PublicKeys
+
+UPLOADED, ASKED, RECEIVED = "uploaded", "asked", "received"
+
+
+class Entry(Charge, kw_only=True):
+    """One line of a ledger: what happened, and to which question."""
+
+    event: str
+    message: bytes = b""
+    """SHA-256 of the bytes that were sent."""
+
+    @classmethod
+    def of(cls, event: str, charge: Charge, message: bytes = b"") -> Entry:
+        return cls(event=event, message=message, **msgspec.structs.asdict(charge))
+
+
+class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
+    study: bytes
+    may_change_cohort: bool = False
+    max_sums: int | None = None
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """The changes of one step, which reach the disk together or not at all."""
+
+    owner: PublicKeys | None = None
+    approval: Approval | None = None
+    entries: list[Entry] = []
+    states: dict[bytes, bytes] = {}
+    payloads: dict[bytes, bytes | None] = {}
+
+
+class Book:
+    """A ledger's contents.
+
+    Attributes:
+        entries: All that the party approved, asked, sent and refused, earliest first.
+        states: Small protocol states, sealed to the owner.
+        kept: Payloads: a holder's latest answers and shares, or the sums of a coordinator's unfinished analysis.
+    """
+
+    def __init__(self, owner: PublicKeys, payload_folder: Path) -> None:
+        self.owner, self.approval = owner, Approval(b"")
+        self.entries: list[Entry] = []
+        self.history = History()
+        self.states: ChainMap[bytes, bytes] = ChainMap({}, {})  # the first holds what is not yet recorded
+        self.kept = Payloads(payload_folder)
+        self._unrecorded = Record()
+
+    @property
+    def approved(self) -> bytes:
+        """The hash of the one study in which the party takes part."""
+        return self.approval.study
+
+    @property
+    def may_change_cohort(self) -> bool:
+        return self.approval.may_change_cohort
+
+    @property
+    def budget(self) -> Budget | None:
+        """What is spent and left in the approved study, if it has a limit."""
+        limit = self.approval.max_sums
+        return None if limit is None else Budget(self.history.spent[self.approved], limit)
+
+    def approve(self, approval: Approval) -> None:
+        self.approval = self._unrecorded.approval = approval
+
+    def add(self, entry: Entry) -> None:
+        self._unrecorded.entries.append(entry)
+        self._take(entry)
+
+    def changes(self) -> Record:
+        """Return what has changed since the last record."""
+        return msgspec.structs.replace(self._unrecorded, states=dict(self.states.maps[0]), payloads=self.kept.changes)
+
+    def mark_recorded(self) -> None:
+        self.states.maps[1].update(self.states.maps[0])
+        self.states.maps[0], self._unrecorded = {}, Record()
+        self.kept.tidy()
+
+    def replay(self, record: Record) -> None:
+        self.approval = record.approval or self.approval
+        for entry in record.entries:
+            self._take(entry)
+        self.states.maps[1].update(record.states)
+        self.kept.replay(record.payloads)
+
+    def _take(self, entry: Entry) -> None:
+        if entry.event in (UPLOADED, ASKED, RECEIVED):
+            self.history.add(entry)
+        # That a total arrived is worth a line only if it cost more than the asking did.
+        if entry.event != RECEIVED or entry.sums:
+            self.entries.append(entry)
+
+
+class BookOfVersion1(msgspec.Struct):
+    """The first format: everything in one piece, which was written anew for each answer."""
+
+    owner: PublicKeys
+    approved: bytes
+    may_change_cohort: bool
+    entries: list[Entry]
+    states: dict[bytes, bytes]
+    kept: dict[bytes, bytes]
+
+    def migrated(self, payload_folder: Path) -> Book:
+        book = Book(self.owner, payload_folder)
+        book.approve(Approval(self.approved, self.may_change_cohort))
+        for entry in self.entries:
+            book.add(msgspec.structs.replace(entry, sums=int(entry.event in (UPLOADED, ASKED))))
+        book.states.update(self.states)
+        book.kept.update(self.kept)
+        return book

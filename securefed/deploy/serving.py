@@ -1,0 +1,46 @@
+"""A party's loop on a shared folder."""
+
+import hashlib
+import math
+import time
+from pathlib import Path
+
+from securefed import progress
+from securefed.advice import Advice
+from securefed.deploy.party import Participant
+from securefed.errors import CohortError, MessageError, OutOfStepError, ProtocolError, quoted, warn
+from securefed.federation.rounds import is_request
+from securefed.files import PathLike
+from securefed.transports.folder import POLL_SECONDS, Folder
+
+_IF_STUCK = "; if the analysis is stuck, as after a ledger was restored, its coordinator must run it with --restart"
+
+
+def serve_folder(participant: Participant, folder: PathLike, timeout: float = math.inf) -> int:
+    """Answer the coordinator until nothing has come for `timeout` seconds; 0 takes one step. Return how often."""
+    files, answered, deadline = Folder(folder, participant.study, participant.name), set(), time.monotonic() + timeout
+    sent: dict[Path, tuple[Path, bytes]] = {}  # by request
+    while True:
+        sent = {request: answer for request, answer in sent.items() if request.exists()}
+        for lost in (answer for path, answer in sent.values() if files.has_lost(path)):
+            files.put(lost)
+        progress.report(f"waiting for {quoted([participant.study.coordinator.name])}")
+        for path, message in files.arrivals():
+            if not is_request(message):
+                continue
+            try:
+                answer = participant.respond(message)
+            except (MessageError, CohortError, ProtocolError) as error:
+                files.pass_over(path, error.advice)
+                continue
+            sent[path] = files.put(answer), answer
+            if isinstance(refusal := participant.last_error, OutOfStepError):
+                files.pass_over(path, refusal.advice + _IF_STUCK)
+                continue
+            if refusal is not None:
+                warn(f"{participant.name!r} refused a question: " + getattr(refusal, "advice", Advice.of(refusal)))
+            answered.add(hashlib.sha256(answer).digest())
+            deadline = time.monotonic() + timeout
+        if time.monotonic() >= deadline:
+            return len(answered)
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,236 @@
+"""Every rule on what may be released. `Rules` and the study hold their settings.
+
+`Policy` has those that a site applies by itself. The functions below it need facts that no single site has, so the
+coordinator applies them, and for the cohort every holder too.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.advice import option, setting
+from securefed.errors import CohortError, InputError, quoted
+from securefed.federation.history import Charge, Columns, History
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.layout import size_of
+from securefed.federation.messages import Question, packed
+from securefed.federation.study import Study
+from securefed.federation.withholding import rows_to_use
+from securefed.integers import Buffer, Integers
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Digests of the data from which a site answers, by which it recognises them again. See `Charge`."""
+
+    data: bytes
+    contents: bytes = b""
+    is_fixed: bool = True
+    """Whether they must stay the same through a run. Offered values are new for each sum."""
+
+
+class Policy:
+    """Decides whether one site may answer a question, given all that it has answered.
+
+    Args:
+        history: From the site's ledger. Without one, a site knows only how often it has answered.
+        may_change_cohort: The operator allows the same data to be summed again among other sites.
+    """
+
+    def __init__(
+        self, study: Study, keys: PrivateKeys, history: History | None = None, may_change_cohort: bool = False
+    ) -> None:
+        self.study, self._keys = study, keys
+        self._history, self._may_change_cohort = history, may_change_cohort
+
+    def charge(
+        self, question: Question, uploads: int, basis: Callable[[], Basis], compute: Callable[[], list[Integers]]
+    ) -> tuple[Charge, list[Integers]]:
+        """Return the answer and its charge, or raise. The data are read only once the question itself has passed."""
+        study, history = self.study, self._history
+        study.encoding(question.statistic)
+        if question.columns and not study.column_choice:
+            raise InputError("the study does not let a question choose its columns", "not-allowed")
+        charge = self.outline(question)
+        if history is None:
+            self._check_budget(uploads)
+            charge.sums = 1
+            return charge, compute()
+
+        charge.question = self.digest(question.content(study))
+        # With an open cohort, the same numbers could go into another total.
+        released = history.answers.get(charge.question, set()) if charge.cohort else set()
+        if not released:
+            self._check_budget(history.spent[study.hash])
+        self._check_data(charge, basis(), history)
+        charge.answer = self.digest_of(answer := compute())
+        if charge.answer not in released:
+            self._check_budget(history.spent[study.hash])
+            charge.sums = 1
+        return charge, answer
+
+    def estimate(self, question: Question, total: Sequence[Integers] | None) -> Charge:
+        """Return what the sites charged, as the coordinator reckons it when it asks and again when it has the total.
+
+        A new question costs a sum. An old one costs another if its total is new, for then some site's answer was.
+        """
+        charge, history = self.outline(question), self._history or History()
+        charge.question = self.digest(question.content(self.study))
+        released = history.answers.get(charge.question) if charge.cohort else None
+        if total is None:
+            charge.sums = int(released is None)
+        else:
+            charge.answer = self.digest_of(total)
+            charge.sums = int(bool(released) and charge.answer not in (released or ()))
+        return charge
+
+    def outline(self, question: Question) -> Charge:
+        """Return what a record says of a question, whether or not it is answered."""
+        return Charge(
+            study=self.study.hash,
+            statistic=question.statistic,
+            numbers=size_of(question.layout),
+            columns=question.columns,
+            cohort=self._cohort(),
+            run=question.run,
+        )
+
+    def check_rows(self, count: int, columns: Sequence[str]) -> None:
+        if count < (least := self.study.rules.min_rows):
+            raise InputError(
+                f"rule of rows per site: site {self._keys.name!r} has fewer than {least} complete rows of "
+                f"{quoted(columns)}; leave the site out, or lower " + setting("min_rows"),
+                "too-few-rows",
+            )
+
+    def check_holders(self, counts: NDArray[np.intp]) -> None:
+        """Take the number of sites behind each cell."""
+        if not has_enough_holders(self.study, counts):
+            raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
+
+    def usable_rows(
+        self,
+        columns: Columns,
+        basis: Callable[[], Basis],
+        complete: Callable[[Columns], NDArray[np.bool_]],
+        by_content: Callable[[], NDArray[np.intp]],
+    ) -> NDArray[np.bool_]:
+        """Mark the complete rows of these columns, less any that a difference of two totals would single out.
+
+        Args:
+            complete: Marks the rows that have no gap in some columns; no columns stand for all.
+            by_content: Puts the rows in an order that does not depend on how the table is sorted.
+        """
+        if self._history is None or not self.study.column_choice:
+            return complete(columns)
+        choices = [*self._history.choices.get(self._data_digest(basis()), ()), columns]
+
+        def secret_order() -> NDArray[np.intp]:
+            return np.random.default_rng(list(self.digest(b"rows to withhold"))).permutation(by_content())
+
+        wanted = map(complete, choices[: choices.index(columns) + 1])
+        return rows_to_use(wanted, self.study.rules.min_differing, secret_order)
+
+    def digest(self, *parts: Buffer) -> bytes:
+        """Keyed, so that whoever reads a ledger cannot test a guess at the data."""
+        digests = [hashlib.sha256(part).digest() for part in parts]
+        return hmac.digest(self._keys.identity, packed(["securefed digest", *digests]), "sha256")[:16]
+
+    def digest_of(self, answer: Sequence[Integers]) -> bytes:
+        return self.digest(*(part.to_buffer() for part in answer))
+
+    def _check_budget(self, spent: int) -> None:
+        if self.study.max_sums is not None and spent >= self.study.max_sums:
+            raise InputError(f"the study's budget of max_sums={self.study.max_sums} is spent", "budget")
+
+    def _check_data(self, charge: Charge, basis: Basis, history: History) -> None:
+        charge.data, charge.contents = self._data_digest(basis), basis.contents and self.digest(basis.contents)
+        first = history.first_of_run.get(charge.run, charge)
+        # Ledgers of version 1 hold no digest of the contents.
+        if basis.is_fixed and (first.data != charge.data or first.contents not in (b"", charge.contents)):
+            raise data_changed()
+        for cohort, time in history.cohorts.get((charge.statistic, charge.data), {}).items():
+            if not self._may_change_cohort and (cohort != charge.cohort or not cohort):
+                raise InputError(
+                    f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
+                    f"({quoted(cohort) or 'an open one'}); approve a new cohort to allow it",
+                    "other-cohort",
+                )
+
+    def _data_digest(self, basis: Basis) -> bytes:
+        return hmac.digest(self._keys.identity, b"securefed data" + basis.data, "sha256")
+
+    def _cohort(self) -> tuple[str, ...]:
+        study = self.study
+        everyone = sorted(study.site_names) if study.min_sites == len(study.sites) else []
+        # A site that leaves one column out changes the cohort of that column's cells.
+        partial = {name: sorted(study.holding[name]) for name in study.columns.get(self._keys.name, ())}
+        return *everyone, *sorted(
+            f"{name} at {' + '.join(sites)}" for name, sites in partial.items() if sites != everyone
+        )
+
+
+def data_changed() -> InputError:
+    return InputError("the table has changed since this analysis began", "data-changed")
+
+
+def check_cohort(study: Study, contributors: Sequence[str], earlier: Sequence[str] | None) -> None:
+    """Refuse too few contributors, or other ones than `earlier` sums of the run had."""
+    if len(contributors) < study.min_sites:
+        missing = [site for site in study.site_names if site not in contributors]
+        raise CohortError(
+            f"too few sites: no input from {quoted(missing)}, and {study.min_sites} of {len(study.sites)} must "
+            "contribute; ask again with every site's input, or lower min_sites"
+        )
+    if earlier is not None and (changed := set(earlier) ^ set(contributors)):
+        raise CohortError(
+            f"the contributors differ from those of this run's earlier sums by {quoted(sorted(changed))}, and the "
+            "difference of two totals could give an input away; use the same sites, or start with new_run()"
+        )
+
+
+def has_enough_holders(study: Study, counts: NDArray[np.intp]) -> bool:
+    return bool((counts >= study.min_contributors).all())
+
+
+def check_contributors(study: Study, counts: NDArray[np.intp], name: Callable[[NDArray[np.bool_]], str]) -> None:
+    """Take the number of sites behind each cell, and a way to name the cells that are short of them."""
+    if not has_enough_holders(study, counts):
+        least = study.min_contributors
+        raise InputError(
+            f"rule of contributors per cell: fewer than {least} sites hold {name(counts < least)}, so a sum would "
+            "show their own statistics; leave those columns out, or allow it with "
+            + option("min_contributors", int(counts.min())),
+            "too-few-holders",
+        )
+
+
+def check_rare_values(study: Study, differing: dict[str, float]) -> None:
+    """Take, by column, how many people differ from the commonest value at their site."""
+    limit = study.rules.min_differing
+    if rare := [name for name, count in differing.items() if count < limit]:
+        raise InputError(
+            f"rule of rare values: fewer than {limit} people differ from the rest of their site in {quoted(rare)}, "
+            "and the sums could give their rows away; leave that out, or lower " + setting("min_differing")
+        )
+
+
+def may_release(study: Study, numbers: int, values: float) -> bool:
+    """Say whether so many numbers may be released from data that hold so many values."""
+    return study.rules.max_release_ratio is None or numbers < study.rules.max_release_ratio * values
+
+
+def check_release(study: Study, numbers: int, values: float, source: str) -> None:
+    if not may_release(study, numbers, values):
+        raise InputError(
+            f"rule of released numbers: {numbers:,} would be released from {source}, enough to put the rows at "
+            "risk; use fewer columns or more rows, or allow it with "
+            + option("max_release_ratio", math.floor(100 * numbers / values + 1) / 100)
+        )
