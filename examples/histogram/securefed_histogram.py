@@ -1,0 +1,51 @@
+"""A statistic in a package of its own. Every party that installs it can allow it, answer it and ask for it."""
+
+from itertools import pairwise
+
+import numpy as np
+
+import securefed as sf
+
+MOST_EDGES = 21
+
+
+class Histogram(sf.Statistic):
+    """Counts the rows between each two edges, and those below the first and from the last on."""
+
+    name = "histogram"
+    encoding = sf.Encoding(bound=1e9, resolution=1)
+    kinds = ("number", "binary")
+
+    column: str
+    edges: list[float]
+
+    def __post_init__(self) -> None:
+        # The coordinator chooses the edges, and with enough of them would read off every value.
+        if not 1 <= len(self.edges) <= MOST_EDGES:
+            raise ValueError(f"give 1 to {MOST_EDGES} edges")
+        if not all(low < high for low, high in pairwise([-np.inf, *self.edges, np.inf])):
+            raise ValueError("the edges must be finite, and rise")
+
+    @classmethod
+    def describe(cls, coverage: sf.Coverage) -> str:
+        return (
+            f"how many rows lie between up to {MOST_EDGES} edges in one column. Small counts are released too, and "
+            "many such questions can narrow a value down, though not say whose it is"
+        )
+
+    def columns(self) -> list[str]:
+        return [self.column]
+
+    def shape(self, coverage: sf.Coverage) -> np.ndarray:
+        return np.zeros(len(self.edges) + 1)
+
+    def compute(self, rows: sf.Rows) -> np.ndarray:
+        return np.bincount(np.digitize(rows[self.column], self.edges), minlength=len(self.edges) + 1)
+
+    def sensitivity(self) -> float:
+        return 1
+
+    def tabulate(self, total: sf.Total, coverage: sf.Coverage) -> sf.TableSection:
+        bins = pairwise([-np.inf, *self.edges, np.inf])
+        rows = [[f"[{low:g}, {high:g})", int(count)] for (low, high), count in zip(bins, total.value, strict=True)]
+        return sf.TableSection([self.column, "rows"], rows)
