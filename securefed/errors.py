@@ -1,10 +1,12 @@
 """Every error that a user can cause. No message holds a site's value."""
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
+from pathlib import Path
 
 from securefed.advice import Advice, Option, setting
 
@@ -102,6 +104,17 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("securefed.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(SecureFedWarning(message), stacklevel=level)
+
+
+def explain(error: BaseException) -> Advice:
+    """Say what went wrong at a site, for its own operator. A fault in a statistic's code is shown with its line."""
+    if isinstance(error, SecureFedError):
+        return error.advice
+    frames = traceback.extract_tb(error.__traceback__)
+    # The first frame past ours is the user's function, and later ones are the libraries that it called.
+    own = [number for number, frame in enumerate(frames) if Path(frame.filename).is_relative_to(Path(__file__).parent)]
+    where = frames[max(own, default=-1) + 1 :] or frames[-1:]
+    return Advice(repr(error) + "".join(f" in {frame.filename}, line {frame.lineno}" for frame in where[:1]))
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:

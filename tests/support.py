@@ -159,7 +159,7 @@ class Deployment:
                 deploy.serve_folder(self.party(name), self.exchange, timeout=0)
 
     def run(self, analysis=sf.fed_ishc):
-        return next(filter(None, (self.step(analysis) for _ in range(20))))
+        return next(filter(None, (self.step(analysis) for _ in range(40))))
 
 
 def findings(result):

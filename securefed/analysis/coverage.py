@@ -26,7 +26,7 @@ class Coverage:
 
     study: Study
     variables: tuple[str, ...]
-    """The columns, in the study's order."""
+    """The columns, in the order in which every statistic takes them."""
     held: Flags
     """[site, variable]: whether the site contributes that column."""
 
@@ -36,7 +36,7 @@ class Coverage:
         """Take these columns, or all. Without `partial_sites`, a site that lacks one counts as holding none."""
         if not study.columns:
             raise StudyError("the study lists no columns, so it allows no statistics of tables")
-        variables = tuple(name for name in study.holding if not columns or name in columns)
+        variables = tuple(dict.fromkeys(columns or study.holding))
         if len(variables) > MAX_VARIABLES:
             raise InputError(f"{len(variables)} columns are more than the limit of {MAX_VARIABLES}; select some")
         by_site = (set(study.columns[site]) for site in study.site_names)

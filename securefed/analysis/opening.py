@@ -41,8 +41,9 @@ def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, 
     """
     if not isinstance(statistic, Statistic):
         raise InputError(f"ask takes an instance of a securefed.Statistic, with its parameters, not {statistic!r}")
+    check_definition(type(statistic))
     named = listed(statistic.columns())
-    with session_on(sites, [type(statistic)], backend, options, named, only_named=bool(named)) as session:
+    with session_on(sites, [type(statistic)], backend, options, named, bool(named), in_given_order=True) as session:
         return session.result(statistic.name, statistic.tabulate(session.sum(statistic), session.coverage))
 
 
@@ -50,7 +51,7 @@ def open_session(
     sites: Any, statistics: Kinds, backend: str | Backend | None = None, **options: Any
 ) -> AbstractContextManager[Session]:
     """Start an analysis of your own, which may sum these classes of statistic. The other arguments are as in `ask`."""
-    return session_on(sites, listed(statistics), backend, options)
+    return session_on(sites, listed(statistics), backend, options, in_given_order=True)
 
 
 @contextmanager
@@ -61,12 +62,14 @@ def session_on(
     options: dict[str, Any],
     named: Sequence[str] = (),
     only_named: bool = False,
+    in_given_order: bool = False,
 ) -> Iterator[Session]:
     """Yield a session, and give its warnings when it ends.
 
     Args:
         named: The columns that the question is about, which are never left out unasked.
         only_named: No others are needed, so no others are read or released.
+        in_given_order: The columns stand as the caller listed them, and not as the study or the files do.
     """
     statistics, options = [check_definition(kind) for kind in statistics], dict(options)
     schema = sites.study.schema if isinstance(sites, Connection) else Schema(options.get("schema"))
@@ -76,21 +79,27 @@ def session_on(
     ]
     narrowed = {"columns": named} if only_named else {}
     if isinstance(sites, Connection):
-        session = Session(connection := sites, _choose(sites.study, backend, dict(options), narrowed, unreadable))
-        if only_named and not sites.study.column_choice and len(set(map(key, named))) < len(session.variables):
-            session.notes.append(
-                "This study does not let a question choose its columns, so all were read, and a gap in any of them "
-                "dropped its row. In a new study, only the columns that are needed count."
-            )
+        connection, columns = sites, _choose(sites.study, backend, dict(options), narrowed, unreadable)
     else:
         options = narrowed | options | {"exclude": [*listed(options.get("exclude", ())), *unreadable]}
-        session = Session(connection := connect_tables(sites, backend, options, named, [Screening, *statistics]))
+        connection = connect_tables(sites, backend, options, named, [Screening, *statistics])
+        columns = tuple(connection.study.holding)
+    if in_given_order:
+        given = [key(name) for name in (*listed(options.get("columns") or ()), *named, *columns)]
+        columns = tuple(sorted(columns, key=lambda name: given.index(key(name))))
+    session = Session(connection, columns)
+    if only_named and not columns and len(set(map(key, named))) < len(session.variables):
+        session.notes.append(
+            "This study does not let a question choose its columns, so all were read, and a gap in any of them "
+            "dropped its row. In a new study, only the columns that are needed count."
+        )
     if unreadable and not only_named and options.get("columns") is None:
         session.notes.append(f"{quoted(unreadable)} was left out, since this method reads no column of that kind.")
     try:
         with connection.analysis():
             yield session
     finally:
+        session.is_open = False
         # Also before a refusal, which a warning often explains.
         for message in session.warnings:
             warn(message)
@@ -146,7 +155,8 @@ def _choose(
     if backend not in (None, study.backend, study.backend.name):
         options = {"backend": backend, **options}
     if options:
-        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
+        remedy = ", or agree on a new study, which lets a question choose" * bool({"columns", "exclude"} & set(options))
+        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out{remedy}")
     if not study.column_choice:
         return ()
     names, chosen = list(study.holding), (narrowed | free).get("columns")

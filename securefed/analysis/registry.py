@@ -51,13 +51,18 @@ def load_statistic(name: str) -> type[Statistic]:
 def check_definition(kind: object) -> type[Statistic]:
     if not (isinstance(kind, type) and issubclass(kind, Statistic)):
         raise StudyError(f"a statistic must be a subclass of securefed.Statistic, not {kind!r}")
+    if taken := [name for name in kind.__struct_fields__ if name in (*vars(Statistic), *Statistic.__annotations__)]:
+        raise StudyError(
+            f"the statistic {kind.__name__} has a parameter {quoted(taken)}, which is a member of Statistic; rename "
+            "the parameter, or set the member without an annotation"
+        )
     lacking = [name for name in ("describe", "shape", "compute") if not _defines(kind, name)]
     if not isinstance(getattr(kind, "name", None), str) or kind.name == VALUES:
         lacking.append("a name of its own")
     if not isinstance(kind.encoding, Encoding):
         lacking.append("an Encoding as its encoding")
     if lacking:
-        raise StudyError(f"the statistic {kind.__name__} lacks {', '.join(lacking)}; annotate only its parameters")
+        raise StudyError(f"the statistic {kind.__name__} lacks {', '.join(lacking)}")
     return kind
 
 

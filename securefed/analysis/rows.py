@@ -9,8 +9,8 @@ import numpy as np
 
 from securefed.analysis.arrays import Flags, Indices, Matrix
 from securefed.analysis.coverage import Coverage
-from securefed.errors import InputError
-from securefed.names import find
+from securefed.errors import InputError, quoted
+from securefed.names import find, key
 from securefed.tables.table import Table
 
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
@@ -25,7 +25,7 @@ class Rows:
     A declared level is read as its position among the levels. The other members serve statistics of many columns.
 
     Attributes:
-        columns: The question's columns that this site holds, in the study's order.
+        columns: The question's columns that this site holds, in the order of `coverage.variables`.
         held: The same, as a mark for each of `coverage.variables`.
         used: Marks these rows in the site's whole table.
     """
@@ -36,14 +36,19 @@ class Rows:
         self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
-        self._values, self._check_holders = self.table.values.view(), check_holders
-        self._values.flags.writeable = False  # a statistic that sorted a column in place would spoil the next
+        self._values, self._check_holders = _read_only(self.table.values), check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __getitem__(self, name: str) -> Matrix:
+        if name not in self.columns and key(name) not in map(key, self.columns):
+            raise InputError(
+                f"the statistic reads {name!r}, but its question has only {quoted(self.columns)}; "
+                "name every column that it reads in its columns()",
+                "failed",
+            )
         return self._values[:, self._order[find(name, self.columns)]]
 
     def without(self, row: int) -> "Rows":
@@ -54,12 +59,12 @@ class Rows:
     def mean(self) -> Matrix:
         # Measured from the first row, so that a constant column centres to exactly 0.
         first = self._values[0, self._order]
-        return np.asarray(first + sum(chunk.sum(axis=0) for chunk in self.chunks(first)) / len(self))
+        return _read_only(first + sum(chunk.sum(axis=0) for chunk in self.chunks(first)) / len(self))
 
     @cached_property
     def scatter(self) -> Matrix:
         """The sums of products of the held columns, about the site's means."""
-        return np.asarray(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
+        return _read_only(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
 
     def chunk_rows(self, width: int) -> int:
         return min(len(self), max(1024, _CHUNK_CELLS // max(width, len(self._order))))
@@ -94,6 +99,13 @@ class Rows:
     def denominators(self, at: Indices) -> Matrix:
         """Count this site's rows once for each group of cells that the same sites hold."""
         return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
+
+
+def _read_only(array: Any) -> Matrix:
+    """Rows serve several questions, so a statistic that changed an array in place would spoil the next."""
+    view: Matrix = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def not_allowed(why: str) -> InputError:

@@ -41,6 +41,7 @@ class Session:
         self.caveats: list[str] = []
         self._released: list[Release] = []
         self._scales: Scales | None = None
+        self.is_open = True
 
     @property
     def scales(self) -> Scales:
@@ -65,6 +66,8 @@ class Session:
 
     def sum(self, statistic: Statistic) -> Total:
         """Return the sites' total of a statistic. The screening sum comes before the first."""
+        if not self.is_open:
+            raise InputError("this session has ended; ask for every sum inside its `with` block")
         # As a site will read it, so that a slip costs no sum.
         statistic = type(statistic).from_params(statistic.params())
         self.coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
@@ -89,7 +92,9 @@ class Session:
             "rows": self.scales.rows,
             "warnings": self.warnings,
             "notes": self.notes,
-            "disclosure": Disclosure.of(self.study, self._released, sites, self.caveats, budget),
+            "disclosure": Disclosure.of(
+                self.study, self._released, sites, [*self.caveats, *self._connection.caveats], budget
+            ),
         }
 
     def _ask(self, statistic: Statistic) -> Total:

@@ -222,10 +222,7 @@ def _connect(context: Context) -> sf.Connection:
         if on_flower.grid.get() is None:
             on_flower.submit(Path(params["flower"]), context.obj)
         transport = FlowerTransport(on_flower.grid.get(), study, timeout)
-    connection = ResumableConnection(study, keys, transport, ledger)
-    if params["restart"]:
-        connection.conclude()
-    return connection
+    return ResumableConnection(study, keys, transport, ledger, restart=params["restart"])
 
 
 def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:

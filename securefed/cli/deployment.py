@@ -170,6 +170,8 @@ def serve(
 
     loaded, keys, reading = sf.Study.load(study), sf.PrivateKeys.load(key), o.keywords(context.params, *SITE_READING)
     party = deploy.participant(loaded, keys, ledger_of(key), data, ask, **reading)
+    if data is not None and not data.exists():  # else a slip of the keyboard would end everyone's analysis
+        raise sf.InputError(f"{data} does not exist; check the path")
     with progress_bar(enabled=not confirm):
         answered = deploy.serve_folder(party, folder, 0 if once else math.inf if timeout is None else timeout)
     say(f"{keys.name} has answered {answered} request{'s' * (answered != 1)} in the folder.")

@@ -95,8 +95,8 @@ def statistic(name: str, params: list[str]) -> "sf.Statistic":
     kind, given = load_statistic(name), dict[str, Any]()
     types = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
     for parameter, equals, text in (param.partition("=") for param in params):
-        if not equals:
-            raise InputError(f"--param takes NAME=VALUE, not {parameter!r}")
+        if not equals or parameter in given:
+            raise InputError(f"--param takes NAME=VALUE, once for each name; correct {parameter!r}")
         given[parameter] = _typed(text, types.get(parameter, str))
     return kind.from_params(given, strict=False)
 

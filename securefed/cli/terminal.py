@@ -10,7 +10,7 @@ from rich.table import Table
 
 from securefed import progress
 from securefed.advice import Advice
-from securefed.errors import SecureFedError, WaitingError
+from securefed.errors import RefusalError, SecureFedError, WaitingError, explain
 from securefed.report.content import printable
 
 
@@ -43,6 +43,8 @@ def show_warning(message: object) -> None:
 def fail(error: SecureFedError) -> NoReturn:
     is_waiting = isinstance(error, WaitingError)
     say(f"{'waiting' if is_waiting else 'error'}: {as_flags(error.advice)}", style="red", stderr=True)
+    if isinstance(error, RefusalError) and error.__cause__:  # in a rehearsal, the site is this process
+        say(f"At that site: {explain(error.__cause__)}", style="red", stderr=True)
     raise SystemExit(3 if is_waiting else 2)
 
 

@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.site_table import SiteTable
 from securefed.deploy.ledger import Ledger
@@ -19,7 +22,7 @@ from securefed.federation.policy import Policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
 from securefed.names import find, key
-from securefed.tables.reader import is_path
+from securefed.tables.reader import is_path, row_hashes
 from securefed.tables.reading import Reading
 from securefed.tables.sites import label_of, read_sites
 from securefed.version import __version__
@@ -35,7 +38,7 @@ def participant(
 ) -> Participant:
     """Return a site, or with no table a key holder.
 
-    The table is read at the first question, and a file is read again whenever it has changed.
+    The table is read at the first question, and read again whenever it has changed.
     """
     opened: dict[bytes | None, SiteTable] = {}
 
@@ -84,7 +87,9 @@ def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
 
 
 def _version_of(table: Any) -> bytes | None:
-    """Digest a file, since an edit may leave its size and time as they were. A pipe can be read only once."""
+    """Digest a table, since an edit may leave a file's size and time as they were. A pipe can be read only once."""
+    if isinstance(table, pd.DataFrame | np.ndarray):
+        return hashlib.sha256(row_hashes(pd.DataFrame(table)).tobytes()).digest()
     if is_path(table) and not Path(table).is_fifo():
         with suppress(OSError), Path(table).open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

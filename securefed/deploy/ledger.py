@@ -116,7 +116,8 @@ class Ledger:
     def _open(self) -> _Opened:
         if not self.path.exists():
             raise StudyError(
-                f"there is no ledger at {self.path}, so no study is approved; run `securefed approve` first"
+                f"there is no ledger at {self.path}, so no study is approved; restore it from a backup if "
+                "there was one, or else run `securefed approve`"
             )
         with concerning(self.path):
             try:

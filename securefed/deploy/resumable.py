@@ -1,7 +1,6 @@
 """A connection whose analysis goes on where it stopped, after a timeout or a crash."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -21,6 +20,7 @@ from securefed.errors import (
     WaitingError,
     out_of_step,
     quoted,
+    warn,
 )
 from securefed.federation import messages
 from securefed.federation.connection import Connection, Transport
@@ -37,6 +37,7 @@ from securefed.federation.total import Total
 # The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
 _UNDER_WAY, _FINISHED = b"sum", b" finished"
 _UNDER_WAY_IN_VERSION_1 = b"under way"
+_FOLLOWS_ANOTHER = b"follows"  # present if the program finished another analysis before this one
 
 
 class ResumableConnection(Connection):
@@ -44,20 +45,26 @@ class ResumableConnection(Connection):
 
     An analysis is unfinished while one of its sums is under way. Only then are totals given again, each once and in
     the order in which they were made. Every other call of `sum` asks the sites.
+
+    Args:
+        restart: Give up any unfinished analysis, as soon as there is a question to ask in its place.
     """
 
-    def __init__(self, study: Study, keys: PrivateKeys, transport: Transport, ledger: Ledger) -> None:
-        self._ledger, self._keys = ledger, keys
+    def __init__(
+        self, study: Study, keys: PrivateKeys, transport: Transport, ledger: Ledger, *, restart: bool = False
+    ) -> None:
+        self._ledger, self._keys, self._restart = ledger, keys, restart
         super().__init__(Coordinator(study, keys), transport)
         with suppress(ProtocolError):  # a lost state is reported by `sum`, and must not stand in the way of `conclude`
             self._restore(ledger.check(study, keys))
         self._lock = FileLock(f"{ledger.path}.analysis.lock", timeout=0)
         self._run: bytes | None = None
-        self._given: Counter[bytes] = Counter()
-        """How many totals of each question the caller has had, since the start of the analysis."""
+        self._given: list[bytes] = []
+        """The questions whose totals the caller has had, since the start of the analysis."""
         self._awaited: Question | None = None
         """The sum that this connection took up, and has not seen the end of."""
-        self._was_interrupted = False
+        self._was_interrupted = self._is_in_analysis = self._has_finished_one = False
+        self._resumed_from = ""
 
     @property
     def budget(self) -> Budget | None:
@@ -66,11 +73,24 @@ class ResumableConnection(Connection):
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._ledger.check(self.study, self._keys).history.largest.get((self.study.hash, statistic), {})
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        return (f"The analysis was resumed, and holds sums from {self._resumed_from} on.",) * bool(self._resumed_from)
+
     @contextmanager
     def analysis(self) -> Iterator[None]:
-        with self._alone(), super().analysis():
-            self._run = None
+        if self._is_in_analysis:  # the outer block resumes and ends them together
             yield
+            return
+        with self._alone(), super().analysis():
+            self._run, self._is_in_analysis = None, True
+            try:
+                yield
+            finally:
+                self._is_in_analysis = False
+            # It had only the stored totals of a longer analysis, and no site has vouched that they are current.
+            if self._run is not None and self.coordinator.question not in (None, self._awaited):
+                raise self._unfinished(self._ledger.check(self.study, self._keys))
 
     def sum(
         self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
@@ -82,8 +102,9 @@ class ResumableConnection(Connection):
                 if (total := self._replay(book, name)) is None:
                     self._take_up(book, name, like, statistic, params, weighted)
             total = self._complete(name, statistic) if total is None else total
-            self._given[name] += 1
-            return replace(total, disclosure=replace(total.disclosure, budget=self.budget))
+            self._given.append(name)
+            caveats = *self.caveats, *total.disclosure.caveats
+            return replace(total, disclosure=replace(total.disclosure, budget=self.budget, caveats=caveats))
 
     def conclude(self, error: SecureFedError | None = None) -> None:
         """End the analysis, or give up an unfinished one. After an error that can be mended, it is kept to resume."""
@@ -95,6 +116,7 @@ class ResumableConnection(Connection):
             # A slip in one command must not throw away the analysis that another left unfinished.
             if error is None or self.coordinator.question in (None, self._awaited):
                 book.kept.clear()
+        self._has_finished_one |= error is None and self._run is not None
         self._run = self._awaited = None
 
     def _alone(self) -> AbstractContextManager[None]:
@@ -110,6 +132,9 @@ class ResumableConnection(Connection):
 
     def _join(self, book: Book) -> None:
         """Go on in this connection's run, or in an unfinished one. Otherwise start another."""
+        if self._restart:
+            book.kept.clear()
+        self._restart = False
         self._restore(book)
         if self._run == self.coordinator.run:
             return
@@ -117,22 +142,25 @@ class ResumableConnection(Connection):
             # A run of its own, whose numbers not even a ledger from a backup can repeat.
             book.kept.clear()
             self.coordinator.new_run()
+            if self._has_finished_one:
+                book.kept[_FOLLOWS_ANOTHER] = b""
         elif self._run is not None:
             self._run = self._awaited = None
-            raise self._unfinished()
-        self._run, self._given = self.coordinator.run, Counter()
+            raise self._unfinished(book)
+        self._run, self._given, self._resumed_from = self.coordinator.run, [], ""
 
     def _replay(self, book: Book, name: bytes) -> Total | None:
         """Return a total that the analysis made before it was interrupted, if that is what the caller has come to."""
         if (question := self.coordinator.question) is None:
             return None
-        is_first_again = name == next(iter(self._given), None) and name != _name_of(question)
-        if is_first_again and self._was_interrupted:
-            self._given.clear()  # the caller is running the analysis again, on the same connection
+        if self._was_interrupted and name != _name_of(question) and name in self._given:
+            # The caller has gone back to repeat some steps. Only the latest such total belongs with the open sum.
+            del self._given[-1 - self._given[::-1].index(name) :]
         self._was_interrupted = False
-        if (finished := _finished(name, self._given[name])) not in book.kept:
+        if (finished := _finished(name, self._given.count(name))) not in book.kept:
             return None
         (replay := Coordinator(self.study, self._keys, state=self._payload(book, finished))).advance()
+        self._resumed_from = _start_of(question, book)
         return replay.total
 
     def _take_up(self, book: Book, name: bytes, *asked: Any) -> None:
@@ -140,7 +168,7 @@ class ResumableConnection(Connection):
         question = self.coordinator.question
         if question is None or _name_of(question) != name:
             if question not in (None, self._awaited):
-                raise self._unfinished()
+                self._make_way(book)
             self.coordinator.ask(*asked)
             book.add(self._entry(book, ASKED))
             book.kept[_UNDER_WAY] = self.coordinator.save()
@@ -166,9 +194,9 @@ class ResumableConnection(Connection):
             if self.coordinator.advance():
                 book.kept[_UNDER_WAY] = self.coordinator.save()
                 return
-            while _finished(name, self._given[name]) in book.kept:
-                self._given[name] += 1
-            book.kept[_finished(name, self._given[name])] = before
+            while _finished(name, self._given.count(name)) in book.kept:
+                self._given.append(name)
+            book.kept[_finished(name, self._given.count(name))] = before
             for under_way in (_UNDER_WAY, _UNDER_WAY_IN_VERSION_1):
                 book.kept.discard(under_way)
             book.states[self.study.hash] = self.coordinator.save()
@@ -185,12 +213,24 @@ class ResumableConnection(Connection):
             raise out_of_step(f"a sum that it made is missing from {self._ledger.path}.payloads")
         return payload
 
-    def _unfinished(self) -> StudyError:
+    def _make_way(self, book: Book) -> None:
+        """Refuse to displace an unfinished analysis, unless a program has to pass through its earlier ones first."""
+        if _FOLLOWS_ANOTHER not in book.kept or self._has_finished_one:
+            raise self._unfinished(book)
+        book.kept.discard(_FOLLOWS_ANOTHER)
+        warn(
+            "an unfinished analysis was given up, since its program had run others before it; to resume several "
+            "together, put them inside `with connection.analysis():`"
+        )
+
+    def _unfinished(self, book: Book) -> StudyError:
         question = self.coordinator.question
         assert question is not None
+        about = f" on {quoted(question.columns)}" if question.columns else ""
         return StudyError(
-            f"another analysis is unfinished, and a coordinator runs one at a time: it waits for a sum of "
-            f"{question.statistic!r}; run it again to finish it, or " + RESTART,
+            "another analysis is unfinished, and a coordinator runs one at a time: it began at "
+            f"{_start_of(question, book)}, and waits for a sum of {question.statistic!r}{about}; "
+            "run it again to finish it, or " + RESTART,
             "unfinished",
         )
 
@@ -198,6 +238,11 @@ class ResumableConnection(Connection):
 def _can_be_mended(error: SecureFedError) -> bool:
     """By waiting, or by a repair. The finished sums are then kept, so that they need not be asked for twice."""
     return isinstance(error, WaitingError | MessageError | StudyError) or error.code in ("io", "out-of-step")
+
+
+def _start_of(question: Question, book: Book) -> str:
+    """Return when the question's run began. A coordinator's ledger of version 1 names no runs, so there it is near."""
+    return book.history.first_of_run.get(question.run, book.entries[-1]).time
 
 
 def _is_under_way(book: Book) -> bool:

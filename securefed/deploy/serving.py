@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from securefed import progress
-from securefed.advice import Advice
 from securefed.deploy.party import Participant
-from securefed.errors import CohortError, MessageError, OutOfStepError, ProtocolError, quoted, warn
+from securefed.errors import CohortError, MessageError, OutOfStepError, ProtocolError, explain, quoted, warn
+from securefed.federation.envelopes import Header, Kind
 from securefed.federation.rounds import is_request
 from securefed.files import PathLike
 from securefed.transports.folder import POLL_SECONDS, Folder
@@ -38,7 +38,9 @@ def serve_folder(participant: Participant, folder: PathLike, timeout: float = ma
                 files.pass_over(path, refusal.advice + _IF_STUCK)
                 continue
             if refusal is not None:
-                warn(f"{participant.name!r} refused a question: " + getattr(refusal, "advice", Advice.of(refusal)))
+                warn(f"{participant.name!r} refused a question: " + explain(refusal))
+            elif Header.of(answer).kind == Kind.REFUSAL and hashlib.sha256(answer).digest() not in answered:
+                warn(f"{participant.name!r} refused this question earlier, and that stands; it must be asked again")
             answered.add(hashlib.sha256(answer).digest())
             deadline = time.monotonic() + timeout
         if time.monotonic() >= deadline:

@@ -45,6 +45,11 @@ class Connection:
         """What is spent and left of the study's `max_sums`. Only a connection with a ledger knows."""
         return None
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What a disclosure should say of how this analysis's totals were got."""
+        return ()
+
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         """The most numbers of this statistic that the study has released at once, for each choice of columns."""
         return {}

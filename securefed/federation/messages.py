@@ -138,10 +138,10 @@ REFUSALS = {
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
     "other-cohort": "it answered this on the same data with another cohort, and has not approved a new one",
     "data-changed": "its table has changed since this analysis began; run the analysis again",
-    "not-installed": "it does not have the study's version of that statistic; `securefed check` there says more",
+    "not-installed": "it lacks that statistic, or the study's version of it; `securefed check` there says more",
     "few-differ": "the rows differ from those of an earlier answer by too few people",
     "declined": "its operator declined the release",
-    "bad-input": "its data cannot be used",
+    "bad-input": "its data cannot be used; the cause is shown only at that site",
     "failed": "it could not compute the statistic; the cause is shown only at that site",
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from securefed.advice import option
 from securefed.errors import InputError, quoted
@@ -62,6 +63,12 @@ def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset())
     return Table(tuple(held), matrix, tuple(warnings))
 
 
+def row_hashes(frame: pd.DataFrame) -> NDArray[np.uint64]:
+    """Hash each whole row. Other cells than numbers go as text, since a list or a dict has no hash."""
+    plain = {k: cells.astype(str) if cells.dtype == object else cells for k, (_, cells) in enumerate(frame.items())}
+    return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(plain, copy=False), index=False))
+
+
 def _as_frame(source: Any) -> pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return source
@@ -106,7 +113,10 @@ def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings
             if column.readings:
                 columns[name] = column
             elif key(name) in needed or name in reading.schema:
-                raise InputError(f"it holds {column.kind}, not numbers; code it as numbers, or leave it out")
+                raise InputError(
+                    f"it holds {column.kind}, not numbers; code it as numbers, "
+                    "declare its levels in a schema, or leave it out"
+                )
             else:
                 warnings.append(f"{name!r} holds {column.kind} and was left out")
     return columns

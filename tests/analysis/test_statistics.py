@@ -1,7 +1,9 @@
 """A user's own statistic, from its entry point to a result."""
 
 import json
+import re
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ import securefed as sf
 from securefed import deploy
 from securefed.audit import record
 from securefed.cli import main
+from securefed.errors import explain
 from tests.support import Deployment, findings, from_edges
 
 EDGES = [-0.5, 0, 2.5]
@@ -98,7 +101,7 @@ def test_a_name_in_a_study_or_a_message_imports_nothing(tmp_path):
     federation.agree("abc", values=True, statistics={name: sf.Encoding()}, columns=dict.fromkeys("abc", tuple("xyz")))
     with pytest.raises(sf.StudyError, match=r"unknown statistic 'this:s'.*install that here"):
         deploy.check(federation.study, federation.keys["a"], federation.tables["a"])
-    with pytest.raises(sf.RefusalError, match="does not have the study's version"):
+    with pytest.raises(sf.RefusalError, match="lacks that statistic"):
         federation.run(lambda connection: connection.sum(0, name))
     assert "this" not in sys.modules
 
@@ -154,3 +157,44 @@ def test_an_analysis_of_several_sums(tables):
     assert len(result.disclosure.released) == 3
     with pytest.raises(sf.InputError, match="has no graph"):
         result.to_networkx()
+
+
+class Totals(sf.Statistic):
+    name = "totals"
+
+    @classmethod
+    def describe(cls, coverage):
+        return "each column's total"
+
+    def shape(self, coverage):
+        return np.zeros(len(coverage.variables))
+
+    def compute(self, rows):
+        return rows.mean * len(rows)
+
+
+def test_columns_stand_in_the_order_that_was_asked_for(tmp_path, install, tables):
+    install("totals", f"{__name__}:Totals")
+    federation, expected = Deployment(tmp_path, tables=tables, statistics=["totals"]), pd.concat(tables).sum()
+    ask = partial(sf.ask, statistic=Totals(), columns=["Z", "x"])
+    for result in (ask(tables), federation.run(ask)):
+        assert result.to_frame()["total"].tolist() == pytest.approx([expected["z"], expected["x"]])
+
+
+def test_slips_in_a_statistic_are_named(tables):
+    class InPlace(Totals):
+        def compute(self, rows):
+            rows.mean[:] *= len(rows)
+
+    class Shadowing(Totals):
+        columns: list[str]
+
+    with pytest.raises(sf.RefusalError) as refusal:
+        sf.ask(tables, InPlace())
+    assert re.search(r"read-only.* in .*test_statistics.py, line", explain(refusal.value.__cause__))
+    with pytest.raises(sf.StudyError, match="has a parameter 'columns', which is a member"):
+        sf.ask(tables, Shadowing(["x"]))
+    with sf.open_session(tables, [Totals]) as session:
+        session.sum(Totals())
+    with pytest.raises(sf.InputError, match="session has ended"):
+        session.sum(Totals())

@@ -183,7 +183,7 @@ def test_a_cell_that_makes_a_site_fail_stays_there(federation):
         federation.step()
     (refusal,) = (data for name, data in answers(federation).items() if "refusal" in name)
     opened = Mailbox(federation.study, federation.keys["hub"]).open(split(federation.study, refusal)[0], Refusal)
-    with pytest.raises(sf.RefusalError, match=r"site 'b' refused: its data cannot be used$"):
+    with pytest.raises(sf.RefusalError, match=r"site 'b' refused: its data cannot be used; .* at that site$"):
         sf.fed_ishc(federation.connection())
     assert opened.padded_code.strip() == "bad-input"
     assert not any(

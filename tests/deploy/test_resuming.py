@@ -1,8 +1,10 @@
 """A coordinator that stops and starts gets fresh totals, or one that it had not yet been given."""
 
 import shutil
+from contextlib import suppress
 from functools import partial
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -150,3 +152,66 @@ def test_asking_again_is_free_and_results_show_the_budget(tmp_path):
     federation.tables["a"].write_text("".join(federation.tables["a"].read_text().splitlines(keepends=True)[:151]))
     with pytest.raises(sf.RefusalError, match=r"site 'a' refused.*max_sums"):
         federation.run()
+
+
+def test_a_step_that_is_tried_again_gets_that_days_totals(tmp_path):
+    federation, today = Deployment(tmp_path, "plaintext", values=True), [0]
+    transport = Calls(with_data(federation, lambda _: deploy.Data(values=today[0])), [False] * 5 + [True])
+    connection, days = connect(federation, transport), []
+    while len(days) < 5:
+        today[0] = len(days) + 1
+        with suppress(sf.WaitingError):
+            days.append([connection.sum(0, params={"of": what}).mean for what in ("admitted", "discharged")])
+    assert days == [[day, day] for day in range(1, 6)]
+
+
+def test_a_shorter_analysis_is_not_answered_from_an_unfinished_one(tmp_path):
+    federation = Deployment(tmp_path, "plaintext", values=True)
+    transport = Calls(with_data(federation, lambda _: deploy.Data(values=1)), [False, True])
+
+    def analyse(*steps):
+        with (connection := connect(federation, transport)).analysis():
+            return [connection.sum(0, params={"step": step}) for step in steps]
+
+    with pytest.raises(sf.WaitingError):
+        analyse(1, 2)
+    with pytest.raises(sf.StudyError, match="another analysis is unfinished"):
+        analyse(1)
+    assert "was resumed, and holds sums from 20" in str(analyse(1, 2)[0].disclosure)
+
+
+def test_a_program_of_two_analyses_can_be_run_again(tmp_path):
+    federation = Deployment(tmp_path, "plaintext")
+    transport = Calls({name: federation.party(name) for name in "abc"})
+    sf.fed_ishc(connection := connect(federation, transport))
+    transport.failures = [True]
+    with pytest.raises(sf.WaitingError):
+        effect(connection)
+    with pytest.warns(sf.SecureFedWarning, match="an unfinished analysis was given up"):
+        sf.fed_ishc(connection := connect(federation, transport))
+    assert effect(connection).rows == 600
+
+    def both(connection):
+        with connection.analysis():
+            return sf.fed_ishc(connection), effect(connection)
+
+    assert [result.rows for result in federation.run(both)] == [600, 600]
+
+
+def test_a_restart_gives_nothing_up_for_a_question_that_is_mistyped(tmp_path):
+    (federation := Deployment(tmp_path)).step()
+    connection = deploy.ResumableConnection(
+        federation.study, federation.keys["hub"], Calls({}), federation.ledger("hub"), restart=True
+    )
+    with pytest.raises(sf.InputError, match="unknown variable"):
+        effect(connection, outcome="zz")
+    assert federation.connection().coordinator.question is not None
+
+
+def test_a_frame_that_is_edited_in_place_is_read_again(tmp_path):
+    federation = Deployment(tmp_path)
+    federation.tables = {name: pd.read_csv(path) for name, path in federation.tables.items()}
+    transport = Calls({name: federation.party(name) for name in "abc"})
+    effect(connect(federation, transport))
+    federation.tables["a"].loc[:49, "x"] = None
+    assert effect(connect(federation, transport)).rows == 550
