@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from typing import Any
 
+from securefed.analysis.counts import Counts
 from securefed.analysis.registry import BUILT_IN, check_definition, load_statistic
 from securefed.analysis.result import Result
 from securefed.analysis.screening import Screening
@@ -82,7 +83,7 @@ def session_on(
         connection, columns = sites, _choose(sites.study, backend, dict(options), narrowed, unreadable)
     else:
         options = narrowed | options | {"exclude": [*listed(options.get("exclude", ())), *unreadable]}
-        connection = connect_tables(sites, backend, options, named, [Screening, *statistics])
+        connection = connect_tables(sites, backend, options, named, [Counts, Screening, *statistics])
         columns = tuple(connection.study.holding)
     if in_given_order:
         given = [key(name) for name in (*listed(options.get("columns") or ()), *named, *columns)]
@@ -151,13 +152,13 @@ def _choose(
     study: Study, backend: str | Backend | None, options: dict[str, Any], narrowed: dict[str, Any], left_out: list[str]
 ) -> Columns:
     """Return the columns that an analysis on a connection reads."""
-    free = {name: options.pop(name) for name in ("columns", "exclude") if name in options and study.column_choice}
+    free = {name: options.pop(name) for name in ("columns", "exclude") if name in options and study.edition > 1}
     if backend not in (None, study.backend, study.backend.name):
         options = {"backend": backend, **options}
     if options:
         remedy = ", or agree on a new study, which lets a question choose" * bool({"columns", "exclude"} & set(options))
         raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out{remedy}")
-    if not study.column_choice:
+    if study.edition == 1:
         return ()
     names, chosen = list(study.holding), (narrowed | free).get("columns")
     kept = {find(name, names) for name in (names if chosen is None else listed(chosen))}

@@ -15,6 +15,7 @@ ENTRY_POINT_GROUP = "securefed.statistics"
 
 # Found as an installed one is, so that this layer depends on no method.
 BUILT_IN = {
+    "counts": "securefed.analysis.counts:Counts",
     "screening": "securefed.analysis.screening:Screening",
     "cumulants": "securefed.methods.ishc.statistics:CumulantSums",
     "scatter": "securefed.methods.ece.statistics:Scatter",

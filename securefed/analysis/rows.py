@@ -28,12 +28,20 @@ class Rows:
         columns: The question's columns that this site holds, in the order of `coverage.variables`.
         held: The same, as a mark for each of `coverage.variables`.
         used: Marks these rows in the site's whole table.
+        withheld: How many more complete rows there are, which the policy keeps out.
     """
 
     def __init__(
-        self, coverage: Coverage, site: str, table: Table, used: Flags, check_holders: Callable[[Indices], None]
+        self,
+        coverage: Coverage,
+        site: str,
+        table: Table,
+        used: Flags,
+        check_holders: Callable[[Indices], None],
+        withheld: int = 0,
     ) -> None:
         self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
+        self.withheld = withheld
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
         self._values, self._check_holders = _read_only(self.table.values), check_holders
@@ -66,6 +74,19 @@ class Rows:
         """The sums of products of the held columns, about the site's means."""
         return _read_only(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
 
+    @cached_property
+    def extremes(self) -> tuple[Matrix, Matrix]:
+        """Each column's largest squared deviation; and the sums of the other rows' squares, fourth and sixth powers."""
+        top, rests = np.zeros(len(self._order)), np.zeros((3, len(self._order)))
+        for number, (position, mean) in enumerate(zip(self._order, self.mean, strict=True)):
+            column = self._values[:, position]
+            row = max(column.argmin(), column.argmax(), key=lambda row: abs(column[row] - mean))
+            # From the mean of the others, which the extreme value has not pulled towards itself.
+            squares = np.square(column - (mean - (column[row] - mean) / (len(self) - 1)))
+            top[number], squares[row] = squares[row], 0
+            rests[:, number] = squares.sum(), squares @ squares, np.square(squares) @ squares
+        return top, rests
+
     def chunk_rows(self, width: int) -> int:
         return min(len(self), max(1024, _CHUNK_CELLS // max(width, len(self._order))))
 
@@ -75,6 +96,10 @@ class Rows:
         for start in range(0, len(self), step):
             chunk = self._values[start : start + step, self._order] - centre
             yield chunk if scale is None else np.divide(chunk, scale, out=chunk)
+
+    def by_content(self) -> Indices:
+        """Return an order of the rows that does not depend on how the table's rows or columns are sorted."""
+        return np.argsort(row_bytes([self[name] for name in sorted(self.columns, key=key)]), kind="stable")
 
     def own(self, per_variable: Sequence[float]) -> Matrix:
         """Pick this site's entries from a parameter that has one for each variable."""
@@ -99,6 +124,12 @@ class Rows:
     def denominators(self, at: Indices) -> Matrix:
         """Count this site's rows once for each group of cells that the same sites hold."""
         return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
+
+
+def row_bytes(columns: Sequence[Matrix]) -> Any:
+    values = np.column_stack(columns)
+    values[np.isnan(values)] = np.inf  # NaN has many spellings in bits
+    return np.ascontiguousarray(values).view(f"V{values.itemsize * values.shape[1]}").reshape(-1)
 
 
 def _read_only(array: Any) -> Matrix:

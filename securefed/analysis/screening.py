@@ -1,4 +1,4 @@
-"""The first, small sum of every analysis: counts and scales, and the checks that they allow."""
+"""The small sum that gives a method the columns' scales, and the checks that they allow."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
+from securefed.analysis.arrays import Flags, Matrix, Position
 from securefed.analysis.cells import cells
 from securefed.analysis.collinearity import collinear
+from securefed.analysis.counts import count_differing
 from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows
+from securefed.analysis.extremes import BANDS, Order, Tail, own_tail
+from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.statistic import Statistic
 from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
@@ -47,24 +49,35 @@ class Screening(Statistic, omit_defaults=True):
     """Add a flag for each column that others determine at the site."""
     partial_sites: bool = True
     """Whether a site that lacks some columns takes part. It must match the statistic that follows."""
+    tails: tuple[tuple[Order, Position], ...] = ()
+    """Add a `Tail` for each of these orders and columns."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
+        if coverage.study.edition > 1:
+            return (
+                "for each column its spread, its mean if rows are pooled, and whether it is collinear; if one value "
+                "stands out at some site, also a sum of powers, to within a factor of 2"
+            )
         return (
             "the row count; for each column its spread, its mean if rows are pooled, how many people differ from the "
             f"rest (counted up to {coverage.study.rules.min_differing}), and whether it is collinear"
         )
 
     def label(self) -> str:
-        return f"row counts, and each column's {'mean and ' if self.pooled else ''}spread"
+        return (
+            f"row counts, and each column's {'mean and ' if self.pooled else ''}spread"
+            + ", with a rough sum of powers where a value stands out" * bool(self.tails)
+        )
 
     def takes_partial_sites(self) -> bool:
         return self.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         size = len(coverage.variables)
-        optional = {"sums": self.pooled, "differing": coverage.study.rules.min_differing, "collinear": self.collinear}
+        optional = {"sums": self.pooled, "differing": _differing_limit(coverage), "collinear": self.collinear}
         like = {"rows": 0, "column_rows": coverage.denominators(cells(size, 1))[0], "squares": np.zeros(size)}
+        like |= {"tails": np.zeros((len(self.tails), len(BANDS)))} if self.tails else {}
         return like | {name: np.zeros(size) for name, is_sent in optional.items() if is_sent}
 
     def compute(self, rows: Rows) -> dict[str, Any]:
@@ -76,11 +89,19 @@ class Screening(Statistic, omit_defaults=True):
             statistic["sums"] = rows.spread([count * mean for mean in means])
             squares = [square + count * mean**2 for square, mean in zip(squares, means, strict=True)]
         statistic["squares"] = rows.spread(squares)
-        if limit := rows.coverage.study.rules.min_differing:
-            statistic["differing"] = rows.spread([_differing(rows[name], limit) for name in rows.columns])
+        if limit := _differing_limit(rows.coverage):
+            statistic["differing"] = rows.spread([count_differing(rows[name], limit) for name in rows.columns])
         if self.collinear:
             statistic["collinear"] = rows.spread(collinear(rows.scatter) & (count > len(squares) + 3))
+        if self.tails:
+            if max(column for _, column in self.tails) >= len(rows.held):
+                raise not_allowed("a tail names an unknown variable")
+            statistic["tails"] = np.array([own_tail(rows, *tail) for tail in self.tails])
         return statistic
+
+    def read_tails(self, total: Total) -> tuple[Tail, ...]:
+        totals = total.value["tails"] @ BANDS if self.tails else []
+        return tuple(Tail(*asked, float(tail)) for asked, tail in zip(self.tails, totals, strict=True))
 
     def scales(self, total: Total, coverage: Coverage) -> Scales:
         """Read the sum at the coordinator, and refuse columns that cannot be analysed or may not be."""
@@ -99,11 +120,8 @@ class Screening(Statistic, omit_defaults=True):
         names = coverage.variables
         if (constant := variances < 1e-66).any():
             where = "" if self.pooled else " within every site"
-            raise InputError(f"the column {coverage.names(constant)} is constant{where}; leave it out")
-        if rows - (1 if self.pooled else len(coverage.held)) <= len(names):
-            raise InputError(
-                f"{rows} rows are too few for the {len(names)} columns {quoted(names)}; use fewer columns or more rows"
-            )
+            raise constant_columns(coverage, constant, where)
+        check_enough_rows(coverage, rows, self.pooled)
         if "differing" in sums:
             policy.check_rare_values(coverage.study, dict(zip(names, sums["differing"], strict=True)))
         flags = sums.get("collinear", np.zeros(len(names)))
@@ -112,14 +130,23 @@ class Screening(Statistic, omit_defaults=True):
             raise collinear_columns(coverage, marked)
 
 
+def check_enough_rows(coverage: Coverage, rows: int, pooled: bool) -> None:
+    if rows - (1 if pooled else len(coverage.held)) <= len(names := coverage.variables):
+        raise InputError(
+            f"{rows} rows are too few for the {len(names)} columns {quoted(names)}; use fewer columns or more rows"
+        )
+
+
+def constant_columns(coverage: Coverage, marked: Flags, where: str) -> InputError:
+    return InputError(f"the column {coverage.names(marked)} is constant{where}; leave it out")
+
+
 def collinear_columns(coverage: Coverage, marked: Flags) -> InputError:
     return InputError(
         f"the columns {coverage.names(marked)} are duplicated or collinear: some determine another; leave one out"
     )
 
 
-def _differing(column: Matrix, limit: int) -> int:
-    """Count the rows without the column's commonest value, up to `limit`: the rule needs no more."""
-    if len(set(column[: 2 * limit].tolist())) > limit:
-        return limit
-    return min(limit, len(column) - int(np.unique(column, return_counts=True)[1].max()))
+def _differing_limit(coverage: Coverage) -> int:
+    """A study of the first edition has no `Counts`, and counts the people who differ here."""
+    return coverage.study.rules.min_differing if coverage.study.edition == 1 else 0

@@ -4,36 +4,40 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices
+from securefed.analysis import verdicts
+from securefed.analysis.arrays import Flags
+from securefed.analysis.counts import Counts, Screened
 from securefed.analysis.coverage import Coverage
+from securefed.analysis.extremes import Moment, dominating
 from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.rows import Rows, not_allowed
+from securefed.analysis.rows import Rows, not_allowed, row_bytes
+from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.data import digest_of_arrays
 from securefed.federation.history import Columns
-from securefed.federation.messages import Question
-from securefed.federation.policy import Basis, Policy
+from securefed.federation.layout import size_of
+from securefed.federation.messages import REFUSALS, SCREENED, Question
+from securefed.federation.people.guard import RowRequest
+from securefed.federation.policy import Basis, Policy, check_release
 from securefed.federation.study import Study
 from securefed.files import concerning
 from securefed.names import key
 from securefed.tables.table import Table
 
 
-def with_withheld(value: Any, flag: float) -> dict[str, Any]:
-    """A question that names its columns has one more number, which counts the sites that withheld rows."""
-    return {"value": value, "withheld": flag}
-
-
 class SiteTable:
     """Answers questions from one site's table.
 
     Args:
-        label: What messages call the table. Without one, its rows are complete and its warnings have been shown.
+        label: What messages call the table. Without one it is in a rehearsal, where its rows are complete
+            and its warnings have been shown.
         statistics: Classes to use in place of installed ones, for a rehearsal.
 
     Attributes:
@@ -57,6 +61,8 @@ class SiteTable:
         self._label, self._max_dropped, self._examined = label, max_dropped, set[Columns]()
         self._statistics = {kind.name: kind for kind in statistics}
         self.latest: tuple[Statistic, Rows] | None = None
+        self._kept: Rows | None = None
+        """The last question's rows, with the means and products that have been worked out for them."""
 
     def basis(self, question: Question) -> Basis:
         return self._basis
@@ -69,17 +75,16 @@ class SiteTable:
         coverage = Coverage.of(self._study, question.columns, statistic.takes_partial_sites())
         coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
         policy.check_holders(coverage.held.sum(axis=0))
-        if columns := coverage.held_by(self._site):
-            rows, withholds = self._rows(coverage, question.columns, columns, policy)
-            self.latest = statistic, rows
-            value = statistic.compute(rows)
-        else:
-            self.latest, value, withholds = None, statistic.shape(coverage), False
-        if question.columns:
-            return with_withheld(value, withholds * float(self._study.encoding(statistic.name).step)), None
-        if withholds:
-            raise InputError("these rows differ from an earlier answer's by too few people", "few-differ")
-        return value, None
+        self.latest, screened = None, self._screened(question, statistic, coverage, policy)
+        if not coverage.held_by(self._site):
+            return statistic.shape(coverage), None
+        rows = self._rows(coverage, statistic, policy)
+        if screened and not self._is_rehearsal and (moment := statistic.moment()):
+            dominated = dominating(rows, Moment(*moment), screened.tails)
+            if objection := verdicts.extreme_values(coverage, dominated, statistic):
+                raise objection
+        self.latest = statistic, rows
+        return statistic.compute(rows), None
 
     def examine(self, columns: Columns) -> None:
         """Warn, once, of the rows that these columns' gaps cost. Raise if they cost too many."""
@@ -95,25 +100,61 @@ class SiteTable:
         keys = set(map(key, named))
         return self._table.is_complete([name for name in self._table.columns if not keys or key(name) in keys])
 
-    def _rows(self, coverage: Coverage, named: Columns, columns: Columns, policy: Policy) -> tuple[Rows, bool]:
+    def _screened(
+        self, question: Question, statistic: Statistic, coverage: Coverage, policy: Policy
+    ) -> Screened | None:
+        """Apply the rules that rest on totals over all sites, which the coordinator passes on."""
+        if self._study.edition == 1 or isinstance(statistic, Counts):
+            return None
+        try:
+            screened = msgspec.convert(question.params.get(SCREENED), Screened)
+        except msgspec.ValidationError:
+            raise InputError(REFUSALS["unscreened"], "unscreened") from None
+        verdicts.check_rare_values(coverage, screened)
+        if not self._is_rehearsal and (objection := verdicts.thin_columns(coverage, screened, statistic)):
+            raise objection
+        if not isinstance(statistic, Screening):
+            earlier = policy.largest_releases(statistic.name) if statistic.accumulates else {}
+            for load in verdicts.loads(coverage, screened.column_rows, size_of(question.layout), earlier):
+                check_release(self._study, *load)
+        return screened
+
+    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy) -> Rows:
+        table, columns, sites = self._table, coverage.held_by(self._site), self._study.site_names
         self.examine(columns)
-        used = policy.usable_rows(named, lambda: self._basis, self.complete, lambda: self._by_content)
-        policy.check_rows(int(used.sum()), columns)
-        withholds, earlier = bool((used != self.complete(named)).any()), self.latest and self.latest[1]
-        if earlier and earlier.coverage is coverage and np.array_equal(earlier.used, used):
-            return earlier, withholds  # with the means and products that it has worked out
-        return Rows(coverage, self._site, self._table, used, policy.check_holders), withholds
+        used = wanted = self.complete(columns)
+        if table.row_hashes is not None:
+            request = RowRequest(
+                table.row_hashes,
+                dict(zip(table.columns, table.values.T, strict=True)),
+                wanted,
+                {
+                    name: list(compress(sites, held))
+                    for name, held in zip(coverage.variables, coverage.held.T, strict=True)
+                    if name in columns
+                },
+                (statistic.name, statistic.weighting()),
+            )
+            used = policy.usable_rows(request, lambda: self._basis)
+        withheld = int(wanted.sum() - used.sum())
+        policy.check_rows(int(used.sum()), columns, withheld)
+        if withheld and isinstance(statistic, Counts) and not statistic.tails:
+            warn(
+                f"{self._label}: {withheld:,} complete rows are withheld, since an earlier answer used nearly the same"
+            )
+        if not (self._kept and self._kept.coverage is coverage and np.array_equal(self._kept.used, used)):
+            self._kept = Rows(coverage, self._site, table, used, policy.check_holders, withheld)
+        return self._kept
+
+    @property
+    def _is_rehearsal(self) -> bool:
+        """There the coordinator, in this same process, warns of what a deployment would refuse."""
+        return self._label is None
 
     @cached_property
     def _basis(self) -> Basis:
-        complete, contents = self.complete(()), hashlib.sha256(self._row_bytes()[self._by_content].tobytes())
-        return Basis(digest_of_arrays(column[complete] for column in self._table.values.T), contents.digest())
-
-    @cached_property
-    def _by_content(self) -> Indices:
-        return np.argsort(self._row_bytes(), kind="stable")
-
-    def _row_bytes(self) -> Any:
-        values = np.column_stack([self._table.column(name) for name in sorted(self._table.columns, key=key)])
-        values[np.isnan(values)] = np.inf  # NaN has many spellings in bits
-        return np.ascontiguousarray(values).view(f"V{values.itemsize * values.shape[1]}").reshape(-1)
+        table, complete = self._table, self.complete(())
+        contents = np.sort(row_bytes([table.column(name) for name in sorted(table.columns, key=key)]))
+        return Basis(
+            digest_of_arrays(column[complete] for column in table.values.T), hashlib.sha256(contents.tobytes()).digest()
+        )

@@ -14,7 +14,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.sections import TableSection
 from securefed.encoding import Encoding
-from securefed.federation.messages import COLUMNS, plain_params
+from securefed.federation.messages import COLUMNS, SCREENED, plain_params
 from securefed.federation.schema import ColumnKind
 from securefed.federation.total import Total
 
@@ -74,6 +74,14 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         """List the groups of columns behind its numbers, by which the sites behind each number are counted."""
         return [cells(len(coverage.variables), 1)]
 
+    def moment(self) -> tuple[int, int] | None:
+        """For the rule of extreme values: the most columns that it multiplies, and the parts that it splits rows in."""
+        return None
+
+    def weighting(self) -> str:
+        """Name how it weights the sites, if its parameters give a choice. The same rows are summed under only one."""
+        return ""
+
     def params(self) -> dict[str, Any]:
         """Return the parameters as they travel."""
         return plain_params(msgspec.to_builtins(self, enc_hook=lambda array: array.tolist()))
@@ -81,7 +89,9 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     @classmethod
     def from_params(cls, params: Mapping[str, Any], strict: bool = True) -> Self:
         try:
-            return msgspec.convert({name: params[name] for name in params if name != COLUMNS}, cls, strict=strict)
+            return msgspec.convert(
+                {name: params[name] for name in params if name not in (COLUMNS, SCREENED)}, cls, strict=strict
+            )
         except msgspec.ValidationError as error:
             takes = ", ".join(cls.__struct_fields__) or "none"
             raise not_allowed(f"{error}; those of {cls.name!r} are {takes}") from None

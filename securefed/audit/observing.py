@@ -8,7 +8,7 @@ from typing import Any
 from securefed.backends import Integers, Job
 from securefed.federation.envelopes import Header
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import COLUMNS, Question
+from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.federation.watching import Answered, Contributed, Event, Finished, watching
@@ -41,7 +41,7 @@ class ObservedSum:
     @property
     def value(self) -> Any:
         """The statistic's total, without the count of sites that withheld rows."""
-        return self.total.value["value"] if COLUMNS in self.params else self.total.value
+        return self.total.value
 
 
 @dataclass

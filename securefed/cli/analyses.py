@@ -48,6 +48,7 @@ def discover(
     out: o.Out = None,
     report: o.Report = None,
     schema: o.Schema = None,
+    max_row_share: o.MaxRowShare = None,
 ) -> None:
     """Find the causal graph, from one CSV, TSV, Excel or Parquet file per site.
 
@@ -103,6 +104,7 @@ def effect(
     out: o.Out = None,
     report: o.Report = None,
     schema: o.Schema = None,
+    max_row_share: o.MaxRowShare = None,
 ) -> None:
     """Estimate total effects, from one CSV, TSV, Excel or Parquet file per site.
 
@@ -152,6 +154,7 @@ def ask(
     out: o.Out = None,
     report: o.Report = None,
     schema: o.Schema = None,
+    max_row_share: o.MaxRowShare = None,
 ) -> None:
     """Sum an installed statistic over the sites, and show it as a table.
 

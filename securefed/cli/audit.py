@@ -39,6 +39,7 @@ def audit(
     statistic: Annotated[str | None, Option(help="Audit this installed statistic on your files, not a method.")] = None,
     param: o.Param = None,
     schema: o.Schema = None,
+    max_row_share: o.MaxRowShare = None,
 ) -> None:
     """Check a backend, then one analysis of your files or of made-up data. Exits with 1 on a leak.
 

@@ -67,6 +67,8 @@ def study(
         list[str] | None, Option(metavar="A,B", help="Installed statistics to allow as well.")
     ] = None,
     schema: o.Schema = None,
+    max_row_share: o.MaxRowShare = None,
+    close_rows: o.CloseRows = None,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 
@@ -122,7 +124,8 @@ def approve(
     study: StudyFile,
     key: KeyFile,
     new_cohort: Annotated[
-        bool, Option("--new-cohort", help="Also answer again on the same data among other sites.")
+        bool,
+        Option("--new-cohort", help="Also answer again on the same data among other sites, or with other weights."),
     ] = False,
 ) -> None:
     """Make this the one study that you take part in. First compare its fingerprint with the other parties'.

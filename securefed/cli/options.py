@@ -47,6 +47,13 @@ MinRows = Annotated[int | None, _rule(help="The fewest rows at a site (default 1
 MinDiffering = Annotated[int | None, _rule(help="The fewest people who differ in a column (default 10).")]
 MaxReleaseRatio = Annotated[float | None, _rule(help="Released numbers per data value (default 0.5).")]
 
+MaxRowShare = Annotated[
+    float | None, _rule(help="One person's largest share of a sum of powers (default 0.9; 1 is off).")
+]
+CloseRows = Annotated[
+    str | None, _rule(help="If rows nearly equal an earlier answer's: withhold (default), refuse, allow.")
+]
+
 Tier = Annotated[list[str] | None, _knowledge(metavar="A,B", help="A tier of variables. Repeat it, earliest first.")]
 Forbid = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Forbid an edge. Repeatable.")]
 Require = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Require an edge. Repeatable.")]
@@ -67,7 +74,7 @@ Once = Annotated[bool, _remote("--once", help="Take the steps that are possible 
 Restart = Annotated[bool, _remote("--restart", help="Give up an unfinished analysis instead of resuming it.")]
 
 READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped", "schema")
-RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio")
+RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio", "max_row_share", "close_rows")
 
 
 def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:

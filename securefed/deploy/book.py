@@ -31,6 +31,8 @@ class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
     study: bytes
     may_change_cohort: bool = False
     max_sums: int | None = None
+    compares_parts: bool = False
+    """See `Policy`. An approval from a ledger of version 1 keeps the rules that it was given under."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):

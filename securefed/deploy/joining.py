@@ -72,7 +72,7 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
             own.examine(columns)
             Policy(study, keys).check_rows(int(complete.sum()), columns)
         except InputError as error:
-            if not study.column_choice or len(complete) < study.rules.min_rows:
+            if study.edition == 1 or len(complete) < study.rules.min_rows:
                 raise
             warn("a question about all the columns would be refused: " + error.advice)
         lines.append(f"The table fits: {complete.sum():,} complete rows of {len(columns)} columns. Nothing was sent.")

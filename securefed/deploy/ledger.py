@@ -49,14 +49,14 @@ class Ledger:
     def approve(self, study: Study, keys: PrivateKeys, *, new_cohort: bool = False) -> None:
         """Make this the one study that the party takes part in.
 
-        With `new_cohort`, it may ask what was answered before, on the same data, among other sites. Whoever sees
-        both totals can subtract them.
+        With `new_cohort`, it may ask what was answered before, on the same data, among other sites or with
+        another weight. Whoever sees both totals can subtract them.
         """
         Mailbox(study, keys)
         with self._changing(keys, may_be_new=True) as book:
             if book.approved != study.hash:
                 book.kept.clear()
-            book.approve(Approval(study.hash, new_cohort, study.max_sums))
+            book.approve(Approval(study.hash, new_cohort, study.max_sums, compares_parts=True))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
     def read(self) -> Book:
@@ -72,7 +72,7 @@ class Ledger:
         """Yield the book, and put its changes on disk before the caller can send anything."""
         with self._changing(keys) as book:
             if _approving(study, book).approval.max_sums != study.max_sums:  # version 1 did not record it
-                book.approve(Approval(study.hash, book.may_change_cohort, study.max_sums))
+                book.approve(msgspec.structs.replace(book.approval, max_sums=study.max_sums))
             yield book
 
     @contextmanager

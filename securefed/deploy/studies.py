@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from securefed.analysis.counts import Counts
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.screening import Screening
@@ -18,6 +19,15 @@ from securefed.names import key, listed, tidy
 DEFAULT_METHODS = ("tensor", "score")
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF
 
+_LACKING = (
+    "  column choice: here every question reads all the columns, and a gap in any of them drops its row",
+    "  one weighting of the covariance: here discovery and effects together can give a site's own away",
+    "  the rule of close rows (close_rows): here one new, removed or incomplete patient can be found by subtraction",
+    "  a cohort guard that survives other columns, weights and updates, and replicates that survive re-sorting",
+    "  the rule that a column must vary at min_contributors sites, and that of extreme values (max_row_share)",
+    "  refusing a rare column before its spread is released, and the sites' own check of the coordinator's rules",
+)
+
 
 def causal_study(
     sites: Iterable[PublicKeys],
@@ -28,7 +38,6 @@ def causal_study(
     methods: Sequence[str] = DEFAULT_METHODS,
     max_sums: int | None = DEFAULT_MAX_SUMS,
     statistics: Sequence[str] = (),
-    column_choice: bool = True,
     **settings: Any,
 ) -> Study:
     """Return a study of tables that allows the statistics of these methods.
@@ -37,9 +46,9 @@ def causal_study(
         columns: The same for all sites, or by site.
         max_sums: The query budget. Voting takes about seven sums, and any other analysis two. Repeats are free.
         statistics: The names of installed statistics to allow as well.
-        settings: Passed on to `Study`, as is `column_choice`.
+        settings: Passed on to `Study`.
     """
-    sites, allowed = ordered("sites", sites), list[type[Statistic]]([Screening])
+    sites, allowed = ordered("sites", sites), list[type[Statistic]]([Counts, Screening])
     for method in listed(methods):
         if method not in STATISTICS_OF:
             raise StudyError(unknown("method", method, STATISTICS_OF))
@@ -58,7 +67,6 @@ def causal_study(
             for site, names in held.items()
         },
         max_sums=max_sums,
-        column_choice=column_choice,
         **settings,
     )
     coverage = Coverage.of(study)
@@ -79,7 +87,7 @@ def describe(study: Study) -> list[str]:
     budget = "any number of" if study.max_sums is None else f"at most {study.max_sums}"
     lines.append(f"A site answers {budget} new questions, each for one of these statistics:")
     lines += [f"  {name}: {_contents(study, name)}" for name in study.statistics]
-    lines += [_columns_read(study)] if study.columns else []
+    lines += _safeguards(study) if study.columns else []
     lines += [
         f"They leave the site under the {study.backend.name} backend, sealed. Their totals over at least "
         f"{study.min_sites} sites are released to {study.backend.audience}.",
@@ -99,14 +107,15 @@ def _contents(study: Study, name: str) -> str:
         return f"{arrays}; it is not installed here in the study's version, so no more is known of it"
 
 
-def _columns_read(study: Study) -> str:
-    if not study.column_choice:
-        return (
-            "This study lacks column choice: every question reads all the columns, and a gap in any of them drops "
-            "its row. A new study has it."
-        )
-    return (
+def _safeguards(study: Study) -> list[str]:
+    if study.edition == 1:
+        return ["This study keeps the rules that it was made with. A new one would add what it lacks:", *_LACKING]
+    close = {
+        "withhold": "a site withholds a few more, and the result says so",
+        "refuse": "a site refuses",
+        "allow": "this study allows it, and subtracting the totals gives those people's values",
+    }
+    return [
         "A question may name some of the columns, and reads the rows that are complete in those. If these differ from "
-        f"an earlier question's by fewer than {study.rules.min_differing} people, a site withholds a few more, and "
-        "the sum counts the sites that did."
-    )
+        f"an earlier answer's by fewer than {study.rules.min_differing} people, {close[study.rules.close_rows]}."
+    ]

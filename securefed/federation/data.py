@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Protocol
@@ -13,13 +13,16 @@ import numpy as np
 from securefed.encoding import Encoding, exact
 from securefed.errors import InputError
 from securefed.federation.layout import ArrayLayout, flatten
-from securefed.federation.messages import NO_INPUT, Question
+from securefed.federation.messages import NO_INPUT, Question, packed
 from securefed.federation.policy import Basis, Policy
 from securefed.federation.study import VALUES, Study
 from securefed.integers import Integers
 
 Function = Callable[[Mapping[str, Any]], Any]
 """Computes a site's arrays from the question's public parameters."""
+
+
+_MOST_COLUMNS, _TELLING_VALUES = 300, 10
 
 
 class Source(Protocol):
@@ -44,7 +47,10 @@ class Data:
 
     def basis(self, question: Question) -> Basis:
         arrays = [*self.arrays, *(() if self.values is None else flatten(self.values, question.layout))]
-        return Basis(digest_of_arrays(arrays), is_fixed=bool(self.statistics))
+        if self.statistics:
+            return Basis(digest_of_arrays(arrays), parts=tuple(_telling_columns(arrays)))
+        weighted = None if self.values is None else self._weighted(arrays, question)
+        return Basis(digest_of_arrays(arrays), is_fixed=False, weighted=weighted)
 
     def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
         if question.statistic in self.statistics:
@@ -54,6 +60,25 @@ class Data:
         if self.values is None:
             raise InputError("no values were offered for this question", NO_INPUT)
         return self.values, self.weight
+
+    def _weighted(self, arrays: list[Any], question: Question) -> tuple[bytes, bytes] | None:
+        values, seen = hashlib.sha256(), set[float]()
+        for array in arrays:
+            values.update(flat := np.ascontiguousarray(array, float).reshape(-1) + 0.0)
+            seen.update(flat[np.flatnonzero(flat)[:100]].tolist())
+        if not seen:
+            return None  # zeros are zeros under any weight
+        if len(seen) == 1:  # a lone number, such as an accuracy, can recur by chance in another round
+            values.update(packed(question.params))
+        return values.digest(), str(1 if self.weight is None else _as_number(self.weight)).encode()
+
+
+def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
+    """Digest each column that has enough different values for other data not to share it by chance."""
+    for array in map(np.asarray, arrays):
+        for column in array.T if array.ndim == 2 and array.shape[1] <= _MOST_COLUMNS else [array]:
+            if len(np.unique(column)) >= _TELLING_VALUES:
+                yield digest_of_arrays([column])
 
 
 def digest_of_arrays(arrays: Iterable[Any]) -> bytes:
@@ -74,13 +99,16 @@ def encode(study: Study, question: Question, values: Any, weight: Any) -> list[I
     return [encodings[0].encode(arrays, jobs[0].bits, weight), steps]
 
 
-def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
+def _as_number(weight: Any) -> Fraction:
     try:
         (array,) = flatten(weight, ArrayLayout(()))
-        number = exact(array[()])
+        return exact(array[()])
     except InputError:
         raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
-    if number < 0:
+
+
+def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
+    if (number := _as_number(weight)) < 0:
         raise InputError("the weight is negative; weights must be 0 or more", "weight")
     # From this size on, the grid holds every float64 exactly.
     least = encoding.step * 2**52

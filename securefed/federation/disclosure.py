@@ -15,7 +15,7 @@ from securefed.version import __version__
 
 @dataclass(frozen=True)
 class Release:
-    """One sum that was released: what it was of, and how many numbers it held."""
+    """A sum that was released, or an analysis's screening sums together: what it was of, and how many numbers."""
 
     what: str
     numbers: int

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from securefed.federation.people.memory import Memory
+
 Columns = tuple[str, ...]
 
 
@@ -29,6 +31,12 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A digest of what was asked, which is the same in every run."""
     answer: bytes = b""
     """A digest of the numbers that were given."""
+    people: tuple[bytes, ...] = ()
+    """What the answer adds to the site's `Memory` of the people in its table, sealed to the site."""
+    weighted: tuple[bytes, bytes] | None = None
+    """For offered values: a digest of them, and one of their weight."""
+    parts: tuple[bytes, ...] = ()
+    """For data that are no table: a digest of each column."""
     time: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 
@@ -43,10 +51,14 @@ class History:
         self.first_of_run: dict[bytes, Charge] = {}
         self.cohorts: dict[tuple[str, bytes], dict[tuple[str, ...], str]] = {}
         """By statistic and data: each cohort, and when it was first answered."""
-        self.choices: dict[bytes, dict[Columns, None]] = {}
-        """By data: each choice of columns, in the order in which they were first answered."""
         self.largest: dict[tuple[bytes, str], dict[Columns, int]] = {}
         """By study and statistic: the most numbers in one answer, for each choice of columns."""
+        self.weights: dict[bytes, set[bytes]] = {}
+        """The digests of the weights, by that of the values."""
+        self.unremembered: set[bytes] = set()
+        """The data of a ledger of version 1, which did not record their rows."""
+        self.memory, self.sealed = Memory(), list[bytes]()
+        """Only the site's key opens the changes to its memory, so they wait here until the policy needs them."""
 
     def add(self, charge: Charge) -> None:
         self.spent[charge.study] += charge.sums
@@ -54,7 +66,12 @@ class History:
         if charge.answer:
             answers.add(charge.answer)
         self.first_of_run.setdefault(charge.run, charge)
-        self.cohorts.setdefault((charge.statistic, charge.data), {}).setdefault(charge.cohort, charge.time)
-        self.choices.setdefault(charge.data, {})[charge.columns] = None
+        for data in (charge.data, *charge.parts):
+            self.cohorts.setdefault((charge.statistic, data), {}).setdefault(charge.cohort, charge.time)
+        if charge.weighted:
+            self.weights.setdefault(charge.weighted[0], set()).add(charge.weighted[1])
+        self.sealed += charge.people
+        if not charge.question:
+            self.unremembered.add(charge.data)
         largest = self.largest.setdefault((charge.study, charge.statistic), {})
         largest[charge.columns] = max(charge.numbers, largest.get(charge.columns, 0))

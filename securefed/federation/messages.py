@@ -19,6 +19,8 @@ from securefed.integers import Buffer
 RUN_BYTES = 16
 COLUMNS = "securefed.columns"
 """The parameter in which a question names the columns that it reads."""
+SCREENED = "securefed.screened"
+"""The parameter in which it passes on the totals that the disclosure rules rest on."""
 
 # msgspec writes a memoryview as it does bytes, but must be told which of them to read.
 if TYPE_CHECKING:
@@ -136,10 +138,16 @@ REFUSALS = {
     "too-few-rows": "it has fewer rows than the study's min_rows",
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
-    "other-cohort": "it answered this on the same data with another cohort, and has not approved a new one",
+    "other-cohort": "it answered this on the same data with another cohort; `approve --new-cohort` there allows it",
     "data-changed": "its table has changed since this analysis began; run the analysis again",
     "not-installed": "it lacks that statistic, or the study's version of it; `securefed check` there says more",
-    "few-differ": "the rows differ from those of an earlier answer by too few people",
+    "few-differ": "the rows differ from those of an earlier answer by too few people; see the study's close_rows",
+    "other-weights": "it answered this on the same data with another weight; `approve --new-cohort` there allows it",
+    "unscreened": "the question did not come from an analysis that screened its columns; use ask or open_session",
+    "rare-values": "fewer people than the study's min_differing differ from the rest in a column",
+    "few-varying": "a column varies at fewer sites than the study's min_contributors",
+    "extreme-value": "one person would have more of a sum than the study's max_row_share",
+    "too-much": "more numbers would be released than the study's max_release_ratio allows",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used; the cause is shown only at that site",
     "failed": "it could not compute the statistic; the cause is shown only at that site",

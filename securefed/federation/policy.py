@@ -1,7 +1,7 @@
 """Every rule on what may be released. `Rules` and the study hold their settings.
 
-`Policy` has those that a site applies by itself. The functions below it need facts that no single site has, so the
-coordinator applies them, and for the cohort every holder too.
+`Policy` has those that a site applies by itself, with `people/` for the rows of a table. The functions below it need
+facts that no single site has. The coordinator applies them first, and the sites or holders again.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,9 +21,12 @@ from securefed.federation.history import Charge, Columns, History
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import size_of
 from securefed.federation.messages import Question, packed
+from securefed.federation.people.guard import ALLOW_ANOTHER, RowGuard, RowRequest
 from securefed.federation.study import Study
-from securefed.federation.withholding import rows_to_use
 from securefed.integers import Buffer, Integers
+
+COUNTS = "counts"
+"""The statistic that opens an analysis of tables. It costs no budget, so that a refusal by the rules costs none."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Basis:
     contents: bytes = b""
     is_fixed: bool = True
     """Whether they must stay the same through a run. Offered values are new for each sum."""
+    parts: tuple[bytes, ...] = ()
+    weighted: tuple[bytes, bytes] | None = None
 
 
 class Policy:
@@ -41,14 +46,22 @@ class Policy:
 
     Args:
         history: From the site's ledger. Without one, a site knows only how often it has answered.
-        may_change_cohort: The operator allows the same data to be summed again among other sites.
+        may_change_cohort: The operator allows the same data to be summed among other sites, or with another weight.
+        compares_parts: Also recognise data by their columns and offered values by themselves. Approvals from before
+            that rule lack it.
     """
 
     def __init__(
-        self, study: Study, keys: PrivateKeys, history: History | None = None, may_change_cohort: bool = False
+        self,
+        study: Study,
+        keys: PrivateKeys,
+        history: History | None = None,
+        may_change_cohort: bool = False,
+        compares_parts: bool = True,
     ) -> None:
         self.study, self._keys = study, keys
         self._history, self._may_change_cohort = history, may_change_cohort
+        self._compares_parts, self._people = compares_parts, tuple[bytes, ...]()
 
     def charge(
         self, question: Question, uploads: int, basis: Callable[[], Basis], compute: Callable[[], list[Integers]]
@@ -56,7 +69,7 @@ class Policy:
         """Return the answer and its charge, or raise. The data are read only once the question itself has passed."""
         study, history = self.study, self._history
         study.encoding(question.statistic)
-        if question.columns and not study.column_choice:
+        if question.columns and study.edition == 1:
             raise InputError("the study does not let a question choose its columns", "not-allowed")
         charge = self.outline(question)
         if history is None:
@@ -70,10 +83,10 @@ class Policy:
         if not released:
             self._check_budget(history.spent[study.hash])
         self._check_data(charge, basis(), history)
-        charge.answer = self.digest_of(answer := compute())
+        charge.answer, charge.people = self.digest_of(answer := compute()), self._people
         if charge.answer not in released:
             self._check_budget(history.spent[study.hash])
-            charge.sums = 1
+            charge.sums = self._price(question)
         return charge, answer
 
     def estimate(self, question: Question, total: Sequence[Integers] | None) -> Charge:
@@ -85,10 +98,10 @@ class Policy:
         charge.question = self.digest(question.content(self.study))
         released = history.answers.get(charge.question) if charge.cohort else None
         if total is None:
-            charge.sums = int(released is None)
+            charge.sums = self._price(question) * (released is None)
         else:
             charge.answer = self.digest_of(total)
-            charge.sums = int(bool(released) and charge.answer not in (released or ()))
+            charge.sums = self._price(question) * (bool(released) and charge.answer not in (released or ()))
         return charge
 
     def outline(self, question: Question) -> Charge:
@@ -102,8 +115,15 @@ class Policy:
             run=question.run,
         )
 
-    def check_rows(self, count: int, columns: Sequence[str]) -> None:
-        if count < (least := self.study.rules.min_rows):
+    def check_rows(self, count: int, columns: Sequence[str], withheld: int = 0) -> None:
+        if count < (least := self.study.rules.min_rows) <= count + withheld:
+            raise InputError(
+                f"rule of close rows: site {self._keys.name!r} would have to withhold {withheld:,} of its "
+                f"{count + withheld:,} complete rows of {quoted(columns)}; use columns with fewer gaps, or "
+                + option("close_rows", "allow"),
+                "few-differ",
+            )
+        if count < least:
             raise InputError(
                 f"rule of rows per site: site {self._keys.name!r} has fewer than {least} complete rows of "
                 f"{quoted(columns)}; leave the site out, or lower " + setting("min_rows"),
@@ -115,28 +135,20 @@ class Policy:
         if not has_enough_holders(self.study, counts):
             raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
 
-    def usable_rows(
-        self,
-        columns: Columns,
-        basis: Callable[[], Basis],
-        complete: Callable[[Columns], NDArray[np.bool_]],
-        by_content: Callable[[], NDArray[np.intp]],
-    ) -> NDArray[np.bool_]:
-        """Mark the complete rows of these columns, less any that a difference of two totals would single out.
+    def usable_rows(self, request: RowRequest, basis: Callable[[], Basis]) -> NDArray[np.bool_]:
+        """Mark the rows that an answer may use, or raise. The charge then remembers them."""
+        if (history := self._history) is None:
+            return request.wanted
+        guard = RowGuard(self.study, self._keys, history, self._may_change_cohort)
+        if (data := self._data_digest(basis())) in history.unremembered:
+            guard.recall_first_ledger(
+                request, {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
+            )
+        used, self._people = guard.choose(request)
+        return used
 
-        Args:
-            complete: Marks the rows that have no gap in some columns; no columns stand for all.
-            by_content: Puts the rows in an order that does not depend on how the table is sorted.
-        """
-        if self._history is None or not self.study.column_choice:
-            return complete(columns)
-        choices = [*self._history.choices.get(self._data_digest(basis()), ()), columns]
-
-        def secret_order() -> NDArray[np.intp]:
-            return np.random.default_rng(list(self.digest(b"rows to withhold"))).permutation(by_content())
-
-        wanted = map(complete, choices[: choices.index(columns) + 1])
-        return rows_to_use(wanted, self.study.rules.min_differing, secret_order)
+    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
+        return self._history.largest.get((self.study.hash, statistic), {}) if self._history else {}
 
     def digest(self, *parts: Buffer) -> bytes:
         """Keyed, so that whoever reads a ledger cannot test a guess at the data."""
@@ -145,6 +157,9 @@ class Policy:
 
     def digest_of(self, answer: Sequence[Integers]) -> bytes:
         return self.digest(*(part.to_buffer() for part in answer))
+
+    def _price(self, question: Question) -> int:
+        return int(self.study.edition == 1 or question.statistic != COUNTS)
 
     def _check_budget(self, spent: int) -> None:
         if self.study.max_sums is not None and spent >= self.study.max_sums:
@@ -156,13 +171,27 @@ class Policy:
         # Ledgers of version 1 hold no digest of the contents.
         if basis.is_fixed and (first.data != charge.data or first.contents not in (b"", charge.contents)):
             raise data_changed()
-        for cohort, time in history.cohorts.get((charge.statistic, charge.data), {}).items():
-            if not self._may_change_cohort and (cohort != charge.cohort or not cohort):
-                raise InputError(
-                    f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
-                    f"({quoted(cohort) or 'an open one'}); approve a new cohort to allow it",
-                    "other-cohort",
-                )
+        charge.parts = tuple(map(self.digest, basis.parts))
+        if basis.weighted:
+            charge.weighted = self.digest(basis.weighted[0]), self.digest(*basis.weighted)
+        if not self._may_change_cohort:
+            self._check_combination(charge, history)
+
+    def _check_combination(self, charge: Charge, history: History) -> None:
+        """Refuse the same data in another total than before, from which the earlier one could be subtracted."""
+        for data in (charge.data, *(charge.parts if self._compares_parts else ())):
+            for cohort, time in history.cohorts.get((charge.statistic, data), {}).items():
+                if cohort != charge.cohort or not cohort:
+                    raise InputError(
+                        f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
+                        f"({quoted(cohort) or 'an open one'}); " + ALLOW_ANOTHER,
+                        "other-cohort",
+                    )
+        values, weight = charge.weighted or (b"", b"")
+        if self._compares_parts and history.weights.get(values, set()) - {weight}:
+            raise InputError(
+                "the same values were summed before with another weight; " + ALLOW_ANOTHER, "other-weights"
+            )
 
     def _data_digest(self, basis: Basis) -> bytes:
         return hmac.digest(self._keys.identity, b"securefed data" + basis.data, "sha256")
@@ -218,7 +247,8 @@ def check_rare_values(study: Study, differing: dict[str, float]) -> None:
     if rare := [name for name, count in differing.items() if count < limit]:
         raise InputError(
             f"rule of rare values: fewer than {limit} people differ from the rest of their site in {quoted(rare)}, "
-            "and the sums could give their rows away; leave that out, or lower " + setting("min_differing")
+            "and the sums could give their rows away; leave that out, or lower " + setting("min_differing"),
+            "rare-values",
         )
 
 
@@ -232,5 +262,6 @@ def check_release(study: Study, numbers: int, values: float, source: str) -> Non
         raise InputError(
             f"rule of released numbers: {numbers:,} would be released from {source}, enough to put the rows at "
             "risk; use fewer columns or more rows, or allow it with "
-            + option("max_release_ratio", math.floor(100 * numbers / values + 1) / 100)
+            + option("max_release_ratio", math.floor(100 * numbers / values + 1) / 100),
+            "too-much",
         )

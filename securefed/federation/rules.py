@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from numbers import Real
 
 from securefed.advice import setting
-from securefed.errors import StudyError, whole_number
+from securefed.errors import StudyError, quoted, whole_number
+
+CLOSE_ROWS = ("withhold", "refuse", "allow")
 
 
 @dataclass(frozen=True)
@@ -15,15 +17,26 @@ class Rules:
         min_rows: The fewest rows with which a site takes part. Fourth-order cumulants need 4.
         min_differing: The fewest people, over all sites, who must differ from the rest in each column.
         max_release_ratio: Released numbers must stay under this share of rows × columns. None lifts the rule.
+        close_rows: When a question's rows differ from an earlier answer's by fewer than `min_differing` people, a
+            site may "withhold" a few more rows, "refuse", or "allow" it.
+        max_row_share: The most that one person may contribute to the sum of powers by which their row could be read
+            from a covariance or cumulant. 1 lifts the rule.
     """
 
     min_rows: int = 10
     min_differing: int = 10
     max_release_ratio: float | None = 0.5
+    close_rows: str = "withhold"
+    max_row_share: float = 0.9
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "min_rows", whole_number("min_rows", self.min_rows, 4))
         object.__setattr__(self, "min_differing", whole_number("min_differing", self.min_differing, 0, 10**6))
+        if self.close_rows not in CLOSE_ROWS:
+            raise StudyError(setting("close_rows") + f" must be one of {quoted(CLOSE_ROWS)}, not {self.close_rows!r}")
+        if not (isinstance(share := self.max_row_share, Real) and 0.5 <= float(share) <= 1):
+            raise StudyError(setting("max_row_share") + f" must be a share from 0.5 to 1, not {share!r}")
+        object.__setattr__(self, "max_row_share", float(share))
         if (ratio := self.max_release_ratio) is not None:
             if not (isinstance(ratio, Real) and ratio > 0):
                 raise StudyError(setting("max_release_ratio") + f" must be a positive number or None, not {ratio!r}")

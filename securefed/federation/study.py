@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -33,6 +33,7 @@ DEFAULT_MAX_SUMS = 200
 MAX_SITES = 1000
 MAX_MESSAGE_BYTES = 2**31 - 1
 _NEWEST_VERSION = 2
+_FIRST_RULES = ("min_rows", "min_differing", "max_release_ratio")
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -52,6 +53,8 @@ class _Rules(_Stored):
     min_rows: int
     min_differing: int
     max_release_ratio: float | None
+    close_rows: str = "allow"
+    max_row_share: float = 1.0
 
 
 class _Document(_Stored):
@@ -69,12 +72,12 @@ class _Document(_Stored):
     key_holder: PublicKeys | None
     schema: dict[str, Column] = {}
     versions: dict[str, int] = {}
-    column_choice: bool = False
+    edition: Literal[1, 2] = 1
 
     @property
     def version(self) -> int:
         """The lowest that can hold this study, so that an earlier release opens it if it can."""
-        return 2 if self.schema or self.versions or self.column_choice else 1
+        return 2 if self.schema or self.versions or self.edition > 1 else 1
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -95,7 +98,10 @@ class Study(Stored):
         rules: For statistics of tables, the disclosure rules.
         schema: For statistics of tables, what each column is.
         versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
-        column_choice: Let a question name some of the columns, and so read the rows that are complete in those.
+
+    Attributes:
+        edition: Of the rules for tables. A study that is made now has 2. One that was stored under 1 keeps its rules
+            and messages: every question reads all the columns, and `check` lists the safeguards that it lacks.
     """
 
     sites: tuple[PublicKeys, ...]
@@ -111,7 +117,7 @@ class Study(Stored):
     rules: Rules
     schema: Schema
     versions: Mapping[str, int]
-    column_choice: bool
+    edition: int
 
     def __init__(
         self,
@@ -129,7 +135,6 @@ class Study(Stored):
         rules: Rules = Rules(),  # noqa: B008
         schema: Mapping[str, Any] | None = None,
         versions: Mapping[str, int] | None = None,
-        column_choice: bool = False,
     ) -> None:
         sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
@@ -151,7 +156,7 @@ class Study(Stored):
                     if number != 1
                 }
             ),
-            column_choice=bool(column_choice),
+            edition=2 if columns else 1,
             coordinator=coordinator,
             key_holder=key_holder,
             backend=load_backend(backend),
@@ -230,8 +235,12 @@ class Study(Stored):
         settings = msgspec.structs.asdict(read_document("study", _NEWEST_VERSION, text, _Document))
         backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
         statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
-        rules = Rules(**msgspec.structs.asdict(settings.pop("rules")))
-        return cls(backend=backend, statistics=statistics, rules=rules, **settings)
+        rules, edition = msgspec.structs.asdict(settings.pop("rules")), settings.pop("edition")
+        if not settings["columns"]:
+            rules = {name: rules[name] for name in _FIRST_RULES}
+        study = cls(backend=backend, statistics=statistics, rules=Rules(**rules), **settings)
+        vars(study).update(edition=edition)
+        return study
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Study.from_json, (self.to_json(),)
@@ -253,7 +262,10 @@ class Study(Stored):
             columns=dict(self.columns),
             schema=dict(self.schema),
             versions=dict(self.versions),
-            rules=_Rules(**asdict(self.rules)),
+            # The later rules concern only tables, and so stay out of the hash of a study that has none.
+            rules=_Rules(
+                **{name: rule for name, rule in asdict(self.rules).items() if self.columns or name in _FIRST_RULES}
+            ),
         )
         return _Document(**settings)  # type: ignore[arg-type]
 

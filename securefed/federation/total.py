@@ -42,12 +42,6 @@ class Total:
         disclosure = replace(first.disclosure, released=(replace(values, numbers=end), *others))
         return replace(first, disclosure=disclosure, _integers=Integers(words, first._integers.bits), _layout=layout)
 
-    def _split_last(self, layout: Layout) -> tuple[Total, int]:
-        """Return the total of all values but the last, in this layout, and the last in steps of the grid."""
-        words, bits = self._integers.words, self._integers.bits
-        (last,) = Integers(words[:, -1:], bits).to_ints()
-        return replace(self, _integers=Integers(words[:, :-1], bits), _layout=layout), last
-
     @cached_property
     def value(self) -> Any:
         """The sum of weight × value: `exact`, rounded to the nearest float64."""

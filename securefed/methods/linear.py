@@ -1,5 +1,8 @@
 """What the methods for linear causal models ask of the columns."""
 
+from collections.abc import Sequence
+
+from securefed.analysis.extremes import Moment
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
@@ -20,11 +23,19 @@ def check_columns(variables: tuple[str, ...]) -> None:
         raise InputError(f"at least two numeric columns are needed, but the sites hold {quoted(variables) or 'none'}")
 
 
-def screen(session: Session, following: type[Statistic], pooled: bool = False, is_covariance: bool = True) -> None:
+def screen(
+    session: Session,
+    following: type[Statistic],
+    pooled: bool = False,
+    is_covariance: bool = True,
+    moments: Sequence[Moment] = (),
+) -> None:
     coverage = session.coverage
     if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
         raise InputError(
             f"site {quoted(idle)} has no column of numbers among {quoted(coverage.variables)}; leave it out"
         )
     # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
-    session.screen([following], Screening(pooled, collinear=not (is_covariance and coverage.is_complete)))
+    session.screen(
+        [following], Screening(pooled, collinear=not (is_covariance and coverage.is_complete)), moments=moments
+    )

@@ -42,6 +42,8 @@ class Table:
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
     warnings: tuple[str, ...] = ()
+    row_hashes: NDArray[np.uint64] | None = field(default=None, repr=False)
+    """Of each row as it stands in the file, with its other columns. A site recognises people by them."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]

@@ -40,11 +40,11 @@ def test_a_deployment_answers_about_some_columns_as_the_rehearsal_does(tmp_path,
 
 
 def test_a_study_without_column_choice_reads_them_all_and_says_so(tmp_path, tables):
-    federation = Deployment(tmp_path, tables=tables, column_choice=False)
+    federation = Deployment(tmp_path, tables=tables, first_edition=True)
     result = federation.run(partial(sf.fed_ece, treatment="x", outcome="y", adjustment_set=[]))
     assert result.rows == 520
     assert "does not let a question choose" in result.notes[0]
-    assert "lacks column choice" in " ".join(deploy.check(federation.study, federation.keys["hub"]))
+    assert "column choice: here every" in " ".join(deploy.check(federation.study, federation.keys["hub"]))
 
 
 def test_small_questions_do_not_add_up_to_a_release_that_is_too_large(tmp_path):

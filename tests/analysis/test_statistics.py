@@ -38,7 +38,7 @@ def test_it_is_described_answered_and_charged_like_any_other(tmp_path, histogram
     assert findings(result) == findings(sf.ask(federation.tables, histogram("y", EDGES)))
     uploads = [entry for entry in federation.ledger("a").read().entries if entry.event == "uploaded"]
     assert [(entry.statistic, entry.columns, entry.sums) for entry in uploads] == [
-        ("screening", ("y",), 1),
+        ("counts", ("y",), 0),
         ("histogram", ("y",), 1),
     ]
 
@@ -62,7 +62,7 @@ def test_a_flower_node_answers_it(tmp_path, histogram, tables, monkeypatch):
         federation.study, federation.keys["hub"], transport, federation.ledger("hub")
     )
     assert sf.ask(connection, histogram("y", EDGES)).to_frame()["rows"].tolist() == counts(tables)
-    assert federation.ledger("c").read().budget.spent == 2
+    assert federation.ledger("c").read().budget.spent == 1
 
 
 def test_the_command_line_reads_its_parameters_and_saves_its_table(tmp_path, histogram, tables, capsys):

@@ -43,7 +43,7 @@ def test_a_small_table_comes_back_from_its_moments_unless_the_rules_are_on(sizes
     assert int(report["moments"].detail.split()[0]) >= (30 if sizes[0] == 10 else 10)
     with record() as recording, pytest.raises(sf.InputError, match="released numbers"):
         sf.fed_ishc(tables, min_rows=4)
-    assert [observed.statistic for observed in recording.sums] == ["screening"]
+    assert {observed.statistic for observed in recording.sums} == {"counts", "screening"}
 
 
 @pytest.mark.parametrize("run", [sf.fed_ishc, lambda sites, **rules: sf.fed_ece(sites, "x0", "x1", **rules)])
@@ -54,7 +54,7 @@ def test_one_person_among_5000_comes_back_unless_the_rules_are_on(run):
     assert (failures(report), report["rare-column"].detail) == ({"rare-column"}, "1 row came back through 'rare'")
     with record() as recording, pytest.raises(sf.InputError, match="rare values"):
         run(tables)
-    assert [observed.statistic for observed in recording.sums] == ["screening"]
+    assert [observed.statistic for observed in recording.sums] == ["counts"]
 
 
 def test_thin_cells_and_row_counts():

@@ -46,7 +46,7 @@ def test_half_copied_duplicated_stale_and_stray_files_do_no_harm(federation):
     assert findings(result) == findings(sf.fed_ishc(federation.tables))
     assert [entry.event for entry in federation.ledger("a").read().entries] == [
         "approved",
-        *["uploaded", "replied"] * 2,
+        *["uploaded", "replied"] * 3,
     ]
 
 
@@ -71,7 +71,7 @@ def test_a_timeout_names_who_is_missing_and_shamir_finishes_without_a_holder(fed
     for name in "abc":
         serve(federation, name)
     ask(federation)
-    assert [entry.statistic for entry in federation.ledger("hub").read().entries] == ["", "screening", "cumulants"]
+    assert [entry.statistic for entry in federation.ledger("hub").read().entries] == ["", "counts", "screening"]
 
 
 def test_a_full_disk_stops_the_site_from_sending(federation, monkeypatch):
@@ -132,7 +132,7 @@ def test_an_operator_can_decline(federation):
     ask(federation)
     shown = []
     serve(federation, "c", confirm=shown.append)
-    assert shown == ["9 numbers of 'screening', to be summed over 'a', 'b', 'c', 'd'"]
+    assert shown == ["19 numbers of 'counts', to be summed over 'a', 'b', 'c', 'd'"]
     with pytest.raises(sf.RefusalError, match="site 'c' refused: its operator declined"):
         sf.fed_ishc(federation.connection())
 
@@ -225,7 +225,7 @@ def test_an_unmounted_folder_loses_nothing(federation):
         sf.fed_ishc(connection)
     away.rename(federation.exchange)
     federation.run()
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 2
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 3
 
 
 def test_a_waiting_site_replaces_a_lost_answer(federation, monkeypatch):

@@ -77,7 +77,7 @@ def test_another_analysis_does_not_throw_away_an_unfinished_one(tmp_path):
         effect(federation.connection())
     assert [option.name for option in error.value.options] == ["restart"]
     assert findings(federation.run()) == findings(sf.fed_ishc(federation.tables))
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 2
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 3
 
 
 @pytest.mark.parametrize("restored", ["a", "hub"])

@@ -30,7 +30,7 @@ def joint(*columns):
 def expected(tables, names):
     holders = [table for table in tables if set(names) <= set(table)]
     values = [joint(*(table[name].to_numpy() for name in names)) for table in holders]
-    return np.average(values, weights=[len(table) for table in holders])
+    return np.average(values, weights=[len(table) - (len(names) == 2) for table in holders])
 
 
 def screened(tables):

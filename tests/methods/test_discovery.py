@@ -73,7 +73,10 @@ def test_the_test_for_zero_is_scipys_sign_flip_test():
 def test_sibling_sources_come_first_and_do_not_affect_each_other():
     found = sf.fed_ishc(from_edges("ac bc cd", 5000, noise="exponential"), method="ishc")
     assert (set(found.causal_order[:2]), found.causal_order[2:]) == ({"a", "b"}, ["c", "d"])
-    assert found.mixing_matrix[0, 1] == found.mixing_matrix[1, 0] == 0
+    # A test at 5% decides whether they do, and errs as often.
+    samples = (from_edges("ac bc cd", 5000, noise="exponential", seed=seed) for seed in range(10))
+    mixings = [sf.fed_ishc(tables, "plaintext", "ishc").mixing_matrix for tables in samples]
+    assert sum(mixing[0, 1] == mixing[1, 0] == 0 for mixing in mixings) >= 8
     assert found.mixing_matrix[3, 0] == pytest.approx(0.64, abs=0.06)
 
 

@@ -4,8 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+from msgspec.structs import asdict
 
 import securefed as sf
+from securefed.analysis.counts import Screened
 from securefed.analysis.opening import connect_tables
 from tests.support import from_edges, simulated
 
@@ -77,9 +79,12 @@ def test_rule_of_released_numbers(analyse):
     assert analyse(tables, max_release_ratio=None).rows == 30
 
 
+SCREENED = {"securefed.screened": asdict(Screened(999, [999] * 3, [30] * 3, [3] * 3, (0, 0, 3), 0))}
+
+
 def test_sites_refuse_thin_cells_whatever_the_coordinator_asks(tables):
     tables[0], tables[1] = tables[0][["a", "b"]], tables[1][["a", "c"]]
-    params = {"exponents": [0, 0, 0], "centre": None}
+    params = {"exponents": [0, 0, 0], "centre": None} | SCREENED
     with pytest.raises(sf.RefusalError, match="min_contributors"):
         connect_tables(tables, "shamir").sum({"products": np.zeros(6), "rows": np.zeros(4)}, "scatter", params)
 
@@ -87,7 +92,7 @@ def test_sites_refuse_thin_cells_whatever_the_coordinator_asks(tables):
 @pytest.mark.parametrize("params", [{}, {"exponents": [0], "centre": None}, {"exponents": [0, 0, 999], "centre": None}])
 def test_sites_refuse_malformed_parameters(tables, params):
     with pytest.raises(sf.RefusalError, match="parameters are not allowed"):
-        connect_tables(tables, "shamir").sum(0, "scatter", params)
+        connect_tables(tables, "shamir").sum(0, "scatter", params | SCREENED)
 
 
 def test_bad_options_are_named(tables):

@@ -44,8 +44,7 @@ def studies_with_options(public):
     """Return a function for each study, which makes it from the parties' public keys by name."""
     parties = [public[site] for site in FOUR_SITES], public["hub"]
     values = partial(sf.Study, *parties)
-    # A new study has another budget and can choose columns. With these settings it is the old one again.
-    tables = partial(deploy.causal_study, *parties, columns=COLUMNS, max_sums=20, column_choice=False)
+    tables = partial(deploy.causal_study, *parties, columns=COLUMNS)
     return {
         "default-values": values,
         "default-tables": tables,

@@ -213,7 +213,14 @@ def test_a_saved_site_remembers_its_question_and_its_budget(backend, unpack, tmp
 def test_a_study_keeps_its_hash_and_text_whether_opened_or_made_again(name):
     text = FILES[f"studies/{name}.json"].decode()
     public = {party: sf.PublicKeys.from_json(FILES[f"studies/{party}.pub"]) for party in STUDIES["keys"]}
-    for study in (sf.Study.from_json(text), studies_with_options(public)[name]()):
+    opened, made = sf.Study.from_json(text), studies_with_options(public)[name]()
+    # A study of tables that is made now has the later rules, and so is another study.
+    assert (made.columns, made.site_names, made.rules.min_rows) == (
+        opened.columns,
+        opened.site_names,
+        opened.rules.min_rows,
+    )
+    for study in [opened] if opened.columns else [opened, made]:
         assert {"hash": study.hash.hex(), "fingerprint": study.fingerprint} == STUDIES["studies"][name]
         assert study.to_json() == text
 

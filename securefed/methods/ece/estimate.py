@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 
 from securefed.advice import Advice, option
 from securefed.analysis.arrays import Flags
+from securefed.analysis.extremes import Moment
 from securefed.analysis.opening import session_on
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
@@ -152,7 +153,11 @@ def _stated(pairs: list[tuple[int, int]], stated: list[str], names: Sequence[str
 
 def _gather(session: Session, method: str, center: str, alpha: float, beta: float, site_weights: str) -> Evidence:
     if method != "vote":
-        linear.screen(session, Scatter, pooled=center == "pooled")
+        linear.screen(session, Scatter, pooled=center == "pooled", moments=[Moment(2)])
+        if center == "pooled":
+            session.caveats.append(
+                "With a covariance about the sites' own means, this one shows how those means spread."
+            )
         return PooledEvidence.summed(session, alpha)
     coverage, sites = session.coverage, len(session.study.sites)
     if not coverage.is_complete:

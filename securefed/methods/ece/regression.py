@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Matrix
+from securefed.analysis.arrays import Matrix, Position
 from securefed.analysis.collinearity import SINGULAR, correlation
-
-Position = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Regression(msgspec.Struct, frozen=True, array_like=True):

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
+from securefed.analysis.arrays import Flags, Indices, Matrix, Position
 from securefed.analysis.cells import cell_count, cells
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Exponents, Rows, not_allowed
 from securefed.encoding import Encoding
 from securefed.methods.ece import independence
-from securefed.methods.ece.regression import Position, Regression, fit
+from securefed.methods.ece.regression import Regression, fit
 from securefed.methods.linear import LinearStatistic
 
 
@@ -31,6 +31,9 @@ class Scatter(LinearStatistic):
 
     def label(self) -> str:
         return "the covariance"
+
+    def moment(self) -> tuple[int, int]:
+        return 2, 1
 
     def cells(self, coverage: Coverage) -> list[Indices]:
         return [cells(len(coverage.variables), 2)]
@@ -128,6 +131,9 @@ class SiteEstimates(LinearStatistic):
 
     def label(self) -> str:
         return "summed estimates and their variances"
+
+    def weighting(self) -> str:
+        return "rows" if self.by_rows else "equal"
 
     def shape(self, coverage: Coverage) -> dict[str, Matrix]:
         return dict.fromkeys(

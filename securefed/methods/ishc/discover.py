@@ -7,6 +7,7 @@ import numpy as np
 
 from securefed.advice import Advice, option
 from securefed.analysis.arrays import Matrix
+from securefed.analysis.extremes import Moment
 from securefed.analysis.opening import session_on
 from securefed.analysis.session import Session
 from securefed.backends import Backend
@@ -47,7 +48,13 @@ def fed_ishc(
     with session_on(sites, STATISTICS_OF[method], backend, options) as session:
         linear.check_columns(session.variables)
         constraints = Constraints.of(knowledge, session.variables)
-        linear.screen(session, CumulantSums)
+        highest = Moment(4) if method == "tensor" else Moment(3, replicates)
+        linear.screen(session, CumulantSums, moments=[Moment(3), highest])
+        if session.study.edition == 1:
+            session.caveats.append(
+                "This study weights the sites' covariances otherwise than an analysis of effects does, and the two "
+                "together can give a site's own away. A new study uses one weighting."
+            )
         if method == "tensor":
             fit, mixing = _by_tensors(session, constraints)
         else:

@@ -22,6 +22,10 @@ _LADDER: tuple[tuple[Extent, Extent], ...] = (
 )
 FEWEST_REPLICATES = 6  # with fewer, no sign-flip test can reach the 5% level
 _ROWS_PER_REPLICATE = 25
+_STEPS_DOWN_FOR = {
+    "extreme-value": "more would break the rule of extreme values (" + setting("max_row_share") + ")",
+    "few-varying": "some three or four columns may all vary at fewer sites than " + setting("min_contributors"),
+}
 
 
 class _Sums:
@@ -33,7 +37,8 @@ class _Sums:
 
     def covariance(self) -> Covariance:
         freedom = self._rows(2) - self._session.coverage.contributors(self._cells[2])
-        return Covariance.checked(self._session, self._matrix(self._values(2)), self._matrix(freedom))
+        values = self._values(2) if self._session.study.edition == 1 else self._totals["order 2"] / freedom
+        return Covariance.checked(self._session, self._matrix(values), self._matrix(freedom))
 
     def cumulant(self, order: int) -> Tensor | Pairs:
         size = len(self._session.variables)
@@ -79,6 +84,12 @@ def _first_allowed(session: Session, ladder: list[CumulantSums]) -> CumulantSums
         session.notes.append(
             f"Stepped down to {asked.label()}, because " + reduce(lambda a, b: a + " and " + b, obstacles) + "."
         )
+    extreme = np.any([session.dominated(richer) for richer in ladder[: ladder.index(asked)]], axis=0)
+    if extreme.any() and not session.is_rehearsal and not session.objection(asked):
+        session.warnings.append(
+            f"one person is so far from the rest in {session.coverage.names(extreme)} that only {asked.label()} "
+            "could be released, and that row weighs heavily on the result too; check the value, or take logarithms"
+        )
     return asked
 
 
@@ -96,4 +107,7 @@ def _obstacle(session: Session, asked: CumulantSums) -> str | None:
         )
     if not session.may_release(asked):
         return "more would break the rule of released numbers (" + setting("max_release_ratio") + ")"
+    # A rehearsal goes on as it always has, and the session warns.
+    if not session.is_rehearsal and (objection := session.objection(asked)):
+        return _STEPS_DOWN_FOR[objection.code]
     return None

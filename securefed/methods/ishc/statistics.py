@@ -1,4 +1,4 @@
-"""The site's side: n times each unbiased cumulant (k-statistic) of its scaled columns."""
+"""The site's side: the scatter of its scaled columns, and n times each higher unbiased cumulant (k-statistic)."""
 
 import hashlib
 from collections.abc import Iterator
@@ -53,6 +53,11 @@ class CumulantSums(LinearStatistic):
             )
         return ", ".join(["the covariance", *parts[:-1]]) + "".join(f" and {last}" for last in parts[-1:])
 
+    def moment(self) -> tuple[int, int]:
+        if self.fourth != "none":
+            return 4, max(self.replicates, 1)
+        return (3, max(self.replicates, 1)) if self.third != "none" or self.replicates else (2, 1)
+
     @property
     def extents(self) -> dict[int, Extent]:
         return {2: "full", 3: self.third, 4: self.fourth}
@@ -84,7 +89,8 @@ class CumulantSums(LinearStatistic):
             (mine, local), values = rows.locate(at), statistic[f"order {order}"]
             statistic[f"rows {order}"] = rows.denominators(at)
             if order == 2:
-                values[mine] = scatter[*local.T] * (n / (n - 1))
+                # The same numbers as `Scatter`: under two weightings they would be two equations in the sites' own.
+                values[mine] = scatter[*local.T] * (n / (n - 1) if rows.coverage.study.edition == 1 else 1)
             elif len(local):
                 sums = all_sums().of(local) if self.extents[order] == "full" else _pair_sums(rows, scale, local)
                 values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
@@ -166,9 +172,12 @@ def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matri
 
 def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:
     """Deal out the rows by a hash of the table: it is secret, yet asking again releases nothing new."""
-    digests = sorted(hashlib.sha256(data[name].tobytes()).digest() for name in data.columns)
+    # A study of the first edition keeps the folds that it has released, which depend on the order of the rows.
+    order = np.arange(len(data)) if data.coverage.study.edition == 1 else data.by_content()
+    digests = sorted(hashlib.sha256(data[name][order].tobytes()).digest() for name in data.columns)
     generator = np.random.default_rng(int.from_bytes(hashlib.sha256(b"".join(digests)).digest()))
-    dealt = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), len(data)))
+    dealt = np.empty(len(data), np.uint8)
+    dealt[order] = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), len(data)))
     for chunk in data.chunks(data.mean, scale):
         folds, dealt = dealt[: len(chunk)], dealt[len(chunk) :]
         for fold in range(count):

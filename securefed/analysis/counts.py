@@ -1,0 +1,118 @@
+"""The first sum of every analysis: counts alone, by which columns are refused before anything else of them is seen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Flags, Indices, Matrix
+from securefed.analysis.cells import cells, symmetric
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.extremes import Moment, Tail, dominating
+from securefed.analysis.rows import Rows
+from securefed.analysis.statistic import Statistic
+from securefed.encoding import Encoding
+from securefed.federation.policy import COUNTS
+from securefed.federation.total import Total
+
+
+class Counts(Statistic, omit_defaults=True):
+    name = COUNTS
+    encoding = Encoding(2.0**40, 1)
+
+    partial_sites: bool
+    """Whether a site that lacks some columns takes part. It must match the statistic that follows."""
+    moments: tuple[Moment, ...] = ()
+    """For each of these, count the sites at which one person would dominate a column."""
+    tails: tuple[Tail, ...] = ()
+    """What is known of the other sites' rows. Without it, a site goes by its own."""
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return (
+            "the rows that are used, and roughly those withheld; for each column how many people differ from the rest "
+            f"(counted up to {coverage.study.rules.min_differing}), and whether one is extreme; for each pair whether "
+            "both vary. These cost no budget"
+        )
+
+    def label(self) -> str:
+        if self.tails:
+            return "counts of the sites at which one person dominates a column"
+        return "how many people and sites each column varies over"
+
+    def takes_partial_sites(self) -> bool:
+        return self.partial_sites
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        size = len(coverage.variables)
+        return {
+            **dict.fromkeys(("rows", "withheld", "with a constant"), 0),
+            "column rows": coverage.denominators(cells(size, 1))[0],
+            "differing": np.zeros(size),
+            "varying": np.zeros(len(cells(size, 2))),
+            "dominated": np.zeros((len(self.moments), size)),
+        }
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        least, size = max(rows.coverage.study.rules.min_differing, 1), len(rows.held)
+        differing = rows.spread([count_differing(rows[name], least) for name in rows.columns])
+        return {
+            "rows": len(rows),
+            # Rounded up, or it would show that just one patient is new or has a gap.
+            "withheld": -(-rows.withheld // least) * least,
+            "with a constant": not differing[rows.held].all(),
+            "column rows": rows.denominators(cells(size, 1)),
+            "differing": differing,
+            "varying": (differing > 0)[cells(size, 2)].all(axis=1),
+            "dominated": np.reshape([dominating(rows, moment, self.tails) for moment in self.moments], (-1, size)),
+        }
+
+    def read(self, total: Total, coverage: Coverage) -> Screened:
+        sums, size = total.value, len(coverage.variables)
+        varying = symmetric(size, cells(size, 2), sums["varying"]).astype(int)
+        first, second = map(int, np.unravel_index(varying.argmin(), varying.shape))
+        return Screened(
+            int(sums["rows"]),
+            sums["column rows"][coverage.denominators(cells(size, 1))[1]].tolist(),
+            sums["differing"].tolist(),
+            varying.diagonal().tolist(),
+            (first, second, int(varying[first, second])),
+            int(sums["with a constant"]),
+        )
+
+    def dominated(self, total: Total) -> dict[Moment, Flags]:
+        return dict(zip(self.moments, total.value["dominated"] > 0, strict=True))
+
+
+class Screened(msgspec.Struct, forbid_unknown_fields=True):
+    """The totals on which the rules rest. Each later question carries them, so that the sites apply the rules too."""
+
+    rows: int
+    column_rows: list[float]
+    differing: list[float]
+    """By column: the people who differ from the commonest value at their site."""
+    varying: list[int]
+    """By column: the sites at which it is not constant."""
+    thinnest: tuple[int, int, int]
+    """The two columns that vary together at the fewest sites, and how many those are."""
+    with_a_constant: int
+    """The sites at which any column is constant."""
+    tails: tuple[Tail, ...] = ()
+
+    def fewest_varying(self, coverage: Coverage, at: Indices) -> int:
+        """Return a lower bound on the sites that add anything to each of these cells."""
+        if at.shape[1] <= 2:
+            return self.thinnest[2] if at.shape[1] == 2 else min(self.varying)
+        constant = (coverage.held.sum(axis=0) - self.varying)[at]
+        constant[:, 1:] *= np.diff(at) != 0  # a column that stands twice in a cell counts once
+        bounds = coverage.contributors(at) - np.minimum(constant.sum(axis=1), self.with_a_constant)
+        return int(np.where((np.diff(at) != 0).sum(axis=1) > 1, bounds, self.thinnest[2]).min())
+
+
+def count_differing(column: Matrix, limit: int) -> int:
+    """Count the rows without the column's commonest value, up to `limit`: the rule needs no more."""
+    if len(set(column[: 2 * limit].tolist())) > limit:
+        return limit
+    return min(limit, len(column) - int(np.unique(column, return_counts=True)[1].max()))

@@ -1,0 +1,65 @@
+"""The rule of extreme values: when one person's row could be read from sums of products.
+
+The sum of x³·y over all rows, divided by that of x⁴, is the y of the person with the most extreme x, with an error of
+sqrt((1 − share) / share) standard deviations. Here share is that person's part of the sum of x⁶. For products of three
+columns it is their part of the sum of x⁴, and for a covariance of x².
+
+A site knows that sum for its own rows only. If one of them dominates it, the sites sum a rough lower bound, the tail.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Flags, Matrix, Position
+from securefed.analysis.rows import Rows
+
+Order = Annotated[int, msgspec.Meta(ge=2, le=4)]
+
+# A sixth power spans more than any encoding, so a tail is sent as one number in each of three ranges.
+BANDS = 2.0 ** np.array([-400, 0, 400])
+
+
+class Moment(NamedTuple):
+    """Sums of products of `order` columns, which are released separately for this many `parts` of the rows."""
+
+    order: Order
+    parts: Annotated[int, msgspec.Meta(ge=1)] = 1
+
+
+class Tail(NamedTuple):
+    """At most the sum, over all sites, of a column's deviations to the power that matters for this order."""
+
+    order: Order
+    column: Position
+    total: Annotated[float, msgspec.Meta(ge=0)]
+
+
+def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
+    """Mark the variables in which one of this site's people has more than `max_row_share` of the sum."""
+    limit, (top, rest) = rows.coverage.study.rules.max_row_share, _power_sums(rows, moment.order)
+    elsewhere, own = np.zeros(len(top)), _rounded_down(top + rest)
+    for tail in tails:
+        if tail.order == moment.order and tail.column < len(top):
+            elsewhere[tail.column] = max(tail.total - own[tail.column], 0)
+    return np.asarray(top * (1 - limit) > limit * (rest + elsewhere) / moment.parts)
+
+
+def own_tail(rows: Rows, order: int, column: int) -> Matrix:
+    """Return this site's part of a tail, in `BANDS`."""
+    top, rest = _power_sums(rows, order)
+    in_bands = float(_rounded_down(top + rest)[column]) / BANDS
+    return np.where((in_bands >= 2.0**-200) & (in_bands < 2.0**200), in_bands, 0).astype(float)
+
+
+def _power_sums(rows: Rows, order: int) -> tuple[Matrix, Matrix]:
+    top, rests = rows.extremes
+    return rows.spread(top ** (order - 1)), rows.spread(rests[order - 2])
+
+
+def _rounded_down(sums: Matrix) -> Matrix:
+    """To a power of two. The exact sum would give the extreme value itself away."""
+    fractions, exponents = np.frexp(sums)
+    return np.asarray(np.ldexp(0.5 * (fractions > 0), exponents))

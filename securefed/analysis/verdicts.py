@@ -1,0 +1,64 @@
+"""The rules that rest on the totals of `Counts`. The coordinator applies them first, and then each site again."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from securefed.advice import option, setting
+from securefed.analysis.arrays import Flags
+from securefed.analysis.counts import Screened
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.statistic import Statistic
+from securefed.errors import InputError, quoted
+from securefed.federation import policy
+from securefed.federation.history import Columns
+
+Load = tuple[int, float, str]
+"""How many numbers would have been released, from how many values, and what those are."""
+
+
+def check_rare_values(coverage: Coverage, screened: Screened) -> None:
+    policy.check_rare_values(coverage.study, dict(zip(coverage.variables, screened.differing, strict=True)))
+
+
+def thin_columns(coverage: Coverage, screened: Screened, statistic: Statistic | None = None) -> InputError | None:
+    """Object if fewer than `min_contributors` sites would add anything to a column, a pair, or a statistic's cell."""
+    least, names = coverage.study.min_contributors, coverage.variables
+    first, second, fewest = screened.thinnest
+    if (thin := np.less(screened.varying, least)).any():
+        what = f"{coverage.names(thin)} varies"
+    elif fewest < least:
+        what = f"{names[first]!r} and {names[second]!r} both vary"
+    else:
+        cells = statistic.cells(coverage) if statistic else []
+        fewest = min((screened.fewest_varying(coverage, at) for at in cells), default=least)
+        what = "some three or four columns may all vary"
+    if fewest >= least:
+        return None
+    return InputError(
+        f"rule of contributors per cell: {what} at fewer than {least} sites, so a sum would show those sites' own "
+        "statistics; leave that out, or allow it with " + option("min_contributors", max(fewest, 1)),
+        "few-varying",
+    )
+
+
+def extreme_values(coverage: Coverage, dominated: Flags, statistic: Statistic) -> InputError | None:
+    if not dominated.any():
+        return None
+    return InputError(
+        f"rule of extreme values: one person is so far from the rest in {coverage.names(dominated)} that their whole "
+        f"row could be read from {statistic.label()}; correct the value, take logarithms or leave the column out, or "
+        "allow it by setting " + setting("max_row_share") + " to 1",
+        "extreme-value",
+    )
+
+
+def loads(coverage: Coverage, column_rows: list[float], numbers: int, earlier: Mapping[Columns, int]) -> Iterator[Load]:
+    """Take the numbers of this analysis, and those that earlier ones released of the same statistic."""
+    rows, names = f"{max(column_rows):,.0f} rows", set(coverage.variables)
+    yield numbers, sum(column_rows), f"{rows} of {quoted(coverage.variables)}"
+    # Many questions about a few columns each must not add up to what one about them all may not release.
+    if others := {columns: size for columns, size in earlier.items() if set(columns) - names}:
+        width = len(names.union(*others))
+        source = f"{rows} of {width} columns, with the study's earlier analyses"
+        yield numbers + sum(others.values()), float(np.mean(column_rows)) * width, source

@@ -1,0 +1,121 @@
+"""The rules on which rows an answer may use, given those that earlier answers used."""
+
+import hmac
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.advice import Advice, option
+from securefed.crypto.keyed import keyed_digests
+from securefed.errors import InputError
+from securefed.federation.history import History
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.messages import packed
+from securefed.federation.people.memory import Flags, Memory, Recall
+from securefed.federation.people.recognising import DigestedTable, Digests
+from securefed.federation.study import Study
+from securefed.names import key
+
+ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "--new-cohort") + " to allow it"
+
+_SEALED_AS = b"securefed people"
+_STUDY_SITES = "sites"
+_IGNORED_BITS = 13  # of 52: saving a number with 15 digits instead of 17 is no change to it
+
+
+@dataclass(frozen=True, repr=False)
+class RowRequest:
+    """What a question wants of a site's table."""
+
+    row_hashes: Digests
+    columns: Mapping[str, NDArray[np.float64]]
+    """The whole table, with NaN for each gap."""
+    wanted: Flags
+    """The rows that are complete in the question's columns."""
+    cohorts: Mapping[str, Sequence[str]]
+    """For each of the question's columns that this site holds, the sites that add to it."""
+    weighting: tuple[str, str]
+    """The statistic, and how it weights the sites if it has a choice."""
+
+
+class RowGuard:
+    """Applies the rule of close rows, and the cohort guard person by person."""
+
+    def __init__(self, study: Study, keys: PrivateKeys, history: History, may_change_cohort: bool) -> None:
+        self._study, self._keys, self._may_change_cohort = study, keys, may_change_cohort
+        while history.sealed:
+            history.memory.apply(keys.signer.open(history.sealed[0], _SEALED_AS))
+            del history.sealed[0]
+        self._memory, self._changes = history.memory, list[bytes]()
+
+    def choose(self, request: RowRequest) -> tuple[Flags, tuple[bytes, ...]]:
+        """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer."""
+        rules, circumstances = self._study.rules, self._circumstances(request)
+        recall = Recall(self._memory, self._digested(request), [key(name) for name in request.cohorts])
+        used = request.wanted if rules.close_rows == "allow" else recall.usable(request.wanted, rules.min_differing)
+        if self._study.edition > 1 and not self._may_change_cohort:
+            _refuse_another_combination(recall.differing(used, circumstances))
+        if rules.close_rows == "refuse" and (used != request.wanted).any():
+            raise InputError(
+                f"rule of close rows: these differ from an earlier answer's by fewer than {rules.min_differing} "
+                "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
+                "few-differ",
+            )
+        changes = filter(None, [*self._changes, recall.changes(used, circumstances)])
+        return used, tuple(self._keys.public.verifier.seal(change, _SEALED_AS) for change in changes)
+
+    def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
+        """A ledger of version 1 shows only that this very table was used. That was with all its complete rows."""
+        if self._memory.people:
+            return
+        table, self._memory = self._digested(request), Memory()
+        complete = np.all([cells != 0 for cells in table.cells.values()], axis=0)
+        sites = sorted({name for cohort in cohorts for name in cohort if " at " not in name})
+        self._changes = [
+            Recall(self._memory, table, list(table.cells)).changes(complete, {_STUDY_SITES: self._digest(sites)})
+        ]
+        self._memory.apply(self._changes[0])
+
+    def _digested(self, request: RowRequest) -> DigestedTable:
+        def cells(name: str, values: NDArray[np.float64]) -> Digests:
+            bits = (values + 0.0).view(np.uint64)  # adding 0 turns -0.0 into 0.0
+            rounded = (bits + np.uint64(1 << _IGNORED_BITS - 1)) >> np.uint64(_IGNORED_BITS)
+            return keyed_digests(self._key("column", name), rounded) * ~np.isnan(values)
+
+        return DigestedTable(
+            keyed_digests(self._key("row"), request.row_hashes),
+            {key(name): cells(key(name), values) for name, values in request.columns.items()},
+        )
+
+    def _circumstances(self, request: RowRequest) -> dict[str, int]:
+        """Whatever must be the same each time that a person is summed."""
+        statistic, weighting = request.weighting
+        return {
+            _STUDY_SITES: self._digest(sorted(self._study.site_names)),
+            **{f"sites of {key(name)}": self._digest(sorted(sites)) for name, sites in request.cohorts.items()},
+            **({f"weighting of {statistic}": self._digest(weighting)} if weighting else {}),
+        }
+
+    def _digest(self, circumstance: object) -> int:
+        return int.from_bytes(self._key("circumstance", circumstance)[:8]) | 1
+
+    def _key(self, *purpose: object) -> bytes:
+        return hmac.digest(self._keys.identity, packed(["securefed people", *purpose]), "sha256")
+
+
+def _refuse_another_combination(differing: list[str]) -> None:
+    if not differing:
+        return
+    if differing[0].startswith("weighting"):
+        raise InputError(
+            f"these people were summed before under another {differing[0]}, and the two totals together could give "
+            "a site's own away; use the earlier weighting, or " + ALLOW_ANOTHER,
+            "other-weights",
+        )
+    raise InputError(
+        f"these people were summed before with another cohort (the {differing[0]} differ), and the two totals could "
+        "be subtracted; " + ALLOW_ANOTHER,
+        "other-cohort",
+    )
