@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, Literal
 
-from securefed.errors import InputError, unknown
+from securefed.errors import InputError, unknown, warn
 
-Status = Literal["passed", "failed", "not applicable"]
+Status = Literal["passed", "failed", "not applicable", "not examined"]
 Verdict = tuple[Status, str]
 
 
@@ -40,6 +41,9 @@ class Report:
         accepted = [self[check] for check in ([allow] if isinstance(allow, str) else allow)]
         if any(finding.status == "failed" and finding not in accepted for finding in self.findings):
             raise AssertionError(str(self))
+        for finding in self.findings:
+            if finding.status == "not examined" and finding not in accepted:
+                warn(f"the audit's check {finding.check!r} is incomplete: {finding.detail}")
 
     def to_dict(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]
@@ -52,10 +56,17 @@ class Report:
         }
 
     def __str__(self) -> str:
-        lines = [f"Audit of {self.subject}: {'no leak found' if self.passed else 'LEAK FOUND'}"]
+        gaps = ", BUT NOT ALL COULD BE EXAMINED" * any(finding.status == "not examined" for finding in self.findings)
+        lines = [f"Audit of {self.subject}: {'no leak found' + gaps if self.passed else 'LEAK FOUND'}"]
         for finding in self.findings:
             lines += [f"{finding.status:>14}  {finding.check}: {finding.claim}", f"{'':16}{finding.detail}"]
         return "\n".join(lines)
+
+
+def shown(numbers: Iterable[float]) -> str:
+    """List the first few of some recovered numbers."""
+    first = [f"{number:.6g}" for number in islice(numbers, 5)]
+    return f"[{', '.join(first[:4])}{', …' * (len(first) > 4)}]"
 
 
 def verdict(leaks: Iterable[str], otherwise: str) -> Verdict:

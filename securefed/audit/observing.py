@@ -3,10 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from securefed.backends import Integers, Job
-from securefed.federation.envelopes import Header
+from securefed.encoding import Encoding
+from securefed.errors import quoted
+from securefed.federation.envelopes import Header, Kind
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import Question
 from securefed.federation.study import Study
@@ -33,6 +39,7 @@ class ObservedSum:
     """For a statistic of tables, the `Statistic` with its parameters."""
     rows: Mapping[str, Any] = field(default_factory=dict)
     """The `Rows` from which each site computed it."""
+    encodings: Sequence[Encoding] = ()
 
     @property
     def coverage(self) -> Any:
@@ -40,8 +47,19 @@ class ObservedSum:
 
     @property
     def value(self) -> Any:
-        """The statistic's total, without the count of sites that withheld rows."""
         return self.total.value
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        """Each contributor's weight, or 1."""
+        return {
+            site: float(self.encodings[1].decode(inputs[1])[0]) if len(inputs) > 1 else 1.0
+            for site, inputs in self.inputs.items()
+        }
+
+    def added(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
+        """Yield what each site added: its weight times its values."""
+        return ((site, self.encodings[0].decode(inputs[0])) for site, inputs in self.inputs.items())
 
 
 @dataclass
@@ -52,11 +70,21 @@ class _Parts:
     asked: Any = None
     exchanges: list[Answered] = field(default_factory=list)
 
+    @property
+    def was_refused(self) -> bool:
+        return any(Header.of(one.answer).kind == Kind.REFUSAL for one in self.exchanges)
+
 
 @contextmanager
-def observing(observer: Callable[[ObservedSum], None], alone: bool = False) -> Iterator[None]:
-    """Show each finished sum to the observer and, unless it is `alone`, to those outside it."""
+def observing(
+    observer: Callable[[ObservedSum], None], alone: bool = False, missed: list[str] | None = None
+) -> Iterator[None]:
+    """Show each finished sum to the observer and, unless it is `alone`, to those outside it.
+
+    `missed` is told of each sum that was not seen whole.
+    """
     under_way: dict[bytes, _Parts] = {}
+    finished, missed = set[bytes](), [] if missed is None else missed
 
     def note(event: Event) -> None:
         match event:
@@ -69,13 +97,26 @@ def observing(observer: Callable[[ObservedSum], None], alone: bool = False) -> I
                 parts = under_way.setdefault(Header.of(event.request).question, _Parts())
                 parts.keys[event.keys.name] = event.keys
                 parts.exchanges.append(event)
-            case Finished():
-                parts = under_way.pop(event.question.hash(), _Parts())
-                if set(event.total.contributors) <= set(parts.inputs):
+            case Finished() if (name := event.question.hash()) not in finished:  # a resumed analysis finishes it again
+                finished.add(name)
+                parts = under_way.pop(name, _Parts())
+                if unseen := [site for site in event.total.contributors if site not in parts.inputs]:
+                    missed.append(
+                        f"{quoted(unseen)} answered a sum of {event.question.statistic!r} in another process, or "
+                        "before the recording began"
+                    )
+                else:
                     observer(_assemble(event, event.question, parts))
 
-    with watching(note, alone):
-        yield
+    try:
+        with watching(note, alone):
+            yield
+    finally:
+        missed += [
+            f"{quoted(parts.inputs)} answered a sum that did not finish here"
+            for name, parts in under_way.items()
+            if parts.inputs and name not in finished and not parts.was_refused
+        ]
 
 
 def _assemble(finished: Finished, question: Question, parts: _Parts) -> ObservedSum:
@@ -96,4 +137,5 @@ def _assemble(finished: Finished, question: Question, parts: _Parts) -> Observed
         finished.total,
         parts.asked,
         parts.rows,
+        question.encodings(study),
     )

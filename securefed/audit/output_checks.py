@@ -1,7 +1,5 @@
 """Checks on what a run's released sums give away."""
 
-import hashlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,14 +9,17 @@ from scipy.linalg import null_space
 from securefed.analysis.arrays import Flags, Indices, Matrix
 from securefed.analysis.rows import Rows
 from securefed.audit import reconstruction
+from securefed.audit.close_rows import check_close_rows
+from securefed.audit.combinations import System
+from securefed.audit.contributors import SAFE_CONTRIBUTORS, check_contributors
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.observing import ObservedSum
-from securefed.audit.views import recoveries, safe_coalitions
+from securefed.audit.recovery import recoveries
+from securefed.audit.views import Opened, safe_coalitions
 from securefed.errors import quoted
+from securefed.federation.data import digest_of_arrays
 from securefed.federation.layout import flatten, layout_of
 from securefed.methods.ece import statistics as ece
-
-_SAFE_CONTRIBUTORS = 3
 
 Sums = Sequence[ObservedSum]
 
@@ -28,54 +29,33 @@ def _sums_only(sums: Sums) -> Verdict:
         first, *rest = (inputs[0] for inputs in observed.inputs.values())
         if sum(rest, first).to_bytes() != observed.total._integers.to_bytes():
             yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
-        yield from recoveries(observed, safe_coalitions(observed.study))
+        yield from recoveries(Opened(observed), safe_coalitions(observed.study, most=2))
 
     return verdict(
         (leak for observed in sums for leak in leaks(observed)),
-        "each release equals the sum of the inputs, and the largest allowed coalitions recovered none of those",
-    )
-
-
-def _contributors(sums: Sums) -> Verdict:
-    def counts(observed: ObservedSum) -> Iterator[int]:
-        # A site with weight 0 hides nothing.
-        yield sum(len(inputs) == 1 or bool(inputs[1].words.any()) for inputs in observed.inputs.values())
-        for at in _cells(observed):
-            yield int(observed.coverage.contributors(at).min())
-        if isinstance(observed.asked, ece.SiteEstimates):
-            yield from (int(sites) for sites in observed.value["sites"] if sites)
-
-    fewest = [(min(counts(observed)), observed.statistic) for observed in sums]
-    return verdict(
-        (f"a cell of {name!r} has {count} contributor(s)" for count, name in fewest if count < _SAFE_CONTRIBUTORS),
-        f"every cell has at least {min(fewest)[0]}",
+        "each release equals the sum of the inputs, and large allowed coalitions recovered none of those",
     )
 
 
 def _isolation(sums: Sums) -> Verdict:
-    """Each distinct input is an unknown, and each sum an equation. Names do not count: runs may number sites anew."""
-    equations, owners = [], {}
-    for observed in sums:
-        copies: Counter[bytes] = Counter()
-        equation = set()
-        for site, inputs in observed.inputs.items():
-            copies[digest := hashlib.sha256(observed.statistic.encode() + inputs[0].to_bytes()).digest()] += 1
-            equation.add(unknown := (digest, copies[digest]))
-            owners[unknown] = site
-        equations.append(equation)
-    # Unknowns that stand in the same sums cannot be told apart, so one column serves for them all.
-    columns: dict[tuple[bool, ...], list[str]] = {}
-    for unknown, site in owners.items():
-        columns.setdefault(tuple(unknown in equation for equation in equations), []).append(site)
-    solved = zip(columns.values(), _determined(np.transpose(list(columns))), strict=True)
-    return verdict(
-        (
-            f"a combination of sums gives an input of {sites[0]!r}"
-            for sites, known in solved
-            if known and len(sites) == 1
-        ),
-        f"{len(equations)} sums determine none of {len(owners)} distinct inputs",
-    )
+    system = System(sums)
+    return verdict(system.isolated(), f"{len(system.equations)} equations from {len(sums)} sums determine no input")
+
+
+def _weightings(sums: Sums) -> Verdict:
+    def of_tables() -> Iterator[str]:
+        first: dict[object, tuple[int, str]] = {}
+        for number, observed in enumerate(sums, start=1):
+            if observed.asked and (weighting := observed.asked.weighting()):
+                rows = frozenset(digest_of_arrays(table.values.T) for table in observed.tables.values())
+                earlier, other = first.setdefault((observed.statistic, rows), (number, weighting))
+                if other != weighting:
+                    yield (
+                        f"sums {earlier} and {number} weight the sites' {observed.statistic} by {other!r} and by "
+                        f"{weighting!r}, so they are two equations in them"
+                    )
+
+    return verdict([*System(sums).reweighted(), *of_tables()], "inputs that recur keep their proportions")
 
 
 def _row_counts(sums: Sums) -> Verdict:
@@ -146,11 +126,14 @@ def _determined(equations: Any) -> Flags:
 
 CHECKS = (
     ("sums-only", "the coordinator and its solver received sums only", _sums_only),
-    ("contributors", f"every released cell has {_SAFE_CONTRIBUTORS} contributors or more", _contributors),
+    ("contributors", f"every released number has {SAFE_CONTRIBUTORS} real contributors", check_contributors),
     ("isolation", "no combination of sums isolates a site", _isolation),
+    ("weightings", "no inputs are summed under two weightings", _weightings),
+    ("close-rows", "no combination of sums isolates a few people", check_close_rows),
     ("row-counts", "per-cell denominators determine no site's row count", _row_counts),
     ("unanimity", "no vote is unanimous, which would show each site's", _unanimity),
     ("sensitivity", "no row moves a statistic further than it states", _sensitivity),
     ("rare-column", "no row comes back through a rare indicator column", reconstruction.through_rare_columns),
+    ("dominant-row", "no row comes back through an extreme value", reconstruction.through_extreme_values),
     ("moments", "no row comes back from the moment tensors", reconstruction.from_moments),
 )

@@ -8,29 +8,35 @@ import logging
 import random
 import secrets
 import struct
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 import numpy as np
 
 from securefed import progress
-from securefed.audit.distinguisher import distinguish, equal_total_inputs
+from securefed.audit.distinguisher import LongSum, distinguish
+from securefed.audit.entropy import check_entropy
 from securefed.audit.enumeration import compare_distributions
 from securefed.audit.findings import Finding, Report, Verdict, verdict
-from securefed.audit.stage import BOUND, Stage
-from securefed.audit.views import View, recoveries, safe_coalitions
+from securefed.audit.games import Game
+from securefed.audit.recovery import guesses, recoveries
+from securefed.audit.relations import find_relations
+from securefed.audit.stage import BOUND, DEFAULT, NARROW, Stage
+from securefed.audit.views import Opened, safe_coalitions
 from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
-from securefed.errors import InputError, SecureFedError, quoted, whole_number
+from securefed.errors import InputError, SecureFedError, explain, quoted, whole_number
 from securefed.federation.connection import Connection
 from securefed.federation.envelopes import HEADER, split
 from securefed.rehearsal.parties import KEY_HOLDER
 
-_LENGTH = 6
+_LENGTH, _MEDIUM, _LONG = 6, 2**12 + 300, 2**16 + 300
 
 
 def audit_backend(
@@ -40,15 +46,18 @@ def audit_backend(
 
     Args:
         sites: How many take part. They are called "site 1" and so on.
-        coalitions: Who pools their views, among the sites, "coordinator" and "key holder". The default is the
-            largest coalitions that the backend should withstand.
+        coalitions: Who pools their views, among the sites, "coordinator" and "key holder". The default is every
+            largest coalition that the backend should withstand.
         options: The backend's.
     """
     bench = _Bench(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
     findings = []
     for done, (check, claim, run) in enumerate(_CHECKS):
         progress.report(f"checking: {claim}", done, len(_CHECKS))
-        findings.append(Finding(check, claim, *run(bench)))
+        try:
+            findings.append(Finding(check, claim, *run(bench)))
+        except Exception as error:  # a backend may refuse an encoding, or not survive being altered
+            findings.append(Finding(check, claim, "not examined", f"the check stopped at {explain(error)}"))
     return Report(f"the {bench.backend.name} backend with {sites} sites", tuple(findings))
 
 
@@ -60,9 +69,30 @@ class _Bench(Stage):
         self.secret = self.keys[KEY_HOLDER].backend_secret if KEY_HOLDER in self.keys else b""
         self.coalitions = [*map(tuple, coalitions)] if coalitions else safe_coalitions(self.study)
         for coalition in self.coalitions:
-            if not set(coalition) <= set(self.keys) or set(coalition) & set(self.sites[-2:]):
-                members = [name for name in self.keys if name not in self.sites[-2:]]
-                raise InputError(f"a coalition is a list of names from {quoted(members)}, not {coalition!r}")
+            if not set(coalition) <= set(self.keys) or len(set(self.sites) - set(coalition)) < 2:
+                raise InputError(
+                    f"a coalition is a list of names from {quoted(self.keys)} that leaves two sites out, "
+                    f"not {coalition!r}"
+                )
+        self.run(self.random_inputs())  # a backend that cannot add at all is an error, and not a finding
+
+    @cached_property
+    def games(self) -> list[Game]:
+        return [
+            Game(self.with_encoding(DEFAULT), 2, weighted=True),
+            Game(self.with_encoding(NARROW), 3, weighted=False),
+        ]
+
+    @cached_property
+    def long_sums(self) -> list[LongSum]:
+        """Large against small and negative, and against zero; the first is longer than any block, if time allows."""
+        default, large = self.with_encoding(DEFAULT), DEFAULT.bound * 0.9
+        started, values = time.process_time(), (large, -1e-4 / 3)
+        longest = LongSum(default, _MEDIUM, values)
+        if time.process_time() - started < 0.5:
+            longest = LongSum(default, _LONG, values)
+        narrow = LongSum(self.with_encoding(NARROW), _MEDIUM, (NARROW.bound - 1, -NARROW.bound // 3))
+        return [longest, narrow, LongSum(default, _MEDIUM // 8, (large, 0))]
 
     def random_inputs(self) -> list[list[int]]:
         return [[BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
@@ -82,35 +112,68 @@ class _Bench(Stage):
             "a log or an error": log.getvalue().encode(),
             "the wire": b"".join(r.data for r in observed.transcript),
         }
-        for coalition in self.coalitions:
-            places |= View.opened(observed, coalition)[0].everything()
+        opened = Opened(observed)
+        for coalition in (coalition for coalition in self.coalitions if not set(coalition) & set(self.sites[-2:])):
+            places |= opened.seen_by(coalition)[0].everything()
         planted = [*inputs[-2], *inputs[-1], refused[-1][0]]
         forms = [form for value in planted for form in _spellings(value)]
         return verdict(
-            (
-                f"a planted value stands in {name}"
-                for name, data in places.items()
-                if any(form in data for form in forms)
-            ),
-            f"{len(planted)} values were sought, as integers, floats and text, in {len(places)} opened places",
+            [
+                *(
+                    f"a planted value stands in {name}"
+                    for name, data in places.items()
+                    if any(form in data for form in forms)
+                ),
+                *self._in_a_long_sum(),
+            ],
+            f"{len(planted)} values were sought, as integers, floats and text, in {len(places)} opened places; "
+            f"and {self.long_sums[0].length:,} more from each site as integers",
         )
+
+    def _in_a_long_sum(self) -> Iterator[str]:
+        inputs = np.random.default_rng().integers(BOUND // 2, BOUND, (len(self.sites), self.long_sums[0].length))
+        opened, sent = Opened(self.run(inputs)), dict[tuple[str, str], bytes]()
+        for coalition in self.coalitions:
+            (view,) = opened.seen_by(coalition)
+            sent |= {
+                (site, name): data
+                for site in self.sites
+                if site not in coalition
+                for name, data in view.sent_by(site).items()
+            }
+        for (site, name), data in sent.items():
+            if len(
+                found := np.flatnonzero(
+                    np.isin(inputs[self.sites.index(site)], np.frombuffer(data, "<i8", len(data) // 8))
+                )
+            ):
+                yield f"{len(found):,} of {inputs.shape[1]:,} values stand in {name}, from position {found[0]:,} on"
 
     def distributions(self) -> Verdict:
         return compare_distributions(self, self.coalitions)
 
     def classifier(self) -> Verdict:
-        return distinguish(self, self.coalitions)
+        return distinguish(self.games, self.long_sums, self.coalitions)
+
+    def relations(self) -> Verdict:
+        return find_relations(self.games, self.coalitions)
+
+    def entropy(self) -> Verdict:
+        return check_entropy(self.long_sums[0], self.coalitions)
 
     def recovery(self) -> Verdict:
-        tried = "; nor ".join(quoted(coalition) for coalition in self.coalitions)
-        return verdict(recoveries(self.run(self.random_inputs()), self.coalitions), f"not {tried}")
+        runs = [Opened(self.run(self.random_inputs())), *(game.usual(0) for game in self.games)]
+        return verdict(
+            (leak for opened in runs for leak in recoveries(opened, self.coalitions, thorough=True)),
+            f"none of {len(self.coalitions)} did, such as {quoted(self.coalitions[0])}",
+        )
 
     def freshness(self) -> Verdict:
         inputs, runs = self.random_inputs(), []
         for _ in range(2):
             with _seeded_globals():
                 observed = self.run(inputs)
-            parts = View.opened(observed, tuple(self.keys))[0].protected()
+            parts = Opened(observed).seen_by(tuple(self.keys))[0].protected()
             for record in observed.transcript:
                 for envelope in split(self.study, record.data):
                     name = (
@@ -126,12 +189,12 @@ class _Bench(Stage):
 
     def releases(self) -> Verdict:
         runs = []
-        for inputs in equal_total_inputs(len(self.sites), 30):
+        for inputs in _equal_total_inputs(len(self.sites), 30):
             # With the same masks, a key holder's reply may depend on nothing but the total.
             seeds = (hashlib.sha256(bytes(number)).digest() for number in count())
             pinned = altered(self.backend, _new_seed=lambda _, seeds=seeds: next(seeds))
             runs.append(self.with_backend(pinned).run(inputs))
-        views = [View.opened(observed, tuple(self.keys))[0] for observed in runs]
+        views = [Opened(observed).seen_by(tuple(self.keys))[0] for observed in runs]
         first, second = (observed.total._integers.to_bytes() for observed in runs)
         if first != second:
             return "failed", "the results differ"
@@ -143,7 +206,7 @@ class _Bench(Stage):
 
     def secret_keys(self) -> Verdict:
         observed = self.run(self.random_inputs())
-        view = View.opened(observed, tuple(self.keys))[0]
+        view = Opened(observed).seen_by(tuple(self.keys))[0]
         public = [party.identity + party.backend_key for party in self.study.parties]
         sent = b"".join(
             [
@@ -159,8 +222,8 @@ class _Bench(Stage):
             if _stands_in(secret, sent)
         ]
         victim = self.sites[-1]
-        guesses = replace(view, secret=view.job.public_key).recover(victim) if self.secret else ()
-        if any(guess.to_bytes() == observed.inputs[victim][0].to_bytes() for guess in guesses):
+        tried = guesses(replace(view, secret=view.job.public_key), victim) if self.secret else ()
+        if any(guess.to_bytes() == observed.inputs[victim][0].to_bytes() for _, guess in tried):
             leaks.append("the public key decrypts")
         return verdict(leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages")
 
@@ -181,13 +244,22 @@ class _Bench(Stage):
 _CHECKS = (
     ("planted", "no planted value is in a view, a log or an error", _Bench.planted_values),
     ("enumeration", "in a tiny field, inputs with equal sums give identically distributed views", _Bench.distributions),
-    ("distinguisher", "a held-out test cannot tell inputs with equal sums apart", _Bench.classifier),
+    ("distinguisher", "no bit of a view tells inputs with equal sums apart", _Bench.classifier),
+    ("relations", "no linear combination of a view says more than the total", _Bench.relations),
+    ("entropy", "no mask or seed is short of randomness", _Bench.entropy),
     ("coalition", "a coalition under the stated limit recovers no input", _Bench.recovery),
     ("freshness", "no share, nonce or ciphertext repeats across runs", _Bench.freshness),
     ("release", "equal totals give identical releases", _Bench.releases),
     ("keys", "no secret key travels", _Bench.secret_keys),
     ("sizes", "message sizes do not depend on the data", _Bench.sizes),
 )
+
+
+def _equal_total_inputs(sites: int, length: int) -> list[list[list[int]]]:
+    """Return two sets of inputs that differ in size and sign at the last two sites, and in every carry of their sum."""
+    large, others = BOUND // 2, [[0] * length] * (sites - 2)
+    patterns = ((pattern * length)[:length] for pattern in ([large, 0, large // 3], [-large, -1, 0]))
+    return [[*others, moved, [-value for value in moved]] for moved in patterns]
 
 
 def _spellings(value: int) -> list[bytes]:

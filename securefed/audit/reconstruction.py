@@ -8,12 +8,15 @@ from scipy.spatial import KDTree
 
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.cells import cell_count, cells, symmetric
-from securefed.audit.findings import Verdict, verdict
+from securefed.analysis.collinearity import correlation
+from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.methods.ece import statistics as ece
 from securefed.methods.ishc import statistics as ishc
+from securefed.methods.ishc.cumulants import assemble
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
+_DOMINANT = 0.98  # of the sum of powers, from which a row comes back that closely by more than luck
 _ATTEMPTS = 8
 _MOST_WORK = 5e7  # rows × columns³
 
@@ -41,6 +44,49 @@ def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
     return verdict(
         (leak for observed in released for leak in leaks(observed)), "0 rows came back, from trying each column"
     )
+
+
+def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
+    """If one person dominates a column's powers, their products with the other columns are that person's row."""
+    released = [observed for observed in sums if isinstance(observed.asked, ishc.CumulantSums | ece.Scatter)]
+    if not released:
+        return "not applicable", "no covariance was released"
+
+    def leaks(observed: ObservedSum) -> Iterator[str]:
+        rows = np.nan_to_num(np.vstack(list(_centred_rows(observed))))
+        for name, direction, order, products in _contractions(observed):
+            sizes = np.abs(along := rows @ direction)
+            share, power = 1 / ((sizes / sizes.max()) ** (2 * order - 2)).sum(), products @ direction
+            if share >= _DOMINANT and power:
+                # Even powers leave the sign open, which is one guess in two.
+                guess = products / power * abs(power) ** (1 / order) * np.sign(along[sizes.argmax()])
+                if _is_close(guess, rows[sizes.argmax()]):
+                    row = shown(np.ldexp(guess, observed.params["exponents"]))
+                    yield f"products of {order} columns with {name} give one person's row, less the means: {row}"
+
+    return verdict(
+        (leak for observed in released for leak in leaks(observed)),
+        "0 rows came back, from trying each column, and the differences of nearly equal columns",
+    )
+
+
+def _contractions(observed: ObservedSum) -> Iterator[tuple[str, Matrix, int, Matrix]]:
+    """Yield a combination of the columns, an order, and the sums of that combination's power times each column."""
+    names, scatter = observed.coverage.variables, _scatter(observed)
+    units, slices = np.eye(len(names)), {2: scatter}
+    if isinstance(asked := observed.asked, ishc.CumulantSums):
+        for order in (order for order in (3, 4) if asked.extents[order] != "none"):
+            cumulant = assemble(
+                len(names), asked.by_order()[order], observed.value[f"order {order}"], asked.extents[order]
+            )
+            slices[order] = cumulant.slice(order - 1)
+        if asked.replicates:
+            slices[3] = observed.value["replicates"].sum(axis=0)
+    for order, products in slices.items():
+        yield from ((repr(name), unit, order, row) for name, unit, row in zip(names, units, products, strict=True))
+    scales = np.ldexp(units, observed.params["exponents"])
+    for a, b in np.argwhere(np.triu(correlation(scatter), 1) > 0.9):
+        yield f"{names[a]!r} − {names[b]!r}", scales[a] - scales[b], 2, scatter @ (scales[a] - scales[b])
 
 
 def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
@@ -72,7 +118,8 @@ def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
 def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
     (rows, size), per_site = truth.shape, len(truth) / len(observed.tables)
     # Undo the k-statistics' factors as for equal sites, and whiten, which makes the equations well conditioned.
-    values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - 1) / per_site)
+    is_rescaled = observed.study.edition == 1
+    values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - is_rescaled) / per_site)
     whitening = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
     third = symmetric(size, cells(size, 3), observed.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
     for _ in range(3):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +15,36 @@ from securefed.federation.study import VALUES
 from securefed.rehearsal.parties import Rehearsal
 
 BOUND = 2**62
+WHOLE_NUMBERS, NARROW, DEFAULT = Encoding(BOUND, 1), Encoding(2**20, 1), Encoding()
 
 
 class Stage:
-    """A rehearsal that adds whole numbers of size up to `BOUND`."""
+    """A rehearsal with one encoding."""
 
-    def __init__(self, backend: Backend, sites: Sequence[str], keys: Mapping[str, PrivateKeys] | None = None) -> None:
-        self.rehearsal = Rehearsal(sites, backend, keys=keys, statistics={VALUES: Encoding(BOUND, 1)})
+    def __init__(
+        self,
+        backend: Backend,
+        sites: Sequence[str],
+        keys: Mapping[str, PrivateKeys] | None = None,
+        encoding: Encoding = WHOLE_NUMBERS,
+    ) -> None:
+        self.rehearsal = Rehearsal(sites, backend, keys=keys, statistics={VALUES: encoding})
         self.backend, self.sites, self.study, self.keys = backend, sites, self.rehearsal.study, self.rehearsal.keys
+        self.encoding = encoding
 
     def with_backend(self, variant: Backend) -> Stage:
         """Return the same parties, running a variant of the backend."""
-        return Stage(variant, self.sites, self.keys)
+        return Stage(variant, self.sites, self.keys, self.encoding)
 
-    def run(self, inputs: Sequence[Sequence[int]]) -> ObservedSum:
+    def with_encoding(self, encoding: Encoding) -> Stage:
+        return Stage(self.backend, self.sites, self.keys, encoding)
+
+    def run(self, inputs: Any, weights: Sequence[Any] | None = None) -> ObservedSum:
+        """Take a vector, and perhaps a weight, for each site."""
         observed: list[ObservedSum] = []
         with observing(observed.append, alone=True):
-            self.rehearsal.add({site: np.array(values) for site, values in zip(self.sites, inputs, strict=True)})
+            self.rehearsal.add(
+                {site: np.array(values) for site, values in zip(self.sites, inputs, strict=True)},
+                dict(zip(self.sites, weights, strict=True)) if weights else None,
+            )
         return observed[0]

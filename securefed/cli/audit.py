@@ -12,7 +12,7 @@ from securefed.audit import Report, audit_backend, record
 from securefed.cli import options as o
 from securefed.cli.terminal import progress_bar, say
 
-_STYLES = {"passed": "green", "failed": "bold red", "not applicable": "dim"}
+_STYLES = {"passed": "green", "failed": "bold red", "not applicable": "dim", "not examined": "yellow"}
 
 
 def audit(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from numbers import Integral, Number
 from typing import Annotated, Any
 
@@ -78,6 +79,16 @@ def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[ND
             raise _mismatch(f"{path} has length {len(values)}, not {len(layout.items)}")
         for index, item in enumerate(layout.items):
             yield from flatten(values[index], item, f"{path}[{index}]")
+
+
+def spans(layout: Layout, start: int = 0, path: str = "") -> Iterator[tuple[str, range]]:
+    """Yield each array's path, such as ['layer'][0], and its place in the flat vector."""
+    if isinstance(layout, ArrayLayout):
+        yield path, range(start, start + size_of(layout))
+        return
+    for name, item in zip(layout.keys if isinstance(layout, DictLayout) else count(), layout.items, strict=False):
+        yield from spans(item, start, f"{path}[{name!r}]")
+        start += size_of(item)
 
 
 def sliced(arrays: Sequence[NDArray[Any]], start: int, stop: int) -> Iterator[NDArray[Any]]:

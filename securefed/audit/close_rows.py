@@ -1,0 +1,93 @@
+"""Looks for sums of tables whose rows differ by only a few people."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from securefed.analysis.counts import Counts
+from securefed.analysis.screening import Screening
+from securefed.audit.findings import Verdict, shown, verdict
+from securefed.audit.observing import ObservedSum
+from securefed.errors import quoted
+from securefed.names import key
+
+FEWEST_PEOPLE = 10
+_MOST_CHOICES = 300
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """The first sum that was made of some rows, with those of all sites stacked."""
+
+    name: str
+    observed: ObservedSum
+    rows: pd.DataFrame
+
+
+def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
+    answers: dict[object, _Answer] = {}
+    for number, observed in enumerate(sums, start=1):
+        if observed.tables and not isinstance(observed.asked, Counts):
+            tables = observed.tables.values()
+            rows = pd.concat([pd.DataFrame(table.values, columns=list(map(key, table.columns))) for table in tables])
+            contents = tuple(rows.columns), len(rows), int(_hashes(rows).sum())
+            answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))
+    if not answers:
+        return "not applicable", "no statistic of tables was summed"
+    pairs = combinations(answers.values(), 2)
+    shared = {tuple(name for name in first.rows if name in second.rows) for first, second in pairs} - {()}
+    choices = [*sorted(shared, key=len, reverse=True), *{(name,) for names in shared for name in names} - shared]
+    cut = f"; only {_MOST_CHOICES} of {len(choices)} choices of columns were tried" * (len(choices) > _MOST_CHOICES)
+    for columns in choices[:_MOST_CHOICES]:
+        family = [answer for answer in answers.values() if set(columns) <= set(answer.rows)]
+        if leaks := list(_few_people(family, list(columns), is_all_shared=columns in shared)):
+            return verdict(leaks, "")
+    return "passed", f"no combination of {len(answers)} sets of rows leaves fewer than {FEWEST_PEOPLE} people{cut}"
+
+
+def _few_people(answers: list[_Answer], columns: list[str], is_all_shared: bool) -> Iterator[str]:
+    """A person is known by their values in these columns, since the totals can tell no more either."""
+    hashes = [_hashes(answer.rows[columns].dropna()) for answer in answers]
+    people = [(own + own.groupby(own).cumcount().astype(np.uint64)).to_numpy() for own in hashes]
+    # With few different values, large changes can cancel by chance, and nobody could tell that they had.
+    are_distinct = all(2 * own.nunique() > len(own) for own in hashes)
+    everyone = np.unique(np.concatenate(people))
+    groups, sizes = np.unique([np.isin(everyone, own) for own in people], axis=1, return_counts=True)
+    for (a, first), (b, second) in combinations(enumerate(answers), 2):
+        gone, new = sizes[groups[a] > groups[b]].sum(), sizes[groups[a] < groups[b]].sum()
+        is_nested = is_all_shared and not (gone and new) and set(columns) in (set(first.rows), set(second.rows))
+        if 0 < gone + new < FEWEST_PEOPLE and (are_distinct or is_nested):
+            values = _one_person(first.observed, second.observed, columns) if gone + new == 1 else ""
+            yield f"{first.name} and {second.name} differ by {gone + new} row(s) of {quoted(columns)}{values}"
+    if are_distinct:
+        solutions = np.linalg.pinv(groups.astype(float))
+        for size, multiples, share in zip(sizes, solutions, (solutions * groups.T).sum(axis=1), strict=True):
+            if size < FEWEST_PEOPLE and share > 1 - 1e-9 and len(used := np.flatnonzero(np.abs(multiples) > 1e-9)) > 2:
+                how = " ".join(f"{multiples[k]:+.3g} × {answers[k].name}" for k in used)
+                yield f"{how} leaves {size} row(s) of {quoted(columns)}"
+
+
+def _one_person(first: ObservedSum, second: ObservedSum, columns: list[str]) -> str:
+    """Say what the difference of two screening sums shows of the one person."""
+    if (
+        not all(isinstance(one.asked, Screening) for one in (first, second))
+        or first.asked.pooled != second.asked.pooled
+    ):
+        return ""
+    larger, smaller = sorted((first, second), key=lambda one: -one.value["rows"])
+    entry = "sums" if first.asked.pooled else "squares"
+    both = [
+        one.value[entry][[list(map(key, one.coverage.variables)).index(name) for name in columns]]
+        for one in (larger, smaller)
+    ]
+    if first.asked.pooled:
+        return f", and subtracting gives that person's values: {shown(both[0] - both[1])}"
+    distances = np.sqrt(np.abs(both[0] - both[1]))
+    return f", and subtracting gives that person's distances from their site's means: {shown(distances)}"
+
+
+def _hashes(rows: pd.DataFrame) -> pd.Series:
+    return pd.util.hash_pandas_object(rows, index=False).reset_index(drop=True)

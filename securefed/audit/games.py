@@ -1,0 +1,75 @@
+"""The game that a sound backend wins: a coalition's view is the same whatever the others' inputs, given their total."""
+
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
+
+from securefed.audit.stage import Stage
+from securefed.audit.views import Coalition, Opened
+
+ROUNDS = 14
+FALSE_ALARM = 1 / math.comb(2 * ROUNDS, ROUNDS)
+"""Of one game. If the views are alike, every order of the scores is equally likely, and only one is an alarm."""
+
+Runs = Callable[[int], Opened]
+
+
+def separates(score: Callable[[Opened], float], usual: Runs, other: Runs) -> bool:
+    """Say whether every run on the other inputs scores above every usual one. A sound backend ends it at once."""
+    highest, lowest = -math.inf, math.inf
+    for number in range(ROUNDS):
+        highest, lowest = max(highest, score(usual(number))), min(lowest, score(other(number)))
+        if highest >= lowest:
+            return False
+    return True
+
+
+class Repeated:
+    """Runs of one sum, made as they are needed."""
+
+    def __init__(self, stage: Stage, inputs: object, weights: Sequence[Fraction] | None = None) -> None:
+        self._play, self.made = partial(stage.run, inputs, weights), list[Opened]()
+
+    def __call__(self, number: int) -> Opened:
+        while len(self.made) <= number:
+            self.made.append(Opened(self._play()))
+        return self.made[number]
+
+
+class Game:
+    """Short sums of random inputs that fill the encoding, and of others with the same total."""
+
+    def __init__(self, stage: Stage, length: int, weighted: bool) -> None:
+        self.stage, self._weighted = stage, weighted
+        self._reach = int(Fraction(stage.encoding.bound) / stage.encoding.step) // 4
+        # In steps of the grid. The last number of each site makes its weight.
+        self._steps = [[self._draw() for _ in range(length + 1)] for _ in stage.sites]
+        self.training, self.usual = self._repeated(self._steps), self._repeated(self._steps)
+        self._others: dict[tuple[int, ...], Repeated] = {}
+
+    def __str__(self) -> str:
+        bits = self.stage.study.job(self.stage.encoding, 0).bits
+        return f"{'weighted ' * self._weighted}sums of {bits} bits"
+
+    def is_won_by(self, coalition: Coalition, score: Callable[[Opened], float]) -> bool:
+        """Say whether a score, which has seen only `training` runs, shows that the others' inputs have moved."""
+        honest = tuple(number for number, site in enumerate(self.stage.sites) if site not in coalition)
+        if honest not in self._others:
+            steps = [list(own) for own in self._steps]
+            for giver, taker in zip(honest, [*honest[1:], honest[0]], strict=True):
+                for position in range(len(steps[0])):
+                    steps[giver][position] -= (moved := self._draw())
+                    steps[taker][position] += moved
+            self._others[honest] = self._repeated(steps)
+        return separates(score, self.usual, self._others[honest])
+
+    def _draw(self) -> int:
+        return secrets.randbelow(2 * self._reach) - self._reach
+
+    def _repeated(self, steps: list[list[int]]) -> Repeated:
+        weights = [2**20 + Fraction(own[-1], 2**100) if self._weighted else Fraction(1) for own in steps]
+        step = self.stage.encoding.step
+        inputs = [[count * step / weight for count in own[:-1]] for own, weight in zip(steps, weights, strict=True)]
+        return Repeated(self.stage, inputs, weights if self._weighted else None)
