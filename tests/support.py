@@ -1,7 +1,7 @@
 import json
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -170,6 +170,33 @@ class Deployment:
 
     def run(self, analysis=sf.fed_ishc):
         return next(filter(None, (self.step(analysis) for _ in range(40))))
+
+
+class Calls:
+    """A transport that calls the parties, unless the next of `failures` says that no one answers."""
+
+    def __init__(self, parties, failures=()):
+        self.parties, self.failures = parties, list(failures)
+
+    def exchange(self, requests):
+        if not (self.failures and self.failures.pop(0)):
+            yield from (self.parties[name].respond(request) for name, request in requests.items())
+
+
+def with_data(federation, data):
+    return {
+        name: deploy.Participant(federation.study, federation.keys[name], federation.ledger(name), partial(data, name))
+        for name in federation.others
+    }
+
+
+def connect(federation, transport):
+    return deploy.ResumableConnection(federation.study, federation.keys["hub"], transport, federation.ledger("hub"))
+
+
+def at_once(federation, analysis):
+    """Run an analysis with newly started parties, and no folder between them."""
+    return analysis(connect(federation, Calls({name: federation.party(name) for name in federation.study.site_names})))
 
 
 def findings(result):

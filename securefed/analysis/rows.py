@@ -59,9 +59,9 @@ class Rows:
             )
         return self._values[:, self._order[find(name, self.columns)]]
 
-    def without(self, row: int) -> "Rows":
+    def subset(self, kept: Flags) -> "Rows":
         site = self.coverage.study.site_names[self.number]
-        return Rows(self.coverage, site, self.table, np.arange(len(self)) != row, self._check_holders)
+        return Rows(self.coverage, site, self.table, kept, self._check_holders)
 
     @cached_property
     def mean(self) -> Matrix:

@@ -1,13 +1,17 @@
 """Looks for sums of tables whose rows differ by only a few people."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations, islice
 
 import numpy as np
 import pandas as pd
 
+from securefed.analysis.arrays import Indices
 from securefed.analysis.counts import Counts
+from securefed.analysis.registry import BUILT_IN
+from securefed.analysis.rows import Rows
 from securefed.analysis.screening import Screening
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
@@ -37,6 +41,8 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
             answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))
     if not answers:
         return "not applicable", "no statistic of tables was summed"
+    if leaks := list(_close_questions(sums)):
+        return verdict(leaks, "")
     pairs = combinations(answers.values(), 2)
     shared = {tuple(name for name in first.rows if name in second.rows) for first, second in pairs} - {()}
     choices = [*sorted(shared, key=len, reverse=True), *{(name,) for names in shared for name in names} - shared]
@@ -68,6 +74,36 @@ def _few_people(answers: list[_Answer], columns: list[str], is_all_shared: bool)
             if size < FEWEST_PEOPLE and share > 1 - 1e-9 and len(used := np.flatnonzero(np.abs(multiples) > 1e-9)) > 2:
                 how = " ".join(f"{multiples[k]:+.3g} × {answers[k].name}" for k in used)
                 yield f"{how} leaves {size} row(s) of {quoted(columns)}"
+
+
+def _close_questions(sums: Sequence[ObservedSum]) -> Iterator[str]:
+    """A user's statistic may pick rows by its parameters, as with an age limit. Find who makes two answers differ."""
+
+    def concerned(rows: Rows, among: Indices) -> Iterator[int]:
+        part = rows.subset(np.isin(np.arange(len(rows)), among))
+        if not np.allclose(first.computed(part), second.computed(part), 1e-9, 0):
+            yield from (
+                among if len(among) == 1 else chain(*(concerned(rows, half) for half in np.array_split(among, 2)))
+            )
+
+    own = [(number, one) for number, one in enumerate(sums, 1) if one.asked and one.statistic not in BUILT_IN]
+    for (a, first), (b, second) in islice(combinations(own, 2), _MOST_CHOICES):
+        if (
+            type(first.asked) is type(second.asked)
+            and first.total._layout == second.total._layout
+            and _same_rows(first, second)
+        ):
+            people = chain(*(concerned(rows, np.arange(len(rows))) for rows in first.rows.values()))
+            # A statistic that cannot be computed on a single row is no sum over people.
+            with suppress(Exception), np.errstate(all="ignore"):
+                if 0 < (count := len(list(islice(people, FEWEST_PEOPLE)))) < FEWEST_PEOPLE:
+                    change = second.flat_total - first.flat_total
+                    yield f"sum {b} − sum {a} ({first.statistic}) comes from {count} row(s): {shown(change)}"
+
+
+def _same_rows(first: ObservedSum, second: ObservedSum) -> bool:
+    tables = zip(first.tables.values(), second.tables.values(), strict=False)
+    return all(a.columns == b.columns and np.array_equal(a.values, b.values) for a, b in tables)
 
 
 def _one_person(first: ObservedSum, second: ObservedSum, columns: list[str]) -> str:

@@ -48,7 +48,7 @@ def _thin_cells(name: str, observed: ObservedSum) -> Iterator[str]:
 
 def _thin_entries(name: str, observed: ObservedSum) -> Iterator[str]:
     """Among small counts, 0 is a value like any other, which nobody can presume. Elsewhere it is an absence."""
-    total = observed.total._encoding.decode(observed.total._integers)
+    total = observed.flat_total
     counts, has_small = np.zeros(len(total), int), np.zeros(len(total), bool)
     for site, added in observed.added():
         values = added / (observed.weights[site] or 1)

@@ -57,6 +57,9 @@ def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verd
         cases = modulus ** _play(stage, coalition, {}, modulus, 1)[1].free
         if cases > _MOST_CASES:
             return "not applicable", f"{cases:,} cases are too many; audit with fewer sites"
+        view, script = _play(stage, coalition, {}, modulus, cases)
+        if any(data not in script.seeds and len(data) % cases for data in view.protected().values()):
+            return "not applicable", "it sends more than seeds and shares"
         reference = _views(stage, coalition, {}, modulus, cases)
         for shift in (1, 2):
             if not np.array_equal(reference, _views(stage, coalition, {first: shift, second: -shift}, modulus, cases)):

@@ -14,6 +14,7 @@ from securefed.encoding import Encoding
 from securefed.errors import quoted
 from securefed.federation.envelopes import Header, Kind
 from securefed.federation.keys import PrivateKeys
+from securefed.federation.layout import flatten
 from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.federation.total import Total
@@ -49,6 +50,10 @@ class ObservedSum:
     def value(self) -> Any:
         return self.total.value
 
+    @property
+    def flat_total(self) -> NDArray[np.float64]:
+        return self.encodings[0].decode(self.total._integers)
+
     @cached_property
     def weights(self) -> dict[str, float]:
         """Each contributor's weight, or 1."""
@@ -56,6 +61,11 @@ class ObservedSum:
             site: float(self.encodings[1].decode(inputs[1])[0]) if len(inputs) > 1 else 1.0
             for site, inputs in self.inputs.items()
         }
+
+    def computed(self, rows: Any) -> NDArray[np.float64]:
+        """Return what the statistic makes of some rows, as one vector."""
+        arrays = flatten(self.asked.compute(rows), self.total._layout)
+        return np.hstack([np.ravel(array) for array in arrays]).astype(float)
 
     def added(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
         """Yield what each site added: its weight times its values."""

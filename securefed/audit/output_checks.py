@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
-from securefed.analysis.rows import Rows
+from securefed.analysis.arrays import Flags, Indices
 from securefed.audit import reconstruction
 from securefed.audit.close_rows import check_close_rows
 from securefed.audit.combinations import System
@@ -18,7 +17,6 @@ from securefed.audit.recovery import recoveries
 from securefed.audit.views import Opened, safe_coalitions
 from securefed.errors import quoted
 from securefed.federation.data import digest_of_arrays
-from securefed.federation.layout import flatten, layout_of
 from securefed.methods.ece import statistics as ece
 
 Sums = Sequence[ObservedSum]
@@ -99,16 +97,11 @@ def _sensitivity(sums: Sums) -> Verdict:
         return "not applicable", "no statistic states how far one row can move it"
 
     def leaks(observed: ObservedSum, limit: float) -> Iterator[str]:
-        def vector(rows: Rows) -> Matrix:
-            return np.hstack([np.ravel(array) for array in flatten(observed.asked.compute(rows), layout)]).astype(float)
-
-        layout = layout_of(observed.asked.shape(observed.coverage))
         for rows in observed.rows.values():
-            whole, values = vector(rows), rows.table.values
+            whole, values = observed.computed(rows), rows.table.values
             extremes = {*values.argmin(axis=0), *values.argmax(axis=0), *range(0, len(rows), 1 + len(rows) // 10)}
-            if (moved := max(np.linalg.norm(whole - vector(rows.without(row))) for row in extremes)) > limit * (
-                1 + 1e-9
-            ):
+            without = (observed.computed(rows.subset(np.arange(len(rows)) != row)) for row in extremes)
+            if (moved := max(np.linalg.norm(whole - rest) for rest in without)) > limit * (1 + 1e-9):
                 yield f"one row moves {observed.statistic!r} by {moved:.3g}, where it states {limit:g}"
 
     return verdict((leak for pair in stated for leak in leaks(*pair)), "no extreme or sampled row moved one further")

@@ -169,13 +169,17 @@ class _Bench(Stage):
         )
 
     def freshness(self) -> Verdict:
-        inputs, runs = self.random_inputs(), []
+        stage, inputs, runs = (
+            self.with_encoding(DEFAULT),
+            np.random.default_rng().normal(size=(len(self.sites), _LENGTH)),
+            [],
+        )
         for _ in range(2):
             with _seeded_globals():
-                observed = self.run(inputs)
+                observed = stage.run(inputs)
             parts = Opened(observed).seen_by(tuple(self.keys))[0].protected()
             for record in observed.transcript:
-                for envelope in split(self.study, record.data):
+                for envelope in split(stage.study, record.data):
                     name = (
                         f"the ephemeral key of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
                     )
@@ -268,7 +272,8 @@ def _spellings(value: int) -> list[bytes]:
 
 
 def _blocks(data: bytes) -> set[bytes]:
-    return {data[start : start + 16] for start in range(0, len(data) - 15, 16)}
+    """Leave out padding, which has few different bytes."""
+    return {block for start in range(0, len(data) - 15, 16) if len(set(block := data[start : start + 16])) > 8}
 
 
 def _stands_in(secret: bytes, data: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from securefed.audit.views import Coalition, Opened, View
 from securefed.backends import Integers
@@ -31,6 +32,9 @@ def guesses(view: View, victim: str, whole: View | None = None) -> Iterator[tupl
         with suppress(SecureFedError):
             yield f"by reading {name}", Integers.from_bytes(data, view.job.length, view.job.bits)
     yield from (("by finishing the protocol for that site alone", guess) for guess in _finish(view, victim, held))
+    for name, data in sent.items() if view.secret else ():
+        decrypted = _finish(replace(view, summands={victim: data}), victim, held)
+        yield from ((f"by decrypting {name}", guess) for guess in decrypted)
     for holder, shares in whole.shares.items() if whole else ():
         if holder not in held and (size := len(shares.get(victim, b""))):
             for name, data in sent.items():

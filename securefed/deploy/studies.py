@@ -44,7 +44,7 @@ def causal_study(
 
     Args:
         columns: The same for all sites, or by site.
-        max_sums: The query budget. Voting takes about seven sums, and any other analysis two. Repeats are free.
+        max_sums: The query budget. Voting costs about seven, and any other analysis two. Repeats are free.
         statistics: The names of installed statistics to allow as well.
         settings: Passed on to `Study`.
     """

@@ -12,6 +12,8 @@ import numpy as np
 from securefed.federation.study import Study
 from securefed.version import __version__
 
+_CLOSE_ROWS = ("This study lets answers differ by a few people, whose values subtracting the totals would give.",)
+
 
 @dataclass(frozen=True)
 class Release:
@@ -71,6 +73,7 @@ class Disclosure:
             (
                 *caveats,
                 "A total, with the inputs of all other contributors, gives the last one's away.",
+                *_CLOSE_ROWS * bool(study.columns and study.rules.close_rows == "allow"),
                 "Totals are exact, and so not differentially private.",
             ),
             study.backend.name,

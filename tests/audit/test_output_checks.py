@@ -6,7 +6,8 @@ import pytest
 
 import securefed as sf
 from securefed.audit import record
-from tests.support import from_edges, simulated
+from tests.audit import pipelines, unseen
+from tests.support import Deployment, Parties, from_edges, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -51,7 +52,8 @@ def test_one_person_among_5000_comes_back_unless_the_rules_are_on(run):
     tables = [table.assign(rare=0) for table in simulated(size=8, sites=5, rows=1000)[1]]
     tables[3].loc[17, "rare"] = 1
     report = audited(run, tables, min_differing=0)
-    assert (failures(report), report["rare-column"].detail) == ({"rare-column"}, "1 row came back through 'rare'")
+    assert failures(report) == {"rare-column", "dominant-row", "contributors"}
+    assert report["rare-column"].detail == "1 row came back through 'rare'"
     with record() as recording, pytest.raises(sf.InputError, match="rare values"):
         run(tables)
     assert [observed.statistic for observed in recording.sums] == ["counts"]
@@ -84,11 +86,50 @@ def test_equal_inputs_are_no_false_alarm_and_recording_leaves_no_trace():
     assert aggregator.transcript == []
 
 
+@pytest.mark.parametrize("name", pipelines.LEAKY)
+def test_a_leaky_pipeline_trips_its_check(name):
+    pipeline, check = pipelines.LEAKY[name]
+    assert check in failures(audited(pipeline))
+
+
+@pytest.mark.parametrize("pipeline", unseen.PIPELINES)
+def test_a_leaky_pipeline_from_another_hand_fails(pipeline):
+    assert not audited(pipeline).passed
+
+
+@pytest.mark.parametrize("pipeline", [*pipelines.SOUND.values(), *unseen.SOUND_PIPELINES])
+def test_a_sound_pipeline_passes(pipeline):
+    audited(pipeline).assert_passed()
+
+
+def test_a_failure_shows_what_was_recovered_and_how():
+    inputs = [[1.5, 20], [2, 31], [3, 42], [4.25, 53]]
+    report = audited(lambda: [sf.secure_sum(inputs[:count]) for count in (4, 3)])
+    assert report["isolation"].detail == "+1 × sum 1 -1 × sum 2 gives the input of '3': [4.25, 53]"
+
+
+def test_sums_through_a_folder_are_recorded_once_however_often_they_are_resumed(tmp_path):
+    with record() as recording:
+        Deployment(tmp_path, "plaintext").run()
+    assert [observed.statistic for observed in recording.sums] == ["counts", "screening", "cumulants"]
+    assert (failures(report := recording.audit()), report["recorded"].status) == ({"sums-only"}, "passed")
+
+
+def test_a_sum_that_was_not_seen_whole_is_reported():
+    parties = Parties()
+    requests = parties.deliver(parties.answers(parties.ask()))
+    report = audited(lambda: (parties.finish(requests), sf.secure_sum([1.5, 2, 3])))
+    assert "NOT ALL COULD BE EXAMINED" in str(report)
+    with pytest.warns(sf.SecureFedWarning, match="'a', 'b', 'c' answered a sum of 'values' in another process"):
+        report.assert_passed()
+
+
 def test_an_empty_recording_cannot_pass():
     with pytest.raises(sf.InputError, match="no sum was recorded"):
         audited(lambda: None)
 
 
+@pytest.mark.slow
 def test_the_fixture_works_in_another_project(tmp_path):
     (tmp_path / "test_pipeline.py").write_text(
         "import pytest, securefed as sf\n"

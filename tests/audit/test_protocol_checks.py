@@ -1,12 +1,21 @@
+from itertools import product
+
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.audit import audit_backend
-from tests.audit import controls
-from tests.support import quick, slow
+from securefed.audit.protocol_checks import _CHECKS, _Bench
+from securefed.audit.relations import Span
+from tests.audit import leaky_backends as leaky
+from tests.audit import unseen
+from tests.support import quick
 
 
-@pytest.mark.parametrize("name", ["masking", *slow(["shamir"], ["paillier"], ["ckks"])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masking", "shamir", "paillier", "ckks"])
 def test_the_secure_backends_pass(name):
     report = audit_backend(quick(name))
     report.assert_passed()
@@ -14,36 +23,104 @@ def test_the_secure_backends_pass(name):
     assert skipped == (["enumeration"] if name in ("paillier", "ckks") else [])
 
 
+def run_check(name, backend, coalition=None):
+    """One check takes seconds, and a whole audit ten times as long."""
+    (check,) = (run for check, _, run in _CHECKS if check == name)
+    assert sf.secure_sum([[1, 2], [3, 4], [5, -7.5]], backend, [1, 2, 3]).value.tolist() == [22, -12.5]
+    return check(_Bench(sf.load_backend(backend), 5, coalition and [coalition]))[0]
+
+
+CAUGHT_BY = {
+    "planted": [leaky.Chatty, leaky.LastBlockUnmasked, leaky.OnePositionUnmasked],
+    "enumeration": [leaky.DegreeTooLow],
+    "distinguisher": [
+        leaky.ShortMasks,
+        leaky.UnmaskedLimbs,
+        leaky.WeightInClear,
+        leaky.ZerosUnmasked,
+        leaky.EvenMasks,
+        leaky.MasksNeverNegative,
+        leaky.MasksFromFloats,
+        leaky.BiasedLowBit,
+        leaky.NarrowSumsGetByteMasks,
+        leaky.ChecksumInTheNote,
+        leaky.SizeInTheNote,
+        unseen.ChecksummedShamir,
+        unseen.FloatMasks,
+    ],
+    "relations": [
+        leaky.SitesShareAMask,
+        leaky.TwoMiddleSitesShareAMask,
+        leaky.MasksDifferByALittle,
+        leaky.WeightReusesTheMask,
+        leaky.MaskCountsUp,
+        leaky.CongruentialMasks,
+        leaky.MasksAddToZero,
+        leaky.MasksTotalInTheNote,
+        leaky.OneFieldMaskForAllEntries,
+        leaky.OneSeedForTwoHolders,
+        leaky.MasksOnlyWithNeighbours,
+        unseen.RingMasking,
+        unseen.OneSeedShamir,
+    ],
+    "entropy": [
+        leaky.MaskRepeatsEachBlock,
+        leaky.SometimesUnmasked,
+        leaky.PaddedSeed,
+        leaky.HashedShortSeed,
+        leaky.SeedFromTheClock,
+        unseen.BlockwiseMasking,
+        unseen.OneRandomiserPaillier,
+    ],
+    "coalition": [leaky.DegreeTooLow, leaky.SeedInTheNote, leaky.KeyHolderGetsEachCiphertext],
+    "freshness": [leaky.FixedSeed, leaky.GlobalGenerator, leaky.MaskFromTheInput, unseen.RepeatableUploads],
+    "release": [leaky.UncarriedLimbs, leaky.Unrounded],
+    "keys": [leaky.ContextWithSecret],
+    "sizes": [leaky.VariableLength],
+}
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize(("check", "kind"), [(check, kind) for check, kinds in CAUGHT_BY.items() for kind in kinds])
+def test_each_leaky_backend_trips_its_check(check, kind):
+    assert run_check(check, kind()) == "failed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [leaky.SaltedHashInTheNote, leaky.SeedFromACounter])
+@pytest.mark.xfail(strict=True, reason="docs/auditing.md lists the kinds that the audit cannot see")
+def test_leaks_that_look_random(kind):
+    assert not audit_backend(kind()).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [leaky.Split, leaky.Seeded, leaky.InAField, *unseen.SOUND_BACKENDS])
+def test_other_sound_backends_pass(kind):
+    assert {finding.status for finding in audit_backend(kind()).findings} == {"passed", "not applicable"}
+
+
 @pytest.mark.parametrize(
-    ("check", "control", "coalition"),
+    ("backend", "coalition"),
     [
-        ("planted", "plaintext", None),
-        ("planted", controls.Chatty(), None),
-        ("enumeration", controls.DegreeTooLow(), None),
-        ("distinguisher", controls.ShortMasks(), None),
-        ("distinguisher", controls.UnmaskedLimbs(), None),
-        ("coalition", controls.DegreeTooLow(), None),
-        ("coalition", "shamir", ["site 1", "site 2", "site 3"]),
-        ("coalition", "ckks", ["coordinator", "key holder"]),
-        ("coalition", quick("paillier"), ["coordinator", "key holder"]),
-        ("freshness", controls.FixedSeed(), None),
-        ("freshness", controls.GlobalGenerator(), None),
-        ("release", controls.UncarriedLimbs(), None),
-        ("release", controls.Unrounded(), None),
-        ("keys", controls.ContextWithSecret(), None),
-        ("sizes", controls.VariableLength(), None),
+        ("shamir", ["site 1", "site 3", "site 5"]),
+        ("ckks", ["coordinator", "key holder"]),
+        (quick("paillier"), ["coordinator", "key holder"]),
     ],
     ids=str,
 )
-def test_each_control_trips_its_check(check, control, coalition, monkeypatch):
-    if check != "distinguisher":
-        monkeypatch.setattr("securefed.audit.distinguisher.RUNS", 21)  # the slowest check is not under test
-    assert sf.secure_sum([1, 2, -7.5], control).value == -4.5
-    report = audit_backend(control, coalitions=coalition and [coalition])
-    assert report[check].status == "failed"
-    with pytest.raises(AssertionError, match=f"failed  {check}"):
-        report.assert_passed()
+def test_too_large_a_coalition_recovers_an_input(backend, coalition):
+    assert run_check("coalition", backend, coalition) == "failed"
+
+
+@given(
+    st.sampled_from([2, 8, 9, 7]), st.lists(st.lists(st.integers(0, 8), min_size=3, max_size=3), min_size=1, max_size=3)
+)
+@settings(max_examples=25)
+def test_a_span_holds_exactly_the_combinations_of_its_rows(modulus, rows):
+    rows = np.array(rows) % modulus
+    combinations = {tuple(multiples @ rows % modulus) for multiples in product(range(modulus), repeat=len(rows))}
+    span = Span(rows.tolist(), modulus)
+    assert {row for row in product(range(modulus), repeat=3) if row in span} == combinations
 
 
 def test_a_coalition_must_be_made_of_parties():

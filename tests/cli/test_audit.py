@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from tests.support import from_edges
 
 
+@pytest.mark.slow
 def test_the_exit_status_says_whether_there_is_a_leak(run):
     assert "no leak found" in run("audit", "--backend", "masking").out
     report = json.loads(run("audit", "--backend", "plaintext", "--json", status=1).out)
@@ -10,6 +13,7 @@ def test_the_exit_status_says_whether_there_is_a_leak(run):
     assert {check["status"] for check in report["checks"]} == {"passed", "failed", "not applicable"}
 
 
+@pytest.mark.slow
 def test_the_sums_of_the_users_own_files_are_audited(run):
     for name, table in zip("abc", from_edges("xy yz"), strict=True):
         table.to_csv(f"{name}.csv")

@@ -8,8 +8,7 @@ import pytest
 import securefed as sf
 from securefed import deploy
 from securefed.deploy import journal, payloads
-from tests.deploy.test_resuming import Calls, connect, with_data
-from tests.support import Deployment, findings
+from tests.support import Calls, Deployment, connect, findings, with_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 

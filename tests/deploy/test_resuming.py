@@ -11,33 +11,11 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import deploy
-from tests.support import Deployment, findings
+from tests.support import Calls, Deployment, connect, findings, with_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
 effect = partial(sf.fed_ece, treatment="x", outcome="z", center="pooled")
-
-
-class Calls:
-    """A transport that calls the parties, unless the next of `failures` says that no one answers."""
-
-    def __init__(self, parties, failures=()):
-        self.parties, self.failures = parties, list(failures)
-
-    def exchange(self, requests):
-        if not (self.failures and self.failures.pop(0)):
-            yield from (self.parties[name].respond(request) for name, request in requests.items())
-
-
-def with_data(federation, data):
-    return {
-        name: deploy.Participant(federation.study, federation.keys[name], federation.ledger(name), partial(data, name))
-        for name in federation.others
-    }
-
-
-def connect(federation, transport):
-    return deploy.ResumableConnection(federation.study, federation.keys["hub"], transport, federation.ledger("hub"))
 
 
 @settings(max_examples=15)

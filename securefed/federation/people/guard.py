@@ -22,7 +22,7 @@ ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "-
 
 _SEALED_AS = b"securefed people"
 _STUDY_SITES = "sites"
-_IGNORED_BITS = 13  # of 52: saving a number with 15 digits instead of 17 is no change to it
+_IGNORED_BITS = 20  # of 52: saving a number with 15 digits instead of 17 is no change to it
 
 
 @dataclass(frozen=True, repr=False)

@@ -72,10 +72,12 @@ class Recall:
         """Mark the wanted rows, less those that would make a group of fewer than `least` people."""
         if not self._memory.people:
             return wanted  # with nothing to subtract, the other sites' rows hide even a few
-        self._join_small_groups(wanted, least)
-        used, sizes = wanted.copy(), dict(zip(*np.unique(self._groups[:-1], return_counts=True), strict=True))
-        groups = self._groups[self._people[wanted]]
-        used[wanted] = rows_to_use(groups, self._changed_alike[wanted], sizes, least, self._table.rows[wanted])
+        sizes = np.bincount(self._groups[:-1].astype(np.intp))
+        groups = self._groups[self._people]
+        # A study with a weaker rule may have left small groups, which no further answer uses if it can do without.
+        used = wanted & ((groups == 0) | (sizes[groups] >= least))
+        used = used if used.any() else wanted.copy()
+        used[used] = rows_to_use(groups[used], self._changed_alike[used], sizes, least, self._table.rows[used])
         return used
 
     def differing(self, used: Flags, circumstances: Mapping[str, int]) -> list[str]:
@@ -119,13 +121,6 @@ class Recall:
         earlier = np.append(self._groups[:-1], np.zeros(size - self._memory.people, np.uint64)).astype(np.intp)
         _, first, group = np.unique(earlier * (size + 1) + part, return_index=True, return_inverse=True)
         return (first[group] + 1).astype(np.uint64)
-
-    def _join_small_groups(self, wanted: Flags, least: int) -> None:
-        """A study with a weaker rule may have left small groups. From now on they go with the largest."""
-        numbers, sizes = np.unique(self._groups[:-1], return_counts=True)
-        present = np.isin(numbers, self._groups[self._people[wanted]])
-        if present.any():
-            self._groups[np.isin(self._groups, numbers[sizes < least])] = numbers[(sizes * present).argmax()]
 
     def _of_rows(self, fact: str) -> Digests:
         return self._memory.get(fact, self._memory.people + 1)[self._people]

@@ -1,4 +1,4 @@
-"""`fed_ishc`: two secure sums, then a solver."""
+"""`fed_ishc`: the screening, one sum of cumulants, then a solver."""
 
 import math
 from typing import Any
