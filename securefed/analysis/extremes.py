@@ -7,6 +7,7 @@ columns it is their part of the sum of x⁴, and for a covariance of x².
 A site knows that sum for its own rows only. If one of them dominates it, the sites sum a rough lower bound, the tail.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
@@ -40,7 +41,7 @@ class Tail(NamedTuple):
 def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
     """Mark the variables in which one of this site's people has more than `max_row_share` of the sum."""
     limit, (top, rest) = rows.coverage.study.rules.max_row_share, _power_sums(rows, moment.order)
-    elsewhere, own = np.zeros(len(top)), _rounded_down(top + rest)
+    elsewhere, own = np.zeros(len(top)), _blurred(top + rest)
     for tail in tails:
         if tail.order == moment.order and tail.column < len(top):
             elsewhere[tail.column] = max(tail.total - own[tail.column], 0)
@@ -50,7 +51,7 @@ def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
 def own_tail(rows: Rows, order: int, column: int) -> Matrix:
     """Return this site's part of a tail, in `BANDS`."""
     top, rest = _power_sums(rows, order)
-    in_bands = float(_rounded_down(top + rest)[column]) / BANDS
+    in_bands = float(_blurred((top + rest)[[column]])[0]) / BANDS
     return np.where((in_bands >= 2.0**-200) & (in_bands < 2.0**200), in_bands, 0).astype(float)
 
 
@@ -59,7 +60,7 @@ def _power_sums(rows: Rows, order: int) -> tuple[Matrix, Matrix]:
     return rows.spread(top ** (order - 1)), rows.spread(rests[order - 2])
 
 
-def _rounded_down(sums: Matrix) -> Matrix:
-    """To a power of two. The exact sum would give the extreme value itself away."""
-    fractions, exponents = np.frexp(sums)
-    return np.asarray(np.ldexp(0.5 * (fractions > 0), exponents))
+def _blurred(sums: Matrix) -> Matrix:
+    """Shrink each by a factor from 1/2 to 1 that a hash of it picks, so that no total shows a site's sum exactly."""
+    fractions = np.frexp(sums)[0].astype(np.float32)  # sorting the rows changes the last digits
+    return np.asarray(sums * [0.5 + hashlib.sha256(fraction.tobytes()).digest()[0] / 512 for fraction in fractions])

@@ -166,7 +166,8 @@ class Session:
             say = self.warnings.append if withheld > _NOTABLE_LOSS * self.rows else self.notes.append
             say(
                 f"Up to {withheld:,} complete rows were withheld, beside the {self.rows:,} that were used, since "
-                f"earlier answers used nearly the same ones: none may differ by fewer than {least} people."
+                f"earlier answers used nearly the same ones: none may differ by fewer than {least} people. Fewer "
+                "are lost if new rows and corrections arrive in large batches."
             )
         # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
         if (constant := np.equal(self._screened.varying, 0)).any() and (least or not pooled):

@@ -123,9 +123,10 @@ class SiteTable:
         table, columns, sites = self._table, coverage.held_by(self._site), self._study.site_names
         self.examine(columns)
         used = wanted = self.complete(columns)
-        if table.row_hashes is not None:
+        if table.row_hashes is not None and table.identifier_hashes is not None:
             request = RowRequest(
                 table.row_hashes,
+                table.identifier_hashes,
                 dict(zip(table.columns, table.values.T, strict=True)),
                 wanted,
                 {

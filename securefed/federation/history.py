@@ -50,14 +50,14 @@ class History:
         """The digests of the answers that were given, by question."""
         self.first_of_run: dict[bytes, Charge] = {}
         self.cohorts: dict[tuple[str, bytes], dict[tuple[str, ...], str]] = {}
-        """By statistic and data: each cohort, and when it was first answered."""
+        """By statistic and data: each cohort and when it was first answered, with the latest used last."""
         self.largest: dict[tuple[bytes, str], dict[Columns, int]] = {}
         """By study and statistic: the most numbers in one answer, for each choice of columns."""
-        self.weights: dict[bytes, set[bytes]] = {}
-        """The digests of the weights, by that of the values."""
+        self.weights: dict[bytes, bytes] = {}
+        """The digest of the latest weight, by that of the values."""
         self.unremembered: set[bytes] = set()
         """The data of a ledger of version 1, which did not record their rows."""
-        self.memory, self.sealed = Memory(), list[bytes]()
+        self.memories, self.sealed = list[Memory](), list[bytes]()
         """Only the site's key opens the changes to its memory, so they wait here until the policy needs them."""
 
     def add(self, charge: Charge) -> None:
@@ -67,9 +67,10 @@ class History:
             answers.add(charge.answer)
         self.first_of_run.setdefault(charge.run, charge)
         for data in (charge.data, *charge.parts):
-            self.cohorts.setdefault((charge.statistic, data), {}).setdefault(charge.cohort, charge.time)
+            known = self.cohorts.setdefault((charge.statistic, data), {})
+            known[charge.cohort] = known.pop(charge.cohort, charge.time)
         if charge.weighted:
-            self.weights.setdefault(charge.weighted[0], set()).add(charge.weighted[1])
+            self.weights[charge.weighted[0]] = charge.weighted[1]
         self.sealed += charge.people
         if not charge.question:
             self.unremembered.add(charge.data)

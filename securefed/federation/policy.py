@@ -180,7 +180,9 @@ class Policy:
     def _check_combination(self, charge: Charge, history: History) -> None:
         """Refuse the same data in another total than before, from which the earlier one could be subtracted."""
         for data in (charge.data, *(charge.parts if self._compares_parts else ())):
-            for cohort, time in history.cohorts.get((charge.statistic, data), {}).items():
+            earlier = list(history.cohorts.get((charge.statistic, data), {}).items())
+            # Once a change of cohort was approved, the new one stands. Older approvals go by every cohort so far.
+            for cohort, time in earlier[-1:] if self._compares_parts else earlier:
                 if cohort != charge.cohort or not cohort:
                     raise InputError(
                         f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
@@ -188,7 +190,7 @@ class Policy:
                         "other-cohort",
                     )
         values, weight = charge.weighted or (b"", b"")
-        if self._compares_parts and history.weights.get(values, set()) - {weight}:
+        if self._compares_parts and history.weights.get(values, weight) != weight:
             raise InputError(
                 "the same values were summed before with another weight; " + ALLOW_ANOTHER, "other-weights"
             )

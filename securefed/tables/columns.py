@@ -56,18 +56,27 @@ def read_column(cells: pd.Series, codes: list[str], unit: str) -> Column:
 
 def label_kind(name: str, values: Values) -> str | None:
     """Say whether a column of numbers holds identifiers or dates."""
-    words = [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|#", name)]
+    words = _words(name)
     if _DATES.intersection(words):
         return "dates"
     if (np.floor(values) < values).any():
         return None
     present = values[~np.isnan(values)]
-    is_named = _IDENTIFIERS.intersection(words) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
     is_counter = _COUNTERS.intersection(words) or "#" in words or name.startswith("Unnamed: ")
     steps = np.diff(np.sort(present) if is_counter else present)
-    if is_named or (is_counter and steps.all()) or (len(present) >= 10 and (steps == 1).all()):
+    if names_an_identifier(name) or (is_counter and steps.all()) or (len(present) >= 10 and (steps == 1).all()):
         return "identifiers"
     return None
+
+
+def names_an_identifier(name: str) -> bool:
+    return bool(
+        _IDENTIFIERS.intersection(_words(name)) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
+    )
+
+
+def _words(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|#", name)]
 
 
 def _without_codes(values: Values, codes: list[str]) -> Values:

@@ -15,7 +15,7 @@ from securefed.files import concerning
 from securefed.names import find, key
 from securefed.rehearsal.per_site import by_site
 from securefed.tables.grid import Grid
-from securefed.tables.reader import is_path, open_source, row_hashes, to_table
+from securefed.tables.reader import identifier_hashes, is_path, open_source, row_hashes, to_table
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING
 from securefed.tables.table import IncompleteRowsError, Table
@@ -43,7 +43,9 @@ def read_sites(
                 with concerning(where):
                     table = to_table(part, reading, keys)
                     tables[site] = (
-                        replace(table, row_hashes=row_hashes(part.frame))
+                        replace(
+                            table, row_hashes=row_hashes(part.frame), identifier_hashes=identifier_hashes(part.frame)
+                        )
                         if keep_gaps
                         else table.complete(table.columns, reading.max_dropped)
                     )

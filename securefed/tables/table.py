@@ -44,6 +44,8 @@ class Table:
     warnings: tuple[str, ...] = ()
     row_hashes: NDArray[np.uint64] | None = field(default=None, repr=False)
     """Of each row as it stands in the file, with its other columns. A site recognises people by them."""
+    identifier_hashes: NDArray[np.uint64] | None = field(default=None, repr=False)
+    """Of each row's patient number or the like, or 0."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]

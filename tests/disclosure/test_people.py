@@ -172,3 +172,60 @@ def test_arrays_are_recognised_without_one_of_their_columns(tmp_path):
     total("abcd", rows)
     with pytest.raises(sf.RefusalError, match="another cohort"):
         total("abc", rows[::-1, :2])
+
+
+def with_identifiers(table, start=0):
+    return table.assign(patient_id=[f"p{number}" for number in range(start, start + len(table))])
+
+
+@pytest.mark.parametrize(
+    ("identify", "export"), [(pd.DataFrame, lambda t: t.astype("f4")), (with_identifiers, lambda t: t.round(1))]
+)
+def test_one_new_patient_does_not_hide_behind_fewer_digits(tmp_path, identify, export):
+    federation = deployed(tmp_path)
+    original, federation.tables["a"] = federation.tables["a"], identify(federation.tables["a"])
+    at_once(federation, adjusted)
+    federation.tables["a"] = identify(export(pd.concat([original, newcomers(1)], ignore_index=True)))
+    assert 570 <= at_once(federation, adjusted).rows <= 600
+
+
+@pytest.mark.parametrize(("change", "rows"), [("gap", [599, 589, 589]), ("newcomer", [601, 590, 590])])
+def test_a_person_who_is_known_twice_by_other_columns_is_guarded_for_both(tmp_path, change, rows):
+    federation = deployed(tmp_path, columns=["x", "y"])
+    at_once(federation, effect)
+    if change == "newcomer":
+        federation.tables["a"] = pd.concat([federation.tables["a"], newcomers(1)], ignore_index=True)
+    federation.tables, found = {site: table.assign(w=table["z"] ** 2) for site, table in federation.tables.items()}, []
+    if change == "gap":
+        federation.tables["a"].loc[17, "w"] = np.nan
+    for columns in ("zw", "xy", "xyzw"):
+        federation.agree("abc", backend="plaintext", columns=list(columns))
+        found.append(at_once(federation, partial(sf.fed_ece, treatment=columns[0], outcome=columns[1])).rows)
+    assert found == rows
+
+
+def test_two_years_and_then_both_with_one_more_patient(tmp_path):
+    federation, years = deployed(tmp_path), [newcomers(100), newcomers(120)]
+    for rows, expected in ((years[:1], 500), (years[1:], 520), ([*years, newcomers(1)], 620)):
+        federation.tables["a"] = pd.concat(rows, ignore_index=True)
+        assert at_once(federation, adjusted).rows == expected
+
+
+def test_identifiers_tell_strangers_with_the_same_few_values_apart(tmp_path):
+    federation = deployed(tmp_path, "abcd")
+    binary = {site: table > table.median() for site, table in federation.tables.items()}
+    federation.tables = {site: with_identifiers(table[:80]) for site, table in binary.items()}
+    at_once(federation, adjusted)
+    federation.tables = {site: with_identifiers(table[80:], 80) for site, table in binary.items()}
+    federation.agree("abc", backend="plaintext")
+    assert at_once(federation, adjusted).rows == 360
+
+
+def test_an_approved_cohort_stands_in_later_studies(tmp_path):
+    at_once(federation := deployed(tmp_path, "abcd"), adjusted)
+    federation.agree("abc", backend="plaintext")
+    for site in "abc":
+        federation.ledger(site).approve(federation.study, federation.keys[site], new_cohort=True)
+    at_once(federation, adjusted)
+    federation.agree("abc", backend="plaintext", max_sums=50)
+    assert at_once(federation, adjusted).rows == 600

@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from securefed.errors import InputError
 from securefed.federation.history import History
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import packed
-from securefed.federation.people.memory import Flags, Memory, Recall
+from securefed.federation.people.memory import Flags, learn, recall
 from securefed.federation.people.recognising import DigestedTable, Digests
 from securefed.federation.study import Study
 from securefed.names import key
@@ -22,7 +23,6 @@ ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "-
 
 _SEALED_AS = b"securefed people"
 _STUDY_SITES = "sites"
-_IGNORED_BITS = 20  # of 52: saving a number with 15 digits instead of 17 is no change to it
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +30,8 @@ class RowRequest:
     """What a question wants of a site's table."""
 
     row_hashes: Digests
+    identifier_hashes: Digests
+    """0 where there is none."""
     columns: Mapping[str, NDArray[np.float64]]
     """The whole table, with NaN for each gap."""
     wanted: Flags
@@ -46,47 +48,54 @@ class RowGuard:
     def __init__(self, study: Study, keys: PrivateKeys, history: History, may_change_cohort: bool) -> None:
         self._study, self._keys, self._may_change_cohort = study, keys, may_change_cohort
         while history.sealed:
-            history.memory.apply(keys.signer.open(history.sealed[0], _SEALED_AS))
+            learn(history.memories, keys.signer.open(history.sealed[0], _SEALED_AS))
             del history.sealed[0]
-        self._memory, self._changes = history.memory, list[bytes]()
+        self._memories, self._changes = history.memories, list[bytes]()
 
     def choose(self, request: RowRequest) -> tuple[Flags, tuple[bytes, ...]]:
         """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer."""
         rules, circumstances = self._study.rules, self._circumstances(request)
-        recall = Recall(self._memory, self._digested(request), [key(name) for name in request.cohorts])
-        used = request.wanted if rules.close_rows == "allow" else recall.usable(request.wanted, rules.min_differing)
+        recalls = recall(self._memories, self._digested(request), [key(name) for name in request.cohorts])
+        used, settled = request.wanted, 0
+        for one in cycle(recalls) if rules.close_rows != "allow" else ():  # until none of them withholds more
+            before, used = used, one.usable(used, rules.min_differing)
+            if (settled := 1 + settled * bool((used == before).all())) == len(recalls):
+                break
         if self._study.edition > 1 and not self._may_change_cohort:
-            _refuse_another_combination(recall.differing(used, circumstances))
+            _refuse_another_combination([name for one in recalls for name in one.differing(used, circumstances)])
         if rules.close_rows == "refuse" and (used != request.wanted).any():
             raise InputError(
                 f"rule of close rows: these differ from an earlier answer's by fewer than {rules.min_differing} "
                 "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
                 "few-differ",
             )
-        changes = filter(None, [*self._changes, recall.changes(used, circumstances)])
+        changes = filter(None, [*self._changes, *(one.changes(used, circumstances) for one in recalls)])
         return used, tuple(self._keys.public.verifier.seal(change, _SEALED_AS) for change in changes)
 
     def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
         """A ledger of version 1 shows only that this very table was used. That was with all its complete rows."""
-        if self._memory.people:
+        table, columns = self._digested(request), [key(name) for name in request.columns]
+        if any((memory.recognise(table) >= 0).any() for memory in self._memories):
             return
-        table, self._memory = self._digested(request), Memory()
         complete = np.all([cells != 0 for cells in table.cells.values()], axis=0)
         sites = sorted({name for cohort in cohorts for name in cohort if " at " not in name})
-        self._changes = [
-            Recall(self._memory, table, list(table.cells)).changes(complete, {_STUDY_SITES: self._digest(sites)})
-        ]
-        self._memory.apply(self._changes[0])
+        (first,) = recall(self._memories, table, columns)
+        self._memories, self._changes = (
+            [*self._memories],
+            [first.changes(complete, {_STUDY_SITES: self._digest(sites)})],
+        )
+        learn(self._memories, self._changes[0])
 
     def _digested(self, request: RowRequest) -> DigestedTable:
         def cells(name: str, values: NDArray[np.float64]) -> Digests:
-            bits = (values + 0.0).view(np.uint64)  # adding 0 turns -0.0 into 0.0
-            rounded = (bits + np.uint64(1 << _IGNORED_BITS - 1)) >> np.uint64(_IGNORED_BITS)
-            return keyed_digests(self._key("column", name), rounded) * ~np.isnan(values)
+            # In single precision, so that saving numbers with fewer digits is no change. Adding 0 turns -0.0 into 0.0.
+            bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
+            return keyed_digests(self._key("column", name), bits) * ~np.isnan(values)
 
         return DigestedTable(
             keyed_digests(self._key("row"), request.row_hashes),
             {key(name): cells(key(name), values) for name, values in request.columns.items()},
+            keyed_digests(self._key("identifier"), request.identifier_hashes) * (request.identifier_hashes != 0),
         )
 
     def _circumstances(self, request: RowRequest) -> dict[str, int]:

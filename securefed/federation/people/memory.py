@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import count, takewhile
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.federation.people.recognising import DigestedTable, Digests, recognise
+from securefed.federation.people.recognising import DigestedTable, Digests, Indices, recognise
 from securefed.federation.people.withholding import rows_to_use
 
 Flags = NDArray[np.bool_]
 
 # What is remembered of a person. A cell may have been used with several values, which are numbered from 0.
-_ROW, _GROUP = "row", "group"
-_MIXED = 2  # in place of a circumstance's digest, which is odd, once there have been two
+_ROW, _IDENTIFIER, _GROUP = "row", "identifier", "group"
 
 
 def _cell(column: str, version: int) -> str:
@@ -25,16 +26,22 @@ def _cell(column: str, version: int) -> str:
 
 
 class _Changes(msgspec.Struct):
+    memory: int
     people: int
     facts: dict[str, tuple[bytes, bytes]]
     """A bit for each person, and the new values of those whose bit is set."""
 
 
 class Memory:
-    """Named facts, each a number for every known person, with 0 where there is none."""
+    """Named facts, each a number for every known person, with 0 where there is none.
 
-    def __init__(self) -> None:
-        self.people, self._facts = 0, dict[str, Digests]()
+    A table in which nobody is recognised starts a memory of its own. It may be the same people in other columns, and a
+    later table that has both sets of columns must then satisfy both memories.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number, self.people, self._facts = number, 0, dict[str, Digests]()
+        self._last_recognised: tuple[bytes, Indices] = b"", np.empty(0, np.intp)
 
     def __contains__(self, fact: str) -> bool:
         return fact in self._facts
@@ -45,28 +52,67 @@ class Memory:
         values[: len(known)] = known
         return values
 
-    def apply(self, changes: bytes) -> None:
-        decoded = msgspec.msgpack.decode(zlib.decompress(changes), type=_Changes)
-        self.people = decoded.people
-        for fact, (bits, values) in decoded.facts.items():
+    def recognise(self, table: DigestedTable) -> Indices:
+        """Return each row's position among these people, or -1. Many questions bring the same table."""
+        if (
+            name := hashlib.sha256(b"".join(map(bytes, [table.rows, *table.cells.values()]))).digest()
+        ) != self._last_recognised[0]:
+            latest = {name: self._latest(name) for name in table.cells if _cell(name, 0) in self}
+            known = DigestedTable(self.get(_ROW, self.people), latest, self.get(_IDENTIFIER, self.people))
+            self._last_recognised = name, recognise(table, known)
+        return self._last_recognised[1]
+
+    def versions(self, column: str) -> list[str]:
+        return list(takewhile(self.__contains__, (_cell(column, version) for version in count())))
+
+    def _latest(self, column: str) -> Digests:
+        latest = np.zeros(self.people, np.uint64)
+        for fact in self.versions(column):
+            latest = np.where((values := self.get(fact, self.people)) != 0, values, latest)
+        return latest
+
+    def apply(self, changes: _Changes) -> None:
+        self.people, self._last_recognised = changes.people, (b"", self._last_recognised[1])
+        for fact, (bits, values) in changes.facts.items():
             self._facts[fact] = self.get(fact, self.people)
             self._facts[fact][np.unpackbits(np.frombuffer(bits, np.uint8), count=self.people).view(bool)] = (
                 np.frombuffer(values, "<u8")
             )
 
 
-class Recall:
-    """The memory, lined up with the rows of today's table, for one question about these columns."""
+def learn(memories: list[Memory], changes: bytes) -> None:
+    decoded = msgspec.msgpack.decode(zlib.decompress(changes), type=_Changes)
+    if decoded.memory == len(memories):
+        memories.append(Memory(decoded.memory))
+    memories[decoded.memory].apply(decoded)
 
-    def __init__(self, memory: Memory, table: DigestedTable, columns: Sequence[str]) -> None:
-        self._memory, self._table, self._columns = memory, table, columns
-        latest = {name: self._latest(name) for name in table.cells if _cell(name, 0) in memory}
-        self._people = recognise(table, DigestedTable(memory.get(_ROW, memory.people), latest))
+
+def recall(memories: Sequence[Memory], table: DigestedTable, columns: Sequence[str]) -> list[Recall]:
+    """Line up each memory that knows someone in the table. If none does, start another."""
+    found = [(memory, people) for memory in memories if ((people := memory.recognise(table)) >= 0).any()]
+    found = found or [(Memory(len(memories)), np.full(len(table.rows), -1))]
+    past = _combined([memory.get(_GROUP, memory.people + 1)[people] for memory, people in found])
+    return [Recall(memory, table, columns, people, past) for memory, people in found]
+
+
+def _combined(labels: Sequence[Digests]) -> Digests:
+    """Return labels that are equal where all of these are."""
+    return reduce(lambda so_far, label: so_far * np.uint64(0x9E3779B97F4A7C15) + label, labels)
+
+
+class Recall:
+    """One memory, lined up with the rows of today's table, for a question about these columns.
+
+    `past` labels each row by its groups in all memories, so that rows which are new to this one keep theirs.
+    """
+
+    def __init__(
+        self, memory: Memory, table: DigestedTable, columns: Sequence[str], people: Indices, past: Digests
+    ) -> None:
+        self._memory, self._table, self._people = memory, table, people
         self._groups = memory.get(_GROUP, memory.people + 1)  # the last, 0, is that of person -1: a new row
         self._versions = {name: self._version(name) for name in columns}
-        self._changed_alike = np.zeros(len(table.rows), np.uint64)
-        for version in self._versions.values():
-            self._changed_alike = self._changed_alike * np.uint64(1_000_003) + version
+        self._changed_alike = _combined([past * (people < 0), *self._versions.values()])
 
     def usable(self, wanted: Flags, least: int) -> Flags:
         """Mark the wanted rows, less those that would make a group of fewer than `least` people."""
@@ -81,7 +127,7 @@ class Recall:
         return used
 
     def differing(self, used: Flags, circumstances: Mapping[str, int]) -> list[str]:
-        """Name the circumstances, such as the cohort, that were others when some of these rows were used before."""
+        """Name the circumstances, such as the cohort, that were others when some of these rows were last used."""
         return [
             name
             for name, digest in circumstances.items()
@@ -94,17 +140,17 @@ class Recall:
         people[is_new] = memory.people + np.arange(is_new.sum())
         size, facts = memory.people + int(is_new.sum()), dict[str, Digests]()
 
-        def learn(fact: str, rows: Flags, values: Digests) -> None:
+        def note(fact: str, rows: Flags, values: Digests) -> None:
             facts[fact] = memory.get(fact, size)
             facts[fact][people[rows]] = values[rows]
 
-        learn(_ROW, people >= 0, self._table.rows)
+        note(_ROW, people >= 0, self._table.rows)
+        note(_IDENTIFIER, (people >= 0) & (self._table.identifiers != 0), self._table.identifiers)
         for name, versions in self._versions.items():
             for version in np.unique(versions[used]):
-                learn(_cell(name, version), used & (versions == version), self._table.cells[name])
+                note(_cell(name, version), used & (versions == version), self._table.cells[name])
         for name, digest in circumstances.items():
-            earlier = self._of_rows(name)
-            learn(name, used, np.where((earlier == 0) | (earlier == digest), np.uint64(digest), np.uint64(_MIXED)))
+            note(name, used, np.full(len(used), digest, np.uint64))
         facts[_GROUP] = self._regrouped(people[used], self._changed_alike[used], size)
 
         changed = {fact: marks for fact in facts if (marks := facts[fact] != memory.get(fact, size)).any()}
@@ -112,7 +158,7 @@ class Recall:
             fact: (np.packbits(marks).tobytes(), facts[fact][marks].astype("<u8").tobytes())
             for fact, marks in changed.items()
         }
-        return zlib.compress(msgspec.msgpack.encode(_Changes(size, packed)), 1) if packed else b""
+        return zlib.compress(msgspec.msgpack.encode(_Changes(memory.number, size, packed)), 1) if packed else b""
 
     def _regrouped(self, people: NDArray[np.intp], changed_alike: Digests, size: int) -> Digests:
         """Split the groups by this answer. A group is numbered after its first person, so that most do not change."""
@@ -125,20 +171,11 @@ class Recall:
     def _of_rows(self, fact: str) -> Digests:
         return self._memory.get(fact, self._memory.people + 1)[self._people]
 
-    def _cells(self, column: str) -> list[str]:
-        return list(takewhile(self._memory.__contains__, (_cell(column, version) for version in count())))
-
-    def _latest(self, column: str) -> Digests:
-        latest = np.zeros(self._memory.people, np.uint64)
-        for fact in self._cells(column):
-            latest = np.where((values := self._memory.get(fact, len(latest))) != 0, values, latest)
-        return latest
-
     def _version(self, column: str) -> Digests:
         """Number each cell's value among those with which it has been used. A new value gets the next number."""
         cells, version = self._table.cells[column], np.zeros(len(self._people), np.uint64)
         is_other = np.ones(len(cells), bool)
-        for fact in self._cells(column):
+        for fact in self._memory.versions(column):
             is_other &= ((earlier := self._of_rows(fact)) != 0) & (earlier != cells)
             version += is_other
         return version

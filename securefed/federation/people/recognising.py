@@ -1,8 +1,8 @@
 """Finds, in today's table, the people whom earlier answers used.
 
-Tables have no reliable identifier. They are re-sorted, corrected and extended, and studies read different columns. So a
-row is matched first as a whole, then by the cells that were used before, and last by most of those cells. A match that
-is missed could hide a leak. A false one only costs a few withheld rows.
+Tables are re-sorted, corrected and extended, and studies read different columns. So a row is matched first as a whole,
+then by the cells that were used before, then by most of those cells, and last by its identifier if it has one. A match
+that is missed could hide a leak. A false one only costs withheld rows, or an approval.
 """
 
 import math
@@ -18,6 +18,7 @@ Indices = NDArray[np.intp]
 
 _BY_CHANCE = 1e-3
 _FEW = 10
+_MOST_WORK = 1e8  # cells that are compared in search of corrected rows, after the commonest pattern of gaps
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,41 +29,68 @@ class DigestedTable:
     """Of each whole row of the file, with the columns that no study reads."""
     cells: Mapping[str, Digests]
     """By column, with 0 for a gap."""
+    identifiers: Digests
+    """Of each row's patient number or the like, or 0."""
 
 
 def recognise(table: DigestedTable, known: DigestedTable) -> Indices:
     """Return each row's position among the known people, or -1. A known cell is 0 if no answer has used it."""
-    people, is_found = np.full(len(table.rows), -1), np.zeros(len(known.rows), bool)
+    matching = _Matching(table, known)
+    matching.accept(*_pair(table.rows, known.rows))
+    patterns = list(_by_known_columns(known, np.flatnonzero(~matching.is_found), list(table.cells)))
+    # Without identifiers on both sides, equal cells are all that there is to go by.
+    is_enough = not (table.identifiers.any() and known.identifiers.any())
+    for columns, people in patterns:
+        matching.by_cells(columns, people, is_enough)
+    work = 0
+    for columns, people in sorted(patterns, key=lambda pattern: -len(pattern[1])):
+        # The people of all patterns are tried each time, so those that the limit on work leaves out are tried too.
+        for fewer in _fewer_columns(table, known, columns, matching.left(people)) if work < _MOST_WORK else ():
+            work += len(fewer) * sum(matching.unmatched)
+            matching.by_cells(fewer, np.flatnonzero(~matching.is_found), is_enough=False)
+    rows, people = (np.flatnonzero(marks) for marks in (matching.people < 0, ~matching.is_found))
+    rows, people = rows[table.identifiers[rows] != 0], people[known.identifiers[people] != 0]
+    left, right = _pair(table.identifiers[rows], known.identifiers[people])
+    matching.accept(rows[left], people[right])
+    return matching.people
 
-    def accept(rows: Indices, found: Indices) -> None:
-        people[rows], is_found[found] = found, True
 
-    def match(candidates: Indices, columns: Sequence[str]) -> tuple[Indices, Indices, Digests]:
-        rows, candidates = np.flatnonzero(people < 0), candidates[~is_found[candidates]]
-        keys = _keys(table, columns, rows)
-        left, right = _pair(keys, _keys(known, columns, candidates))
-        return rows[left], candidates[right], keys[left]
+class _Matching:
+    def __init__(self, table: DigestedTable, known: DigestedTable) -> None:
+        self._table, self._known, self._agreement = table, known, cache(self._chance_of_agreeing)
+        self.people, self.is_found = np.full(len(table.rows), -1), np.zeros(len(known.rows), bool)
 
-    @cache
-    def agreement(column: str) -> float:
-        """The chance that two people have the same value."""
-        counts = np.unique(table.cells[column], return_counts=True)[1].astype(float)
-        return float(counts @ (counts - 1) + 1) / (len(people) * (len(people) - 1) + 1)
+    @property
+    def unmatched(self) -> tuple[int, int]:
+        return int((self.people < 0).sum()), int((~self.is_found).sum())
 
-    accept(*_pair(table.rows, known.rows))
-    missing = list(_by_known_columns(known, np.flatnonzero(~is_found), list(table.cells)))
-    for columns, candidates in missing:
-        accept(*match(candidates, columns)[:2])
-    for columns, candidates in missing:
-        for fewer in _fewer_columns(table, known, columns, candidates[~is_found[candidates]]):
-            unmatched = int((people < 0).sum()), int((~is_found[candidates]).sum())
-            if not all(unmatched):
-                break
-            rows, found, keys = match(candidates, fewer)
-            nearly_all = max(unmatched) - len(rows) < _FEW <= len(np.unique(keys))
-            if nearly_all or _is_no_accident(len(rows), math.prod(unmatched) * math.prod(map(agreement, fewer))):
-                accept(rows, found)
-    return people
+    def left(self, people: Indices) -> Indices:
+        return people[~self.is_found[people]] if all(self.unmatched) else people[:0]
+
+    def accept(self, rows: Indices, people: Indices) -> None:
+        self.people[rows], self.is_found[people] = people, True
+
+    def by_cells(self, columns: Sequence[str], people: Indices, is_enough: bool) -> None:
+        """Match those who agree in these columns. Unless that `is_enough`, they must be more than chance would give."""
+        if not len(people := self.left(people)):
+            return
+        rows, rarest = np.flatnonzero(self.people < 0), min(columns, key=self._agreement)
+        strangers, values = (len(rows), len(people)), np.sort(self._known.cells[rarest][people])
+        cells = self._table.cells[rarest][rows]
+        rows = rows[values[np.searchsorted(values, cells) % len(values)] == cells]  # a quick first sieve
+        keys = _keys(self._table, columns, rows)
+        left, right = _pair(keys, _keys(self._known, columns, people))
+        # If all but a few agree, the totals would differ by those few, whoever they are.
+        is_telling = len(np.unique(keys[left])) >= _FEW or 2 * self.unmatched[1] > len(self.is_found) > 5 * _FEW
+        nearly_all = is_telling and max(self.unmatched) - len(left) < _FEW
+        expected = math.prod(strangers) * math.prod(map(self._agreement, columns))
+        if is_enough or nearly_all or _is_no_accident(len(left), expected):
+            self.accept(rows[left], people[right])
+
+    def _chance_of_agreeing(self, column: str) -> float:
+        """Of two people, in one column."""
+        counts, size = np.unique(self._table.cells[column], return_counts=True)[1].astype(float), len(self.people)
+        return float(counts @ (counts - 1) + 1) / (size * (size - 1) + 1)
 
 
 def _by_known_columns(known: DigestedTable, people: Indices, names: list[str]) -> Iterator[tuple[list[str], Indices]]:

@@ -176,6 +176,9 @@ def _gather(session: Session, method: str, center: str, alpha: float, beta: floa
         )
     linear.screen(session, SiteEstimates, is_covariance=False)
     session.caveats.append("A unanimous vote shows each site's vote.")
+    session.caveats.append(
+        "With a covariance of the same rows, the mean of the sites' slopes can show a small site's own."
+    )
     return VotedEvidence(session, alpha, beta, site_weights == "rows")
 
 
