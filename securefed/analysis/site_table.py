@@ -141,7 +141,8 @@ class SiteTable:
         policy.check_rows(int(used.sum()), columns, withheld)
         if withheld and isinstance(statistic, Counts) and not statistic.tails:
             warn(
-                f"{self._label}: {withheld:,} complete rows are withheld, since an earlier answer used nearly the same"
+                f"{self._label}: {withheld:,} of the complete rows were withheld, since an earlier answer used nearly "
+                "the same ones"
             )
         if not (self._kept and self._kept.coverage is coverage and np.array_equal(self._kept.used, used)):
             self._kept = Rows(coverage, self._site, table, used, policy.check_holders, withheld)

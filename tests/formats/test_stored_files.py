@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import securefed as sf
 from securefed import deploy
+from tests.released.scenarios import Folder
 
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["discovery-1.json", "effects-1.json"])
+@pytest.mark.parametrize("name", ["discovery-1.json", "effects-1.json", "version-2/result.json"])
 def test_results_open_whole(name):
     assert sf.load_result(HERE / name).to_dict() == json.loads((HERE / name).read_bytes())
 
@@ -27,3 +29,20 @@ def test_a_stored_site_resends_its_stored_answer(tmp_path):
     ]
     answer = deploy.Participant(study, keys, ledger).receive((HERE / "ask-1.sfm").read_bytes())
     assert answer == (HERE / "upload-1.sfm").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+def test_ledgers_of_version_2_remember_their_study_budget_and_people(tmp_path):
+    shutil.copytree(HERE / "version-2", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "exchange").mkdir()
+    folder = Folder(tmp_path)
+    assert folder.study.to_json() == (tmp_path / "study.json").read_text()
+    (tmp_path / "a.csv").write_text("".join((tmp_path / "a.csv").read_text().splitlines(keepends=True)[:-1]))
+    while True:
+        transport = deploy.FolderTransport(tmp_path / "exchange", folder.study, timeout=0)
+        connection = deploy.ResumableConnection(folder.study, folder.keys("hub"), transport, folder.ledger("hub"))
+        with suppress(sf.WaitingError):
+            result = sf.fed_ece(connection, "x", "y", adjustment_set=[])
+            break
+        folder.serve()
+    assert (result.rows, result.disclosure.budget.spent) == (110, 4)
