@@ -155,8 +155,10 @@ class System:
                 is_named = before.observed.study is equation.observed.study or not new.site.isdigit()
                 is_near = np.linalg.norm(new.added - old.added) < np.linalg.norm(old.added) / 4
                 if old.unknown is not new.unknown and old.site == new.site and (is_named or is_near):
-                    change = shown(equation.total - before.total)
-                    yield f"{equation.name} − {before.name} gives the change at {new.site!r} alone: {change}"
+                    # As training converges, the others' inputs count as the same, but change as much.
+                    change, own = equation.total - before.total, new.added - old.added
+                    if np.abs(change - own).max() <= _RECOVERED * np.abs(own).max():
+                        yield f"{equation.name} − {before.name} gives the change at {new.site!r} alone: {shown(change)}"
 
 
 def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:

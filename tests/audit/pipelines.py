@@ -183,6 +183,14 @@ def training_with_sampled_sites_and_equal_weights():
 
 
 @sound
+def gradient_descent_until_it_converges():
+    generator, aggregator, model = np.random.default_rng(3), sf.SecureAggregator(range(3), "masking"), np.zeros(3)
+    sites = [(x, x @ [1, 2, 3] + generator.normal(size=100)) for x in generator.normal(size=(3, 100, 3))]
+    for _ in range(60):
+        model = model - 0.3 * aggregator.sum([x.T @ (x @ model - y) / 100 for x, y in sites]).mean
+
+
+@sound
 def daily_counts():
     generator, aggregator = np.random.default_rng(2), sf.SecureAggregator(range(3), "masking")
     for _ in range(60):
