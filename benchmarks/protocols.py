@@ -173,7 +173,7 @@ def imports(asked):
         }
         for name, modules in {
             "securefed": "securefed",
-            "all that secure_sum loads": "securefed.aggregator",
+            "all that secure_sum loads": "securefed.rehearsal.aggregator",
             "numpy and cryptography": "numpy, cryptography",
             "with its ciphers": floor,
         }.items()
