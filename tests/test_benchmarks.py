@@ -14,6 +14,7 @@ def run(script, *arguments):
     return subprocess.check_output([sys.executable, BENCHMARKS / script, *map(str, arguments)], text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "options", "row"),
     [
@@ -26,6 +27,7 @@ def test_accuracy_scripts_write_tables_and_plots(tmp_path, script, options, row)
     assert {path.suffix for path in tmp_path.iterdir()} == {".md", ".json", ".png"}
 
 
+@pytest.mark.slow
 def test_a_measured_sum_reports_its_rounds_and_traffic():
     measured = json.loads(run("measure.py", json.dumps({"kind": "sum", "backend": "shamir", "values": 100_000})))
     assert (measured["rounds"], round(measured["bytes per value per site"])) == (2, 40)

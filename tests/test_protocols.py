@@ -109,6 +109,7 @@ def test_damaged_messages(name, case):
     assert caught.value.code == case["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
 def test_the_script_plays_each_backend(name):
     played = subprocess.run([sys.executable, PROTOCOLS / "play.py", name], capture_output=True, text=True, check=True)

@@ -47,6 +47,7 @@ def test_a_study_without_column_choice_reads_them_all_and_says_so(tmp_path, tabl
     assert "column choice: here every" in " ".join(deploy.check(federation.study, federation.keys["hub"]))
 
 
+@pytest.mark.slow
 def test_small_questions_do_not_add_up_to_a_release_that_is_too_large(tmp_path):
     tables = simulated(size=12, density=0.2, rows=30)[1]
     federation = Deployment(tmp_path, "plaintext", tables=tables, columns=list(tables[0]))

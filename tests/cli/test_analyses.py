@@ -92,6 +92,7 @@ def test_each_help_has_an_example(run, command):
     assert re.search(f"Example:.*securefed {command}", run(command, "--help").out, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_sachs_gives_the_same_result_on_every_backend(run, shared):
     conditions = sorted((shared / "data/sachs").glob("condition_*.csv"))
     results = [

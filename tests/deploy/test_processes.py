@@ -14,7 +14,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import BACKENDS, Deployment, findings, quick, slow
+from tests.support import BACKENDS, Deployment, findings, quick
 
 COMMAND = [sys.executable, "-m", "securefed"]
 
@@ -74,11 +74,12 @@ def serve(federation, name):
     deploy.serve_folder(federation.party(name), federation.exchange, timeout=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
     ("name", "victim"),
-    [("plaintext", "b"), *slow(("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub"))],
+    [("plaintext", "b"), ("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")],
 )
 def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
     for writes_before_the_kill in count():

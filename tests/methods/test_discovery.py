@@ -34,6 +34,7 @@ def mean_f1(size, density, sites, rows, share, noise, method="tensor", units=3):
     return np.mean(scores)
 
 
+@pytest.mark.slow
 @lenient
 @pytest.mark.parametrize(
     ("setting", "least"),

@@ -163,6 +163,7 @@ def test_sites_with_different_columns(method):
         sf.fed_ece(tables, "c", "d", method="vote", min_contributors=2)
 
 
+@pytest.mark.slow
 def test_standard_errors_allow_for_cells_from_different_rows():
     rows = []
     for seed in range(120):

@@ -46,6 +46,7 @@ def random_dag(seed, knowledge):
 cases = given(st.integers(0, 10**6), st.sampled_from([0, 0.15, 0.3]))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @cases
 def test_the_closure_is_the_union_of_the_class_and_counts_it(seed, knowledge):

@@ -48,6 +48,7 @@ def test_the_commands():
     assert_kept("commands", surface.describe_commands())
 
 
+@pytest.mark.slow
 def test_the_json_output(tmp_path):
     assert_kept("json output", surface.describe_json_output(tmp_path))
 

@@ -36,6 +36,7 @@ def read_text(tmp_path_factory):
     return write_and_read
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     delimiter=st.sampled_from(",;\t|"),
