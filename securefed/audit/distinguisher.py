@@ -14,13 +14,14 @@ from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 from securefed.backends import Integers, Job
 from securefed.errors import SecureFedError, quoted
-from securefed.integers import words_of
+from securefed.integers import word_count, words_of
 
 FALSE_ALARM = 1e-7
 """Of one long sum, over all its bits and coalitions."""
 
 _TRAINING_RUNS = 40
 _BYTES_PER_END = 512
+_MOST_SPARE_BYTES = 64  # of a header or a tag beside a vector
 _SAMPLE, _TAIL = 20_000, 256
 
 Bits = NDArray[np.uint8]
@@ -121,11 +122,13 @@ def _features(parts: Sequence[tuple[Job, bytes]], positions: NDArray[np.intp]) -
 def _layouts(job: Job, data: bytes, positions: NDArray[np.intp]) -> Iterator[Bits]:
     """Yield each position's bytes, as they would lie value by value, or in rows of 8 or 4 bytes."""
     width, spare = divmod(len(data), job.length)
-    for start in {0, spare} if 0 < width <= 128 and spare <= 64 else ():
+    for start in {0, spare} if 0 < width <= 128 and spare <= _MOST_SPARE_BYTES else ():
         body = np.frombuffer(data, np.uint8)[start : start + width * job.length]
         for size in (size for size in {width, 8, 4} if width % size == 0):
             yield body.reshape(-1, job.length, size)[:, positions].swapaxes(0, 1).reshape(len(positions), width)
 
 
 def _integers(job: Job, data: bytes, positions: NDArray[np.intp]) -> Integers:
-    return Integers.wrap(np.ascontiguousarray(words_of(data, job.length, job.bits)[:, positions]), job.bits)
+    size = 8 * word_count(job.bits) * job.length
+    words = words_of(memoryview(data)[:size] if len(data) - size <= _MOST_SPARE_BYTES else data, job.length, job.bits)
+    return Integers.wrap(np.ascontiguousarray(words[:, positions]), job.bits)

@@ -59,9 +59,9 @@ def _recurring_words(long_sum: LongSum, coalitions: Sequence[Coalition]) -> Iter
     zeros = np.zeros((len(stage.sites), long_sum.length))
     on_zeros = Repeated(stage, zeros)
     for coalition in coalitions:
-        suspects = [name for name in long_sum.opened.parts(coalition) if name not in tried]
+        suspects = [name for name in on_zeros(0).parts(coalition) if name not in tried]
         tried.update(suspects)
-        if not (suspects := [name for name in suspects if _recurring(coalition, [name], long_sum.opened)]):
+        if not (suspects := [name for name in suspects if _recurring(coalition, [name], on_zeros(0))]):
             continue
         moved, honest = zeros.copy(), [number for number, site in enumerate(stage.sites) if site not in coalition]
         steps = np.random.default_rng().integers(2**40, size=(len(honest), long_sum.length)).astype(float)

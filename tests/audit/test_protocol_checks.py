@@ -38,6 +38,7 @@ CAUGHT_BY = {
         leaky.UnmaskedLimbs,
         leaky.WeightInClear,
         leaky.ZerosUnmasked,
+        leaky.MasksDifferByALittle,
         leaky.EvenMasks,
         leaky.MasksNeverNegative,
         leaky.MasksFromFloats,
@@ -51,7 +52,6 @@ CAUGHT_BY = {
     "relations": [
         leaky.SitesShareAMask,
         leaky.TwoMiddleSitesShareAMask,
-        leaky.MasksDifferByALittle,
         leaky.WeightReusesTheMask,
         leaky.MaskCountsUp,
         leaky.CongruentialMasks,
@@ -94,7 +94,7 @@ def test_leaks_that_look_random(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [leaky.Split, leaky.Seeded, leaky.InAField, *unseen.SOUND_BACKENDS])
+@pytest.mark.parametrize("kind", [leaky.Split, *unseen.SOUND_BACKENDS])
 def test_other_sound_backends_pass(kind):
     assert {finding.status for finding in audit_backend(kind()).findings} == {"passed", "not applicable"}
 

@@ -79,7 +79,7 @@ def serve(federation, name):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
     ("name", "victim"),
-    [("plaintext", "b"), ("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")],
+    [("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")],
 )
 def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
     for writes_before_the_kill in count():

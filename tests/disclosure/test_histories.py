@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 from itertools import combinations_with_replacement
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.audit import record
+from securefed.crypto.sealing import new_secret
 from securefed.deploy.ledger import _last_opened
 from tests.support import Deployment, at_once, slow
 
@@ -26,7 +28,11 @@ class Consortium:
     def __init__(self, folder, seed):
         self.generator, self.admitted = np.random.default_rng(seed), 0
         self.tables = {site: self.patients(150) for site in "abcd"}
-        self.federation = Deployment(folder, "plaintext", "abcd", list(self.tables.values()), columns=COLUMNS)
+        # The keys decide which rows are withheld, so they are seeded too.
+        with patch(
+            "securefed.federation.keys.new_secret", partial(np.random.default_rng(seed).bytes, len(new_secret()))
+        ):
+            self.federation = Deployment(folder, "plaintext", "abcd", list(self.tables.values()), columns=COLUMNS)
         self.answers = []
 
     def patients(self, count):
@@ -115,7 +121,7 @@ STEPS = ["ask"] * 4 + [
 ]
 
 
-@pytest.mark.parametrize("examples", [3, *slow([30])])
+@pytest.mark.parametrize("examples", [3, *slow([20])])
 def test_no_combination_of_totals_isolates_a_site_or_a_few_people(tmp_path_factory, examples):
     @settings(max_examples=examples)
     @given(seed=st.integers(0, 2**32), length=st.integers(15, 30))

@@ -229,3 +229,11 @@ def test_an_approved_cohort_stands_in_later_studies(tmp_path):
     at_once(federation, adjusted)
     federation.agree("abc", backend="plaintext", max_sums=50)
     assert at_once(federation, adjusted).rows == 600
+
+
+def test_a_patient_with_most_cells_corrected_does_not_pass_for_one_of_the_new(tmp_path):
+    at_once(federation := deployed(tmp_path), adjusted)
+    table = federation.tables["a"][50:].copy()
+    table.loc[60, ["x", "y"]] += 1
+    federation.tables["a"] = pd.concat([table, newcomers(30)])
+    assert at_once(federation, adjusted).rows == 579

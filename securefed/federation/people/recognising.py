@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 Digests = NDArray[np.uint64]
 Indices = NDArray[np.intp]
 
-_BY_CHANCE = 1e-3
+# Matches are taken if strangers would give as many with less than this chance. A correction seldom changes most cells.
+_MOST_CELLS_AGREE, _FEW_CELLS_AGREE = 0.1, 1e-3
 _FEW = 10
 _MOST_WORK = 1e8  # cells that are compared in search of corrected rows, after the commonest pattern of gaps
 
@@ -39,15 +40,16 @@ def recognise(table: DigestedTable, known: DigestedTable) -> Indices:
     matching.accept(*_pair(table.rows, known.rows))
     patterns = list(_by_known_columns(known, np.flatnonzero(~matching.is_found), list(table.cells)))
     # Without identifiers on both sides, equal cells are all that there is to go by.
-    is_enough = not (table.identifiers.any() and known.identifiers.any())
+    doubt = _MOST_CELLS_AGREE if table.identifiers.any() and known.identifiers.any() else math.inf
     for columns, people in patterns:
-        matching.by_cells(columns, people, is_enough)
+        matching.by_cells(columns, people, doubt)
     work = 0
     for columns, people in sorted(patterns, key=lambda pattern: -len(pattern[1])):
         # The people of all patterns are tried each time, so those that the limit on work leaves out are tried too.
         for fewer in _fewer_columns(table, known, columns, matching.left(people)) if work < _MOST_WORK else ():
             work += len(fewer) * sum(matching.unmatched)
-            matching.by_cells(fewer, np.flatnonzero(~matching.is_found), is_enough=False)
+            doubt = _MOST_CELLS_AGREE if 2 * len(fewer) > len(columns) else _FEW_CELLS_AGREE
+            matching.by_cells(fewer, np.flatnonzero(~matching.is_found), doubt)
     rows, people = (np.flatnonzero(marks) for marks in (matching.people < 0, ~matching.is_found))
     rows, people = rows[table.identifiers[rows] != 0], people[known.identifiers[people] != 0]
     left, right = _pair(table.identifiers[rows], known.identifiers[people])
@@ -70,8 +72,8 @@ class _Matching:
     def accept(self, rows: Indices, people: Indices) -> None:
         self.people[rows], self.is_found[people] = people, True
 
-    def by_cells(self, columns: Sequence[str], people: Indices, is_enough: bool) -> None:
-        """Match those who agree in these columns. Unless that `is_enough`, they must be more than chance would give."""
+    def by_cells(self, columns: Sequence[str], people: Indices, doubt: float) -> None:
+        """Match those who agree in these columns. The chance that strangers would must be below `doubt`."""
         if not len(people := self.left(people)):
             return
         rows, rarest = np.flatnonzero(self.people < 0), min(columns, key=self._agreement)
@@ -84,13 +86,13 @@ class _Matching:
         is_telling = len(np.unique(keys[left])) >= _FEW or 2 * self.unmatched[1] > len(self.is_found) > 5 * _FEW
         nearly_all = is_telling and max(self.unmatched) - len(left) < _FEW
         expected = math.prod(strangers) * math.prod(map(self._agreement, columns))
-        if is_enough or nearly_all or _is_no_accident(len(left), expected):
+        if nearly_all or _log_chance(len(left), expected) < math.log(doubt):
             self.accept(rows[left], people[right])
 
     def _chance_of_agreeing(self, column: str) -> float:
         """Of two people, in one column."""
         counts, size = np.unique(self._table.cells[column], return_counts=True)[1].astype(float), len(self.people)
-        return float(counts @ (counts - 1) + 1) / (size * (size - 1) + 1)
+        return float(counts @ (counts - 1) + 1e-3) / (size * (size - 1) + 1e-3)
 
 
 def _by_known_columns(known: DigestedTable, people: Indices, names: list[str]) -> Iterator[tuple[list[str], Indices]]:
@@ -132,6 +134,6 @@ def _pair(first: Digests, second: Digests) -> tuple[Indices, Indices]:
     return left[has_one], right[partner[has_one]]
 
 
-def _is_no_accident(matches: int, expected: float) -> bool:
+def _log_chance(matches: int, expected: float) -> float:
     """Bound the Poisson chance of so many matches among strangers by expected**matches / matches!."""
-    return matches > 0 and matches * math.log(expected or 1e-300) - math.lgamma(matches + 1) < math.log(_BY_CHANCE)
+    return matches * math.log(expected or 1e-300) - math.lgamma(matches + 1)
