@@ -123,11 +123,12 @@ class SiteTable:
         table, columns, sites = self._table, coverage.held_by(self._site), self._study.site_names
         self.examine(columns)
         used = wanted = self.complete(columns)
-        if table.row_hashes is not None and table.identifier_hashes is not None:
+        if traits := table.traits:
             request = RowRequest(
-                table.row_hashes,
-                table.identifier_hashes,
+                traits.row_hashes,
+                traits.identifier_hashes,
                 dict(zip(table.columns, table.values.T, strict=True)),
+                traits.unread,
                 wanted,
                 {
                     name: list(compress(sites, held))

@@ -22,9 +22,10 @@ from securefed.federation.policy import Policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
 from securefed.names import find, key
-from securefed.tables.reader import is_path, row_hashes
+from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
 from securefed.tables.sites import label_of, read_sites
+from securefed.tables.traits import row_hashes
 from securefed.version import __version__
 
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
-from securefed.tables.columns import Column, Values, label_kind, names_an_identifier, read_column
+from securefed.tables.columns import Column, Values, label_kind, read_column
 from securefed.tables.declared import check_range, level_positions
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
@@ -61,22 +60,6 @@ def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset())
     for column, values in zip(matrix.T, held.values(), strict=True):
         column[:] = values
     return Table(tuple(held), matrix, tuple(warnings))
-
-
-def row_hashes(frame: pd.DataFrame) -> NDArray[np.uint64]:
-    """Hash each whole row. Other cells than numbers go as text, since a list or a dict has no hash."""
-    plain = {k: cells.astype(str) if cells.dtype == object else cells for k, (_, cells) in enumerate(frame.items())}
-    return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(plain, copy=False), index=False))
-
-
-def identifier_hashes(frame: pd.DataFrame) -> NDArray[np.uint64]:
-    """Hash the first column that is named as an identifier, unless it only numbers the rows."""
-    for name, cells in frame.items():
-        if names_an_identifier(str(name)) and (text := cells.astype(str).str.strip()).is_unique:
-            numbers = pd.to_numeric(text, errors="coerce")
-            if not (numbers.notna().all() and numbers.max() - numbers.min() == len(numbers) - 1):
-                return np.asarray(pd.util.hash_pandas_object(text, index=False))
-    return np.zeros(len(frame), np.uint64)
 
 
 def _as_frame(source: Any) -> pd.DataFrame:

@@ -15,10 +15,11 @@ from securefed.files import concerning
 from securefed.names import find, key
 from securefed.rehearsal.per_site import by_site
 from securefed.tables.grid import Grid
-from securefed.tables.reader import identifier_hashes, is_path, open_source, row_hashes, to_table
+from securefed.tables.reader import is_path, open_source, to_table
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING
 from securefed.tables.table import IncompleteRowsError, Table
+from securefed.tables.traits import Traits
 
 
 def read_sites(
@@ -43,9 +44,7 @@ def read_sites(
                 with concerning(where):
                     table = to_table(part, reading, keys)
                     tables[site] = (
-                        replace(
-                            table, row_hashes=row_hashes(part.frame), identifier_hashes=identifier_hashes(part.frame)
-                        )
+                        replace(table, traits=Traits.of(part.frame, table.columns))
                         if keep_gaps
                         else table.complete(table.columns, reading.max_dropped)
                     )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.names import key
+from securefed.tables.traits import Traits
 
 Flags = NDArray[np.bool_]
 
@@ -42,10 +43,8 @@ class Table:
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
     warnings: tuple[str, ...] = ()
-    row_hashes: NDArray[np.uint64] | None = field(default=None, repr=False)
-    """Of each row as it stands in the file, with its other columns. A site recognises people by them."""
-    identifier_hashes: NDArray[np.uint64] | None = field(default=None, repr=False)
-    """Of each row's patient number or the like, or 0."""
+    traits: Traits | None = None
+    """Only a site with a ledger needs them."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]

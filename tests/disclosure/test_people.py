@@ -189,16 +189,21 @@ def test_one_new_patient_does_not_hide_behind_fewer_digits(tmp_path, identify, e
     assert 570 <= at_once(federation, adjusted).rows <= 600
 
 
-@pytest.mark.parametrize(("change", "rows"), [("gap", [599, 589, 589]), ("newcomer", [601, 590, 590])])
+@pytest.mark.parametrize(("change", "rows"), [("gap", [599, 600, 589]), ("newcomer", [601, 600, 590])])
 def test_a_person_who_is_known_twice_by_other_columns_is_guarded_for_both(tmp_path, change, rows):
     federation = deployed(tmp_path, columns=["x", "y"])
+    whole = federation.tables
+    federation.tables = {site: table[["x", "y"]] for site, table in whole.items()}
     at_once(federation, effect)
+    federation.tables = whole
     if change == "newcomer":
         federation.tables["a"] = pd.concat([federation.tables["a"], newcomers(1)], ignore_index=True)
     federation.tables, found = {site: table.assign(w=table["z"] ** 2) for site, table in federation.tables.items()}, []
     if change == "gap":
         federation.tables["a"].loc[17, "w"] = np.nan
+    whole = federation.tables
     for columns in ("zw", "xy", "xyzw"):
+        federation.tables = {site: table[list(columns)] for site, table in whole.items()}
         federation.agree("abc", backend="plaintext", columns=list(columns))
         found.append(at_once(federation, partial(sf.fed_ece, treatment=columns[0], outcome=columns[1])).rows)
     assert found == rows

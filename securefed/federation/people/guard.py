@@ -34,6 +34,8 @@ class RowRequest:
     """0 where there is none."""
     columns: Mapping[str, NDArray[np.float64]]
     """The whole table, with NaN for each gap."""
+    unread: Mapping[str, NDArray[np.float64]]
+    """Other columns of the file, which only help to recognise its people."""
     wanted: Flags
     """The rows that are complete in the question's columns."""
     cohorts: Mapping[str, Sequence[str]]
@@ -77,7 +79,7 @@ class RowGuard:
         table, columns = self._digested(request), [key(name) for name in request.columns]
         if any((memory.recognise(table) >= 0).any() for memory in self._memories):
             return
-        complete = np.all([cells != 0 for cells in table.cells.values()], axis=0)
+        complete = np.asarray(~np.isnan(list(request.columns.values())).any(axis=0))
         sites = sorted({name for cohort in cohorts for name in cohort if " at " not in name})
         (first,) = recall(self._memories, table, columns)
         self._memories, self._changes = (
@@ -90,11 +92,12 @@ class RowGuard:
         def cells(name: str, values: NDArray[np.float64]) -> Digests:
             # In single precision, so that saving numbers with fewer digits is no change. Adding 0 turns -0.0 into 0.0.
             bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
-            return keyed_digests(self._key("column", name), bits) * ~np.isnan(values)
+            bits[np.isnan(values)] = 2**32  # NaN has many spellings in bits
+            return keyed_digests(self._key("column", name), bits)
 
         return DigestedTable(
             keyed_digests(self._key("row"), request.row_hashes),
-            {key(name): cells(key(name), values) for name, values in request.columns.items()},
+            {key(name): cells(key(name), values) for name, values in {**request.unread, **request.columns}.items()},
             keyed_digests(self._key("identifier"), request.identifier_hashes) * (request.identifier_hashes != 0),
         )
 

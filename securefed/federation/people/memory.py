@@ -21,6 +21,11 @@ Flags = NDArray[np.bool_]
 _ROW, _IDENTIFIER, _GROUP = "row", "identifier", "group"
 
 
+def _seen(column: str) -> str:
+    """The cell as it last stood in the table, whether or not an answer used it. It helps to recognise the person."""
+    return f"seen {column}"
+
+
 def _cell(column: str, version: int) -> str:
     return f"cell {version} {column}"
 
@@ -57,19 +62,13 @@ class Memory:
         if (
             name := hashlib.sha256(b"".join(map(bytes, [table.rows, *table.cells.values()]))).digest()
         ) != self._last_recognised[0]:
-            latest = {name: self._latest(name) for name in table.cells if _cell(name, 0) in self}
+            latest = {name: self.get(_seen(name), self.people) for name in table.cells if _seen(name) in self}
             known = DigestedTable(self.get(_ROW, self.people), latest, self.get(_IDENTIFIER, self.people))
             self._last_recognised = name, recognise(table, known)
         return self._last_recognised[1]
 
     def versions(self, column: str) -> list[str]:
         return list(takewhile(self.__contains__, (_cell(column, version) for version in count())))
-
-    def _latest(self, column: str) -> Digests:
-        latest = np.zeros(self.people, np.uint64)
-        for fact in self.versions(column):
-            latest = np.where((values := self.get(fact, self.people)) != 0, values, latest)
-        return latest
 
     def apply(self, changes: _Changes) -> None:
         self.people, self._last_recognised = changes.people, (b"", self._last_recognised[1])
@@ -146,6 +145,8 @@ class Recall:
 
         note(_ROW, people >= 0, self._table.rows)
         note(_IDENTIFIER, (people >= 0) & (self._table.identifiers != 0), self._table.identifiers)
+        for name, cells in self._table.cells.items():
+            note(_seen(name), people >= 0, cells)
         for name, versions in self._versions.items():
             for version in np.unique(versions[used]):
                 note(_cell(name, version), used & (versions == version), self._table.cells[name])

@@ -1,7 +1,7 @@
 """Finds, in today's table, the people whom earlier answers used.
 
 Tables are re-sorted, corrected and extended, and studies read different columns. So a row is matched first as a whole,
-then by the cells that were used before, then by most of those cells, and last by its identifier if it has one. A match
+then by the cells that are remembered, then by most of those cells, and last by its identifier if it has one. A match
 that is missed could hide a leak. A false one only costs withheld rows, or an approval.
 """
 
@@ -19,7 +19,7 @@ Indices = NDArray[np.intp]
 # Matches are taken if strangers would give as many with less than this chance. A correction seldom changes most cells.
 _MOST_CELLS_AGREE, _FEW_CELLS_AGREE = 0.1, 1e-3
 _FEW = 10
-_MOST_WORK = 1e8  # cells that are compared in search of corrected rows, after the commonest pattern of gaps
+_MOST_WORK = 1e8  # cells that are compared in search of corrected rows, after the commonest set of columns
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,13 +29,13 @@ class DigestedTable:
     rows: Digests
     """Of each whole row of the file, with the columns that no study reads."""
     cells: Mapping[str, Digests]
-    """By column, with 0 for a gap."""
+    """By column. A gap has a digest too."""
     identifiers: Digests
     """Of each row's patient number or the like, or 0."""
 
 
 def recognise(table: DigestedTable, known: DigestedTable) -> Indices:
-    """Return each row's position among the known people, or -1. A known cell is 0 if no answer has used it."""
+    """Return each row's position among the known people, or -1. A known cell is 0 if it was never seen."""
     matching = _Matching(table, known)
     matching.accept(*_pair(table.rows, known.rows))
     patterns = list(_by_known_columns(known, np.flatnonzero(~matching.is_found), list(table.cells)))
