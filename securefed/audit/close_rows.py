@@ -113,10 +113,10 @@ def _one_person(first: ObservedSum, second: ObservedSum, columns: list[str]) -> 
         or first.asked.pooled != second.asked.pooled
     ):
         return ""
-    larger, smaller = sorted((first, second), key=lambda one: -one.value["rows"])
+    larger, smaller = sorted((first, second), key=lambda one: -one.total.value["rows"])
     entry = "sums" if first.asked.pooled else "squares"
     both = [
-        one.value[entry][[list(map(key, one.coverage.variables)).index(name) for name in columns]]
+        one.total.value[entry][[list(map(key, one.coverage.variables)).index(name) for name in columns]]
         for one in (larger, smaller)
     ]
     if first.asked.pooled:

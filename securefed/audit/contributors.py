@@ -42,7 +42,7 @@ def _thin_cells(name: str, observed: ObservedSum) -> Iterator[str]:
             columns = quoted(dict.fromkeys(coverage.variables[column] for column in at[thin[0]]))
             yield f"the cell of {columns} in {name} has {counts[thin[0]]} contributor(s)"
     if isinstance(observed.asked, SiteEstimates):
-        fewest = min((sites for sites in observed.value["sites"] if sites), default=SAFE_CONTRIBUTORS)
+        fewest = min((sites for sites in observed.total.value["sites"] if sites), default=SAFE_CONTRIBUTORS)
         yield from [f"an estimate in {name} has {fewest:.0f} contributor(s)"] * bool(fewest < SAFE_CONTRIBUTORS)
 
 

@@ -10,8 +10,7 @@ from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 
 ROUNDS = 14
-FALSE_ALARM = 1 / math.comb(2 * ROUNDS, ROUNDS)
-"""Of one game. If the views are alike, every order of the scores is equally likely, and only one is an alarm."""
+"""If the views are alike, all C(28, 14) orders of the two sides' scores are equally likely, and one is an alarm."""
 
 Runs = Callable[[int], Opened]
 

@@ -47,10 +47,6 @@ class ObservedSum:
         return next(iter(self.rows.values())).coverage
 
     @property
-    def value(self) -> Any:
-        return self.total.value
-
-    @property
     def flat_total(self) -> NDArray[np.float64]:
         return self.encodings[0].decode(self.total._integers)
 

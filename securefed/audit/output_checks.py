@@ -81,7 +81,7 @@ def _unanimity(sums: Sums) -> Verdict:
     unanimous, cast = 0, 0
     for observed in sums:
         if isinstance(observed.asked, ece.EdgeVotes | ece.SetVotes):
-            totals = observed.value
+            totals = observed.total.value
             votes, voters = totals.get("keep", totals.get("votes")), totals.get("voters", len(observed.inputs))
             unanimous, cast = unanimous + int(((votes == 0) | (votes == voters)).sum()), cast + len(votes)
     if not cast:

@@ -77,11 +77,11 @@ def _contractions(observed: ObservedSum) -> Iterator[tuple[str, Matrix, int, Mat
     if isinstance(asked := observed.asked, ishc.CumulantSums):
         for order in (order for order in (3, 4) if asked.extents[order] != "none"):
             cumulant = assemble(
-                len(names), asked.by_order()[order], observed.value[f"order {order}"], asked.extents[order]
+                len(names), asked.by_order()[order], observed.total.value[f"order {order}"], asked.extents[order]
             )
             slices[order] = cumulant.slice(order - 1)
         if asked.replicates:
-            slices[3] = observed.value["replicates"].sum(axis=0)
+            slices[3] = observed.total.value["replicates"].sum(axis=0)
     for order, products in slices.items():
         yield from ((repr(name), unit, order, row) for name, unit, row in zip(names, units, products, strict=True))
     scales = np.ldexp(units, observed.params["exponents"])
@@ -121,7 +121,9 @@ def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
     is_rescaled = observed.study.edition == 1
     values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - is_rescaled) / per_site)
     whitening = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
-    third = symmetric(size, cells(size, 3), observed.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
+    third = (
+        symmetric(size, cells(size, 3), observed.total.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
+    )
     for _ in range(3):
         third = np.tensordot(third, whitening, (0, 0))
 
@@ -148,7 +150,9 @@ def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
 def _scatter(observed: ObservedSum) -> Matrix:
     size = len(observed.params["exponents"])
     return symmetric(
-        size, cells(size, 2), observed.value["order 2" if isinstance(observed.asked, ishc.CumulantSums) else "products"]
+        size,
+        cells(size, 2),
+        observed.total.value["order 2" if isinstance(observed.asked, ishc.CumulantSums) else "products"],
     )
 
 

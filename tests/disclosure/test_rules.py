@@ -47,7 +47,7 @@ def test_discovery_and_effects_release_the_same_numbers_unless_the_study_is_stor
     with record() as recording:
         found = at_once(federation, sf.fed_ishc)
         at_once(federation, partial(effect, center="site"))
-    totals = {observed.statistic: observed.value for observed in recording.sums}
+    totals = {observed.statistic: observed.total.value for observed in recording.sums}
     assert np.allclose(totals["cumulants"]["order 2"], totals["scatter"]["products"], 1e-12, 0) != first_edition
     assert (recording.audit()["isolation"].status == "failed") == first_edition
     assert ("can give a site's own away" in str(found.disclosure)) == first_edition
@@ -59,7 +59,7 @@ def test_sorting_does_not_change_the_replicates(tables):
     with record() as recording:
         sf.fed_ishc(tables, method="ishc")
         sf.fed_ishc([tables[0], *(table.sort_values("y")[["z", "x", "y"]] for table in tables[1:])], method="ishc")
-    first, second = (one.value["replicates"] for one in recording.sums if one.statistic == "cumulants")
+    first, second = (one.total.value["replicates"] for one in recording.sums if one.statistic == "cumulants")
     assert first == pytest.approx(second, abs=1e-9)
 
 

@@ -46,7 +46,7 @@ class Memory:
 
     def __init__(self, number: int) -> None:
         self.number, self.people, self._facts = number, 0, dict[str, Digests]()
-        self._last_recognised: tuple[bytes, Indices] = b"", np.empty(0, np.intp)
+        self._last_recognised: dict[bytes, Indices] = {}
 
     def __contains__(self, fact: str) -> bool:
         return fact in self._facts
@@ -59,19 +59,18 @@ class Memory:
 
     def recognise(self, table: DigestedTable) -> Indices:
         """Return each row's position among these people, or -1. Many questions bring the same table."""
-        if (
-            name := hashlib.sha256(b"".join(map(bytes, [table.rows, *table.cells.values()]))).digest()
-        ) != self._last_recognised[0]:
+        digest = hashlib.sha256(b"".join(map(bytes, [table.rows, *table.cells.values()]))).digest()
+        if digest not in self._last_recognised:
             latest = {name: self.get(_seen(name), self.people) for name in table.cells if _seen(name) in self}
             known = DigestedTable(self.get(_ROW, self.people), latest, self.get(_IDENTIFIER, self.people))
-            self._last_recognised = name, recognise(table, known)
-        return self._last_recognised[1]
+            self._last_recognised = {digest: recognise(table, known)}
+        return self._last_recognised[digest]
 
     def versions(self, column: str) -> list[str]:
         return list(takewhile(self.__contains__, (_cell(column, version) for version in count())))
 
     def apply(self, changes: _Changes) -> None:
-        self.people, self._last_recognised = changes.people, (b"", self._last_recognised[1])
+        self.people, self._last_recognised = changes.people, {}
         for fact, (bits, values) in changes.facts.items():
             self._facts[fact] = self.get(fact, self.people)
             self._facts[fact][np.unpackbits(np.frombuffer(bits, np.uint8), count=self.people).view(bool)] = (
