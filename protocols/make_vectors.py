@@ -1,6 +1,6 @@
-"""Write the test vectors. The backends' steps follow the specifications in plain Python integers.
+"""Write any test vectors that are missing. The backends' steps follow the specifications in plain Python integers.
 
-Ciphertexts and envelopes are randomised, so each run writes other, equally valid vectors.
+Existing files are left as they are, since they also show that what an earlier release wrote still opens.
 """
 
 import base64
@@ -151,6 +151,55 @@ def masking():
     }
 
 
+def secagg():
+    """Four sites on the ring, of which "d" is absent. The threshold is 3, so each polynomial is a parabola."""
+    prime, roster = 2**32 - 5, [*INPUTS, "d"]
+    drawn = {name: hashlib.sha256(name.encode()).digest() for name in [*roster, *map("".join, combinations(roster, 2))]}
+    summands, shares, replies = {}, {holder: {} for holder in roster}, dict.fromkeys(roster, b"")
+
+    def wire(words):
+        return b"".join((word % prime).to_bytes(4, "little") for word in words)
+
+    for place, site in enumerate(INPUTS):
+        neighbours = [roster[(place + offset) % 4] for offset in (1, 2, -1)]
+        names = [site, *("".join(sorted(site + other)) for other in neighbours)]
+        seeds = [
+            [int.from_bytes(drawn[name][at : at + 4], "little") % 2**31 for at in range(0, 32, 4)] for name in names
+        ]
+        signs = [1, *(1 if other > site else -1 for other in neighbours)]
+        masks = [
+            [sign * word for word in stream(wire(seed), 8, LENGTH)] for sign, seed in zip(signs, seeds, strict=True)
+        ]
+        summands[site] = vector(totals([INPUTS[site], *masks]))
+        free = stream(hashlib.sha256(drawn[site]).digest(), 4, 64)
+        assert max(free) < prime, "this seed needs no rejection step"
+        at_0, at_1, at_2 = [word for seed in seeds for word in seed], free[:32], free[32:]
+        for x, holder in enumerate(roster, start=1):
+            basis = (x - 1) * (x - 2) // 2, -x * (x - 2), x * (x - 1) // 2
+            share = wire(totals([[b * y for y in ys] for b, ys in zip(basis, (at_0, at_1, at_2), strict=True)]))
+            shares[holder][site] = share
+            replies[holder] += share[:32] + share[32 * (1 + neighbours.index("d")) :][:32]
+    return {
+        "roster": roster,
+        "seeds": drawn,
+        "summands": summands,
+        "summed": b"".join(
+            (total % 2**64).to_bytes(8, "little")
+            for total in totals(np.frombuffer(summand, "<u8").tolist() for summand in summands.values())
+        ),
+        "shares": shares,
+        "replies": replies,
+        "must_fail": [
+            fails("a truncated summand", ["summands", "b"], CUT, "expected 32 bytes"),
+            fails("a truncated share", ["shares", "c", "a"], CUT, "expected a share of 128 bytes"),
+            fails("a residue at or above the prime", ["shares", "c", "a"], ALL_ONES, "outside the field"),
+            fails("a wrong share", ["shares", "c", "a"], {"flip": 0}, "disagree"),
+            fails("a truncated reply", ["replies", "b"], CUT, "expected a share of 192 bytes"),
+            fails("a wrong spare reply", ["replies", "d"], {"flip": 40}, "disagree"),
+        ],
+    }
+
+
 def encrypted_failures(size, out_of_range, bad_secret):
     return [
         fails("a ciphertext cut to 4 bytes", ["summands", "b"], CUT, size),
@@ -161,10 +210,12 @@ def encrypted_failures(size, out_of_range, bad_secret):
     ]
 
 
-def messages():
+def messages(version):
     """A recorded first round. Whoever implements the format must get this total from it."""
     keys = {name: sf.PrivateKeys.generate(name) for name in [*INPUTS, "hub"]}
-    study = sf.Study([keys[site].public for site in INPUTS], keys["hub"].public, max_message_bytes=4096)
+    study = sf.Study(
+        [keys[site].public for site in INPUTS], keys["hub"].public, max_message_bytes=4096, messages=version
+    )
     coordinator, sites = sf.Coordinator(study, keys["hub"]), [sf.Site(study, keys[site]) for site in INPUTS]
     asks, uploads = dict(coordinator.ask(like=0)), {}
     for site, value in zip(sites, (593, 0.1641340916202469, 0), strict=True):
@@ -184,25 +235,33 @@ def messages():
             fails("another version", upload, {"flip": 4}, "version"),
             fails("another study", upload, {"flip": 6}, "wrong-study"),
             fails("another question", upload, {"flip": 38}, "altered"),
-            fails("another recipient", upload, {"flip": 73}, "altered"),
+            fails("another recipient", upload, {"flip": 73}, "altered" if version == 1 else "misaddressed"),
             fails("a changed body", upload, {"flip": 120}, "altered"),
             fails("a changed share", upload, {"flip": -70}, "altered"),
-            fails("a changed signature on a share", upload, {"flip": -1}, "altered"),
-            fails("a cut signature", upload, {"keep": -1}, "truncated"),
+            fails(
+                "a changed signature on a share" if version == 1 else "a changed tag on a share",
+                upload,
+                {"flip": -1},
+                "altered",
+            ),
+            fails("a cut signature" if version == 1 else "a cut tag", upload, {"keep": -1}, "truncated"),
             fails("too many bytes", upload, {"append": 4096}, "oversized"),
         ],
     }
 
 
-def write(name, vectors):
-    text = json.dumps({"version": 1, **vectors}, indent=1, default=lambda data: base64.b64encode(data).decode())
-    (Path(__file__).parent / name / "vectors.json").write_text(text + "\n")
+def write(name, vectors, version=1):
+    text = json.dumps({"version": version, **vectors}, indent=1, default=lambda data: base64.b64encode(data).decode())
+    path = Path(__file__).parent / name / ("vectors.json" if version == 1 else f"vectors-{version}.json")
+    if not path.exists():
+        path.write_text(text + "\n")
 
 
 if __name__ == "__main__":
-    for make in (plaintext, shamir, paillier, ckks, masking):
+    for make in (plaintext, shamir, paillier, ckks, masking, secagg):
         steps = make()
         digest = hashlib.sha256(steps.pop("summed", b"")).digest()
         total = totals(INPUTS.values())
         write(make.__name__, {"bits": BITS, "inputs": INPUTS, "total": total, "summed_sha256": digest, **steps})
-    write("messages", messages())
+    for version in (1, 2):
+        write("messages", messages(version), version)

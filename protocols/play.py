@@ -4,7 +4,8 @@ import sys
 
 import securefed as sf
 from securefed.federation import messages
-from securefed.federation.envelopes import Mailbox, split
+from securefed.federation.envelopes import split
+from securefed.federation.mailbox import Mailbox
 
 INPUTS = {"north": [1.5, -2], "south": [0.25, 40], "west": [100, 0]}
 
@@ -49,7 +50,7 @@ def brief(field: object) -> str:
         return f"{field.statistic}#{field.number}"
     if isinstance(field, list | tuple):
         return ",".join(map(brief, field))
-    if isinstance(field, bytes):
+    if isinstance(field, bytes | memoryview):
         return field[:16].hex() + "..." * (len(field) > 16) or "-"
     return str(field)
 

@@ -1,6 +1,5 @@
 """Checks that a backend adds exactly and fails cleanly. It says nothing about secrecy.
 
-from securefed.backends.altering import altered
 from securefed.conformance import check_backend
 
 def test_my_backend():
@@ -107,10 +106,13 @@ def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
     _rejects_damage("summand", summand, partial(backend.add, job, None))
     if calls["reply"]:
         (_, first, added, given, secret), reply = calls["reply"][0]
-        replies, notes = {arguments[1]: reply for arguments, reply in calls["reply"]}, calls["finish"][0][0][2]
+        replies, (_, summed, notes, _) = (
+            {arguments[1]: reply for arguments, reply in calls["reply"]},
+            calls["finish"][0][0],
+        )
         _rejects_damage("sum", added, lambda bad: backend.reply(job, first, bad, given, secret))
         _rejects_damage("share", given["2"], lambda bad: backend.reply(job, first, added, given | {"2": bad}, secret))
-        _rejects_damage("reply", reply, lambda bad: backend.finish(job, added, notes, replies | {first: bad}))
+        _rejects_damage("reply", reply, lambda bad: backend.finish(job, summed, notes, replies | {first: bad}))
 
 
 CHECKS: tuple[Callable[[Backend], None], ...] = (

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError, StudyError
-from securefed.integers import Integers, word_count
+from securefed.integers import Integers, Words, word_count
 
 Floats = NDArray[np.float64]
 
@@ -76,10 +76,9 @@ class Encoding:
         end = 0
         for block in _blocks(arrays):
             if in_floats and _fits_float64(block):
-                encoded = self._encode_floats(block, bits, float(weight))
+                _write_sum(self._round_floats(block, float(weight)), bits, words[:, end : end + block.size])
             else:
-                encoded = self._encode_fractions(block, bits, weight)
-            words[:, end : end + block.size] = encoded.words
+                words[:, end : end + block.size] = self._encode_fractions(block, bits, weight).words
             end += block.size
         return Integers(words, bits)
 
@@ -94,22 +93,26 @@ class Encoding:
             raise self._past_bound()
         return Integers.from_ints(map(round, steps), bits)
 
-    def _encode_floats(self, values: NDArray[Any], bits: int, weight: float) -> Integers:
+    def _round_floats(self, values: NDArray[Any], weight: float) -> list[Floats]:
+        """Return vectors of whole floats whose exact sum is the weighted values, in steps."""
         with np.errstate(invalid="ignore"):
-            values = values.astype(np.float64, copy=False)
-            if not math.isfinite(largest := max(values.max(), -values.min())):
+            if not math.isfinite(largest := max(float(values.max()), -float(values.min()))):
                 raise _not_finite()
         if weight == 0:
-            return Integers.zeros(values.size, bits)
+            return [np.zeros(values.size)]
         half_mantissa, power = math.frexp(weight)
         mantissa = 2 * half_mantissa
         limit = math.ldexp(self.bound, -self.exponent)
         with np.errstate(over="ignore", under="ignore"):
             if np.ldexp(largest, shift := power - 1 - self.exponent) > limit:
                 raise self._past_bound()
-            scaled = values * 2.0**shift if abs(shift) < 1000 else np.ldexp(values, shift)
-            if mantissa == 1:
-                return _whole_floats_to_integers([np.rint(scaled)], bits)
+            # A float64 holds the product of a float32 and a weight of 29 bits, such as a count of examples.
+            if abs(shift) < 800 and (mantissa == 1 or (_is_short(values.dtype) and (mantissa * 2**28).is_integer())):
+                if largest * (factor := math.ldexp(mantissa, shift)) > limit:
+                    raise self._past_bound()
+                product = np.multiply(values, factor, dtype=np.float64)
+                return [np.rint(product, out=product)]
+            scaled = np.ldexp(values.astype(np.float64, copy=False), shift)
             product, error = _two_product(scaled, mantissa)
         size = np.abs(product)
         if size.max() >= limit and ((size > limit) | (size == limit) & _same_sign(product, error)).any():
@@ -118,7 +121,7 @@ class Encoding:
         # What looks like a tie is none if the product's rounding error points the same way.
         rest = product - rounded
         past_tie = (np.abs(rest) == 0.5) & _same_sign(rest, error)
-        return _whole_floats_to_integers([rounded, np.rint(error) + past_tie * 2 * rest], bits)
+        return [rounded, np.rint(error) + past_tie * 2 * rest]
 
     def _past_bound(self) -> InputError:
         return InputError(
@@ -181,6 +184,11 @@ def _fits_float64(values: NDArray[Any]) -> bool:
     return values.dtype.kind in "bf" and values.dtype.itemsize <= 8
 
 
+def _is_short(dtype: np.dtype[Any]) -> bool:
+    """Say whether its values have 24 significant bits at most."""
+    return dtype.itemsize <= (4 if dtype.kind == "f" else 2)
+
+
 def _same_sign(left: Floats, right: Floats) -> NDArray[np.bool_]:
     same: NDArray[np.bool_] = (right != 0) & (np.signbit(left) == np.signbit(right))
     return same
@@ -199,11 +207,13 @@ def _two_product(values: Floats, factor: float) -> tuple[Floats, Floats]:
     return product, high * factor_high - product + high * factor_low + low * factor_high + low * factor_low
 
 
-def _whole_floats_to_integers(terms: Sequence[Floats], bits: int) -> Integers:
+def _write_sum(terms: Sequence[Floats], bits: int, words: Words) -> None:
     """Add vectors of whole floats exactly."""
     if bits <= 64:
-        first, *rest = (term.astype(np.int64) for term in terms)
-        return Integers(sum(rest, first).view(np.uint64)[None], bits)
+        (total := words[0].view(np.int64))[:] = terms[0]
+        for term in terms[1:]:
+            total += term.astype(np.int64)
+        return
     digits = np.zeros((-(-bits // _DIGIT_BITS), terms[0].size), np.int64)
     for term in terms:
         for place in range(len(digits) - 1, 0, -1):
@@ -212,4 +222,4 @@ def _whole_floats_to_integers(terms: Sequence[Floats], bits: int) -> Integers:
             term = term - digit * unit
             digits[place] += digit.astype(np.int64)
         digits[0] += term.astype(np.int64)
-    return Integers.from_digits(list(digits), _DIGIT_BITS, bits)
+    words[:] = Integers.from_digits(list(digits), _DIGIT_BITS, bits).words

@@ -114,7 +114,7 @@ class Integers:
 
     def _rounded(self, exponent: int) -> NDArray[np.float64]:
         if len(self.words) == 1:
-            return np.asarray(np.ldexp(self.words[0].view(np.int64).astype(np.float64), exponent))
+            return np.multiply(self.words[0].view(np.int64), 2.0**exponent, dtype=np.float64)
         negative = self.is_negative()
         words = np.where(negative, add_words(np.zeros_like(self.words), self.words, subtract=True), self.words)
         # Keep the leading 63 or 64 bits, and fold all the others into the last: that rounds as the whole.
@@ -149,6 +149,8 @@ class Integers:
 def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
     """Add to `total` in place, carrying from word to word."""
     operation = np.subtract if subtract else np.add
+    if len(total) == len(other) == 1:
+        return operation(total, other, out=total)
     carry = None
     for place, (word, operand) in enumerate(zip(total, other, strict=True)):
         overflows = []

@@ -19,6 +19,10 @@ def watching(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_watched() -> bool:
+    return _listener.get() is not None
+
+
 def report(activity: str, done: int = 0, total: int = 1) -> None:
     if (listener := _listener.get()) is not None:
         listener(activity, done, total)

@@ -11,7 +11,7 @@ from securefed import deploy
 from securefed.backends.paillier import Paillier
 from securefed.methods.graphs.simulation import LinearModel
 
-BACKENDS = ["plaintext", "shamir", "paillier", "ckks", "masking"]
+BACKENDS = ["plaintext", "shamir", "paillier", "ckks", "masking", "secagg"]
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,7 @@ class Deployment:
             stored = json.loads(self.study.to_json())
             del (
                 stored["edition"],
+                stored["messages"],
                 stored["statistics"]["counts"],
                 stored["rules"]["close_rows"],
                 stored["rules"]["max_row_share"],

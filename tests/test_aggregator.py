@@ -100,7 +100,7 @@ FRAME = pd.DataFrame({"x": [1.0], "y": [2.0]})
         (GOOD | {"b": np.ma.array([1, 2], mask=[0, 1])}, None, "'b'.*masked"),
         ({"a": 1, "b": 1}, None, "no input from 'c'"),
         (GOOD | {"d": np.ones(2)}, None, "unknown site 'd'"),
-        ([np.broadcast_to(0.0, 10**9)] * 3, None, "more than the 100,000,000"),
+        ([np.broadcast_to(0.0, 10**9 + 1)] * 3, None, "more than the 1,000,000,000"),
         (7, None, "mapping or sequence"),
     ],
 )

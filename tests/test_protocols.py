@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import hmac
 import json
 import subprocess
 import sys
@@ -9,17 +10,22 @@ from functools import reduce
 from operator import getitem
 from pathlib import Path
 
+import msgspec
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import securefed as sf
 from securefed.backends import Integers, Job
+from securefed.backends.altering import altered
 from tests.support import BACKENDS
 
 PROTOCOLS = Path(__file__).parents[1] / "protocols"
 
 
 def load(name):
-    return json.loads((PROTOCOLS / name / "vectors.json").read_text())
+    folder, dash, version = name.partition("-")
+    return json.loads((PROTOCOLS / folder / f"vectors{dash}{version}.json").read_text())
 
 
 def decoded(field):
@@ -41,7 +47,12 @@ def damaged(name, case):
 def run_backend(name, vectors, check):
     """Run every step after the uploads. With `check`, compare each result; without, use the listed replies."""
     backend, sites = sf.load_backend(name, **vectors.get("options", {})), tuple(vectors["inputs"])
-    job = Job(sites, len(vectors["total"]), vectors["bits"], decoded(vectors.get("public_key", "")))
+    job = Job(
+        tuple(vectors.get("roster", sites)),
+        len(vectors["total"]),
+        vectors["bits"],
+        decoded(vectors.get("public_key", "")),
+    )
     empty = dict.fromkeys(sites, "")
     summed = None
     for summand in decoded(vectors.get("summands", empty)).values():
@@ -98,11 +109,39 @@ def resume(vectors):
     return hub.total.value
 
 
-def test_the_recorded_sum_resumes():
-    assert resume(load("messages")) == load("messages")["total"]
+@pytest.mark.parametrize("name", ["messages", "messages-2"])
+def test_the_recorded_sum_resumes(name):
+    assert resume(load(name)) == load(name)["total"]
 
 
-@pytest.mark.parametrize(("name", "case"), cases("messages"))
+def test_an_envelope_opens_by_its_specification_alone():
+    vectors = load("messages-2")
+    site, hub = (sf.PrivateKeys.from_json(json.dumps(vectors["keys"][name])) for name in ("a", "hub"))
+    shared = X25519PrivateKey.from_private_bytes(hub.identity[32:]).exchange(
+        X25519PublicKey.from_public_bytes(site.public.identity[32:])
+    )
+    info = b"securefed pair" + b"".join(sorted([site.public.identity, hub.public.identity]))
+    key = hmac.digest(hmac.digest(bytes(32), shared, "sha256"), info + b"\1", "sha256")
+    message = decoded(vectors["uploads"]["a"])
+    end = 82 + int.from_bytes(message[74:78])
+    assert len(message) == end + int.from_bytes(message[78:82])
+    body = AESGCM(key).decrypt(message[82:94], message[94:end], message[:82] + message[end:])
+    assert msgspec.msgpack.decode(body) == [[b""], [b""], b"", False]
+
+
+@pytest.mark.parametrize("site", "abc")
+def test_secagg_uploads_the_listed_bytes(site):
+    vectors = load("secagg")
+    seeds = decoded(vectors["seeds"])
+    own = iter([seeds[site], hashlib.sha256(seeds[site]).digest()])
+    job = Job(tuple("abcd"), 4, vectors["bits"], seed_with=lambda other: seeds["".join(sorted(site + other))])
+    backend = altered(sf.load_backend("secagg"), _new_seed=lambda _: next(own))
+    upload = backend.upload(job, site, Integers.from_ints(vectors["inputs"][site], job.bits))
+    assert upload.summand == decoded(vectors["summands"][site])
+    assert upload.shares == {holder: held[site] for holder, held in decoded(vectors["shares"]).items()}
+
+
+@pytest.mark.parametrize(("name", "case"), cases("messages", "messages-2"))
 def test_damaged_messages(name, case):
     with pytest.raises(sf.MessageError) as caught:
         resume(damaged(name, case))

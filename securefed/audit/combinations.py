@@ -14,7 +14,7 @@ import numpy as np
 from securefed.analysis.arrays import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
-from securefed.federation.layout import spans
+from securefed.federation.layout import size_of, spans
 
 _SAMPLED_CELLS, _SINGLE_CELLS, _MOST_ARRAYS = 256, 16, 40
 _TELLING_BITS = 40
@@ -170,7 +170,7 @@ def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
 
     vectors, name = dict(observed.added()), f"sum {number}" + f" ({observed.statistic})" * bool(observed.asked)
     arrays = sorted(spans(observed.total._layout), key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
-    whole = range(observed.jobs[0].length)
+    whole = range(size_of(observed.total._layout))
     found = [
         equation(name + path, cells[:: 1 + len(cells) // _SAMPLED_CELLS])
         for path, cells in [("", whole), *(span for span in arrays if len(span[1]) < len(whole))]
@@ -180,7 +180,7 @@ def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
         lowest = np.min([_scrambled(added / (observed.weights[site] or 1)) for site, added in vectors.items()], axis=0)
         singles = (equation(f"entry {cell} of {name}", [cell]) for cell in np.argsort(lowest)[:_SINGLE_CELLS])
         found += [one for one in singles if all(term.is_telling for term in one.terms)]
-    if len(observed.jobs) > 1 and len(set(observed.weights.values())) > 1:
+    if observed.weighted and len(set(observed.weights.values())) > 1:
         weights = [Term(site, np.array([weight]), 1) for site, weight in observed.weights.items() if weight]
         found.append(Equation(observed, f"the total weight of {name}", "weight", weights))
     return (one for one in found if one.terms)

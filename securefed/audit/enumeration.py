@@ -77,8 +77,8 @@ def _play(
     own, bits = type(backend), 3 if isinstance(backend, Shamir) else 2
 
     class TinyField(Field):
-        def random(self, seed: Buffer, length: int) -> NDArray[np.uint32]:
-            return script.expand(seed, length).astype(np.uint32)[None]
+        def random_each(self, seeds: Sequence[Buffer], length: int) -> NDArray[np.uint32]:
+            return np.array([script.expand(seed, length) for seed in seeds], np.uint32).reshape(len(seeds), 1, length)
 
     def tiny(job: Job) -> Job:
         return replace(job, length=cases, bits=bits)

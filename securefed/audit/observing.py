@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -41,6 +42,9 @@ class ObservedSum:
     rows: Mapping[str, Any] = field(default_factory=dict)
     """The `Rows` from which each site computed it."""
     encodings: Sequence[Encoding] = ()
+    weighted: bool = False
+    parts: Sequence["ObservedSum"] = ()
+    """For a long sum: each part's own jobs, inputs and messages."""
 
     @property
     def coverage(self) -> Any:
@@ -48,13 +52,13 @@ class ObservedSum:
 
     @property
     def flat_total(self) -> NDArray[np.float64]:
-        return self.encodings[0].decode(self.total._integers)
+        return _flat(self.total)
 
     @cached_property
     def weights(self) -> dict[str, float]:
         """Each contributor's weight, or 1."""
         return {
-            site: float(self.encodings[1].decode(inputs[1])[0]) if len(inputs) > 1 else 1.0
+            site: float(self.encodings[1].decode(inputs[1])[0]) if self.weighted else 1.0
             for site, inputs in self.inputs.items()
         }
 
@@ -65,11 +69,29 @@ class ObservedSum:
 
     def added(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
         """Yield what each site added: its weight times its values."""
-        return ((site, self.encodings[0].decode(inputs[0])) for site, inputs in self.inputs.items())
+        for site in self.inputs:
+            vectors = [(vector, [own]) for (vector, _), own in zip(self.total._vectors, self.values(site), strict=True)]
+            yield site, _flat(replace(self.total, _vectors=vectors))
+
+    def values(self, site: str) -> list[Integers]:
+        """Return a site's integers, without its weight."""
+        return [self.inputs[site][0], *self.inputs[site][1 + self.weighted :]]
+
+    @property
+    def released(self) -> list[Integers]:
+        return [_joined(parts) for _, parts in self.total._vectors]
+
+
+def _flat(total: Total) -> NDArray[np.float64]:
+    return np.concatenate([[], *replace(total, _constants=())._arrays(Encoding.decode, float, 1)])
+
+
+def _joined(parts: Sequence[Integers]) -> Integers:
+    return Integers(np.hstack([part.words for part in parts]), parts[0].bits)
 
 
 @dataclass
-class _Parts:
+class _Seen:
     keys: dict[str, PrivateKeys] = field(default_factory=dict)
     inputs: dict[str, Sequence[Integers]] = field(default_factory=dict)
     rows: dict[str, Any] = field(default_factory=dict)
@@ -89,30 +111,31 @@ def observing(
 
     `missed` is told of each sum that was not seen whole.
     """
-    under_way: dict[bytes, _Parts] = {}
+    under_way: dict[bytes, _Seen] = {}
     finished, missed = set[bytes](), [] if missed is None else missed
 
     def note(event: Event) -> None:
         match event:
             case Contributed():
-                parts = under_way.setdefault(event.question.hash(), _Parts())
+                parts = under_way.setdefault(event.question.hash(), _Seen())
                 parts.inputs[event.site] = event.integers
                 if latest := getattr(event.source, "latest", None):
                     parts.asked, parts.rows[event.site] = latest
             case Answered():
-                parts = under_way.setdefault(Header.of(event.request).question, _Parts())
+                parts = under_way.setdefault(Header.of(event.request).question, _Seen())
                 parts.keys[event.keys.name] = event.keys
                 parts.exchanges.append(event)
             case Finished() if (name := event.question.hash()) not in finished:  # a resumed analysis finishes it again
-                finished.add(name)
-                parts = under_way.pop(name, _Parts())
-                if unseen := [site for site in event.total.contributors if site not in parts.inputs]:
+                asked = [msgspec.structs.replace(event.question, part=part) for part in range(event.question.parts)]
+                finished.update(names := [name, *(question.hash() for question in asked)])
+                seen = [under_way.pop(name, _Seen()) for name in names[1:]]
+                if unseen := [site for site in event.total.contributors if any(site not in s.inputs for s in seen)]:
                     missed.append(
                         f"{quoted(unseen)} answered a sum of {event.question.statistic!r} in another process, or "
                         "before the recording began"
                     )
                 else:
-                    observer(_assemble(event, event.question, parts))
+                    observer(_whole([_assemble(event, *pair) for pair in zip(asked, seen, strict=True)]))
 
     try:
         with watching(note, alone):
@@ -125,7 +148,7 @@ def observing(
         ]
 
 
-def _assemble(finished: Finished, question: Question, parts: _Parts) -> ObservedSum:
+def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedSum:
     study, hub = finished.study, finished.keys.name
     return ObservedSum(
         study,
@@ -144,4 +167,17 @@ def _assemble(finished: Finished, question: Question, parts: _Parts) -> Observed
         parts.asked,
         parts.rows,
         question.encodings(study),
+        question.weighted,
     )
+
+
+def _whole(parts: Sequence[ObservedSum]) -> ObservedSum:
+    if len(parts) == 1:
+        return parts[0]
+    first, inputs = parts[0], {}
+    for site, own in first.inputs.items():
+        by_job = zip(*(part.inputs[site] for part in parts), strict=True)
+        inputs[site] = [own[1] if first.weighted and job == 1 else _joined(each) for job, each in enumerate(by_job)]
+    jobs = [replace(job, length=len(vector)) for job, vector in zip(first.jobs, inputs[site], strict=True)]
+    transcript = [record for part in parts for record in part.transcript]
+    return replace(first, jobs=jobs, inputs=inputs, transcript=transcript, parts=parts)

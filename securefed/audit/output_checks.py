@@ -24,10 +24,11 @@ Sums = Sequence[ObservedSum]
 
 def _sums_only(sums: Sums) -> Verdict:
     def leaks(observed: ObservedSum) -> Iterator[str]:
-        first, *rest = (inputs[0] for inputs in observed.inputs.values())
-        if sum(rest, first).to_bytes() != observed.total._integers.to_bytes():
-            yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
-        yield from recoveries(Opened(observed), safe_coalitions(observed.study, most=2))
+        for total, first, *rest in zip(observed.released, *map(observed.values, observed.inputs), strict=True):
+            if sum(rest, first).to_bytes() != total.to_bytes():
+                yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
+        for part in observed.parts or [observed]:
+            yield from recoveries(Opened(part), safe_coalitions(observed.study, most=2))
 
     return verdict(
         (leak for observed in sums for leak in leaks(observed)),

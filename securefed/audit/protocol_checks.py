@@ -31,9 +31,10 @@ from securefed.audit.stage import BOUND, DEFAULT, NARROW, Stage
 from securefed.audit.views import Opened, safe_coalitions
 from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
+from securefed.crypto.pairs import NONCE_BYTES
 from securefed.errors import InputError, SecureFedError, explain, quoted, whole_number
 from securefed.federation.connection import Connection
-from securefed.federation.envelopes import HEADER, split
+from securefed.federation.envelopes import split
 from securefed.rehearsal.parties import KEY_HOLDER
 
 _LENGTH, _MEDIUM, _LONG = 6, 2**12 + 300, 2**16 + 300
@@ -180,10 +181,8 @@ class _Bench(Stage):
             parts = Opened(observed).seen_by(tuple(self.keys))[0].protected()
             for record in observed.transcript:
                 for envelope in split(stage.study, record.data):
-                    name = (
-                        f"the ephemeral key of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
-                    )
-                    parts[name] = bytes(envelope.data[HEADER.size :][:32])
+                    name = f"the nonce of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
+                    parts[name] = hashlib.sha256(envelope.stamp[:NONCE_BYTES]).digest()
             runs.append({name: _blocks(data) for name, data in parts.items() if len(data) >= 16})
         earlier = set().union(*runs[0].values())
         return verdict(
@@ -199,7 +198,7 @@ class _Bench(Stage):
             pinned = altered(self.backend, _new_seed=lambda _, seeds=seeds: next(seeds))
             runs.append(self.with_backend(pinned).run(inputs))
         views = [Opened(observed).seen_by(tuple(self.keys))[0] for observed in runs]
-        first, second = (observed.total._integers.to_bytes() for observed in runs)
+        first, second = (observed.released[0].to_bytes() for observed in runs)
         if first != second:
             return "failed", "the results differ"
         if self.backend.holders != "key holder" or views[0].notes != views[1].notes:

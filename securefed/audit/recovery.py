@@ -20,7 +20,8 @@ def recoveries(opened: Opened, coalitions: Sequence[Coalition], thorough: bool =
                     continue
                 for how, guess in guesses(view, victim, opened.whole[part] if thorough else None):
                     if guess.to_bytes() == truth.to_bytes():
-                        yield f"{quoted(coalition)} recovered the {'weight' if part else 'input'} of {victim!r} {how}"
+                        what = "weight" if part == 1 and opened.observed.weighted else "input"
+                        yield f"{quoted(coalition)} recovered the {what} of {victim!r} {how}"
                         break
 
 

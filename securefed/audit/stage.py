@@ -28,7 +28,7 @@ class Stage:
         keys: Mapping[str, PrivateKeys] | None = None,
         encoding: Encoding = WHOLE_NUMBERS,
     ) -> None:
-        self.rehearsal = Rehearsal(sites, backend, keys=keys, statistics={VALUES: encoding})
+        self.rehearsal = Rehearsal(sites, backend, keys=keys, statistics={VALUES: encoding}, part_bytes=2**30)
         self.backend, self.sites, self.study, self.keys = backend, sites, self.rehearsal.study, self.rehearsal.keys
         self.encoding = encoding
 

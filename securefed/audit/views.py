@@ -11,7 +11,8 @@ from itertools import combinations
 from securefed.audit.observing import ObservedSum
 from securefed.backends import Backend, Job
 from securefed.federation import messages
-from securefed.federation.envelopes import Kind, Mailbox, split
+from securefed.federation.envelopes import Kind, split
+from securefed.federation.mailbox import Mailbox
 from securefed.federation.study import Study
 
 Coalition = tuple[str, ...]
@@ -74,7 +75,7 @@ class Opened:
             body = mailboxes[recipient].open(envelope, messages.BODIES[envelope.kind])
             for part, view in enumerate(self.whole):
                 if isinstance(body, messages.Uploaded):
-                    view.summands[sender], view.notes[sender] = body.summands[part], body.notes[part]
+                    view.summands[sender], view.notes[sender] = bytes(body.summands[part]), body.notes[part]
                 elif isinstance(body, messages.Share):
                     view.shares.setdefault(recipient, {})[sender] = bytes(body.shares[part])
                 elif isinstance(body, messages.Collect):

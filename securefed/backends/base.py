@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError
@@ -14,7 +14,7 @@ from securefed.integers import Buffer, Integers, word_count
 
 @dataclass(frozen=True)
 class Job:
-    """The public facts of one sum, which are the same for every party."""
+    """The facts of one sum. All but `seed_with` are public, and the same for every party."""
 
     sites: tuple[str, ...]
     """The whole roster, in the study's order."""
@@ -26,6 +26,12 @@ class Job:
     """The key holder's public key, if there is a key holder."""
     key_holder: str = "key holder"
     """The key holder's name."""
+    shuffled: tuple[str, ...] = field(default=(), repr=False)
+    """The roster in an order that is drawn from the sites' keys, and so is nobody's choice."""
+    invited: tuple[str, ...] = ()
+    """The sites that were asked for an input, if not all were."""
+    seed_with: Callable[[str], bytes] | None = field(default=None, repr=False, compare=False)
+    """In `upload`: gives the seed for this job that this site and the named one share, and no one else knows."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +41,7 @@ class Upload:
     summand: bytes = b""
     """The coordinator adds this to the others, and keeps only the result."""
     shares: Mapping[str, Buffer] = field(default_factory=dict)
-    """By holder. A site's own share never leaves it."""
+    """By holder. An empty one is not sent, and a site keeps its own unless `holders_unmask`."""
     note: bytes = b""
     """The coordinator keeps this until it finishes the sum."""
 
@@ -54,6 +60,13 @@ class Backend(ABC):
     """Who must reply before the coordinator can finish."""
     audience: ClassVar[str] = "the coordinator"
     """Who sees the total."""
+    holders_unmask: ClassVar[bool] = False
+    """Shares and replies are short keys to the summands. Holders then keep nothing and are sent no summands, and all
+    parts of a long vector are uploaded before any is opened."""
+
+    def suited_to(self, sites: int, min_sites: int) -> Self:
+        """Return the backend with the options that a study of this size implies."""
+        return self
 
     @abstractmethod
     def exposure(self, sites: int) -> str:
@@ -61,6 +74,9 @@ class Backend(ABC):
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise `StudyError` if the options or the key do not suit such a job."""
+
+    def check_cohort(self, job: Job, contributors: Collection[str]) -> None:  # noqa: B027
+        """Raise `CohortError` if opening a sum of just these sites would show more than their total."""
 
     def generate_keys(self) -> tuple[bytes, bytes]:
         """Return the key holder's public and secret key."""
@@ -74,11 +90,15 @@ class Backend(ABC):
         return self.replies_needed(sites) - 1 if self.holders == "sites" else sites - 1
 
     def upload_bytes(self, job: Job) -> int:
-        """Estimate what one site sends, by which long inputs are cut into batches."""
+        """Estimate what one site sends, by which long inputs are cut into parts."""
         return 8 * word_count(job.bits) * job.length
 
     def holder_names(self, job: Job) -> tuple[str, ...]:
         return {"nobody": (), "sites": job.sites, "key holder": (job.key_holder,)}[self.holders]
+
+    def partners(self, job: Job, site: str) -> Collection[str]:
+        """Return the sites for which this one calls `job.seed_with`."""
+        return ()
 
     @abstractmethod
     def upload(self, job: Job, site: str, values: Integers) -> Upload:

@@ -42,6 +42,9 @@ class CKKS(Backend):
     def generate_keys(self) -> tuple[bytes, bytes]:
         return ckks.generate_keys()
 
+    def upload_bytes(self, job: Job) -> int:
+        return 16 * Limbs.of(job).count * job.length
+
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
         # can remove makes them independent of the input, and costs no extra bits.

@@ -10,7 +10,7 @@ from securefed.integers import Buffer, Integers, words_of
 
 @dataclass(frozen=True)
 class Masking(Backend):
-    """The cheapest backend for long vectors. It needs no key holder, and every site until the end."""
+    """Pairwise masks alone. It needs no key holder, and every site until the end."""
 
     name = "masking"
     holders = "sites"
@@ -19,14 +19,15 @@ class Masking(Backend):
         return "the coordinator and all other sites together"
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
-        seeds = {other: self._new_seed() for other in job.sites if _deals(job, site, other)}
+        # Of each pair, the site that is earlier on the roster draws the seed and adds the mask.
+        seeds = {other: self._new_seed() for other in job.sites[job.sites.index(site) + 1 :]}
         masked = self._apply(job, values, seeds.values(), subtract=False)
         return Upload(shares=seeds | {site: masked.to_buffer()})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
         kept = words_of(shares[holder], job.length, job.bits) if holder in shares else None
         own = Integers.zeros(job.length, job.bits) if kept is None else Integers(kept, job.bits)
-        seeds = [seed for dealer, seed in shares.items() if _deals(job, dealer, holder)]
+        seeds = [shares[dealer] for dealer in job.sites[: job.sites.index(holder)] if dealer in shares]
         return self._apply(job, own, seeds, subtract=True).to_buffer()
 
     def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
@@ -37,8 +38,3 @@ class Masking(Backend):
 
     def _apply(self, job: Job, values: Integers, seeds: Iterable[Buffer], subtract: bool) -> Integers:
         return apply_masks(values, seeds, subtract)
-
-
-def _deals(job: Job, dealer: str, holder: str) -> bool:
-    """Of each pair, the site that is earlier on the roster draws the seed and adds the mask."""
-    return job.sites.index(dealer) < job.sites.index(holder)

@@ -37,6 +37,9 @@ class Paillier(Backend):
     def generate_keys(self) -> tuple[bytes, bytes]:
         return paillier.generate_keys(self.key_bits)
 
+    def upload_bytes(self, job: Job) -> int:
+        return self.key_bits // 4 * len(self._spans(job))
+
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         key, numbers = self._key(job), values.to_ints()
         packed = (paillier.pack(numbers[span.start : span.stop], job.bits, key.n) for span in self._spans(job))

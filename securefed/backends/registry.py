@@ -16,6 +16,7 @@ _BUILT_IN = {
     "paillier": "securefed.backends.paillier:Paillier",
     "ckks": "securefed.backends.ckks:CKKS",
     "masking": "securefed.backends.masking:Masking",
+    "secagg": "securefed.backends.secagg:SecAgg",
 }
 
 

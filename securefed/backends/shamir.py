@@ -60,20 +60,20 @@ class Shamir(Backend):
         stretches = secrets.reshape(len(secrets), self.packing, length).swapaxes(0, 1)
         computed = field.interpolate(
             [*self._secret_points, *(points[holder] for holder in seeds)],
-            [*stretches, *(field.random(seed, length) for seed in seeds.values())],
+            [*stretches, *field.random_each(list(seeds.values()), length)],
             [points[holder] for holder in others],
         )
-        shares: dict[str, Buffer] = dict(zip(others, map(buffer_of, computed), strict=True))
+        flat, size = buffer_of(computed), computed[0].nbytes
+        shares: dict[str, Buffer] = {holder: flat[k * size : (k + 1) * size] for k, holder in enumerate(others)}
         # The site keeps its own share, and a view would keep all the others with it.
         return Upload(shares=seeds | shares | {site: bytes(shares[site])})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
-        field, points, length = self._field(job), _points(job), self._length(job)
-        total = np.zeros((len(field.primes), length), np.uint64)
-        for dealer, share in shares.items():
-            expand = field.random if self._is_seeded(job, points[dealer], points[holder]) else field.parse
-            total += expand(share, length)
-        return buffer_of(field.reduce(total))
+        points = _points(job)
+        seeding = {dealer for dealer in shares if self._is_seeded(job, points[dealer], points[holder])}
+        seeds = [share for dealer, share in shares.items() if dealer in seeding]
+        computed = [share for dealer, share in shares.items() if dealer not in seeding]
+        return buffer_of(self._field(job).total(seeds, computed, self._length(job)))
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
         field, points, needed = self._field(job), _points(job), self.replies_needed(len(job.sites))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.crypto.stream import Stream
+from securefed.crypto.stream import draw_below
 from securefed.errors import ProtocolError
 from securefed.integers import Buffer, Integers
 
@@ -42,13 +42,32 @@ class Field:
         return Field(tuple(primes))
 
     def random(self, seed: Buffer, length: int) -> Residues:
-        return Stream(seed).below(self.primes, length)
+        return np.asarray(self.random_each([seed], length)[0])
+
+    def random_each(self, seeds: Sequence[Buffer], length: int) -> Residues:
+        """The result is indexed [seed, prime, value]."""
+        return draw_below(seeds, self.primes, length)
+
+    def total(self, seeds: Sequence[Buffer], shares: Sequence[Buffer], length: int) -> Residues:
+        """Add the vectors that the seeds expand to and the serialised ones. Short ones are taken many at a time."""
+        sums, step = np.zeros((len(self.primes), length), np.uint64), max(_BLOCK_CELLS // (length or 1), 1)
+        for start in range(0, len(seeds), step):
+            drawn = self.random_each(seeds[start : start + step], length)
+            sums += drawn[0] if len(drawn) == 1 else drawn.sum(axis=0, dtype=np.uint64)
+        for start in range(0, len(shares), step):
+            given = self.parse_each(shares[start : start + step], length)
+            sums += given[0] if len(given) == 1 else given.sum(axis=0, dtype=np.uint64)
+        return self.reduce(sums)
 
     def parse(self, data: Buffer, length: int) -> Residues:
+        return np.asarray(self.parse_each([data], length)[0])
+
+    def parse_each(self, shares: Sequence[Buffer], length: int) -> Residues:
         size = 4 * len(self.primes) * length
-        if len(data) != size:
-            raise ProtocolError(f"expected a share of {size} bytes but got {len(data)}")
-        residues = np.frombuffer(data, "<u4").reshape(len(self.primes), length)
+        if wrong := [len(share) for share in shares if len(share) != size]:
+            raise ProtocolError(f"expected a share of {size} bytes but got {wrong[0]}")
+        data = shares[0] if len(shares) == 1 else b"".join(shares)
+        residues = np.frombuffer(data, "<u4").reshape(len(shares), len(self.primes), length)
         if residues.max(initial=0) >= min(self.primes) and (residues >= self._moduli).any():
             raise ProtocolError("a share holds a number outside the field")
         return residues
@@ -90,10 +109,9 @@ class Field:
         The result is indexed [point, prime, value]. No wanted point may be a known one.
         """
         # Exact matrix products through float64 BLAS, on the 16-bit halves of the values.
-        basis, primes = self._lagrange_basis(known, wanted), self._moduli[:, :, None]
-        moduli = primes.astype(np.float64)
-        coefficients = np.concatenate([basis, (basis << 16) % primes], axis=2).astype(np.float64)
-        coefficients -= moduli * (coefficients > moduli / 2)
+        is_small = len(known) * len(wanted) * len(self.primes) <= _BLOCK_CELLS
+        coefficients = (_kept_coefficients if is_small else Field._coefficients)(self, tuple(known), tuple(wanted))
+        moduli = self._moduli[:, :, None].astype(np.float64)
         rows, length = len(known), values[0].shape[1]
         result = np.empty((len(wanted), len(self.primes), length), np.uint32)
         step = max(512, _BLOCK_CELLS // (rows * len(self.primes)))
@@ -129,6 +147,12 @@ class Field:
     def _residues_of(self, number: int) -> NDArray[np.uint64]:
         return np.array([[number % prime] for prime in self.primes], np.uint64)
 
+    def _coefficients(self, known: tuple[int, ...], wanted: tuple[int, ...]) -> NDArray[np.float64]:
+        """Return the basis for the low halves and then for the high ones, each as its residue that is nearest 0."""
+        basis, primes = self._lagrange_basis(known, wanted), self._moduli[:, :, None]
+        coefficients = np.concatenate([basis, (basis << 16) % primes], axis=2).astype(np.float64)
+        return np.asarray(coefficients - primes * (coefficients > primes / 2))
+
     def _lagrange_basis(self, known: Sequence[int], wanted: Sequence[int]) -> NDArray[np.uint64]:
         """Return [prime, w, k]: the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
         span, primes = max([*known, *wanted]) - min([*known, *wanted]), self._moduli
@@ -137,6 +161,10 @@ class Field:
         nodal = _products((gaps % primes.astype(np.int64)[:, :, None]).astype(np.uint64), primes)
         moduli = primes[:, :, None]
         return np.asarray(nodal[:, :, None] * weights[:, None, :] % moduli * inverse[:, gaps + span] % moduli)
+
+
+# A dealer uses the same points in every sum.
+_kept_coefficients = lru_cache(maxsize=256)(Field._coefficients)
 
 
 def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Sealing with HPKE (RFC 9180) and signing with Ed25519 (RFC 8032)."""
+"""A party's identity: it signs with Ed25519 (RFC 8032), and is sealed to with HPKE (RFC 9180) or a pair's key."""
 
 import os
 
@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
+from securefed.crypto.pairs import PairKey
 from securefed.errors import MessageError, StudyError
 from securefed.integers import Buffer
 
@@ -59,10 +60,15 @@ class SecretIdentity:
         _check_length(secret)
         self._signing = Ed25519PrivateKey.from_private_bytes(secret[:32])
         self._opening = X25519PrivateKey.from_private_bytes(secret[32:])
+        self.public = self._signing.public_key().public_bytes_raw() + self._opening.public_key().public_bytes_raw()
+        self._pair_keys: dict[bytes, PairKey] = {}
 
-    @property
-    def public(self) -> bytes:
-        return self._signing.public_key().public_bytes_raw() + self._opening.public_key().public_bytes_raw()
+    def pair_key(self, other: bytes) -> PairKey:
+        """Return the key that is shared with the party of this public identity."""
+        if (key := self._pair_keys.get(other)) is None:
+            shared = self._opening.exchange(X25519PublicKey.from_public_bytes(other[32:]))
+            key = self._pair_keys[other] = PairKey(shared, [self.public, other])
+        return key
 
     def sign(self, digest: bytes) -> bytes:
         return self._signing.sign(digest)

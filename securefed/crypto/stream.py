@@ -12,6 +12,8 @@ from securefed.integers import Buffer, Integers, Words, add_words, changed
 
 SEED_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))
+_FROM_ZERO = modes.CTR(bytes(16))
+_SLACK = 15  # update_into asks for room for one more block
 
 
 def new_seed() -> bytes:
@@ -24,13 +26,16 @@ class Stream:
     def __init__(self, seed: Buffer) -> None:
         if len(seed) != SEED_BYTES:
             raise ProtocolError(f"expected a seed of {SEED_BYTES} bytes but got {len(seed)}")
-        self._cipher = Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
+        self._cipher = Cipher(algorithms.AES256(seed), _FROM_ZERO).encryptor()
 
     def read(self, size: int) -> NDArray[np.uint8]:
-        output = np.empty(size + 15, np.uint8)  # update_into asks for room for one more block
-        for start in range(0, size, len(_ZEROS)):
-            self._cipher.update_into(_ZEROS[: size - start], output.data[start:])
+        output = np.empty(size + _SLACK, np.uint8)
+        self.write_to(output.data, size)
         return output[:size]
+
+    def write_to(self, space: memoryview, size: int) -> None:
+        for start in range(0, size, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: size - start], space[start:])
 
     def below(self, limits: Sequence[int], length: int) -> NDArray[np.uint32]:
         """Draw a row of integers that are uniform below each limit. Rejection, unlike reduction, leaves no bias."""
@@ -40,12 +45,28 @@ class Stream:
         return drawn
 
 
-def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool = False) -> Integers:
-    """Add or subtract one uniform mask per seed. A stream gives each value's words in turn."""
+def draw_below(seeds: Sequence[Buffer], limits: Sequence[int], length: int) -> NDArray[np.uint32]:
+    """Return what `Stream.below` gives for each seed, with one look at them all for numbers to reject."""
+    size = 4 * len(limits) * length
+    space = np.empty(len(seeds) * size + _SLACK, np.uint8)
+    for number, seed in enumerate(seeds):
+        Stream(seed).write_to(space.data[number * size :], size)
+    drawn = space[:-_SLACK].view("<u4").reshape(len(seeds), len(limits), length)
+    for number in np.flatnonzero(drawn.max(axis=(1, 2), initial=0) >= min(limits)):
+        drawn[number] = Stream(seeds[number]).below(limits, length)
+    return drawn
+
+
+def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool | NDArray[np.bool_] = False) -> Integers:
+    """Add one uniform mask per seed, or subtract all or the marked ones. A stream gives each value's words in turn."""
     streams = [Stream(seed) for seed in seeds]
+    signed = list(zip(streams, np.broadcast_to(subtract, len(streams)).tolist(), strict=True))
 
     def apply(block: Words, span: slice) -> None:
-        for stream in streams:
-            add_words(block, stream.read(block.nbytes).view("<u8").reshape(block.shape[::-1]).T, subtract)
+        space = np.empty((size := block.nbytes) + _SLACK, np.uint8)
+        view, mask = space.data, space[:size].view("<u8").reshape(block.shape[::-1]).T
+        for stream, is_subtracted in signed:
+            stream.write_to(view, size)
+            add_words(block, mask, is_subtracted)
 
     return changed(values.words, values.bits, apply)

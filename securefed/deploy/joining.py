@@ -16,8 +16,8 @@ from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe
 from securefed.errors import InputError, warn
-from securefed.federation import envelopes
 from securefed.federation.keys import PrivateKeys
+from securefed.federation.mailbox import Mailbox
 from securefed.federation.policy import Policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
@@ -57,14 +57,14 @@ def participant(
 
 def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) -> list[str]:
     """Raise if the keys, the table or this installation do not fit the study. Else say what would leave."""
-    envelopes.Mailbox(study, keys)
+    Mailbox(study, keys)
     _check_role(study, keys, table)
     for name in study.statistics if table is not None else ():
         if name != VALUES:
             check_version(study, load_statistic(name))
     lines = [
         *describe(study),
-        f"securefed {__version__} fits: it loads the study and its backend (messages version {envelopes.VERSION}).",
+        f"securefed {__version__} fits: it loads the study and its backend (messages version {study.messages}).",
     ]
     if table is not None:
         own, columns = _open(study, keys.name, table, reading), study.columns[keys.name]

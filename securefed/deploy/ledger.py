@@ -16,8 +16,8 @@ from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
 from securefed.deploy.book import Approval, Book, BookOfVersion1, Entry, Record
 from securefed.deploy.journal import Journal
 from securefed.errors import InputError, StudyError
-from securefed.federation.envelopes import Mailbox
 from securefed.federation.keys import PrivateKeys
+from securefed.federation.mailbox import Mailbox
 from securefed.federation.study import Study
 from securefed.files import PathLike, concerning, read_bytes
 
@@ -66,6 +66,12 @@ class Ledger:
     def check(self, study: Study, keys: PrivateKeys) -> Book:
         """Raise unless these keys have approved this study."""
         return _approving(study, self._own(keys).book)
+
+    def approved_form(self, study: Study, keys: PrivateKeys) -> Study:
+        """Return the study as these keys approved it, which may be with earlier messages. Raise if they did not."""
+        Mailbox(study, keys)
+        self.check(study := study.as_stored(self._own(keys).book.approved), keys)
+        return study
 
     @contextmanager
     def editing(self, study: Study, keys: PrivateKeys) -> Iterator[Book]:

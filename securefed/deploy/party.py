@@ -12,19 +12,21 @@ from securefed.deploy.book import UPLOADED, Book, Entry
 from securefed.deploy.ledger import Ledger
 from securefed.errors import InputError, OutOfStepError, quoted, warn
 from securefed.federation import messages
-from securefed.federation.data import Data, Source, encode
-from securefed.federation.envelopes import Header, Kind, Mailbox
+from securefed.federation.answer import Answer
+from securefed.federation.data import Data, Source
+from securefed.federation.envelopes import Body, Header, Kind
 from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, KeyHolder
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import RUN_BYTES, Ask, Collect, Lost, Question
+from securefed.federation.mailbox import Mailbox
+from securefed.federation.messages import RUN_BYTES, Ask, Collect, Lost, Payload, Question
 from securefed.federation.policy import Policy, data_changed
 from securefed.federation.site import Site
 from securefed.federation.study import Study
-from securefed.integers import Buffer, Integers
+from securefed.integers import Buffer
 
 # A payload's name is its run, then one of these.
-_ANSWER, _SHARES, _WITNESS = b"answer", b"shares", b"witness"
+_ANSWER, _SHARES, _WITNESS, _PART = b"answer", b"shares", b"witness", b"part"
 _RUNS_KEPT = 3  # a folder that is carried by hand can bring a request of an abandoned run after the present one
 
 
@@ -47,10 +49,9 @@ class Participant:
         data: Callable[[], Source] = Data,
         confirm: Callable[[str], bool] = lambda description: True,
     ) -> None:
-        self.study, self.keys, self.name = study, keys, keys.name
-        self._mailbox, self._ledger, self._data, self._confirm = Mailbox(study, keys), ledger, data, confirm
+        self.study, self.keys, self.name = ledger.approved_form(study, keys), keys, keys.name
+        self._mailbox, self._ledger, self._data, self._confirm = Mailbox(self.study, keys), ledger, data, confirm
         self.last_error: Exception | None = None
-        ledger.check(study, keys)
 
     def receive(self, message: bytes) -> bytes:
         """Return the answer to a message of the coordinator's, once it is in the ledger."""
@@ -58,7 +59,7 @@ class Participant:
         body = self._mailbox.open(envelope, Ask) if envelope.kind == Kind.ASK else self._mailbox.open(envelope, Collect)
         # The coordinator seals a request anew each time, so a retry is recognised by what it says.
         request = envelope.question + _digest(
-            [envelope.sender.encode(), messages.packed(body), *(e.data for e in relayed)]
+            [envelope.sender.encode(), self._mailbox.plaintext(envelope), *(e.data for e in relayed)]
         )
         run, self.last_error = body.question.run, None
         with self._ledger.editing(self.study, self.keys) as book:
@@ -77,7 +78,7 @@ class Participant:
             return self._mailbox.write(self.study.coordinator.name, Header.of(message).question, Lost())
 
     def _answer(self, book: Book, message: bytes, body: Ask | Collect) -> bytes:
-        study, run = self.study, body.question.run
+        study, question, run = self.study, body.question, body.question.run
         # A ledger of version 1 has one state for all runs of a study.
         state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run) or book.states.get(study.hash)
         policy = Policy(study, self.keys, book.history, book.may_change_cohort, book.approval.compares_parts)
@@ -85,16 +86,18 @@ class Participant:
         if self.keys.public == study.key_holder:
             party = KeyHolder(study, self.keys, state=state)
         else:
-            party = site = _LedgerSite(self, book, policy, state)
-        answer, charge = party.receive(message), policy.outline(body.question)
+            party = site = _LedgerSite(self, book, policy, state, run)
+        answer, charge = party.receive(message), policy.outline(question)
 
         book.kept.discard(run + _SHARES)
         if isinstance(body, Collect):
             event, charge.cohort = "replied", tuple(sorted(body.contributors))
+            if question.part + 1 == question.parts:
+                _forget_parts(book)
         elif site.last_error is None:
-            event, charge = UPLOADED, site.charge
+            event, charge = (UPLOADED, site.charge) if question.is_new else ("uploaded a part", charge)
             book.kept.update(site.witness)
-            if self.name in study.holders:
+            if self.name in study.holders and not study.backend.holders_unmask:
                 book.kept[run + _SHARES] = site._save_run(run, with_shares=True)
         else:
             event, self.last_error = f"refused ({messages.code_of(site.last_error)})", site.last_error
@@ -110,14 +113,19 @@ class _Witness(msgspec.Struct):
     answer: bytes
 
 
+class _Part(Body):
+    kind = Kind.STATE
+    vectors: list[Payload]
+
+
 class _LedgerSite(Site):
     """A site for the length of one request, whose policy has the ledger's history."""
 
     charge: Charge
 
-    def __init__(self, owner: Participant, book: Book, policy: Policy, state: bytes | None) -> None:
+    def __init__(self, owner: Participant, book: Book, policy: Policy, state: bytes | None, run: bytes) -> None:
         super().__init__(owner.study, owner.keys, state=state)
-        self._owner, self._book, self._policy = owner, book, policy
+        self._owner, self._book, self._policy, self._run = owner, book, policy, run
         self._needs_witness = False
         self.witness: dict[bytes, bytes] = {}
 
@@ -130,7 +138,7 @@ class _LedgerSite(Site):
                 self._check_witnesses(data, question.run)
         return data
 
-    def _release(self, question: Question, charge: Charge, answer: list[Integers]) -> None:
+    def _release(self, question: Question, charge: Charge) -> None:
         with_whom = quoted(charge.cohort) or f"at least {self.study.min_sites} sites"
         about = f" on {quoted(charge.columns)}" if 0 < len(charge.columns) < len(self.study.holding) else ""
         if not self._owner._confirm(
@@ -142,11 +150,20 @@ class _LedgerSite(Site):
             name = question.run + _WITNESS + question.statistic.encode()
             self.witness = {name: messages.packed(_Witness(question, charge.answer))}
 
+    def _keep(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
+        _forget_parts(self._book)
+        for name, part in parts.items():
+            self._book.kept.set_large(self._run + _PART + name, self._mailbox.save(_Part(part())))
+
+    def _kept(self, name: bytes) -> list[Payload] | None:
+        saved = self._book.kept.get(self._run + _PART + name)
+        return None if saved is None else self._mailbox.restore(saved, _Part).vectors
+
     def _check_witnesses(self, data: Data, run: bytes) -> None:
         """Without `arrays` there are no data to compare, so compare what the functions make of them."""
 
         def answer(question: Question) -> bytes:
-            return self._policy.digest_of(encode(self.study, question, *data.answer(question, self._policy)))
+            return self._policy.digest_of(Answer(self.study, question, *data.answer(question, self._policy)))
 
         kept = self._book.kept
         for stored in filter(None, (kept.get(name) for name in kept if name.startswith(run + _WITNESS))):
@@ -159,6 +176,11 @@ class _LedgerSite(Site):
                 f"the function for {witness.question.statistic!r} gives other numbers each time, so a change of the "
                 "data cannot be noticed; give Data the arrays that it reads"
             )
+
+
+def _forget_parts(book: Book) -> None:
+    for name in [name for name in book.kept if name[RUN_BYTES:].startswith(_PART)]:
+        del book.kept[name]
 
 
 def _forget_earlier_sums(book: Book, run: bytes, question: bytes) -> None:

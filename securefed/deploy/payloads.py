@@ -50,6 +50,11 @@ class Payloads(MutableMapping[bytes, bytes]):
     def __len__(self) -> int:
         return len(self._digests)
 
+    def set_large(self, name: bytes, data: bytes) -> None:
+        """Write the file at once, so that many such payloads are never in memory together."""
+        self[name] = data
+        self.write()
+
     def discard(self, name: bytes) -> None:
         if name in self:
             del self[name]
@@ -70,6 +75,7 @@ class Payloads(MutableMapping[bytes, bytes]):
         for digest, data in self._unwritten.items():
             make_folder(self._folder, 0o700)
             write_atomically(self._folder / digest.hex(), data, private=True)
+        self._unwritten = {}
 
     def tidy(self) -> None:
         """Delete the old files, and the first time also any that a crash left. Call this after the ledger's record."""

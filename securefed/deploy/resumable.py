@@ -30,6 +30,7 @@ from securefed.federation.history import Columns
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
 from securefed.federation.messages import Question
+from securefed.federation.parts import PART_BYTES
 from securefed.federation.policy import Policy
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
@@ -37,6 +38,7 @@ from securefed.federation.total import Total
 # The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
 _UNDER_WAY, _FINISHED = b"sum", b" finished"
 _UNDER_WAY_IN_VERSION_1 = b"under way"
+_PART = b"part of "  # then a sum's number: the parts that its state leaves out
 _FOLLOWS_ANOTHER = b"follows"  # present if the program finished another analysis before this one
 
 
@@ -48,13 +50,23 @@ class ResumableConnection(Connection):
 
     Args:
         restart: Give up any unfinished analysis, as soon as there is a question to ask in its place.
+        part_bytes: As for `Coordinator`.
     """
 
     def __init__(
-        self, study: Study, keys: PrivateKeys, transport: Transport, ledger: Ledger, *, restart: bool = False
+        self,
+        study: Study,
+        keys: PrivateKeys,
+        transport: Transport,
+        ledger: Ledger,
+        *,
+        restart: bool = False,
+        part_bytes: int = PART_BYTES,
     ) -> None:
         self._ledger, self._keys, self._restart = ledger, keys, restart
-        super().__init__(Coordinator(study, keys), transport)
+        super().__init__(
+            Coordinator(study := ledger.approved_form(study, keys), keys, part_bytes=part_bytes), transport
+        )
         with suppress(ProtocolError):  # a lost state is reported by `sum`, and must not stand in the way of `conclude`
             self._restore(ledger.check(study, keys))
         self._lock = FileLock(f"{ledger.path}.analysis.lock", timeout=0)
@@ -127,8 +139,29 @@ class ResumableConnection(Connection):
         )
 
     def _restore(self, book: Book) -> None:
-        state = self._payload(book, _UNDER_WAY) if _UNDER_WAY in book.kept else book.states.get(self.study.hash)
-        self.coordinator = Coordinator(self.study, self._keys, state=state if book.kept else None)
+        self.coordinator = self._restored(book, _UNDER_WAY)
+
+    def _restored(self, book: Book, name: bytes) -> Coordinator:
+        state = self._payload(book, name) if name in book.kept else book.states.get(self.study.hash)
+        coordinator = Coordinator(
+            self.study, self._keys, state=state if book.kept else None, part_bytes=self.coordinator.part_bytes
+        )
+        for part in _parts_of(book, question.number if (question := coordinator.question) else 0):
+            coordinator._shelve(self._payload(book, part))
+        return coordinator
+
+    def _store(self, book: Book, number: int) -> None:
+        """Keep the sum under way, which had this number. Each of its other parts is written when it changes."""
+        question = self.coordinator.question
+        assert question is not None
+        book.kept[_UNDER_WAY] = self.coordinator._save_without_shelf()
+        shelved = {_PART + b"%d " % question.number + name: save for name, save in self.coordinator._shelved()}
+        for name in _parts_of(book, number):
+            if name not in shelved:
+                del book.kept[name]
+        for name, save in shelved.items():
+            if name not in book.kept:
+                book.kept.set_large(name, save())
 
     def _join(self, book: Book) -> None:
         """Go on in this connection's run, or in an unfinished one. Otherwise start another."""
@@ -159,7 +192,7 @@ class ResumableConnection(Connection):
         self._was_interrupted = False
         if (finished := _finished(name, self._given.count(name))) not in book.kept:
             return None
-        (replay := Coordinator(self.study, self._keys, state=self._payload(book, finished))).advance()
+        (replay := self._restored(book, finished)).advance()
         self._resumed_from = _start_of(question, book)
         return replay.total
 
@@ -171,7 +204,7 @@ class ResumableConnection(Connection):
                 self._make_way(book)
             self.coordinator.ask(*asked)
             book.add(self._entry(book, ASKED))
-            book.kept[_UNDER_WAY] = self.coordinator.save()
+            self._store(book, question.number if question else 0)
         self._awaited, self._was_interrupted = self.coordinator.question, True  # until the sum ends
 
     def _complete(self, name: bytes, statistic: str) -> Total:
@@ -189,10 +222,12 @@ class ResumableConnection(Connection):
 
     def _close_round(self, name: bytes) -> None:
         """Record the end of a round, before the next round's messages leave."""
-        before = self.coordinator.save()
+        before, question = self.coordinator._save_without_shelf(), self.coordinator.question
+        assert question is not None
         with self._ledger.editing(self.study, self._keys) as book:
             if self.coordinator.advance():
-                book.kept[_UNDER_WAY] = self.coordinator.save()
+                self._store(book, question.number)
+                self._awaited = self.coordinator.question
                 return
             while _finished(name, self._given.count(name)) in book.kept:
                 self._given.append(name)
@@ -206,7 +241,7 @@ class ResumableConnection(Connection):
         question = self.coordinator.question or self._awaited
         assert question is not None
         policy = Policy(self.study, self._keys, book.history)
-        return Entry.of(event, policy.estimate(question, None if total is None else [total._integers]))
+        return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
 
     def _payload(self, book: Book, name: bytes) -> bytes:
         if (payload := book.kept.get(name)) is None:
@@ -243,6 +278,10 @@ def _can_be_mended(error: SecureFedError) -> bool:
 def _start_of(question: Question, book: Book) -> str:
     """Return when the question's run began. A coordinator's ledger of version 1 names no runs, so there it is near."""
     return book.history.first_of_run.get(question.run, book.entries[-1]).time
+
+
+def _parts_of(book: Book, number: int) -> list[bytes]:
+    return [name for name in book.kept if name.startswith(_PART + b"%d " % number)]
 
 
 def _is_under_way(book: Book) -> bool:

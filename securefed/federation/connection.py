@@ -76,6 +76,8 @@ class Connection:
 
     def _play_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
         def report() -> None:
+            if not progress.is_watched():  # listing the parties after each answer would be quadratic
+                return
             waiting = self.coordinator.waiting_for
             progress.report(
                 f"{statistic}: waiting for {quoted(waiting, 4)}", len(requests) - len(waiting), len(requests)

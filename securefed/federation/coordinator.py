@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from securefed.errors import (
     CohortError,
@@ -17,42 +18,23 @@ from securefed.errors import (
     StudyError,
     out_of_step,
     quoted,
+    unknown,
+    whole_number,
 )
-from securefed.federation import messages
-from securefed.federation.disclosure import Disclosure, Release
-from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox, Relayed, receipt_for
+from securefed.federation import envelopes, messages
+from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import layout_of
-from securefed.federation.messages import Ask, Collect, Lost, Payload, Question, Refusal, Reply, Uploaded
-from securefed.federation.policy import check_cohort
+from securefed.federation.layout import flatten, layout_of
+from securefed.federation.mailbox import Mailbox
+from securefed.federation.messages import Lost, Question, Refusal, Reply, Uploaded
+from securefed.federation.models import Marks
+from securefed.federation.parts import PART_BYTES, count_parts
+from securefed.federation.policy import check_cohort, check_examples
 from securefed.federation.rounds import ROUNDS, Round, State
-from securefed.federation.study import VALUES, Study
+from securefed.federation.study import VALUES, Study, ordered
+from securefed.federation.tally import Tally, total_of
 from securefed.federation.total import Total
 from securefed.federation.watching import Finished, tell
-
-
-class _Sum(msgspec.Struct, array_like=True):
-    """A sum under way."""
-
-    question: Question
-    question_hash: bytes
-    summed: list[bytes] | None = None
-    notes: dict[str, list[bytes]] = msgspec.field(default_factory=dict)
-    stamps: dict[str, bytes] = msgspec.field(default_factory=dict)
-    shares: dict[str, dict[str, Relayed]] = msgspec.field(default_factory=dict)  # [holder][dealer], sealed
-    contributors: tuple[str, ...] | None = None  # set when the first round closes
-    answered: set[str] = msgspec.field(default_factory=set)  # in the open round
-    replies: list[dict[str, Payload]] = msgspec.field(default_factory=list)  # [job][holder], condensed
-
-    def request(self, kind: Kind | None, party: str) -> tuple[Body, list[memoryview]]:
-        """Return the party's request of this kind, and the shares that go with it."""
-        if kind == Kind.ASK:
-            return Ask(self.question), []
-        contributors = self.contributors or ()
-        shares = [self.shares[party][dealer] for dealer in contributors if dealer != party]
-        own_upload = self.stamps.get(party, b"")
-        body = Collect(self.question, contributors, self.summed or [], receipt_for(shares), own_upload)
-        return body, [share.data for share in shares]
 
 
 class _State(Body):
@@ -60,7 +42,10 @@ class _State(Body):
     run: bytes
     number: int = 0
     cohort: tuple[str, ...] | None = None
-    current: _Sum | None = None
+    current: Tally | None = None
+    shelf: dict[int, Tally] = msgspec.field(default_factory=dict)
+    """The other parts of a long sum: those that are finished, and those that wait to be opened."""
+    excuses: bool = False
 
     @property
     def stage(self) -> State:
@@ -69,10 +54,16 @@ class _State(Body):
         return State.UPLOADING if self.current.contributors is None else State.REPLYING
 
 
-class _Requests(Mapping[str, bytes]):
-    """Makes each message when it is read, so that a round's messages are never all in memory."""
+class _Shelved(Body):
+    kind = Kind.STATE
+    tally: Tally
 
-    def __init__(self, recipients: Sequence[str], make: Callable[[str], bytes]) -> None:
+
+class Requests(Mapping[str, bytes]):
+    """A round's messages by recipient. Each is made when it is read, so that they are never all in memory."""
+
+    def __init__(self, coordinator: Coordinator, recipients: Sequence[str], make: Callable[[str], bytes]) -> None:
+        self.study, self._coordinator = coordinator.study, coordinator
         self._recipients, self._make = dict.fromkeys(recipients), make
 
     def __getitem__(self, name: str) -> bytes:
@@ -80,11 +71,22 @@ class _Requests(Mapping[str, bytes]):
             raise KeyError(name)
         return self._make(name)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._recipients
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._recipients)
 
     def __len__(self) -> int:
         return len(self._recipients)
+
+    def check(self, message: bytes) -> None:
+        """Raise `MessageError` unless a message to or from the coordinator is whole and authentic."""
+        self._coordinator._mailbox.authenticate(next(envelopes.cut(self.study, message)))
+
+    @property
+    def have_enough_answers(self) -> bool:
+        return self._coordinator.has_enough
 
 
 class Coordinator:
@@ -96,16 +98,26 @@ class Coordinator:
             coordinator.receive(parties[name].receive(message))
         requests = coordinator.advance()
     coordinator.total
+
+    Args:
+        state: What `save` returned.
+        part_bytes: About the most that a site sends at once. A longer vector goes in parts, which take more rounds.
+
+    Attributes:
+        excused: The code of each site that refused the latest question and sits it out. See `ask`.
     """
 
-    def __init__(self, study: Study, keys: PrivateKeys, *, state: bytes | None = None) -> None:
-        self._mailbox = Mailbox(study, keys)
+    def __init__(
+        self, study: Study, keys: PrivateKeys, *, state: bytes | None = None, part_bytes: int = PART_BYTES
+    ) -> None:
+        self._mailbox = Mailbox(study, keys, state)
         if keys.public != study.coordinator or keys.backend_secret:
             raise StudyError(
                 f"these are the keys of {keys.name!r}; the coordinator is {study.coordinator.name!r}, "
                 "and holds no decryption key"
             )
-        self.study, self.keys, self.name = study, keys, keys.name
+        self.study, self.keys, self.name = self._mailbox.study, keys, keys.name
+        self.part_bytes = whole_number("part_bytes", part_bytes, 1)
         self.new_run()
         if state is not None:
             self._state = self._mailbox.restore(state, _State)
@@ -115,6 +127,7 @@ class Coordinator:
         self._state = _State(os.urandom(messages.RUN_BYTES))
         self._total: Total | None = None
         self._lost: set[str] = set()
+        self.excused: dict[str, str] = {}
 
     def ask(
         self,
@@ -122,19 +135,45 @@ class Coordinator:
         statistic: str = VALUES,
         params: Mapping[str, Any] | None = None,
         weighted: bool = False,
+        *,
+        sites: Iterable[str] | None = None,
+        excuse: bool = False,
     ) -> Mapping[str, bytes]:
-        """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site."""
-        state, params = self._state, messages.plain_params(params or {})
+        """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site.
+
+        Args:
+            sites: Ask only these for an input. They must be at least the study's `min_sites`.
+            excuse: Let a site that refuses sit the sum out, in place of raising `RefusalError`.
+        """
+        study, state, params = self.study, self._state, messages.plain_params(params or {})
         question = Question(state.run, state.number + 1, str(statistic), params, layout_of(like), bool(weighted))
-        state.current = _Sum(question, question.hash(), replies=[{} for _ in question.jobs(self.study)])
-        state.number, self._total, self._lost = question.number, None, set()
+        invited = () if sites is None else self._invited(sites)
+        if study.messages > 1:
+            marks = Marks.of(flatten(like, question.layout)) if study.models else Marks()
+            question = replace(question, salt=os.urandom(16), invited=invited, marks=marks)
+        question = replace(question, parts=count_parts(study, question, self.part_bytes))
+        state.current, state.shelf, state.excuses = Tally.of(study, question, invited), {}, excuse
+        state.number, self._total, self._lost, self.excused = question.number, None, set(), {}
         return self.requests
 
     @property
     def waiting_for(self) -> tuple[str, ...]:
         """The parties that have not answered in the open round."""
         answered = self._state.current.answered if self._state.current else set()
-        return tuple(name for name in self._round.asked(self.study) if name not in answered)
+        return tuple(name for name in self._asked if name not in answered)
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether the open round could be closed without those who are silent."""
+        if (current := self._state.current) is None:
+            return True
+        if self._state.stage == State.REPLYING:
+            return len(current.answered) >= self._round.needed(self.study)
+        try:
+            self._check_contributors(current)
+        except CohortError:
+            return False
+        return True
 
     @property
     def run(self) -> bytes:
@@ -151,29 +190,34 @@ class Coordinator:
         """The message for each party that has not answered in the open round."""
         if (current := self._state.current) is None:
             return {}
-        contents = {name: current.request(self._round.request, name) for name in self.waiting_for}
-        return _Requests(list(contents), lambda name: self._mailbox.write(name, current.question_hash, *contents[name]))
+        mailbox, question = self._mailbox, current.question_hash
+        contents = {name: current.request(self.study, self._round.request, name) for name in self.waiting_for}
+        return Requests(self, list(contents), lambda name: mailbox.write(name, question, *contents[name]))
 
     def receive(self, message: bytes) -> None:
         """Take one answer. After a `MessageError`, the right message can still be delivered."""
         envelope, relayed = self._mailbox.accept(message)
-        current, sender = self._state.current, envelope.sender
+        study, current, sender = self.study, self._state.current, envelope.sender
         if current is None or envelope.question != current.question_hash or sender in current.answered:
             raise MessageError(f"the message from {sender!r} is replayed, or is of another sum", "replayed")
         if envelope.kind not in self._round.answers:
             if any(envelope.kind in other.answers for other in ROUNDS.values()):
                 raise MessageError(f"the message from {sender!r} is replayed or late: its round is closed", "replayed")
             raise MessageError(f"an unexpected {envelope.kind.name} came from {sender!r}", "unexpected")
-        if sender not in self._round.asked(self.study):
+        if sender not in self._asked:
             raise MessageError(f"{sender!r} was not asked", "unexpected")
-        if envelope.kind == Kind.UPLOAD:
-            self._take_upload(current, envelope, relayed)
-        else:
-            messages.check_shares(relayed, envelope, [])
-            if envelope.kind == Kind.LOST:
+        routes = [(sender, holder) for holder in study.holders] if envelope.kind == Kind.UPLOAD else []
+        messages.check_shares(study, relayed, envelope, routes)
+        match envelope.kind:
+            case Kind.UPLOAD:
+                current.add_upload(study, envelope, self._mailbox.open(envelope, Uploaded), relayed)
+            case Kind.REPLY:
+                current.add_reply(study, sender, self._mailbox.open(envelope, Reply).replies)
+            case Kind.REFUSAL:
+                self._take_refusal(envelope)
+            case _:
                 self._take_loss(envelope)
                 return
-            (self._take_reply if envelope.kind == Kind.REPLY else self._take_refusal)(current, envelope)
         current.answered.add(sender)
 
     def advance(self) -> Mapping[str, bytes]:
@@ -197,88 +241,95 @@ class Coordinator:
         """Return what `state=` needs to go on, sealed to the coordinator's key. A finished total is not kept."""
         return self._mailbox.save(self._state)
 
+    def _save_without_shelf(self) -> bytes:
+        """With the two methods below, this lets a ledger store each part of a long sum once, and not in every round."""
+        return self._mailbox.save(replace(self._state, shelf={}))
+
+    def _shelved(self) -> Iterator[tuple[bytes, Callable[[], bytes]]]:
+        for tally in self._state.shelf.values():
+            name = tally.question_hash + bytes([tally.totals is not None])
+            yield name, lambda tally=tally: self._mailbox.save(_Shelved(tally))  # type: ignore[misc]
+
+    def _shelve(self, saved: bytes) -> None:
+        tally = self._mailbox.restore(saved, _Shelved).tally
+        self._state.shelf[tally.question.part] = tally
+
     @property
     def _round(self) -> Round:
         return ROUNDS[self._state.stage]
 
-    def _close_uploads(self, current: _Sum) -> None:
-        contributors = tuple(site for site in self.study.site_names if site in current.notes)
-        check_cohort(self.study, contributors, self._state.cohort)
-        self._state.cohort = current.contributors = contributors
-        current.answered = set()
+    @property
+    def _asked(self) -> tuple[str, ...]:
+        current = self._state.current
+        return (current and current.contributors is None and current.asked) or self._round.asked(self.study)
 
-    def _close_replies(self, current: _Sum) -> None:
+    def _invited(self, sites: Iterable[str]) -> tuple[str, ...]:
+        study, names = self.study, ordered("sites", sites)
+        if strangers := [name for name in names if name not in study.site_names]:
+            raise InputError(unknown("site", strangers[0], study.site_names))
+        check_cohort(study, invited := study.in_order(names), None)
+        return () if invited == study.site_names else invited
+
+    def _check_contributors(self, current: Tally) -> tuple[str, ...]:
+        study, contributors = self.study, self.study.in_order(current.notes)
+        if current.question.part and self._state.cohort and (missing := set(self._state.cohort) - set(contributors)):
+            raise CohortError(
+                f"no input from {quoted(sorted(missing))} for part {current.question.part + 1} of "
+                f"{current.question.parts}, and earlier totals hold theirs; wait for them"
+            )
+        check_cohort(study, contributors, self._state.cohort)
+        check_examples(study, contributors, current.idle)
+        study.backend.check_cohort(current.question.jobs(study)[0], contributors)
+        return contributors
+
+    def _close_uploads(self, current: Tally) -> None:
+        state, question, contributors = self._state, current.question, self._check_contributors(current)
+        current.contributors, current.answered = contributors, set()
+        if self.study.backend.holders_unmask and question.part and contributors != current.asked:
+            # Nothing has been opened, so the sum can start again without the sites that left between two parts.
+            state.number, state.shelf = state.number + 1, {}
+            again = replace(question, number=state.number, repeats=question.repeats or question.number, part=0)
+            state.current = Tally.of(self.study, again, contributors)
+        elif self.study.backend.holders_unmask and question.part + 1 < question.parts:
+            state.shelf[question.part], state.current = current, self._next_part(current)
+        else:
+            state.cohort = contributors
+            if self.study.backend.holders_unmask and question.part:
+                state.shelf[question.part], state.current = current, state.shelf.pop(0)
+
+    def _close_replies(self, current: Tally) -> None:
         if len(current.answered) < (needed := self._round.needed(self.study)):
             raise CohortError(
                 f"no reply from {quoted(self.waiting_for)}: the sum needs a threshold of {needed} holders and has "
                 f"{len(current.answered)}; wait for them, or ask again"
             )
-        self._state.current = None
-        self._total = self._finish(current, current.contributors or ())
-        tell(Finished(self.study, self.keys, current.question, self._total))
+        state, question = self._state, current.question
+        shelf, state.current, state.shelf = state.shelf, None, {}
+        shelf[question.part] = current.finished(self.study)
+        if question.part + 1 < question.parts:
+            state.current, state.shelf = shelf.pop(question.part + 1, None) or self._next_part(current), shelf
+            return
+        self._total = total_of(self.study, [shelf[part] for part in range(question.parts)])
+        tell(Finished(self.study, self.keys, question, self._total))
+
+    def _next_part(self, current: Tally) -> Tally:
+        question = replace(current.question, part=current.question.part + 1)
+        return Tally.of(self.study, question, current.contributors or ())
 
     def _take_loss(self, envelope: Envelope) -> None:
         self._mailbox.open(envelope, Lost)
         self._lost.add(envelope.sender)
-        if len(set(self._round.asked(self.study)) - self._lost) < self._round.needed(self.study):
+        if len(set(self._asked) - self._lost) < self._round.needed(self.study):
             raise out_of_step(f"{quoted(sorted(self._lost))} and the coordinator have different records of this sum")
 
-    def _take_upload(self, current: _Sum, envelope: Envelope, shares: list[Envelope]) -> None:
-        site, jobs = envelope.sender, current.question.jobs(self.study)
-        messages.check_shares(shares, envelope, [(site, holder) for holder in self.study.holders])
-        upload = self._mailbox.open(envelope, Uploaded)
-        messages.check_receipt(upload.receipt, envelope, shares)
-        messages.check_parts(jobs, site, upload.summands, upload.notes)
-        try:
-            current.summed = [
-                self.study.backend.add(job, current.summed[part] if current.summed else None, upload.summands[part])
-                for part, job in enumerate(jobs)
-            ]
-        except ProtocolError as error:
-            raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
-        current.notes[site], current.stamps[site] = upload.notes, envelope.stamp
-        for share in shares:
-            # A view keeps its whole message alive, summand included, so small shares are copied out.
-            kept = share.data if len(share.data) > len(envelope.data) else memoryview(bytes(share.data))
-            current.shares.setdefault(share.recipient, {})[site] = Relayed(kept, share.stamp)
-
-    def _take_reply(self, current: _Sum, envelope: Envelope) -> None:
-        holder, jobs = envelope.sender, current.question.jobs(self.study)
-        replies = self._mailbox.open(envelope, Reply).replies
-        messages.check_parts(jobs, holder, replies)
-        try:
-            current.replies = [
-                self.study.backend.condense(job, earlier | {holder: reply})
-                for job, earlier, reply in zip(jobs, current.replies, replies, strict=True)
-            ]
-        except ProtocolError as error:
-            raise MessageError(f"the reply of {holder!r} is malformed: {error}") from None
-        current.shares.pop(holder, None)
-
-    def _take_refusal(self, current: _Sum, envelope: Envelope) -> None:
+    def _take_refusal(self, envelope: Envelope) -> None:
         code = self._mailbox.open(envelope, Refusal).code
-        # Going on without a site whose data are faulty would hide the fault.
-        if code != messages.NO_INPUT:
-            self._state.current = None
-            raise RefusalError(f"site {envelope.sender!r} refused: {messages.REFUSALS[code]}", code, envelope.sender)
+        # Going on without a site whose data are faulty would hide the fault, unless the caller looks at `excused`.
+        if code != messages.NO_INPUT and not self._state.excuses:
+            self._state.current, self._state.shelf = None, {}
+            raise refusal_of(envelope.sender, code)
+        self.excused[envelope.sender] = code
 
-    def _finish(self, current: _Sum, contributors: tuple[str, ...]) -> Total:
-        question = current.question
-        totals = [
-            self.study.backend.finish(
-                job,
-                summed,
-                {site: current.notes[site][part] for site in contributors},
-                dict(sorted(current.replies[part].items(), key=lambda reply: self.study.numbers.get(reply[0], 0))),
-            )
-            for part, (job, summed) in enumerate(zip(question.jobs(self.study), current.summed or [], strict=True))
-        ]
-        encodings = question.encodings(self.study)
-        weight = float(encodings[1].decode(totals[1])[0]) if question.weighted else float(len(contributors))
-        if weight <= 0:
-            raise InputError("the weights total 0, so there is no mean; give some site a positive weight", "weight")
-        released = [Release(f"the sum of the sites' {question.statistic}", len(totals[0]))]
-        released += [Release("the sum of their weights", 1)] * question.weighted
-        caveats = ["A site with weight 0 counts as a contributor, but hides nothing."] * question.weighted
-        disclosure = Disclosure.of(self.study, released, contributors, caveats)
-        return Total(contributors, weight, disclosure, totals[0], encodings[0], question.layout)
+
+def refusal_of(site: str, code: str) -> RefusalError:
+    return RefusalError(f"site {site!r} refused: {messages.REFUSALS[code]}", code, site)

@@ -1,28 +1,28 @@
-"""What a site answers from, and how an answer becomes integers."""
+"""What a site answers from."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from securefed.encoding import Encoding, exact
 from securefed.errors import InputError
-from securefed.federation.layout import ArrayLayout, flatten
+from securefed.federation.answer import as_number
+from securefed.federation.layout import flatten
 from securefed.federation.messages import NO_INPUT, Question, packed
 from securefed.federation.policy import Basis, Policy
-from securefed.federation.study import VALUES, Study
-from securefed.integers import Integers
+from securefed.federation.study import VALUES
 
 Function = Callable[[Mapping[str, Any]], Any]
 """Computes a site's arrays from the question's public parameters."""
 
 
 _MOST_COLUMNS, _TELLING_VALUES = 300, 10
+_LONGEST_BLOCK = 2**24  # values, so that a digest takes bounded memory
 
 
 class Source(Protocol):
@@ -63,14 +63,22 @@ class Data:
 
     def _weighted(self, arrays: list[Any], question: Question) -> tuple[bytes, bytes] | None:
         values, seen = hashlib.sha256(), set[float]()
-        for array in arrays:
-            values.update(flat := np.ascontiguousarray(array, float).reshape(-1) + 0.0)
+        for block in (block for array in arrays for block in _blocks(array)):
+            values.update((flat := block + 0.0).data)
             seen.update(flat[np.flatnonzero(flat)[:100]].tolist())
         if not seen:
             return None  # zeros are zeros under any weight
         if len(seen) == 1:  # a lone number, such as an accuracy, can recur by chance in another round
             values.update(packed(question.params))
-        return values.digest(), str(1 if self.weight is None else _as_number(self.weight)).encode()
+        return values.digest(), str(1 if self.weight is None else as_number(self.weight)).encode()
+
+
+class Update(Data):
+    """A model after a round of training. Rounds are meant to differ in their sites, and a model that has converged
+    gives the same update again, so the ledger does not refuse it. It warns the site's operator."""
+
+    def basis(self, question: Question) -> Basis:
+        return Basis(b"", is_fixed=False, is_update=True)
 
 
 def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
@@ -83,38 +91,16 @@ def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
 
 def digest_of_arrays(arrays: Iterable[Any]) -> bytes:
     """Sorted, so that saving a table with its rows or columns in another order does not make it new data."""
-    digests = (hashlib.sha256(np.sort(np.asarray(array, float), axis=None).tobytes()).digest() for array in arrays)
-    return b"".join(sorted(hashlib.sha256(digest).digest() for digest in digests))
+
+    def digest(array: Any) -> bytes:
+        hashed = hashlib.sha256()
+        for block in _blocks(array):
+            hashed.update(np.sort(block).data)
+        return hashlib.sha256(hashed.digest()).digest()
+
+    return b"".join(sorted(map(digest, arrays)))
 
 
-def encode(study: Study, question: Question, values: Any, weight: Any) -> list[Integers]:
-    """Round an answer onto the study's grid: one vector for each job of the question."""
-    if question.weighted != (weight is not None):
-        raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
-    jobs, encodings, arrays = question.jobs(study), question.encodings(study), list(flatten(values, question.layout))
-    if not question.weighted:
-        return [encodings[0].encode(arrays, jobs[0].bits)]
-    weight = _exact_weight(weight, encodings[1])
-    steps = Integers.from_ints([round(weight / encodings[1].step)], jobs[1].bits)
-    return [encodings[0].encode(arrays, jobs[0].bits, weight), steps]
-
-
-def _as_number(weight: Any) -> Fraction:
-    try:
-        (array,) = flatten(weight, ArrayLayout(()))
-        return exact(array[()])
-    except InputError:
-        raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
-
-
-def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
-    if (number := _as_number(weight)) < 0:
-        raise InputError("the weight is negative; weights must be 0 or more", "weight")
-    # From this size on, the grid holds every float64 exactly.
-    least = encoding.step * 2**52
-    if number and not least <= number <= encoding.bound:
-        raise InputError(
-            f"the weight is outside the bounds {float(least):.2g} to {encoding.bound:.2g}; rescale it",
-            "weight",
-        )
-    return number
+def _blocks(array: Any) -> Iterator[NDArray[np.float64]]:
+    flat = np.asarray(array).reshape(-1)
+    return (flat[start : start + _LONGEST_BLOCK].astype(float) for start in range(0, flat.size, _LONGEST_BLOCK))

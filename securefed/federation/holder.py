@@ -4,10 +4,11 @@ import msgspec
 
 from securefed.errors import MessageError, OutOfStepError, StudyError
 from securefed.federation import messages
-from securefed.federation.envelopes import Body, Envelope, Kind, Mailbox
+from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.keys import PrivateKeys
+from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Collect, Payload, Question, Reply, Share
-from securefed.federation.policy import check_cohort
+from securefed.federation.policy import check_cohort, check_examples
 from securefed.federation.study import Study
 from securefed.federation.watching import Answered, tell
 
@@ -21,21 +22,31 @@ class Run(msgspec.Struct, array_like=True):
     own_shares: list[Payload] = msgspec.field(default_factory=list)
     upload: bytes = b""
     """The question's hash and the stamp of the upload that `own_shares` belong to."""
+    asked_part: int = 0
+    replied_part: int = 0
+
+    def has_replied(self, question: Question) -> bool:
+        return (question.number, question.part) <= (self.replied, self.replied_part)
+
+    def was_asked(self, question: Question) -> bool:
+        return (question.number, question.part) <= (self.asked, self.asked_part) or self.has_replied(question)
 
 
 class _State(Body):
     kind = Kind.STATE
     runs: dict[bytes, Run] = msgspec.field(default_factory=dict)
     uploads: int = 0
+    parts: dict[bytes, list[Payload]] = msgspec.field(default_factory=dict)
+    """In a saved site: the long answer that it is sending."""
 
 
 class Holder:
     """Replies once to each sum, and only for a cohort that the study allows."""
 
     def __init__(self, study: Study, keys: PrivateKeys, state: bytes | None = None) -> None:
-        self._mailbox = Mailbox(study, keys)
+        self._mailbox = Mailbox(study, keys, state)
         self._state = _State() if state is None else self._mailbox.restore(state, _State)
-        self.study, self.keys, self.name = study, keys, keys.name
+        self.study, self.keys, self.name = self._mailbox.study, keys, keys.name
 
     def receive(self, message: bytes) -> bytes:
         """Take a message from the coordinator, and return the answer to it."""
@@ -56,48 +67,53 @@ class Holder:
     def _save_run(self, run: bytes, with_shares: bool) -> bytes:
         """Return the state of one run alone, which does not grow with the number of runs."""
         progress = self._state.runs[run]
-        return self._mailbox.save(
-            _State({run: progress if with_shares else Run(progress.asked, progress.replied, progress.cohort)})
-        )
+        return self._mailbox.save(_State({run: progress if with_shares else _without_shares(progress)}))
 
     def _answer(self, envelope: Envelope, relayed: list[Envelope]) -> bytes:
-        request = self._mailbox.open(envelope, Collect)
+        study, request = self.study, self._mailbox.open(envelope, Collect)
         question, contributors = request.question, request.contributors
-        messages.check_question(question, envelope)
-        in_order = tuple(site for site in self.study.site_names if site in contributors)
-        if self.name not in self.study.holders or contributors != in_order:
+        messages.check_question(study, question, envelope)
+        if self.name not in study.holders or contributors != study.in_order(contributors):
             raise MessageError("the coordinator's request does not fit the study's roster", "unexpected")
-        messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in contributors])
-        messages.check_receipt(request.receipt, envelope, relayed)
+        messages.check_shares(study, relayed, envelope, [(dealer, self.name) for dealer in contributors])
+        messages.check_receipt(study, request.receipt, envelope, relayed)
         run = self._state.runs.get(question.run, Run())
-        if question.number <= run.replied or question.number < run.asked:
+        if run.has_replied(question) or question.number < run.asked:
             raise self._replayed(question)
-        check_cohort(self.study, contributors, run.cohort)
+        jobs, opened = question.jobs(study), {share.sender: self._mailbox.open(share, Share) for share in relayed}
+        check_cohort(study, contributors, run.cohort)
+        check_examples(study, contributors, {site for site, share in opened.items() if share.is_idle})
+        study.backend.check_cohort(jobs[0], contributors)
 
-        jobs = question.jobs(self.study)
-        shares = {share.sender: self._mailbox.open(share, Share).shares for share in relayed}
-        if self.name in contributors:
+        shares = {site: share.shares for site, share in opened.items()}
+        if self.name in contributors and not study.backend.holders_unmask:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
             if envelope.question + request.own_upload != run.upload:
                 raise OutOfStepError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
             shares[self.name] = run.own_shares
         messages.check_parts(jobs, envelope.sender, request.summed, *shares.values())
         replies = [
-            self.study.backend.reply(
+            study.backend.reply(
                 job,
                 self.name,
-                request.summed[part],
-                {site: shares[site][part] for site in contributors},
+                request.summed[index],
+                {site: shares[site][index] if site in shares else b"" for site in contributors},
                 self.keys.backend_secret,
             )
-            for part, job in enumerate(jobs)
+            for index, job in enumerate(jobs)
         ]
         answer = self._mailbox.write(envelope.sender, envelope.question, Reply(replies))
-        self._state.runs[question.run] = Run(run.asked, question.number, contributors)
+        self._state.runs[question.run] = msgspec.structs.replace(
+            _without_shares(run), replied=question.number, replied_part=question.part, cohort=contributors
+        )
         return answer
 
     def _replayed(self, question: Question) -> MessageError:
         return OutOfStepError(f"the message is replayed: {self.name!r} is past sum {question.number}", "replayed")
+
+
+def _without_shares(run: Run) -> Run:
+    return msgspec.structs.replace(run, own_shares=[], upload=b"")
 
 
 class KeyHolder(Holder):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from numbers import Integral, Number
 from typing import Annotated, Any
@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError, quoted
+from securefed.federation.tensors import from_tensor, is_tensor
 
-MAX_VALUES = 100_000_000
+MAX_VALUES = 1_000_000_000
 _MAX_DEPTH = 32
 
 
@@ -43,7 +44,7 @@ Layout = ArrayLayout | ListLayout | DictLayout
 
 
 def layout_of(values: Any) -> Layout:
-    layout = _layout_of(values, 0)
+    layout = _layout_of(values, 0, "the input")
     if size_of(layout) > MAX_VALUES:
         raise InputError(f"{size_of(layout):,} values are more than the {MAX_VALUES:,} of one sum; split them")
     return layout
@@ -53,6 +54,13 @@ def size_of(layout: Layout) -> int:
     if isinstance(layout, ArrayLayout):
         return math.prod(layout.shape)
     return sum(map(size_of, layout.items))
+
+
+def sizes_of(layout: Layout) -> list[int]:
+    """Return the size of each array."""
+    if isinstance(layout, ArrayLayout):
+        return [math.prod(layout.shape)]
+    return [size for item in layout.items for size in sizes_of(item)]
 
 
 def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[NDArray[Any]]:
@@ -99,27 +107,29 @@ def sliced(arrays: Sequence[NDArray[Any]], start: int, stop: int) -> Iterator[ND
         start, stop = start - array.size, stop - array.size
 
 
-def rebuild(flat: NDArray[Any], layout: Layout) -> Any:
-    """Give a flat vector the layout's structure."""
+def rebuild(arrays: Iterable[NDArray[Any]], layout: Layout) -> Any:
+    """Give flat arrays the layout's shapes and structure."""
+    arrays = iter(arrays)
     if isinstance(layout, ArrayLayout):
-        return flat.reshape(layout.shape)[()]
-    items, start = [], 0
-    for item in layout.items:
-        items.append(rebuild(flat[start : (start := start + size_of(item))], item))
+        return next(arrays).reshape(layout.shape)[()]
+    items = [rebuild(arrays, item) for item in layout.items]
     return dict(zip(layout.keys, items, strict=True)) if isinstance(layout, DictLayout) else items
 
 
 _KIND_NAMES = {ArrayLayout: "an array", ListLayout: "a list of arrays", DictLayout: "a dict"}
 
 
-def _layout_of(values: Any, depth: int) -> Layout:
+def _layout_of(values: Any, depth: int, path: str) -> Layout:
     _check_depth(depth)
     kind = _kind(values)
     if kind is ArrayLayout:
-        return ArrayLayout(_as_array(values, "the input").shape, _labels(values))
+        shape = tuple(values.shape) if is_tensor(values) else _as_array(values, path).shape
+        return ArrayLayout(shape, _labels(values))
     if kind is ListLayout:
-        return ListLayout(tuple(_layout_of(item, depth + 1) for item in values), _labels(values))
-    return DictLayout(tuple(map(_key, values)), tuple(_layout_of(item, depth + 1) for item in values.values()))
+        items = (_layout_of(item, depth + 1, f"{path}[{index}]") for index, item in enumerate(values))
+        return ListLayout(tuple(items), _labels(values))
+    items = (_layout_of(item, depth + 1, f"{path}[{name!r}]") for name, item in values.items())
+    return DictLayout(tuple(map(_key, values)), tuple(items))
 
 
 def _kind(values: Any) -> type[Layout]:
@@ -155,7 +165,7 @@ def _as_array(values: Any, path: str) -> NDArray[Any]:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise InputError(f"{path} has masked values; fill them first", "not-finite")
     try:
-        array = np.asarray(values)
+        array = from_tensor(values) if is_tensor(values) else np.asarray(values)
         # Finding one dtype for Python numbers or for a table's columns can round large integers.
         may_mix = isinstance(values, Sequence) or hasattr(values, "columns")
         if may_mix and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
@@ -165,7 +175,7 @@ def _as_array(values: Any, path: str) -> NDArray[Any]:
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{path} is a {type(values).__name__} that NumPy cannot read", "not-real") from None
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64):  # bfloat16 and its kin
-        return array.astype(np.float64)
+        return array.astype(np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
     if array.dtype.kind not in "biufO":
         kind = "text" if array.dtype.kind in "SUT" else f"{array.dtype.name} values"
         raise InputError(f"{path} holds {kind}, not real numbers", "not-real")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -12,7 +14,8 @@ from securefed.backends import Job
 from securefed.encoding import Encoding
 from securefed.errors import InputError, MessageError, SecureFedError
 from securefed.federation.envelopes import Body, Envelope, Kind, receipt_for
-from securefed.federation.layout import MAX_VALUES, Layout, size_of
+from securefed.federation.layout import MAX_VALUES, Layout, size_of, sizes_of
+from securefed.federation.models import WIDE, Index, Marks
 from securefed.federation.study import Study
 from securefed.integers import Buffer
 
@@ -29,6 +32,18 @@ else:
     Payload = bytes
 
 
+@dataclass(frozen=True)
+class Vector:
+    """The arrays that are summed on one grid, by their places in the layout."""
+
+    encoding: Encoding
+    arrays: Sequence[int]
+    length: int
+
+    def span(self, part: int, parts: int) -> range:
+        return range(self.length * part // parts, self.length * (part + 1) // parts)
+
+
 class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """One sum: a named statistic, and its place in a run."""
 
@@ -38,9 +53,32 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
     params: dict[str, Any]
     layout: Layout
     weighted: bool
+    # Messages of version 1 end here.
+    salt: bytes = b""
+    """New for each question, so that not even a coordinator from a backup can have the same masks derived twice."""
+    invited: tuple[str, ...] = ()
+    """The sites that are asked, if not all are."""
+    marks: Marks = Marks()
+    parts: Annotated[int, msgspec.Meta(ge=1, le=MAX_VALUES)] = 1
+    part: Index = 0
+    repeats: Index = 0
+    """The number of a question whose parts are wanted again, since a site dropped out between two of them."""
+
+    def in_version_1(self) -> object:
+        return msgspec.structs.astuple(self)[:6]
 
     def hash(self) -> bytes:
-        return hashlib.sha256(packed(self)).digest()
+        return hashlib.sha256(packed(self if self.salt else self.in_version_1())).digest()
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it asks for an answer, and not for more of one that was given."""
+        return not (self.part or self.repeats)
+
+    def name_of_part(self, part: int) -> bytes:
+        """Return the name under which a site keeps a part of its answer."""
+        asked = self.run, self.repeats or self.number, self.statistic, self.params, self.layout, self.weighted
+        return hashlib.sha256(packed((*asked, self.marks, self.parts, part))).digest()
 
     def content(self, study: Study) -> bytes:
         """Return what is asked, without its place in a run, so that asking again gives the same bytes."""
@@ -52,37 +90,60 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
         named = self.params.get(COLUMNS, ())
         return tuple(map(str, named if isinstance(named, list | tuple) else [named]))
 
+    def vectors(self, study: Study) -> list[Vector]:
+        """Return the values, and then any arrays of a model that need the wide grid."""
+        sizes, wide = sizes_of(self.layout), set(self.marks.wide)
+        groups = [(study.encoding(self.statistic), [index for index in range(len(sizes)) if index not in wide])]
+        groups += [(WIDE, sorted(wide))] * bool(wide)
+        return [Vector(encoding, arrays, sum(sizes[index] for index in arrays)) for encoding, arrays in groups]
+
     def encodings(self, study: Study) -> list[Encoding]:
-        """Return the grid of the values, then that of the weight if there is one."""
+        """Return the grid of each job: the values, then the weight if there is one, then any wide arrays."""
         encoding = study.encoding(self.statistic)
-        if not self.weighted:
-            return [encoding]
-        # Weights have a grid of their own: on a coarse one they would be rounded, and the mean wrong.
-        return [encoding, Encoding(max(encoding.bound, 2.0**64), min(encoding.resolution, 2.0**-128))]
+        return [encoding, *([_weight_encoding(encoding)] if self.weighted else []), *[WIDE] * bool(self.marks.wide)]
 
     def jobs(self, study: Study) -> list[Job]:
-        lengths = size_of(self.layout), 1
-        return [study.job(*pair) for pair in zip(self.encodings(study), lengths, strict=False)]
+        values, *wide = (len(vector.span(self.part, self.parts)) for vector in self.vectors(study))
+        lengths = values, *[1] * self.weighted, *wide
+        return [study.job(*pair, self.invited) for pair in zip(self.encodings(study), lengths, strict=True)]
+
+
+@lru_cache(maxsize=64)
+def _weight_encoding(values: Encoding) -> Encoding:
+    """Weights have a grid of their own: on a coarse one they would be rounded, and the mean wrong."""
+    return Encoding(max(values.bound, 2.0**64), min(values.resolution, 2.0**-128))
 
 
 class Ask(Body):
     kind = Kind.ASK
     question: Question
 
+    def in_version_1(self) -> object:
+        return [self.question.in_version_1()]
+
 
 class Uploaded(Body):
     kind = Kind.UPLOAD
-    summands: list[bytes]
+    summands: list[memoryview]
     notes: list[bytes]
     receipt: bytes
-    """A digest of the shares that follow, so that one signature vouches for the whole message."""
+    """In version 1, a digest of the shares that follow, so that one signature vouches for the whole message."""
+    is_idle: bool = False
+    """The site trained on no examples. It adds zeros, which hide no one else's model."""
+
+    def in_version_1(self) -> object:
+        return self.summands, self.notes, self.receipt
 
 
 class Share(Body):
-    """From a contributor to a holder. Even when empty, it proves that the contributor took part."""
+    """From a contributor to a holder. Version 1 sends even an empty one."""
 
     kind = Kind.SHARE
     shares: list[Payload]
+    is_idle: bool = False
+
+    def in_version_1(self) -> object:
+        return [self.shares]
 
 
 class Collect(Body):
@@ -91,9 +152,12 @@ class Collect(Body):
     contributors: tuple[str, ...]
     summed: list[bytes]
     receipt: bytes
-    """A digest of the shares that are relayed with this request."""
+    """In version 1, a digest of the shares that are relayed with this request."""
     own_upload: bytes
     """The stamp of the recipient's upload, if it contributed."""
+
+    def in_version_1(self) -> object:
+        return self.question.in_version_1(), *msgspec.structs.astuple(self)[1:]
 
 
 class Reply(Body):
@@ -175,8 +239,19 @@ def plain_params(params: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("params must be a dict of plain numbers, text and lists") from None
 
 
-def check_question(question: Question, envelope: Envelope) -> None:
-    if question.hash() != envelope.question or size_of(question.layout) > MAX_VALUES:
+def check_question(study: Study, question: Question, envelope: Envelope) -> None:
+    marks, arrays = question.marks, len(sizes_of(question.layout))
+    if (
+        question.hash() != envelope.question
+        or bool(question.salt) != (study.messages > 1)
+        or not (question.salt or question == Question(*msgspec.structs.astuple(question)[:6]))
+        or size_of(question.layout) > MAX_VALUES
+        or question.part >= question.parts
+        or question.parts > max(size_of(question.layout), 1)
+        or question.invited != study.in_order(question.invited)
+        or any(index >= arrays for index in (*marks.wide, *(constant.array for constant in marks.constants)))
+        or (marks != Marks() and not study.models)
+    ):
         raise MessageError(f"the question from {envelope.sender!r} is malformed")
 
 
@@ -185,19 +260,23 @@ def check_parts(jobs: Sequence[Job], sender: str, *parts: Sequence[Payload]) -> 
         raise MessageError(f"the message from {sender!r} has the wrong number of parts")
 
 
-def check_receipt(receipt: bytes, first: Envelope, shares: Sequence[Envelope]) -> None:
-    if receipt != receipt_for(shares):
+def check_receipt(study: Study, receipt: bytes, first: Envelope, shares: Sequence[Envelope]) -> None:
+    if receipt != receipt_for(study, shares):
         raise MessageError(
             f"the message from {first.sender!r} was altered: it has other shares than it signed", "altered"
         )
 
 
-def check_shares(shares: Sequence[Envelope], first: Envelope, routes: Sequence[tuple[str, str]]) -> None:
-    """Require exactly one share on each route from a dealer to another party, all for the same question."""
-    found = [(share.kind, share.question, share.sender, share.recipient) for share in shares]
-    expected = [(Kind.SHARE, first.question, dealer, holder) for dealer, holder in routes if dealer != holder]
-    if found != expected:
-        if found == expected[: len(found)]:
+def check_shares(study: Study, shares: Sequence[Envelope], first: Envelope, routes: Sequence[tuple[str, str]]) -> None:
+    """Require the shares to follow these routes from dealer to holder, in order, and to be for the same question."""
+    found = [(share.sender, share.recipient) for share in shares]
+    expected = routes if study.backend.holders_unmask else [route for route in routes if route[0] != route[1]]
+    if study.messages > 1 and not study.backend.holders_unmask:  # empty shares are left out
+        sent = set(found)
+        expected = [route for route in expected if route in sent]
+    is_foreign = any(share.kind != Kind.SHARE or share.question != first.question for share in shares)
+    if is_foreign or found != expected:
+        if not is_foreign and found == expected[: len(found)]:
             raise MessageError(f"the message from {first.sender!r} is truncated; send it again", "truncated")
         raise MessageError(
             f"the message from {first.sender!r} was altered: it relays shares of another sum or party",

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from securefed.advice import option, setting
 from securefed.errors import CohortError, InputError, quoted
+from securefed.federation.answer import Answer
 from securefed.federation.history import Charge, Columns, History
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import size_of
@@ -24,6 +26,8 @@ from securefed.federation.messages import Question, packed
 from securefed.federation.people.guard import ALLOW_ANOTHER, RowGuard, RowRequest
 from securefed.federation.study import Study
 from securefed.integers import Buffer, Integers
+
+_log = logging.getLogger("securefed")
 
 COUNTS = "counts"
 """The statistic that opens an analysis of tables. It costs no budget, so that a refusal by the rules costs none."""
@@ -39,6 +43,8 @@ class Basis:
     """Whether they must stay the same through a run. Offered values are new for each sum."""
     parts: tuple[bytes, ...] = ()
     weighted: tuple[bytes, bytes] | None = None
+    is_update: bool = False
+    """See `Update`."""
 
 
 class Policy:
@@ -64,8 +70,8 @@ class Policy:
         self._compares_parts, self._people = compares_parts, tuple[bytes, ...]()
 
     def charge(
-        self, question: Question, uploads: int, basis: Callable[[], Basis], compute: Callable[[], list[Integers]]
-    ) -> tuple[Charge, list[Integers]]:
+        self, question: Question, uploads: int, basis: Callable[[], Basis], compute: Callable[[], Answer]
+    ) -> tuple[Charge, Answer]:
         """Return the answer and its charge, or raise. The data are read only once the question itself has passed."""
         study, history = self.study, self._history
         study.encoding(question.statistic)
@@ -82,14 +88,17 @@ class Policy:
         released = history.answers.get(charge.question, set()) if charge.cohort else set()
         if not released:
             self._check_budget(history.spent[study.hash])
-        self._check_data(charge, basis(), history)
+        if not (data := basis()).is_update:
+            self._check_data(charge, data, history)
         charge.answer, charge.people = self.digest_of(answer := compute()), self._people
+        if data.is_update:
+            self._note_update(charge, history)
         if charge.answer not in released:
             self._check_budget(history.spent[study.hash])
             charge.sums = self._price(question)
         return charge, answer
 
-    def estimate(self, question: Question, total: Sequence[Integers] | None) -> Charge:
+    def estimate(self, question: Question, total: Iterable[Integers] | None) -> Charge:
         """Return what the sites charged, as the coordinator reckons it when it asks and again when it has the total.
 
         A new question costs a sum. An old one costs another if its total is new, for then some site's answer was.
@@ -152,11 +161,14 @@ class Policy:
 
     def digest(self, *parts: Buffer) -> bytes:
         """Keyed, so that whoever reads a ledger cannot test a guess at the data."""
+        return self._digest(parts)
+
+    def digest_of(self, answer: Iterable[Integers]) -> bytes:
+        return self._digest(part.to_buffer() for part in answer)
+
+    def _digest(self, parts: Iterable[Buffer]) -> bytes:
         digests = [hashlib.sha256(part).digest() for part in parts]
         return hmac.digest(self._keys.identity, packed(["securefed digest", *digests]), "sha256")[:16]
-
-    def digest_of(self, answer: Sequence[Integers]) -> bytes:
-        return self.digest(*(part.to_buffer() for part in answer))
 
     def _price(self, question: Question) -> int:
         return int(self.study.edition == 1 or question.statistic != COUNTS)
@@ -176,6 +188,16 @@ class Policy:
             charge.weighted = self.digest(basis.weighted[0]), self.digest(*basis.weighted)
         if not self._may_change_cohort:
             self._check_combination(charge, history)
+
+    def _note_update(self, charge: Charge, history: History) -> None:
+        charge.data = charge.answer
+        earlier = history.cohorts.get((charge.statistic, charge.data), {})
+        if earlier and (not charge.cohort or charge.cohort not in earlier):
+            _log.warning(
+                "%r sends the same update as before. If the other sites do too and one is missing, the difference of "
+                "the two means shows that site's update",
+                self._keys.name,
+            )
 
     def _check_combination(self, charge: Charge, history: History) -> None:
         """Refuse the same data in another total than before, from which the earlier one could be subtracted."""
@@ -224,6 +246,15 @@ def check_cohort(study: Study, contributors: Sequence[str], earlier: Sequence[st
         raise CohortError(
             f"the contributors differ from those of this run's earlier sums by {quoted(sorted(changed))}, and the "
             "difference of two totals could give an input away; use the same sites, or start with new_run()"
+        )
+
+
+def check_examples(study: Study, contributors: Sequence[str], idle: Collection[str]) -> None:
+    """Refuse a mean of models in which too few sites have any weight."""
+    if idle and len(contributors) - len(idle) < study.min_contributors:
+        raise CohortError(
+            f"only {len(contributors) - len(idle)} of the sites that answered have examples, and min_contributors is "
+            f"{study.min_contributors}, so the mean would show their own models; nothing is released"
         )
 
 

@@ -1,6 +1,7 @@
 """The states through which the coordinator takes a sum, and which message answers which."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -24,7 +25,8 @@ class Round:
 
 
 # `ask` leads from any state to UPLOADING, and `advance` to the next row, or from the last to IDLE. A round that asks
-# no one is passed through. A refusal, unless it says "no input", leads to IDLE.
+# no one is passed through. A refusal that is not excused leads to IDLE. A long vector takes both rounds for each part
+# in turn or, where the holders only unmask, the first for all parts and then the second.
 ROUNDS = {
     State.IDLE: Round(request=None, asked=lambda study: (), answers=(), needed=lambda study: 0),
     State.UPLOADING: Round(
@@ -52,6 +54,20 @@ def opens_a_sum(message: bytes) -> bool:
     return Header.of(message).kind == ROUNDS[State.UPLOADING].request
 
 
+class Patience:
+    """How long an exchange waits: until the timeout, or until a grace period after enough parties have answered."""
+
+    def __init__(self, requests: Mapping[str, bytes], timeout: float, grace: float | None) -> None:
+        self._requests, self._grace, self._deadline = requests, grace, time.monotonic() + timeout
+
+    @property
+    def is_over(self) -> bool:
+        now = time.monotonic()
+        if self._grace is not None and getattr(self._requests, "have_enough_answers", False):
+            self._deadline, self._grace = min(self._deadline, now + self._grace), None
+        return now >= self._deadline
+
+
 class Awaited:
     """Picks the answers to some requests out of whatever arrives, so that a transport need not understand them."""
 
@@ -74,7 +90,7 @@ class Awaited:
         request = self._requests.get(first.sender)
         if request is None or first.question != request.question or first.kind not in _ANSWERS[Kind(request.kind)]:
             return False
-        if first.kind == Kind.UPLOAD and len(shares) != len(set(study.holders) - {first.sender}):
+        if first.digest and first.kind == Kind.UPLOAD and len(shares) != len(set(study.holders) - {first.sender}):
             return False  # a copy that stopped between two envelopes has only good signatures
         del self._requests[first.sender]
         if first.kind == Kind.REFUSAL and study.min_sites == len(study.sites):

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from securefed.backends import Integers
-from securefed.errors import StudyError
+from securefed.backends import Integers, Job
+from securefed.errors import InputError, StudyError
 from securefed.federation import messages
-from securefed.federation.data import Data, Function, Source, encode
+from securefed.federation.answer import Answer
+from securefed.federation.data import Data, Function, Source, Update
 from securefed.federation.envelopes import Envelope, Kind, receipt_for
 from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, Run
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import Ask, Question, Refusal, Share, Uploaded
+from securefed.federation.messages import Ask, Payload, Question, Refusal, Share, Uploaded
 from securefed.federation.policy import Policy
 from securefed.federation.study import VALUES, Study
 from securefed.federation.watching import Contributed, tell
+from securefed.integers import words_of
 
 
 class Site(Holder):
@@ -52,30 +56,36 @@ class Site(Holder):
         self._prepare = prepare
         self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
-        self._policy = Policy(study, keys)
+        self._policy = Policy(self.study, keys)
+        self._long_answer: dict[bytes, Callable[[], list[Payload]]] = {}
 
     def offer(self, values: Any, weight: Any = None, *, params: Mapping[str, Any] | None = None) -> None:
         """Set the answer to the next question for "values". It is used once, and is not part of the state.
 
         With `params`, such as {"round": 7}, it answers only a question with those parameters. That keeps an
-        offer that was never asked for out of a later sum.
+        offer that was never asked for out of a later sum. Long arrays are read part by part, so leave them as they
+        are until the sum is over.
         """
         self._offered = values, weight, None if params is None else messages.plain_params(params)
 
     def withdraw(self) -> None:
-        """Take back an offer that was not asked for."""
-        self._offered = None
+        """Take back an offer that was not asked for, or let go of a long one."""
+        self._offered, self._long_answer, self._state.parts = None, {}, {}
+
+    def save(self) -> bytes:
+        parts = self._state.parts | {name: part() for name, part in self._long_answer.items()}
+        return self._mailbox.save(msgspec.structs.replace(self._state, parts=parts))
 
     def _answer(self, envelope: Envelope, relayed: list[Envelope]) -> bytes:
         if envelope.kind != Kind.ASK:
             return super()._answer(envelope, relayed)
         question = self._mailbox.open(envelope, Ask).question
-        messages.check_question(question, envelope)
-        messages.check_shares(relayed, envelope, [])
+        messages.check_question(self.study, question, envelope)
+        messages.check_shares(self.study, relayed, envelope, [])
         run = self._state.runs.setdefault(question.run, Run())
-        if question.number <= max(run.asked, run.replied):
+        if run.was_asked(question):
             raise self._replayed(question)
-        run.asked, self.last_error = question.number, None
+        run.asked, run.asked_part, self.last_error = question.number, question.part, None
         try:
             return self._upload(question, envelope.question, run)
         except Exception as error:  # its text could hold a cell's value, so only a known code leaves
@@ -96,28 +106,68 @@ class Site(Holder):
         # An offer of None is bad input, and must not pass for having made no offer.
         return Data(values=np.array(None) if values is None else values, weight=weight)
 
-    def _release(self, question: Question, charge: Charge, answer: list[Integers]) -> None:
+    def _release(self, question: Question, charge: Charge) -> None:
         """Called when the policy has allowed an answer, as the last chance to refuse it."""
 
+    def _keep(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
+        """Hold on to the parts of a long answer, in place of any earlier one's."""
+        self._long_answer, self._state.parts = parts, {}
+
+    def _kept(self, name: bytes) -> list[Payload] | None:
+        return self._long_answer[name]() if name in self._long_answer else self._state.parts.get(name)
+
     def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
+        study, jobs = self.study, question.jobs(self.study)
+        if question.is_new:
+            encoded, is_idle, source = self._first_part(question)
+        elif kept := self._kept(question.name_of_part(question.part)):
+            is_idle, source = bool(kept[0]), None
+            encoded = [
+                Integers(words_of(data, j.length, j.bits), j.bits) for data, j in zip(kept[1:], jobs, strict=True)
+            ]
+        else:
+            raise InputError("the earlier parts of this sum were not answered here", messages.NO_INPUT)
+        tell(Contributed(self.name, question, encoded, source))
+        uploads = [
+            study.backend.upload(self._seeded(job, question_hash + bytes([index])), self.name, integers)
+            for index, (job, integers) in enumerate(zip(jobs, encoded, strict=True))
+        ]
+        shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in study.holders}
+        own = [] if study.backend.holders_unmask else shares.pop(self.name, [])
+        sealed = [
+            self._mailbox.seal(holder, question_hash, Share(held, is_idle))
+            for holder, held in shares.items()
+            if any(held) or study.messages == 1 or study.backend.holders_unmask
+        ]
+        relayed = [piece for envelope in sealed for piece in envelope.pieces]
+        summands, notes = [memoryview(upload.summand) for upload in uploads], [upload.note for upload in uploads]
+        body = Uploaded(summands, notes, receipt_for(study, sealed), is_idle)
+        first = self._mailbox.seal(study.coordinator.name, question_hash, body, relayed)
+        run.own_shares, run.upload = own, question_hash + first.stamp
+        return self._mailbox.bundle([*first.pieces, *relayed])
+
+    def _first_part(self, question: Question) -> tuple[list[Integers], bool, Source]:
+        """Put a new question to the policy, which charges for all its parts at once."""
         source = cache(lambda: self._source(question))
-        charge, encoded = self._policy.charge(
+        charge, answer = self._policy.charge(
             question,
             self._state.uploads,
             basis=lambda: source().basis(question),
-            compute=lambda: encode(self.study, question, *source().answer(question, self._policy)),
+            compute=lambda: Answer(self.study, question, *source().answer(question, self._policy)),
         )
-        self._release(question, charge, encoded)
-        tell(Contributed(self.name, question, encoded, source()))
-        jobs = question.jobs(self.study)
-        uploads = [
-            self.study.backend.upload(job, self.name, integers) for job, integers in zip(jobs, encoded, strict=True)
-        ]
-        shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
-        own = shares.pop(self.name, [])
-        sealed = [self._mailbox.seal(holder, question_hash, Share(parts)) for holder, parts in shares.items()]
-        body = Uploaded([up.summand for up in uploads], [up.note for up in uploads], receipt_for(sealed))
-        first = self._mailbox.seal(self.study.coordinator.name, question_hash, body)
-        run.own_shares, run.upload = own, question_hash + first.stamp
+        self._release(question, charge)
         self._state.uploads += 1
-        return self._mailbox.bundle([piece for envelope in (first, *sealed) for piece in envelope.pieces])
+        is_training = self.study.models or (isinstance(source(), Update) and self.study.messages > 1)
+        is_idle = is_training and not answer.weight
+
+        def stored(part: int) -> list[Payload]:
+            return [b"idle" * is_idle, *(vector.to_buffer() for vector in answer.part(part))]
+
+        numbers = range(question.parts) if question.parts > 1 else ()
+        self._keep({question.name_of_part(part): partial(stored, part) for part in numbers})
+        return answer.take_first_part(), is_idle, source()
+
+    def _seeded(self, job: Job, purpose: bytes) -> Job:
+        if self.study.messages == 1:  # its questions have no salt
+            return job
+        return replace(job, seed_with=lambda other: self._mailbox.pair_key(other).seed(b"mask" + purpose))

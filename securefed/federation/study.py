@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
@@ -20,6 +20,7 @@ from securefed.encoding import Encoding
 from securefed.errors import StudyError, quoted, require, unknown, whole_number
 from securefed.federation.documents import Stored, read_document, write_document
 from securefed.federation.keys import PublicKeys
+from securefed.federation.models import model_encoding
 from securefed.federation.rules import Rules
 from securefed.federation.schema import Column, Schema
 from securefed.names import key
@@ -73,11 +74,13 @@ class _Document(_Stored):
     schema: dict[str, Column] = {}
     versions: dict[str, int] = {}
     edition: Literal[1, 2] = 1
+    messages: Literal[1, 2] = 1
+    models: bool = False
 
     @property
     def version(self) -> int:
         """The lowest that can hold this study, so that an earlier release opens it if it can."""
-        return 2 if self.schema or self.versions or self.edition > 1 else 1
+        return 2 if self.schema or self.versions or self.edition > 1 or self.messages > 1 else 1
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -98,6 +101,8 @@ class Study(Stored):
         rules: For statistics of tables, the disclosure rules.
         schema: For statistics of tables, what each column is.
         versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
+        models: Sum models at 8 bytes per parameter, and count only sites with examples towards `min_contributors`.
+        messages: The version of the envelopes. 1 signs each one, and is all that securefed 0.1 reads.
 
     Attributes:
         edition: Of the rules for tables. A study that is made now has 2. One that was stored under 1 keeps its rules
@@ -118,6 +123,8 @@ class Study(Stored):
     schema: Schema
     versions: Mapping[str, int]
     edition: int
+    models: bool
+    messages: int
 
     def __init__(
         self,
@@ -135,16 +142,20 @@ class Study(Stored):
         rules: Rules = Rules(),  # noqa: B008
         schema: Mapping[str, Any] | None = None,
         versions: Mapping[str, int] | None = None,
+        models: bool = False,
+        messages: int = 2,
     ) -> None:
         sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
             require("each party of a study", keys, PublicKeys)
-        statistics = {VALUES: Encoding()} if statistics is None else statistics
+        if statistics is None:
+            statistics = {VALUES: model_encoding(len(sites)) if models else Encoding()}
         require("rules", rules, Rules)
         require("statistics", statistics, Mapping)
         require("columns", columns or {}, Mapping)
         require("versions", versions or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
+        min_sites = _check_min_sites(min_sites, min_contributors, len(sites))
         vars(self).update(
             sites=sites,
             rules=rules,
@@ -159,10 +170,12 @@ class Study(Stored):
             edition=2 if columns else 1,
             coordinator=coordinator,
             key_holder=key_holder,
-            backend=load_backend(backend),
+            backend=load_backend(backend).suited_to(len(sites), min_sites),
+            models=bool(models),
+            messages=whole_number("messages", messages, 1, 2),
             statistics=MappingProxyType({str(name): encoding for name, encoding in statistics.items()}),
             min_contributors=min_contributors,
-            min_sites=_check_min_sites(min_sites, min_contributors, len(sites)),
+            min_sites=min_sites,
             max_sums=None if max_sums is None else whole_number("max_sums", max_sums, 1),
             max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
             columns=MappingProxyType(
@@ -171,6 +184,8 @@ class Study(Stored):
         )
         self._check_parties()
         self._check_columns()
+        if self.messages == 1 and (self.models or self.backend.holders_unmask):
+            raise StudyError("models and the secagg backend need messages of version 2; leave messages= out")
         if not self.statistics:
             raise StudyError("statistics is empty, so the study would allow nothing")
         for name, encoding in self.statistics.items():
@@ -196,6 +211,14 @@ class Study(Stored):
         return self.backend.holder_names(self.job(Encoding(), 0))
 
     @cached_property
+    def shuffled(self) -> tuple[str, ...]:
+        """The sites, ordered by a hash of all their keys. No name, rule or key of the coordinator's can move it."""
+        draw = hashlib.sha256(b"securefed order" + b"".join(sorted(site.identity for site in self.sites))).digest()
+        return tuple(
+            site.name for site in sorted(self.sites, key=lambda site: hashlib.sha256(draw + site.identity).digest())
+        )
+
+    @cached_property
     def hash(self) -> bytes:
         document = self._document()
         return hashlib.sha256(msgspec.msgpack.encode((document.version, document), order="sorted")).digest()
@@ -213,6 +236,11 @@ class Study(Stored):
     def fingerprint(self) -> str:
         return fingerprint(self.hash)
 
+    def in_order(self, sites: Iterable[str]) -> tuple[str, ...]:
+        """Return those that are sites of the study, once each, in the roster's order."""
+        chosen = set(sites)
+        return tuple(site for site in self.site_names if site in chosen) if chosen else ()
+
     def encoding(self, statistic: str) -> Encoding:
         if statistic not in self.statistics:
             raise StudyError(
@@ -222,10 +250,20 @@ class Study(Stored):
             )
         return self.statistics[statistic]
 
-    def job(self, encoding: Encoding, length: int) -> Job:
-        job = Job(self.site_names, length, encoding.bits(len(self.sites)))
-        holder = self.key_holder
-        return replace(job, public_key=holder.backend_key, key_holder=holder.name) if holder else job
+    def job(self, encoding: Encoding, length: int, invited: tuple[str, ...] = ()) -> Job:
+        key, name = (holder.backend_key, holder.name) if (holder := self.key_holder) else (b"", Job.key_holder)
+        return Job(self.site_names, length, encoding.bits(len(self.sites)), key, name, self.shuffled, invited)
+
+    def as_stored(self, stored_hash: bytes) -> Study:
+        """Return this study, or the same one with messages of version 1 if a ledger or a saved state is of that.
+
+        A program that builds its study from keys each time it starts then goes on with what its parties approved.
+        """
+        if stored_hash == self.hash or self.models or self.backend.holders_unmask:
+            return self
+        earlier = object.__new__(Study)
+        vars(earlier).update({field.name: getattr(self, field.name) for field in fields(self)}, messages=1)
+        return earlier if earlier.hash == stored_hash else self
 
     def to_json(self) -> str:
         return write_document("study", (document := self._document()).version, document)

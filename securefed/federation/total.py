@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.encoding import Encoding
 from securefed.errors import InputError
 from securefed.federation.disclosure import Disclosure
-from securefed.federation.layout import Layout, rebuild, size_of
+from securefed.federation.layout import Layout, flatten, rebuild, sizes_of
+from securefed.federation.messages import Vector
+from securefed.federation.tensors import shaped_like
 from securefed.integers import Integers
 
 
@@ -27,49 +29,53 @@ class Total:
     """The total of the weights; without weights, the number of contributors."""
     disclosure: Disclosure
     """What was released, to whom, and who could learn more."""
-    _integers: Integers
-    _encoding: Encoding
+    _vectors: Sequence[tuple[Vector, Sequence[Integers]]]
+    """Each in the parts in which it came, since joining them would take its memory twice."""
     _layout: Layout
+    _constants: Sequence[Any] = ()
 
     @staticmethod
     def joined(parts: Iterable[Total], layout: Layout) -> Total:
-        """Put together the totals of consecutive stretches of one input, without holding them all twice."""
-        first = next(parts := iter(parts))
-        words, end = np.empty((len(first._integers.words), size_of(layout)), np.uint64), 0
-        for part in chain([first], parts):
-            words[:, end : (end := end + len(part._integers))] = part._integers.words
+        """Put together the totals of consecutive stretches of one input."""
+        first, *_ = parts = list(parts)
+        if first._constants or len(first._vectors) > 1:
+            raise InputError("totals of models cannot be joined; sum the whole model at once")
+        whole = Vector(first._vectors[0][0].encoding, range(len(sizes := sizes_of(layout))), sum(sizes))
         values, *others = first.disclosure.released
-        disclosure = replace(first.disclosure, released=(replace(values, numbers=end), *others))
-        return replace(first, disclosure=disclosure, _integers=Integers(words, first._integers.bits), _layout=layout)
+        disclosure = replace(first.disclosure, released=(replace(values, numbers=whole.length), *others))
+        stretches = [stretch for part in parts for stretch in part._parts]
+        return replace(first, disclosure=disclosure, _vectors=[(whole, stretches)], _layout=layout)
 
     @cached_property
     def value(self) -> Any:
         """The sum of weight × value: `exact`, rounded to the nearest float64."""
-        return rebuild(self._encoding.decode(self._integers), self._layout)
+        return rebuild(self._arrays(Encoding.decode, float, self.weight), self._layout)
 
     @cached_property
     def mean(self) -> Any:
         """`value` over `weight`. Refused if the weights are so small that the grid has blurred it."""
-        with np.errstate(over="ignore"):
-            mean = self._encoding.decode(self._integers) / self.weight
-        size = np.abs(mean).max(initial=1e-6)
-        if self.weight < 0.5 and not 1e6 * self.mean_error_bound <= size < np.inf:
-            raise InputError(
-                f"the weights total only {self.weight:.2g}, so the mean could be off by {self.mean_error_bound:.2g}; "
-                "scale the weights up, or lower resolution="
-            )
-        return rebuild(mean, self._layout)
+        return self._mean()
+
+    def mean_like(self, template: Any) -> Any:
+        """Return `mean` with the template's types, dtypes, devices and pandas labels. Integers are rounded."""
+        for _ in flatten(template, self._layout, "the template"):
+            pass
+        return shaped_like(template, self._mean())
 
     @cached_property
     def exact(self) -> Any:
         """The total on the grid as `Fraction`s, for integers past 2**53 and the like."""
-        step = self._encoding.step
-        return rebuild(np.array([count * step for count in self._integers.to_ints()], object), self._layout)
+
+        def fractions(encoding: Encoding, integers: Integers) -> Any:
+            return [count * encoding.step for count in integers.to_ints()]
+
+        return rebuild(self._arrays(fractions, object, self.weight), self._layout)
 
     @property
     def error_bound(self) -> float:
         """The most by which `exact` differs from the true sum. `value` adds half a float64 spacing."""
-        return self._encoding.error_bound(len(self.contributors))
+        used = [vector for vector, _ in self._vectors if vector.length] or [self._vectors[0][0]]
+        return max(vector.encoding.error_bound(len(self.contributors)) for vector in used)
 
     @property
     def mean_error_bound(self) -> float:
@@ -78,3 +84,35 @@ class Total:
 
     def __repr__(self) -> str:
         return f"Total(value={self.value!r}, contributors={self.contributors}, error_bound={self.error_bound:.2g})"
+
+    @property
+    def _parts(self) -> Iterator[Integers]:
+        return (part for _, parts in self._vectors for part in parts)
+
+    def _mean(self) -> Any:
+        with np.errstate(over="ignore"):
+            arrays = self._arrays(lambda encoding, integers: encoding.decode(integers) / self.weight, float, 1)
+        if self.weight < 0.5:
+            fixed = {constant.array for constant in self._constants}
+            size = max((np.abs(own).max(initial=0) for at, own in enumerate(arrays) if at not in fixed), default=0)
+            if not 1e6 * self.mean_error_bound <= max(size, 1e-6) < np.inf:
+                raise InputError(
+                    f"the weights total only {self.weight:.2g}, so the mean could be off by "
+                    f"{self.mean_error_bound:.2g}; scale the weights up, or lower resolution="
+                )
+        return rebuild(arrays, self._layout)
+
+    def _arrays(self, decode: Callable[[Encoding, Integers], Any], dtype: type, weight: float) -> list[NDArray[Any]]:
+        """Return each array, flat. `weight` is what the constants are multiplied by."""
+        sizes, arrays = sizes_of(self._layout), dict[int, NDArray[Any]]()
+        for vector, parts in self._vectors:
+            flat: NDArray[Any] = np.empty(vector.length, dtype)
+            end = 0
+            for part in parts:
+                flat[end : (end := end + len(part))] = decode(vector.encoding, part)
+            end = 0
+            for index in vector.arrays:
+                arrays[index] = flat[end : (end := end + sizes[index])]
+        for constant in self._constants:
+            arrays[constant.array][constant.mask(sizes[constant.array])] = constant.value * weight
+        return [arrays[index] for index in range(len(sizes))]

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 
 from securefed.backends import Backend, load_backend
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.errors import InputError, quoted, unknown
-from securefed.federation.layout import Layout, flatten, layout_of, size_of, sliced
+from securefed.federation.layout import flatten, layout_of
+from securefed.federation.models import model_encoding
 from securefed.federation.policy import check_cohort
 from securefed.federation.study import VALUES, Study, ordered
 from securefed.federation.total import Total
@@ -17,7 +18,7 @@ from securefed.transports.memory import Record
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
 
-_UPLOAD_BYTES, _ROUND_BYTES = 2**23, 2**30
+_PART_BYTES = 2**22  # rounds are cheap in one process, and small parts stay in the processor's cache
 
 
 class SecureAggregator:
@@ -25,7 +26,7 @@ class SecureAggregator:
 
     Args:
         sites: The sites' names.
-        backend: "shamir", "paillier", "ckks", "masking", "plaintext", an installed one, or a `Backend`.
+        backend: "shamir", "secagg", "masking", "paillier", "ckks", "plaintext", an installed one, or a `Backend`.
         bound: The largest size of a weighted value. Anything larger is refused, never clipped.
         resolution: The grid's step is the largest power of two that is at most this.
         min_contributors: The fewest sites whose total may be released.
@@ -46,15 +47,49 @@ class SecureAggregator:
         record: bool = False,
         **backend_options: Any,
     ) -> None:
-        self._connection = Rehearsal(
-            [str(site) for site in ordered("sites", sites)],
+        self._set_up(
+            sites,
             load_backend(backend, **backend_options),
             statistics={VALUES: Encoding(bound, resolution)},
             min_contributors=min_contributors,
             min_sites=min_sites,
             record=record,
         )
-        self._lock = Lock()
+
+    @classmethod
+    def for_models(
+        cls,
+        sites: Iterable[Any],
+        backend: str | Backend = "secagg",
+        *,
+        bound: float | None = None,
+        resolution: float | None = None,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        record: bool = False,
+        **backend_options: Any,
+    ) -> Self:
+        """Return an aggregator for rounds of training. It sends 8 bytes per parameter, and survives dropouts.
+
+        Each sum may have other contributors than the last, so give it new inputs each time. The first input is the
+        template, from which constants such as -inf are taken.
+        """
+        sites, aggregator = ordered("sites", sites), cls.__new__(cls)
+        aggregator._set_up(
+            sites,
+            load_backend(backend, **backend_options),
+            statistics={VALUES: model_encoding(len(sites), bound, resolution)},
+            models=True,
+            min_contributors=min_contributors,
+            min_sites=min_sites,
+            record=record,
+        )
+        return aggregator
+
+    def _set_up(self, sites: Iterable[Any], backend: Backend, **settings: Any) -> None:
+        names = [str(site) for site in ordered("sites", sites)]
+        self._connection, self._lock = Rehearsal(names, backend, part_bytes=_PART_BYTES, **settings), Lock()
+        self._connection.agree_keys()
 
     @property
     def study(self) -> Study:
@@ -84,27 +119,12 @@ class SecureAggregator:
         if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
             raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
         check_cohort(self.study, list(named), None)
-        layout = _common_layout(named)
-        length, chosen = size_of(layout), None if weights is None else weighted
-        step = self._batch_length()
+        _check_layouts(named)
         with self._lock:
+            if self.study.models:
+                self._connection.coordinator.new_run()
             self._connection.transport.dropouts = silent
-            if length <= step:
-                return self._connection.add(named, chosen)
-            arrays = {name: list(flatten(values, layout)) for name, values in named.items()}
-            parts = (
-                {name: list(sliced(own, start, start + step)) for name, own in arrays.items()}
-                for start in range(0, length, step)
-            )
-            return Total.joined((self._connection.add(part, chosen) for part in parts), layout)
-
-    def _batch_length(self) -> int:
-        """Return how many values go in one sum. A long input takes several, which bounds the shares in memory."""
-        study, sample = self.study, 1 << 10
-        job = study.job(study.encoding(VALUES), sample)
-        return max(
-            sample, sample * min(_UPLOAD_BYTES, _ROUND_BYTES // len(job.sites)) // study.backend.upload_bytes(job)
-        )
+            return self._connection.add(named, None if weights is None else weighted)
 
     def new_run(self) -> None:
         """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
@@ -125,8 +145,8 @@ def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
         raise InputError(unknown("site", strangers[0], known))
 
 
-def _common_layout(inputs: Mapping[str, Any]) -> Layout:
-    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
+def _check_layouts(inputs: Mapping[str, Any]) -> None:
+    """If an input differs from the first, name both sites: either could be the wrong one."""
     first = site = next(iter(inputs))
     try:
         layout = layout_of(inputs[first])
@@ -136,4 +156,3 @@ def _common_layout(inputs: Mapping[str, Any]) -> Layout:
     except InputError as error:
         compared = f" differs from site {first!r}" if error.code == "layout" else ""
         raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
-    return layout

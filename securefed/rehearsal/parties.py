@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from securefed.backends import Backend, load_backend
+from securefed.encoding import Encoding
 from securefed.errors import RefusalError, SecureFedError, StudyError, quoted
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.holder import KeyHolder
 from securefed.federation.keys import PrivateKeys
+from securefed.federation.parts import PART_BYTES
 from securefed.federation.site import Site
 from securefed.federation.study import VALUES, Study, check_roster
 from securefed.federation.total import Total
@@ -37,6 +39,7 @@ class Rehearsal(Connection):
         *,
         keys: Mapping[str, PrivateKeys] | None = None,
         record: bool = False,
+        part_bytes: int = PART_BYTES,
         min_contributors: int = 3,
         **settings: Any,
     ) -> None:
@@ -54,7 +57,15 @@ class Rehearsal(Connection):
         )
         self.sites = {name: make_site(study, keys[name]) for name in names}
         parties = [*self.sites.values(), *([KeyHolder(study, holder)] if holder else [])]
-        super().__init__(Coordinator(study, keys[COORDINATOR]), MemoryTransport(parties, record))
+        super().__init__(Coordinator(study, keys[COORDINATOR], part_bytes=part_bytes), MemoryTransport(parties, record))
+
+    def agree_keys(self) -> None:
+        """Make each pair's key now, which the first sum would otherwise do."""
+        study, job = self.study, self.study.job(Encoding(), 0)
+        for site in study.site_names:
+            for other in {COORDINATOR, *study.holders, *study.backend.partners(job, site)}:
+                self.keys[site].signer.pair_key(self.keys[other].public.identity)
+                self.keys[other].signer.pair_key(self.keys[site].public.identity)
 
     def sum(
         self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False

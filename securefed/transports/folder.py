@@ -1,6 +1,6 @@
 """Messages as files in a shared, synced or hand-carried folder, for sites that may open no port.
 
-A file's name means nothing to its reader, who goes by the signed contents. So half-copied, duplicated, stale and
+A file's name means nothing to its reader, who goes by the authenticated contents. So half-copied, duplicated, stale and
 stray files are simply passed over.
 """
 
@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from securefed.errors import SecureFedError, StudyError, warn
+from securefed.federation.coordinator import Requests
 from securefed.federation.envelopes import HEADER, MAGIC, Header, split
-from securefed.federation.rounds import Awaited
+from securefed.federation.rounds import Awaited, Patience
 from securefed.federation.study import Study
 from securefed.files import PathLike, read_bytes, write_atomically
 
@@ -47,8 +48,8 @@ class Folder:
         """Say whether a file that was put here has since been deleted or changed."""
         return self.path.is_dir() and _state(path) != self._written[path]
 
-    def arrivals(self) -> Iterator[tuple[Path, bytes]]:
-        """Yield each authentic message for the reader, once for each state of its file."""
+    def arrivals(self, check: Callable[[bytes], object] = lambda message: None) -> Iterator[tuple[Path, bytes]]:
+        """Yield each whole message for the reader that passes the check, once for each state of its file."""
         for path, header in self._headers():
             is_for_another = header.recipient != self._reader and header.study == self._study.hash
             if is_for_another or self._seen.get(path) == (state := _state(path)):
@@ -57,6 +58,7 @@ class Folder:
                 message = self._read(path)  # if this fails it is tried again, since a repair leaves the state as it is
                 self._seen[path] = state
                 split(self._study, message)
+                check(message)
             except SecureFedError as error:
                 if error.code != "truncated":  # else it is still on its way
                     self.pass_over(path, error.advice)
@@ -110,32 +112,43 @@ class Folder:
 
 
 class FolderTransport:
-    """The coordinator's end. `timeout` is the seconds to wait for each exchange; 0 takes one look."""
+    """The coordinator's end.
 
-    def __init__(self, folder: PathLike, study: Study, timeout: float = math.inf) -> None:
-        self._path, self._study, self._timeout = folder, study, timeout
+    Args:
+        timeout: The seconds to wait for each exchange; 0 takes one look.
+        grace: Once enough parties have answered, wait only so many seconds for the rest.
+    """
+
+    def __init__(self, folder: PathLike, study: Study, timeout: float = math.inf, grace: float | None = None) -> None:
+        self._path, self._study, self._timeout, self._grace = folder, study, timeout, grace
         self._open()
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
         if not requests:
             return
-        folder, awaited, deadline = self._open(), Awaited(self._study), time.monotonic() + self._timeout
+        if isinstance(requests, Requests):
+            self._study = requests.study
+        folder, awaited, patience = self._open(), Awaited(self._study), Patience(requests, self._timeout, self._grace)
         paths: dict[str, Path] = {}
+
+        def check(message: bytes) -> bool:
+            split(self._study, message)
+            if isinstance(requests, Requests):  # the transport has no key of its own
+                requests.check(message)
+            return True
 
         def send(party: str) -> bytes:
             request = requests[party]
             # A request is sealed anew each time, so any sound file of its length is as good.
-            paths[party] = folder.put(
-                request, lambda found: len(found) == len(request) and bool(split(self._study, found))
-            )
+            paths[party] = folder.put(request, lambda found: len(found) == len(request) and check(found))
             return request
 
         for party in requests:
             awaited.expect(party, request := send(party))
         folder.remove_all_but(Header.of(request).question)
         while True:
-            yield from (message for _, message in folder.arrivals() if awaited.take(message))
-            if not awaited.parties or time.monotonic() >= deadline:
+            yield from (message for _, message in folder.arrivals(check) if awaited.take(message))
+            if not awaited.parties or patience.is_over:
                 return
             time.sleep(POLL_SECONDS)
             for party in awaited.parties:

@@ -59,17 +59,3 @@ def test_packed_shares_conform_and_pass_the_audit():
         sites=7,
         coalitions=[[f"site {k}" for k in range(1, 5)], [f"site {k}" for k in range(1, 6)]],
     ).passed
-
-
-def test_a_sum_of_long_inputs_goes_in_batches(monkeypatch):
-    inputs = [
-        {"w": np.arange(20.0).reshape(4, 5).T * k, "none": np.empty(0), "n": np.array([2**60 + k] * 7)}
-        for k in range(3)
-    ]
-    whole = sf.secure_sum(inputs, weights=[1, 2, 3], bound=1e19)
-    monkeypatch.setattr("securefed.SecureAggregator._batch_length", lambda self: 4)
-    aggregator = sf.SecureAggregator(range(3), bound=1e19, record=True)
-    batched = aggregator.sum(inputs, [1, 2, 3])
-    assert len(aggregator.transcript) > 5 * 12
-    assert all(np.array_equal(batched.exact[key], whole.exact[key]) for key in inputs[0])
-    assert (batched.weight, batched.disclosure.released) == (6, whole.disclosure.released)

@@ -6,7 +6,8 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from securefed.federation.envelopes import Mailbox, split
+from securefed.federation.envelopes import split
+from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Refusal
 from tests.support import Deployment, findings
 

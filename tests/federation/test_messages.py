@@ -1,20 +1,26 @@
 """Damaged and misdirected messages: each is refused, and the sum still comes out right afterwards."""
 
+import hashlib
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.federation.envelopes import HEADER, Mailbox, receipt_for, split
-from securefed.federation.messages import Refusal, Reply, Uploaded
+from securefed.federation.envelopes import HEADER, split
+from securefed.federation.mailbox import Mailbox
+from securefed.federation.messages import Refusal, Reply, Share, Uploaded
 from tests.support import Parties
 
 TOTAL = [6, -60]
+
+
+both_versions = pytest.mark.parametrize("messages", [1, 2])
 
 
 def play(parties, meddle):
@@ -35,13 +41,14 @@ def refused(receive, message, match=None):
         receive(message)
 
 
-def test_every_flipped_byte_and_every_truncation():
+@both_versions
+def test_every_flipped_byte_and_every_truncation(messages):
     def meddle(receive, message):
         for at in range(len(message)):
             refused(receive, message[:at], "truncated")
             refused(receive, message[:at] + bytes([message[at] ^ 1]) + message[at + 1 :])
 
-    assert play(Parties(), meddle) == TOTAL
+    assert play(Parties(messages=messages), meddle) == TOTAL
 
 
 @settings(max_examples=15)
@@ -95,30 +102,32 @@ def test_a_message_of_another_study_or_version():
     parties = Parties()
     request = parties.ask()["a"]
     refused(Parties().others["a"].receive, request, "another study")
-    refused(parties.others["a"].receive, request[:4] + b"\x02" + request[5:], "version 2")
+    refused(parties.others["a"].receive, request[:4] + b"\x03" + request[5:], "version 3")
     refused(parties.others["a"].receive, "text", "bytes")
 
 
-def test_a_message_signed_with_another_key():
-    parties = Parties()
+@both_versions
+def test_a_message_made_with_another_key(messages):
+    parties = Parties(messages=messages)
     question = split(parties.study, parties.ask()["a"])[0].question
     impostor = Mailbox(parties.study, parties.keys["a"])
     impostor._keys = sf.PrivateKeys.generate("a")
     refused(parties.hub.receive, impostor.write("hub", question, Refusal("failed")), "'a'.*another key")
 
 
-def test_relayed_shares_cannot_be_opened_swapped_or_reused():
-    parties = Parties()
+@both_versions
+def test_relayed_shares_cannot_be_opened_swapped_or_reused(messages):
+    parties = Parties(messages=messages)
     earlier = parties.deliver(parties.answers(parties.ask()))
     uploads = parties.answers(parties.ask())
     share = split(parties.study, uploads["a"])[2]
-    with pytest.raises(sf.MessageError, match="sealed to another key"):
-        parties.keys["hub"].signer.open(share.data[HEADER.size : -64], bytes(share.data[: HEADER.size]))
+    with pytest.raises(sf.MessageError, match="another key"):
+        Mailbox(parties.study, parties.keys["hub"]).open(share, Share)
     requests = parties.deliver(uploads)
     request, from_b, from_c = (envelope.data for envelope in split(parties.study, requests["a"]))
     stale = split(parties.study, earlier["a"])[1].data
     for shares in ([from_c, from_b], [from_b, from_b], [stale, from_c]):
-        refused(parties.others["a"].receive, b"".join([request, *shares]), "another sum or party")
+        refused(parties.others["a"].receive, b"".join([request, *shares]), "altered")
     assert parties.finish(requests) == TOTAL
 
 
@@ -128,26 +137,40 @@ def test_an_authentic_but_malformed_upload_names_its_site(backend, body):
     uploads = parties.answers(parties.ask())
     first, *shares = split(parties.study, uploads["b"])
     forged = Mailbox(parties.study, parties.keys["b"]).write(
-        "hub", first.question, Uploaded(*body, receipt_for(shares))
+        "hub", first.question, Uploaded(*body, b""), [share.data for share in shares]
     )
-    refused(
-        parties.hub.receive, b"".join([forged, *(share.data for share in shares)]), "'b'.* (malformed|wrong number)"
-    )
+    refused(parties.hub.receive, forged, "'b'.* (malformed|wrong number)")
     assert parties.finish(parties.deliver(uploads)) == TOTAL
 
 
+@both_versions
 @pytest.mark.parametrize("name", ["shamir", "masking"])
-def test_a_genuine_share_from_a_second_upload_cannot_be_swapped_in(name):
-    parties = Parties(name)
+def test_a_genuine_share_from_a_second_upload_cannot_be_swapped_in(name, messages):
+    parties = Parties(name, messages=messages)
     blank, requests = parties.others["a"].save(), parties.ask()
     uploads = parties.answers(requests)
     restored = sf.Site(parties.study, parties.keys["a"], state=blank)
     restored.offer([1, -10])
     for_b, swapped = (split(parties.study, up)[1].data for up in (uploads["a"], restored.receive(requests["a"])))
-    refused(parties.hub.receive, uploads["a"].replace(for_b, swapped), "other shares than it signed")
+    refused(parties.hub.receive, uploads["a"].replace(for_b, swapped), "altered")
     collects = parties.deliver(uploads)
-    refused(parties.others["b"].receive, collects["b"].replace(for_b, swapped), "other shares than it signed")
+    refused(parties.others["b"].receive, collects["b"].replace(for_b, swapped), "altered")
     assert parties.finish(collects) == TOTAL
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "counts"), [("masking", 1, [2, 2, 2]), ("masking", 2, [2, 1, 0]), ("ckks", 2, [0] * 3)]
+)
+def test_only_the_first_version_sends_empty_shares(name, messages, counts):
+    parties = Parties(name, messages=messages)
+    assert [len(split(parties.study, upload)) - 1 for upload in parties.answers(parties.ask()).values()] == counts
+
+
+def test_a_question_of_the_first_version_has_only_its_fields():
+    parties = Parties(messages=1)
+    (envelope,) = split(parties.study, parties.ask()["a"])
+    (question,) = msgspec.msgpack.decode(Mailbox(parties.study, parties.keys["a"]).plaintext(envelope))
+    assert (len(question), hashlib.sha256(msgspec.msgpack.encode(question)).digest()) == (6, envelope.question)
 
 
 def test_the_coordinator_keeps_one_masked_vector_however_many_arrive():

@@ -220,9 +220,29 @@ def test_a_study_keeps_its_hash_and_text_whether_opened_or_made_again(name):
         opened.site_names,
         opened.rules.min_rows,
     )
-    for study in [opened] if opened.columns else [opened, made]:
+    # So is a study of values, which has the later messages. Given a ledger or a state, it finds its earlier form.
+    for study in [opened] if opened.columns else [opened, made.as_stored(opened.hash)]:
         assert {"hash": study.hash.hex(), "fingerprint": study.fingerprint} == STUDIES["studies"][name]
         assert study.to_json() == text
+
+
+def built_again(study):
+    return sf.Study(study.sites, study.coordinator, study.key_holder, backend=study.backend, max_sums=study.max_sums)
+
+
+@pytest.mark.parametrize("sample", stops("folder/values"))
+def test_a_program_that_builds_its_study_each_time_goes_on_with_its_ledgers(sample, unpack, tmp_path):
+    expected, folder = unpack(sample), Folder(tmp_path)
+    folder.study = built_again(folder.study)
+    assert folder.study.hash.hex() != expected["hash"]
+    assert_same(findings(folder.finish(expected["analysis"])), expected["findings"])
+
+
+def test_and_with_its_saved_states(unpack, tmp_path):
+    expected = unpack(stops("bare/shamir")[3])
+    path = tmp_path / "study.json"
+    path.write_text(built_again(sf.Study.load(path)).to_json())
+    assert_same(findings(BareParties(tmp_path).finish()), expected["findings"])
 
 
 @pytest.mark.parametrize("name", ["north", "vault"])

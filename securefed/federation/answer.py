@@ -1,0 +1,109 @@
+"""A site's answer to one question, as integers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from securefed.encoding import Encoding, exact
+from securefed.errors import InputError
+from securefed.federation.layout import ArrayLayout, flatten, sliced, spans
+from securefed.federation.messages import Question
+from securefed.federation.study import Study
+from securefed.files import concerning
+from securefed.integers import Integers
+
+
+class Answer:
+    """Checks all the values at once, so that no later part can be refused, and rounds them one part at a time."""
+
+    def __init__(self, study: Study, question: Question, values: Any, weight: Any) -> None:
+        if question.weighted != (weight is not None):
+            raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
+        self._study, self._question = study, question
+        self._arrays = [array.reshape(-1) for array in flatten(values, question.layout)]
+        self.weight = _exact_weight(weight, question.encodings(study)[1]) if question.weighted else Fraction(1)
+        if study.models and not self.weight:
+            self._arrays = [np.broadcast_to(0.0, array.shape) for array in self._arrays]
+        else:
+            self._take_constants_out()
+        if question.parts > 1:
+            self._check_each_array()
+        try:
+            self._first_part = self.part(0)
+        except InputError:
+            self._check_each_array()  # to name the one at fault
+            raise
+
+    def take_first_part(self) -> list[Integers]:
+        """Return the part that was made at the start, and keep it no longer."""
+        first, self._first_part = self._first_part, []
+        return first or self.part(0)
+
+    def part(self, number: int) -> list[Integers]:
+        """Return one vector for each job of the question."""
+        sites, question, encoded = len(self._study.sites), self._question, []
+        for vector in question.vectors(self._study):
+            span, arrays = vector.span(number, question.parts), [self._arrays[index] for index in vector.arrays]
+            stretch = arrays if question.parts == 1 else list(sliced(arrays, span.start, span.stop))
+            encoded.append(vector.encoding.encode(stretch, vector.encoding.bits(sites), self.weight))
+        if question.weighted:
+            grid = question.encodings(self._study)[1]
+            encoded.insert(1, Integers.from_ints([round(self.weight / grid.step)], grid.bits(sites)))
+        return encoded
+
+    def __iter__(self) -> Iterator[Integers]:
+        yield from self._first_part or self.part(0)
+        for number in range(1, self._question.parts):
+            yield from self.part(number)
+
+    def _take_constants_out(self) -> None:
+        for constant in self._question.marks.constants:
+            array = self._arrays[constant.array]
+            if not (array[mask := constant.mask(array.size)] == np.float64(constant.value)).all():
+                with self._naming(constant.array):
+                    raise InputError(f"it must hold {constant.value:g} wherever the template does", "layout")
+            self._arrays[constant.array] = np.where(mask, 0, array)
+
+    def _check_each_array(self) -> None:
+        for vector in self._question.vectors(self._study):
+            for index in vector.arrays:
+                array = self._arrays[index]
+                with np.errstate(invalid="ignore"):
+                    ends = np.array([array.min(), array.max()]) if array.size and array.dtype != object else array
+                with self._naming(index):
+                    vector.encoding.encode([ends], vector.encoding.bits(1), self.weight)
+
+    def _naming(self, index: int) -> Any:
+        path = self._paths[index]
+        return concerning(f"the input{path}") if path else nullcontext()
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return [path for path, _ in spans(self._question.layout)]
+
+
+def as_number(weight: Any) -> Fraction:
+    try:
+        (array,) = flatten(weight, ArrayLayout(()))
+        return exact(array[()])
+    except InputError:
+        raise InputError("the weight must be one finite number, not NaN, infinity or text", "weight") from None
+
+
+def _exact_weight(weight: Any, encoding: Encoding) -> Fraction:
+    if (number := as_number(weight)) < 0:
+        raise InputError("the weight is negative; weights must be 0 or more", "weight")
+    # From this size on, the grid holds every float64 exactly.
+    least = encoding.step * 2**52
+    if number and not least <= number <= encoding.bound:
+        raise InputError(
+            f"the weight is outside the bounds {float(least):.2g} to {encoding.bound:.2g}; rescale it",
+            "weight",
+        )
+    return number

@@ -1,0 +1,190 @@
+"""Dropouts at every step, the sizes of large rosters, and what a late or repeated upload shows."""
+
+import math
+import random
+from fractions import Fraction
+from functools import cache
+
+import networkx as nx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import hypergeom
+
+import securefed as sf
+from securefed.audit.observing import observing
+from securefed.audit.recovery import recoveries
+from securefed.audit.views import Opened
+from securefed.backends import Job
+from securefed.backends.topology import Ring, neighbours_needed, smallest_committee
+from securefed.federation.envelopes import split
+from securefed.federation.mailbox import Mailbox
+from securefed.federation.messages import Collect, Reply, Uploaded
+from tests.support import Parties, slow
+
+SECAGG = sf.load_backend("secagg")
+
+
+@cache
+def aggregator(sites, min_sites):
+    return sf.SecureAggregator(range(sites), "secagg", bound=2**70, resolution=1, min_sites=min_sites)
+
+
+def check_dropouts(sites, min_sites, seed):
+    generator, adder = random.Random(seed), aggregator(sites, min_sites)
+    study = adder.study
+    present = generator.sample(study.site_names, generator.randint(min_sites, sites))
+    inputs = {site: [generator.randint(-(2**70), 2**70) for _ in range(3)] for site in present}
+    spare = len(study.holders) - study.backend.replies_needed(sites)
+    silent = generator.sample(study.holders, generator.choice([spare, generator.randint(0, spare)]))
+    adder.new_run()
+    total = adder.sum(inputs, dropouts=[*silent, *(set(study.site_names) - set(study.holders))])
+    assert list(total.exact) == [sum(column) for column in zip(*inputs.values(), strict=True)]
+    assert set(total.contributors) == set(present)
+    with pytest.raises(sf.CohortError, match="threshold"):
+        adder.sum(inputs, dropouts=generator.sample(study.holders, spare + 1))
+
+
+@settings(max_examples=40)
+@given(st.integers(3, 14).flatmap(lambda n: st.tuples(st.just(n), st.integers(3, n))), st.integers())
+def test_small_rosters_are_exact_whoever_drops_out(roster, seed):
+    check_dropouts(*roster, seed)
+
+
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(st.integers(15, 200), st.sampled_from([0.95, 0.9, 0.8]), st.integers())
+def test_large_rosters_are_too(sites, share, seed):
+    check_dropouts(sites, math.ceil(share * sites), seed)
+
+
+@pytest.mark.parametrize("sites", [64, *slow([200])])
+def test_a_sparse_roster(sites):
+    check_dropouts(sites, least := math.ceil(0.9 * sites), 0)
+    assert len(aggregator(sites, least).study.holders) < sites / 2
+
+
+@pytest.mark.parametrize(
+    ("sites", "collusion", "size", "threshold"),
+    [(100, 0.2, 30, 20), (100, 0.33, 40, 30), (1000, 0.05, 25, 14), (1000, 0.2, 48, 32), (1000, 0.33, 75, 54)],
+)
+def test_a_committee_is_just_large_enough(sites, collusion, size, threshold):
+    colluders, dropouts = round(collusion * sites), sites // 10
+    found = smallest_committee(sites, colluders, dropouts)
+    assert (found.size, found.threshold) == (size, threshold)
+    assert hypergeom.sf(threshold - 1, sites, colluders, size) <= 2**-40
+    assert hypergeom.sf(size - threshold, sites, dropouts, size) <= 2**-20
+
+
+@given(st.integers(3, 1000), st.floats(0.01, 0.99))
+def test_the_degree_bounds_the_chance_of_a_cut(sites, share):
+    degree = neighbours_needed(sites, share)
+    assert degree == sites - 1 or sites * Fraction(share) ** (degree // 2) <= Fraction(1001, 1000 * 2**40)
+
+
+@given(st.integers(3, 30), st.integers(1, 6), st.data())
+def test_a_ring_knows_when_it_falls_apart(count, reach, data):
+    ring = Ring(tuple(map(str, range(count))), min(2 * reach, count - 1))
+    present = data.draw(st.sets(st.sampled_from(ring.sites), min_size=1))
+    rows = dict(zip(ring.sites, ring.neighbours(ring.sites), strict=True))
+    graph = nx.DiGraph((site, ring.sites[place]) for site, row in rows.items() for place in row)
+    assert graph.number_of_edges() == count * ring.degree == 2 * graph.to_undirected().number_of_edges()
+    assert ring.holds_together(present) == nx.is_strongly_connected(graph.subgraph(present))
+
+
+def test_holders_open_no_sum_whose_ring_is_cut():
+    backend, sites = sf.load_backend("secagg", collusion=0, dropout=0.01), tuple(map(str, range(100)))
+    reach = len(backend.partners(Job(sites, 1, 8), "0")) // 2
+    backend.check_cohort(Job(sites, 1, 8), sites[reach:])
+    with pytest.raises(sf.CohortError, match="fall apart"):
+        backend.check_cohort(Job(sites, 1, 8), sites[reach:50] + sites[50 + reach :])
+
+
+def test_the_coordinator_cannot_move_the_draw():
+    study = aggregator(64, 58).study
+    renamed = [sf.PublicKeys("x" + site.name, site.identity) for site in study.sites[::-1]]
+    other = sf.Study(renamed, sf.PrivateKeys.generate("other").public, backend="secagg", min_sites=58, max_sums=7)
+    assert [name[1:] for name in other.shuffled] == list(study.shuffled) != list(study.site_names)
+    assert {name[1:] for name in other.holders} == set(study.holders)
+
+
+def test_the_threshold_follows_min_sites_and_a_stated_collusion_is_kept_or_refused():
+    assert [aggregator(10, least).study.backend.replies_needed(10) for least in (10, 7, 4)] == [6, 6, 4]
+    assert "any 4 of the 10" in aggregator(10, 4).study.backend.exposure(10)
+    assert sf.SecureAggregator(range(10), "secagg", collusion=0.7).study.backend.replies_needed(10) == 8
+    with pytest.raises(sf.StudyError, match="cannot withstand 5 colluders"):
+        sf.SecureAggregator(range(10), "secagg", collusion=0.5, min_sites=4)
+    for share in (-0.1, 1, "0.2", True, math.nan):
+        with pytest.raises(sf.StudyError, match="share of the sites"):
+            sf.load_backend("secagg", dropout=share)
+
+
+def summand(parties, upload):
+    body = Mailbox(parties.study, parties.keys["hub"]).open(split(parties.study, upload)[0], Uploaded)
+    return np.frombuffer(body.summands[0], "<u8")
+
+
+def test_a_late_upload_stays_masked_when_its_pairwise_seeds_are_opened():
+    parties = Parties("secagg", "abcd", min_sites=3, statistics={"values": sf.Encoding(2**60, 1)})
+    uploads = parties.answers(parties.ask())
+    late, on_time = summand(parties, uploads.pop("d")), [summand(parties, upload) for upload in uploads.values()]
+    requests = parties.deliver(uploads)
+    replies = parties.answers(requests)
+    parties.deliver(replies)
+    assert list(parties.hub.total.value) == [6, -60]
+    # With all four summands the pairwise masks cancel, so only the late site's own mask stands in the way.
+    mailbox, job = Mailbox(parties.study, parties.keys["hub"]), parties.study.job(sf.Encoding(2**60, 1), 2)
+    opened = {name: mailbox.open(split(parties.study, reply)[0], Reply).replies[0] for name, reply in replies.items()}
+    assert {len(reply) for reply in opened.values()} == {6 * 32}
+    attempt = parties.study.backend.finish(job, (sum(on_time) + late).tobytes(), dict.fromkeys("abc", b""), opened)
+    assert min(map(abs, attempt.to_ints())) > 2**30
+    for name, request in requests.items():
+        with pytest.raises(sf.MessageError, match="replayed"):
+            parties.others[name].receive(request)
+
+
+def test_neither_a_restored_site_nor_a_restored_coordinator_gets_a_mask_twice():
+    parties = Parties("secagg")
+    blank, before, request = parties.others["a"].save(), parties.hub.save(), parties.ask()["a"]
+    hub = sf.Coordinator(parties.study, parties.keys["hub"], state=before)
+    again, masked = hub.ask([0, 0])["a"], []
+    assert (hub.question.run, hub.question.number) == (parties.hub.question.run, parties.hub.question.number)
+    assert hub.question.hash() != parties.hub.question.hash()
+    for asked in (request, request, again):
+        (site := sf.Site(parties.study, parties.keys["a"], state=blank)).offer([0, 0])
+        masked.append(summand(parties, site.receive(asked))[:2].tobytes())
+    assert len(set(masked)) == 3
+
+
+def test_holders_are_not_sent_the_vector_and_keep_nothing():
+    parties, zeros = Parties("secagg"), np.zeros(5000)
+    blank = parties.others["a"].save()
+    for site in parties.others.values():
+        site.offer(zeros)
+    requests = parties.deliver(parties.answers(parties.hub.ask(zeros)))
+    assert max(map(len, requests.values())) < 1500
+    assert Mailbox(parties.study, parties.keys["a"]).open(split(parties.study, requests["a"])[0], Collect).summed == [
+        b""
+    ]
+    parties.others["a"] = sf.Site(parties.study, parties.keys["a"], state=blank)
+    assert not any(parties.finish(requests))
+
+
+def test_the_stated_coalition_is_the_smallest_that_recovers_an_input():
+    seen = []
+    with observing(seen.append):
+        sf.secure_sum([[k, 2**40] for k in range(6)], "secagg")
+    assert SECAGG.exposure(6) == "the coordinator and any 4 of the 6 sites together"
+    assert not list(recoveries(Opened(seen[0]), [("coordinator", *"012"), tuple("0123")]))
+    assert len(list(recoveries(Opened(seen[0]), [("coordinator", *"0123")]))) == 2
+
+
+def test_only_the_invited_sites_are_asked():
+    parties = Parties("secagg", "abcde", min_sites=3)
+    parties.ask()
+    requests = dict(parties.hub.ask([0, 0], sites=["e", "a", "b"]))
+    assert list(requests) == ["a", "b", "e"]
+    assert parties.finish(requests) == [8, -80]
+    with pytest.raises(sf.CohortError, match="too few"):
+        parties.hub.ask([0, 0], sites=["a", "b"])
