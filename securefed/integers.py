@@ -114,7 +114,7 @@ class Integers:
 
     def _rounded(self, exponent: int) -> NDArray[np.float64]:
         if len(self.words) == 1:
-            return np.multiply(self.words[0].view(np.int64), 2.0**exponent, dtype=np.float64)
+            return np.asarray(np.multiply(self.words[0].view(np.int64), 2.0**exponent, dtype=np.float64))
         negative = self.is_negative()
         words = np.where(negative, add_words(np.zeros_like(self.words), self.words, subtract=True), self.words)
         # Keep the leading 63 or 64 bits, and fold all the others into the last: that rounds as the whole.

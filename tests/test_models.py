@@ -1,6 +1,6 @@
 """Models as they are held: 8 bytes a parameter, with their buffers, constants, dtypes and labels."""
 
-from collections import namedtuple
+from collections import Counter, namedtuple
 from fractions import Fraction
 
 import numpy as np
@@ -88,10 +88,11 @@ def test_each_round_may_have_other_sites_but_needs_enough_with_examples():
         aggregator.sum([1.0] * 5, [0, 7, 0, 9, 0])
 
 
-def test_holders_count_the_sites_with_examples_too(monkeypatch):
+@pytest.mark.parametrize("name", ["secagg", "shamir", "masking", "ckks"])
+def test_holders_count_the_sites_with_examples_too(monkeypatch, name):
     monkeypatch.setattr("securefed.federation.coordinator.check_examples", lambda *_: None)
-    with pytest.raises(sf.CohortError, match="only 1 of the sites"):
-        sf.SecureAggregator.for_models(range(3)).sum([1.0] * 3, [0, 7, 0])
+    with pytest.raises(sf.CohortError, match="only 2 of the sites"):
+        sf.SecureAggregator.for_models(range(3), name).sum([1.0] * 3, [0, 7, 1], dropouts=["1"] * (name == "shamir"))
 
 
 def test_the_audit_reads_both_grids():
@@ -112,6 +113,21 @@ def test_mean_like_keeps_containers_and_labels():
     pd.testing.assert_frame_equal(found[0], expected[0])
     pd.testing.assert_series_equal(found[1], expected[1])
     assert repr(found[2:]) == repr(expected[2:])
+
+
+def test_constants_in_any_container_come_from_a_site_with_examples():
+    lowest = float(np.finfo(np.float32).min)
+    own = {"list": [0.0, -np.inf], "frame": pd.DataFrame({"x": [1.0, -np.inf]}), "both": np.array([-np.inf, lowest, 2])}
+    idle = {"list": [np.inf, 0.0], "frame": pd.DataFrame({"x": [np.nan, 0]}), "both": np.zeros(3)}
+    mean = sf.SecureAggregator.for_models(range(4)).sum([idle, own, own, own], [0, 1, 2, 3]).mean_like(own)
+    assert repr(mean) == repr(own)
+
+
+def test_mean_like_neither_adds_to_a_counter_nor_wraps():
+    assert sf.secure_sum([Counter(a=2)] * 3).mean_like(Counter(a=2)) == Counter(a=2)
+    for value, template in [(750, np.int8(0)), (2**53 + 1, np.int64(0)), (2, np.False_)]:
+        with pytest.raises(sf.InputError, match="'n': the mean does not fit"):
+            sf.secure_sum([{"n": value}] * 3, bound=2**60).mean_like({"n": template})
 
 
 def test_mean_like_refuses_another_template():

@@ -126,7 +126,7 @@ def test_an_envelope_opens_by_its_specification_alone():
     end = 82 + int.from_bytes(message[74:78])
     assert len(message) == end + int.from_bytes(message[78:82])
     body = AESGCM(key).decrypt(message[82:94], message[94:end], message[:82] + message[end:])
-    assert msgspec.msgpack.decode(body) == [[b""], [b""], b"", False]
+    assert msgspec.msgpack.decode(body)[:4] == [[b""], [b""], b"", False]
 
 
 @pytest.mark.parametrize("site", "abc")

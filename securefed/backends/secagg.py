@@ -78,7 +78,14 @@ class SecAgg(Backend):
         return self._committee(sites).threshold
 
     def colluders_withstood(self, sites: int) -> int:
-        return self._committee(sites).threshold - 1 if self._drawn(sites) is None else count_of(self._shares[0], sites)
+        most = self._committee(sites).threshold - 1
+        if self._degree(sites) == sites - 1:
+            return most
+        return count_of(self._shares[0], sites) if self._drawn(sites) else min(most, count_of(self._shares[0], sites))
+
+    def upload_bytes(self, job: Job) -> int:
+        shares = self._committee(len(job.sites)).size * (1 + self._ring(job).degree) * SEED_BYTES
+        return super().upload_bytes(job) + shares
 
     def holder_names(self, job: Job) -> tuple[str, ...]:
         chosen = set((job.shuffled or job.sites)[: self._committee(len(job.sites)).size])

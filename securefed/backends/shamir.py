@@ -102,5 +102,10 @@ class Shamir(Backend):
         return 0 < (holder - dealer) % len(job.sites) <= self.colluders_withstood(len(job.sites))
 
 
+def is_slow(backend: Backend, sites: int, values: int) -> bool:
+    """Say whether a sum would take Shamir's scheme many seconds, and secagg a small part of that."""
+    return type(backend) is Shamir and sites**2 * (values / backend.packing + 2000) > 2e8
+
+
 def _points(job: Job) -> dict[str, int]:
     return {site: point for point, site in enumerate(job.sites, start=1)}

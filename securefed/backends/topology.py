@@ -38,7 +38,7 @@ def neighbours_needed(sites: int, unsafe_share: float) -> int:
 @lru_cache(maxsize=256)
 def smallest_committee(sites: int, colluders: int, dropouts: int) -> Committee | None:
     """Return the fewest sites, drawn at random, of which too few collude and enough reply."""
-    for size in range(3, sites + 1):
+    for size in range(3, sites + 1) if 2 * dropouts < sites else ():
         # A majority, so that no two groups of holders can be told different contributors.
         threshold = max(_most_drawn(sites, colluders, size, PRIVACY_FAILURE), size // 2) + 1
         if threshold + _most_drawn(sites, dropouts, size, SUM_FAILURE) <= size:
@@ -70,7 +70,7 @@ class Ring:
     @cached_property
     def _offsets(self) -> NDArray[np.intp]:
         """Those after a site, nearest first, and then those before it, nearest last."""
-        return np.r_[1 : (self.degree + 1) // 2 + 1, -(self.degree // 2) : 0].astype(np.intp)
+        return np.array([*range(1, (self.degree + 1) // 2 + 1), *range(-(self.degree // 2), 0)], np.intp)
 
     def neighbours(self, sites: Collection[str]) -> NDArray[np.intp]:
         """Return a row for each site, with the places of its neighbours."""

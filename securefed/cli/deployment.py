@@ -53,12 +53,14 @@ def study(
         list[str] | None, Option(metavar="SITE=A,B", help="Other columns for one site. Repeatable.")
     ] = None,
     methods: Annotated[str, Option(help="The methods whose statistics are allowed; '' for none.")] = "tensor,score",
-    values: Annotated[bool, Option("--values", help="Allow sums of arrays, as for FedAvg, and no tables.")] = False,
+    values: Annotated[bool, Option("--values", help="Allow sums of arrays, and no tables.")] = False,
     max_sums: Annotated[int, Option(help="The most new questions that a site answers.")] = DEFAULT_MAX_SUMS,
     backend: o.Backend = None,
     threshold: o.Threshold = None,
     min_contributors: o.MinContributors = None,
-    min_sites: Annotated[int | None, Option(help="With --values, the fewest sites in a sum. By default, all.")] = None,
+    min_sites: Annotated[
+        int | None, Option(help="With --values or --models, the fewest sites in a sum. By default, all.")
+    ] = None,
     min_rows: o.MinRows = None,
     min_differing: o.MinDiffering = None,
     max_release_ratio: o.MaxReleaseRatio = None,
@@ -69,23 +71,32 @@ def study(
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
     close_rows: o.CloseRows = None,
+    models: Annotated[
+        bool, Option("--models", help="Allow training at 8 bytes per parameter, by default under secagg.")
+    ] = False,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 
     \b
     Example:
       securefed study north.pub south.pub east.pub --coordinator hub.pub --columns age,dose,bp
+      securefed study north.pub south.pub east.pub west.pub --coordinator hub.pub --models --min-sites 3
     """
     from securefed.deploy.studies import causal_study, describe
 
     roster = [sf.PublicKeys.load(path) for path in sites]
     parties = roster, sf.PublicKeys.load(coordinator), sf.PublicKeys.load(key_holder) if key_holder else None
     settings = o.keywords(context.params, "min_contributors", "min_sites", "max_sums")
-    settings["backend"] = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
+    settings["backend"] = sf.load_backend(
+        backend or ("secagg" if models else "shamir"), **o.keywords(context.params, "threshold")
+    )
+    values = values or models
     if values == bool(columns or holds) or (values and (statistics or schema)):
-        raise sf.InputError("give --columns for a study of tables, or --values for sums of arrays")
+        raise sf.InputError(
+            "give --columns for a study of tables, --models for training, or --values for sums of arrays"
+        )
     if values:
-        made = sf.Study(*parties, **settings)
+        made = sf.Study(*parties, models=models, **settings)
     else:
         held = {site.name: o.names(columns or []) for site in roster}
         held |= {site: o.names([names]) for site, _, names in (entry.partition("=") for entry in holds or ())}
@@ -199,7 +210,7 @@ def ledger(path: Annotated[Path, Argument(metavar="NAME.ledger", show_default=Fa
             e.statistic,
             ", ".join(e.columns),
             f"{e.numbers or ''}",
-            str(e.sums) if e.event in ("uploaded", "asked", "received") else "",
+            str(e.sums) if e.event in ("uploaded", "asked", "received", "carried over") else "",
             ", ".join(e.cohort),
             e.message.hex()[:16],
         )

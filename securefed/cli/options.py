@@ -23,7 +23,7 @@ Files = Annotated[
     list[Path] | None, Argument(help="One table per site: CSV, TSV, Excel or Parquet.", show_default=False)
 ]
 Backend = Annotated[
-    str | None, Option(help="shamir (default), paillier, ckks, masking, plaintext, or an installed one.")
+    str | None, Option(help="shamir (default), secagg, masking, paillier, ckks, plaintext, or an installed one.")
 ]
 Threshold = Annotated[int | None, Option(help="For shamir: the holders needed. The default is a majority.")]
 

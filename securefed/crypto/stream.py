@@ -52,7 +52,7 @@ def draw_below(seeds: Sequence[Buffer], limits: Sequence[int], length: int) -> N
     for number, seed in enumerate(seeds):
         Stream(seed).write_to(space.data[number * size :], size)
     drawn = space[:-_SLACK].view("<u4").reshape(len(seeds), len(limits), length)
-    for number in np.flatnonzero(drawn.max(axis=(1, 2), initial=0) >= min(limits)):
+    for number in np.flatnonzero(drawn.max(axis=(1, 2), initial=0) >= min(limits)).tolist():
         drawn[number] = Stream(seeds[number]).below(limits, length)
     return drawn
 

@@ -1,13 +1,21 @@
 """For real federations, in which each party runs on its own machine with its own keys."""
 
-from securefed.deploy.joining import check, participant
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.deploy.resumable import ResumableConnection
 from securefed.deploy.serving import serve_folder
-from securefed.deploy.studies import causal_study
 from securefed.federation.data import Data
 from securefed.transports.folder import FolderTransport
+
+if TYPE_CHECKING:
+    from securefed.deploy.joining import check, participant
+    from securefed.deploy.studies import causal_study
+
+# These need pandas and SciPy, for which a node that trains would otherwise wait at every message.
+_FOR_TABLES = {"check": "joining", "participant": "joining", "causal_study": "studies"}
 
 __all__ = [
     "Data",
@@ -20,3 +28,13 @@ __all__ = [
     "participant",
     "serve_folder",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FOR_TABLES:
+        raise AttributeError(f"module 'securefed.deploy' has no attribute {name!r}")
+    return getattr(import_module(f"securefed.deploy.{_FOR_TABLES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

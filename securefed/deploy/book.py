@@ -12,7 +12,7 @@ from securefed.federation.disclosure import Budget
 from securefed.federation.history import Charge, History
 from securefed.federation.keys import PublicKeys
 
-UPLOADED, ASKED, RECEIVED = "uploaded", "asked", "received"
+UPLOADED, ASKED, RECEIVED, CARRIED_OVER = "uploaded", "asked", "received", "carried over"
 
 
 class Entry(Charge, kw_only=True):
@@ -103,6 +103,8 @@ class Book:
     def _take(self, entry: Entry) -> None:
         if entry.event in (UPLOADED, ASKED, RECEIVED):
             self.history.add(entry)
+        elif entry.event == CARRIED_OVER:
+            self.history.spent[entry.study] += entry.sums
         # That a total arrived is worth a line only if it cost more than the asking did.
         if entry.event != RECEIVED or entry.sums:
             self.entries.append(entry)

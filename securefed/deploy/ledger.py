@@ -13,7 +13,7 @@ import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
-from securefed.deploy.book import Approval, Book, BookOfVersion1, Entry, Record
+from securefed.deploy.book import CARRIED_OVER, Approval, Book, BookOfVersion1, Entry, Record
 from securefed.deploy.journal import Journal
 from securefed.errors import InputError, StudyError
 from securefed.federation.keys import PrivateKeys
@@ -56,6 +56,9 @@ class Ledger:
         with self._changing(keys, may_be_new=True) as book:
             if book.approved != study.hash:
                 book.kept.clear()
+            # Other envelopes do not make a new budget.
+            if (spent := book.history.spent[study._with_first_messages.hash]) and not book.history.spent[study.hash]:
+                book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent))
             book.approve(Approval(study.hash, new_cohort, study.max_sums, compares_parts=True))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
@@ -70,8 +73,7 @@ class Ledger:
     def approved_form(self, study: Study, keys: PrivateKeys) -> Study:
         """Return the study as these keys approved it, which may be with earlier messages. Raise if they did not."""
         Mailbox(study, keys)
-        self.check(study := study.as_stored(self._own(keys).book.approved), keys)
-        return study
+        return study.as_stored(self.check(study, keys).approved)
 
     @contextmanager
     def editing(self, study: Study, keys: PrivateKeys) -> Iterator[Book]:
@@ -193,7 +195,7 @@ def holding(lock: BaseFileLock, if_busy: str) -> Iterator[None]:
 
 
 def _approving(study: Study, book: Book) -> Book:
-    if book.approved != study.hash:
+    if book.approved != study.as_stored(book.approved).hash:
         raise StudyError(
             f"{book.owner.name!r} approved the study {fingerprint(book.approved)}, but this is {study.fingerprint}: "
             "it is another study, or was edited; check it, and approve it if you agree",

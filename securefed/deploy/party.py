@@ -14,7 +14,7 @@ from securefed.errors import InputError, OutOfStepError, quoted, warn
 from securefed.federation import messages
 from securefed.federation.answer import Answer
 from securefed.federation.data import Data, Source
-from securefed.federation.envelopes import Body, Header, Kind
+from securefed.federation.envelopes import HEADER, Body, Header, Kind
 from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, KeyHolder
 from securefed.federation.keys import PrivateKeys
@@ -49,23 +49,24 @@ class Participant:
         data: Callable[[], Source] = Data,
         confirm: Callable[[str], bool] = lambda description: True,
     ) -> None:
-        self.study, self.keys, self.name = ledger.approved_form(study, keys), keys, keys.name
-        self._mailbox, self._ledger, self._data, self._confirm = Mailbox(self.study, keys), ledger, data, confirm
+        self.study, self.keys, self.name = study, keys, keys.name
+        self._mailbox, self._ledger, self._data, self._confirm = Mailbox(study, keys), ledger, data, confirm
         self.last_error: Exception | None = None
+        self._approved = Mailbox(ledger.approved_form(study, keys), keys)
 
     def receive(self, message: bytes) -> bytes:
         """Return the answer to a message of the coordinator's, once it is in the ledger."""
-        envelope, relayed = self._mailbox.accept(message)
-        body = self._mailbox.open(envelope, Ask) if envelope.kind == Kind.ASK else self._mailbox.open(envelope, Collect)
+        envelope, relayed = (mailbox := self._mailbox_for(message)).accept(message)
+        body = mailbox.open(envelope, Ask) if envelope.kind == Kind.ASK else mailbox.open(envelope, Collect)
         # The coordinator seals a request anew each time, so a retry is recognised by what it says.
         request = envelope.question + _digest(
-            [envelope.sender.encode(), self._mailbox.plaintext(envelope), *(e.data for e in relayed)]
+            [envelope.sender.encode(), mailbox.plaintext(envelope), *(e.data for e in relayed)]
         )
         run, self.last_error = body.question.run, None
-        with self._ledger.editing(self.study, self.keys) as book:
+        with self._ledger.editing(mailbox.study, self.keys) as book:
             # A ledger of version 1 names an answer by its request alone.
             if (answer := book.kept.get(run + _ANSWER + request) or book.kept.get(request)) is None:
-                answer = book.kept[run + _ANSWER + request] = self._answer(book, message, body)
+                answer = book.kept[run + _ANSWER + request] = self._answer(mailbox.study, book, message, body)
                 _forget_earlier_sums(book, run, envelope.question)
             return answer
 
@@ -75,13 +76,20 @@ class Participant:
             return self.receive(message)
         except OutOfStepError as error:
             self.last_error = error
-            return self._mailbox.write(self.study.coordinator.name, Header.of(message).question, Lost())
+            return self._mailbox_for(message).write(self.study.coordinator.name, Header.of(message).question, Lost())
 
-    def _answer(self, book: Book, message: bytes, body: Ask | Collect) -> bytes:
-        study, question, run = self.study, body.question, body.question.run
+    def _mailbox_for(self, message: bytes) -> Mailbox:
+        """A study that was built again in code is answered in its approved form too. See `Study.as_stored`."""
+        is_whole = isinstance(message, bytes) and len(message) >= HEADER.size
+        return self._approved if is_whole and Header.of(message).study == self._approved.study.hash else self._mailbox
+
+    def _answer(self, study: Study, book: Book, message: bytes, body: Ask | Collect) -> bytes:
+        question, run = body.question, body.question.run
         # A ledger of version 1 has one state for all runs of a study.
         state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run) or book.states.get(study.hash)
-        policy = Policy(study, self.keys, book.history, book.may_change_cohort, book.approval.compares_parts)
+        policy = Policy(
+            study, self.keys, book.history, book.may_change_cohort, book.approval.compares_parts, book.approved
+        )
         party: Holder
         if self.keys.public == study.key_holder:
             party = KeyHolder(study, self.keys, state=state)
@@ -92,8 +100,6 @@ class Participant:
         book.kept.discard(run + _SHARES)
         if isinstance(body, Collect):
             event, charge.cohort = "replied", tuple(sorted(body.contributors))
-            if question.part + 1 == question.parts:
-                _forget_parts(book)
         elif site.last_error is None:
             event, charge = (UPLOADED, site.charge) if question.is_new else ("uploaded a part", charge)
             book.kept.update(site.witness)
@@ -122,9 +128,10 @@ class _LedgerSite(Site):
     """A site for the length of one request, whose policy has the ledger's history."""
 
     charge: Charge
+    _may_borrow = True  # all parts go to disk at once
 
     def __init__(self, owner: Participant, book: Book, policy: Policy, state: bytes | None, run: bytes) -> None:
-        super().__init__(owner.study, owner.keys, state=state)
+        super().__init__(policy.study, owner.keys, state=state)
         self._owner, self._book, self._policy, self._run = owner, book, policy, run
         self._needs_witness = False
         self.witness: dict[bytes, bytes] = {}
@@ -151,7 +158,8 @@ class _LedgerSite(Site):
             self.witness = {name: messages.packed(_Witness(question, charge.answer))}
 
     def _keep(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
-        _forget_parts(self._book)
+        for name in [name for name in self._book.kept if name.startswith(self._run + _PART)]:
+            del self._book.kept[name]
         for name, part in parts.items():
             self._book.kept.set_large(self._run + _PART + name, self._mailbox.save(_Part(part())))
 
@@ -176,11 +184,6 @@ class _LedgerSite(Site):
                 f"the function for {witness.question.statistic!r} gives other numbers each time, so a change of the "
                 "data cannot be noticed; give Data the arrays that it reads"
             )
-
-
-def _forget_parts(book: Book) -> None:
-    for name in [name for name in book.kept if name[RUN_BYTES:].startswith(_PART)]:
-        del book.kept[name]
 
 
 def _forget_earlier_sums(book: Book, run: bytes, question: bytes) -> None:

@@ -8,6 +8,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
+from securefed.backends.shamir import is_slow
 from securefed.errors import StudyError, unknown
 from securefed.federation.keys import PublicKeys
 from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
@@ -93,12 +94,21 @@ def describe(study: Study) -> list[str]:
         f"{study.min_sites} sites are released to {study.backend.audience}.",
         f"Who could learn one site's input: {study.backend.exposure(len(study.sites))}.",
     ]
+    lines += _speed(study)
     rules = {"min_contributors": study.min_contributors, **(vars(study.rules) if study.columns else {})}
     return [*lines, "Rules: " + ", ".join(f"{name} {value}" for name, value in rules.items())]
 
 
+def _speed(study: Study) -> list[str]:
+    """A study does not say how long its vectors are, so take them to be as long as cumulants or as a model."""
+    is_long = is_slow(study.backend, len(study.sites), 10**4 if study.columns else 10**7)
+    return [f"With {len(study.sites)} sites, shamir is slow for long vectors; the secagg backend is not."] * is_long
+
+
 def _contents(study: Study, name: str) -> str:
     arrays = f"arrays of values up to {study.statistics[name].bound:g} in size"
+    if study.models:
+        return f"models and their metrics, times a count of examples; at 8 bytes a parameter, as {arrays}"
     if not study.columns or name == VALUES:
         return arrays
     try:

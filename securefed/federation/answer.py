@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.encoding import Encoding, exact
 from securefed.errors import InputError
-from securefed.federation.layout import ArrayLayout, flatten, sliced, spans
+from securefed.federation.layout import ArrayLayout, flat, flatten, leaves, sliced, spans
 from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.files import concerning
 from securefed.integers import Integers
+
+_MOST_COPIED_BYTES = 2**28
+_BLOCK = 2**17
 
 
 class Answer:
@@ -26,10 +31,11 @@ class Answer:
         if question.weighted != (weight is not None):
             raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
         self._study, self._question = study, question
-        self._arrays = [array.reshape(-1) for array in flatten(values, question.layout)]
+        self._arrays = [flat(leaf) for leaf in leaves(values, question.layout)]
+        self._checksums: list[int] = []
         self.weight = _exact_weight(weight, question.encodings(study)[1]) if question.weighted else Fraction(1)
         if study.models and not self.weight:
-            self._arrays = [np.broadcast_to(0.0, array.shape) for array in self._arrays]
+            self._arrays = [np.broadcast_to(0.0, array.size) for array in self._arrays]
         else:
             self._take_constants_out()
         if question.parts > 1:
@@ -47,11 +53,10 @@ class Answer:
 
     def part(self, number: int) -> list[Integers]:
         """Return one vector for each job of the question."""
-        sites, question, encoded = len(self._study.sites), self._question, []
-        for vector in question.vectors(self._study):
-            span, arrays = vector.span(number, question.parts), [self._arrays[index] for index in vector.arrays]
-            stretch = arrays if question.parts == 1 else list(sliced(arrays, span.start, span.stop))
-            encoded.append(vector.encoding.encode(stretch, vector.encoding.bits(sites), self.weight))
+        sites, question = len(self._study.sites), self._question
+        if self._checksums and self._checksum(number) != self._checksums[number]:
+            raise InputError("the values were changed while their parts were being sent", "data-changed")
+        encoded = [grid.encode(stretch, grid.bits(sites), self.weight) for grid, stretch in self._stretches(number)]
         if question.weighted:
             grid = question.encodings(self._study)[1]
             encoded.insert(1, Integers.from_ints([round(self.weight / grid.step)], grid.bits(sites)))
@@ -62,22 +67,45 @@ class Answer:
         for number in range(1, self._question.parts):
             yield from self.part(number)
 
+    def detach(self) -> None:
+        """Guard against a caller that reuses its arrays: by a copy if they are small enough, or else by checksums."""
+        if sum(array.nbytes for array in self._arrays) <= _MOST_COPIED_BYTES:
+            self._arrays = [array.copy() for array in self._arrays]
+        else:
+            self._checksums = [self._checksum(number) for number in range(self._question.parts)]
+
+    def _stretches(self, number: int) -> Iterator[tuple[Encoding, list[NDArray[Any]]]]:
+        for vector in self._question.vectors(self._study):
+            span, arrays = vector.span(number, self._question.parts), [self._arrays[index] for index in vector.arrays]
+            yield vector.encoding, list(sliced(arrays, span.start, span.stop))
+
+    def _checksum(self, number: int) -> int:
+        pieces = (piece.tobytes() for _, stretch in self._stretches(number) for piece in stretch)
+        return reduce(lambda checksum, data: zlib.crc32(data, checksum), pieces, 0)
+
     def _take_constants_out(self) -> None:
         for constant in self._question.marks.constants:
-            array = self._arrays[constant.array]
+            array = self._arrays[constant.array][:]
             if not (array[mask := constant.mask(array.size)] == np.float64(constant.value)).all():
                 with self._naming(constant.array):
-                    raise InputError(f"it must hold {constant.value:g} wherever the template does", "layout")
+                    raise InputError(
+                        f"it must hold {constant.value:g} wherever the template does, which in one process is the "
+                        "first site's input; one of the two is at fault",
+                        "layout",
+                    )
             self._arrays[constant.array] = np.where(mask, 0, array)
 
     def _check_each_array(self) -> None:
         for vector in self._question.vectors(self._study):
             for index in vector.arrays:
                 array = self._arrays[index]
+                blocks = (array[start : start + _BLOCK] for start in range(0, array.size, _BLOCK))
                 with np.errstate(invalid="ignore"):
-                    ends = np.array([array.min(), array.max()]) if array.size and array.dtype != object else array
+                    ends = [
+                        block if block.dtype == object else np.array([block.min(), block.max()]) for block in blocks
+                    ]
                 with self._naming(index):
-                    vector.encoding.encode([ends], vector.encoding.bits(1), self.weight)
+                    vector.encoding.encode(ends, vector.encoding.bits(1), self.weight)
 
     def _naming(self, index: int) -> Any:
         path = self._paths[index]

@@ -24,7 +24,7 @@ from securefed.errors import (
 from securefed.federation import envelopes, messages
 from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import flatten, layout_of
+from securefed.federation.layout import flatten, layout_of, size_of
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Lost, Question, Refusal, Reply, Uploaded
 from securefed.federation.models import Marks
@@ -46,6 +46,7 @@ class _State(Body):
     shelf: dict[int, Tally] = msgspec.field(default_factory=dict)
     """The other parts of a long sum: those that are finished, and those that wait to be opened."""
     excuses: bool = False
+    excused: dict[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def stage(self) -> State:
@@ -88,6 +89,10 @@ class Requests(Mapping[str, bytes]):
     def have_enough_answers(self) -> bool:
         return self._coordinator.has_enough
 
+    @property
+    def are_for_inputs(self) -> bool:
+        return self._coordinator._state.stage == State.UPLOADING
+
 
 class Coordinator:
     """Runs one sum at a time:
@@ -102,9 +107,6 @@ class Coordinator:
     Args:
         state: What `save` returned.
         part_bytes: About the most that a site sends at once. A longer vector goes in parts, which take more rounds.
-
-    Attributes:
-        excused: The code of each site that refused the latest question and sits it out. See `ask`.
     """
 
     def __init__(
@@ -127,7 +129,6 @@ class Coordinator:
         self._state = _State(os.urandom(messages.RUN_BYTES))
         self._total: Total | None = None
         self._lost: set[str] = set()
-        self.excused: dict[str, str] = {}
 
     def ask(
         self,
@@ -138,22 +139,26 @@ class Coordinator:
         *,
         sites: Iterable[str] | None = None,
         excuse: bool = False,
+        constants: bool = False,
     ) -> Mapping[str, bytes]:
         """Start a sum of inputs shaped `like`, giving up any under way. Return a message for each site.
 
         Args:
             sites: Ask only these for an input. They must be at least the study's `min_sites`.
             excuse: Let a site that refuses sit the sum out, in place of raising `RefusalError`.
+            constants: Take values such as -inf from `like`, as a study of models always does. Sites must have them too.
         """
         study, state, params = self.study, self._state, messages.plain_params(params or {})
         question = Question(state.run, state.number + 1, str(statistic), params, layout_of(like), bool(weighted))
         invited = () if sites is None else self._invited(sites)
         if study.messages > 1:
-            marks = Marks.of(flatten(like, question.layout)) if study.models else Marks()
+            template = flatten(like, question.layout) if study.models or constants else ()
+            marks = Marks.of(template, size_of(question.layout), study.encoding(question.statistic).bound)
+            marks = marks if study.models else Marks(constants=marks.constants)
             question = replace(question, salt=os.urandom(16), invited=invited, marks=marks)
         question = replace(question, parts=count_parts(study, question, self.part_bytes))
         state.current, state.shelf, state.excuses = Tally.of(study, question, invited), {}, excuse
-        state.number, self._total, self._lost, self.excused = question.number, None, set(), {}
+        state.number, self._total, self._lost, state.excused = question.number, None, set(), {}
         return self.requests
 
     @property
@@ -161,6 +166,11 @@ class Coordinator:
         """The parties that have not answered in the open round."""
         answered = self._state.current.answered if self._state.current else set()
         return tuple(name for name in self._asked if name not in answered)
+
+    @property
+    def excused(self) -> dict[str, str]:
+        """The code of each site that refused the latest question and sits it out. See `ask`."""
+        return self._state.excused
 
     @property
     def has_enough(self) -> bool:
@@ -210,7 +220,11 @@ class Coordinator:
         messages.check_shares(study, relayed, envelope, routes)
         match envelope.kind:
             case Kind.UPLOAD:
-                current.add_upload(study, envelope, self._mailbox.open(envelope, Uploaded), relayed)
+                upload = self._mailbox.open(envelope, Uploaded)
+                if current.answers.get(sender, upload.answer) == upload.answer:
+                    current.add_upload(study, envelope, upload, relayed)
+                else:  # it was restored from a backup between two parts, and has answered anew
+                    self.excused[sender] = messages.NO_INPUT
             case Kind.REPLY:
                 current.add_reply(study, sender, self._mailbox.open(envelope, Reply).replies)
             case Kind.REFUSAL:
@@ -267,7 +281,7 @@ class Coordinator:
         study, names = self.study, ordered("sites", sites)
         if strangers := [name for name in names if name not in study.site_names]:
             raise InputError(unknown("site", strangers[0], study.site_names))
-        check_cohort(study, invited := study.in_order(names), None)
+        check_cohort(study, invited := study.in_order(names), self._state.cohort)
         return () if invited == study.site_names else invited
 
     def _check_contributors(self, current: Tally) -> tuple[str, ...]:
@@ -289,7 +303,7 @@ class Coordinator:
             # Nothing has been opened, so the sum can start again without the sites that left between two parts.
             state.number, state.shelf = state.number + 1, {}
             again = replace(question, number=state.number, repeats=question.repeats or question.number, part=0)
-            state.current = Tally.of(self.study, again, contributors)
+            state.current = Tally.of(self.study, again, contributors, current)
         elif self.study.backend.holders_unmask and question.part + 1 < question.parts:
             state.shelf[question.part], state.current = current, self._next_part(current)
         else:
@@ -314,7 +328,7 @@ class Coordinator:
 
     def _next_part(self, current: Tally) -> Tally:
         question = replace(current.question, part=current.question.part + 1)
-        return Tally.of(self.study, question, current.contributors or ())
+        return Tally.of(self.study, question, current.contributors or (), current)
 
     def _take_loss(self, envelope: Envelope) -> None:
         self._mailbox.open(envelope, Lost)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,14 +16,14 @@ from securefed.federation.answer import as_number
 from securefed.federation.layout import flatten
 from securefed.federation.messages import NO_INPUT, Question, packed
 from securefed.federation.policy import Basis, Policy
-from securefed.federation.study import VALUES
+from securefed.federation.study import VALUES, Study
 
 Function = Callable[[Mapping[str, Any]], Any]
 """Computes a site's arrays from the question's public parameters."""
 
 
 _MOST_COLUMNS, _TELLING_VALUES = 300, 10
-_LONGEST_BLOCK = 2**24  # values, so that a digest takes bounded memory
+_LONGEST_BLOCK = 2**24
 
 
 class Source(Protocol):
@@ -46,7 +47,9 @@ class Data:
     weight: Any = None
 
     def basis(self, question: Question) -> Basis:
-        arrays = [*self.arrays, *(() if self.values is None else flatten(self.values, question.layout))]
+        offered = () if self.values is None else flatten(self.values, question.layout)
+        # A long vector is cut up, so that its digest takes bounded memory.
+        arrays = [*self.arrays, *(block for array in offered for block in _blocks(array))]
         if self.statistics:
             return Basis(digest_of_arrays(arrays), parts=tuple(_telling_columns(arrays)))
         weighted = None if self.values is None else self._weighted(arrays, question)
@@ -63,8 +66,8 @@ class Data:
 
     def _weighted(self, arrays: list[Any], question: Question) -> tuple[bytes, bytes] | None:
         values, seen = hashlib.sha256(), set[float]()
-        for block in (block for array in arrays for block in _blocks(array)):
-            values.update((flat := block + 0.0).data)
+        for array in arrays:
+            values.update((flat := np.ascontiguousarray(array, float).reshape(-1) + 0.0).data)
             seen.update(flat[np.flatnonzero(flat)[:100]].tolist())
         if not seen:
             return None  # zeros are zeros under any weight
@@ -73,12 +76,22 @@ class Data:
         return values.digest(), str(1 if self.weight is None else as_number(self.weight)).encode()
 
 
-class Update(Data):
-    """A model after a round of training. Rounds are meant to differ in their sites, and a model that has converged
-    gives the same update again, so the ledger does not refuse it. It warns the site's operator."""
+class Update(ABC):
+    """A model after a round of training.
+
+    Rounds are meant to differ in their sites, and a model that has converged gives the same update again. So the
+    ledger does not refuse that, and only warns the site's operator.
+    """
+
+    @abstractmethod
+    def train(self, study: Study, question: Question) -> tuple[Any, Any]:
+        """Return the values, and their weight."""
 
     def basis(self, question: Question) -> Basis:
         return Basis(b"", is_fixed=False, is_update=True)
+
+    def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
+        return self.train(policy.study, question)
 
 
 def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
@@ -91,16 +104,11 @@ def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
 
 def digest_of_arrays(arrays: Iterable[Any]) -> bytes:
     """Sorted, so that saving a table with its rows or columns in another order does not make it new data."""
-
-    def digest(array: Any) -> bytes:
-        hashed = hashlib.sha256()
-        for block in _blocks(array):
-            hashed.update(np.sort(block).data)
-        return hashlib.sha256(hashed.digest()).digest()
-
-    return b"".join(sorted(map(digest, arrays)))
+    digests = (hashlib.sha256(np.sort(np.asarray(array, float), axis=None).data).digest() for array in arrays)
+    return b"".join(sorted(hashlib.sha256(digest).digest() for digest in digests))
 
 
-def _blocks(array: Any) -> Iterator[NDArray[np.float64]]:
-    flat = np.asarray(array).reshape(-1)
-    return (flat[start : start + _LONGEST_BLOCK].astype(float) for start in range(0, flat.size, _LONGEST_BLOCK))
+def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
+    if array.size <= _LONGEST_BLOCK:
+        return [array]
+    return np.split(array.reshape(-1), range(_LONGEST_BLOCK, array.size, _LONGEST_BLOCK))

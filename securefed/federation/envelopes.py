@@ -142,7 +142,10 @@ def first_of(study: Study, data: memoryview) -> Envelope:
         raise MessageError("the bytes are not a securefed message, or were altered")
     _, version, kind, study_hash, question, sender, recipient, length, relayed = HEADER_2.unpack_from(data)
     if study_hash != study.hash and version in (1, 2):
-        raise MessageError("the message is of another study: the roster, keys or rules differ", "wrong-study")
+        cause = "the roster, keys or rules differ"
+        if study.as_stored(study_hash) is not study:
+            cause = "it differs only in having messages of version 1; load the stored study, or pass messages=1"
+        raise MessageError(f"the message is of another study: {cause}", "wrong-study")
     if version != study.messages:
         raise MessageError(f"the message has version {version}, not {study.messages}; upgrade all parties", "version")
     parties = study.parties

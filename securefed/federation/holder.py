@@ -24,6 +24,7 @@ class Run(msgspec.Struct, array_like=True):
     """The question's hash and the stamp of the upload that `own_shares` belong to."""
     asked_part: int = 0
     replied_part: int = 0
+    is_idle: bool = False
 
     def has_replied(self, question: Question) -> bool:
         return (question.number, question.part) <= (self.replied, self.replied_part)
@@ -82,7 +83,10 @@ class Holder:
             raise self._replayed(question)
         jobs, opened = question.jobs(study), {share.sender: self._mailbox.open(share, Share) for share in relayed}
         check_cohort(study, contributors, run.cohort)
-        check_examples(study, contributors, {site for site, share in opened.items() if share.is_idle})
+        idle = {site for site, share in opened.items() if share.is_idle}
+        check_examples(
+            study, contributors, idle | ({self.name} if run.is_idle and self.name in contributors else set())
+        )
         study.backend.check_cohort(jobs[0], contributors)
 
         shares = {site: share.shares for site, share in opened.items()}
@@ -106,7 +110,11 @@ class Holder:
         self._state.runs[question.run] = msgspec.structs.replace(
             _without_shares(run), replied=question.number, replied_part=question.part, cohort=contributors
         )
+        self._has_replied(question)
         return answer
+
+    def _has_replied(self, question: Question) -> None:
+        """Called after each reply."""
 
     def _replayed(self, question: Question) -> MessageError:
         return OutOfStepError(f"the message is replayed: {self.name!r} is past sum {question.number}", "replayed")

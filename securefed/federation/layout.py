@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError, quoted
-from securefed.federation.tensors import from_tensor, is_tensor
+from securefed.federation.tensors import FlatTensor, is_tensor
 
 MAX_VALUES = 1_000_000_000
 _MAX_DEPTH = 32
@@ -41,6 +41,7 @@ class DictLayout(msgspec.Struct, frozen=True, tag="dict", array_like=True):
 
 
 Layout = ArrayLayout | ListLayout | DictLayout
+Flat = NDArray[Any] | FlatTensor
 
 
 def layout_of(values: Any) -> Layout:
@@ -65,15 +66,24 @@ def sizes_of(layout: Layout) -> list[int]:
 
 def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[NDArray[Any]]:
     """Yield the arrays in the layout's order, or say where the values differ from it."""
+    for leaf in leaves(values, layout, path):
+        yield flat(leaf)[:].reshape(tuple(leaf.shape)) if is_tensor(leaf) else leaf
+
+
+def flat(leaf: Any) -> Flat:
+    return FlatTensor(leaf.detach().reshape(-1)) if is_tensor(leaf) else leaf.reshape(-1)
+
+
+def leaves(values: Any, layout: Layout, path: str = "the input") -> Iterator[Any]:
+    """Do as `flatten` does, but leave tensors as they are."""
     found = _kind(values)
     if not isinstance(layout, found):
         raise _mismatch(f"{path} is {_KIND_NAMES[found]}, not {_KIND_NAMES[type(layout)]}")
     if not isinstance(layout, DictLayout) and _labels(values) != layout.labels:
         raise _mismatch(f"{path} has other row or column labels, or the same in another order")
     if isinstance(layout, ArrayLayout):
-        array = _as_array(values, path)
-        if array.shape != layout.shape:
-            raise _mismatch(f"{path} has shape {array.shape}, not {layout.shape}")
+        if (shape := tuple((array := _leaf(values, path)).shape)) != layout.shape:
+            raise _mismatch(f"{path} has shape {shape}, not {layout.shape}")
         yield array
     elif isinstance(layout, DictLayout):
         if missing := [key for key in layout.keys if key not in values]:
@@ -81,12 +91,12 @@ def flatten(values: Any, layout: Layout, path: str = "the input") -> Iterator[ND
         if extra := set(values) - set(layout.keys):
             raise _mismatch(f"{path} has the extra key {quoted(sorted(extra, key=repr))}")
         for key, item in zip(layout.keys, layout.items, strict=True):
-            yield from flatten(values[key], item, f"{path}[{key!r}]")
+            yield from leaves(values[key], item, f"{path}[{key!r}]")
     else:
         if len(values) != len(layout.items):
             raise _mismatch(f"{path} has length {len(values)}, not {len(layout.items)}")
         for index, item in enumerate(layout.items):
-            yield from flatten(values[index], item, f"{path}[{index}]")
+            yield from leaves(values[index], item, f"{path}[{index}]")
 
 
 def spans(layout: Layout, start: int = 0, path: str = "") -> Iterator[tuple[str, range]]:
@@ -99,11 +109,11 @@ def spans(layout: Layout, start: int = 0, path: str = "") -> Iterator[tuple[str,
         start += size_of(item)
 
 
-def sliced(arrays: Sequence[NDArray[Any]], start: int, stop: int) -> Iterator[NDArray[Any]]:
+def sliced(arrays: Sequence[Flat], start: int, stop: int) -> Iterator[NDArray[Any]]:
     """Yield a stretch of the arrays' values, as if they were one vector, each piece in its own dtype."""
     for array in arrays:
         if start < array.size and stop > 0:
-            yield array.reshape(-1)[max(start, 0) : stop]
+            yield array[max(start, 0) : stop]
         start, stop = start - array.size, stop - array.size
 
 
@@ -123,8 +133,7 @@ def _layout_of(values: Any, depth: int, path: str) -> Layout:
     _check_depth(depth)
     kind = _kind(values)
     if kind is ArrayLayout:
-        shape = tuple(values.shape) if is_tensor(values) else _as_array(values, path).shape
-        return ArrayLayout(shape, _labels(values))
+        return ArrayLayout(tuple(_leaf(values, path).shape), _labels(values))
     if kind is ListLayout:
         items = (_layout_of(item, depth + 1, f"{path}[{index}]") for index, item in enumerate(values))
         return ListLayout(tuple(items), _labels(values))
@@ -161,14 +170,24 @@ def _key(key: object) -> str | int:
     raise InputError(f"a dict's keys must be printable strings or integers, not {key!r:.80}")
 
 
+def _leaf(values: Any, path: str) -> Any:
+    if not is_tensor(values):
+        return _as_array(values, path)
+    try:
+        _as_array(FlatTensor(values.detach()[(slice(0),) * values.ndim].reshape(-1))[:], path)
+    except (TypeError, RuntimeError):
+        raise InputError(f"{path} is a tensor that NumPy cannot read; make it a dense one", "not-real") from None
+    return values
+
+
 def _as_array(values: Any, path: str) -> NDArray[Any]:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise InputError(f"{path} has masked values; fill them first", "not-finite")
     try:
-        array = from_tensor(values) if is_tensor(values) else np.asarray(values)
+        array = np.asarray(values)
         # Finding one dtype for Python numbers or for a table's columns can round large integers.
         may_mix = isinstance(values, Sequence) or hasattr(values, "columns")
-        if may_mix and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+        if may_mix and array.dtype == np.float64 and (np.isfinite(array) & (np.abs(array) >= 2.0**53)).any():
             array = _without_rounding(values, path)
     except InputError:
         raise

@@ -15,7 +15,7 @@ from securefed.encoding import Encoding
 from securefed.errors import InputError, MessageError, SecureFedError
 from securefed.federation.envelopes import Body, Envelope, Kind, receipt_for
 from securefed.federation.layout import MAX_VALUES, Layout, size_of, sizes_of
-from securefed.federation.models import WIDE, Index, Marks
+from securefed.federation.models import LEAST_CONSTANT, WIDE, Index, Marks
 from securefed.federation.study import Study
 from securefed.integers import Buffer
 
@@ -130,6 +130,8 @@ class Uploaded(Body):
     """In version 1, a digest of the shares that follow, so that one signature vouches for the whole message."""
     is_idle: bool = False
     """The site trained on no examples. It adds zeros, which hide no one else's model."""
+    answer: bytes = b""
+    """A random name that all parts of one answer have."""
 
     def in_version_1(self) -> object:
         return self.summands, self.notes, self.receipt
@@ -203,7 +205,7 @@ REFUSALS = {
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
     "other-cohort": "it answered this on the same data with another cohort; `approve --new-cohort` there allows it",
-    "data-changed": "its table has changed since this analysis began; run the analysis again",
+    "data-changed": "its table has changed since this analysis began, or its values since their first part; run it again",
     "not-installed": "it lacks that statistic, or the study's version of it; `securefed check` there says more",
     "few-differ": "the rows differ from those of an earlier answer by too few people; see the study's close_rows",
     "other-weights": "it answered this on the same data with another weight; `approve --new-cohort` there allows it",
@@ -212,6 +214,7 @@ REFUSALS = {
     "few-varying": "a column varies at fewer sites than the study's min_contributors",
     "extreme-value": "one person would have more of a sum than the study's max_row_share",
     "too-much": "more numbers would be released than the study's max_release_ratio allows",
+    "other-model": "the model that it was sent is not the one that the question names",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used; the cause is shown only at that site",
     "failed": "it could not compute the statistic; the cause is shown only at that site",
@@ -250,7 +253,8 @@ def check_question(study: Study, question: Question, envelope: Envelope) -> None
         or question.parts > max(size_of(question.layout), 1)
         or question.invited != study.in_order(question.invited)
         or any(index >= arrays for index in (*marks.wide, *(constant.array for constant in marks.constants)))
-        or (marks != Marks() and not study.models)
+        or (marks.wide and not study.models)
+        or not all(abs(constant.value) >= LEAST_CONSTANT for constant in marks.constants)
     ):
         raise MessageError(f"the question from {envelope.sender!r} is malformed")
 

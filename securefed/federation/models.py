@@ -20,7 +20,8 @@ WIDE = Encoding(2.0**62, 2.0**-54)
 _BOUND = 2.0**30  # a million examples, times a parameter of a thousand
 _LARGE_PARAMETER = 2.0**7  # which leaves a parameter room to grow eightfold in a round
 _LONGEST_BUFFER = 4096
-_LEAST_CONSTANT = 2.0**60
+LEAST_CONSTANT = 2.0**60
+_MOST_CONSTANTS = 4  # in one array; any more are a model that has diverged, and are refused
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -55,15 +56,17 @@ class Marks(msgspec.Struct, frozen=True, array_like=True):
     constants: tuple[Constant, ...] = ()
 
     @classmethod
-    def of(cls, template: Iterable[NDArray[Any]]) -> Marks:
-        wide, constants = [], []
+    def of(cls, template: Iterable[NDArray[Any]], size: int, bound: float) -> Marks:
+        wide, constants, least = [], [], max(LEAST_CONSTANT, 2 * bound)
         for index, array in enumerate(template):
             ends = _ends(array) if array.dtype.kind == "f" else []
-            for value in {end for end in ends if abs(end) >= _LEAST_CONSTANT}:
-                constants.append(Constant(index, value, zlib.compress(np.packbits(array == value).data)))
-                ends = _ends(array[np.abs(array) < np.float64(_LEAST_CONSTANT)])
+            if any(abs(end) >= least for end in ends):
+                is_large = np.abs(array) >= np.float64(least)
+                for value in np.unique(array[is_large])[:_MOST_CONSTANTS].tolist():
+                    constants.append(Constant(index, value, zlib.compress(np.packbits(array == value).data)))
+                ends = _ends(array[~is_large])
             # BatchNorm's counters and variances are the usual ones, and can start small.
-            is_buffer = array.ndim <= 1 and array.size <= _LONGEST_BUFFER
+            is_buffer = array.ndim <= 1 and array.size <= max(_LONGEST_BUFFER, size // 100)
             is_count = array.dtype.kind in "iuO" and array.dtype.itemsize > 1
             if is_buffer or is_count or any(abs(end) > _LARGE_PARAMETER for end in ends):
                 wide.append(index)

@@ -55,6 +55,7 @@ class Policy:
         may_change_cohort: The operator allows the same data to be summed among other sites, or with another weight.
         compares_parts: Also recognise data by their columns and offered values by themselves. Approvals from before
             that rule lack it.
+        account: The hash under which the ledger counts the study's budget, if not the study's own.
     """
 
     def __init__(
@@ -64,8 +65,9 @@ class Policy:
         history: History | None = None,
         may_change_cohort: bool = False,
         compares_parts: bool = True,
+        account: bytes | None = None,
     ) -> None:
-        self.study, self._keys = study, keys
+        self.study, self._keys, self._account = study, keys, account or study.hash
         self._history, self._may_change_cohort = history, may_change_cohort
         self._compares_parts, self._people = compares_parts, tuple[bytes, ...]()
 
@@ -87,14 +89,14 @@ class Policy:
         # With an open cohort, the same numbers could go into another total.
         released = history.answers.get(charge.question, set()) if charge.cohort else set()
         if not released:
-            self._check_budget(history.spent[study.hash])
+            self._check_budget(history.spent[self._account])
         if not (data := basis()).is_update:
             self._check_data(charge, data, history)
         charge.answer, charge.people = self.digest_of(answer := compute()), self._people
         if data.is_update:
             self._note_update(charge, history)
         if charge.answer not in released:
-            self._check_budget(history.spent[study.hash])
+            self._check_budget(history.spent[self._account])
             charge.sums = self._price(question)
         return charge, answer
 
@@ -116,7 +118,7 @@ class Policy:
     def outline(self, question: Question) -> Charge:
         """Return what a record says of a question, whether or not it is answered."""
         return Charge(
-            study=self.study.hash,
+            study=self._account,
             statistic=question.statistic,
             numbers=size_of(question.layout),
             columns=question.columns,
@@ -157,7 +159,7 @@ class Policy:
         return used
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
-        return self._history.largest.get((self.study.hash, statistic), {}) if self._history else {}
+        return self._history.largest.get((self._account, statistic), {}) if self._history else {}
 
     def digest(self, *parts: Buffer) -> bytes:
         """Keyed, so that whoever reads a ledger cannot test a guess at the data."""

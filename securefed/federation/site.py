@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -25,6 +26,9 @@ from securefed.federation.study import VALUES, Study
 from securefed.federation.watching import Contributed, tell
 from securefed.integers import words_of
 
+# Each part of an answer is labelled: by whether the site is idle, and then by a random name for the whole answer.
+_IDLE, _NAME_BYTES = b"idle", 16
+
 
 class Site(Holder):
     """Computes statistics of its own data, and lets out only what the backend makes of them.
@@ -37,6 +41,9 @@ class Site(Holder):
     Attributes:
         last_error: Why the site refused the last question. The coordinator gets a code alone.
     """
+
+    _may_borrow = False
+    """Nothing can change the caller's arrays before their last part is read, so they need no copy."""
 
     def __init__(
         self,
@@ -63,8 +70,8 @@ class Site(Holder):
         """Set the answer to the next question for "values". It is used once, and is not part of the state.
 
         With `params`, such as {"round": 7}, it answers only a question with those parameters. That keeps an
-        offer that was never asked for out of a later sum. Long arrays are read part by part, so leave them as they
-        are until the sum is over.
+        offer that was never asked for out of a later sum. Values of over 256 MiB are read part by part, and refused
+        if they change before the last.
         """
         self._offered = values, weight, None if params is None else messages.plain_params(params)
 
@@ -93,6 +100,10 @@ class Site(Holder):
             refusal = Refusal.of(messages.code_of(error))
             return self._mailbox.write(envelope.sender, envelope.question, refusal)
 
+    def _has_replied(self, question: Question) -> None:
+        if question.parts > 1 and question.part + 1 == question.parts:
+            self._keep({})
+
     def _source(self, question: Question) -> Source:
         """Return the data from which to answer."""
         self._prepare(self)
@@ -119,14 +130,15 @@ class Site(Holder):
     def _upload(self, question: Question, question_hash: bytes, run: Run) -> bytes:
         study, jobs = self.study, question.jobs(self.study)
         if question.is_new:
-            encoded, is_idle, source = self._first_part(question)
+            encoded, label, source = self._first_part(question)
         elif kept := self._kept(question.name_of_part(question.part)):
-            is_idle, source = bool(kept[0]), None
+            label, source = bytes(kept[0]), None
             encoded = [
                 Integers(words_of(data, j.length, j.bits), j.bits) for data, j in zip(kept[1:], jobs, strict=True)
             ]
         else:
             raise InputError("the earlier parts of this sum were not answered here", messages.NO_INPUT)
+        is_idle = label.startswith(_IDLE)
         tell(Contributed(self.name, question, encoded, source))
         uploads = [
             study.backend.upload(self._seeded(job, question_hash + bytes([index])), self.name, integers)
@@ -137,16 +149,18 @@ class Site(Holder):
         sealed = [
             self._mailbox.seal(holder, question_hash, Share(held, is_idle))
             for holder, held in shares.items()
-            if any(held) or study.messages == 1 or study.backend.holders_unmask
+            if any(held) or is_idle or study.messages == 1 or study.backend.holders_unmask
         ]
         relayed = [piece for envelope in sealed for piece in envelope.pieces]
         summands, notes = [memoryview(upload.summand) for upload in uploads], [upload.note for upload in uploads]
-        body = Uploaded(summands, notes, receipt_for(study, sealed), is_idle)
+        body = Uploaded(summands, notes, receipt_for(study, sealed), is_idle, label[-_NAME_BYTES:])
         first = self._mailbox.seal(study.coordinator.name, question_hash, body, relayed)
-        run.own_shares, run.upload = own, question_hash + first.stamp
+        run.own_shares, run.upload, run.is_idle = own, question_hash + first.stamp, is_idle
+        if question.parts > 1 and question.part + 1 == question.parts and not study.backend.holders_unmask:
+            self._keep({})
         return self._mailbox.bundle([*first.pieces, *relayed])
 
-    def _first_part(self, question: Question) -> tuple[list[Integers], bool, Source]:
+    def _first_part(self, question: Question) -> tuple[list[Integers], bytes, Source]:
         """Put a new question to the policy, which charges for all its parts at once."""
         source = cache(lambda: self._source(question))
         charge, answer = self._policy.charge(
@@ -158,14 +172,16 @@ class Site(Holder):
         self._release(question, charge)
         self._state.uploads += 1
         is_training = self.study.models or (isinstance(source(), Update) and self.study.messages > 1)
-        is_idle = is_training and not answer.weight
+        label = (_IDLE if is_training and not answer.weight else b"busy") + os.urandom(_NAME_BYTES)
+        if question.parts > 1 and not self._may_borrow:
+            answer.detach()
 
         def stored(part: int) -> list[Payload]:
-            return [b"idle" * is_idle, *(vector.to_buffer() for vector in answer.part(part))]
+            return [label, *(vector.to_buffer() for vector in answer.part(part))]
 
         numbers = range(question.parts) if question.parts > 1 else ()
         self._keep({question.name_of_part(part): partial(stored, part) for part in numbers})
-        return answer.take_first_part(), is_idle, source()
+        return answer.take_first_part(), label, source()
 
     def _seeded(self, job: Job, purpose: bytes) -> Job:
         if self.study.messages == 1:  # its questions have no salt

@@ -259,11 +259,15 @@ class Study(Stored):
 
         A program that builds its study from keys each time it starts then goes on with what its parties approved.
         """
-        if stored_hash == self.hash or self.models or self.backend.holders_unmask:
+        return self._with_first_messages if self.hash != stored_hash == self._with_first_messages.hash else self
+
+    @cached_property
+    def _with_first_messages(self) -> Study:
+        if self.models or self.backend.holders_unmask:
             return self
         earlier = object.__new__(Study)
         vars(earlier).update({field.name: getattr(self, field.name) for field in fields(self)}, messages=1)
-        return earlier if earlier.hash == stored_hash else self
+        return earlier
 
     def to_json(self) -> str:
         return write_document("study", (document := self._document()).version, document)

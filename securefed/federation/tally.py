@@ -32,10 +32,14 @@ class Tally(msgspec.Struct, array_like=True):
     asked: tuple[str, ...] = ()  # the sites, if not all
     idle: set[str] = msgspec.field(default_factory=set)
     totals: list[Payload] | None = None  # [job], once the holders have replied
+    answers: dict[str, bytes] = msgspec.field(default_factory=dict)  # the name of each site's, from its first part on
 
     @classmethod
-    def of(cls, study: Study, question: Question, asked: tuple[str, ...]) -> Tally:
-        return cls(question, question.hash(), replies=[{} for _ in question.encodings(study)], asked=asked)
+    def of(cls, study: Study, question: Question, asked: tuple[str, ...], earlier: Tally | None = None) -> Tally:
+        replies: list[dict[str, Payload]] = [{} for _ in question.encodings(study)]
+        return cls(
+            question, question.hash(), replies=replies, asked=asked, answers=dict(earlier.answers if earlier else {})
+        )
 
     def request(self, study: Study, kind: Kind | None, party: str) -> tuple[Body, list[memoryview]]:
         """Return the party's request of this kind, and the shares that go with it."""
@@ -60,6 +64,7 @@ class Tally(msgspec.Struct, array_like=True):
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
         self.notes[site], self.stamps[site] = upload.notes, envelope.stamp
+        self.answers[site] = upload.answer
         if upload.is_idle:
             self.idle.add(site)
         # A view keeps its whole message alive, so beside a long summand the shares are copied out.

@@ -1,59 +1,86 @@
 """Reads PyTorch's tensors, and gives a mean the form of a template. Neither PyTorch nor pandas is imported."""
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from securefed.errors import InputError
+from securefed.files import concerning
 
 
 def is_tensor(values: Any) -> bool:
     return hasattr(values, "detach") and hasattr(values, "is_floating_point")
 
 
-def from_tensor(tensor: Any) -> NDArray[Any]:
-    tensor = tensor.detach().cpu()
-    # NumPy lacks bfloat16 and the 8-bit floats. A float32 holds each of them exactly.
-    is_foreign = tensor.is_floating_point() and tensor.element_size() < 4 and not str(tensor.dtype).endswith(".float16")
-    return np.asarray((tensor.float() if is_foreign else tensor).numpy())
+@dataclass(frozen=True)
+class FlatTensor:
+    """A tensor's values, which become an array one slice at a time, since that may take a wider or a nearer copy."""
+
+    tensor: Any
+
+    @property
+    def size(self) -> int:
+        return int(self.tensor.numel())
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(self.tensor.element_size())
+
+    def copy(self) -> "FlatTensor":
+        return FlatTensor(self.tensor.clone())
+
+    def __getitem__(self, span: slice) -> NDArray[Any]:
+        piece = self.tensor[span].cpu()
+        # NumPy lacks bfloat16 and the 8-bit floats. A float32 holds each of them exactly.
+        is_foreign = (
+            piece.is_floating_point() and piece.element_size() < 4 and not str(piece.dtype).endswith(".float16")
+        )
+        return np.asarray((piece.float() if is_foreign else piece).numpy())
 
 
 def shaped_like(template: Any, mean: Any) -> Any:
     """Return a mean, which has the template's structure, with its types, dtypes, devices and labels."""
     if isinstance(mean, dict):
-        items = {key: shaped_like(template[key], mean[key]) for key in template}
-        if not isinstance(template, MutableMapping):
-            return items
         # A state dict carries its modules' versions as an attribute, which only a copy keeps.
-        (result := copy.copy(template) if isinstance(template, dict) else {}).update(items)
+        result = copy.copy(template) if isinstance(template, dict) else {}
+        for key in template:
+            with concerning(f"{key!r}"):
+                result[key] = shaped_like(template[key], mean[key])
         return result
     if isinstance(template, list | tuple):
         each = [shaped_like(*pair) for pair in zip(template, mean, strict=True)]
         return template._make(each) if hasattr(template, "_make") else type(template)(each)
     if is_tensor(template):
-        return template.new_tensor(np.asarray(mean if template.is_floating_point() else np.rint(mean)))
+        whole = None if template.is_floating_point() else FlatTensor(template.new_zeros(0))[:].dtype
+        return template.new_tensor(np.asarray(mean) if whole is None else _in_dtype(mean, whole))
     if hasattr(template, "iloc"):
         return _labelled_like(template, mean)
-    if isinstance(template, int | float) and not isinstance(template, np.generic):
-        return type(template)(mean if isinstance(template, float) else round(mean))
-    dtype = getattr(template, "dtype", None)
-    array = _in_dtype(mean, dtype if isinstance(dtype, np.dtype) else np.dtype(np.float64))
-    return array if isinstance(template, np.ndarray | Mapping) else array[()]
+    array = _in_dtype(mean, np.asarray(template).dtype)
+    if isinstance(template, np.ndarray | np.generic) or array.ndim:
+        return array if array.ndim or isinstance(template, np.ndarray) else array[()]
+    return array.item()
 
 
 def _labelled_like(template: Any, mean: NDArray[np.float64]) -> Any:
     if template.ndim == 1:
-        whole = template.dtype.kind in "biu"
-        return type(template)(np.rint(mean) if whole else mean, template.index, name=template.name).astype(
-            template.dtype
-        )
+        if template.dtype.name == "category":
+            raise InputError("the template has a categorical column, which cannot hold a mean; use `mean`")
+        values = _in_dtype(mean, np.dtype(getattr(template.dtype, "numpy_dtype", template.dtype)))
+        return type(template)(values, template.index, template.dtype, template.name)
     # By position, since names may repeat.
     columns = {place: _labelled_like(template.iloc[:, place], mean[:, place]) for place in range(template.shape[1])}
-    return type(template)({place: own.array for place, own in columns.items()}, template.index).set_axis(
-        template.columns, axis=1
-    )
+    frame = type(template)({place: own.array for place, own in columns.items()}, template.index)
+    return frame.set_axis(template.columns, axis=1)
 
 
 def _in_dtype(mean: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.asarray(np.rint(mean) if dtype.kind in "biu" else mean).astype(dtype)
+    if dtype.kind not in "biu":
+        return np.asarray(mean).astype(dtype)
+    rounded = np.asarray(np.rint(mean))
+    with np.errstate(invalid="ignore"):
+        if ((cast := rounded.astype(dtype)) != rounded).any() or (np.abs(rounded) >= 2.0**53).any():
+            raise InputError(f"the mean does not fit the template's {dtype.name} exactly; use `mean` or `exact`")
+    return cast

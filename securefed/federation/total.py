@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from securefed.encoding import Encoding
 from securefed.errors import InputError
 from securefed.federation.disclosure import Disclosure
-from securefed.federation.layout import Layout, flatten, rebuild, sizes_of
+from securefed.federation.layout import Layout, leaves, rebuild, sizes_of
 from securefed.federation.messages import Vector
 from securefed.federation.tensors import shaped_like
 from securefed.integers import Integers
@@ -58,7 +58,7 @@ class Total:
 
     def mean_like(self, template: Any) -> Any:
         """Return `mean` with the template's types, dtypes, devices and pandas labels. Integers are rounded."""
-        for _ in flatten(template, self._layout, "the template"):
+        for _ in leaves(template, self._layout, "the template"):
             pass
         return shaped_like(template, self._mean())
 
@@ -89,10 +89,10 @@ class Total:
     def _parts(self) -> Iterator[Integers]:
         return (part for _, parts in self._vectors for part in parts)
 
-    def _mean(self) -> Any:
+    def _mean(self, least_weight: float = 0.5) -> Any:
         with np.errstate(over="ignore"):
             arrays = self._arrays(lambda encoding, integers: encoding.decode(integers) / self.weight, float, 1)
-        if self.weight < 0.5:
+        if self.weight < least_weight:
             fixed = {constant.array for constant in self._constants}
             size = max((np.abs(own).max(initial=0) for at, own in enumerate(arrays) if at not in fixed), default=0)
             if not 1e6 * self.mean_error_bound <= max(size, 1e-6) < np.inf:

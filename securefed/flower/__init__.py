@@ -13,11 +13,12 @@ for _name, _value in {
     os.environ.setdefault(_name, _value)
 
 try:
-    from securefed.flower.fedavg import SecureFedAvg, secure_mod
+    from securefed.flower.mod import secure_mod
+    from securefed.flower.strategy import SecureFedAvg, SecureStrategy
     from securefed.flower.transport import FlowerTransport
 except ModuleNotFoundError as error:
     if error.name != "flwr":
         raise
     raise StudyError('Flower is not installed; in the securefed checkout, run: pip install ".[flower]"') from None
 
-__all__ = ["FlowerTransport", "SecureFedAvg", "secure_mod"]
+__all__ = ["FlowerTransport", "SecureFedAvg", "SecureStrategy", "secure_mod"]

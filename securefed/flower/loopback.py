@@ -56,18 +56,18 @@ def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[lis
     link += ["--fleet-api-address", f"{_HOST}:{_free_port()}", "--database", ":flwr-in-memory:"]
     link += ["--ssl-ca-certfile", str(certificate), "--ssl-certfile", str(certificate), "--ssl-keyfile", str(secret)]
     with ExitStack() as stack:
-        processes = [stack.enter_context(_running(link, log_of(home, 0)))]
+        processes = [stack.enter_context(running(link, log_of(home, 0)))]
         _wait_for_port(port, processes[0], log_of(home, 0))
         for number, node in enumerate(nodes, start=1):
             identity = _register_node(home, number)
             command = [*node, "--superlink", address, "--host", _HOST, "--port", str(_free_port())]
             command += ["--root-certificates", str(certificate), "--auth-supernode-private-key", str(identity)]
-            processes.append(stack.enter_context(_running(command, log_of(home, number))))
+            processes.append(stack.enter_context(running(command, log_of(home, number))))
         yield processes
 
 
 @contextmanager
-def _running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
+def running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
     make_folder(home := log_path.with_suffix(""), 0o700)
     with log_path.open("wb") as log:
         process = subprocess.Popen(

@@ -24,7 +24,7 @@ from securefed.errors import StudyError
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import Study
 from securefed.files import make_folder
-from securefed.flower.transport import answer
+from securefed.flower.records import answer
 
 _SETTINGS = "SECUREFED_NODE"
 _TESTED_FLOWER = "1.42."

@@ -1,88 +1,99 @@
 """Carries the parties' bytes in Flower's messages."""
 
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-from securefed.deploy.party import Participant
-from securefed.errors import MessageError, SecureFedError, quoted
+from securefed.errors import MessageError, quoted
+from securefed.federation.rounds import Patience
 from securefed.federation.study import Study
+from securefed.flower.records import PROBLEMS, RECORD, STATUS, log, packed, unpacked
 
-RECORD, STATUS = "securefed", "securefed.status"
-_POLL_SECONDS = 0.5
-# All that a node can say when it does not answer.
-_PROBLEMS = {
-    "wrong-study": "it approved another study than this one",
-    "wrong-key": "its keys do not fit",
-    "replayed": "it took the message for a replay",
-    "cohort": "the cohort breaks the study's rules",
-    "failed": "it could not answer, and its own log says why",
+POLL_SECONDS = 0.2
+_MOST_TRIES = 3
+# Sending the message again would end the same way.
+_PERMANENT = {
+    ErrorCode.LOAD_CLIENT_APP_EXCEPTION: "could not load the app",
+    ErrorCode.CLIENT_APP_RAISED_EXCEPTION: "raised an exception",
+    ErrorCode.MOD_FAILED_PRECONDITION: "has a mod that refused the message",
+    ErrorCode.INVALID_FAB: "rejected the app's bundle",
 }
-_log = logging.getLogger("securefed.flower")
 
 
 class FlowerTransport:
-    """The coordinator's end, inside a ServerApp. `timeout` is the seconds to wait in each round."""
+    """The coordinator's end, inside a ServerApp.
 
-    def __init__(self, grid: Grid, study: Study, timeout: float = 3600, message_type: str = "query") -> None:
-        self.grid, self.study, self.timeout, self.message_type = grid, study, timeout, message_type
+    Args:
+        timeout: The seconds to wait in each round.
+        grace: Once enough parties have answered, wait only so many seconds for the rest.
+    """
+
+    def __init__(
+        self, grid: Grid, study: Study, timeout: float = 3600, message_type: str = "query", grace: float | None = None
+    ) -> None:
+        self.grid, self.study, self.timeout, self.message_type, self.grace = grid, study, timeout, message_type, grace
         self.names: dict[int, str] = {}
-        """Who has answered from which node. It only saves traffic: every message is sealed and signed."""
+        """Who has answered from which node. It only saves traffic: every message is sealed."""
+        self._sent: dict[str, int] = {}
+        """The node of each message that has had no reply."""
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
-        waiting, deadline = dict(requests), time.monotonic() + self.timeout
-        sent: dict[str, int] = {}
-        asked: set[int] = set()
-        while waiting:
+        patience, waiting = self._patience(requests), dict.fromkeys(requests)
+        asked, given_up, tries, mine = set[int](), set[int](), Counter[int](), set[str]()
+        while True:
             nodes = [node for node in self.grid.get_node_ids() if node not in asked and self._may_be(node, waiting)]
-            if nodes:
-                sent.update(zip(self.grid.push_messages(self.messages(waiting, nodes)), nodes, strict=True))
-                asked.update(nodes)
-            for reply in self.grid.pull_messages(list(sent)) if sent else ():
-                node = sent.pop(reply.metadata.reply_to_message_id)
-                if reply.has_error():
+            # If Flower did not take a batch, which is how it treats one that is too large, each goes alone.
+            for batch in [[node] for node in nodes] if any(tries[node] for node in nodes) else [nodes]:
+                taken = self._push(self._requests_for(batch, requests))
+                mine.update(taken)
+                tries.update(batch)
+                asked.update(taken.values())
+                for node in (node for node in batch if node not in asked and tries[node] >= _MOST_TRIES):
+                    log.warning("Flower did not take the message for %s; it may be too large", self._called(node))
+                    asked.add(node)
+                    given_up.add(node)
+            for name, node, reply in self._pull():
+                if name not in mine:  # it is late for an earlier exchange
+                    continue
+                if not reply.has_error():
+                    for party, answer in self.answers([reply]):
+                        if party in waiting:
+                            del waiting[party]
+                            yield answer
+                elif not self._is_permanent(reply) and tries[node] < _MOST_TRIES:
                     asked.discard(node)  # it was killed, and gets the request again when it is back
-                for name, answer in self.answers([reply]):
-                    if waiting.pop(name, None) is not None:
-                        yield answer
-            if time.monotonic() >= deadline:
+                    continue
+                else:
+                    self._report_failure(node, reply)
+                if reply.has_error() or node not in self.names or self.names[node] in waiting:
+                    given_up.add(node)
+            # A node that failed before it gave its name is taken to be one of the parties that are missing.
+            hopeless = {self.names.get(node, node) for node in given_up if self._may_be(node, waiting)}
+            if len(hopeless) >= len(waiting) or patience.is_over:
                 return
-            time.sleep(_POLL_SECONDS * bool(waiting))
+            time.sleep(POLL_SECONDS)
 
     def wait_for_nodes(self, count: int) -> list[int]:
         deadline = time.monotonic() + self.timeout
         while len(nodes := list(self.grid.get_node_ids())) < count and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         return nodes
 
     def messages(
         self, requests: Mapping[str, bytes], nodes: Iterable[int], **records: ArrayRecord | ConfigRecord
     ) -> list[Message]:
         """Address each node its own request. One that has not yet said who it is gets those of all unknown parties."""
-        unknown = [name for name in requests if name not in self.names.values()]
-        return [
-            Message(
-                RecordDict(
-                    {
-                        **records,
-                        RECORD: _packed(
-                            {
-                                name: requests[name]
-                                for name in ([self.names[node]] if node in self.names else unknown)
-                                if name in requests
-                            }
-                        ),
-                    }
-                ),
-                node,
-                self.message_type,
-            )
-            for node in nodes
-        ]
+        known = set(self.names.values())
+
+        def own(node: int) -> dict[str, bytes]:
+            names = [self.names[node]] if node in self.names else [name for name in requests if name not in known]
+            return {name: requests[name] for name in names if name in requests}
+
+        return [Message(RecordDict({**records, RECORD: packed(own(node))}), node, self.message_type) for node in nodes]
 
     def answers(self, replies: Iterable[Message]) -> Iterator[tuple[str, bytes]]:
         for reply in replies:
@@ -91,45 +102,49 @@ class FlowerTransport:
             status = reply.content.config_records[STATUS]
             if "party" not in status:
                 # It may be no party of this study, so the sum goes on without it.
-                _log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
+                log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
                 continue
             name = self.names[reply.metadata.src_node_id] = str(status["party"])
             if "problem" in status and name in self.study.numbers:
                 code = str(status["problem"])
-                raise MessageError(
-                    f"{quoted([name])} rejected the request: {_PROBLEMS.get(code, _PROBLEMS['failed'])}", code
-                )
-            if name in (answers := _unpacked(reply)):
+                reason = PROBLEMS.get(code, PROBLEMS["failed"])
+                self._rejected(name, MessageError(f"{quoted([name])} rejected the request: {reason}", code))
+            if name in (answers := unpacked(reply)):
                 yield name, answers[name]
 
-    def _may_be(self, node: int, waiting: Mapping[str, bytes]) -> bool:
+    def _patience(self, requests: Mapping[str, bytes]) -> Patience:
+        return Patience(requests, self.timeout, self.grace)
+
+    def _requests_for(self, nodes: list[int], requests: Mapping[str, bytes]) -> list[Message]:
+        return self.messages(requests, nodes)
+
+    def _rejected(self, name: str, error: MessageError) -> None:
+        raise error
+
+    @staticmethod
+    def _is_permanent(reply: Message) -> bool:
+        return reply.error.code in _PERMANENT
+
+    def _report_failure(self, node: int, reply: Message) -> None:
+        # The reason that Flower passes on is an exception's text, which is not repeated since it can hold a cell.
+        cause = _PERMANENT.get(reply.error.code, "ended several times while it answered")
+        log.warning("%s %s, and its own log says why", self._called(node), cause)
+
+    def _push(self, messages: list[Message]) -> dict[str, int]:
+        """Return the node of each message that Flower took."""
+        names = list(self.grid.push_messages(messages)) if messages else []
+        nodes = [message.metadata.dst_node_id for message in messages] if len(names) == len(messages) else []
+        self._sent.update(taken := {name: node for name, node in zip(names, nodes, strict=False) if name})
+        return taken
+
+    def _pull(self) -> list[tuple[str, int, Message]]:
+        """Return each new reply, after the name of its message and its node."""
+        replies = self.grid.pull_messages(list(self._sent)) if self._sent else ()
+        named = ((reply.metadata.reply_to_message_id, reply) for reply in replies)
+        return [(name, self._sent.pop(name), reply) for name, reply in named if name in self._sent]
+
+    def _may_be(self, node: int, waiting: Collection[str]) -> bool:
         return node not in self.names or self.names[node] in waiting
 
-
-def answer(message: Message, name: str, make: Callable[[], Participant]) -> Message:
-    """Answer at a node. Flower would send an exception's text, cell values and all, to the server; so none escapes."""
-    status, answers = ConfigRecord({"party": name}), {}
-    try:
-        if name in (requests := _unpacked(message)):
-            answers[name] = (party := make()).respond(requests[name])
-            if party.last_error is not None:
-                _log.warning("%r refused a question", name, exc_info=party.last_error)
-    except Exception as error:
-        _log.exception("%r could not answer", name)
-        status["problem"] = error.code if isinstance(error, SecureFedError) and error.code in _PROBLEMS else "failed"
-    return Message(RecordDict({STATUS: status, RECORD: _packed(answers)}), reply_to=message)
-
-
-def not_set_up(message: Message, error: SecureFedError) -> Message:
-    """Answer at a node that cannot even say who it is."""
-    _log.error("this node cannot take part: %s", error)
-    return Message(RecordDict({STATUS: ConfigRecord({"problem": "failed"})}), reply_to=message)
-
-
-def _packed(messages: Mapping[str, bytes]) -> ArrayRecord:
-    # Flower moves large arrays five times as fast as bytes in a ConfigRecord.
-    return ArrayRecord({name: Array(np.frombuffer(data, np.uint8)) for name, data in messages.items()})
-
-
-def _unpacked(message: Message) -> dict[str, bytes]:
-    return {name: array.numpy().tobytes() for name, array in message.content.array_records.get(RECORD, {}).items()}
+    def _called(self, node: int) -> str:
+        return quoted([self.names[node]]) if node in self.names else f"node {node}"

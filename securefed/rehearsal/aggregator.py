@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from threading import Lock
 from typing import Any, Self
 
+from securefed.advice import option
 from securefed.backends import Backend, load_backend
+from securefed.backends.shamir import is_slow
 from securefed.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
-from securefed.errors import InputError, quoted, unknown
-from securefed.federation.layout import flatten, layout_of
+from securefed.errors import InputError, quoted, unknown, warn
+from securefed.federation.layout import Layout, layout_of, leaves, size_of
 from securefed.federation.models import model_encoding
 from securefed.federation.policy import check_cohort
 from securefed.federation.study import VALUES, Study, ordered
@@ -71,8 +73,8 @@ class SecureAggregator:
     ) -> Self:
         """Return an aggregator for rounds of training. It sends 8 bytes per parameter, and survives dropouts.
 
-        Each sum may have other contributors than the last, so give it new inputs each time. The first input is the
-        template, from which constants such as -inf are taken.
+        Each sum may have other contributors than the last, so give it new inputs each time. The first input with
+        any weight is the template, from which constants such as -inf are taken.
         """
         sites, aggregator = ordered("sites", sites), cls.__new__(cls)
         aggregator._set_up(
@@ -119,7 +121,9 @@ class SecureAggregator:
         if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
             raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
         check_cohort(self.study, list(named), None)
-        _check_layouts(named)
+        length, sites = size_of(_common_layout(named)), len(self.study.sites)
+        if is_slow(self.study.backend, sites, length):
+            warn(f"shamir is slow for {sites} sites × {length:,} values; " + option("backend", "secagg") + " is not")
         with self._lock:
             if self.study.models:
                 self._connection.coordinator.new_run()
@@ -145,14 +149,15 @@ def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
         raise InputError(unknown("site", strangers[0], known))
 
 
-def _check_layouts(inputs: Mapping[str, Any]) -> None:
-    """If an input differs from the first, name both sites: either could be the wrong one."""
+def _common_layout(inputs: Mapping[str, Any]) -> Layout:
+    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
     first = site = next(iter(inputs))
     try:
         layout = layout_of(inputs[first])
         for site in inputs:
-            for _ in flatten(inputs[site], layout):
+            for _ in leaves(inputs[site], layout):
                 pass
     except InputError as error:
         compared = f" differs from site {first!r}" if error.code == "layout" else ""
         raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
+    return layout

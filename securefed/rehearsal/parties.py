@@ -1,11 +1,13 @@
 """A whole federation in one process. Secure sums, analyses of files, the audit and conformance all run on it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from securefed.backends import Backend, load_backend
 from securefed.encoding import Encoding
-from securefed.errors import RefusalError, SecureFedError, StudyError, quoted
+from securefed.errors import InputError, RefusalError, SecureFedError, StudyError, quoted
+from securefed.federation.answer import as_number
 from securefed.federation.connection import Connection
 from securefed.federation.coordinator import Coordinator
 from securefed.federation.holder import KeyHolder
@@ -56,6 +58,8 @@ class Rehearsal(Connection):
             **settings,
         )
         self.sites = {name: make_site(study, keys[name]) for name in names}
+        for site in self.sites.values():
+            site._may_borrow = True
         parties = [*self.sites.values(), *([KeyHolder(study, holder)] if holder else [])]
         super().__init__(Coordinator(study, keys[COORDINATOR], part_bytes=part_bytes), MemoryTransport(parties, record))
 
@@ -84,10 +88,17 @@ class Rehearsal(Connection):
         try:
             for name, values in inputs.items():
                 self.sites[name].offer(values, weights and weights[name])
-            return self.sum(next(iter(inputs.values())), weighted=weights is not None)
+            return self.sum(inputs[_template_site(inputs, weights)], weighted=weights is not None)
         finally:
             for site in self.sites.values():
                 site.withdraw()
+
+
+def _template_site(inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> str:
+    """Pass over sites without weight, whose model may be anything."""
+    with suppress(InputError):  # a bad weight is for its site to refuse
+        return next((name for name in inputs if weights and as_number(weights[name])), next(iter(inputs)))
+    return next(iter(inputs))
 
 
 def _generate_keys(names: Sequence[str], backend: Backend) -> dict[str, PrivateKeys]:

@@ -51,13 +51,14 @@ class Folder:
     def arrivals(self, check: Callable[[bytes], object] = lambda message: None) -> Iterator[tuple[Path, bytes]]:
         """Yield each whole message for the reader that passes the check, once for each state of its file."""
         for path, header in self._headers():
-            is_for_another = header.recipient != self._reader and header.study == self._study.hash
+            study = self._study.as_stored(header.study)
+            is_for_another = header.recipient != self._reader and header.study == study.hash
             if is_for_another or self._seen.get(path) == (state := _state(path)):
                 continue
             try:
                 message = self._read(path)  # if this fails it is tried again, since a repair leaves the state as it is
                 self._seen[path] = state
-                split(self._study, message)
+                split(study, message)
                 check(message)
             except SecureFedError as error:
                 if error.code != "truncated":  # else it is still on its way

@@ -120,6 +120,10 @@ def test_the_threshold_follows_min_sites_and_a_stated_collusion_is_kept_or_refus
             sf.load_backend("secagg", dropout=share)
 
 
+def test_a_sparse_ring_claims_no_more_colluders_than_it_is_sized_for():
+    assert sf.load_backend("secagg", dropout=0.5).colluders_withstood(1000) == 200
+
+
 def summand(parties, upload):
     body = Mailbox(parties.study, parties.keys["hub"]).open(split(parties.study, upload)[0], Uploaded)
     return np.frombuffer(body.summands[0], "<u8")

@@ -168,3 +168,12 @@ def test_a_reply_that_is_late_for_one_sum_does_not_spoil_the_next():
     for site in parties.others.values():
         site.offer(2)
     assert sf.Connection(parties.hub, Slow(parties.others)).sum(0).value == 6
+
+
+def test_an_excused_site_sits_out_and_is_remembered():
+    parties = Parties("secagg", "abcd", min_sites=3)
+    parties.ask()
+    parties.others["d"].offer([1, float("nan")])
+    requests = parties.deliver(parties.answers(parties.hub.ask([0, 0], excuse=True)))
+    parties.hub = sf.Coordinator(parties.study, parties.keys["hub"], state=parties.hub.save())
+    assert (parties.finish(requests), parties.hub.excused) == ([6, -60], {"d": "not-finite"})

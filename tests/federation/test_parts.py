@@ -145,3 +145,48 @@ def test_totals_of_stretches_can_be_joined():
 def test_a_study_with_the_first_messages_keeps_its_limit():
     with pytest.raises(sf.InputError, match="more than the 100,000,000"):
         Parties(messages=1).hub.ask(np.broadcast_to(0.0, 10**8 + 1))
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_a_reused_buffer_gives_the_right_total_or_a_refusal(monkeypatch, is_copied):
+    monkeypatch.setattr("securefed.federation.answer._MOST_COPIED_BYTES", 10**6 * is_copied)
+    parties, buffer = Parties("secagg", statistics=NARROW), np.zeros(3100)
+    parties.hub.part_bytes = 1
+    for k, (name, request) in enumerate(dict(parties.hub.ask(buffer)).items(), start=1):
+        buffer[:] = k
+        parties.others[name].offer(buffer)
+        parties.hub.receive(parties.others[name].receive(request))
+    if is_copied:
+        assert set(parties.finish(parties.deliver({}))) == {6}
+        assert len(parties.others["a"].save()) < 500
+    else:
+        with pytest.raises(sf.RefusalError, match=r"'a'.*changed"):
+            parties.finish(parties.deliver({}))
+
+
+def test_parts_of_two_answers_of_a_restored_site_are_not_mixed():
+    parties, requests = in_parts(names="abcd", min_sites=3)
+    uploads = parties.answers(requests)
+    parties.others["d"] = sf.Site(parties.study, parties.keys["d"])
+    parties.others["d"].offer(LONG + 99, 4)
+    parties.others["d"].receive(requests["d"])
+    assert parties.finish(parties.deliver(uploads)) == list(14 * LONG)
+
+
+def test_a_request_of_an_abandoned_run_does_not_spoil_a_long_sum(tmp_path):
+    federation = Deployment(tmp_path, "secagg", values=True, statistics=NARROW)
+    parties = with_data(federation, lambda site: deploy.Data(values=LONG))
+    abandoned, hub = (sf.Coordinator(federation.study, federation.keys["hub"], part_bytes=1) for _ in range(2))
+    stale, requests = abandoned.ask(LONG)["a"], hub.ask(LONG)
+    while requests:
+        for name, request in requests.items():
+            hub.receive(parties[name].receive(request))
+        parties["a"].receive(stale)
+        requests = hub.advance()
+    assert np.array_equal(hub.total.value, 3 * LONG)
+
+
+def test_the_shares_count_towards_the_limit_on_messages():
+    parties, _ = in_parts(names="abcdefghijklmnopqrst", max_message_bytes=60_000)
+    parties.hub.part_bytes = 2**25
+    assert parties.finish(dict(parties.hub.ask(LONG, weighted=True))) == list(2870 * LONG)

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    pytest.importorskip("flwr")
+    for pause in ("strategy._PAUSE_SECONDS", "roll.POLL_SECONDS", "transport.POLL_SECONDS"):
+        monkeypatch.setattr(f"securefed.flower.{pause}", 0.01)

@@ -1,0 +1,143 @@
+"""Nodes that raise, hang, die, come back, or were set up wrongly."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("flwr")
+
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+
+import securefed as sf
+from securefed.flower import FlowerTransport
+from tests.flower.training import Training, app_of, arrays, round_of, usual
+
+
+def expected(cohorts):
+    w = np.array([1.0, -2.0])
+    for sites in cohorts.values():
+        numbers = ["abcdef".index(site) for site in sites]
+        w = w / 2 + np.average(numbers, weights=[10 + number for number in numbers])
+    return pytest.approx(w, 1e-12)
+
+
+def check(training, cohorts, **options):
+    result = training.run(rounds=max(cohorts), **options)
+    assert training.cohorts == cohorts
+    assert result.arrays["w"].numpy() == expected(cohorts)
+
+
+def failing(*when, how=None):
+    """A step that raises, or returns `how`, for each (site, round); one listed twice fails twice."""
+    left = list(when)
+
+    def step(site, number, w):
+        if (site, number) not in left:
+            return usual(site, number, w)
+        left.remove((site, number))
+        if how is None:
+            raise MemoryError
+        return how
+
+    return step
+
+
+@pytest.mark.parametrize("how", [None, ({"w": [np.nan, 0]}, {"num-examples": 5, "loss": 1.0})])
+def test_a_site_that_raises_or_diverges_sits_out_one_round(tmp_path, caplog, how):
+    check(Training(tmp_path, failing((1, 2), how=how), min_sites=3), {1: "abcd", 2: "acd", 3: "abcd"})
+    assert "'b' sits out round 2: site 'b' refused" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["lose", ErrorCode.CLIENT_APP_CRASHED, ErrorCode.LOAD_CLIENT_APP_EXCEPTION, "drop"])
+def test_a_node_that_is_killed_while_training_rejoins(tmp_path, caplog, fault):
+    training = Training(tmp_path, min_sites=3)
+    training.grid.fault = lambda site, message: fault if (site, round_of(message)) == (3, 2) else None
+    check(training, {1: "abcd", 2: "abc", 3: "abcd"}, grace=0.1)
+    assert "patient" not in caplog.text
+
+
+def test_one_that_is_killed_after_its_upload_still_counts(tmp_path):
+    training, seen = Training(tmp_path, min_sites=3), []
+
+    def fault(site, message):
+        seen.extend([message] * (site == 0))
+        return "lose" if site == 0 and len(seen) > 2 else None
+
+    training.grid.fault = fault
+    check(training, {1: "abcd", 2: "bcd", 3: "bcd"})
+    assert sum(map(bool, map(round_of, seen))) == 2  # once it is late, it is greeted and not sent the model
+
+
+def test_an_absent_node_joins_when_it_comes(tmp_path):
+    def step(site, number, w):
+        training.grid.offline = {0} if number < 2 else set()
+        return usual(site, number, w)
+
+    training = Training(tmp_path, step, min_sites=3)
+    training.grid.offline = {0}
+    check(training, {1: "bcd", 2: "bcd", 3: "abcd"})
+
+
+def test_a_needed_node_gets_its_request_again_when_it_is_back(tmp_path):
+    training, faults = Training(tmp_path), [ErrorCode.NODE_UNAVAILABLE]
+    training.grid.fault = lambda site, message: faults.pop() if faults and round_of(message) == 2 else None
+    check(training, dict.fromkeys((1, 2), "abcd"), retries=0)
+
+
+def test_below_min_sites_a_round_is_tried_again_and_then_skipped(tmp_path):
+    training = Training(tmp_path, failing(*[(0, 1)] * 2, *[(0, 2)] * 3))
+    with pytest.warns(sf.SecureFedWarning, match="round 2 was skipped, and the last model is kept: site 'a' refused"):
+        check(training, {1: "abcd", 3: "abcd"})
+
+
+def test_the_last_model_is_kept_when_sites_leave_for_good(tmp_path):
+    def step(site, number, w):
+        training.grid.offline = {0, 1} if number == 2 else set()
+        return usual(site, number, w)
+
+    training = Training(tmp_path, step, backend="plaintext", min_sites=3)
+    with pytest.warns(sf.SecureFedWarning, match="no input from 'a', 'b'"):
+        assert training.run(rounds=50).arrays["w"].numpy() == expected({1: "abcd", 2: "abcd"})
+
+
+def test_a_spent_budget_keeps_the_last_model(tmp_path):
+    with pytest.warns(sf.SecureFedWarning, match="max_sums"):
+        assert Training(tmp_path, max_sums=2).run().arrays["w"].numpy() == expected({1: "abcd", 2: "abcd"})
+
+
+def test_a_round_with_examples_at_too_few_sites_releases_nothing(tmp_path):
+    def step(site, number, w):
+        return (
+            ({"w": w * np.nan}, {"num-examples": 0, "loss": 0}) if number == 2 and site > 1 else usual(site, number, w)
+        )
+
+    training = Training(tmp_path, step)
+    with pytest.warns(sf.SecureFedWarning, match="only 2 of the sites that answered have examples"):
+        check(training, {1: "abcd", 3: "abcd"}, retries=0)
+    assert len([sent for site, sent in training.grid.delivered if site == 0]) == 1 + 2 + 1 + 2
+
+
+def test_a_node_without_the_mod_is_named_and_left_out(tmp_path):
+    careless = ClientApp()
+    careless.train()(
+        lambda message, _: Message(RecordDict({"a": arrays(w=[1]), "m": MetricRecord()}), reply_to=message)
+    )
+    training = Training(tmp_path, min_sites=3)
+    for app, said in [(app_of(usual, []), "would come in clear"), (careless, "came in clear")]:
+        training.grid.apps[2] = app
+        with pytest.warns(sf.SecureFedWarning, match=f"node 3 lacks secure_mod, so .* {said}"):
+            check(training, {1: "abd", 2: "abd"})
+    assert not any("arrays" in sent for site, sent in training.grid.delivered if site == 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "tries"), [(ErrorCode.INVALID_FAB, 1), (ErrorCode.CLIENT_APP_CRASHED, 3), ("drop", 3)]
+)
+def test_the_transport_does_not_wait_for_a_node_that_cannot_answer(tmp_path, fault, tries):
+    training, pushed = Training(tmp_path), []
+    training.grid.fault = lambda site, message: pushed.append(site) or fault if site == 0 else None
+    study = training.federation.study
+    transport = FlowerTransport(training.grid, study, timeout=float("inf"), message_type="train")
+    requests = sf.Coordinator(study, training.federation.keys["hub"]).ask(0)
+    assert (len(list(transport.exchange(requests))), len(pushed)) == (3, tries)
