@@ -13,7 +13,6 @@ import numpy as np
 import peers
 
 import securefed as sf
-from securefed.transports.memory import Record
 
 WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2.0**128, 2.0**-128)}
 
@@ -50,6 +49,7 @@ def check(total, inputs, tolerance):
 
 def meter(aggregator, seconds, sent):
     """Charge each party's CPU time and bytes to its role and phase."""
+    from securefed.transports.memory import Record
 
     def receive(party, original, message):
         role = "sites" if party.name in aggregator.study.site_names else "key holder"
@@ -92,6 +92,52 @@ def secure_sum(backend, budget, sites=10, values=10_000, width="narrow", dropout
         "rounds": traffic["exchanges"],
         "error": error_of(value, inputs),
     }
+
+
+def whole_sum(backend, budget, sites, values, absent=0):
+    """Through the public API alone, so that an earlier release can run it too."""
+    inputs, (bound, resolution) = inputs_of(sites, values)[absent:], WIDTHS["narrow"]
+    aggregator = sf.SecureAggregator(
+        range(sites), backend, bound=bound, resolution=resolution, min_sites=sites - absent
+    )
+    named = dict(zip(np.random.default_rng(0).permutation(sites).tolist(), inputs, strict=False))
+    return timed(lambda: [aggregator.sum(named).value], lambda total: check(total, inputs, 1e-6), budget)[0]
+
+
+def resnet18(generator):
+    """Arrays of the shapes and dtypes in its state dict: 11.2 million parameters, without the last layer."""
+    convolutions = [(64, 3, 7, 7), *[(64, 64, 3, 3)] * 4]
+    for width in (128, 256, 512):
+        convolutions += [(width, width // 2, 3, 3), (width, width // 2, 1, 1), *[(width, width, 3, 3)] * 3]
+    model = {}
+    for layer, shape in enumerate(convolutions):
+        model[f"{layer}.weight"], model[f"{layer}.batches"] = generator.standard_normal(shape, np.float32), np.int64(9)
+        model |= {f"{layer}.norm{part}": generator.random(shape[0], np.float32) for part in range(4)}
+    return model
+
+
+def model_mean(for_models, budget, sites=10):
+    generator = np.random.default_rng(0)
+    models, examples = [resnet18(generator) for _ in range(sites)], generator.integers(100, 10**5, sites)
+    aggregator = sf.SecureAggregator.for_models(range(sites)) if for_models else sf.SecureAggregator(range(sites))
+
+    def verify(mean):
+        for name, found in mean.items():
+            if np.abs(found - np.average([np.float64(own[name]) for own in models], 0, examples)).max() > 1e-11:
+                raise AssertionError(f"the mean of {name} is off")
+
+    return timed(lambda: [aggregator.sum(models, examples).mean], verify, budget)[0]
+
+
+def long_sum(backend, budget, sites, values):
+    """Of float32 values, at the default encoding."""
+    inputs = [np.random.default_rng(site).random(values, np.float32) for site in range(sites)]
+
+    def verify(total):
+        for start in range(0, values, 10**6):
+            check(total[start : start + 10**6], np.float64([own[start : start + 10**6] for own in inputs]), 0)
+
+    return timed(lambda: [sf.secure_sum(inputs, backend).value], verify, 0)[0]
 
 
 def peer(name, budget, sites=10, values=10_000):
@@ -147,7 +193,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     case = {"budget": 3} | json.loads(sys.argv[1])
     try:
-        measured = {"sum": secure_sum, "peer": peer, "causal": causal}[case.pop("kind")](**case)
+        kinds = {"sum": secure_sum, "whole": whole_sum, "model": model_mean, "long": long_sum}
+        measured = (kinds | {"peer": peer, "causal": causal})[case.pop("kind")](**case)
     except ImportError as missing:
         measured = {"note": f"skipped: {missing.name} is not installed"}
     print(json.dumps(measured if "note" in measured else measured | {"peak MB": peak_megabytes()}))

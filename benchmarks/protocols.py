@@ -6,25 +6,30 @@
 Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
 """
 
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 
 import pandas as pd
 from reporting import parser, plot, progress, publish
 
-BACKENDS = ["plaintext", "masking", "shamir", "ckks", "paillier"]
-ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "shamir": 200, "ckks": 650, "paillier": 45_000}
+BACKENDS = ["plaintext", "masking", "secagg", "shamir", "ckks", "paillier"]
+ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "secagg": 50, "shamir": 200, "ckks": 650, "paillier": 45_000}
 # A shared machine's speed drifts, so cases that are compared take turns, and each pass gives a ratio of its own.
 PASSES = 3
+FIRST_RELEASE = "aba6af9"
 
 
-def measure(case, budget=None):
-    """`budget` is the seconds to spend on repeats, if not the usual."""
+def measure(case, budget=None, source=None):
+    """`budget` is the seconds to spend on repeats, if not the usual, and `source` the folder of another securefed."""
     # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    environment |= {"PYTHONPATH": source} if source else {}
     asked = case if budget is None else case | {"budget": budget}
     command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(asked)]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -101,8 +106,9 @@ def against_peers(asked):
             "TenSEAL, NVFlare": peer("nvflare", 10**5 // less),
             "floor": peer("ckks_floor", 10**5 // less),
         },
-        "masking": {
-            "securefed": ours("masking", 10**6 // less),
+        "secagg": {
+            "securefed": ours("secagg", 10**6 // less),
+            "securefed, masking": ours("masking", 10**6 // less),
             "Flower SecAgg+": peer("secagg", 10**6 // less),
             "floor": peer("masking_floor", 10**6 // less),
         },
@@ -129,10 +135,52 @@ def against_peers(asked):
     publish(asked.out, "protocols-peers", table.filter([*shown, "error", "note"]).dropna(axis=1, how="all"), frame)
 
 
+def against_ourselves(asked):
+    """Beside the first release, which is taken from the repository's history, and 1,000 sites beside 100."""
+
+    def whole(backend, sites, values, **more):
+        return {"kind": "whole", "backend": backend, "sites": sites, "values": values, **more}
+
+    if asked.quick:
+        print("\nrelease is skipped in quick mode")
+        return
+    with tempfile.TemporaryDirectory() as release:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "securefed"], cwd=Path(__file__).parents[1])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(release, filter="data")
+        contests = {
+            "secagg, 100 × 1e5, beside masking": (whole("secagg", 100, 10**5), whole("masking", 100, 10**5), release),
+            "secagg, 100 × 1e3, beside masking": (whole("secagg", 100, 1000), whole("masking", 100, 1000), release),
+            "masking, 100 × 1e3": (whole("masking", 100, 1000), whole("masking", 100, 1000), release),
+            "shamir, 100 × 3": (whole("shamir", 100, 3), whole("shamir", 100, 3), release),
+            "for_models, 10 × 11e6, beside the default": (
+                *({"kind": "model", "for_models": is_ours} for is_ours in (True, False)),
+                release,
+            ),
+            "secagg, 100 × 1e3, beside 1,000 × 1e3 today; 10% absent": (
+                *(whole("secagg", sites, 1000, absent=sites // 10) for sites in (100, 1000)),
+                None,
+            ),
+        }
+        records = []
+        for name in progress([*contests] * PASSES, "release"):
+            case, rival, source = contests[name]
+            seconds, rival_seconds = measure(case)["CPU s"], measure(rival, source=source)["CPU s"]
+            records.append({"case": name, "CPU s": seconds, "beside": rival_seconds, "times": rival_seconds / seconds})
+    summary = {"CPU s": "median", "beside": "median", "times": ["median", "min", "max"]}
+    publish(asked.out, "protocols-release", pd.DataFrame(records).groupby("case", sort=False).agg(summary), records, 2)
+
+
 def at_scale(asked):
     cases = {
         "shamir, 100 sites × 1e5 values": ours("shamir", 10**5, sites=100),
         "masking, 10 sites × 1e7 values": ours("masking", 10**7),
+        "secagg, 4 sites × 125e6 float32 values": {
+            "kind": "long",
+            "backend": "secagg",
+            "sites": 4,
+            "values": 125 * 10**6,
+        },
         "discovery, 100 columns, 5 × 2,000 rows": causal("tensor", 5, 2000, 100),
         "discovery, 20 columns, 5 × 1e6 rows": causal("tensor", 5, 10**6, 20),
     }
@@ -147,7 +195,7 @@ def growth(asked):
     """Compare medians: the least of many short runs would catch a quiet moment that no long run gets."""
     pairs = {
         f"{backend}, 1e{power} to 1e{power + 1} values": [ours(backend, 10**power), ours(backend, 10 ** (power + 1))]
-        for backend, power in {"plaintext": 6, "masking": 6, "shamir": 5, "ckks": 5, "paillier": 3}.items()
+        for backend, power in {"plaintext": 6, "secagg": 6, "shamir": 5, "ckks": 5, "paillier": 3}.items()
     }
     pairs["discovery, 5 × 1e5 to 5 × 1e6 rows"] = [causal("tensor", 5, rows, 20) for rows in (10**5, 10**6)]
     if asked.quick:
@@ -181,7 +229,14 @@ def imports(asked):
     publish(asked.out, "protocols-import", pd.DataFrame(records).set_index("import"), records)
 
 
-PARTS = {"sweep": sweep, "peers": against_peers, "scale": at_scale, "growth": growth, "import": imports}
+PARTS = {
+    "sweep": sweep,
+    "peers": against_peers,
+    "release": against_ourselves,
+    "scale": at_scale,
+    "growth": growth,
+    "import": imports,
+}
 
 if __name__ == "__main__":
     asked = parser(__doc__, PARTS).parse_args()

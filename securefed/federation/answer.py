@@ -34,7 +34,7 @@ class Answer:
         self._arrays = [flat(leaf) for leaf in leaves(values, question.layout)]
         self._checksums: list[int] = []
         self.weight = _exact_weight(weight, question.encodings(study)[1]) if question.weighted else Fraction(1)
-        if study.models and not self.weight:
+        if (study.models or question.marks.constants) and not self.weight:
             self._arrays = [np.broadcast_to(0.0, array.size) for array in self._arrays]
         else:
             self._take_constants_out()

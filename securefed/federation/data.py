@@ -83,12 +83,15 @@ class Update(ABC):
     ledger does not refuse that, and only warns the site's operator.
     """
 
+    digest = b""
+    """Of the update, once it is trained."""
+
     @abstractmethod
     def train(self, study: Study, question: Question) -> tuple[Any, Any]:
         """Return the values, and their weight."""
 
     def basis(self, question: Question) -> Basis:
-        return Basis(b"", is_fixed=False, is_update=True)
+        return Basis(self.digest, is_fixed=False, is_update=True)
 
     def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
         return self.train(policy.study, question)

@@ -205,7 +205,7 @@ REFUSALS = {
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
     "other-cohort": "it answered this on the same data with another cohort; `approve --new-cohort` there allows it",
-    "data-changed": "its table has changed since this analysis began, or its values since their first part; run it again",
+    "data-changed": "its table has changed since this analysis began, or its values between two parts; run it again",
     "not-installed": "it lacks that statistic, or the study's version of it; `securefed check` there says more",
     "few-differ": "the rows differ from those of an earlier answer by too few people; see the study's close_rows",
     "other-weights": "it answered this on the same data with another weight; `approve --new-cohort` there allows it",

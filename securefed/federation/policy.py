@@ -94,7 +94,7 @@ class Policy:
             self._check_data(charge, data, history)
         charge.answer, charge.people = self.digest_of(answer := compute()), self._people
         if data.is_update:
-            self._note_update(charge, history)
+            self._note_update(charge, basis(), history)
         if charge.answer not in released:
             self._check_budget(history.spent[self._account])
             charge.sums = self._price(question)
@@ -191,10 +191,10 @@ class Policy:
         if not self._may_change_cohort:
             self._check_combination(charge, history)
 
-    def _note_update(self, charge: Charge, history: History) -> None:
-        charge.data = charge.answer
+    def _note_update(self, charge: Charge, basis: Basis, history: History) -> None:
+        charge.data = self._data_digest(basis)
         earlier = history.cohorts.get((charge.statistic, charge.data), {})
-        if earlier and (not charge.cohort or charge.cohort not in earlier):
+        if basis.data and earlier and (not charge.cohort or charge.cohort not in earlier):
             _log.warning(
                 "%r sends the same update as before. If the other sites do too and one is missing, the difference of "
                 "the two means shows that site's update",

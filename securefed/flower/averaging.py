@@ -14,11 +14,18 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from securefed.errors import CohortError, MessageError, RefusalError, StudyError, quoted
 from securefed.federation.coordinator import Coordinator, refusal_of
 from securefed.federation.messages import NO_INPUT
+from securefed.federation.models import LEAST_CONSTANT
 from securefed.flower import scaling
 from securefed.flower.forms import FAULTS, Form, hash_of
 from securefed.flower.mod import WANTED
 from securefed.flower.records import log, packed
 from securefed.flower.roll import Roll
+
+_LARGE = np.float64(LEAST_CONSTANT)
+
+
+class InconsistentError(RefusalError):
+    """Plain FedAvg would reject these replies."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,7 @@ class Averaging:
 
     def ask(self) -> list[Message]:
         coordinator, roll, form = self._coordinator, self._roll, self.form
-        shapes = msgspec.json.encode([form.arrays, form.metrics], order="sorted")
-        wanted = ConfigRecord(self._wanted | {"form": shapes})
+        wanted = ConfigRecord(self._wanted | {"form": form.outline})
         roll.records = records = {site: RecordDict({**own, WANTED: wanted}) for site, own in self.contents.items()}
         if scaling.is_needed(self._study):
             if (dealer := next(iter(roll.secrets), None)) is None:
@@ -71,7 +77,7 @@ class Averaging:
             "arrays": {name: self._template(name, shape) for name, shape in form.arrays.items()},
             "metrics": {name: np.zeros(shape) for name, shape in form.metrics.items()},
         }
-        roll.statuses, roll.rejections = {}, {}
+        roll.statuses, roll.rejections, roll.replies = {}, {}, []
         coordinator.new_run()  # each round has new inputs, so its cohort may differ
         requests = coordinator.ask(
             like, params=self._params, weighted=True, sites=list(records), excuse=True, constants=True
@@ -88,8 +94,9 @@ class Averaging:
 
     def finish(self) -> Mean:
         forms = self._forms()
-        if forms and not (found := next(iter(forms.values()))).fits(self.form):
-            self.form = found
+        # Only if all differ: by itself, a site with infinities has diverged.
+        if forms and all(form.outline != self.form.outline for form in forms.values()):
+            self.form = next(iter(forms.values()))
             self.ask()
             self.wait()
             forms = self._forms()
@@ -110,7 +117,9 @@ class Averaging:
 
     def _template(self, name: str, shape: tuple[int, ...]) -> Any:
         if name in self._model and (array := self._model[name].numpy()).shape == shape:
-            return array
+            # A running minimum, say, starts at infinity and is finite from the first round on.
+            is_kept = name in self.form.with_constants or array.dtype.kind != "f"
+            return array if is_kept else np.where(np.abs(array) < _LARGE, array, 0)
         return np.broadcast_to(0.0, shape)
 
     def _receive(self, answers: Iterable[bytes]) -> None:
@@ -145,8 +154,8 @@ class Averaging:
         return forms
 
 
-def _inconsistent(site: str, how: str) -> RefusalError:
-    return RefusalError(f"site {site!r} has other shapes or keys than FedAvg can average: {how}", "layout", site)
+def _inconsistent(site: str, how: str) -> InconsistentError:
+    return InconsistentError(f"site {site!r} has other shapes or keys than FedAvg can average: {how}", "layout", site)
 
 
 def _records(means: Any, forms: Sequence[Form]) -> tuple[ArrayRecord, MetricRecord | None]:

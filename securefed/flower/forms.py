@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
+from numpy.typing import NDArray
 
 from securefed.errors import InputError, quoted
+from securefed.federation.models import LEAST_CONSTANT
 
 Shape = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
@@ -38,11 +40,24 @@ class Form(msgspec.Struct, frozen=True):
     """A digest of the records' names and of all the metrics' names."""
     not_finite: tuple[str, ...] = ()
     """Metrics for which 0 is summed, and whose mean is then NaN."""
+    with_constants: tuple[str, ...] = ()
+    """The arrays that hold infinities or the like."""
 
     @classmethod
     def expected(cls, model: ArrayRecord, metrics: Sequence[str]) -> Form:
+        with_constants = _with_constants((name, array.numpy()) for name, array in model.items())
         shapes, dtypes = ({name: getattr(array, fact) for name, array in model.items()} for fact in ("shape", "dtype"))
-        return cls({name: tuple(shape) for name, shape in shapes.items()}, dict.fromkeys(metrics, ()), dtypes)
+        return cls(
+            {name: tuple(shape) for name, shape in shapes.items()},
+            dict.fromkeys(metrics, ()),
+            dtypes,
+            with_constants=with_constants,
+        )
+
+    @property
+    def outline(self) -> bytes:
+        """What a question must get right for the reply to answer it."""
+        return msgspec.json.encode([self.arrays, self.metrics, self.with_constants], order="sorted")
 
     def fits(self, other: Form) -> bool:
         return (self.arrays, self.metrics) == (other.arrays, other.metrics)
@@ -69,11 +84,17 @@ def read_reply(content: RecordDict, task: str, names: Sequence[str], weight_key:
         {name: array.dtype.name for name, array in arrays.items()},
         hashlib.sha256(ascii([arrays_key, metrics_key, sorted(found)]).encode()).digest(),
         not_finite,
+        _with_constants(arrays.items()),
     )
     metrics |= {name: np.zeros(form.metrics[name]) for name in not_finite}
     if not weight:  # a site without examples may well have trained NaN
         arrays = {name: np.broadcast_to(0.0, array.shape) for name, array in arrays.items()}
     return form, {"arrays": arrays, "metrics": metrics}, weight
+
+
+def _with_constants(arrays: Iterable[tuple[str, NDArray[Any]]]) -> tuple[str, ...]:
+    floats = ((name, array) for name, array in arrays if array.dtype.kind == "f")
+    return tuple(sorted(name for name, array in floats if float(np.abs(array).max(initial=0)) >= LEAST_CONSTANT))
 
 
 def hash_of(content: RecordDict) -> str:

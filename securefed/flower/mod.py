@@ -85,10 +85,14 @@ class _Training(Update):
             self.said["fault"] = error.fault
             raise
         self.said["form"] = msgspec.json.encode(form)
-        if wanted.get("form", b"") != msgspec.json.encode([form.arrays, form.metrics], order="sorted"):
+        if wanted.get("form", b"") != form.outline:
             # The server will ask again in this form, and the app must not train twice.
             self._context.state.update({token + name: record for name, record in reply.items()})
-        return values, weight if factor == 1 else weight * factor
+        self.digest = hash_of(reply).encode() if self._task == "train" and weight else b""
+        if not scaling.is_needed(study):
+            return values, weight
+        values["arrays"] = {name: scaling.dithered(array) for name, array in values["arrays"].items()}
+        return values, weight * factor
 
     def _take_kept(self, token: str) -> RecordDict:
         state = self._context.state

@@ -5,11 +5,18 @@ deals the secret from which they derive it.
 """
 
 import hmac
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.crypto.stream import Stream, new_seed
 from securefed.errors import InputError
-from securefed.federation.envelopes import Body, Kind
+from securefed.federation.envelopes import HEADER, Body, Kind
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
+from securefed.federation.models import LEAST_CONSTANT
 from securefed.federation.study import Study
 
 SECRET = "securefed.secret"
@@ -30,6 +37,23 @@ def deal(study: Study, keys: PrivateKeys) -> dict[str, bytes]:
     """Return this site's secret, sealed to each site. It is the same in every run of the study."""
     mailbox, secret = Mailbox(study, keys), hmac.digest(keys.identity, b"securefed scale" + study.hash, "sha256")
     return {site: mailbox.write(site, bytes(32), _Secret(secret)) for site in study.site_names}
+
+
+def is_of(study: Study, dealt: Mapping[str, bytes]) -> bool:
+    """Say whether a node dealt for this study, and not for one that it replaced."""
+    return all(study.hash in dealt.get(site, b"")[: HEADER.size] for site in study.site_names)
+
+
+def dithered(array: NDArray[Any]) -> NDArray[Any]:
+    """Move each float32 or float16 at random within its own rounding error.
+
+    Otherwise all sites' values are multiples of one spacing, and a mean is a fraction over the total count.
+    """
+    if array.dtype.kind != "f" or array.dtype.itemsize > 4:
+        return array
+    shift = Stream(new_seed()).read(4 * array.size).view("<i4").reshape(array.shape) * 2.0**-32
+    size = np.abs(np.where(np.abs(array) < np.float64(LEAST_CONSTANT), array, 0))
+    return np.asarray(array + shift * (size - np.nextafter(size, 0)))
 
 
 def factor(study: Study, keys: PrivateKeys, dealer: object, sealed: bytes, run: bytes) -> float:

@@ -6,12 +6,13 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from securefed.errors import (
     CohortError,
+    InputError,
     MessageError,
     ProtocolError,
     RefusalError,
@@ -25,7 +26,7 @@ from securefed.federation.coordinator import Coordinator
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.study import VALUES, Study
 from securefed.flower import wrapping
-from securefed.flower.averaging import Averaging, Mean
+from securefed.flower.averaging import Averaging, InconsistentError, Mean
 from securefed.flower.forms import Form
 from securefed.flower.records import RECORD, log
 from securefed.flower.roll import Roll
@@ -34,7 +35,7 @@ from securefed.names import listed
 _PART_BYTES = 2**28  # each part is two more trips, which take tens of seconds
 _PAUSE_SECONDS = 0.5
 _MOST_FAILED_ROUNDS = 3
-_FAILURES = (CohortError, RefusalError, MessageError, ProtocolError)
+_FAILURES = (CohortError, RefusalError, MessageError, ProtocolError, InputError)
 
 
 class SecureStrategy(Strategy):
@@ -89,8 +90,9 @@ class SecureStrategy(Strategy):
             result = super().start(_View(grid, send_and_receive=self._send), initial_arrays, *arguments, **options)  # type: ignore[arg-type]
         finally:
             self._is_started = False
-        if self._failures["train"] and not self.contributors:
-            raise self._failures["train"][0]
+        task = "train" if self._is_run("train") else "evaluate"
+        if self._failures[task] and task not in self._forms:
+            raise self._failures[task][0]
         return result
 
     def configure_train(
@@ -154,14 +156,10 @@ class SecureStrategy(Strategy):
             return []
         grid = grid.whole if isinstance(grid, _View) else grid
         self._roll = roll = self._roll or Roll(grid, self._study, self._timeout, self._grace)
-        roll.grid = grid
+        roll.grid, roll.message_type, self._given = grid, task, (number, arrays, config)
         try:
-            nodes = {node: site for site, node in self._call_roll(task).items()}
-            messages = self._sample(task, number, arrays, config, _View(grid, get_node_ids=lambda: list(nodes)))
-            if not messages:
+            if not (contents := self._sample(task, self._call_roll(task))):
                 return []
-            roll.message_type = messages[0].metadata.message_type
-            contents = {nodes[message.metadata.dst_node_id]: message.content for message in messages}
             settings = self._metrics[task], self._weight_key, self._forms.get(task)
             averaging = Averaging(self._coordinator, roll, task, number, contents, *settings)
             messages = averaging.ask()
@@ -180,21 +178,30 @@ class SecureStrategy(Strategy):
             holders = sum(holder in present for holder in study.holders)
             return len(study.in_order(present)) >= sites and holders >= study.backend.replies_needed(len(study.sites))
 
-        # After one wait in vain, each further round only looks whether the parties are back.
-        has_waited = any(isinstance(error, _AbsentError) for error in self._failures["train"] + self._failures[task])
-        if not is_enough(present := self._roll.call(is_enough, 0 if has_waited else self._timeout)):
+        # After one wait in vain, the next ten rounds share a second one, and the rest only look.
+        waits = sum(isinstance(error, _AbsentError) for errors in self._failures.values() for error in errors)
+        timeout = self._timeout if not waits else self._timeout / 10 if waits <= 10 else 0
+        if not is_enough(present := self._roll.call(is_enough, timeout)):
             missing = quoted(name for name in list(study.numbers)[1:] if name not in present)
             raise _AbsentError(f"too few parties: no input from {missing}; start their nodes, or lower min_sites")
         return {site: present[site] for site in study.in_order(present)}
 
-    def _sample(self, task: str, *arguments: Any) -> list[Message]:
-        """Have the strategy choose its sites, and never fewer than the study needs."""
-        setting, own = f"min_{task}_nodes", self._least_sample(task)
+    def _sample(self, task: str, present: dict[str, int]) -> dict[str, RecordDict]:
+        """Have the strategy choose its sites, and never fewer than the study needs. Return what it sends each."""
+        assert self._roll is not None
+        sites, setting, own = (
+            {node: site for site, node in present.items()},
+            f"min_{task}_nodes",
+            self._least_sample(task),
+        )
         setattr(self.strategy, setting, max(own, self._study.min_sites))
         try:
-            return list(getattr(self.strategy, f"configure_{task}")(*arguments))
+            grid = _View(self._roll.grid, get_node_ids=lambda: list(sites))
+            messages = list(getattr(self.strategy, f"configure_{task}")(*self._given, grid))
         finally:
             setattr(self.strategy, setting, own)
+        self._roll.message_type = messages[0].metadata.message_type if messages else task
+        return {sites[message.metadata.dst_node_id]: message.content for message in messages}
 
     def _send(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         """Stands in for the grid's `send_and_receive`, which would wait for every node."""
@@ -205,6 +212,7 @@ class SecureStrategy(Strategy):
             for record in roll.records.values():
                 del record[RECORD]
             self._averaging.wait()
+            return list(roll.replies)
         return []
 
     def _mean(self, task: str, number: int, replies: Iterable[Message]) -> Mean | None:
@@ -220,7 +228,7 @@ class SecureStrategy(Strategy):
                     averaging.take(replies)
                 mean = averaging.finish()
             except _FAILURES as error:
-                if error.code == "layout":  # plain FedAvg stops here too
+                if isinstance(error, InconsistentError):
                     raise
                 if attempt + 1 == tries or isinstance(error, _AbsentError) or error.code == "budget":
                     self._skip(task, number, error)
@@ -233,9 +241,10 @@ class SecureStrategy(Strategy):
 
     def _ask_again(self, task: str, averaging: Averaging, attempt: int) -> None:
         time.sleep(min(_PAUSE_SECONDS * attempt, self._timeout))
-        present, contents = self._call_roll(task), list(averaging.contents.values())
-        if all(content is contents[0] for content in contents):  # then any site can stand in for another
-            averaging.contents = dict.fromkeys(present, contents[0])
+        present = self._call_roll(task)
+        # A subclass may count its calls, or have reasons for its choice. Flower's own only draws lots.
+        if getattr(self.strategy, f"configure_{task}").__module__.startswith("flwr."):
+            averaging.contents = self._sample(task, present)
         averaging.ask()
         averaging.wait()
 

@@ -8,6 +8,7 @@ pytest.importorskip("flwr")
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
+from flwr.serverapp.strategy import FedAvg
 
 import securefed as sf
 from securefed.flower import FlowerTransport
@@ -82,7 +83,7 @@ def test_an_absent_node_joins_when_it_comes(tmp_path):
 def test_a_needed_node_gets_its_request_again_when_it_is_back(tmp_path):
     training, faults = Training(tmp_path), [ErrorCode.NODE_UNAVAILABLE]
     training.grid.fault = lambda site, message: faults.pop() if faults and round_of(message) == 2 else None
-    check(training, dict.fromkeys((1, 2), "abcd"), retries=0)
+    check(training, dict.fromkeys((1, 2), "abcd"), retries=0, grace=1e9)
 
 
 def test_below_min_sites_a_round_is_tried_again_and_then_skipped(tmp_path):
@@ -99,6 +100,55 @@ def test_the_last_model_is_kept_when_sites_leave_for_good(tmp_path):
     training = Training(tmp_path, step, backend="plaintext", min_sites=3)
     with pytest.warns(sf.SecureFedWarning, match="no input from 'a', 'b'"):
         assert training.run(rounds=50).arrays["w"].numpy() == expected({1: "abcd", 2: "abcd"})
+
+
+def test_a_site_with_an_earlier_study_does_not_deal_the_secret(tmp_path):
+    training = Training(tmp_path, min_sites=3)
+    earlier = training.federation.file("a", "json").read_text()
+    training.federation.agree("abcd", values=True, backend="secagg", min_sites=3, max_sums=99)
+    training.federation.file("a", "json").write_text(earlier)
+    check(training, {1: "bcd", 2: "bcd"})
+
+
+def test_a_lost_hello_does_not_leave_a_site_out_for_good(tmp_path, monkeypatch):
+    monkeypatch.setattr("securefed.flower.roll._HELLO_AGAIN", 0)
+    training, faults = Training(tmp_path, min_sites=3), ["lose"] * 2
+    training.grid.fault = lambda site, message: faults.pop() if faults and site == 3 else None
+    training.run(rounds=5)
+    assert [training.cohorts[number] for number in (1, 4, 5)] == ["abc", "abcd", "abcd"]
+
+
+def test_a_needed_site_may_come_back_as_another_node(tmp_path):
+    def move(site, message):
+        if (site, round_of(message)) == (0, 2) and 1 in training.grid.contexts:
+            training.grid.contexts[9] = training.grid.contexts.pop(1)
+            return ErrorCode.NODE_UNAVAILABLE
+        return None
+
+    training = Training(tmp_path)
+    training.grid.fault = move
+    check(training, dict.fromkeys((1, 2, 3), "abcd"), timeout=1e9, grace=1e9, retries=0)
+
+
+def test_another_site_stands_in_for_a_sampled_one_that_dies(tmp_path):
+    def die(site, message):
+        if round_of(message) == 1 and not training.grid.offline:
+            training.grid.offline = {site}
+            return ErrorCode.NODE_UNAVAILABLE
+        return None
+
+    training = Training(tmp_path, sites=6, min_sites=3)
+    training.grid.fault = die
+    training.run(FedAvg(fraction_train=0.5), rounds=1, timeout=1e9)
+    assert len(set(training.cohorts[1]) - {"abcdef"[site] for site in training.grid.offline}) == 3
+
+
+def test_a_retry_keeps_a_subclasses_choice_of_sites(tmp_path):
+    class HoldingOut(FedAvg):
+        def configure_train(self, *given):
+            return [message for message in super().configure_train(*given) if message.metadata.dst_node_id != 4]
+
+    check(Training(tmp_path, failing((0, 1)), min_sites=3), {1: "abc"}, inner=HoldingOut())
 
 
 def test_a_spent_budget_keeps_the_last_model(tmp_path):

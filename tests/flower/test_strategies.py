@@ -53,6 +53,7 @@ ACCEPTED = {
     "another dtype": (lambda site, _, w: ({"w": np.float32(w + site)}, TEN), {"w": [1]}),
     "a shape that grows": (lambda site, _, w: ({"w": np.r_[w, site]}, TEN), {"w": [1.0]}),
     "a mask": (lambda site, _, w: ({"w": w + site, "mask": MASK}, TEN), {"w": [1.0], "mask": MASK}),
+    "a running minimum": (lambda site, _, w: ({"w": np.minimum(w, site)}, TEN), {"w": [np.inf]}),
     "the same update again": (lambda site, _, w: ({"w": [site + 0.5]}, TEN), {"w": [1.0]}),
     "no examples": (lambda site, _, w: ({"w": w + site}, {"num-examples": 2.5 * site}), {"w": [1.0]}),
 }
@@ -224,6 +225,38 @@ def test_a_dropout_does_not_show_its_count_of_examples(tmp_path):
     factors = [observed.total.weight / (4006, 3006)[at % 2] for at, observed in enumerate(recording.sums)]
     assert len({round(factor, 9) for factor in factors}) == 6
     assert all(1 / 256 <= factor <= 1 for factor in factors)
+
+
+def test_nor_does_the_denominator_of_a_float32_mean(tmp_path):
+    counts = [1237, 4410, 902, 2718]
+
+    def step(site, number, w):
+        return {"w": np.random.default_rng(site).uniform(1, 2, 200).astype(np.float32)}, {"num-examples": counts[site]}
+
+    with audit.record() as recording:
+        assert_same_model(
+            Training(tmp_path, step, min_sites=3).run(first={"w": np.zeros(200)}, rounds=1), plain(FEDAVG(), step)
+        )
+    # Undithered, the mean times the total count is a whole number of spacings.
+    spacings = recording.sums[0].total.mean["arrays"]["w"] * sum(counts) * 2**23
+    assert np.abs(spacings - np.rint(spacings)).mean() > 0.15
+
+
+def test_a_site_that_repeats_its_update_tells_its_operator(tmp_path, caplog):
+    Training(tmp_path, lambda site, number, w: ({"w": [site or number]}, TEN), min_sites=3).run(
+        first={"w": [0]}, rounds=2
+    )
+    assert [f"'{site}' sends the same update" in caplog.text for site in "abcd"] == [False, True, True, True]
+
+
+def test_evaluation_alone(tmp_path):
+    training, app = Training(tmp_path), ClientApp(mods=[secure_mod])
+    app.evaluate()(lambda message, _: Message(RecordDict({"m": MetricRecord(TEN | {"loss": 2})}), reply_to=message))
+    training.grid.app, inner = app, flower.FedAvg(fraction_train=0)
+    assert training.run(inner, evaluate_metrics=["loss"]).evaluate_metrics_clientapp[3]["loss"] == 2
+    training.grid.offline = {0}
+    with pytest.raises(sf.CohortError, match="no input from 'a'"):
+        training.run(inner, evaluate_metrics=["loss"], timeout=0.05)
 
 
 def test_a_model_goes_in_parts(tmp_path, monkeypatch):
