@@ -9,8 +9,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from securefed.flower.node import flower_command
 
 EXAMPLE = Path(__file__).parents[1] / "examples/pytorch"
 SITES = "abcd"
-KILLED_AFTER, BACK_AFTER = 2, 3  # rounds
+KILLED_AFTER = 2  # rounds
 
 
 def set_up(root):
@@ -56,6 +57,25 @@ def write_app(folder, is_secure):
     return folder
 
 
+@contextmanager
+def supervising(command, log):
+    """Start a node until it stays. A SuperLink turns it away until it has missed its heartbeats, for up to a minute."""
+    is_over = threading.Event()
+
+    def keep_running():
+        while not is_over.wait(15):
+            with running(command, log) as node:
+                while node.poll() is None and not is_over.wait(1):
+                    pass
+
+    (thread := threading.Thread(target=keep_running)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
 def run(case, rounds):
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -78,8 +98,7 @@ def run(case, rounds):
             if case == "killed" and int(found[1]) == KILLED_AFTER:
                 time.sleep((ends[-1] - ends[-2]) / 4)  # by then it is training
                 os.killpg(processes[-1].pid, signal.SIGKILL)
-            if case == "killed" and int(found[1]) == BACK_AFTER:
-                stack.enter_context(running(processes[-1].args, home / "node-back.log"))
+                stack.enter_context(supervising(processes[-1].args, home / "node-back.log"))
         if len(accuracies) != rounds + 1:
             raise AssertionError("".join(said))
         uploads = [entry for entry in Ledger(root / f"{SITES[-1]}.ledger").read().entries if entry.event == "uploaded"]
@@ -94,5 +113,5 @@ def run(case, rounds):
 
 if __name__ == "__main__":
     asked = parser(__doc__, ["plain", "secure", "killed"]).parse_args()
-    records = [run(case, 3 if asked.quick and case != "killed" else 7) for case in asked.only]
+    records = [run(case, 3 if asked.quick and case != "killed" else 8) for case in asked.only]
     publish(asked.out, "training", pd.DataFrame(records).set_index("case"), records, digits=4)
