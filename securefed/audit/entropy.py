@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from securefed.audit.games import Repeated, separates
 from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 from securefed.backends import Integers
+from securefed.crypto.stream import new_seed
 from securefed.errors import quoted
 
 _LEAST_BITS = 80
@@ -29,6 +31,8 @@ def check_entropy(long_sum: LongSum, coalitions: Sequence[Coalition]) -> Verdict
 def _repeat_uploads(stage: Stage) -> tuple[int, list[str]]:
     """Among n possible uploads, one recurs after about √n. This calls the backend itself, to make many."""
     job, site = stage.study.job(stage.encoding, 1), stage.sites[0]
+    # The pairwise seeds stay as they are, as for a restored site that is asked the same question.
+    job = replace(job, seed_with=cache(lambda other: new_seed()))
     values, deadline = Integers.from_ints([1], job.bits), time.monotonic() + _SECONDS
     seen: dict[str, set[int]] = {}
     first: dict[str, int] = {}

@@ -47,7 +47,7 @@ class _Script:
 def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verdict:
     backend, sites = stage.backend, stage.sites
     if not isinstance(backend, Shamir | Masking):
-        return "not applicable", "only the sharing backends have a ring that can be made tiny"
+        return "not applicable", "only shamir and masking have a ring that can be made tiny"
     if isinstance(backend, Shamir) and backend.packing > 1:
         return "not applicable", "packed shares mix the positions over which the cases are spread"
     prime = next(p for p in range(len(sites) + 1, 2 * len(sites) + 2) if all(p % q for q in range(2, p)))

@@ -80,6 +80,8 @@ class Opened:
                     view.shares.setdefault(recipient, {})[sender] = bytes(body.shares[part])
                 elif isinstance(body, messages.Collect):
                     view.summed = body.summed[part]
+                    for dealer in set(body.contributors) - {recipient}:  # an empty share is not sent
+                        view.shares.setdefault(recipient, {}).setdefault(dealer, b"")
                 elif isinstance(body, messages.Reply):
                     view.replies[sender] = bytes(body.replies[part])
 

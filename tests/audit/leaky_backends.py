@@ -16,6 +16,7 @@ import tenseal
 from securefed.backends import Backend, Integers, Upload
 from securefed.backends.ckks import CKKS, Limbs
 from securefed.backends.masking import Masking
+from securefed.backends.secagg import SecAgg
 from securefed.backends.shamir import Shamir
 from securefed.crypto import ckks
 from securefed.crypto.stream import apply_masks
@@ -406,3 +407,15 @@ class KeyHolderGetsEachCiphertext(QuickPaillier):
     def upload(self, job, site, values):
         upload = super().upload(job, site, values)
         return replace(upload, shares={job.key_holder: upload.summand})
+
+
+@dataclass(frozen=True)
+class ShortOwnSeed(SecAgg):
+    def _new_seed(self):
+        return hashlib.sha256(os.urandom(1)).digest()
+
+
+@dataclass(frozen=True)
+class CommitteeOverrated(SecAgg):
+    def colluders_withstood(self, sites):
+        return self.replies_needed(sites)

@@ -15,12 +15,12 @@ from tests.support import quick
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["masking", "shamir", "paillier", "ckks"])
+@pytest.mark.parametrize("name", ["masking", "secagg", "shamir", "paillier", "ckks"])
 def test_the_secure_backends_pass(name):
     report = audit_backend(quick(name))
     report.assert_passed()
     skipped = [finding.check for finding in report.findings if finding.status != "passed"]
-    assert skipped == (["enumeration"] if name in ("paillier", "ckks") else [])
+    assert skipped == (["enumeration"] if name in ("secagg", "paillier", "ckks") else [])
 
 
 def run_check(name, backend, coalition=None):
@@ -69,10 +69,11 @@ CAUGHT_BY = {
         leaky.PaddedSeed,
         leaky.HashedShortSeed,
         leaky.SeedFromTheClock,
+        leaky.ShortOwnSeed,
         unseen.BlockwiseMasking,
         unseen.OneRandomiserPaillier,
     ],
-    "coalition": [leaky.DegreeTooLow, leaky.SeedInTheNote, leaky.KeyHolderGetsEachCiphertext],
+    "coalition": [leaky.DegreeTooLow, leaky.SeedInTheNote, leaky.KeyHolderGetsEachCiphertext, leaky.CommitteeOverrated],
     "freshness": [leaky.FixedSeed, leaky.GlobalGenerator, leaky.MaskFromTheInput, unseen.RepeatableUploads],
     "release": [leaky.UncarriedLimbs, leaky.Unrounded],
     "keys": [leaky.ContextWithSecret],
