@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -21,13 +21,14 @@ from securefed.errors import (
     unknown,
     whole_number,
 )
-from securefed.federation import envelopes, messages
+from securefed.federation import messages
 from securefed.federation.envelopes import Body, Envelope, Kind
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import flatten, layout_of, size_of
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Lost, Question, Refusal, Reply, Uploaded
 from securefed.federation.models import Marks
+from securefed.federation.outbox import Outbox
 from securefed.federation.parts import PART_BYTES, count_parts
 from securefed.federation.policy import check_cohort, check_examples
 from securefed.federation.rounds import ROUNDS, Round, State
@@ -58,40 +59,6 @@ class _State(Body):
 class _Shelved(Body):
     kind = Kind.STATE
     tally: Tally
-
-
-class Requests(Mapping[str, bytes]):
-    """A round's messages by recipient. Each is made when it is read, so that they are never all in memory."""
-
-    def __init__(self, coordinator: Coordinator, recipients: Sequence[str], make: Callable[[str], bytes]) -> None:
-        self.study, self._coordinator = coordinator.study, coordinator
-        self._recipients, self._make = dict.fromkeys(recipients), make
-
-    def __getitem__(self, name: str) -> bytes:
-        if name not in self._recipients:
-            raise KeyError(name)
-        return self._make(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._recipients
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._recipients)
-
-    def __len__(self) -> int:
-        return len(self._recipients)
-
-    def check(self, message: bytes) -> None:
-        """Raise `MessageError` unless a message to or from the coordinator is whole and authentic."""
-        self._coordinator._mailbox.authenticate(next(envelopes.cut(self.study, message)))
-
-    @property
-    def have_enough_answers(self) -> bool:
-        return self._coordinator.has_enough
-
-    @property
-    def are_for_inputs(self) -> bool:
-        return self._coordinator._state.stage == State.UPLOADING
 
 
 class Coordinator:
@@ -200,9 +167,8 @@ class Coordinator:
         """The message for each party that has not answered in the open round."""
         if (current := self._state.current) is None:
             return {}
-        mailbox, question = self._mailbox, current.question_hash
         contents = {name: current.request(self.study, self._round.request, name) for name in self.waiting_for}
-        return Requests(self, list(contents), lambda name: mailbox.write(name, question, *contents[name]))
+        return Outbox(self._mailbox, current.question_hash, contents, lambda: self.has_enough)
 
     def receive(self, message: bytes) -> None:
         """Take one answer. After a `MessageError`, the right message can still be delivered."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from securefed.federation.envelopes import Header, Kind, split
+from securefed.federation.outbox import Outbox
 from securefed.federation.study import Study
 
 
@@ -63,9 +64,13 @@ class Patience:
     @property
     def is_over(self) -> bool:
         now = time.monotonic()
-        if self._grace is not None and getattr(self._requests, "have_enough_answers", False):
+        if self._grace is not None and self._has_enough:
             self._deadline, self._grace = min(self._deadline, now + self._grace), None
         return now >= self._deadline
+
+    @property
+    def _has_enough(self) -> bool:
+        return isinstance(self._requests, Outbox) and self._requests.has_enough()
 
 
 class Awaited:

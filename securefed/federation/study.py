@@ -102,7 +102,7 @@ class Study(Stored):
         schema: For statistics of tables, what each column is.
         versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
         models: Sum models at 8 bytes per parameter, and count only sites with examples towards `min_contributors`.
-        messages: The version of the envelopes. 1 signs each one, and is all that securefed 0.1 reads.
+        messages: The version of the envelopes. 1 signs each one, and is all that the first release reads.
 
     Attributes:
         edition: Of the rules for tables. A study that is made now has 2. One that was stored under 1 keeps its rules

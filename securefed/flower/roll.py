@@ -12,6 +12,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, warn
+from securefed.federation.outbox import Outbox
 from securefed.federation.rounds import Patience
 from securefed.federation.study import Study
 from securefed.flower.records import RECORD, STATUS, log, packed, unpacked
@@ -124,7 +125,7 @@ class Roll(FlowerTransport):
             else:
                 self._late.discard(node)
                 self._unfit.discard(node)
-                self._greeted[node] = -_HELLO_AGAIN
+                self._greeted[node] = -_HELLO_AGAIN  # the next one need not wait
                 self._hellos -= {name for name in self._hellos if self._sent[name] == node}  # those were lost
                 if self.names[node] in self.study.site_names and is_of(self.study, dealt := unpacked(reply, SECRET)):
                     self.secrets.setdefault(self.names[node], dealt)
@@ -174,15 +175,16 @@ class _TrainingPatience(Patience):
     def __init__(self, roll: Roll, requests: Mapping[str, bytes]) -> None:
         self._roll, self._requests, self._start = roll, requests, time.monotonic()
         self._is_training, self._earlier = roll.records is not None, set(roll._sent)
+        self._is_for_inputs = isinstance(requests, Outbox) and requests.asks_for_inputs
         self._idle_since: float | None = None
         self._deadline = self._start + (roll.training_timeout if self._is_training else roll.timeout)
 
     @property
     def is_over(self) -> bool:
         roll, elapsed = self._roll, (now := time.monotonic()) - self._start
-        if getattr(self._requests, "have_enough_answers", False):
+        if self._has_enough:
             # Any holders will do, but each further site is more data.
-            wait = roll._grace_after(elapsed) if getattr(self._requests, "are_for_inputs", True) else 0
+            wait = roll._grace_after(elapsed) if self._is_for_inputs else 0
             self._deadline = min(self._deadline, now + wait)
         elif self._is_training and roll.statuses:
             self._deadline = min(self._deadline, now + roll.timeout + _SLOWEST_SITE * elapsed)

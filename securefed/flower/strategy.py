@@ -189,11 +189,8 @@ class SecureStrategy(Strategy):
     def _sample(self, task: str, present: dict[str, int]) -> dict[str, RecordDict]:
         """Have the strategy choose its sites, and never fewer than the study needs. Return what it sends each."""
         assert self._roll is not None
-        sites, setting, own = (
-            {node: site for site, node in present.items()},
-            f"min_{task}_nodes",
-            self._least_sample(task),
-        )
+        sites = {node: site for site, node in present.items()}
+        setting, own = f"min_{task}_nodes", self._least_sample(task)
         setattr(self.strategy, setting, max(own, self._study.min_sites))
         try:
             grid = _View(self._roll.grid, get_node_ids=lambda: list(sites))

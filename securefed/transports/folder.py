@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from securefed.errors import SecureFedError, StudyError, warn
-from securefed.federation.coordinator import Requests
 from securefed.federation.envelopes import HEADER, MAGIC, Header, split
+from securefed.federation.outbox import Outbox
 from securefed.federation.rounds import Awaited, Patience
 from securefed.federation.study import Study
 from securefed.files import PathLike, read_bytes, write_atomically
@@ -127,14 +127,14 @@ class FolderTransport:
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
         if not requests:
             return
-        if isinstance(requests, Requests):
+        if isinstance(requests, Outbox):
             self._study = requests.study
         folder, awaited, patience = self._open(), Awaited(self._study), Patience(requests, self._timeout, self._grace)
         paths: dict[str, Path] = {}
 
         def check(message: bytes) -> bool:
             split(self._study, message)
-            if isinstance(requests, Requests):  # the transport has no key of its own
+            if isinstance(requests, Outbox):  # the transport has no key of its own
                 requests.check(message)
             return True
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import securefed as sf
 from tests.support import Deployment
 
 SITES = ["north", "south", "east"]
@@ -78,3 +79,14 @@ def test_a_flower_node_checks_its_table_before_it_starts(run, tmp_path):
     study, _, key, *_ = Deployment(tmp_path).arguments("a")
     assert "missing.csv" in run("flower", "node", study, "--key", key, "--data", "missing.csv", status=2).err
     assert "missing.csv" in run("flower", "local", study, f"{key}=missing.csv", status=2).err
+
+
+def test_a_study_of_models_and_the_hint_against_shamir(run):
+    names = [*"abcde", "hub"]
+    for name in names:
+        run("keygen", name)
+    roster = *(f"{name}.pub" for name in names[:-1]), "--coordinator", "hub.pub"
+    assert "8 bytes a parameter" in run("study", *roster, "--models", "--min-sites", "4").out
+    study = sf.Study.load("study.json")
+    assert (study.backend.name, study.models, study.job(study.encoding("values"), 1).bits) == ("secagg", True, 64)
+    assert "the secagg backend is not" in run("study", *roster, "--values", "--out", "values.json").out

@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +10,7 @@ from securefed import deploy
 from securefed.federation.envelopes import split
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Refusal
-from tests.support import Deployment, findings
+from tests.support import Deployment, findings, with_data
 
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -244,3 +245,15 @@ def test_a_waiting_site_replaces_a_lost_answer(federation, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         deploy.serve_folder(federation.party("a"), federation.exchange)
     assert seen[0] == seen[1] != {}
+
+
+def test_with_a_grace_period_an_absent_site_is_not_waited_for(tmp_path):
+    federation = Deployment(tmp_path, "secagg", "abcd", values=True, min_sites=3)
+    parties = with_data(federation, lambda site: deploy.Data(values=2))
+    transport = deploy.FolderTransport(federation.exchange, federation.study, grace=0)
+    with ThreadPoolExecutor(1) as pool:
+        summing = pool.submit(sf.Connection(sf.Coordinator(federation.study, federation.keys["hub"]), transport).sum, 0)
+        while not summing.done():
+            for name in "abc":
+                deploy.serve_folder(parties[name], federation.exchange, timeout=0)
+    assert (summing.result().value, summing.result().contributors) == (6, tuple("abc"))
