@@ -63,12 +63,7 @@ class Integers:
     def total(cls, vectors: Iterable[Buffer], length: int, bits: int) -> Integers:
         """Add serialised vectors without copying them."""
         first, *others = [words_of(data, length, bits) for data in vectors] or [cls.zeros(length, bits).words]
-
-        def add_others(block: Words, span: slice) -> None:
-            for other in others:
-                add_words(block, other[:, span])
-
-        return changed(first, bits, add_others)
+        return combined(first, bits, lambda span: ((other[:, span], False) for other in others))
 
     def to_bytes(self) -> bytes:
         """Serialise at a fixed width, so that the size says nothing about the values."""
@@ -149,8 +144,6 @@ class Integers:
 def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
     """Add to `total` in place, carrying from word to word."""
     operation = np.subtract if subtract else np.add
-    if len(total) == len(other) == 1:
-        return operation(total, other, out=total)
     carry = None
     for place, (word, operand) in enumerate(zip(total, other, strict=True)):
         overflows = []
@@ -162,13 +155,20 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
     return total
 
 
-def changed(words: Words, bits: int, change: Callable[[Words, slice], None]) -> Integers:
-    """Copy, change and reduce the words, one stretch after another."""
+def combined(words: Words, bits: int, terms: Callable[[slice], Iterable[tuple[Words, bool]]]) -> Integers:
+    """Add the terms to a copy of the words, or subtract those that are marked, one stretch after another."""
     result = np.empty(words.shape, np.uint64)
     for span in _stretches(words):
-        result[:, span] = words[:, span]
-        change(result[:, span], span)
-        Integers.wrap(result[:, span], bits)
+        block, so_far = result[:, span], words[:, span]
+        for term, subtract in terms(span):
+            if len(words) == 1:  # without carries, the first term can make the copy too
+                (np.subtract if subtract else np.add)(so_far, term, out=block)
+            else:
+                block[:] = so_far
+                add_words(block, term, subtract)
+            so_far = block
+        block[:] = so_far
+        Integers.wrap(block, bits)
     return Integers(result, bits)
 
 

@@ -107,10 +107,10 @@ class SecAgg(Backend):
     def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
         words = words_of(summand, job.length, job.bits)
         if summed is None:
-            return summand
-        # The spare bits are cleared once, in `finish`.
-        earlier = words_of(summed, job.length, job.bits)
-        return buffer_of(earlier + words if len(words) == 1 else add_words(earlier.copy(), words))  # type: ignore[return-value]
+            return memoryview(summand).toreadonly()  # type: ignore[return-value]
+        # From the third summand on, the sum is in a buffer that was made here. Spare bits are cleared in `finish`.
+        total = words_of(summed, job.length, job.bits)
+        return buffer_of(add_words(total if total.flags.writeable else total.copy(), words))  # type: ignore[return-value]
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
         opened = _to_open(self._ring(job), shares)

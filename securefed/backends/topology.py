@@ -24,6 +24,7 @@ def count_of(share: float, sites: int) -> int:
     return math.floor(share * sites + 1e-9)  # 0.29 * 100 is a little under 29
 
 
+@lru_cache(maxsize=256)
 def neighbours_needed(sites: int, unsafe_share: float) -> int:
     """Return the degree at which a ring stays connected once that share of its sites is gone or colludes.
 

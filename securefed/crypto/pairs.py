@@ -24,15 +24,15 @@ class PairKey:
         keys = HKDF(SHA256(), 64, None, b"securefed pair" + b"".join(sorted(identities))).derive(shared_secret)
         self._sealing, self._seeding = keys[:32], keys[32:]
 
-    def seal(self, plaintext: Buffer, header: bytes, relayed: Sequence[Buffer] = ()) -> tuple[bytes, ...]:
-        """Return the nonce, the ciphertext and a tag that also covers the header and the relayed bytes."""
+    def seal(self, plaintext: Sequence[Buffer], header: bytes, relayed: Sequence[Buffer] = ()) -> tuple[bytes, ...]:
+        """Return the nonce, the ciphertext of the pieces, and a tag that also covers the header and relayed bytes."""
         nonce = os.urandom(NONCE_BYTES)
-        if not relayed:  # the quicker call, but it takes all that it authenticates in one piece
-            return nonce, AESGCM(self._sealing).encrypt(nonce, plaintext, header)
+        if len(plaintext) == 1 and not relayed:  # the quicker call, but it takes no pieces
+            return nonce, AESGCM(self._sealing).encrypt(nonce, plaintext[0], header)
         cipher = Cipher(algorithms.AES256(self._sealing), modes.GCM(nonce)).encryptor()
         for piece in (header, *relayed):
             cipher.authenticate_additional_data(piece)
-        return nonce, cipher.update(plaintext), cipher.finalize(), cipher.tag
+        return nonce, *map(cipher.update, plaintext), cipher.finalize(), cipher.tag
 
     def open(self, sealed: Buffer, header: Buffer, relayed: Buffer = b"") -> bytes | None:
         """Return the plaintext, or None if any byte is not as it was sealed."""

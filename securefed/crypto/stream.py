@@ -1,14 +1,15 @@
 """Random seeds, and their expansion with AES-256 in counter mode."""
 
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer, Integers, Words, add_words, changed
+from securefed.integers import Buffer, Integers, Words, combined
 
 SEED_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))
@@ -62,11 +63,12 @@ def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool | NDAr
     streams = [Stream(seed) for seed in seeds]
     signed = list(zip(streams, np.broadcast_to(subtract, len(streams)).tolist(), strict=True))
 
-    def apply(block: Words, span: slice) -> None:
-        space = np.empty((size := block.nbytes) + _SLACK, np.uint8)
-        view, mask = space.data, space[:size].view("<u8").reshape(block.shape[::-1]).T
+    def masks(span: slice) -> Iterator[tuple[Words, bool]]:
+        shape = values.words[:, span].shape
+        space = np.empty((size := 8 * math.prod(shape)) + _SLACK, np.uint8)
+        view, mask = space.data, space[:size].view("<u8").reshape(shape[::-1]).T
         for stream, is_subtracted in signed:
             stream.write_to(view, size)
-            add_words(block, mask, is_subtracted)
+            yield mask, is_subtracted
 
-    return changed(values.words, values.bits, apply)
+    return combined(values.words, values.bits, masks)

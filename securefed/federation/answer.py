@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from fractions import Fraction
 from functools import cached_property, reduce
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from securefed.encoding import Encoding, exact
 from securefed.errors import InputError
-from securefed.federation.layout import ArrayLayout, flat, flatten, leaves, sliced, spans
+from securefed.federation.layout import ArrayLayout, Flat, flat, flatten, leaves, sliced, spans
 from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.files import concerning
@@ -38,10 +38,11 @@ class Answer:
             self._arrays = [np.broadcast_to(0.0, array.size) for array in self._arrays]
         else:
             self._take_constants_out()
-        if question.parts > 1:
-            self._check_each_array()
         try:
             self._first_part = self.part(0)
+            for number in range(1, question.parts):
+                for encoding, stretch in self._stretches(number):
+                    self._check(encoding, stretch)
         except InputError:
             self._check_each_array()  # to name the one at fault
             raise
@@ -98,14 +99,15 @@ class Answer:
     def _check_each_array(self) -> None:
         for vector in self._question.vectors(self._study):
             for index in vector.arrays:
-                array = self._arrays[index]
-                blocks = (array[start : start + _BLOCK] for start in range(0, array.size, _BLOCK))
-                with np.errstate(invalid="ignore"):
-                    ends = [
-                        block if block.dtype == object else np.array([block.min(), block.max()]) for block in blocks
-                    ]
                 with self._naming(index):
-                    vector.encoding.encode(ends, vector.encoding.bits(1), self.weight)
+                    self._check(vector.encoding, [self._arrays[index]])
+
+    def _check(self, encoding: Encoding, arrays: Sequence[Flat]) -> None:
+        """Raise as encoding the arrays would, by encoding only their extremes."""
+        blocks = (array[start : start + _BLOCK] for array in arrays for start in range(0, array.size, _BLOCK))
+        with np.errstate(invalid="ignore"):
+            ends = [block if block.dtype == object else np.array([block.min(), block.max()]) for block in blocks]
+        encoding.encode(ends, encoding.bits(1), self.weight)
 
     def _naming(self, index: int) -> Any:
         path = self._paths[index]

@@ -25,6 +25,8 @@ from securefed.integers import Buffer
 MAGIC = b"SFED"
 HEADER = struct.Struct(">4sBB32s32sHHI")
 HEADER_2 = struct.Struct(HEADER.format + "I")
+_ARRAY, _BINARY = 0x90, b"\xc6"  # MessagePack's marks for an array of up to 15, and for bytes with a 32-bit length
+_LONG_PAYLOAD = 1 << 16
 
 
 class Header(NamedTuple):
@@ -71,6 +73,23 @@ class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     def in_version_1(self) -> object:
         """Return what to send in a study whose parties may know no later fields."""
         return self
+
+    def encoded(self) -> list[Buffer]:
+        """Return its MessagePack form, in pieces."""
+        return [msgspec.msgpack.encode(self)]
+
+
+class Carrier(Body):
+    """A body whose first field is a short list of payloads. Long ones go to the cipher without being copied."""
+
+    def encoded(self) -> list[Buffer]:
+        payloads, *rest = msgspec.structs.astuple(self)
+        if sum(map(len, payloads)) < _LONG_PAYLOAD:
+            return [msgspec.msgpack.encode(self)]
+        pieces: list[Buffer] = [bytes([_ARRAY + 1 + len(rest), _ARRAY + len(payloads)])]
+        for payload in payloads:
+            pieces += [_BINARY + len(payload).to_bytes(4), payload]
+        return pieces + [msgspec.msgpack.encode(field) for field in rest]
 
 
 class Envelope(msgspec.Struct, gc=False):

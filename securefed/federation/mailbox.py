@@ -39,17 +39,17 @@ class Mailbox:
 
     def seal(self, recipient: str, question: bytes, body: Body, relayed: Sequence[Buffer] = ()) -> Sealed:
         study = self.study
-        plaintext = msgspec.msgpack.encode(body.in_version_1() if study.messages == 1 else body)
         start = MAGIC, study.messages, body.kind, study.hash, question, self._number, study.numbers[recipient]
         # Saved state is never sent, so only the cipher's own limit applies to it.
         limit = MAX_MESSAGE_BYTES if body.kind == Kind.STATE else study.max_message_bytes
         if study.messages == 1:
+            plaintext = msgspec.msgpack.encode(body.in_version_1())
             _check_size(HEADER.size + len(plaintext) + SEAL_OVERHEAD + SIGNATURE_BYTES, limit)
             return self._sign(recipient, HEADER.pack(*start, len(plaintext) + SEAL_OVERHEAD), plaintext)
-        lengths = NONCE_BYTES + len(plaintext) + TAG_BYTES, sum(map(len, relayed))
+        lengths = NONCE_BYTES + sum(map(len, encoded := body.encoded())) + TAG_BYTES, sum(map(len, relayed))
         _check_size(HEADER_2.size + sum(lengths), limit)
         header = HEADER_2.pack(*start, *lengths)
-        pieces = self.pair_key(recipient).seal(plaintext, header, relayed)
+        pieces = self.pair_key(recipient).seal(encoded, header, relayed)
         return Sealed((header, *pieces), pieces[0] + pieces[-1][-TAG_BYTES:])
 
     def write(self, recipient: str, question: bytes, body: Body, relayed: Sequence[Buffer] = ()) -> bytes:

@@ -13,7 +13,7 @@ import msgspec
 from securefed.backends import Job
 from securefed.encoding import Encoding
 from securefed.errors import InputError, MessageError, SecureFedError
-from securefed.federation.envelopes import Body, Envelope, Kind, receipt_for
+from securefed.federation.envelopes import Body, Carrier, Envelope, Kind, receipt_for
 from securefed.federation.layout import MAX_VALUES, Layout, size_of, sizes_of
 from securefed.federation.models import LEAST_CONSTANT, WIDE, Index, Marks
 from securefed.federation.study import Study
@@ -122,7 +122,7 @@ class Ask(Body):
         return [self.question.in_version_1()]
 
 
-class Uploaded(Body):
+class Uploaded(Carrier):
     kind = Kind.UPLOAD
     summands: list[memoryview]
     notes: list[bytes]
@@ -137,7 +137,7 @@ class Uploaded(Body):
         return self.summands, self.notes, self.receipt
 
 
-class Share(Body):
+class Share(Carrier):
     """From a contributor to a holder. Version 1 sends even an empty one."""
 
     kind = Kind.SHARE
@@ -162,7 +162,7 @@ class Collect(Body):
         return self.question.in_version_1(), *msgspec.structs.astuple(self)[1:]
 
 
-class Reply(Body):
+class Reply(Carrier):
     kind = Kind.REPLY
     replies: list[Payload]
 

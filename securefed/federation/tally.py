@@ -57,6 +57,9 @@ class Tally(msgspec.Struct, array_like=True):
         messages.check_parts(jobs, site, upload.summands, upload.notes)
         summands: Any = upload.summands if study.backend.holders_unmask else list(map(bytes, upload.summands))
         try:
+            if study.backend.holders_unmask:  # it may add in place, so all are checked before any is added
+                for job, summand in zip(jobs, summands, strict=True):
+                    study.backend.add(job, None, summand)
             self.summed = [
                 study.backend.add(job, self.summed[index] if self.summed else None, summands[index])
                 for index, job in enumerate(jobs)

@@ -81,6 +81,7 @@ class SecureAggregator:
             sites,
             load_backend(backend, **backend_options),
             statistics={VALUES: model_encoding(len(sites), bound, resolution)},
+            part_bytes=2 * _PART_BYTES,  # a part of a model has three jobs, and so costs more
             models=True,
             min_contributors=min_contributors,
             min_sites=min_sites,
@@ -88,9 +89,9 @@ class SecureAggregator:
         )
         return aggregator
 
-    def _set_up(self, sites: Iterable[Any], backend: Backend, **settings: Any) -> None:
+    def _set_up(self, sites: Iterable[Any], backend: Backend, part_bytes: int = _PART_BYTES, **settings: Any) -> None:
         names = [str(site) for site in ordered("sites", sites)]
-        self._connection, self._lock = Rehearsal(names, backend, part_bytes=_PART_BYTES, **settings), Lock()
+        self._connection, self._lock = Rehearsal(names, backend, part_bytes=part_bytes, **settings), Lock()
         self._connection.agree_keys()
 
     @property

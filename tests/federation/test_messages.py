@@ -173,6 +173,27 @@ def test_a_question_of_the_first_version_has_only_its_fields():
     assert (len(question), hashlib.sha256(msgspec.msgpack.encode(question)).digest()) == (6, envelope.question)
 
 
+@given(st.lists(st.sampled_from([0, 1, 300, 70_000]), min_size=1, max_size=3), st.booleans())
+def test_a_body_in_pieces_reads_as_the_whole(sizes, is_idle):
+    body = Share([bytes([size % 251]) * size for size in sizes], is_idle)
+    assert msgspec.msgpack.decode(b"".join(body.encoded()), type=Share) == body
+
+
+def test_a_bad_weight_leaves_no_trace_of_its_upload_in_the_sum():
+    parties = Parties("secagg", "abcd")
+    for site in parties.others.values():
+        site.offer([1, 2], 3)
+    uploads = parties.answers(parties.hub.ask([0, 0], weighted=True))
+    first, *shares = split(parties.study, last := uploads.pop("d"))
+    body = Mailbox(parties.study, parties.keys["hub"]).open(first, Uploaded)
+    body.summands[1] = body.summands[1][:-1]
+    for upload in uploads.values():
+        parties.hub.receive(upload)
+    forged = Mailbox(parties.study, parties.keys["d"]).write("hub", first.question, body, [s.data for s in shares])
+    refused(parties.hub.receive, forged, "malformed")
+    assert parties.finish(parties.deliver({"d": last})) == [12, 24]
+
+
 def test_the_coordinator_keeps_one_masked_vector_however_many_arrive():
     parties, zeros = Parties("masking", "abcde"), [0] * 1000
     for site in parties.others.values():
