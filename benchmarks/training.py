@@ -1,6 +1,6 @@
 """The PyTorch example on a real SuperLink on loopback: plain, secure, and secure with a node killed and brought back.
 
-python benchmarks/training.py     # about a quarter of an hour; needs PyTorch and the `flower` extra
+python benchmarks/training.py     # about twenty minutes; needs PyTorch and the `flower` extra
 """
 
 import os
