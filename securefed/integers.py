@@ -181,6 +181,11 @@ def buffer_of(array: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def view_of(data: Buffer, length: int, bits: int) -> Integers:
+    """Do as `Integers.from_bytes` does, but without copying the words or reducing them to their width."""
+    return Integers(words_of(data, length, bits), bits)
+
+
 def words_of(data: Buffer, length: int, bits: int) -> Words:
     """Read a serialised vector's words without copying them, or reducing them to its width."""
     count = word_count(bits)

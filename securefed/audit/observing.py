@@ -125,10 +125,10 @@ def observing(
                 parts = under_way.setdefault(Header.of(event.request).question, _Seen())
                 parts.keys[event.keys.name] = event.keys
                 parts.exchanges.append(event)
-            case Finished() if (name := event.question.hash()) not in finished:  # a resumed analysis finishes it again
+            case Finished() if event.question.hash() not in finished:  # a resumed analysis finishes it again
                 asked = [msgspec.structs.replace(event.question, part=part) for part in range(event.question.parts)]
-                finished.update(names := [name, *(question.hash() for question in asked)])
-                seen = [under_way.pop(name, _Seen()) for name in names[1:]]
+                finished.update(names := [question.hash() for question in asked])
+                seen = [under_way.pop(name, _Seen()) for name in names]
                 if unseen := [site for site in event.total.contributors if any(site not in s.inputs for s in seen)]:
                     missed.append(
                         f"{quoted(unseen)} answered a sum of {event.question.statistic!r} in another process, or "

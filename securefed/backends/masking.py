@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.stream import apply_masks
-from securefed.integers import Buffer, Integers, words_of
+from securefed.integers import Buffer, Integers, view_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Masking(Backend):
         return Upload(shares=seeds | {site: masked.to_buffer()})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
-        kept = words_of(shares[holder], job.length, job.bits) if holder in shares else None
-        own = Integers.zeros(job.length, job.bits) if kept is None else Integers(kept, job.bits)
+        size = job.length, job.bits
+        own = view_of(shares[holder], *size) if holder in shares else Integers.zeros(*size)
         seeds = [shares[dealer] for dealer in job.sites[: job.sites.index(holder)] if dealer in shares]
         return self._apply(job, own, seeds, subtract=True).to_buffer()
 

@@ -16,7 +16,7 @@ from securefed.backends.topology import Committee, Ring, count_of, neighbours_ne
 from securefed.crypto.field import Field
 from securefed.crypto.stream import SEED_BYTES, apply_masks
 from securefed.errors import CohortError, ProtocolError, StudyError
-from securefed.integers import Buffer, Integers, add_words, buffer_of, words_of
+from securefed.integers import Buffer, Integers, add_words, buffer_of, view_of, words_of
 
 _USUAL_COLLUSION, _USUAL_DROPOUT = 0.2, 0.1
 # A seed is eight words of 31 bits, so that each is an element of the field in which it is shared.
@@ -126,7 +126,7 @@ class SecAgg(Backend):
         seeds, *spare = _FIELD.interpolate(points[:needed], shares[:needed], [0, *points[needed:]])
         if seeds.max() > _WORD_MASK or not all(map(np.array_equal, spare, shares[needed:])):
             raise ProtocolError("the holders' shares disagree, so one of them is faulty; nothing is released")
-        masked = Integers(words_of(summed, job.length, job.bits), job.bits)
+        masked = view_of(summed, job.length, job.bits)
         return apply_masks(masked, _each(seeds), ~_is_subtracted(ring, notes)[opened])
 
     def _deal(self, job: Job, seeds: NDArray[np.uint32]) -> dict[str, Buffer]:

@@ -270,7 +270,7 @@ class Coordinator:
             state.number, state.shelf = state.number + 1, {}
             again = replace(question, number=state.number, repeats=question.repeats or question.number, part=0)
             state.current = Tally.of(self.study, again, contributors, current)
-        elif self.study.backend.holders_unmask and question.part + 1 < question.parts:
+        elif self.study.backend.holders_unmask and not question.is_last_part:
             state.shelf[question.part], state.current = current, self._next_part(current)
         else:
             state.cohort = contributors
@@ -286,7 +286,7 @@ class Coordinator:
         state, question = self._state, current.question
         shelf, state.current, state.shelf = state.shelf, None, {}
         shelf[question.part] = current.finished(self.study)
-        if question.part + 1 < question.parts:
+        if not question.is_last_part:
             state.current, state.shelf = shelf.pop(question.part + 1, None) or self._next_part(current), shelf
             return
         self._total = total_of(self.study, [shelf[part] for part in range(question.parts)])

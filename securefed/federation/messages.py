@@ -64,7 +64,7 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
     repeats: Index = 0
     """The number of a question whose parts are wanted again, since a site dropped out between two of them."""
 
-    def in_version_1(self) -> object:
+    def in_version_1(self) -> tuple[Any, ...]:
         return msgspec.structs.astuple(self)[:6]
 
     def hash(self) -> bytes:
@@ -74,6 +74,10 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
     def is_new(self) -> bool:
         """Whether it asks for an answer, and not for more of one that was given."""
         return not (self.part or self.repeats)
+
+    @property
+    def is_last_part(self) -> bool:
+        return self.part + 1 == self.parts
 
     def name_of_part(self, part: int) -> bytes:
         """Return the name under which a site keeps a part of its answer."""
@@ -247,7 +251,7 @@ def check_question(study: Study, question: Question, envelope: Envelope) -> None
     if (
         question.hash() != envelope.question
         or bool(question.salt) != (study.messages > 1)
-        or not (question.salt or question == Question(*msgspec.structs.astuple(question)[:6]))
+        or not (question.salt or question == Question(*question.in_version_1()))
         or size_of(question.layout) > MAX_VALUES
         or question.part >= question.parts
         or question.parts > max(size_of(question.layout), 1)

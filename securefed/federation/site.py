@@ -24,7 +24,7 @@ from securefed.federation.messages import Ask, Payload, Question, Refusal, Share
 from securefed.federation.policy import Policy
 from securefed.federation.study import VALUES, Study
 from securefed.federation.watching import Contributed, tell
-from securefed.integers import words_of
+from securefed.integers import view_of
 
 # Each part of an answer is labelled: by whether the site is idle, and then by a random name for the whole answer.
 _IDLE, _NAME_BYTES = b"idle", 16
@@ -101,7 +101,7 @@ class Site(Holder):
             return self._mailbox.write(envelope.sender, envelope.question, refusal)
 
     def _has_replied(self, question: Question) -> None:
-        if question.parts > 1 and question.part + 1 == question.parts:
+        if question.parts > 1 and question.is_last_part:
             self._keep({})
 
     def _source(self, question: Question) -> Source:
@@ -133,9 +133,7 @@ class Site(Holder):
             encoded, label, source = self._first_part(question)
         elif kept := self._kept(question.name_of_part(question.part)):
             label, source = bytes(kept[0]), None
-            encoded = [
-                Integers(words_of(data, j.length, j.bits), j.bits) for data, j in zip(kept[1:], jobs, strict=True)
-            ]
+            encoded = [view_of(data, job.length, job.bits) for data, job in zip(kept[1:], jobs, strict=True)]
         else:
             raise InputError("the earlier parts of this sum were not answered here", messages.NO_INPUT)
         is_idle = label.startswith(_IDLE)
@@ -156,7 +154,7 @@ class Site(Holder):
         body = Uploaded(summands, notes, receipt_for(study, sealed), is_idle, label[-_NAME_BYTES:])
         first = self._mailbox.seal(study.coordinator.name, question_hash, body, relayed)
         run.own_shares, run.upload, run.is_idle = own, question_hash + first.stamp, is_idle
-        if question.parts > 1 and question.part + 1 == question.parts and not study.backend.holders_unmask:
+        if question.parts > 1 and question.is_last_part and not study.backend.holders_unmask:
             self._keep({})
         return self._mailbox.bundle([*first.pieces, *relayed])
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from securefed.backends import Integers
 from securefed.errors import InputError, MessageError, ProtocolError
 from securefed.federation import messages
 from securefed.federation.disclosure import Disclosure, Release
@@ -16,7 +15,7 @@ from securefed.federation.layout import size_of
 from securefed.federation.messages import Ask, Collect, Payload, Question, Uploaded
 from securefed.federation.study import Study
 from securefed.federation.total import Total
-from securefed.integers import words_of
+from securefed.integers import view_of
 
 
 class Tally(msgspec.Struct, array_like=True):
@@ -107,7 +106,7 @@ def total_of(study: Study, parts: Sequence[Tally]) -> Total:
     question, contributors = parts[0].question, parts[0].contributors or ()
     by_part = [
         [
-            Integers(words_of(data, job.length, job.bits), job.bits)
+            view_of(data, job.length, job.bits)
             for job, data in zip(part.question.jobs(study), part.totals or [], strict=True)
         ]
         for part in parts

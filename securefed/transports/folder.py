@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from securefed.errors import SecureFedError, StudyError, warn
@@ -132,16 +133,18 @@ class FolderTransport:
         folder, awaited, patience = self._open(), Awaited(self._study), Patience(requests, self._timeout, self._grace)
         paths: dict[str, Path] = {}
 
-        def check(message: bytes) -> bool:
+        # The transport has no key of its own.
+        check = requests.check if isinstance(requests, Outbox) else partial(split, self._study, verify=False)
+
+        def is_sound(message: bytes) -> bool:
             split(self._study, message)
-            if isinstance(requests, Outbox):  # the transport has no key of its own
-                requests.check(message)
+            check(message)
             return True
 
         def send(party: str) -> bytes:
             request = requests[party]
             # A request is sealed anew each time, so any sound file of its length is as good.
-            paths[party] = folder.put(request, lambda found: len(found) == len(request) and check(found))
+            paths[party] = folder.put(request, lambda found: len(found) == len(request) and is_sound(found))
             return request
 
         for party in requests:
