@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from securefed.methods.ishc.result import Discovery
     from securefed.methods.loading import load_result
     from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
+    from securefed.tables.sites import draft_schema
     from securefed.transports.memory import MemoryTransport
 
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
@@ -80,6 +81,7 @@ _HOMES = {
     "federation.site": ("Site",),
     "federation.study": ("Study",),
     "federation.total": ("Total",),
+    "tables.sites": ("draft_schema",),
     "transports.memory": ("MemoryTransport",),
 }
 
@@ -119,6 +121,7 @@ __all__ = [
     "__version__",
     "ask",
     "available_backends",
+    "draft_schema",
     "fed_ece",
     "fed_ishc",
     "load_backend",

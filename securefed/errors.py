@@ -1,6 +1,7 @@
 """Every error that a user can cause. No message holds a site's value."""
 
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
@@ -117,9 +118,14 @@ def explain(error: BaseException) -> Advice:
     return Advice(repr(error) + "".join(f" in {frame.filename}, line {frame.lineno}" for frame in where[:1]))
 
 
+def plain_spaces(text: str) -> str:
+    """Make no-break, thin and ideographic spaces ordinary ones, which is how they look."""
+    return re.sub("[\u00a0\u1680\u2000-\u200a\u202f\u205f\u3000]", " ", text)
+
+
 def quoted(names: Iterable[object], most: int = 12) -> str:
     """List names for a message."""
-    shown = [repr(name) for name in names]
+    shown = [repr(plain_spaces(name) if isinstance(name, str) else name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
 

@@ -1,10 +1,10 @@
-"""Column names match whatever their letter case, surrounding spaces or Unicode form."""
+"""Column names match whatever their letter case, Unicode form, kind of space or surrounding spaces."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from securefed.errors import InputError, unknown
+from securefed.errors import InputError, plain_spaces, unknown
 
 
 def tidy(name: object) -> str:
@@ -14,7 +14,7 @@ def tidy(name: object) -> str:
 def key(name: object) -> str:
     if isinstance(name, str) and name.isascii():
         return name.strip().lower()
-    return unicodedata.normalize("NFC", tidy(name).casefold())
+    return unicodedata.normalize("NFC", plain_spaces(tidy(name)).casefold())
 
 
 def find(name: object, variables: Sequence[str]) -> int:

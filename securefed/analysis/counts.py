@@ -32,9 +32,9 @@ class Counts(Statistic, omit_defaults=True):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "the rows that are used, and roughly those withheld; for each column how many people differ from the rest "
-            f"(counted up to {coverage.study.rules.min_differing}), and whether one is extreme; for each pair whether "
-            "both vary. These cost no budget"
+            "the rows that are used, and roughly those withheld; for each column and level how many people differ "
+            f"from the rest (counted up to {coverage.study.rules.min_differing}), and whether one is extreme; for each "
+            "pair of columns whether both vary. These cost no budget"
         )
 
     def label(self) -> str:
@@ -53,12 +53,20 @@ class Counts(Statistic, omit_defaults=True):
             "differing": np.zeros(size),
             "varying": np.zeros(len(cells(size, 2))),
             "dominated": np.zeros((len(self.moments), size)),
+            **({"levels": np.zeros((2, len(coverage.levels)))} if coverage.levels else {}),
         }
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         least, size = max(rows.coverage.study.rules.min_differing, 1), len(rows.held)
         differing = rows.spread([count_differing(rows[name], least) for name in rows.columns])
+        in_level = np.array(
+            [
+                count_differing(rows[name] == at, least) if name in rows.columns else 0
+                for name, at in rows.coverage.levels
+            ]
+        )
         return {
+            **({"levels": np.array([in_level, in_level > 0])} if len(in_level) else {}),
             "rows": len(rows),
             # Rounded up, or it would show that just one patient is new or has a gap.
             "withheld": -(-rows.withheld // least) * least,
@@ -80,13 +88,14 @@ class Counts(Statistic, omit_defaults=True):
             varying.diagonal().tolist(),
             (first, second, int(varying[first, second])),
             int(sums["with a constant"]),
+            levels=[(int(people), int(sites)) for people, sites in np.transpose(sums.get("levels", []))],
         )
 
     def dominated(self, total: Total) -> dict[Moment, Flags]:
         return dict(zip(self.moments, total.value["dominated"] > 0, strict=True))
 
 
-class Screened(msgspec.Struct, forbid_unknown_fields=True):
+class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The totals on which the rules rest. Each later question carries them, so that the sites apply the rules too."""
 
     rows: int
@@ -100,6 +109,8 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True):
     with_a_constant: int
     """The sites at which any column is constant."""
     tails: tuple[Tail, ...] = ()
+    levels: list[tuple[int, int]] = []
+    """For each of `Coverage.levels`: the people who differ from the rest of their site in it, and at how many sites."""
 
     def fewest_varying(self, coverage: Coverage, at: Indices) -> int:
         """Return a lower bound on the sites that add anything to each of these cells."""

@@ -47,6 +47,15 @@ class Coverage:
     def schema(self) -> Schema:
         return self.study.schema
 
+    @cached_property
+    def levels(self) -> list[tuple[str, int]]:
+        """Each category's name with the position of each of its levels. A binary column counts as one number."""
+        categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
+        return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
+
+    def name_levels(self, marked: Flags) -> list[str]:
+        return [f"{name} = {self.schema[name].levels[position]}" for name, position in compress(self.levels, marked)]
+
     def held_by(self, site: str) -> tuple[str, ...]:
         return tuple(compress(self.variables, self.held[self.study.numbers[site] - 1]))
 

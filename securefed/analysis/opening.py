@@ -20,13 +20,13 @@ from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import Question
 from securefed.federation.policy import Policy
 from securefed.federation.rules import Rules
-from securefed.federation.schema import Schema
+from securefed.federation.schema import Column, Schema
 from securefed.federation.site import Site
 from securefed.federation.study import Study
 from securefed.names import find, key, listed
 from securefed.rehearsal.parties import Rehearsal
 from securefed.tables.reading import Reading
-from securefed.tables.sites import read_sites
+from securefed.tables.sites import SiteTables
 from securefed.tables.table import Table
 
 Kinds = Sequence[type[Statistic]]
@@ -74,17 +74,14 @@ def session_on(
     """
     statistics, options = [check_definition(kind) for kind in statistics], dict(options)
     schema = sites.study.schema if isinstance(sites, Connection) else Schema(options.get("schema"))
-    wanted = {key(name) for name in (*named, *listed(options.get("columns") or ()))}
-    unreadable = [
-        name for name in schema if key(name) not in wanted and any(schema[name].kind not in s.kinds for s in statistics)
-    ]
+    unreadable = _unreadable(schema, statistics, [*named, *listed(options.get("columns") or ())])
     narrowed = {"columns": named} if only_named else {}
     if isinstance(sites, Connection):
         connection, columns = sites, _choose(sites.study, backend, dict(options), narrowed, unreadable)
     else:
         options = narrowed | options | {"exclude": [*listed(options.get("exclude", ())), *unreadable]}
-        connection = connect_tables(sites, backend, options, named, [Counts, Screening, *statistics])
-        columns = tuple(connection.study.holding)
+        connection = rehearsal = connect_tables(sites, backend, options, named, [Counts, Screening, *statistics])
+        columns, unreadable = tuple(rehearsal.study.holding), unreadable + rehearsal.left_out
     if in_given_order:
         given = [key(name) for name in (*listed(options.get("columns") or ()), *named, *columns)]
         columns = tuple(sorted(columns, key=lambda name: given.index(key(name))))
@@ -112,7 +109,7 @@ def connect_tables(
     options: dict[str, Any] | None = None,
     needed: Sequence[str] = (),
     statistics: Kinds = (),
-) -> Rehearsal:
+) -> "_TableRehearsal":
     """Read each site's table, and make a federation of them in this process, by default for the built-in statistics."""
     backend, options = load_backend("shamir" if backend is None else backend), dict(options or {})
     groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
@@ -122,19 +119,27 @@ def connect_tables(
     how, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
     backend, checked_rules, reading = load_backend(backend, **settings), Rules(**rules), Reading(**how)
     statistics = statistics or [load_statistic(name) for name in BUILT_IN]
-    tables = read_sites(sites, reading, options.pop("split_by", None), needed)
-    held = {key(name) for table in tables.values() for name in table.columns}
-    return Rehearsal(
+    read = SiteTables(sites, reading, options.pop("split_by", None), needed)
+    wanted = [*needed, *(reading.columns or ())]
+    tables = read.complete(left_out := _unreadable(read.schema, statistics, wanted))
+    rehearsal = _TableRehearsal(
         list(tables),
         backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
         statistics={kind.name: kind.encoding for kind in statistics},
         versions={kind.name: kind.version for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
-        schema={name: column for name, column in reading.schema.items() if key(name) in held},
+        schema={name: column for name, column in read.schema.items() if name not in left_out and column != Column()},
         rules=checked_rules,
         **options,
     )
+    rehearsal.left_out = left_out
+    return rehearsal
+
+
+class _TableRehearsal(Rehearsal):
+    left_out: list[str]
+    """The columns that turned out to be of a kind that the statistics do not read."""
 
 
 class _TableSite(Site):
@@ -146,6 +151,14 @@ class _TableSite(Site):
 
     def _source(self, question: Question) -> SiteTable:
         return self._table
+
+
+def _unreadable(schema: Schema, statistics: Kinds, wanted: Sequence[str]) -> list[str]:
+    """List the columns that nothing names, and that are of a kind which one of these statistics cannot read."""
+    keys = set(map(key, wanted))
+    return [
+        name for name in schema if key(name) not in keys and any(schema[name].kind not in s.kinds for s in statistics)
+    ]
 
 
 def _choose(

@@ -175,6 +175,8 @@ class Session:
         check_enough_rows(coverage, self.rows, pooled)
         verdicts.check_rare_values(coverage, self._screened)
         self._object(verdicts.thin_columns(coverage, self._screened))
+        if levels := verdicts.thin_levels(coverage, self._screened, 3):
+            self.caveats.append(f"The numbers of {quoted(levels)} come from one or two sites alone.")
 
     def _scale(self, screening: Screening, counts: Counts) -> None:
         """Sum the spreads. Where a value stands out at its own site, find out whether it does among all the rows."""

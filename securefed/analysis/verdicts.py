@@ -12,6 +12,7 @@ from securefed.analysis.statistic import Statistic
 from securefed.errors import InputError, quoted
 from securefed.federation import policy
 from securefed.federation.history import Columns
+from securefed.federation.messages import REFUSALS
 
 Load = tuple[int, float, str]
 """How many numbers would have been released, from how many values, and what those are."""
@@ -19,13 +20,34 @@ Load = tuple[int, float, str]
 
 def check_rare_values(coverage: Coverage, screened: Screened) -> None:
     policy.check_rare_values(coverage.study, dict(zip(coverage.variables, screened.differing, strict=True)))
+    if len(screened.levels) != len(coverage.levels):
+        raise InputError(REFUSALS["unscreened"], "unscreened")
+    least = coverage.study.rules.min_differing
+    # A level that no one has gives no one away.
+    if rare := coverage.name_levels(np.array([0 < people < least for people, _ in screened.levels], bool)):
+        raise InputError(
+            f"rule of rare values: fewer than {least} people differ from the rest of their site in {quoted(rare)}, and "
+            "the sums could give their rows away; merge that level with another, declare it with "
+            + option("missing")
+            + ", or lower "
+            + setting("min_differing"),
+            "rare-values",
+        )
+
+
+def thin_levels(coverage: Coverage, screened: Screened, least: int) -> list[str]:
+    """Name the levels that occur, but at fewer than this many sites."""
+    return coverage.name_levels(np.array([0 < sites < least for _, sites in screened.levels], bool))
 
 
 def thin_columns(coverage: Coverage, screened: Screened, statistic: Statistic | None = None) -> InputError | None:
     """Object if fewer than `min_contributors` sites would add anything to a column, a pair, or a statistic's cell."""
     least, names = coverage.study.min_contributors, coverage.variables
     first, second, fewest = screened.thinnest
-    if (thin := np.less(screened.varying, least)).any():
+    # One site may always lack a level, as a small one often does. The disclosure then says so.
+    if levels := thin_levels(coverage, screened, min(least, len(coverage.held) - 1)):
+        what, fewest = f"{quoted(levels)} occurs", min(sites for _, sites in screened.levels if sites)
+    elif (thin := np.less(screened.varying, least)).any():
         what = f"{coverage.names(thin)} varies"
     elif fewest < least:
         what = f"{names[first]!r} and {names[second]!r} both vary"

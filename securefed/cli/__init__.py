@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
 )
-for command in (demo.demo, analyses.discover, analyses.effect, analyses.ask, analyses.show, audit.audit):
+for command in (
+    demo.demo,
+    analyses.discover,
+    analyses.effect,
+    analyses.ask,
+    analyses.schema,
+    analyses.show,
+    audit.audit,
+):
     app.command()(command)
 for step in (
     deployment.keygen,

@@ -49,8 +49,10 @@ def discover(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
 ) -> None:
-    """Find the causal graph, from one CSV, TSV, Excel or Parquet file per site.
+    """Find the causal graph, from one table per site.
 
     \b
     Example:
@@ -105,8 +107,10 @@ def effect(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
 ) -> None:
-    """Estimate total effects, from one CSV, TSV, Excel or Parquet file per site.
+    """Estimate total effects, from one table per site.
 
     \b
     Example:
@@ -155,6 +159,8 @@ def ask(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
 ) -> None:
     """Sum an installed statistic over the sites, and show it as a table.
 
@@ -163,6 +169,29 @@ def ask(
       securefed ask histogram a.csv b.csv c.csv --param column=age --param edges=0,40,65,120
     """
     _analyse(sf.ask, context, statistic=o.statistic(statistic, param or []))
+
+
+def schema(
+    context: Context,
+    files: Annotated[list[Path], Argument(help="One or more tables.", show_default=False)],
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    split_by: o.SplitBy = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
+) -> None:
+    """Print how tables are read: each column's kind and levels, as a draft of a schema. Sends nothing.
+
+    \b
+    Example:
+      securefed schema north.csv > schema.json
+    """
+    drafted = sf.draft_schema(files, **o.keywords(context.params, "split_by", *o.READING))
+    typer.echo(drafted.to_json().encode(), nl=False)
 
 
 def show(

@@ -18,7 +18,7 @@ KeyFile = Annotated[
     Path, Option(metavar="NAME.key", help="Your private key. Your ledger is beside it.", show_default=False)
 ]
 DataFile = Annotated[Path | None, Option(metavar="TABLE", help="A site's table.")]
-SITE_READING = ("rename", "missing", "decimal", "sheet", "max_dropped")
+SITE_READING = ("rename", "missing", "decimal", "sheet", "max_dropped", "encoding")
 
 
 def keygen(
@@ -74,6 +74,7 @@ def study(
     models: Annotated[
         bool, Option("--models", help="Allow training at 8 bytes per parameter, by default under secagg.")
     ] = False,
+    categorical: o.Categorical = None,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 
@@ -91,7 +92,7 @@ def study(
         backend or ("secagg" if models else "shamir"), **o.keywords(context.params, "threshold")
     )
     values = values or models
-    if values == bool(columns or holds) or (values and (statistics or schema)):
+    if values == bool(columns or holds) or (values and (statistics or schema or categorical)):
         raise sf.InputError(
             "give --columns for a study of tables, --models for training, or --values for sums of arrays"
         )
@@ -101,7 +102,7 @@ def study(
         held = {site.name: o.names(columns or []) for site in roster}
         held |= {site: o.names([names]) for site, _, names in (entry.partition("=") for entry in holds or ())}
         rules = sf.Rules(**o.keywords(context.params, *o.RULES[1:]))
-        settings |= {"statistics": o.names(statistics or []), **o.keywords(context.params, "schema")}
+        settings |= {"statistics": o.names(statistics or []), **o.keywords(context.params, "schema", "categorical")}
         made = causal_study(*parties, columns=held, methods=o.names([methods]), rules=rules, **settings)
     made.save(out)
     say(*describe(made), f"Wrote {out}.")
@@ -117,6 +118,7 @@ def check(
     decimal: o.Decimal = None,
     sheet: o.Sheet = None,
     max_dropped: o.MaxDropped = None,
+    encoding: o.Encoding = None,
 ) -> None:
     """Say whether your keys, table and version fit a study, and what would be sent and released. Sends nothing.
 
@@ -166,6 +168,7 @@ def serve(
     decimal: o.Decimal = None,
     sheet: o.Sheet = None,
     max_dropped: o.MaxDropped = None,
+    encoding: o.Encoding = None,
 ) -> None:
     """Answer the coordinator through a folder, as a site or as the key holder.
 

@@ -65,6 +65,7 @@ def node(
     decimal: o.Decimal = None,
     sheet: o.Sheet = None,
     max_dropped: o.MaxDropped = None,
+    encoding: o.Encoding = None,
 ) -> None:
     """Run a SuperNode as a site or the key holder. It runs no code that the SuperLink sends.
 

@@ -20,7 +20,8 @@ _knowledge = partial(Option, rich_help_panel="Background knowledge")
 _output = partial(Option, rich_help_panel="Output")
 
 Files = Annotated[
-    list[Path] | None, Argument(help="One table per site: CSV, TSV, Excel or Parquet.", show_default=False)
+    list[Path] | None,
+    Argument(help="One table per site: text, a workbook, Parquet, Stata, SPSS or SAS.", show_default=False),
 ]
 Backend = Annotated[
     str | None, Option(help="shamir (default), secagg, masking, paillier, ckks, plaintext, or an installed one.")
@@ -34,7 +35,12 @@ Missing = Annotated[
     list[str] | None, _reading(metavar="CODE|COLUMN=CODE", help="A code for a missing value. Repeatable.")
 ]
 Decimal = Annotated[str | None, _reading(metavar=".|,", help="The decimal mark, where a file leaves it open.")]
-Sheet = Annotated[str | None, _reading(help="The Excel sheet to read.")]
+Sheet = Annotated[str | None, _reading(help="The workbook's sheet to read.")]
+Encoding = Annotated[str | None, _reading(help="Of text that is not UTF-8, UTF-16 or Windows-1252, such as gbk.")]
+Categorical = Annotated[
+    list[str] | None,
+    _reading(metavar="A,B|A=L1,L2", help="Read as categories; or one with its levels, reference first. Repeatable."),
+]
 MaxDropped = Annotated[float | None, _reading(help="The largest share of rows to drop as incomplete (default 0.5).")]
 SplitBy = Annotated[str | None, _reading(metavar="COLUMN", help="Cut one file into sites by this column.")]
 Schema = Annotated[Path | None, _reading(metavar="FILE.json", help="Each column's kind, levels, unit and bounds.")]
@@ -73,7 +79,18 @@ Timeout = Annotated[float | None, _remote(metavar="SECONDS", help="How long to w
 Once = Annotated[bool, _remote("--once", help="Take the steps that are possible now, and exit.")]
 Restart = Annotated[bool, _remote("--restart", help="Give up an unfinished analysis instead of resuming it.")]
 
-READING = ("columns", "exclude", "rename", "missing", "decimal", "sheet", "max_dropped", "schema")
+READING = (
+    "columns",
+    "exclude",
+    "rename",
+    "missing",
+    "decimal",
+    "sheet",
+    "max_dropped",
+    "schema",
+    "encoding",
+    "categorical",
+)
 RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio", "max_row_share", "close_rows")
 
 
@@ -85,6 +102,7 @@ def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:
         "rename": _renames,
         "missing": _codes,
         "schema": sf.Schema.load,
+        "categorical": _categories,
     }
     given = {name: params[name] for name in wanted if params.get(name) not in (None, (), [])}
     return {name: readers[name](value) if name in readers else value for name, value in given.items()}
@@ -122,6 +140,13 @@ def _renames(values: list[str]) -> dict[str, str]:
     if bad := [pair for pair in pairs if not all(pair.rpartition("="))]:
         raise InputError(f"--rename takes OLD=NEW, not {bad[0]!r}")
     return {old: new for old, _, new in (pair.rpartition("=") for pair in pairs)}
+
+
+def _categories(values: list[str]) -> dict[str, list[str] | None]:
+    found: dict[str, list[str] | None] = {}
+    for column, equals, levels in (value.partition("=") for value in values):
+        found |= {column: names([levels])} if equals else dict.fromkeys(names([column]))
+    return found
 
 
 def _codes(values: list[str]) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ from securefed.analysis.site_table import SiteTable
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe
-from securefed.errors import InputError, warn
+from securefed.errors import InputError, quoted, warn
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.policy import Policy
@@ -24,8 +24,7 @@ from securefed.federation.study import VALUES, Study
 from securefed.names import find, key
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
-from securefed.tables.sites import label_of, read_sites
-from securefed.tables.traits import row_hashes
+from securefed.tables.sites import label_of, read_own_table
 from securefed.version import __version__
 
 
@@ -67,7 +66,7 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
         f"securefed {__version__} fits: it loads the study and its backend (messages version {study.messages}).",
     ]
     if table is not None:
-        own, columns = _open(study, keys.name, table, reading), study.columns[keys.name]
+        own, columns = _open(study, keys.name, table, reading, with_traits=False), study.columns[keys.name]
         complete = own.complete(())
         try:
             own.examine(columns)
@@ -90,17 +89,23 @@ def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
 def _version_of(table: Any) -> bytes | None:
     """Digest a table, since an edit may leave a file's size and time as they were. A pipe can be read only once."""
     if isinstance(table, pd.DataFrame | np.ndarray):
-        return hashlib.sha256(row_hashes(pd.DataFrame(table)).tobytes()).digest()
+        # A list or a dict in a cell has no hash, so such columns go as text.
+        cells = {
+            k: own.astype(str) if own.dtype == object else own for k, (_, own) in enumerate(pd.DataFrame(table).items())
+        }
+        return hashlib.sha256(pd.util.hash_pandas_object(pd.DataFrame(cells, copy=False)).to_numpy().tobytes()).digest()
     if is_path(table) and not Path(table).is_fifo():
         with suppress(OSError), Path(table).open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
     return None
 
 
-def _open(study: Study, site: str, source: Any, options: dict[str, Any]) -> SiteTable:
+def _open(study: Study, site: str, source: Any, options: dict[str, Any], with_traits: bool = True) -> SiteTable:
     columns = study.columns[site]
     declared = {name: column for name, column in study.schema.items() if key(name) in map(key, columns)}
-    reading = Reading(columns=columns, schema=Schema(declared), **options)
-    table = read_sites({site: source}, reading, keep_gaps=True)[site]
+    if decided := {"columns", "schema", "categorical"} & options.keys():
+        raise InputError(f"the study says what the columns are; leave {quoted(sorted(decided))} out")
+    reading = Reading.of({"columns": columns, "schema": Schema(declared), **options})
+    table = read_own_table(site, source, reading, with_traits)
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
     return SiteTable(study, site, table, label_of(site, source), reading.max_dropped)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from securefed.advice import option
 from securefed.analysis.counts import Counts
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.registry import check_version, load_statistic
@@ -11,6 +12,7 @@ from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
 from securefed.errors import StudyError, unknown
 from securefed.federation.keys import PublicKeys
+from securefed.federation.schema import Schema
 from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
 from securefed.methods import linear
 from securefed.methods.ece import estimate
@@ -39,6 +41,7 @@ def causal_study(
     methods: Sequence[str] = DEFAULT_METHODS,
     max_sums: int | None = DEFAULT_MAX_SUMS,
     statistics: Sequence[str] = (),
+    categorical: Mapping[str, Sequence[Any]] | None = None,
     **settings: Any,
 ) -> Study:
     """Return a study of tables that allows the statistics of these methods.
@@ -47,6 +50,7 @@ def causal_study(
         columns: The same for all sites, or by site.
         max_sums: The query budget. Voting costs about seven, and any other analysis two. Repeats are free.
         statistics: The names of installed statistics to allow as well.
+        categorical: Each category's levels, the reference first. This is short for declaring them in `schema=`.
         settings: Passed on to `Study`.
     """
     sites, allowed = ordered("sites", sites), list[type[Statistic]]([Counts, Screening])
@@ -55,6 +59,12 @@ def causal_study(
             raise StudyError(unknown("method", method, STATISTICS_OF))
         allowed += STATISTICS_OF[method]
     allowed += map(load_statistic, listed(statistics))
+    if categorical:
+        if not isinstance(categorical, Mapping) or None in categorical.values():
+            raise StudyError(
+                "levels are never taken from the sites' data; list each column's in " + option("categorical")
+            )
+        settings["schema"] = Schema(settings.get("schema")).with_levels(categorical)
     held = columns if isinstance(columns, Mapping) else {site.name: columns for site in sites}
     spelling: dict[str, str] = {}
     study = Study(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
 
+from securefed.advice import option
 from securefed.errors import StudyError, quoted, require, unknown
 from securefed.files import PathLike, concerning, read_bytes
 from securefed.names import key, listed, tidy
@@ -23,7 +24,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         kind: "number", "binary" or "category".
         levels: A category's values, or the two of a binary column that is not written as 0 and 1 or no and yes.
             A statistic reads each as its position in this list.
-        unit: Such as "years", for people to read.
+        unit: Such as "years". With `bounds`, a site is warned if its values look like those of a larger unit.
         bounds: A number's least and greatest possible value. A site refuses a table that passes them.
     """
 
@@ -61,6 +62,9 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         return low, high
 
 
+_NUMBER = Column()
+
+
 class Schema(Mapping[str, Column]):
     """Each column's `Column`, or a dict of its arguments, by name. A column that is left out is a plain number."""
 
@@ -85,9 +89,27 @@ class Schema(Mapping[str, Column]):
                 raise StudyError(f"a schema is a JSON file in UTF-8, and this is not: {error}") from None
             return cls(columns)
 
+    def with_levels(self, levels: Mapping[str, Sequence[Any]]) -> Schema:
+        """Return this schema with further columns, which are binary if they have two levels and else categories."""
+        if twice := [name for name in levels if name in self]:
+            raise StudyError(
+                f"{quoted(twice)} has levels in " + option("categorical") + " and is in the schema; remove one"
+            )
+        columns = {name: [str(level) for level in listed(of)] for name, of in levels.items()}
+        more = {name: {"kind": "binary" if len(of) == 2 else "category", "levels": of} for name, of in columns.items()}
+        return Schema({**self, **more}) if more else self
+
+    def to_json(self) -> str:
+        """Write what `load` reads, with a line for each column."""
+        described = {name: msgspec.to_builtins(column) for name, column in self.items()}
+        lines = [
+            json.dumps({name: {"kind": "number", **of}}, ensure_ascii=False)[1:-1] for name, of in described.items()
+        ]
+        return "{\n  " + ",\n  ".join(lines) + "\n}\n"
+
     def of(self, name: str) -> Column:
         """Return the column's declaration, or that of a plain number."""
-        return self.get(name, Column())
+        return self._columns.get(key(name), ("", _NUMBER))[1]
 
     def __getitem__(self, name: str) -> Column:
         return self._columns[key(name)][1]

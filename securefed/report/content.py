@@ -1,8 +1,11 @@
 """A section's table as text, which the terminal and the page both show."""
 
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from securefed.analysis.sections import EstimatesSection, GraphSection, Section, TableSection
+from securefed.errors import plain_spaces
 
 
 class TextTable(NamedTuple):
@@ -33,7 +36,26 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, which could steer a terminal or break XML."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return without_controls(plain_spaces(text))
+
+
+def without_controls(text: str) -> str:
+    """Keep all else as it was written: every kind of space, and the joiners that Persian and Indic scripts need."""
+
+    def is_kept(char: str) -> bool:
+        return char.isprintable() or char in "\u200c\u200d" or plain_spaces(char) == " "
+
+    return text if text.isprintable() else "".join(char if is_kept(char) else ascii(char)[1:-1] for char in text)
+
+
+def kept_apart(names: Sequence[str], spell: Callable[[str], str]) -> dict[str, str]:
+    """Spell each name, and number those that would come out alike. A name that needs no change never gets a number."""
+    spelled = {name: name for name in names if spell(name) == name}
+    taken = set(spelled)
+    for name in (name for name in names if name not in spelled):
+        choices = chain([spell(name)], (f"{spell(name)} ({number})" for number in count(2)))
+        taken.add(spelled.setdefault(name, next(choice for choice in choices if choice not in taken)))
+    return {name: spelled[name] for name in names}
 
 
 def _cell(value: float | None) -> str:

@@ -12,7 +12,7 @@ from securefed.analysis.result import Result
 from securefed.analysis.sections import GraphSection, TableSection
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
-from securefed.report.content import printable
+from securefed.report.content import kept_apart, without_controls
 from securefed.tables.edge_lists import FORMULA_STARTS
 
 
@@ -53,20 +53,23 @@ def _csv(result: Result) -> bytes:
 
 def _graphml(result: Result) -> bytes:
     section, graph, output = result.section(GraphSection), nx.DiGraph(), io.BytesIO()
-    graph.add_nodes_from(map(printable, section.nodes))
+    names = kept_apart(section.nodes, without_controls)
+    graph.add_nodes_from(names.values())
     for edge in section.arcs:
         known = {name: value for name in ("weight", "std_error") if (value := getattr(edge, name)) is not None}
-        graph.add_edge(printable(edge.source), printable(edge.target), **known)
+        graph.add_edge(names[edge.source], names[edge.target], **known)
     nx.write_graphml(graph, output)
     return output.getvalue()
 
 
 def _dot(result: Result) -> bytes:
+    section = result.section(GraphSection)
+    names = kept_apart(section.nodes, without_controls)
+
     def quote(name: str) -> str:
         # Graphviz reads backslash escapes and HTML entities even inside quotes.
-        return '"' + printable(name).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
+        return '"' + names[name].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
-    section = result.section(GraphSection)
     lines = [f"  {quote(name)};" for name in section.nodes]
     for edge in section.edges:
         look = f' [label="{edge.weight:.3g}"]' if edge.weight is not None else "" if edge.is_directed else " [dir=none]"

@@ -1,6 +1,7 @@
 """Draws a result's graph as SVG or PNG."""
 
 import io
+import re
 import warnings
 from itertools import pairwise
 from typing import Literal
@@ -15,8 +16,9 @@ from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
 from securefed.analysis.sections import Edge, GraphSection
+from securefed.errors import quoted, warn
 from securefed.report.arrangement import Point, arrange
-from securefed.report.content import printable
+from securefed.report.content import kept_apart, printable
 
 _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
@@ -33,12 +35,17 @@ _STYLE = {
 
 def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
     edges, output = graph.edges, io.BytesIO()
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG viewer brings its own fonts
-        figure = _arrows(graph, edges) if len(edges) <= _MOST_ARROWS else _matrix(graph)
+    labels = kept_apart(graph.nodes, _label)
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
+        warnings.filterwarnings("always", "Glyph .* missing")
+        figure = _arrows(graph, edges, labels) if len(edges) <= _MOST_ARROWS else _matrix(graph, labels)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if kind == "svg" else None
         dpi = min(150, 8000 / max(figure.get_size_inches()))
         figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
+    lacking = {chr(int(code)) for one in caught for code in re.findall(r"^Glyph (\d+)", str(one.message))}
+    # An SVG viewer brings its own fonts.
+    if kind == "png" and (names := [name for name, label in labels.items() if lacking.intersection(label)]):
+        warn(f"the picture's font lacks characters of {quoted(names)}, which show as boxes; save it as .svg or .html")
     return output.getvalue()
 
 
@@ -62,10 +69,10 @@ def _colour(edge: Edge) -> str:
     return _POSITIVE if edge.weight > 0 else _NEGATIVE
 
 
-def _arrows(graph: GraphSection, edges: list[Edge]) -> Figure:
+def _arrows(graph: GraphSection, edges: list[Edge], labels: dict[str, str]) -> Figure:
     font = mpl.font_manager.FontProperties(size=_FONT_SIZE)
     widths = {
-        name: 16 + text_to_path.get_text_width_height_descent(_label(name), font, False)[0] for name in graph.nodes
+        name: 16 + text_to_path.get_text_width_height_descent(labels[name], font, False)[0] for name in graph.nodes
     }
     layout = arrange(widths, edges)
     corners = [
@@ -85,7 +92,7 @@ def _arrows(graph: GraphSection, edges: list[Edge]) -> Figure:
         corner, fill = (x - widths[name] / 2, y - _NODE_HEIGHT / 2), "#fdeeb8" if name in graph.marked else "#f3f6f9"
         style = "round,pad=0,rounding_size=5"
         axes.add_patch(FancyBboxPatch(corner, widths[name], _NODE_HEIGHT, style, facecolor=fill, edgecolor=_PLAIN))
-        axes.text(x, y, _label(name), ha="center", va="center_baseline")
+        axes.text(x, y, labels[name], ha="center", va="center_baseline")
     return figure
 
 
@@ -112,7 +119,7 @@ def _draw_edge(axes: Axes, edge: Edge, route: list[Point]) -> None:
     )
 
 
-def _matrix(graph: GraphSection) -> Figure:
+def _matrix(graph: GraphSection, labels: dict[str, str]) -> Figure:
     names, colours = graph.order or graph.nodes, ["white", _POSITIVE, _NEGATIVE, _PLAIN, _OPEN]
     marks, place = np.zeros((len(names), len(names))), {name: position for position, name in enumerate(names)}
     for edge in graph.arcs:
@@ -121,7 +128,7 @@ def _matrix(graph: GraphSection) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1), xlabel="effect", ylabel="cause")
     axes.imshow(marks, ListedColormap(colours), vmin=0, vmax=len(colours) - 1, interpolation="none")
     for axis, rotation in ((axes.xaxis, 90), (axes.yaxis, 0)):
-        axis.set_ticks(range(len(names)), [_label(name) for name in names], rotation=rotation)
+        axis.set_ticks(range(len(names)), [labels[name] for name in names], rotation=rotation)
         axis.set_ticks(np.arange(len(names) + 1) - 0.5, minor=True)
     axes.grid(which="minor", color="#e3e7eb")
     axes.tick_params(which="both", length=0)

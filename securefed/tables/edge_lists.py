@@ -5,7 +5,7 @@ from pathlib import Path
 from securefed.errors import InputError
 from securefed.files import read_bytes
 from securefed.names import key, tidy
-from securefed.tables.formats import text_rows
+from securefed.tables.text_files import read_text
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 """A name that starts so is written after an apostrophe, which keeps a spreadsheet from running it."""
@@ -14,17 +14,18 @@ _HEADERS = [("from", "to"), ("source", "target"), ("cause", "effect"), ("parent"
 
 
 def read_edges(path: Path) -> list[tuple[str, str]]:
-    rows = [(line, cells) for line, cells in text_rows(read_bytes(path, 1 << 24))[1] if any(map(str.strip, cells))]
+    frame = read_text(read_bytes(path, 1 << 24)).frame
+    rows = [(line, cells) for line, *cells in frame.itertuples(name=None) if any(map(str.strip, cells))]
     for position, (_, cells) in enumerate(rows):
         headings = [key(cell) for cell in cells]
         if ends := next((ends for ends in _HEADERS if set(ends) <= set(headings)), None):
             columns = [headings.index(end) for end in ends]
-            return [_edge(line, list(row), columns) for line, row in rows[position + 1 :]]
+            return [_edge(line, row, columns) for line, row in rows[position + 1 :]]
     raise InputError("an edge list is a CSV file with the columns 'from' and 'to'; add that header")
 
 
 def _edge(line: int, cells: list[str], columns: list[int]) -> tuple[str, str]:
-    cause, effect = (tidy(cells[column]) if column < len(cells) else "" for column in columns)
+    cause, effect = (tidy(cells[column]) for column in columns)
     if not (cause and effect):
         raise InputError(f"line {line} lacks one end of its edge; complete or remove it")
     return _unguarded(cause), _unguarded(effect)

@@ -1,65 +1,116 @@
-"""The one reader: from a file, DataFrame or array to a site's `Table`."""
+"""The one reader: from a file, DataFrame or array to the columns that a site holds."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
-from securefed.tables.columns import Column, Values, label_kind, read_column
-from securefed.tables.declared import check_range, level_positions
+from securefed.tables import declared
+from securefed.tables.codes import code_warnings
+from securefed.tables.columns import MAX_LEVELS, Numbers, Words, read_column, read_words
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
+from securefed.tables.header import below_header
+from securefed.tables.identifiers import label_kind
+from securefed.tables.patients import empty_rows, without_filler, without_summaries
+from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
-from securefed.tables.table import Table
+from securefed.tables.traits import Traits
+
+
+@dataclass(eq=False, repr=False)
+class SiteColumns:
+    """What one table's columns hold. What its words mean may depend on the other sites' tables."""
+
+    rows: int
+    contents: dict[str, Values | Words] = field(default_factory=dict)
+    percentages: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+    traits: Traits | None = None
+
+    def values(self, name: str) -> Values:
+        """Return a column that holds no words, or no longer."""
+        content = self.contents[name]
+        assert not isinstance(content, Words)
+        return content
 
 
 def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_source(source: Any, reading: Reading) -> Grid:
-    """Return the cells, with tidy and renamed column names."""
-    grid = read_grid(Path(source), reading.sheet) if is_path(source) else Grid(_as_frame(source))
+def open_source(source: Any, reading: Reading, split_by: str | None = None) -> RawTable:
+    """Return the patients' rows, with tidy and renamed column names."""
+    grid = read_grid(Path(source), reading.sheet, reading.encoding) if is_path(source) else Grid(_as_frame(source))
+    has_filler, captions = grid.lengths is not None, list[Any]()
+    if has_filler:
+        grid, captions = below_header(grid, reading.mentions)
+    else:
+        grid = replace(grid, frame=_with_named_index(grid.frame, count_rows=is_path(source)))
     check_size(*grid.frame.shape)
-    renamed = {key(old): tidy(new) for old, new in reading.rename.items()}
-    given = grid.frame.columns.tolist()
-    names = [renamed.get(key(name), tidy(name)) for name in given]
-    is_unchanged = all(isinstance(name, str) for name in given) and names == given
-    return grid if is_unchanged else replace(grid, frame=grid.frame.set_axis(names, axis=1))
+    written, renamed = grid.frame.columns.tolist(), {key(old): tidy(new) for old, new in reading.rename.items()}
+    names = [renamed.get(key(name), tidy(name)) for name in written]
+    above = {name: [row[at] for row in captions if at < len(row)] for at, name in enumerate(names) if captions}
+    table = RawTable([], grid.frame.index, grid.unit, grid.delimiter, above, grid.warnings)
+    waiting, labels = [cells for _, cells in grid.frame.items()][::-1], grid.value_labels
+    del grid  # so that each column's text is freed once it has been read
+    for name, as_written in zip(names, written, strict=True):
+        keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
+        column = RawColumn.of(name, waiting.pop(), keep_text)
+        table.columns.append(replace(column, value_labels=labels[as_written]) if as_written in labels else column)
+        if table.delimiter:
+            pa.default_memory_pool().release_unused()
+    return without_summaries(without_filler(table, written) if has_filler else table)
 
 
-def to_table(grid: Grid, reading: Reading, needed: frozenset[str] = frozenset()) -> Table:
-    """Read the chosen columns as numbers, with their gaps. Those whose keys are `needed` are never left out unasked."""
-    warnings = list(grid.warnings)
-    needed |= {key(name) for name in reading.columns or ()}
-    columns = _read_columns(grid, reading, needed, warnings)
-    held = {}
-    for name, values in _settle_decimals(columns, grid.delimiter, reading.decimal).items():
-        if np.isnan(values).all():
-            warnings.append(f"{name!r} is empty, so this site does not hold it")
-        elif key(name) not in needed and name not in reading.schema and (kind := label_kind(name, values)):
-            warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns"))
+def read_columns(
+    table: RawTable, reading: Reading, needed: frozenset[str] = frozenset(), with_traits: bool = False
+) -> SiteColumns:
+    """Read the chosen columns, with their gaps. Those whose keys are `needed` are never left out unasked."""
+    site, read = SiteColumns(len(table.lines)), dict[RawColumn, Any]()
+    for column in _chosen(table, reading, needed):
+        with concerning(f"column {column.name!r}"):
+            read[column] = _read(column, table, reading, key(column.name) in needed)
+    shown = {
+        mark for one in read.values() if isinstance(one, Numbers) and len(one.readings) == 1 for mark in one.readings
+    }
+    for column, content in read.items():
+        name, schema = column.name, reading.schema.of(column.name)
+        if isinstance(content, Numbers):
+            site.percentages |= {name} if content.is_percent else set()
+            content = content.readings[_decimal_mark(name, content, shown, table.delimiter, reading.decimal)]
+            if name in site.percentages and schema.bounds and schema.bounds[1] <= 1:
+                content, site.percentages = content / 100, site.percentages - {name}
+        if isinstance(content, str):
+            site.warnings.append(f"{name!r} holds {content} and was left out")
+        elif isinstance(content, Words) or np.isnan(content).all():
+            site.contents[name] = content
+        elif key(name) not in needed and name not in reading.schema and (kind := label_kind(name, content)):
+            site.warnings.append(
+                f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns")
+            )
         else:
             with concerning(f"column {name!r}"):
-                check_range(values, reading.schema.of(name), grid.frame.index, grid.unit)
-            held[name] = values
-    if not held and reading.columns is None:
-        raise InputError(f"it has no column of numbers to use among {quoted(grid.frame.columns)}")
-    matrix = np.empty((len(grid.frame), len(held)), order="F")
-    for column, values in zip(matrix.T, held.values(), strict=True):
-        column[:] = values
-    return Table(tuple(held), matrix, tuple(warnings))
+                declared.check_unit(schema, table.captions.get(name, ()))
+                declared.check_range(content, schema, table)
+            site.warnings += declared.unit_warnings(name, content, schema)
+            site.warnings += code_warnings(name, content, column.value_labels) if schema.kind == "number" else []
+            site.contents[name] = content
+    table = _without_empty_rows(site, table, needed)
+    site.traits = Traits.of(table, site.contents) if with_traits else None
+    return site
 
 
 def _as_frame(source: Any) -> pd.DataFrame:
@@ -79,59 +130,87 @@ def _as_frame(source: Any) -> pd.DataFrame:
     )
 
 
-def _read_columns(grid: Grid, reading: Reading, needed: frozenset[str], warnings: list[str]) -> dict[str, Column]:
+def _with_named_index(frame: pd.DataFrame, count_rows: bool) -> pd.DataFrame:
+    """Make each named level of the index a column, unless there is one of that name."""
+    lines = pd.RangeIndex(1, len(frame) + 1) if count_rows else frame.index
+    named = [name for name in frame.index.names if name is not None and key(name) not in map(key, frame.columns)]
+    if named:
+        frame = frame.reset_index(named)
+    return frame if frame.index is lines else frame.set_axis(lines)
+
+
+def _chosen(table: RawTable, reading: Reading, needed: frozenset[str]) -> list[RawColumn]:
     excluded = {key(name) for name in reading.exclude}
     chosen = [
-        (position, name, cells)
-        for position, (name, cells) in enumerate(grid.frame.items())
-        if key(name) not in excluded and (reading.columns is None or key(name) in needed)
+        column
+        for column in table.columns
+        if key(column.name) not in excluded and (reading.columns is None or key(column.name) in needed)
     ]
-    counts = Counter(key(name) for _, name, _ in chosen if name)
-    if repeated := [name for _, name, _ in chosen if counts[key(name)] > 1]:
+    counts = Counter(key(column.name) for column in chosen if column.name)
+    if repeated := [column.name for column in chosen if counts[key(column.name)] > 1]:
         raise InputError(f"the columns {quoted(repeated)} have the same name; rename one in the table, or exclude them")
-    columns = {}
-    for position, name, cells in chosen:
-        if not name:
-            if position and (cells.notna() & (cells != "")).any():
-                raise InputError(
-                    f"column {position + 1} has values but no name; name it, or choose with " + option("columns")
-                )
-            continue  # a saved index, or a trailing separator
-        with concerning(f"column {name!r}"):
-            if (declared := reading.schema.of(name)).levels:
-                cells, codes = pd.Series(level_positions(cells, declared, reading.codes_for(name), grid.unit)), []
-            else:
-                codes = reading.codes_for(name)
-            column = read_column(cells, codes, grid.unit)
-            if column.readings:
-                columns[name] = column
-            elif key(name) in needed or name in reading.schema:
-                raise InputError(
-                    f"it holds {column.kind}, not numbers; code it as numbers, "
-                    "declare its levels in a schema, or leave it out"
-                )
-            else:
-                warnings.append(f"{name!r} holds {column.kind} and was left out")
-    return columns
-
-
-def _settle_decimals(columns: dict[str, Column], delimiter: str | None, decimal: str | None) -> dict[str, Values]:
-    """Read a column such as 1,234 the way that the option, the other columns or the separator imply."""
-    shown = {mark for column in columns.values() if len(column.readings) == 1 for mark in column.readings}
-    settled = {}
-    for name, column in columns.items():
-        marks = set(column.readings)
-        if decimal and decimal not in marks:
+    # Without a name, the first column is a saved index, and an empty one comes of a trailing separator.
+    for position, column in enumerate(table.columns):
+        if position and not column.name and column in chosen and not column.is_blank(np.arange(column.size)).all():
             raise InputError(
-                f"column {name!r} is not written with the decimal mark {decimal!r}; leave " + option("decimal") + " out"
+                f"column {position + 1} has values but no name; name it, or choose with " + option("columns")
             )
-        if column.example:
-            usual = {"."} if "." in column.example and delimiter != ";" else marks
-            marks = {decimal} if decimal else shown or usual
-            if len(marks) > 1:
-                raise InputError(
-                    f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
-                    "say which with " + option("decimal", ".") + " or " + option("decimal", ",")
-                )
-        settled[name] = column.readings[min(marks)]
-    return settled
+    return [column for column in chosen if column.name]
+
+
+def _read(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool) -> Numbers | Words | Values | str:
+    name, codes = column.name, reading.codes_for(column.name)
+    if (schema := reading.schema.of(name)).levels:
+        return declared.level_positions(column, schema, codes, table)
+    if reading.has_levels(name) and not column.is_dates:
+        content: Numbers | Words | str = read_words(column, codes)
+    else:
+        content = read_column(column, codes, table, as_number=name in reading.schema and schema.kind == "number")
+    if isinstance(content, Words) and name in reading.schema:
+        if content.are_flags:
+            return content.as_flags()
+        raise InputError(f"it holds text, but the schema has it as a {schema}; declare its levels there")
+    if isinstance(content, str) and (is_needed or name in reading.schema or reading.has_levels(name)):
+        what = "dates" if content == "dates" else f"text, or a category with more than the limit of {MAX_LEVELS} levels"
+        raise InputError(f"it holds {what}; code it as numbers or fewer levels, or leave it out")
+    return content
+
+
+def _decimal_mark(name: str, column: Numbers, shown: set[str], delimiter: str | None, decimal: str | None) -> str:
+    """Read a column such as 1,234 the way that the option, the other columns or the separator imply."""
+    marks = set(column.readings)
+    if decimal and decimal not in marks:
+        raise InputError(
+            f"column {name!r} is not written with the decimal mark {decimal!r}; leave " + option("decimal") + " out"
+        )
+    if column.example:
+        usual = {"."} if "." in column.example and delimiter != ";" else marks
+        marks = {decimal} if decimal else shown or usual
+        if len(marks) > 1:
+            raise InputError(
+                f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
+                "say which with " + option("decimal", ".") + " or " + option("decimal", ",")
+            )
+    return min(marks)
+
+
+def _without_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> RawTable:
+    """Such rows are no patients with gaps, so they do not count towards `max_dropped`."""
+    read = [
+        content.recoded([0] * len(content.texts)) if isinstance(content, Words) else content
+        for name, content in site.contents.items()
+        if key(name) in needed or not isinstance(content, Words)
+    ]
+    if not read or not 0 < len(empty := empty_rows(table, read)) < site.rows:
+        return table
+    site.warnings.append(
+        f"{len(empty):,} of {site.rows:,} rows have no value in any column that is read, and were left out; the first "
+        f"is {table.place(empty[0])}"
+    )
+    site.rows -= len(empty)
+    for name, content in site.contents.items():
+        if isinstance(content, Words):
+            site.contents[name] = replace(content, codes=np.delete(content.codes, empty))
+        else:
+            site.contents[name] = np.delete(content, empty)
+    return table.without(empty)

@@ -1,68 +1,149 @@
-"""Reads several sites' tables in one process, and matches their columns by name."""
+"""Reads the sites' tables, and matches their columns and levels by name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from securefed import progress
 from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown, warn
+from securefed.federation.schema import Schema
 from securefed.federation.study import MAX_SITES
 from securefed.files import concerning
 from securefed.names import find, key
 from securefed.rehearsal.per_site import by_site
-from securefed.tables.grid import Grid
-from securefed.tables.reader import is_path, open_source, to_table
+from securefed.tables.columns import Words
+from securefed.tables.kinds import settle_as_declared, settle_kinds
+from securefed.tables.raw import RawTable
+from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
-from securefed.tables.spelling import MISSING
+from securefed.tables.spelling import MISSING, as_written
 from securefed.tables.table import IncompleteRowsError, Table
-from securefed.tables.traits import Traits
 
 
-def read_sites(
-    sites: Any, reading: Reading, split_by: str | None = None, needed: Iterable[str] = (), keep_gaps: bool = False
-) -> dict[str, Table]:
-    """Return each site's table, or by default its complete rows, with every column under its first spelling."""
-    sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
-    tables: dict[str, Table] = {}
-    keys = frozenset(map(key, needed))
-    incomplete: dict[str, IncompleteRowsError] = {}
-    seen: dict[str, None] = {}
-    for done, (name, source) in enumerate(sources.items()):
-        label = label_of(name, source)
-        progress.report(f"reading {label}", done, len(sources))
-        with concerning(label):
-            grid = open_source(source, reading)
-            parts = {name: grid} if split_by is None else _split(grid, split_by)
-        seen |= dict.fromkeys(grid.frame.columns.tolist())
-        for site, part in parts.items():
-            where = label if split_by is None else f"{label}, site {site!r}"
+class SiteTables:
+    """Several sites' tables in one process, with their gaps, and with every column under its first spelling.
+
+    Args:
+        needed: The columns that a question names, which are never left out unasked.
+        all_categories: Also read the columns of a few different words that nothing names.
+
+    Attributes:
+        schema: What each column is, as declared or as found.
+    """
+
+    def __init__(
+        self,
+        sites: Any,
+        reading: Reading,
+        split_by: str | None = None,
+        needed: Iterable[str] = (),
+        all_categories: bool = False,
+    ) -> None:
+        self._reading, self._labels, self._seen = reading, dict[str, str](), dict[str, None]()
+        keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
+        read = dict(self._read(sites, split_by, keys))
+        _check_names(reading, list(self._seen))
+        kinds = settle_kinds(
+            {self._labels[site]: columns for site, columns in read.items()}, reading, keys, all_categories
+        )
+        self.tables, spelling = dict[str, Table](), dict[str, str]()
+        for site, columns in read.items():
+            table = _as_table(self._labels[site], columns, reading)
+            self.tables[site] = replace(table, columns=tuple(spelling.setdefault(key(n), n) for n in table.columns))
+        _check_held(reading, spelling.values())
+        self.schema = Schema({name: kinds[of] for of, name in spelling.items()})
+        for first, second in _near_misses(self.tables.values(), list(spelling.values())):
+            warn(
+                f"no site holds both {first!r} and {second!r}; if they are one column, join them with "
+                + option("rename")
+            )
+
+    def complete(self, left_out: Iterable[str] = ()) -> dict[str, Table]:
+        """Return each table's complete rows, without these columns. Name every site that would lose too many."""
+        tables, incomplete, unwanted = {}, dict[str, IncompleteRowsError](), set(left_out)
+        for site, table in self.tables.items():
             try:
-                with concerning(where):
-                    table = to_table(part, reading, keys)
-                    tables[site] = (
-                        replace(table, traits=Traits.of(part.frame, table.columns))
-                        if keep_gaps
-                        else table.complete(table.columns, reading.max_dropped)
-                    )
+                kept = [name for name in table.columns if name not in unwanted]
+                tables[site] = replace(table, schema=self.schema).complete(kept, self._reading.max_dropped)
             except IncompleteRowsError as error:
-                incomplete[where] = error
+                incomplete[self._labels[site]] = error
                 continue
             for warning in tables[site].warnings:
-                warn(f"{where}: " + warning)
-    _check_options(reading, list(seen), tables if not incomplete else None)
-    if incomplete:
-        columns = [name for error in incomplete.values() for name in error.columns]
-        raise IncompleteRowsError(columns, "; ".join(f"{where}: {error.counts}" for where, error in incomplete.items()))
-    spelling: dict[str, str] = {}
-    for site, table in tables.items():
-        tables[site] = replace(table, columns=tuple(spelling.setdefault(key(name), name) for name in table.columns))
-    for first, second in _near_misses(tables.values(), list(spelling.values())):
-        warn(f"no site holds both {first!r} and {second!r}; if they are one column, join them with " + option("rename"))
-    return tables
+                warn(f"{self._labels[site]}: " + warning)
+        if incomplete:
+            columns = [name for error in incomplete.values() for name in error.columns]
+            raise IncompleteRowsError(
+                columns, "; ".join(f"{where}: {error.counts}" for where, error in incomplete.items())
+            )
+        return tables
+
+    def _read(self, sites: Any, split_by: str | None, needed: frozenset[str]) -> Iterator[tuple[str, SiteColumns]]:
+        sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
+        for done, (name, source) in enumerate(sources.items()):
+            label = label_of(name, source)
+            progress.report(f"reading {label}", done, len(sources))
+            with concerning(label):
+                table = open_source(source, self._reading, split_by)
+                parts = {name: table} if split_by is None else _split(table, split_by)
+            for warning in table.warnings:
+                warn(f"{label}: " + warning)
+            self._seen |= dict.fromkeys(column.name for column in table.columns)
+            for site, part in parts.items():
+                self._labels[site] = label if split_by is None else f"{label}, site {site!r}"
+                with concerning(self._labels[site]):
+                    columns = read_columns(part, self._reading, needed)
+                yield site, columns
+
+
+def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Schema:
+    """Say what each column of these tables is: a number, a binary column, or a category with its levels.
+
+    The result holds values from the data. Read it, and add levels that other sites may have, before it goes in a study.
+
+    Args:
+        sites: One table, or several as `fed_ece` takes them.
+        reading: How to read the tables: see docs/tables.md.
+    """
+    is_one = split_by is None and (is_path(sites) or hasattr(sites, "columns"))
+    return SiteTables({"": sites} if is_one else sites, Reading.of(reading), split_by, all_categories=True).schema
+
+
+def read_own_table(site: str, source: Any, reading: Reading, with_traits: bool = True) -> Table:
+    """Read the study's columns of one site of a deployment, with their gaps."""
+    with concerning(label := label_of(site, source)):
+        table = open_source(source, reading)
+        for warning in table.warnings:
+            warn(f"{label}: " + warning)
+        seen = [column.name for column in table.columns]
+        columns = read_columns(table, reading, frozenset(map(key, reading.columns or ())), with_traits)
+        del table
+        settle_as_declared(columns)
+    _check_names(reading, seen)
+    own = replace(_as_table(label, columns, reading), schema=reading.schema)
+    _check_held(reading, own.columns)
+    return own
+
+
+def _as_table(label: str, site: SiteColumns, reading: Reading) -> Table:
+    """Show the site's warnings, and move its columns into one matrix."""
+    held = [name for name in site.contents if not np.isnan(site.values(name)).all()]
+    empty = [f"{name!r} is empty, so this site does not hold it" for name in site.contents if name not in held]
+    for warning in [*site.warnings, *empty]:
+        warn(f"{label}: " + warning)
+    if not held and reading.columns is None:
+        raise InputError(f"{label}: it has no column of numbers to use; name a category in " + option("categorical"))
+    matrix = np.empty((site.rows, len(held)), order="F")
+    for column, name in zip(matrix.T, held, strict=True):
+        column[:] = site.values(name)
+        del site.contents[name]
+    return Table(tuple(held), matrix, traits=site.traits)
 
 
 def label_of(site: str, source: Any) -> str:
@@ -92,27 +173,36 @@ def _only(sites: Any) -> Any:
     return sites
 
 
-def _split(grid: Grid, column: str) -> dict[str, Grid]:
-    position = find(column, list(grid.frame.columns))
-    labels = grid.frame.iloc[:, position].astype("string").fillna("").str.strip()
-    if (blank := labels.str.lower().isin(list(MISSING))).any():
-        raise InputError(f"{grid.unit} {blank.idxmax()} has no value in {column!r}, and so no site; give it one")
-    if labels.nunique() > MAX_SITES:
-        raise InputError(f"{column!r} has more than {MAX_SITES} different values; split by a column that names sites")
-    rest = grid.frame.iloc[:, [other for other in range(grid.frame.shape[1]) if other != position]]
-    return {str(site): replace(grid, frame=part) for site, part in rest.groupby(labels.to_numpy(), sort=False)}
+def _split(table: RawTable, name: str) -> dict[str, RawTable]:
+    column = table.columns[find(name, [column.name for column in table.columns])]
+    stored = Words.of(column.numbers(".") if column.stored is None else column.stored)
+    if len(stored.texts) > MAX_SITES or len(column.texts) > MAX_SITES + len(MISSING):
+        raise InputError(f"{name!r} has more than {MAX_SITES} different values; split by a column that names sites")
+    named = {as_written(float(code)): label for code, label in column.value_labels.items()}
+    labels = np.array([*(named.get(text, text) for text in stored.texts), ""], object)[stored.codes]
+    if column.codes is not None:
+        labels = np.where(column.codes < 0, labels, np.array(column.texts.to_pylist(), object)[column.codes])
+    codes, sites = pd.factorize(labels)
+    for code, site in enumerate(sites):
+        if site.lower() in MISSING:
+            where = table.place((codes == code).argmax())
+            raise InputError(f"{where} has no value in {name!r}, and so no site; give it one")
+    rest = replace(table, columns=[other for other in table.columns if other is not column])
+    return {site: rest.take(codes == code) for code, site in enumerate(sites)}
 
 
-def _check_options(reading: Reading, seen: list[str], tables: Mapping[str, Table] | None) -> None:
+def _check_names(reading: Reading, seen: list[str]) -> None:
     """A name that matches nothing is a slip, and ignoring it would change the analysis."""
-    known = {key(name) for name in seen}
-    for name in [*(reading.columns or ()), *reading.exclude, *reading.rename.values(), *reading.codes, *reading.schema]:
-        if key(name) not in known | {"*"}:
+    known = {"*", *map(key, seen)}
+    for name in reading.named:
+        if key(name) not in known:
             raise InputError(unknown("column", name, filter(None, seen)))
-    if tables is not None:
-        held = {key(name) for table in tables.values() for name in table.columns} | set(map(key, reading.exclude))
-        if empty := [name for name in reading.columns or () if key(name) not in held]:
-            raise InputError(f"the column {quoted(empty)} is empty at every site; leave it out")
+
+
+def _check_held(reading: Reading, held: Iterable[str]) -> None:
+    keys = set(map(key, [*held, *reading.exclude]))
+    if empty := [name for name in reading.columns or () if key(name) not in keys]:
+        raise InputError(f"the column {quoted(empty)} is empty at every site; leave it out")
 
 
 def _near_misses(tables: Iterable[Table], names: list[str]) -> list[tuple[str, str]]:

@@ -1,11 +1,16 @@
 """How people write numbers, truth values and missing values."""
 
 import re
+from string import ascii_lowercase
 
-MISSING = frozenset({"", "na", "n/a", "n.a.", "nan", "#n/a", "<na>", "null", "none", "?", ".", "-", "--", "–", "—"})
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "nan", "#n/a", "#null!", "<na>", "null", "none", "?", ".", "-", "--", "–", "—"}
+    | {f".{mark}" for mark in ascii_lowercase + "_"}  # the kinds of missing value of Stata and SAS
+)
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
 SPACES = " \u00a0\u202f\u2009'\u2019"
 """Separators of thousands that can mean nothing else."""
+DATE = r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}(?:[ T].*)?|[0-9]{1,2}:[0-9]{2}.*"
 
 
 def number_pattern(decimal: str) -> str:
@@ -13,7 +18,7 @@ def number_pattern(decimal: str) -> str:
     in_threes = rf"[1-9][0-9]{{0,2}}(?:[{other}{SPACES}][0-9]{{3}})+"
     in_lakhs = rf"[1-9][0-9]?(?:[{other}][0-9]{{2}})+[{other}][0-9]{{3}}"
     whole = f"(?:[0-9]+|{in_threes}|{in_lakhs})"
-    return rf"[-+−]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    return rf"[-+−]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?(?:[{SPACES}]?%)?"
 
 
 _NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
@@ -29,3 +34,8 @@ def is_number(cell: object) -> bool:
 
 def is_label(cell: object) -> bool:
     return isinstance(cell, str) and cell.strip().casefold() not in MISSING and not is_number(cell)
+
+
+def as_written(cell: object) -> str:
+    """Spell a stored cell as a person would. Workbooks, and columns with a gap, store 2 as 2.0."""
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else "" if cell is None else str(cell)

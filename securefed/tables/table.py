@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from securefed.advice import option
 from securefed.errors import InputError, quoted
+from securefed.federation.schema import Schema
 from securefed.names import key
 from securefed.tables.traits import Traits
 
@@ -38,13 +39,15 @@ class IncompleteRowsError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Numbers, with NaN for each gap. `warnings` are for the site alone."""
+    """Numbers, with NaN for each gap and a position for each level. `warnings` are for the site alone."""
 
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
     warnings: tuple[str, ...] = ()
     traits: Traits | None = None
     """Only a site with a ledger needs them."""
+    schema: Schema = field(default_factory=Schema)
+    """What the columns that are no plain numbers are."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
@@ -61,12 +64,12 @@ class Table:
         warnings = self._gap_warnings(columns, complete := self.is_complete(columns), max_dropped)
         table = self.select(columns, complete)
         for name, column in zip(columns, table.values.T, strict=True):
-            if len(column) > 1 and column.min() == column.max():
+            if len(column) > 1 and self.schema.of(name).kind == "number" and column.min() == column.max():
                 warnings.append(
                     f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with "
                     + option("missing")
                 )
-        return Table(table.columns, table.values, (*self.warnings, *warnings))
+        return Table(table.columns, table.values, (*self.warnings, *warnings), schema=self.schema)
 
     def select(self, columns: Sequence[str], rows: Flags) -> Table:
         if tuple(columns) == self.columns and rows.all():

@@ -9,45 +9,54 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from securefed.names import key
-from securefed.tables.columns import label_kind, names_an_identifier
+from securefed.tables.identifiers import label_kind, names_an_identifier
+from securefed.tables.raw import RawColumn, RawTable, Values
+
+Hashes = NDArray[np.uint64]
 
 _MOST_UNREAD, _TELLING_VALUES = 20, 10
 
 
 @dataclass(frozen=True, repr=False)
 class Traits:
-    row_hashes: NDArray[np.uint64]
-    identifier_hashes: NDArray[np.uint64]
+    row_hashes: Hashes
+    identifier_hashes: Hashes
     """Of each row's patient number or the like, or 0."""
-    unread: dict[str, NDArray[np.float64]]
+    unread: dict[str, Values]
     """The first few other columns that hold many different numbers."""
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, read: Collection[str]) -> "Traits":
-        return cls(row_hashes(frame), identifier_hashes(frame), dict(islice(_unread(frame, read), _MOST_UNREAD)))
+    def of(cls, table: RawTable, read: Collection[str]) -> "Traits":
+        rows = np.zeros(len(table.lines), np.uint64)
+        for column in table.columns:
+            rows = rows * np.uint64(0x9E3779B97F4A7C15) + _hashes(column)
+        return cls(rows, _identifier_hashes(table), dict(islice(_unread(table, read), _MOST_UNREAD)))
 
 
-def _unread(frame: pd.DataFrame, read: Collection[str]) -> Iterator[tuple[str, NDArray[np.float64]]]:
+def _unread(table: RawTable, read: Collection[str]) -> Iterator[tuple[str, Values]]:
     keys = {"", *map(key, read)}
-    for name, cells in frame.items():
-        if key(name) not in keys:
-            numbers = cells if cells.dtype.kind in "iuf" else pd.to_numeric(cells.astype(str), errors="coerce")
-            values = numbers.where(numbers.abs() <= np.finfo(np.float32).max).to_numpy(float, na_value=np.nan)
-            if numbers.nunique() >= _TELLING_VALUES and not label_kind(str(name), values):
-                yield str(name), values
+    for column in table.columns:
+        if key(column.name) not in keys and not column.is_dates:
+            values = np.where(np.abs(values := column.numbers(".")) <= np.finfo(np.float32).max, values, np.nan)
+            if pd.Series(values).nunique() >= _TELLING_VALUES and not label_kind(column.name, values):
+                yield column.name, values
 
 
-def row_hashes(frame: pd.DataFrame) -> NDArray[np.uint64]:
-    """Hash each whole row. Other cells than numbers go as text, since a list or a dict has no hash."""
-    plain = {k: cells.astype(str) if cells.dtype == object else cells for k, (_, cells) in enumerate(frame.items())}
-    return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(plain, copy=False), index=False))
+def _hashes(column: RawColumn) -> Hashes:
+    """A number hashes alike whether it is stored or spelled, so that a text in one cell changes no other's hash."""
+    numbers = column.numbers(".")
+    hashes = pd.util.hash_array(np.where(np.isnan(numbers), np.inf, numbers))
+    if column.codes is None:
+        return np.asarray(hashes)
+    texts = pd.util.hash_array(column.texts.to_numpy(zero_copy_only=False), categorize=False)
+    is_text = np.isnan(column.spelled["."]) & (column.is_word | ~np.isnan(column.spelled[","]))
+    return np.where(column.per_cell(is_text, False), column.per_cell(texts, np.uint64(0)), hashes)
 
 
-def identifier_hashes(frame: pd.DataFrame) -> NDArray[np.uint64]:
+def _identifier_hashes(table: RawTable) -> Hashes:
     """Hash the first column that is named as an identifier, unless it only numbers the rows."""
-    for name, cells in frame.items():
-        if names_an_identifier(str(name)) and (text := cells.astype(str).str.strip()).is_unique:
-            numbers = pd.to_numeric(text, errors="coerce")
-            if not (numbers.notna().all() and numbers.max() - numbers.min() == len(numbers) - 1):
-                return np.asarray(pd.util.hash_pandas_object(text, index=False))
-    return np.zeros(len(frame), np.uint64)
+    for column in table.columns:
+        is_identifier = names_an_identifier(column.name) and np.ptp(column.numbers(".")) != column.size - 1
+        if is_identifier and pd.Index(hashes := _hashes(column)).is_unique:
+            return hashes
+    return np.zeros(len(table.lines), np.uint64)

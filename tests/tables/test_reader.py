@@ -1,5 +1,6 @@
 import csv
 import datetime
+import gzip
 import io
 import re
 import zipfile
@@ -13,27 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.tables.reader import open_source, to_table
-from securefed.tables.reading import Reading
+from tests.tables.support import read
 
 NAMES = ["größe", "dose, mg", "smoker"]
 VALUES = [[1234.5, -0.25, 1], [7, 1.125, 0], [2_000_000, 3e-7, 1], [950, 12, 0]]
-
-
-def read(source, **options):
-    table = to_table(open_source(source, reading := Reading(**options)), reading)
-    return table.complete(table.columns, reading.max_dropped)
-
-
-@pytest.fixture(scope="module")
-def read_text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("reader") / "site.csv"
-
-    def write_and_read(text, encoding="utf-8", **options):
-        path.write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
-        return read(path, **options)
-
-    return write_and_read
 
 
 @pytest.mark.slow
@@ -128,10 +112,14 @@ def test_particular_files(read_text, text, options, first_column):
         ("a,b\n1,2\n<5,3\n4,5\n", "column 'a': '<5' on line 3 is not a number"),
         *(
             ("a,b\n" + f"{cell},2\n" * 9 + "0,3\n", f"column 'a': '{re.escape(cell)}' on line 2 is not a number")
-            for cell in ("(1.5)", "1.5-", "4%")
+            for cell in ("(1.5)", "1.5-", "$4")
         ),
-        ("a,b\n1%,2\n5%,3\n", "column 'a': '1%' on line 2 is not a number"),
-        ("a,b\nyes,2\nmaybe,3\nno,4\n", "column 'a': 'maybe' on line 3"),
+        ("a,b\n1%,2\n0.05,3\n", "column 'a': the value on line 3 has no percent sign"),
+        ("a,b\n1,2\n3+,3\n2,4\n", "column 'a': '3.' on line 3 is not a number.*categorical="),
+        ("a,b\n" + "1,2\n" * 300 + "1,2,3,4,5\n", "line 302 has 5 cells"),
+        ('a,b\n1,2\n"3,4\n5,6\n"7,8\n9,1\n', "line 3 has an unmatched quote"),
+        ('a,b,c\n1,2,"two\nlines"\n3,4,\nx,5,\n', "'x' on line 5"),
+        ("M,north\nF,south\nF,north\nM,south\nM,east\nF,east\nM,west\nF,west\n" * 2, "no (header|column of numbers)"),
         ("a,b\n1,2\ninf,3\n4,5\n", "column 'a'.*line 3"),
         ("a,b\n1,2\n1e99,3\n", "column 'a': line 3 is infinite or larger"),
         ("a,b\n1,2\n3,4\n1,5,3\n", "line 4 has 3 cells"),
@@ -141,10 +129,12 @@ def test_particular_files(read_text, text, options, first_column):
         ("1.5,2.5\n3.5,4.5\n5.5,1\n", "no header"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
-        ("a,b\n1," + "9" * 100_001, "limit of 100,000 characters"),
+        ("a,b\n1," + "9" * 131_073, "line 2 .* cell of over 131,072 characters"),
         ("a," * 10_001 + "\n" + "1," * 10_001, "limit of 10,000 columns"),
-        ("x" * 3_000_000, "line is longer than the limit"),
-        (b"\x1f\x8b\x08\0\0\0\0\0\0\x03abcdefghij", "not a CSV"),
+        ("x" * 3_000_000, "line 1 .* cell of over 131,072"),
+        (b"\x1f\x8b\x08\0\0\0\0\0\0\x03abcdefghij", "damaged gzip"),
+        (b"%PDF-1.4\0\1\2", "no kind of table"),
+        (b"$FL2 broken", "cannot be read as a Stata, SPSS or SAS file"),
         (b"PK\x03\x04 broken", "damaged"),
         (b"PAR1\0 broken", "damaged Parquet"),
     ],
@@ -162,7 +152,11 @@ def test_oversized_files_are_refused_unread(tmp_path, monkeypatch):
         read(tmp_path / "big.csv")
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", bytes(2**21))
+    monkeypatch.setattr("securefed.tables.workbooks.MAX_FILE_BYTES", 2**20)
     monkeypatch.setattr("securefed.tables.formats.MAX_FILE_BYTES", 2**20)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"1,2\n" * 2**19))
+    with pytest.raises(sf.InputError, match="unpacks to more"):
+        read(tmp_path / "bomb.gz")
     with pytest.raises(sf.InputError, match="unpacks to more"):
         read(tmp_path / "bomb.xlsx")
 
@@ -186,7 +180,7 @@ def test_identifiers_dates_and_text_are_left_out_aloud():
     )
     table = read(frame)
     assert table.columns == ("lipid", "income")
-    assert [name for name in frame if any(repr(name) in warning for warning in table.warnings)] == list(frame)[:-2]
+    assert [name for name in frame if repr(name) in table.warnings] == list(frame)[:-2]
     assert read(frame, columns=["line", "lipid"]).columns == ("line", "lipid")
     with pytest.raises(sf.InputError, match="column 'seen': it holds dates"):
         read(frame, columns=["seen"])

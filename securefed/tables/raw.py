@@ -1,0 +1,190 @@
+"""A table's cells before anything is decided about them: plain numbers as floats, and each distinct text once."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
+
+from securefed.tables.spelling import MISSING, SPACES, as_written, number_pattern
+
+Values = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Positions = NDArray[np.intp]
+
+_PROBE = 100
+_PLAIN_GAPS = pa.array(["", "NA", "NaN", "N/A", "."])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RawColumn:
+    """A cell is a stored number, a text, or neither. Whatever depends on a text is worked out once for that text."""
+
+    name: str
+    size: int
+    stored: Values | None = None
+    codes: NDArray[np.signedinteger] | None = None
+    """Each cell's place in `texts`, or -1."""
+    texts: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
+    shows_point: bool = False
+    """Whether the stored numbers were written with what can only be a decimal point."""
+    is_dates: bool = False
+    categories: Sequence[str] | None = None
+    """The levels in their order, if the frame or file says that this is a category."""
+    value_labels: Mapping[float, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, cells: pd.Series, keep_text: bool = False) -> RawColumn:
+        """With `keep_text`, a text such as 01 is not made a number."""
+        column = cls(name, len(cells))
+        if cells.dtype.kind in "mM" or isinstance(cells.dtype, pd.PeriodDtype):
+            return replace(cls.of(name, cells.astype("string"), keep_text=True), is_dates=True)
+        if cells.dtype.kind in "biuf":
+            return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan))
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            levels = [as_written(level).strip() for level in cells.cat.categories]
+            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels)
+        if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
+            return column._with_text(pa.chunked_array(pa.array(cells)), keep_text)
+        return column._with_objects(cells.astype(object))
+
+    def per_cell(self, per_text: ArrayLike, otherwise: object) -> NDArray[Any]:
+        """Spread one value for each text over the cells."""
+        if self.codes is None:
+            return np.full(self.size, otherwise)
+        return np.take(np.append(per_text, np.asarray(otherwise)), self.codes)
+
+    def matching(self, pattern: str) -> Flags:
+        """Mark the texts that match as a whole."""
+        return _flags(pc.match_substring_regex(self.texts, f"^(?:{pattern})$"))
+
+    def among(self, words: Sequence[str] | frozenset[str]) -> Flags:
+        """Mark the texts that are one of these, whatever their case."""
+        return _flags(pc.is_in(pc.utf8_lower(self.texts), pa.array([*words], self.texts.type)))
+
+    @cached_property
+    def counts(self) -> Positions:
+        """Of the cells that hold each text."""
+        return np.zeros(0, np.intp) if self.codes is None else np.bincount(self.codes + 1, minlength=1)[1:]
+
+    @cached_property
+    def spelled(self) -> dict[str, Values]:
+        """Under each decimal mark, the number that each text spells, or NaN."""
+        return {mark: self._numbers(mark) for mark in ".,"}
+
+    @cached_property
+    def is_word(self) -> Flags:
+        """Marks the texts that are neither a number nor a way of writing a gap."""
+        return np.asarray(np.isnan(self.spelled["."]) & np.isnan(self.spelled[","]) & ~self.among(MISSING))
+
+    def numbers(self, mark: str) -> Values:
+        """Return each cell's number, or NaN."""
+        if self.stored is not None and self.codes is None:
+            return self.stored
+        values = self.per_cell(self.spelled[mark] if self.codes is not None else [], np.nan)
+        return values if self.stored is None else np.fmax(values, self.stored)
+
+    def is_blank(self, rows: Positions) -> Flags:
+        blank = np.ones(len(rows), bool) if self.stored is None else np.isnan(self.stored[rows])
+        return blank if self.codes is None else blank & (self.codes[rows] < 0)
+
+    def text_at(self, row: int) -> str:
+        return "" if self.codes is None or self.codes[row] < 0 else str(self.texts[int(self.codes[row])])
+
+    def take(self, rows: Flags) -> RawColumn:
+        column = replace(self, size=int(rows.sum()), stored=None if self.stored is None else self.stored[rows])
+        return column if self.codes is None else column._coded(self.codes[rows], self.texts)
+
+    def _with_text(self, text: pa.ChunkedArray, keep_text: bool) -> RawColumn:
+        with suppress(pa.ArrowInvalid):
+            if not keep_text and (plain := self._as_plain_numbers(text)):
+                return plain
+        encoded = (text.fill_null("") if text.null_count else text).dictionary_encode().combine_chunks()
+        return self._coded(encoded.indices.to_numpy(), pc.utf8_trim_whitespace(encoded.dictionary))
+
+    def _as_plain_numbers(self, text: pa.ChunkedArray) -> RawColumn | None:
+        """Most columns need no more than this. One such as 1.234, which may mean 1234, is left as text."""
+        probe = text.slice(0, _PROBE)
+        _as_floats(probe)
+        fits_comma = pc.match_substring_regex(probe, f"^(?:{number_pattern(',')}|[^.]*|[.])$")
+        shows_point = pc.all(fits_comma).as_py() is False
+        if not shows_point and pc.any(pc.match_substring(text, ".")).as_py():
+            return None
+        return replace(self, stored=_as_floats(text), shows_point=shows_point)
+
+    def _with_objects(self, cells: pd.Series) -> RawColumn:
+        kinds, distinct = pd.factorize(cells.map(type))
+        is_stored, is_time = (
+            np.array([issubclass(kind, wanted) for kind in distinct], bool)[kinds]
+            for wanted in (Real | Decimal | np.bool_, datetime.date | datetime.time | datetime.timedelta)
+        )
+        is_blank = (cells.isna() | cells.isin([""])).to_numpy() if not is_stored.all() else ~is_stored
+        is_dates = bool(2 * (is_time & ~is_blank).sum() > (~is_blank).sum())
+        stored = np.full(len(cells), np.nan)
+        # By way of Decimal, an integer that no float can hold becomes infinite, and is refused as that.
+        stored[is_stored] = [float(Decimal(cell) if isinstance(cell, int) else cell) for cell in cells[is_stored]]
+        text = pa.chunked_array([cells.mask(is_stored | is_blank, "").map(str).tolist()], pa.string())
+        column = self._with_text(text, keep_text=True)
+        return replace(column, stored=None if np.isnan(stored).all() else stored, is_dates=is_dates)
+
+    def _coded(self, codes: NDArray[np.signedinteger], texts: pa.Array) -> RawColumn:
+        """Keep the texts that occur and are not blank."""
+        is_kept = (np.bincount(codes + 1, minlength=len(texts) + 1)[1:] > 0) & _flags(pc.not_equal(texts, ""))
+        places = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1).astype(np.min_scalar_type(-len(texts) - 2))
+        return replace(self, codes=places[codes] if is_kept.any() else None, texts=texts.filter(is_kept))
+
+    def _numbers(self, mark: str) -> Values:
+        fits, values = self.matching(number_pattern(mark)), np.full(len(self.texts), np.nan)
+        plain = pc.replace_substring_regex(self.texts.filter(fits), f"[{SPACES}+%{'.' if mark == ',' else ','}]", "")
+        values[fits] = pc.replace_substring(pc.replace_substring(plain, "−", "-"), ",", ".").cast("float64").to_numpy()
+        return values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RawTable:
+    columns: list[RawColumn]
+    lines: pd.Index
+    """Where each row is, in `unit`s."""
+    unit: str = "row"
+    delimiter: str | None = None
+    captions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By column, what stood in any rows of units or labels."""
+    warnings: Sequence[str] = ()
+
+    def place(self, row: int | np.integer) -> str:
+        return f"{self.unit} {self.lines[int(row)]}"
+
+    def take(self, rows: Flags) -> RawTable:
+        if rows.all():
+            return self
+        return replace(self, columns=[column.take(rows) for column in self.columns], lines=self.lines[rows])
+
+    def without(self, rows: Positions, warning: str = "") -> RawTable:
+        kept = np.ones(len(self.lines), bool)
+        kept[rows] = False
+        return replace(self.take(kept), warnings=[*self.warnings, *[warning] * bool(len(rows) and warning)])
+
+
+def _as_floats(text: pa.ChunkedArray) -> Values:
+    values, start = np.full(len(text), np.nan), 0
+    for piece in text.chunks:
+        is_number = _flags(pc.invert(pc.is_in(piece, _PLAIN_GAPS.cast(text.type))))
+        numbers = (piece if is_number.all() else piece.filter(is_number)).cast("float64")
+        values[start : start + len(piece)][is_number] = numbers.to_numpy(zero_copy_only=False)
+        start += len(piece)
+    return values
+
+
+def _flags(marks: pa.Array) -> Flags:
+    return np.asarray(marks.to_numpy(zero_copy_only=False), bool)

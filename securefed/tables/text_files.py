@@ -1,0 +1,69 @@
+"""Cuts delimited text into cells."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import chardet
+import clevercsv
+import pandas as pd
+import pyarrow as pa
+
+from securefed.advice import option
+from securefed.errors import InputError
+from securefed.tables.grid import HEAD_ROWS, MAX_COLUMNS, Grid, check_size
+
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_HEAD_BYTES, _SAMPLE = 2**21, 20_000
+
+
+def read_text(data: bytes, encoding: str | None = None) -> Grid:
+    # The head comes first, so that too many columns are refused at once.
+    head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
+    dialect = clevercsv.Sniffer().sniff(head[:_SAMPLE], ",;\t| ")
+    delimiter = (dialect and dialect.delimiter) or ","
+    lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]
+    check_size(1, width := max(lengths, default=0))
+    check_size(count := data.count(b"\n") + (not data.endswith(b"\n")), width)
+    text = _as_text(data, encoding)
+    try:
+        # One spare column, so that a cell too many is seen.
+        as_written = {"names": range(width + 1), "dtype": pd.ArrowDtype(pa.string()), "na_filter": False}
+        frame = pd.read_csv(text, sep=delimiter, skipinitialspace=True, skip_blank_lines=False, **as_written)
+    except UnicodeError:
+        raise InputError(f"its text is not in {text.encoding}; name its encoding with " + option("encoding")) from None
+    except pd.errors.ParserError as error:
+        list(_first_lines(_as_text(data, encoding, "replace"), delimiter, width + 1))  # names the line
+        raise InputError(f"it cannot be cut into cells ({error}); export it again") from None
+    frame.index = (
+        range(1, count + 1) if len(frame) == count else list(_first_lines(_as_text(data, encoding), delimiter))
+    )
+    return Grid(frame, "line", lengths, delimiter, text.encoding if not encoding and "1252" in text.encoding else None)
+
+
+def _as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.TextIOWrapper:
+    examined = _SAMPLE if data.isascii() else len(data)
+    found = encoding or chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"]
+    if found is None:
+        raise InputError("it is no kind of table that can be read; export it as CSV, Excel or Parquet")
+    return io.TextIOWrapper(io.BytesIO(data), found, errors)
+
+
+def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(f"line {line} has an unmatched quote, or a cell of over 131,072 characters") from None
+
+
+def _first_lines(lines: Iterable[str], delimiter: str, most: int = MAX_COLUMNS + 1) -> Iterator[int]:
+    """Say where each row starts. Strictly, or a stray quote would swallow the rows after it without a word."""
+    for line, cells in _records((re.sub('" +(?=[,;|\t\n])', '"', line) for line in lines), delimiter, strict=True):
+        if len(cells) > most:
+            raise InputError(f"line {line} has {len(cells)} cells; put quotes round values that hold the separator")
+        yield line

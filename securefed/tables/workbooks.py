@@ -1,0 +1,88 @@
+"""Picks the sheet that holds a workbook's table, and says what a glance at that sheet would miss."""
+
+import io
+import re
+from pathlib import PurePosixPath
+from typing import Any
+from xml.etree import ElementTree
+from zipfile import BadZipFile, ZipFile
+
+import pandas as pd
+import python_calamine as calamine
+
+from securefed.advice import option
+from securefed.errors import InputError, quoted, unknown
+from securefed.files import MAX_FILE_BYTES
+from securefed.tables.grid import HEAD_ROWS, Grid, check_size
+from securefed.tables.spelling import is_blank, is_number
+
+# As .xlsx and .ods write them. calamine gives values alone.
+_UNSEEN = {
+    "has hidden or filtered rows, which were read like the others; delete them if they should not count": re.compile(
+        rb'<(\w+:)?row [^>]*hidden="(1|true)"|<table:table-row [^>]*visibility="(collapse|filter)"'
+    ),
+    "has formulas with no saved value, which count as missing; open the workbook and save it again": re.compile(
+        rb'<c (?![^>]*t="str")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>'
+        rb"|<table:table-cell (?![^>]*value-type)[^>]*table:formula[^>]*/>"
+    ),
+}
+
+
+def read_workbook(data: bytes, sheet: str | None) -> Grid:
+    try:
+        archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
+        if archive:
+            _check_archive(archive)
+        chosen = _choose(calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)), sheet)
+        source = _source_of(archive, chosen.name) if archive else b""
+    except calamine.PasswordError:
+        raise InputError("it is protected by a password; save it without one") from None
+    except (calamine.CalamineError, BadZipFile, ElementTree.ParseError, KeyError) as error:
+        raise InputError(f"it is a damaged workbook, or too large ({error}); save its table as CSV") from None
+    check_size(chosen.height, chosen.width)
+    frame = pd.DataFrame(chosen.to_python(skip_empty_area=False), dtype=object)
+    warnings = [f"the sheet {chosen.name!r} {what}" for what, sign in _UNSEEN.items() if sign.search(source)]
+    return Grid(frame.set_axis(frame.index + 1), lengths=[frame.shape[1]] * HEAD_ROWS, warnings=warnings)
+
+
+def _check_archive(archive: ZipFile) -> None:
+    if sum(part.file_size for part in archive.infolist()) > MAX_FILE_BYTES:
+        raise InputError(f"it unpacks to more than the limit of {MAX_FILE_BYTES >> 20:,} MiB; save it as CSV")
+    if not any(name.startswith("xl/") or name == "content.xml" for name in archive.namelist()):
+        raise InputError(f"it is a ZIP archive of {quoted(archive.namelist(), 3)}, and no workbook; unpack the table")
+
+
+def _choose(book: calamine.CalamineWorkbook, name: str | None) -> calamine.CalamineSheet:
+    names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
+    if not names:
+        raise InputError("it is a document without sheets; save its table as a workbook or as CSV")
+    if name is not None and len(names) > 1:
+        if name not in names:
+            raise InputError(unknown("sheet", name, names))
+        names = [name]
+    sheets = [book.get_sheet_by_name(title) for title in names]
+    # Numbers tell a table from notes or a codebook. Failing that, a table of categories is still a table.
+    tables = [sheet for sheet in sheets if _rows_of_several(sheet, is_number) > 3]
+    tables = tables or [sheet for sheet in sheets if _rows_of_several(sheet, lambda cell: not is_blank(cell)) > 9]
+    if len(tables) > 1:
+        titles = quoted(sheet.name for sheet in tables)
+        raise InputError(f"the sheets {titles} all hold tables; choose with " + option("sheet"))
+    return (tables or sheets)[0]
+
+
+def _rows_of_several(sheet: calamine.CalamineSheet, counts: Any) -> int:
+    return sum(sum(map(counts, cells)) > 1 for cells in sheet.to_python(nrows=HEAD_ROWS))
+
+
+def _source_of(archive: ZipFile, sheet: str) -> bytes:
+    """Return the XML of one sheet."""
+    if "content.xml" in archive.namelist():
+        tables = archive.read("content.xml").split(b"<table:table ")[1:]
+        return next((table for table in tables if f'table:name="{sheet}"'.encode() in table[:1000]), b"")
+    if "xl/workbook.xml" not in archive.namelist():
+        return b""
+    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+    own = {value for entry in sheets if entry.get("name") == sheet for value in entry.attrib.values()} - {sheet}
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = [PurePosixPath("/xl", link.get("Target", "")) for link in links if link.get("Id") in own]
+    return archive.read(str(targets[0])[1:]) if targets else b""
