@@ -105,10 +105,9 @@ def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number:
     raise InputError(
         f"{column.text_at(row)[:40]!r} on {table.place(row)} {problem}; correct it, declare it with "
         + option("missing")
-        + ", read the column's values as levels with "
-        + option("categorical")
-        + ", or leave it out with "
+        + ", or leave the column out with "
         + option("exclude")
+        + (". If its values are levels, say so with " + option("categorical") if isinstance(words, Words) else "")
     )
 
 

@@ -1,5 +1,6 @@
 """Finds the header among a file's first rows: below titles, and above rows of units or labels."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,7 +30,8 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
     frame, lengths = grid.frame, grid.lengths or ()
     top = zip(frame.iloc[: len(lengths)].to_numpy(object).tolist(), lengths, strict=False)
     filled = {place: cells[:length] for place, (cells, length) in enumerate(top) if _extent(cells)}
-    places, head = list(filled), [_without_comment_mark(cells) for cells in filled.values()]
+    # Where spaces separate the cells, the # before a header is a cell of its own.
+    places, head = list(filled), [cells[grid.delimiter == " " and cells[0] == "#" :] for cells in filled.values()]
     if len(head) < 2:
         raise InputError("it has no rows of data below a header")
     position = _header_position(head)
@@ -62,7 +64,9 @@ def _header_position(head: list[Row]) -> int:
         cells = head[position]
         fits = extents[position] >= usual_extent - 1 and extents[position] <= max(usual_length, usual_extent + 1)
         own = {cell for column, cell in enumerate(cells) if is_label(cell) and (column, cell) not in recurring}
-        return fits, len(own), sum(not is_blank(cell) for cell in cells)
+        # A header lacks the name of a saved index, which a patient with a word in every other cell must not outdo.
+        is_full = extents[position] >= usual_extent and is_blank(cells[0]) and all(map(is_label, cells[1:usual_extent]))
+        return fits, len(own) + (is_full and bool(own)), sum(not is_blank(cell) for cell in cells) + is_full
 
     position = max(range(len(head) - 1), key=fitness)
     _, own, filled = fitness(position)
@@ -74,7 +78,12 @@ def _header_position(head: list[Row]) -> int:
     below = (as_written(cell).strip() for cells in head[position + 1 :][:2] for cell in cells if is_number(cell))
     is_counting = numbers == [str(number) for number in range(len(numbers))]
     stands_out = is_counting or 2 * sum(not cell.lstrip("-").isdigit() for cell in below) > len(numbers)
-    if numbers and stands_out and all(map(str.isdigit, numbers)) and len(set(numbers)) == len(numbers):
+    if (
+        (numbers or fitness(position)[1])
+        and stands_out
+        and all(map(str.isdigit, numbers))
+        and len(set(numbers)) == len(numbers)
+    ):
         return position
     raise InputError("it has no header; put the columns' names in the first row")
 
@@ -100,17 +109,14 @@ def _captions(body: list[Row]) -> list[Row]:
     return body[:count]
 
 
-def _without_comment_mark(cells: Row) -> Row:
-    """Where spaces separate the cells, the # before a header is a cell of its own."""
-    return cells[1:] if cells[0] == "#" and len(cells) > 2 and _extent(cells) == len(cells) else cells
-
-
 def _named_as_the_rows(names: list[str], body: list[Row], is_named: Callable[[str], bool]) -> list[str]:
     """Line the names up with the cells below them. NumPy puts a # before a header, and R leaves one name out."""
     if names[0] == "#" and all(len(cells) < len(names) for cells in body):
         return names[1:]
-    is_count = names[0].lstrip("# ").lower().startswith("of ") or any(name.startswith("#") for name in names[1:])
-    if names[0].startswith("# ") and not (is_count or is_named(names[0])):
+    # It also means "number of". NumPy writes nothing but numbers.
+    is_count = re.match(r"# (of |n\b|\w+s\b)", names[0], re.I) or any(name.startswith("#") for name in names[1:])
+    is_numpy = all(is_number(cell) or cell == "nan" for cells in body for cell in cells)
+    if names[0].startswith("# ") and is_numpy and not (is_count or is_named(names[0])):
         names[0] = names[0][2:]
     if not (body and all(_extent(cells) == len(names) + 1 for cells in body)):
         return names

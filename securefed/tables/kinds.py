@@ -1,15 +1,16 @@
 """Settles from all the tables at hand whether a column is a number, binary or a category, and with which levels."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from securefed.advice import option
-from securefed.errors import InputError, quoted
+from securefed.errors import InputError, quoted, warn
 from securefed.federation.schema import Column
 from securefed.names import key
 from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
-from securefed.tables.identifiers import names_an_identifier
+from securefed.tables.identifiers import label_kind, names_an_identifier
 from securefed.tables.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
@@ -96,10 +97,12 @@ def _read_words(holders: Holders, is_named: bool, if_few: bool, is_categorical: 
         words |= {label: Words.of(values) for label, values in numbers.items()}
         levels = _levels(name, list(words.values()), may_be_many=is_categorical or are_numbers)
         _recode(holders, words, levels)
+        _warn_of_twins(name, levels)
         return levels
     for label, own in words.items():
         site, spelling = holders[label]
-        if are_flags or (own.are_flags and own.keys - {NONE} not in _UNCLEAR_FLAGS and own.order is None):
+        is_flag = are_flags or (own.are_flags and own.keys - {NONE} not in _UNCLEAR_FLAGS and own.order is None)
+        if is_flag and (is_named or not label_kind(name, own.as_flags())):
             site.contents[spelling] = own.as_flags()
         elif len(keys) <= 2 and (values := _numbers(own.texts)) is not None:
             site.contents[spelling] = own.recoded(values)
@@ -142,6 +145,14 @@ def _recode(holders: Holders, words: Mapping[str, Words], levels: Sequence[str])
                 f"in {name!r}, {levels[positions[NONE]]!r} was read as a level; if it stands for a missing value, "
                 "declare it with " + option("missing")
             )
+
+
+def _warn_of_twins(name: str, levels: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for level in levels:
+        # A sign, or a point between digits, makes another level.
+        if (twin := seen.setdefault(re.sub(r"[\s_]|[.,;:]$|(?<=\w)-(?=\w)", "", key(level)), level)) != level:
+            warn(f"{name!r} has both the levels {twin!r} and {level!r}; if they are one, spell them alike")
 
 
 def _numbers(texts: Collection[str]) -> list[float] | None:

@@ -12,11 +12,11 @@ from securefed.errors import InputError
 from securefed.names import key
 from securefed.tables.identifiers import label_kind, names_a_counter, names_an_identifier
 from securefed.tables.raw import Flags, Positions, RawColumn, RawTable, Values
-from securefed.tables.spelling import MISSING, is_number
+from securefed.tables.spelling import MISSING, is_label, is_number
 from securefed.tables.summaries import find_summaries
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-_MOST_WITNESSES, _PROBE, _FEW = 16, 200, 10
+_MOST_WITNESSES, _PROBE, _FEW, _MANY = 16, 200, 10, 30
 
 
 def without_filler(table: RawTable, header: Sequence[str]) -> RawTable:
@@ -24,7 +24,7 @@ def without_filler(table: RawTable, header: Sequence[str]) -> RawTable:
     columns, everyone = table.columns, np.arange(len(table.lines))
     is_filler = np.zeros(len(everyone), bool)
     is_filler[_blank_in(columns, everyone)] = True
-    named = [(column, name) for column, name in zip(columns, header, strict=True) if name.strip()]
+    named = [(column, name) for column, name in zip(columns, header, strict=True) if is_label(name)]
     if named and all(column.codes is not None for column, _ in named):
         repeats = [
             column.per_cell(column.among([name.strip().lower(), f"# {name}".lower()]), False) for column, name in named
@@ -130,8 +130,8 @@ def _odd_labels(column: RawColumn) -> Flags:
     if counts[words].sum() < numbers:
         return words
     is_serial = len(counts) > counts.sum() / 2
-    odd = words & (~column.matching("(?s).*[0-9].*") if is_serial else counts == 1)
-    return odd & (2 * counts[odd].sum() < counts.sum())
+    odd = words & (~column.matching("(?s).*[0-9].*") if is_serial else (counts == 1) & (counts.sum() >= _MANY))
+    return np.asarray(odd & (2 * counts[odd].sum() < counts.sum()))
 
 
 def _strangers(table: RawTable) -> list[str]:

@@ -111,7 +111,12 @@ class RawColumn:
             if not keep_text and (plain := self._as_plain_numbers(text)):
                 return plain
         encoded = (text.fill_null("") if text.null_count else text).dictionary_encode().combine_chunks()
-        return self._coded(encoded.indices.to_numpy(), pc.utf8_trim_whitespace(encoded.dictionary))
+        texts = pc.utf8_trim_whitespace(encoded.dictionary)
+        # East Asian keyboards type letters and digits at full width.
+        if not pc.all(pc.string_is_ascii(texts)).as_py():
+            is_wide = pc.match_substring_regex(texts, "^[ -~\uff01-\uff5e]*$")
+            texts = pc.if_else(is_wide, pc.utf8_normalize(texts, "NFKC"), texts)
+        return self._coded(encoded.indices.to_numpy(), texts)
 
     def _as_plain_numbers(self, text: pa.ChunkedArray) -> RawColumn | None:
         """Most columns need no more than this. One such as 1.234, which may mean 1234, is left as text."""

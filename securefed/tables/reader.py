@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,12 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_source(source: Any, reading: Reading, split_by: str | None = None) -> RawTable:
-    """Return the patients' rows, with tidy and renamed column names."""
+def open_source(source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = ()) -> RawTable:
+    """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns."""
     grid = read_grid(Path(source), reading.sheet, reading.encoding) if is_path(source) else Grid(_as_frame(source))
     has_filler, captions = grid.lengths is not None, list[Any]()
     if has_filler:
-        grid, captions = below_header(grid, reading.mentions)
+        grid, captions = below_header(grid, lambda name: reading.mentions(name) or key(name) in needed)
     else:
         grid = replace(grid, frame=_with_named_index(grid.frame, count_rows=is_path(source)))
     check_size(*grid.frame.shape)

@@ -90,7 +90,7 @@ class SiteTables:
             label = label_of(name, source)
             progress.report(f"reading {label}", done, len(sources))
             with concerning(label):
-                table = open_source(source, self._reading, split_by)
+                table = open_source(source, self._reading, split_by, needed)
                 parts = {name: table} if split_by is None else _split(table, split_by)
             for warning in table.warnings:
                 warn(f"{label}: " + warning)

@@ -16,7 +16,7 @@ import numpy as np
 
 from securefed.tables.raw import Flags, Positions, Values
 
-_DOUBT, _DOUBT_IF_LABELLED = 1e-4, 0.5
+_DOUBT, _DOUBT_IF_LABELLED = 1e-4, 0.02
 _LONGEST_BLOCK, _FEWEST_ROWS, _MANY_ROWS, _MOST_GROUPS = 10, 2, 30, 2000
 _RANKS = {"minimum": 0.0, "lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75, "maximum": 1.0}
 _HUGE = 1e100

@@ -22,7 +22,11 @@ _HEAD_BYTES, _SAMPLE = 2**21, 20_000
 def read_text(data: bytes, encoding: str | None = None) -> Grid:
     # The head comes first, so that too many columns are refused at once.
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
-    dialect = clevercsv.Sniffer().sniff(head[:_SAMPLE], ",;\t| ")
+    # Spaces also stand in names and after other separators, so they are a choice only where most lines have one.
+    is_spaced = "\t" not in (sample := head[:_SAMPLE]) and 2 * len(re.findall(r"(?m)^ *\S+ ", sample)) > sample.count(
+        "\n"
+    )
+    dialect = clevercsv.Sniffer().sniff(sample.replace("\0", ""), ",;\t|" + " " * is_spaced)
     delimiter = (dialect and dialect.delimiter) or ","
     lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]
     check_size(1, width := max(lengths, default=0))

@@ -21,6 +21,9 @@ _UNSEEN = {
     "has hidden or filtered rows, which were read like the others; delete them if they should not count": re.compile(
         rb'<(\w+:)?row [^>]*hidden="(1|true)"|<table:table-row [^>]*visibility="(collapse|filter)"'
     ),
+    "has errors such as #DIV/0!, which count as missing": re.compile(
+        rb't="e"[^>]*>(<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>#(?!N/A|NULL)'
+    ),
     "has formulas with no saved value, which count as missing; open the workbook and save it again": re.compile(
         rb'<c (?![^>]*t="str")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>'
         rb"|<table:table-cell (?![^>]*value-type)[^>]*table:formula[^>]*/>"

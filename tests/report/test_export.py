@@ -114,3 +114,19 @@ def test_boxes_never_overlap_and_causes_stand_above_effects(seed):
     places = arrange(dict.fromkeys(model.variables, 60), [Edge(*edge) for edge in sorted(model.edges)]).nodes
     assert all(places[cause][1] < places[effect][1] for cause, effect in model.edges)
     assert all(abs(a[0] - b[0]) >= 60 or abs(a[1] - b[1]) >= 20 for a, b in combinations(places.values(), 2))
+
+
+def test_distinct_names_stay_distinct_and_as_written(tables, tmp_path):
+    names = ["a\nb", "a\\nb", "dose\u3000mg", "می\u200cرود"]
+    found = sf.fed_ishc([table.set_axis(names, axis=1) for table in tables])
+    assert list(nx.read_graphml(saved(found, tmp_path / "graph.graphml"))) == ["a\\nb (2)", *names[1:]]
+    assert svg_texts(saved(found, tmp_path / "graph.svg").read_bytes()) == {"a\\nb (2)", "a\\nb", "dose mg", names[3]}
+    long = sf.fed_ishc([table.add_prefix("x" * 20).add_suffix("y" * 20) for table in tables])
+    assert len(svg_texts(saved(long, tmp_path / "long.svg").read_bytes())) == 4
+
+
+def test_a_picture_says_when_its_font_lacks_a_name(tables, tmp_path):
+    found = sf.fed_ishc([table.set_axis(["年龄", "dose", "bp", "größe"], axis=1) for table in tables])
+    with pytest.warns(sf.SecureFedWarning, match="font lacks characters of '年龄', which"):
+        found.save(tmp_path / "graph.png")
+    found.save(tmp_path / "graph.svg")

@@ -94,11 +94,12 @@ def test_what_a_sheet_hides_is_said_of_that_sheet_alone(tmp_path):
     for sheet in (book.active, book.create_sheet("R&D")):
         for row in [list(CLEAN), *CLEAN.to_numpy().tolist()]:
             sheet.append(row)
-    sheet.row_dimensions[5].hidden, sheet["B9"] = True, "=A9*2"
+    sheet.row_dimensions[5].hidden, sheet["B9"], sheet["C12"] = True, "=A9*2", "#DIV/0!"
     book.save(path := tmp_path / "site.xlsx")
     assert read(path, sheet="Sheet").warnings == ""
     table = read(path, sheet="R&D")
-    assert len(table.values) == 39
+    assert len(table.values) == 38
+    assert "has errors such as #DIV/0!" in table.warnings
     assert "has hidden or filtered rows" in table.warnings
     assert "has formulas with no saved value" in table.warnings
 

@@ -34,6 +34,7 @@ def levels_of(*columns, **options):
         ([["N", "L"], ["N", "N"], ["H", ""]], ("H", "L", "N"), [[2, 1], [2, 2], [0, -1]]),
         ([["maybe", "yes", "no"]], ("no", "maybe", "yes"), [[1, 2, 0]]),
         ([["none", "mild"], ["None", "None"], ["NA", "grave"]], ("grave", "mild", "none"), [[2, 1], [2, 2], [-1, 0]]),
+        ([["AB", "O"], ["\uff21\uff22", "O"]], ("AB", "O"), [[0, 1], [0, 1]]),
         ([["low dose", "high"], ["LOW\xa0DOSE", "High"]], ("high", "low dose"), [[1, 0], [1, 0]]),
         ([pd.Categorical([10, 2, 9]), [2.0, np.nan]], ("2", "9", "10"), [[2, 0, 1], [0, -1]]),
         ([pd.Categorical(["b", "a"], ["c", "b", "a"]), ["c", "a"]], ("c", "b", "a"), [[1, 2], [0, 2]]),
@@ -41,6 +42,11 @@ def levels_of(*columns, **options):
 )
 def test_levels_match_across_sites(columns, levels, values):
     assert levels_of(*columns) == (levels, values)
+
+
+def test_levels_that_differ_in_punctuation_alone_are_pointed_out():
+    assert "both the levels 'low dose' and 'low-dose.'" in heard(levels_of, ["low dose", "high"], ["low-dose."] * 2)[1]
+    assert heard(levels_of, ["A+", "A-", "1.5", "15"] * 2, categorical="c")[1] == ""
 
 
 def test_the_option_makes_a_category_and_may_fix_its_reference():

@@ -108,7 +108,7 @@ def test_units_labels_and_comment_marks_round_the_header(read_text, top):
 
 def test_a_name_may_begin_with_a_number_sign(read_text):
     assert read_text("# of visits,age\n3,50\n1,60\n3,40\n").columns == ("# of visits", "age")
-    assert read_text("# visits,age\n3,50\n1,60\n3,40\n", columns=["# visits"]).columns == ("# visits",)
+    assert read_text("# born,age\n3,50\n1,60\n3,40\n", columns=["# born"]).columns == ("# born",)
 
 
 def test_the_rows_of_repeating_forms_are_no_patients_with_gaps(read_text):
