@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from securefed.federation.site import Site
     from securefed.federation.study import Study
     from securefed.federation.total import Total
+    from securefed.methods.describe.baseline import fed_describe
+    from securefed.methods.describe.result import Baseline
     from securefed.methods.ece.estimate import fed_ece
     from securefed.methods.ece.result import Effects
     from securefed.methods.graphs.knowledge import Knowledge
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from securefed.methods.ishc.result import Discovery
     from securefed.methods.loading import load_result
     from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
+    from securefed.report.export import save_report
     from securefed.tables.sites import draft_schema
     from securefed.transports.memory import MemoryTransport
 
@@ -54,6 +57,9 @@ _HOMES = {
     "analysis.sections": ("TableSection",),
     "analysis.statistic": ("Statistic",),
     "backends": ("available_backends", "load_backend"),
+    "methods.describe.baseline": ("fed_describe",),
+    "methods.describe.result": ("Baseline",),
+    "report.export": ("save_report",),
     "methods.ece.estimate": ("fed_ece",),
     "methods.ece.result": ("Effects",),
     "methods.ishc.discover": ("fed_ishc",),
@@ -86,6 +92,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Baseline",
     "CohortError",
     "Column",
     "Connection",
@@ -122,11 +129,13 @@ __all__ = [
     "ask",
     "available_backends",
     "draft_schema",
+    "fed_describe",
     "fed_ece",
     "fed_ishc",
     "load_backend",
     "load_result",
     "open_session",
+    "save_report",
     "secure_sum",
 ]
 

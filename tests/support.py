@@ -4,6 +4,7 @@ from fractions import Fraction
 from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import securefed as sf
@@ -95,6 +96,30 @@ def from_edges(edges, rows=1000, sites=3, noise="gaussian", seed=0):
     weights = np.array([[0.8 * (cause + effect in edges.split()) for cause in names] for effect in names])
     generator = np.random.default_rng(seed)
     return [LinearModel(names, weights).sample(generator, rows, noise) for _ in range(sites)]
+
+
+def trial(rows=300, sites=4, seed=0):
+    """Return tables in which age and ward confound a drug, with an outcome of each kind and a baseline for each site."""
+    generator, tables = np.random.default_rng(seed), []
+    for site in range(sites):
+        age, ward, arm = generator.normal(60, 10, rows), *generator.integers(0, 3, (2, rows))
+        drug = 1 * (generator.logistic(size=rows) < (age - 60) / 15 + 0.5 * (ward == 1) - 0.1 * site)
+        risk = (age - 60) / 20 + 0.6 * (ward == 1) - 0.9 * drug + 0.2 * site
+        days = np.ceil(generator.uniform(0, 30, rows))
+        columns = {
+            "age": age.round(),
+            "sex": generator.choice(["F", "M"], rows),
+            "ward": np.array(["a", "b", "c"])[ward],
+            "drug": drug,
+            "arm": np.array(["placebo", "low", "high"])[arm],
+            "dose": generator.exponential(20, rows),
+            "bp": 120 + 4 * risk + arm + generator.normal(size=rows) * (2 + 2 * drug),
+            "died": 1 * (generator.logistic(size=rows) < risk),
+            "days": days,
+            "visits": generator.poisson(np.exp(risk) * days / 10),
+        }
+        tables.append(pd.DataFrame(columns))
+    return tables
 
 
 class Deployment:

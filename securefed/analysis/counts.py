@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -14,13 +14,17 @@ from securefed.analysis.extremes import Moment, Tail, dominating
 from securefed.analysis.rows import Rows
 from securefed.analysis.statistic import Statistic
 from securefed.encoding import Encoding
+from securefed.errors import InputError, quoted
 from securefed.federation.policy import COUNTS
 from securefed.federation.total import Total
+
+MAX_SUBGROUPS = 100
 
 
 class Counts(Statistic, omit_defaults=True):
     name = COUNTS
     encoding = Encoding(2.0**40, 1)
+    is_screening = True
 
     partial_sites: bool
     """Whether a site that lacks some columns takes part. It must match the statistic that follows."""
@@ -28,13 +32,20 @@ class Counts(Statistic, omit_defaults=True):
     """For each of these, count the sites at which one person would dominate a column."""
     tails: tuple[Tail, ...] = ()
     """What is known of the other sites' rows. Without it, a site goes by its own."""
+    flow: bool = False
+    """Add the rows that were dropped for gaps, and the sites that sit out."""
+    ranges: tuple[str, ...] = ()
+    """For each of these columns, add at how many sites it has a value that is negative, 0, positive, or not 0 or 1."""
+    within: Annotated[tuple[str, ...], msgspec.Meta(max_length=2)] = ()
+    """Count the people who differ again in each subgroup of these columns."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "the rows that are used, and roughly those withheld; for each column and level how many people differ "
-            f"from the rest (counted up to {coverage.study.rules.min_differing}), and whether one is extreme; for each "
-            "pair of columns whether both vary. These cost no budget"
+            "the rows that are used and dropped, and roughly those withheld; for each column and level, also by "
+            f"subgroup, how many people differ from the rest (counted up to {coverage.study.rules.min_differing}), "
+            "whether one is extreme, and whether it suits the model; for each pair of columns whether both vary. These "
+            "cost no budget"
         )
 
     def label(self) -> str:
@@ -42,11 +53,18 @@ class Counts(Statistic, omit_defaults=True):
             return "counts of the sites at which one person dominates a column"
         return "how many people and sites each column varies over"
 
+    def columns(self) -> tuple[str, ...]:
+        return *self.ranges, *self.within
+
     def takes_partial_sites(self) -> bool:
         return self.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        size = len(coverage.variables)
+        size, groups = len(coverage.variables), coverage.subgroups(self.within)
+        if len(groups) > MAX_SUBGROUPS:
+            raise InputError(
+                f"{quoted(self.within)} make more than the limit of {MAX_SUBGROUPS} subgroups; merge levels"
+            )
         return {
             **dict.fromkeys(("rows", "withheld", "with a constant"), 0),
             "column rows": coverage.denominators(cells(size, 1))[0],
@@ -54,19 +72,35 @@ class Counts(Statistic, omit_defaults=True):
             "varying": np.zeros(len(cells(size, 2))),
             "dominated": np.zeros((len(self.moments), size)),
             **({"levels": np.zeros((2, len(coverage.levels)))} if coverage.levels else {}),
+            **({"dropped": 0, "sitting out": 0} if self.flow else {}),
+            **({"ranges": np.zeros((len(self.ranges), 4))} if self.ranges else {}),
+            **({"within": np.zeros((len(groups), size + len(coverage.levels), 2))} if groups else {}),
         }
+
+    def sitting_out(self, coverage: Coverage) -> dict[str, Any]:
+        """Return the answer of a site that has too few rows."""
+        return self.shape(coverage) | ({"sitting out": 1} if self.flow else {})
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         least, size = max(rows.coverage.study.rules.min_differing, 1), len(rows.held)
-        differing = rows.spread([count_differing(rows[name], least) for name in rows.columns])
-        in_level = np.array(
-            [
-                count_differing(rows[name] == at, least) if name in rows.columns else 0
-                for name, at in rows.coverage.levels
-            ]
+        differing, in_level = np.split(_differing(rows, slice(None), least), [size])
+        within = np.array(
+            [_differing(rows, rows.among(self.within, at), least) for at in rows.coverage.subgroups(self.within)]
         )
-        return {
-            **({"levels": np.array([in_level, in_level > 0])} if len(in_level) else {}),
+        ranges = [rows[name] if name in rows.columns else np.zeros(0) for name in self.ranges]
+        optional = {
+            "levels": np.array([in_level, in_level > 0]),
+            "dropped": rows.dropped,
+            "sitting out": 0,
+            "ranges": np.array(
+                [
+                    [(own < 0).any(), (own == 0).any(), (own > 0).any(), ((own != 0) & (own != 1)).any()]
+                    for own in ranges
+                ]
+            ),
+            "within": np.stack([within, within > 0], axis=-1),
+        }
+        return {name: optional[name] for name in self.shape(rows.coverage) if name in optional} | {
             "rows": len(rows),
             # Rounded up, or it would show that just one patient is new or has a gap.
             "withheld": -(-rows.withheld // least) * least,
@@ -89,6 +123,8 @@ class Counts(Statistic, omit_defaults=True):
             (first, second, int(varying[first, second])),
             int(sums["with a constant"]),
             levels=[(int(people), int(sites)) for people, sites in np.transpose(sums.get("levels", []))],
+            subgroups=self.within,
+            within=np.asarray(sums.get("within", []), int).tolist(),
         )
 
     def dominated(self, total: Total) -> dict[Moment, Flags]:
@@ -111,6 +147,9 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     tails: tuple[Tail, ...] = ()
     levels: list[tuple[int, int]] = []
     """For each of `Coverage.levels`: the people who differ from the rest of their site in it, and at how many sites."""
+    subgroups: tuple[str, ...] = ()
+    within: list[list[tuple[int, int]]] = []
+    """The same in each subgroup of those columns, for each variable and then each level."""
 
     def fewest_varying(self, coverage: Coverage, at: Indices) -> int:
         """Return a lower bound on the sites that add anything to each of these cells."""
@@ -120,6 +159,16 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         constant[:, 1:] *= np.diff(at) != 0  # a column that stands twice in a cell counts once
         bounds = coverage.contributors(at) - np.minimum(constant.sum(axis=1), self.with_a_constant)
         return int(np.where((np.diff(at) != 0).sum(axis=1) > 1, bounds, self.thinnest[2]).min())
+
+
+def _differing(rows: Rows, among: Flags | slice, limit: int) -> Matrix:
+    """For each variable, and then each level."""
+    wanted = [*((name, None) for name in rows.coverage.variables), *rows.coverage.levels]
+    counts = np.zeros(len(wanted), int)
+    for place, (name, level) in enumerate(wanted):
+        if name in rows.columns and len(column := rows[name][among]):
+            counts[place] = count_differing(column if level is None else column == level, limit)
+    return np.asarray(counts)
 
 
 def count_differing(column: Matrix, limit: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import compress
+from itertools import compress, product
 
 import numpy as np
 
@@ -52,6 +52,17 @@ class Coverage:
         """Each category's name with the position of each of its levels. A binary column counts as one number."""
         categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
         return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
+
+    def level_count(self, name: str) -> int:
+        """A column without levels can still split the rows, if it is 0 or 1 throughout."""
+        return len(self.schema.of(name).levels) or 2
+
+    def level_name(self, name: str, position: int) -> str:
+        return str(levels[position]) if (levels := self.schema.of(name).levels) else str(position)
+
+    def subgroups(self, names: Sequence[str]) -> list[tuple[int, ...]]:
+        """List every combination of these columns' levels."""
+        return list(product(*(range(self.level_count(name)) for name in names))) if names else []
 
     def name_levels(self, marked: Flags) -> list[str]:
         return [f"{name} = {self.schema[name].levels[position]}" for name, position in compress(self.levels, marked)]

@@ -22,6 +22,12 @@ BUILT_IN = {
     "edge votes": "securefed.methods.ece.statistics:EdgeVotes",
     "separating-set votes": "securefed.methods.ece.statistics:SetVotes",
     "estimates": "securefed.methods.ece.statistics:SiteEstimates",
+    "regression": "securefed.methods.regression.statistics:Steps",
+    "residuals": "securefed.methods.regression.statistics:Residuals",
+    "site fits": "securefed.methods.regression.statistics:SiteFits",
+    "weighted outcomes": "securefed.methods.regression.weighting:WeightedOutcomes",
+    "baseline counts": "securefed.methods.describe.statistics:BaselineCounts",
+    "baseline means": "securefed.methods.describe.statistics:BaselineMeans",
 }
 
 

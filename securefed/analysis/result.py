@@ -39,6 +39,7 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     notes: list[str]
     disclosure: Disclosure
     findings: tuple[Finding, ...] = msgspec.field(default=(), name="sections")
+    dropped: int | None = None
 
     def common(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
@@ -64,6 +65,8 @@ class Result:
     disclosure: Disclosure
     findings: tuple[Finding, ...] = ()
     """Tables, graphs and estimates, beyond any that a subclass has attributes for."""
+    dropped: int | None = None
+    """How many rows were not used because of gaps, if the study lets that be counted."""
 
     @property
     def title(self) -> str:
@@ -105,10 +108,13 @@ class Result:
         """Return the whole result as plain JSON values."""
         stored = self._stored(**{name: getattr(self, name) for name in StoredResult.__struct_fields__})
         document = msgspec.json.decode(msgspec.json.encode(stored, enc_hook=_plain))
-        if self.disclosure.budget is None:
-            document["disclosure"].pop("budget", None)
+        # What an earlier file did not have, it does not get back.
+        for part in (document["disclosure"], *document["disclosure"]["released"]):
+            for name in ("budget", "rules", "date", "command", "columns"):
+                if not part.get(name, True):
+                    del part[name]
         # The lowest version that can hold it, so that an earlier release opens it if it can.
-        is_version_1 = type(stored) is not StoredResult and not self.findings
+        is_version_1 = self._fits_version_1() and not self.findings
         return {"format": "securefed result", "version": 1 if is_version_1 else NEWEST_VERSION, **document}
 
     def save(self, path: PathLike) -> None:
@@ -119,6 +125,9 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result of {self.method}: {self.subtitle}>"
+
+    def _fits_version_1(self) -> bool:
+        return False
 
     def _own_sections(self) -> tuple[Finding, ...]:
         return ()

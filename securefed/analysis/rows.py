@@ -29,6 +29,8 @@ class Rows:
         held: The same, as a mark for each of `coverage.variables`.
         used: Marks these rows in the site's whole table.
         withheld: How many more complete rows there are, which the policy keeps out.
+        dropped: How many rows of the table have a gap.
+        usable: For a statistic that keeps gaps: by column, the rows whose values it may use.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Rows:
         withheld: int = 0,
     ) -> None:
         self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
-        self.withheld = withheld
+        self.withheld, self.dropped, self.usable = withheld, len(used) - int(used.sum()) - withheld, dict[str, Flags]()
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
         self._values, self._check_holders = _read_only(self.table.values), check_holders
@@ -62,6 +64,13 @@ class Rows:
     def subset(self, kept: Flags) -> "Rows":
         site = self.coverage.study.site_names[self.number]
         return Rows(self.coverage, site, self.table, kept, self._check_holders)
+
+    def among(self, names: Sequence[str], levels: Sequence[int]) -> Flags:
+        """Mark the rows that have these levels in these columns."""
+        marked = np.ones(len(self), bool)
+        for name, level in zip(names, levels, strict=True):
+            marked &= self[name] == level if name in self.columns else False
+        return marked
 
     @cached_property
     def mean(self) -> Matrix:

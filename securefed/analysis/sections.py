@@ -17,6 +17,8 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
     is_directed: bool = True
     weight: float | None = None
     std_error: float | None = None
+    share: float | None = None
+    """Of the resamples whose graph has it, in either direction."""
 
 
 class GraphSection(_Section, frozen=True, tag="graph"):
@@ -33,7 +35,7 @@ class GraphSection(_Section, frozen=True, tag="graph"):
         return self.edges + [Edge(edge.target, edge.source, False) for edge in self.edges if not edge.is_directed]
 
 
-class Estimate(msgspec.Struct, frozen=True):
+class Estimate(msgspec.Struct, frozen=True, omit_defaults=True):
     """One value of an effect. A number is None where it could not be estimated."""
 
     treatment: str
@@ -44,6 +46,22 @@ class Estimate(msgspec.Struct, frozen=True):
     adjustment_set: tuple[str, ...]
     ci_low: float | None
     ci_high: float | None
+    level: str | None = None
+    """What the row is about: the treatment's level, the subgroup, or both."""
+    subgroup: str | None = None
+    rows: int | None = None
+    p_value: float | None = None
+    ratio: float | None = None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    overall_low: float | None = None
+    overall_high: float | None = None
+    e_value: float | None = None
+    e_value_ci: float | None = None
+    """Of the interval's end that is nearer to no effect."""
+    robustness_value: float | None = None
+    is_undetected: bool = False
+    """Whether this 0 only says that a learned graph has no path."""
 
 
 class EstimatesSection(_Section, frozen=True, tag="estimates"):
@@ -52,6 +70,9 @@ class EstimatesSection(_Section, frozen=True, tag="estimates"):
     counted: str
     """What `multiplicity` counts."""
     conclusions: list[str] = []
+    scale: str = "effect"
+    """Or the name of a ratio, whose logarithms the effects then are."""
+    about: list[str] = []
 
 
 class TableSection(_Section, frozen=True, tag="table"):
@@ -60,6 +81,7 @@ class TableSection(_Section, frozen=True, tag="table"):
     headings: list[str]
     rows: list[list[str | int | float | None]]
     note: str = ""
+    title: str = ""
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.headings) for row in self.rows):

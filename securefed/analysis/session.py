@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from securefed import progress
+from securefed.advice import setting
 from securefed.analysis import verdicts
-from securefed.analysis.arrays import Flags
+from securefed.analysis.arrays import Flags, Indices
 from securefed.analysis.cells import cells
 from securefed.analysis.counts import Counts, Screened
 from securefed.analysis.coverage import Coverage
@@ -21,7 +24,7 @@ from securefed.analysis.result import Result
 from securefed.analysis.screening import Scales, Screening, check_enough_rows, constant_columns
 from securefed.analysis.sections import Finding
 from securefed.analysis.statistic import Statistic
-from securefed.errors import InputError, quoted
+from securefed.errors import InputError, StudyError, quoted
 from securefed.federation import policy
 from securefed.federation.connection import Connection
 from securefed.federation.disclosure import Disclosure, Release
@@ -35,12 +38,22 @@ _NOTABLE_LOSS = 0.1
 """Withholding more than this share of the rows is a warning, and not only a note."""
 
 
+class Range(NamedTuple):
+    """Whether a column has such a value at any site."""
+
+    has_negative: bool
+    has_zero: bool
+    has_positive: bool
+    is_not_binary: bool
+
+
 class Session:
     """One analysis at the coordinator: it screens the data, then asks for sums. All of them read the same rows.
 
     Attributes:
         variables: The columns of the analysis.
         warnings, notes: Add to these what the result should say.
+        command: The call that the result names.
     """
 
     def __init__(self, connection: Connection, columns: Columns = ()) -> None:
@@ -54,6 +67,9 @@ class Session:
         self._scales: Scales | None = None
         self._screened: Screened | None = None
         self._dominated: dict[Moment, Flags] = {}
+        self._ranges: dict[str, Range] = {}
+        self.dropped: int | None = None
+        self.command, self.sitting_out = "", 0
         self._numbers = 0
         """Released so far, as the rule of released numbers counts them."""
         self.is_open, self.is_rehearsal = True, isinstance(connection, Rehearsal)
@@ -75,12 +91,16 @@ class Session:
         screening: Screening | None,
         partial_sites: bool = True,
         moments: Sequence[Moment] = (),
+        within: tuple[str, ...] = (),
+        ranges: Mapping[str, Callable[[Range], None]] | None = None,
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
 
         Args:
             screening: The sum of the columns' scales, if the method needs them.
             moments: Those that the method may go on to ask for.
+            within: The columns by whose levels the method will split the rows.
+            ranges: By column, a function that raises if its values do not suit the method.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
@@ -91,19 +111,21 @@ class Session:
             screening = screening or Screening(False, False, partial_sites)
             self._scales = screening.scales(self._ask(screening), coverage)
         else:
-            counts = Counts(partial_sites, tuple(moments) if self.study.rules.max_row_share < 1 else ())
-            self._count(counts, pooled=bool(screening and screening.pooled))
+            moments, ranges = tuple(moments) if self.study.rules.max_row_share < 1 else (), ranges or {}
+            counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), within=within)
+            self._count(counts, bool(screening and screening.pooled), ranges)
             if screening:
                 self._scale(screening, counts)
             # Programs find the method's own sums from the second entry on, however many the screening took.
             what, numbers = zip(*((release.what, release.numbers) for release in self._released), strict=True)
-            self._released = [Release("; ".join(what), sum(numbers))]
-        if not coverage.is_complete:
+            self._released = [Release("; ".join(what), sum(numbers), self.variables)]
+        if not coverage.held[coverage.held.any(axis=1)].all():
             self.caveats.append("Sites hold different columns, so the row counts per cell can give a site's row count.")
         if (fewest := coverage.contributors(cells(len(self.variables), 2)).min()) < 3:
             self.caveats.append(f"Some released cells come from {'one site alone' if fewest == 1 else 'two sites'}.")
         if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
-            self.notes.append(f"{quoted(idle)} added nothing, for lack of a column.")
+            lacking = [name for name in self.variables if any(name not in self.study.columns[site] for site in idle)]
+            self.warnings.append(f"site {quoted(idle)} lacks {quoted(lacking)}, and so added nothing")
 
     def sum(self, statistic: Statistic) -> Total:
         """Return the sites' total of a statistic. The sum of counts comes before the first."""
@@ -130,8 +152,34 @@ class Session:
         """Return why the rules on varying sites and extreme values forbid a statistic, if they do."""
         if self._screened is None:
             return None
-        extreme = verdicts.extreme_values(self.coverage, self.dominated(statistic), statistic)
-        return extreme or verdicts.thin_columns(self.coverage, self._screened, statistic)
+        return (
+            verdicts.extreme_values(self.coverage, self.dominated(statistic), statistic)
+            or verdicts.thin_columns(self.coverage, self._screened, statistic)
+            or verdicts.rare_in_subgroups(self.coverage, self._screened, statistic)
+        )
+
+    def allows(self, kind: type[Statistic]) -> bool:
+        return kind.name in self.study.statistics and self.study.edition > 1
+
+    def contributors(self, at: Indices) -> Indices:
+        """Count the sites that add to each cell. Which columns a site that sits out holds is not known."""
+        return np.maximum(self.coverage.contributors(at) - self.sitting_out, 1)
+
+    def present_levels(self, name: str) -> list[int]:
+        """List the positions of those of a column's levels that anyone has."""
+        counted = zip(self.coverage.levels, self._screened.levels if self._screened else (), strict=False)
+        return [at for (of, at), (people, _) in counted if of == name and people] or [0, 1]
+
+    def is_binary(self, name: str) -> bool:
+        """Of a column whose range was screened."""
+        return not self._ranges[name].is_not_binary
+
+    def open_with(self, statistic: Statistic) -> Total:
+        """Sum a statistic that keeps gaps. Such an analysis applies its own rules, to counts of its own."""
+        if self.study.edition == 1:
+            raise StudyError("this study reads complete rows alone; agree on a new study", "not-allowed")
+        self.study.encoding(check_version(self.study, type(statistic)).name)
+        return self._ask(statistic)
 
     def dominated(self, statistic: Statistic) -> Flags:
         """Mark the columns through which this statistic would give one person's row away."""
@@ -144,31 +192,53 @@ class Session:
         """Return a result that holds these sections, and all that the session has released and noted."""
         return Result(method=method, findings=findings, **self.facts())
 
-    def facts(self) -> dict[str, Any]:
+    def note_flow(self, rows: int, dropped: int, withheld: int, sitting_out: int) -> None:
+        """Take the counts of the rows and sites that are not used, and refuse to go on with too few sites."""
+        rules, sites = self.study.rules, int(self.coverage.held.any(axis=1).sum())
+        self.dropped, self.sitting_out = dropped, sitting_out
+        small = f"{sitting_out} of the {sites} sites had fewer than {rules.min_rows} complete rows"
+        if sitting_out and sites - sitting_out < self.study.min_contributors:
+            raise InputError(
+                f"rule of rows per site: {small} of {quoted(self.variables)}, which leaves fewer than "
+                f"{self.study.min_contributors} sites; use columns with fewer gaps, or lower " + setting("min_rows"),
+                "too-few-rows",
+            )
+        if sitting_out:
+            self.warnings.append(f"{small}, and sat out")
+        if withheld:
+            say = self.warnings.append if withheld > _NOTABLE_LOSS * rows else self.notes.append
+            say(
+                f"Up to {withheld:,} complete rows were withheld, beside the {rows:,} that were used, since earlier "
+                f"answers used nearly the same ones: none may differ by fewer than {rules.min_differing} people. Fewer "
+                "are lost if new rows and corrections arrive in large batches."
+            )
+
+    def facts(self, rows: int | None = None) -> dict[str, Any]:
         """Return the fields that every result has."""
-        sites, budget = self.study.site_names, self._connection.budget
+        study, caveats = self.study, [*self.caveats, *self._connection.caveats]
+        rules = {"min_contributors": study.min_contributors, **vars(study.rules)}
         return {
             "variables": list(self.variables),
-            "rows": self.rows,
+            "rows": self.rows if rows is None else rows,
+            "dropped": self.dropped,
             "warnings": self.warnings,
             "notes": self.notes,
-            "disclosure": Disclosure.of(
-                self.study, self._released, sites, [*self.caveats, *self._connection.caveats], budget
+            "disclosure": dataclasses.replace(
+                Disclosure.of(study, self._released, study.site_names, caveats, self._connection.budget),
+                rules=tuple(f"{name} {value}" for name, value in rules.items()),
+                date=date.today().isoformat(),
+                command=self.command,
             ),
         }
 
-    def _count(self, counts: Counts, pooled: bool) -> None:
+    def _count(self, counts: Counts, pooled: bool, checks: Mapping[str, Callable[[Range], None]]) -> None:
         coverage, least = self.coverage, self.study.rules.min_differing
         total = self._ask(counts)
         self._numbers += len(self.variables) if least else 0  # the people who differ; the other counts are of sites
         self._screened, self._dominated = counts.read(total, coverage), counts.dominated(total)
-        if withheld := int(total.value["withheld"]):
-            say = self.warnings.append if withheld > _NOTABLE_LOSS * self.rows else self.notes.append
-            say(
-                f"Up to {withheld:,} complete rows were withheld, beside the {self.rows:,} that were used, since "
-                f"earlier answers used nearly the same ones: none may differ by fewer than {least} people. Fewer "
-                "are lost if new rows and corrections arrive in large batches."
-            )
+        self.note_flow(*(int(total.value[name]) for name in ("rows", "dropped", "withheld", "sitting out")))
+        for name, sites in zip(checks, total.value.get("ranges", ()), strict=True):
+            checks[name](self._ranges.setdefault(name, Range(*(sites > 0).tolist())))
         # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
         if (constant := np.equal(self._screened.varying, 0)).any() and (least or not pooled):
             raise constant_columns(coverage, constant, " within every site")
@@ -207,7 +277,10 @@ class Session:
             params |= {SCREENED: msgspec.to_builtins(self._screened)} if self._screened else {}
             self._numbers += size_of(layout_of(like))
         total = self._connection.sum(like, statistic.name, params)
-        self._released.append(Release(statistic.label(), size_of(layout_of(like))))
+        read = (
+            self.variables if statistic.is_screening or statistic.keeps_gaps else statistic.columns() or self.variables
+        )
+        self._released.append(Release(statistic.label(), size_of(layout_of(like)), tuple(read)))
         progress.report("solving")
         return total
 

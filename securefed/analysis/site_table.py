@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -36,8 +35,7 @@ class SiteTable:
     """Answers questions from one site's table.
 
     Args:
-        label: What messages call the table. Without one it is in a rehearsal, where its rows are complete
-            and its warnings have been shown.
+        label: What messages call the table. Without one it is in a rehearsal, where its warnings have been shown.
         statistics: Classes to use in place of installed ones, for a rehearsal.
 
     Attributes:
@@ -57,7 +55,7 @@ class SiteTable:
             raise InputError(
                 f"the table of site {site!r} and the study disagree on the columns {quoted(sorted(differing))}"
             )
-        self._study, self._site, self._table = study, site, replace(table, warnings=())
+        self._study, self._site, self._table = study, site, table
         self._label, self._max_dropped, self._examined = label, max_dropped, set[Columns]()
         self._statistics = {kind.name: kind for kind in statistics}
         self.latest: tuple[Statistic, Rows] | None = None
@@ -78,7 +76,13 @@ class SiteTable:
         self.latest, screened = None, self._screened(question, statistic, coverage, policy)
         if not coverage.held_by(self._site):
             return statistic.shape(coverage), None
-        rows = self._rows(coverage, statistic, policy)
+        wanted = self.complete(tuple(statistic.columns()) if statistic.keeps_gaps else coverage.held_by(self._site))
+        if statistic.keeps_gaps:
+            wanted = wanted if statistic.columns() else np.ones_like(wanted)
+            wanted = wanted & set(statistic.columns()).issubset(self._table.columns)
+        if policy.sits_out(int(wanted.sum())):
+            return statistic.sitting_out(coverage), None
+        rows = self._rows(coverage, statistic, policy, wanted)
         if screened and not self._is_rehearsal and (moment := statistic.moment()):
             dominated = dominating(rows, Moment(*moment), screened.tails)
             if objection := verdicts.extreme_values(coverage, dominated, statistic):
@@ -90,7 +94,7 @@ class SiteTable:
         """Warn, once, of the rows that these columns' gaps cost. Raise if they cost too many."""
         if self._label is not None and columns not in self._examined:
             with concerning(self._label):
-                warnings = self._table.complete(columns, self._max_dropped).warnings
+                warnings = self._table.gap_warnings(columns, self._max_dropped)
             self._examined.add(columns)
             for warning in warnings:
                 warn(f"{self._label}: " + warning)
@@ -104,50 +108,65 @@ class SiteTable:
         self, question: Question, statistic: Statistic, coverage: Coverage, policy: Policy
     ) -> Screened | None:
         """Apply the rules that rest on totals over all sites, which the coordinator passes on."""
-        if self._study.edition == 1 or isinstance(statistic, Counts):
+        if self._study.edition == 1 or statistic.is_screening or statistic.keeps_gaps:
             return None
         try:
             screened = msgspec.convert(question.params.get(SCREENED), Screened)
         except msgspec.ValidationError:
             raise InputError(REFUSALS["unscreened"], "unscreened") from None
         verdicts.check_rare_values(coverage, screened)
-        if not self._is_rehearsal and (objection := verdicts.thin_columns(coverage, screened, statistic)):
-            raise objection
+        for objects in (verdicts.thin_columns, verdicts.rare_in_subgroups):
+            if not self._is_rehearsal and (objection := objects(coverage, screened, statistic)):
+                raise objection
+        if statistic.iterates and (earlier := policy.earlier_equations(question)):
+            load = verdicts.equations(coverage, screened.column_rows, size_of(question.layout), earlier)
+            check_release(self._study, *load)
         if not isinstance(statistic, Screening):
             earlier = policy.largest_releases(statistic.name) if statistic.accumulates else {}
             for load in verdicts.loads(coverage, screened.column_rows, size_of(question.layout), earlier):
                 check_release(self._study, *load)
         return screened
 
-    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy) -> Rows:
-        table, columns, sites = self._table, coverage.held_by(self._site), self._study.site_names
-        self.examine(columns)
-        used = wanted = self.complete(columns)
-        if traits := table.traits:
-            request = RowRequest(
-                traits.row_hashes,
-                traits.identifier_hashes,
-                dict(zip(table.columns, table.values.T, strict=True)),
-                traits.unread,
-                wanted,
-                {
-                    name: list(compress(sites, held))
-                    for name, held in zip(coverage.variables, coverage.held.T, strict=True)
-                    if name in columns
-                },
-                (statistic.name, statistic.weighting()),
-            )
-            used = policy.usable_rows(request, lambda: self._basis)
+    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags) -> Rows:
+        table, columns = self._table, coverage.held_by(self._site)
+        if not statistic.keeps_gaps:
+            self.examine(columns)
+        # Where gaps are kept, the sums of a column that has some use other rows than the rest.
+        present = {name: wanted & table.is_complete([name]) for name in columns if statistic.keeps_gaps}
+        gappy = [name for name in present if not np.array_equal(present[name], wanted)]
+        chosen = [wanted, *map(present.__getitem__, gappy)]
+        if table.traits:
+            named = [columns, *((*statistic.columns(), name) for name in gappy)]
+            requests = [self._request(coverage, statistic, *pair) for pair in zip(named, chosen, strict=True)]
+            chosen = policy.usable_rows(requests, lambda: self._basis)
+        used = chosen[0]
         withheld = int(wanted.sum() - used.sum())
         policy.check_rows(int(used.sum()), columns, withheld)
-        if withheld and isinstance(statistic, Counts) and not statistic.tails:
+        if withheld and statistic.is_screening and not (isinstance(statistic, Counts) and statistic.tails):
             warn(
                 f"{self._label}: {withheld:,} of the complete rows were withheld, since an earlier answer used nearly "
                 "the same ones"
             )
         if not (self._kept and self._kept.coverage is coverage and np.array_equal(self._kept.used, used)):
             self._kept = Rows(coverage, self._site, table, used, policy.check_holders, withheld)
+        self._kept.usable = {
+            name: own[used] for name, own in (present | dict(zip(gappy, chosen[1:], strict=True))).items()
+        }
         return self._kept
+
+    def _request(self, coverage: Coverage, statistic: Statistic, columns: Columns, wanted: Flags) -> RowRequest:
+        table, traits, sites = self._table, self._table.traits, self._study.site_names
+        assert traits is not None
+        holders = zip(coverage.variables, coverage.held.T, strict=True)
+        return RowRequest(
+            traits.row_hashes,
+            traits.identifier_hashes,
+            dict(zip(table.columns, table.values.T, strict=True)),
+            traits.unread,
+            wanted,
+            {name: list(compress(sites, held)) for name, held in holders if name in columns},
+            (statistic.name, statistic.weighting()),
+        )
 
     @property
     def _is_rehearsal(self) -> bool:

@@ -36,6 +36,12 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Of the columns that it can read."""
     accumulates: ClassVar[bool] = False
     """Whether answers on different columns are parts of one larger whole, whose size the rules must then limit."""
+    iterates: ClassVar[bool] = False
+    """Whether each answer is further equations in the same rows. The rules then count them over the whole study."""
+    keeps_gaps: ClassVar[bool] = False
+    """Whether it reads the rows that have `columns()`, whatever their gaps in other columns."""
+    is_screening: ClassVar[bool] = False
+    """Whether it opens an analysis, with counts on which the rules for later sums rest."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -49,6 +55,10 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     def compute(self, rows: Rows) -> Any:
         """Return one site's numbers, from its complete rows."""
         raise NotImplementedError
+
+    def sitting_out(self, coverage: Coverage) -> Any:
+        """Return what a site adds that has too few rows."""
+        return self.shape(coverage)
 
     def columns(self) -> Sequence[str]:
         """Name the columns that it reads. By default it reads those of the analysis."""
@@ -77,6 +87,10 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     def moment(self) -> tuple[int, int] | None:
         """For the rule of extreme values: the most columns that it multiplies, and the parts that it splits rows in."""
         return None
+
+    def subgroups(self) -> tuple[str, ...]:
+        """Name the columns by whose levels it splits the rows. The rule of rare values then holds in each part."""
+        return ()
 
     def weighting(self) -> str:
         """Name how it weights the sites, if its parameters give a choice. The same rows are summed under only one."""

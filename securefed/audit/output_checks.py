@@ -62,7 +62,7 @@ def _row_counts(sums: Sums) -> Verdict:
     for observed in sums:
         for at in _cells(observed):
             names = observed.study.site_names
-            rows = equations.setdefault(observed.study.hash, (names, [np.ones(len(names), bool)]))[1]
+            rows = equations.setdefault(observed.study.hash, (names, [observed.coverage.held.any(axis=1)]))[1]
             rows.extend(observed.coverage.groups(at)[0])
     if not equations:
         return "not applicable", "no statistic of tables was summed"

@@ -21,9 +21,11 @@ for command in (
     demo.demo,
     analyses.discover,
     analyses.effect,
+    analyses.describe,
     analyses.ask,
     analyses.schema,
     analyses.show,
+    analyses.report,
     audit.audit,
 ):
     app.command()(command)

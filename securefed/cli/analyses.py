@@ -1,8 +1,11 @@
 """The commands that produce or show a result."""
 
 import math
+import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +17,8 @@ from securefed.cli import flower as on_flower
 from securefed.cli import options as o
 from securefed.cli.terminal import progress_bar, say, show_warning
 from securefed.files import write_atomically
+
+_model = partial(Option, rich_help_panel="The model")
 
 
 def discover(
@@ -49,6 +54,7 @@ def discover(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    small_sites: o.SmallSites = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
 ) -> None:
@@ -107,14 +113,32 @@ def effect(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    small_sites: o.SmallSites = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
+    model: Annotated[str, _model(help="linear, logistic, poisson, cox or aipw.")] = "linear",
+    errors: Annotated[
+        str | None, _model(help="robust or classical. Robust by default for linear, poisson and aipw.")
+    ] = None,
+    time: Annotated[
+        str | None, _model(metavar="COLUMN", help="For cox, the time to the event; for poisson, at risk.")
+    ] = None,
+    by: Annotated[str | None, _model(metavar="COLUMN", help="Fit each subgroup, and test for interaction.")] = None,
+    one_sum: Annotated[bool, _model("--one-sum", help="Average the sites' own fits, in one sum.")] = False,
+    pairwise: Annotated[
+        bool, _model("--pairwise", help="Use a site that lacks a covariate for what it holds.")
+    ] = False,
+    unobserved: Annotated[
+        list[str] | None, _model(metavar="A,B", help="Nodes of --graph that were not measured.")
+    ] = None,
+    resamples: Annotated[int | None, _model(help="Of a learned graph, for the overall interval (default 80).")] = None,
 ) -> None:
     """Estimate total effects, from one table per site.
 
     \b
     Example:
       securefed effect a.csv b.csv c.csv --treatment dose --outcome bp --tier age,sex --tier dose,bp
+      securefed effect a.csv b.csv c.csv --treatment drug --outcome died --adjustment-set age,sex --model logistic
     """
     settings = "method", "estimator", "center", "alpha", "beta", "site_weights", "max_depth", "confidence"
     _analyse(
@@ -124,8 +148,49 @@ def effect(
         outcome=o.names(outcome),
         graph=sf.load_result(graph) if graph and graph.suffix.lower() == ".json" else graph,
         adjustment_set=o.names(adjustment_set) if adjustment_set else None,
-        **o.keywords(context.params, *settings),
+        unobserved=o.names(unobserved or []),
+        **o.keywords(context.params, *settings, "model", "errors", "time", "by", "one_sum", "pairwise", "resamples"),
     )
+
+
+def describe(
+    context: Context,
+    files: o.Files = None,
+    by: Annotated[str | None, Option(metavar="COLUMN", help="The column whose levels are the arms.")] = None,
+    backend: o.Backend = None,
+    threshold: o.Threshold = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    rename: o.Rename = None,
+    missing: o.Missing = None,
+    decimal: o.Decimal = None,
+    sheet: o.Sheet = None,
+    split_by: o.SplitBy = None,
+    schema: o.Schema = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
+    min_contributors: o.MinContributors = None,
+    min_rows: o.MinRows = None,
+    min_differing: o.MinDiffering = None,
+    small_sites: o.SmallSites = None,
+    study: o.Study = None,
+    key: o.Key = None,
+    folder: o.Folder = None,
+    flower: o.Flower = None,
+    timeout: o.Timeout = None,
+    once: o.Once = False,
+    restart: o.Restart = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+) -> None:
+    """Make a baseline table: counts, means and gaps by arm, with small cells hidden.
+
+    \b
+    Example:
+      securefed describe a.csv b.csv c.csv --by drug --columns age,sex,ward
+    """
+    _analyse(sf.fed_describe, context, by=by)
 
 
 def ask(
@@ -159,6 +224,7 @@ def ask(
     report: o.Report = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    small_sites: o.SmallSites = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
 ) -> None:
@@ -214,6 +280,21 @@ def show(
     _present(loaded, context.params)
 
 
+def report(
+    results: Annotated[list[Path], Argument(help="Results that were saved as JSON.", show_default=False)],
+    out: Annotated[Path, Option(metavar="FILE.html", help="Where to write the page.")] = Path("report.html"),
+) -> None:
+    """Put several saved results on one page, with all that they disclosed.
+
+    \b
+    Example:
+      securefed report baseline.json odds.json hazard.json --out report.html
+    """
+    _check_outputs({"out": None, "report": out}, results)
+    sf.save_report([sf.load_result(path) for path in results], out)
+    say(f"Wrote {out}.")
+
+
 def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -> None:
     params = context.params
     files = [Path(file) for file in params["files"] or ()]
@@ -224,10 +305,11 @@ def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -
     if any(knowledge):
         arguments["knowledge"] = sf.Knowledge(*knowledge)
     sites = _connect(context) if any(params[name] for name in ("study", "key", "folder", "flower")) else files
+    options = o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
     with progress_bar():
-        result = analysis(
-            sites, **arguments, **o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
-        )
+        result = analysis(sites, **arguments, **options)
+    command = shlex.join(["securefed", *context.obj])
+    result = replace(result, disclosure=replace(result.disclosure, command=command))
     _present(result, params)
 
 
@@ -262,7 +344,7 @@ def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
     from securefed.report.export import writer_for
 
     for path in params["out"] or ():
-        writer_for(path, has_graph="statistic" not in params)
+        writer_for(path, has_graph="statistic" not in params and ("by" not in params or "treatment" in params))
     for path in map(Path, filter(None, [*(params["out"] or ()), params["report"]])):
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise sf.InputError(f"{path} cannot be written; name a file in a folder that exists")

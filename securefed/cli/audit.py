@@ -48,7 +48,7 @@ def audit(
       securefed audit --backend ckks
     """
     from securefed.analysis.opening import connect_tables
-    from securefed.methods.ece.estimate import METHODS as EFFECT_METHODS
+    from securefed.methods.ece.settings import METHODS as EFFECT_METHODS
     from securefed.methods.graphs.simulation import LinearModel
 
     chosen = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))

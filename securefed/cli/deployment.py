@@ -75,6 +75,7 @@ def study(
         bool, Option("--models", help="Allow training at 8 bytes per parameter, by default under secagg.")
     ] = False,
     categorical: o.Categorical = None,
+    small_sites: o.SmallSites = None,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 

@@ -59,6 +59,7 @@ MaxRowShare = Annotated[
 CloseRows = Annotated[
     str | None, _rule(help="If rows nearly equal an earlier answer's: withhold (default), refuse, allow.")
 ]
+SmallSites = Annotated[str | None, _rule(help="A site with too few rows may refuse (default) or sit-out.")]
 
 Tier = Annotated[list[str] | None, _knowledge(metavar="A,B", help="A tier of variables. Repeat it, earliest first.")]
 Forbid = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Forbid an edge. Repeatable.")]
@@ -91,7 +92,15 @@ READING = (
     "encoding",
     "categorical",
 )
-RULES = ("min_contributors", "min_rows", "min_differing", "max_release_ratio", "max_row_share", "close_rows")
+RULES = (
+    "min_contributors",
+    "min_rows",
+    "min_differing",
+    "max_release_ratio",
+    "max_row_share",
+    "close_rows",
+    "small_sites",
+)
 
 
 def keywords(params: dict[str, Any], *wanted: str) -> dict[str, Any]:

@@ -1,9 +1,16 @@
 """Prints a result, section by section."""
 
 from securefed.analysis.result import Result
-from securefed.analysis.sections import DiagnosticsSection, DisclosureSection, EstimatesSection, GraphSection, Section
+from securefed.analysis.sections import (
+    DiagnosticsSection,
+    DisclosureSection,
+    EstimatesSection,
+    GraphSection,
+    Section,
+    TableSection,
+)
 from securefed.cli.terminal import as_flags, heading, say, show_table
-from securefed.report.content import table_of
+from securefed.report.content import flow, table_of
 
 _MOST_ROWS = 200
 
@@ -13,19 +20,27 @@ def show_result(result: Result) -> None:
     for section in result.sections:
         match section:
             case DiagnosticsSection():
-                say(*map(as_flags, section.notes), "")  # the warnings have gone to standard error
+                say(*flow(result), *map(as_flags, section.notes), "")  # the warnings have gone to standard error
             case GraphSection(order=list(order)):
                 say(f"Causal order: {', '.join(order)}", "")
                 _show_table(section, if_empty="No edges were found.")
             case GraphSection(edges=[_, *_] as edges):
-                listed = (f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}" for edge in edges)
+                listed = (
+                    f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}"
+                    + ("" if edge.share is None else f" ({edge.share:.0%} of resamples)")
+                    for edge in edges
+                )
                 say(f"Graph: {', '.join(listed)}", "")
             case EstimatesSection():
+                say(*section.about, "")
                 _show_table(section)
                 say("", *section.conclusions[:_MOST_ROWS])
             case DisclosureSection():
                 heading("What was disclosed")
                 say(*section.disclosure.lines())
+            case TableSection(title=title) if title:
+                heading(title)
+                _show_table(section)
             case _:
                 _show_table(section)
 

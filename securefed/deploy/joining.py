@@ -72,9 +72,15 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
             own.examine(columns)
             Policy(study, keys).check_rows(int(complete.sum()), columns)
         except InputError as error:
-            if study.edition == 1 or len(complete) < study.rules.min_rows:
+            sits_out = Policy(study, keys).sits_out(int(complete.sum()))
+            if study.edition == 1 or (len(complete) < study.rules.min_rows and not sits_out):
                 raise
-            warn("a question about all the columns would be refused: " + error.advice)
+            outcome = (
+                "this site would sit out a question about all the columns"
+                if sits_out
+                else "a question about all the columns would be refused"
+            )
+            warn(f"{outcome}: " + error.advice)
         lines.append(f"The table fits: {complete.sum():,} complete rows of {len(columns)} columns. Nothing was sent.")
     return lines
 

@@ -15,12 +15,13 @@ from securefed.federation.keys import PublicKeys
 from securefed.federation.schema import Schema
 from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
 from securefed.methods import linear
+from securefed.methods.describe import baseline
 from securefed.methods.ece import estimate
 from securefed.methods.ishc import discover
 from securefed.names import key, listed, tidy
 
 DEFAULT_METHODS = ("tensor", "score")
-STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF
+STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | {"describe": baseline.STATISTICS}
 
 _LACKING = (
     "  column choice: here every question reads all the columns, and a gap in any of them drops its row",
@@ -29,6 +30,7 @@ _LACKING = (
     "  a cohort guard that survives other columns, weights and updates, and replicates that survive re-sorting",
     "  the rule that a column must vary at min_contributors sites, and that of extreme values (max_row_share)",
     "  refusing a rare column before its spread is released, and the sites' own check of the coordinator's rules",
+    "  robust errors, heterogeneity, models other than the linear one, and baseline tables",
 )
 
 
@@ -48,7 +50,7 @@ def causal_study(
 
     Args:
         columns: The same for all sites, or by site.
-        max_sums: The query budget. Voting costs about seven, and any other analysis two. Repeats are free.
+        max_sums: The query budget. An analysis costs two to ten sums. Repeats are free.
         statistics: The names of installed statistics to allow as well.
         categorical: Each category's levels, the reference first. This is short for declaring them in `schema=`.
         settings: Passed on to `Study`.
@@ -57,7 +59,8 @@ def causal_study(
     for method in listed(methods):
         if method not in STATISTICS_OF:
             raise StudyError(unknown("method", method, STATISTICS_OF))
-        allowed += STATISTICS_OF[method]
+        # A report of effects needs its baseline table.
+        allowed += [*STATISTICS_OF[method], *baseline.STATISTICS * (method in ("score", "pc"))]
     allowed += map(load_statistic, listed(statistics))
     if categorical:
         if not isinstance(categorical, Mapping) or None in categorical.values():
@@ -137,5 +140,7 @@ def _safeguards(study: Study) -> list[str]:
     }
     return [
         "A question may name some of the columns, and reads the rows that are complete in those. If these differ from "
-        f"an earlier answer's by fewer than {study.rules.min_differing} people, {close[study.rules.close_rows]}."
+        f"an earlier answer's by fewer than {study.rules.min_differing} people, {close[study.rules.close_rows]}.",
+        f"A site with fewer than {study.rules.min_rows} such rows "
+        + ("adds nothing, and is counted." if study.rules.small_sites == "sit out" else "refuses the question."),
     ]

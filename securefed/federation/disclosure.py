@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ class Release:
 
     what: str
     numbers: int
+    columns: tuple[str, ...] = ()
+    """Those that it was computed from, if it is a statistic of tables."""
 
     def __str__(self) -> str:
         return f"{self.what} ({self.numbers:,} number{'s' * (self.numbers != 1)})"
@@ -55,6 +58,10 @@ class Disclosure:
     versions: str
     budget: Budget | None = None
     """By the count of the coordinator's ledger, if it has one and the study sets a limit."""
+    rules: tuple[str, ...] = ()
+    """For an analysis of tables, the rules in force. Its date and the command or call that ran it follow."""
+    date: str = ""
+    command: str = ""
 
     @classmethod
     def of(
@@ -85,10 +92,19 @@ class Disclosure:
 
     def lines(self) -> list[str]:
         totals = f"as a total over {len(self.contributors)} sites"
+        # The steps of a fit are many releases that read alike.
+        alike = Counter(self.released)
         return [
-            *(f"Released to {self.seen_by}, {totals}: {release}." for release in self.released),
+            *(
+                f"Released to {self.seen_by}, {totals}: {release}"
+                + f", {times} times" * (times > 1)
+                + f"; from {', '.join(release.columns)}" * bool(release.columns)
+                + "."
+                for release, times in alike.items()
+            ),
             f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.",
             *self.caveats,
+            *([f"Rules: {', '.join(self.rules)}."] if self.rules else []),
             *([f"Budget: {self.budget}, by the coordinator's count."] if self.budget else []),
         ]
 

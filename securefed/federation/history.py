@@ -53,6 +53,8 @@ class History:
         """By statistic and data: each cohort and when it was first answered, with the latest used last."""
         self.largest: dict[tuple[bytes, str], dict[Columns, int]] = {}
         """By study and statistic: the most numbers in one answer, for each choice of columns."""
+        self.numbers: dict[tuple[bytes, str], Counter[Columns]] = {}
+        """By study and statistic: the numbers in all answers together, for each choice of columns."""
         self.weights: dict[bytes, bytes] = {}
         """The digest of the latest weight, by that of the values."""
         self.unremembered: set[bytes] = set()
@@ -74,5 +76,8 @@ class History:
         self.sealed += charge.people
         if not charge.question:
             self.unremembered.add(charge.data)
+        self.numbers.setdefault((charge.study, charge.statistic), Counter())[charge.columns] += (
+            charge.numbers * charge.sums
+        )
         largest = self.largest.setdefault((charge.study, charge.statistic), {})
         largest[charge.columns] = max(charge.numbers, largest.get(charge.columns, 0))

@@ -205,7 +205,7 @@ REFUSALS = {
     "weight": "its weight is negative, out of range, or not what was asked for",
     "not-allowed": "the study does not allow that statistic, or those parameters",
     "oversized": "its upload would pass the study's limit on messages",
-    "too-few-rows": "it has fewer rows than the study's min_rows",
+    "too-few-rows": "it has fewer rows than the study's min_rows; a study's small_sites can let it sit out",
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
     "other-cohort": "it answered this on the same data with another cohort; `approve --new-cohort` there allows it",

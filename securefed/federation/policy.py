@@ -126,6 +126,10 @@ class Policy:
             run=question.run,
         )
 
+    def sits_out(self, count: int) -> bool:
+        """Take how many rows the site has for a question."""
+        return count < self.study.rules.min_rows and self.study.rules.small_sites == "sit out"
+
     def check_rows(self, count: int, columns: Sequence[str], withheld: int = 0) -> None:
         if count < (least := self.study.rules.min_rows) <= count + withheld:
             raise InputError(
@@ -137,7 +141,14 @@ class Policy:
         if count < least:
             raise InputError(
                 f"rule of rows per site: site {self._keys.name!r} has fewer than {least} complete rows of "
-                f"{quoted(columns)}; leave the site out, or lower " + setting("min_rows"),
+                f"{quoted(columns)}; leave the site out, "
+                + (
+                    "let it sit out with " + option("small_sites", "sit-out") + ", "
+                    if self.study.rules.small_sites == "refuse"
+                    else ""
+                )
+                + "or lower "
+                + setting("min_rows"),
                 "too-few-rows",
             )
 
@@ -146,20 +157,26 @@ class Policy:
         if not has_enough_holders(self.study, counts):
             raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
 
-    def usable_rows(self, request: RowRequest, basis: Callable[[], Basis]) -> NDArray[np.bool_]:
-        """Mark the rows that an answer may use, or raise. The charge then remembers them."""
+    def usable_rows(self, requests: Sequence[RowRequest], basis: Callable[[], Basis]) -> list[NDArray[np.bool_]]:
+        """Mark the rows that each part of an answer may use, or raise. The charge then remembers them."""
         if (history := self._history) is None:
-            return request.wanted
+            return [request.wanted for request in requests]
         guard = RowGuard(self.study, self._keys, history, self._may_change_cohort)
         if (data := self._data_digest(basis())) in history.unremembered:
             guard.recall_first_ledger(
-                request, {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
+                requests[0], {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
             )
-        used, self._people = guard.choose(request)
+        used, self._people = guard.choose_in_turn(requests)
         return used
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._history.largest.get((self._account, statistic), {}) if self._history else {}
+
+    def earlier_equations(self, question: Question) -> Mapping[Columns, int]:
+        """Count the numbers of this statistic that the study has released, unless this question adds none to them."""
+        if self._history is None or self.digest(question.content(self.study)) in self._history.answers:
+            return {}
+        return self._history.numbers.get((self._account, question.statistic), {})
 
     def digest(self, *parts: Buffer) -> bytes:
         """Keyed, so that whoever reads a ledger cannot test a guess at the data."""

@@ -7,6 +7,7 @@ from securefed.advice import setting
 from securefed.errors import StudyError, quoted, whole_number
 
 CLOSE_ROWS = ("withhold", "refuse", "allow")
+SMALL_SITES = ("sit out", "refuse")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Rules:
             site may "withhold" a few more rows, "refuse", or "allow" it.
         max_row_share: The most that one person may contribute to the sum of powers by which their row could be read
             from a covariance or cumulant. 1 lifts the rule.
+        small_sites: A site with fewer than `min_rows` complete rows may "refuse" an analysis, or "sit out" and be counted.
     """
 
     min_rows: int = 10
@@ -28,12 +30,18 @@ class Rules:
     max_release_ratio: float | None = 0.5
     close_rows: str = "withhold"
     max_row_share: float = 0.9
+    small_sites: str = "refuse"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "min_rows", whole_number("min_rows", self.min_rows, 4))
         object.__setattr__(self, "min_differing", whole_number("min_differing", self.min_differing, 0, 10**6))
         if self.close_rows not in CLOSE_ROWS:
             raise StudyError(setting("close_rows") + f" must be one of {quoted(CLOSE_ROWS)}, not {self.close_rows!r}")
+        object.__setattr__(self, "small_sites", str(self.small_sites).replace("-", " "))
+        if self.small_sites not in SMALL_SITES:
+            raise StudyError(
+                setting("small_sites") + f" must be one of {quoted(SMALL_SITES)}, not {self.small_sites!r}"
+            )
         if not (isinstance(share := self.max_row_share, Real) and 0.5 <= float(share) <= 1):
             raise StudyError(setting("max_row_share") + f" must be a share from 0.5 to 1, not {share!r}")
         object.__setattr__(self, "max_row_share", float(share))

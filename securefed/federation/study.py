@@ -56,6 +56,7 @@ class _Rules(_Stored):
     max_release_ratio: float | None
     close_rows: str = "allow"
     max_row_share: float = 1.0
+    small_sites: str = "refuse"
 
 
 class _Document(_Stored):

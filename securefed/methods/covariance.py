@@ -45,7 +45,7 @@ class Covariance:
             spread = np.sqrt(matrix.diagonal())
             mended = (vectors * np.maximum(np.abs(values), _LEAST_EIGENVALUE)) @ vectors.T
             matrix = correlation(mended) * np.outer(spread, spread)
-        return cls(matrix, freedom, coverage.held)
+        return cls(matrix, freedom, coverage.held[coverage.held.any(axis=1)])
 
     @cached_property
     def is_complete(self) -> bool:

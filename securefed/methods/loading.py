@@ -4,10 +4,11 @@ from securefed.analysis.result import NEWEST_VERSION, Result, StoredResult
 from securefed.errors import InputError
 from securefed.federation.documents import read_document
 from securefed.files import PathLike, concerning, read_bytes
+from securefed.methods.describe.result import StoredBaseline
 from securefed.methods.ece.result import StoredEffects
 from securefed.methods.ishc.result import StoredDiscovery
 
-_KINDS = StoredResult | StoredDiscovery | StoredEffects
+_KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline
 
 
 def load_result(path: PathLike) -> Result:

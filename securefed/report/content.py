@@ -1,9 +1,11 @@
 """A section's table as text, which the terminal and the page both show."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
+from securefed.analysis.result import Result
 from securefed.analysis.sections import EstimatesSection, GraphSection, Section, TableSection
 from securefed.errors import plain_spaces
 
@@ -22,12 +24,26 @@ def table_of(section: Section) -> TextTable | None:
             ]
             footnote = "Standard errors are conditional on the graph."
             return TextTable(["cause", "effect", "weight", "std. error"], rows, footnote)
+        case GraphSection() if any(edge.share is not None for edge in section.edges):
+            rows = [
+                [f"{e.source} {'→' if e.is_directed else '–'} {e.target}", f"{e.share or 0:.0%}"] for e in section.edges
+            ]
+            return TextTable(
+                ["edge", "share of resamples"], rows, "How often the two were joined when the graph was learned again."
+            )
         case EstimatesSection():
             return _estimates(section)
         case TableSection():
             rows = [[cell if isinstance(cell, str) else _cell(cell) for cell in row] for row in section.rows]
             return TextTable(section.headings, rows, section.note)
     return None
+
+
+def flow(result: Result) -> list[str]:
+    """Say how many rows were used and dropped."""
+    if result.dropped is None:
+        return []
+    return [f"Rows: {result.rows:,} were used, and {result.dropped:,} dropped for missing values."]
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -63,20 +79,48 @@ def _cell(value: float | None) -> str:
     return f"{int(value):,}" if value is not None and abs(value) < 1e15 and value == int(value) else number(value, 6)
 
 
+def on_scale(section: EstimatesSection, value: float | None) -> float | None:
+    """Turn a logarithm into its ratio, if that is the section's scale."""
+    return value if value is None or section.scale == "effect" else math.exp(min(value, 700))
+
+
 def _estimates(section: EstimatesSection) -> TextTable:
-    rows = [
-        [
-            row.treatment,
-            row.outcome,
-            number(row.effect),
-            number(row.std_error, 2),
-            f"{number(row.ci_low)} to {number(row.ci_high)}",
-            f"{row.multiplicity:,}",
-            ", ".join(row.adjustment_set) or "nothing",
-        ]
-        for row in section.rows
-    ]
-    interval = f"{100 * section.confidence:g}% interval"
-    headings = ["treatment", "outcome", "effect", "std. error", interval, section.counted, "adjusted for"]
-    footnote = "Standard errors and intervals are conditional on the graph or adjustment set being right."
-    return TextTable(headings, rows, footnote)
+    def span(low: float | None, high: float | None) -> str:
+        return f"{number(on_scale(section, low))} to {number(on_scale(section, high))}"
+
+    rows, level = section.rows, f"{100 * section.confidence:g}%"
+    has_overall = any(
+        row.overall_low is not None and (row.overall_low, row.overall_high) != (row.ci_low, row.ci_high) for row in rows
+    )
+    is_fitted = [row.std_error != 0 for row in rows]
+    optional = {
+        "level": [row.level or "" for row in rows],
+        section.scale: ["not detected" if row.is_undetected else number(on_scale(section, row.effect)) for row in rows],
+        f"overall {level} interval": [span(row.overall_low, row.overall_high) * has_overall for row in rows],
+        f"{level} interval" + ", given the graph" * has_overall: [
+            span(row.ci_low, row.ci_high) * (not row.is_undetected) for row in rows
+        ],
+        "std. error": [
+            number(row.std_error, 2) * (section.scale == "effect" and not row.is_undetected) for row in rows
+        ],
+        "p": ["" if row.p_value is None else "<0.001" if row.p_value < 0.001 else f"{row.p_value:.3f}" for row in rows],
+        "rows": [f"{row.rows:,}" if row.rows and row.subgroup else "" for row in rows],
+        "E-value (limit)": [f"{row.e_value:.3g} ({number(row.e_value_ci, 3)})" if row.e_value else "" for row in rows],
+        "robustness": ["" if row.robustness_value is None else f"{row.robustness_value:.1%}" for row in rows],
+        section.counted: [f"{row.multiplicity:,}" for row in rows],
+        "adjusted for": [
+            (", ".join(row.adjustment_set) or "nothing") * fitted for row, fitted in zip(rows, is_fitted, strict=True)
+        ],
+    }
+    if all(row.multiplicity == 1 for row in rows):
+        del optional[section.counted]
+    columns = {"treatment": [row.treatment for row in rows], "outcome": [row.outcome for row in rows]}
+    columns |= {heading: cells for heading, cells in optional.items() if any(cells)}
+    notes = {
+        f"overall {level} interval": "The overall interval holds every value that the graph allows, and the graph's own uncertainty unless a note says otherwise.",
+        "treatment": f"{'The other intervals' if has_overall else 'Intervals'} and p-values are conditional on the graph or adjustment set being right.",
+        "E-value (limit)": "To explain the estimate (or its interval) away, a hidden confounder needs a risk ratio of the E-value with both treatment and outcome.",
+        "robustness": "To explain the estimate away, a hidden confounder must account for that share of the unexplained variance of both.",
+    }
+    footnote = " ".join(note for heading, note in notes.items() if heading in columns)
+    return TextTable(list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)], footnote)

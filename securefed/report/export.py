@@ -9,15 +9,23 @@ from pathlib import Path
 import networkx as nx
 
 from securefed.analysis.result import Result
-from securefed.analysis.sections import GraphSection, TableSection
+from securefed.analysis.sections import EstimatesSection, GraphSection, TableSection
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
+from securefed.names import listed
 from securefed.report.content import kept_apart, without_controls
 from securefed.tables.edge_lists import FORMULA_STARTS
 
 
 def save(result: Result, path: PathLike) -> None:
     write_atomically(path, writer_for(path)(result))
+
+
+def save_report(results: Sequence[Result], path: PathLike) -> None:
+    """Write one page of several results, such as a baseline table and two effects, with all that they disclosed."""
+    if not (results := listed(results)) or not all(isinstance(result, Result) for result in results):
+        raise InputError("a report takes one or more results, as the analyses or load_result return them")
+    write_atomically(path, as_html(*results))
 
 
 def writer_for(path: PathLike, has_graph: bool = True) -> Callable[[Result], bytes]:
@@ -33,9 +41,17 @@ def as_json(result: Result) -> bytes:
 
 
 def _csv(result: Result) -> bytes:
-    """Write the graph's edges, or for a result without a graph its table."""
+    """Write the graph's edges, or for a result without a graph its estimates or table."""
     rows: list[Sequence[object]]
-    if any(isinstance(section, GraphSection) for section in result.sections):
+    estimates = [section for section in result.sections if isinstance(section, EstimatesSection)]
+    if (
+        any(row.adjustment_set for section in estimates for row in section.rows)
+        and not result.section(GraphSection).edges
+    ):
+        frame = result.to_frame().dropna(axis=1, how="all")
+        frame["adjustment_set"] = frame["adjustment_set"].map(", ".join)
+        rows = [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
+    elif any(isinstance(section, GraphSection) for section in result.sections):
         extra = ["weight", "std_error"] if (graph := result.section(GraphSection)).order else []
         rows = [["from", "to", *extra]]
         rows += [[edge.source, edge.target, *(getattr(edge, name) for name in extra)] for edge in graph.arcs]
@@ -90,13 +106,13 @@ def _svg(result: Result) -> bytes:
     return draw(result.section(GraphSection), "svg")
 
 
-def as_html(result: Result) -> bytes:
+def as_html(*results: Result) -> bytes:
     from securefed.report.page import page
 
-    return page(result).encode()
+    return page(results).encode()
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[[Result], bytes]] = {
     ".json": as_json,
     ".csv": _csv,
     ".graphml": _graphml,

@@ -23,8 +23,9 @@ from securefed.report.content import kept_apart, printable
 _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
 _POSITIVE, _NEGATIVE, _PLAIN, _OPEN = "#1f5fa8", "#c4501b", "#3c4650", "#8a6fb3"
+NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 # Without the first two, a name such as $x^$ would be typeset as mathematics.
-_STYLE = {
+STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",
@@ -36,10 +37,10 @@ _STYLE = {
 def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
     edges, output = graph.edges, io.BytesIO()
     labels = kept_apart(graph.nodes, _label)
-    with mpl.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
+    with mpl.rc_context(STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
         warnings.filterwarnings("always", "Glyph .* missing")
         figure = _arrows(graph, edges, labels) if len(edges) <= _MOST_ARROWS else _matrix(graph, labels)
-        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if kind == "svg" else None
+        metadata = NO_METADATA if kind == "svg" else None
         dpi = min(150, 8000 / max(figure.get_size_inches()))
         figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
     lacking = {chr(int(code)) for one in caught for code in re.findall(r"^Glyph (\d+)", str(one.message))}

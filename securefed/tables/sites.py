@@ -1,6 +1,6 @@
 """Reads the sites' tables, and matches their columns and levels by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import combinations
@@ -33,9 +33,11 @@ class SiteTables:
     Args:
         needed: The columns that a question names, which are never left out unasked.
         all_categories: Also read the columns of a few different words that nothing names.
+        only: Read no columns but the needed ones, and do not mind if some are in no table.
 
     Attributes:
         schema: What each column is, as declared or as found.
+        seen: The names of all the tables' columns, whether or not they were read.
     """
 
     def __init__(
@@ -45,46 +47,53 @@ class SiteTables:
         split_by: str | None = None,
         needed: Iterable[str] = (),
         all_categories: bool = False,
+        only: bool = False,
     ) -> None:
-        self._reading, self._labels, self._seen = reading, dict[str, str](), dict[str, None]()
+        self._reading, self._labels, self.seen = reading, dict[str, str](), dict[str, None]()
         keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
-        read = dict(self._read(sites, split_by, keys))
-        _check_names(reading, list(self._seen))
+        read = dict(self._read(sites, split_by, keys, replace(reading, columns=()) if only else reading))
+        _check_names(reading, list(self.seen))
         kinds = settle_kinds(
             {self._labels[site]: columns for site, columns in read.items()}, reading, keys, all_categories
         )
         self.tables, spelling = dict[str, Table](), dict[str, str]()
         for site, columns in read.items():
-            table = _as_table(self._labels[site], columns, reading)
+            table = _as_table(self._labels[site], columns, only or reading.columns is not None)
             self.tables[site] = replace(table, columns=tuple(spelling.setdefault(key(n), n) for n in table.columns))
         _check_held(reading, spelling.values())
         self.schema = Schema({name: kinds[of] for of, name in spelling.items()})
+        self.tables = {site: replace(table, schema=self.schema) for site, table in self.tables.items()}
         for first, second in _near_misses(self.tables.values(), list(spelling.values())):
             warn(
                 f"no site holds both {first!r} and {second!r}; if they are one column, join them with "
                 + option("rename")
             )
 
-    def complete(self, left_out: Iterable[str] = ()) -> dict[str, Table]:
-        """Return each table's complete rows, without these columns. Name every site that would lose too many."""
-        tables, incomplete, unwanted = {}, dict[str, IncompleteRowsError](), set(left_out)
+    def check_gaps(self, columns: Collection[str], fewest_rows: int = 0) -> None:
+        """Warn of the rows that gaps in these columns cost, and name every site that would lose too many.
+
+        A site with fewer than `fewest_rows` sits out whatever its gaps.
+        """
+        incomplete = dict[str, IncompleteRowsError]()
         for site, table in self.tables.items():
             try:
-                kept = [name for name in table.columns if name not in unwanted]
-                tables[site] = replace(table, schema=self.schema).complete(kept, self._reading.max_dropped)
+                kept = [name for name in table.columns if name in columns]
+                warnings = table.gap_warnings(
+                    kept, self._reading.max_dropped if len(table.values) >= fewest_rows else 1
+                )
             except IncompleteRowsError as error:
                 incomplete[self._labels[site]] = error
                 continue
-            for warning in tables[site].warnings:
+            for warning in warnings:
                 warn(f"{self._labels[site]}: " + warning)
         if incomplete:
-            columns = [name for error in incomplete.values() for name in error.columns]
-            raise IncompleteRowsError(
-                columns, "; ".join(f"{where}: {error.counts}" for where, error in incomplete.items())
-            )
-        return tables
+            responsible = [name for error in incomplete.values() for name in error.columns]
+            counts = "; ".join(f"{where}: {error.counts}" for where, error in incomplete.items())
+            raise IncompleteRowsError(responsible, counts)
 
-    def _read(self, sites: Any, split_by: str | None, needed: frozenset[str]) -> Iterator[tuple[str, SiteColumns]]:
+    def _read(
+        self, sites: Any, split_by: str | None, needed: frozenset[str], reading: Reading
+    ) -> Iterator[tuple[str, SiteColumns]]:
         sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
         for done, (name, source) in enumerate(sources.items()):
             label = label_of(name, source)
@@ -94,11 +103,11 @@ class SiteTables:
                 parts = {name: table} if split_by is None else _split(table, split_by)
             for warning in table.warnings:
                 warn(f"{label}: " + warning)
-            self._seen |= dict.fromkeys(column.name for column in table.columns)
+            self.seen |= dict.fromkeys(column.name for column in table.columns)
             for site, part in parts.items():
                 self._labels[site] = label if split_by is None else f"{label}, site {site!r}"
                 with concerning(self._labels[site]):
-                    columns = read_columns(part, self._reading, needed)
+                    columns = read_columns(part, reading, needed)
                 yield site, columns
 
 
@@ -126,18 +135,18 @@ def read_own_table(site: str, source: Any, reading: Reading, with_traits: bool =
         del table
         settle_as_declared(columns)
     _check_names(reading, seen)
-    own = replace(_as_table(label, columns, reading), schema=reading.schema)
+    own = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
     _check_held(reading, own.columns)
     return own
 
 
-def _as_table(label: str, site: SiteColumns, reading: Reading) -> Table:
+def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     """Show the site's warnings, and move its columns into one matrix."""
     held = [name for name in site.contents if not np.isnan(site.values(name)).all()]
     empty = [f"{name!r} is empty, so this site does not hold it" for name in site.contents if name not in held]
     for warning in [*site.warnings, *empty]:
         warn(f"{label}: " + warning)
-    if not held and reading.columns is None:
+    if not (held or may_be_empty):
         raise InputError(f"{label}: it has no column of numbers to use; name a category in " + option("categorical"))
     matrix = np.empty((site.rows, len(held)), order="F")
     for column, name in zip(matrix.T, held, strict=True):

@@ -39,11 +39,10 @@ class IncompleteRowsError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Numbers, with NaN for each gap and a position for each level. `warnings` are for the site alone."""
+    """Numbers, with NaN for each gap and a position for each level."""
 
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
-    warnings: tuple[str, ...] = ()
     traits: Traits | None = None
     """Only a site with a ledger needs them."""
     schema: Schema = field(default_factory=Schema)
@@ -59,19 +58,20 @@ class Table:
             complete &= ~np.isnan(self.column(name))
         return complete
 
-    def complete(self, columns: Sequence[str], max_dropped: float) -> Table:
-        """Return these columns without the rows that have a gap in them, and with warnings about what is left."""
-        warnings = self._gap_warnings(columns, complete := self.is_complete(columns), max_dropped)
-        table = self.select(columns, complete)
-        for name, column in zip(columns, table.values.T, strict=True):
+    def gap_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
+        """Say what the rows with a gap in these columns cost, and what is odd about the rest. Raise if too many go."""
+        warnings = self._dropped(columns, complete := self.is_complete(columns), max_dropped)
+        for name in columns:
+            column = self.column(name) if complete.all() else self.column(name)[complete]
             if len(column) > 1 and self.schema.of(name).kind == "number" and column.min() == column.max():
                 warnings.append(
                     f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with "
                     + option("missing")
                 )
-        return Table(table.columns, table.values, (*self.warnings, *warnings), schema=self.schema)
+        return warnings
 
-    def select(self, columns: Sequence[str], rows: Flags) -> Table:
+    def select(self, columns: Sequence[str], rows: Flags | None = None) -> Table:
+        rows = np.ones(len(self.values), bool) if rows is None else rows
         if tuple(columns) == self.columns and rows.all():
             return self
         # Column by column, so that no further copy of the table is made.
@@ -80,7 +80,7 @@ class Table:
             column[:] = self.column(name)[rows]
         return Table(tuple(columns), values)
 
-    def _gap_warnings(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
+    def _dropped(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
         if complete.all():
             return []
         gaps = {name: np.isnan(self.column(name)) for name in columns}

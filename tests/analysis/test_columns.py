@@ -70,7 +70,9 @@ def test_declared_levels_are_read_by_name(tmp_path, tables):
     coded = analysis([table.assign(arm=table["arm"] != "placebo") for table in tables])
     federation = Deployment(tmp_path, tables=tables, columns=["x", "y", "arm"], schema=SCHEMA)
     assert sf.Study.from_json(federation.study.to_json()).hash == federation.study.hash
-    assert findings(federation.run(analysis)) == findings(analysis(tables, schema=SCHEMA)) == findings(coded)
+    assert findings(federation.run(analysis)) == findings(named := analysis(tables, schema=SCHEMA))
+    assert named.effects.drop(columns="level").equals(coded.effects.drop(columns="level"))
+    assert "arm (drug against placebo)" in named.conclusions[0].text
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_a_linear_method_never_reads_a_category_as_a_number(tables):
     found = sf.fed_ishc(tables, schema=schema)
     assert (found.variables, "'ward' was left out" in found.notes[0]) == (["x", "y", "z"], True)
     with pytest.raises(sf.InputError, match="'ward' is a category"):
-        sf.fed_ece(tables, "x", "y", adjustment_set=["ward"], schema=schema)
+        sf.fed_ishc(tables, columns=["x", "y", "ward"], schema=schema)
 
 
 @pytest.mark.parametrize(

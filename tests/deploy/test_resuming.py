@@ -123,10 +123,10 @@ def test_an_unreadable_request_is_reported_and_replaced(tmp_path):
 
 
 def test_asking_again_is_free_and_results_show_the_budget(tmp_path):
-    federation = Deployment(tmp_path, max_sums=4)
-    assert [federation.run(analysis).disclosure.budget.left for analysis in (sf.fed_ishc, effect) * 2] == [2, 0, 0, 0]
-    assert "0 of 4 sums are left" in str(federation.run().disclosure)
-    assert {federation.ledger(name).read().budget.spent for name in ["a", "hub"]} == {4}
+    federation = Deployment(tmp_path, max_sums=5)
+    assert [federation.run(analysis).disclosure.budget.left for analysis in (sf.fed_ishc, effect) * 2] == [3, 0, 0, 0]
+    assert "0 of 5 sums are left" in str(federation.run().disclosure)
+    assert {federation.ledger(name).read().budget.spent for name in ["a", "hub"]} == {5}
     federation.tables["a"].write_text("".join(federation.tables["a"].read_text().splitlines(keepends=True)[:151]))
     with pytest.raises(sf.RefusalError, match=r"site 'a' refused.*max_sums"):
         federation.run()

@@ -105,7 +105,7 @@ def test_a_rehearsal_warns_and_a_study_refuses_unless_it_allows(tmp_path, tables
     for settings in (allowed, {"first_edition": True}):
         federation.agree("abc", backend="plaintext", **settings)
         with warnings.catch_warnings(action="ignore"):
-            pd.testing.assert_frame_equal(at_once(federation, effect).effects, rehearsed.effects)
+            assert at_once(federation, effect).effects["effect"].equals(rehearsed.effects["effect"])
 
 
 @lenient

@@ -56,7 +56,9 @@ def test_ihdp_with_a_stated_adjustment_set(shared):
 @pytest.mark.parametrize("center", ["site", "pooled"])
 def test_estimates_errors_and_intervals_are_those_of_least_squares(center):
     tables = [table[: 100 * k] * [1e-6, 1, 1e9] + [1, k, 1e15] for k, table in enumerate(from_edges("ab ac bc"), 1)]
-    row = sf.fed_ece(tables, "b", "c", adjustment_set="a", center=center, confidence=0.9).effects.iloc[0]
+    row = sf.fed_ece(
+        tables, "b", "c", adjustment_set="a", center=center, confidence=0.9, errors="classical"
+    ).effects.iloc[0]
     stacked = pd.concat([table.assign(s=site == 1, t=site == 2) for site, table in enumerate(tables)]).astype(float)
     stacked = (stacked - stacked.mean()) * [1e6, 1, 1, 1, 1]
     predictors = ["b", "a", "s", "t"] if center == "site" else ["b", "a"]
@@ -105,8 +107,8 @@ def test_identified_and_bounded_effects(method, estimator):
     assert "only bounded" in bounded.text
     assert "a – b" in bounded.text
     assert result.effects["effect"].tolist() == pytest.approx([0, 0.64, 0, 0.512, 0.8], abs=0.08)
-    # Screening, then one covariance; or one sum for each of three layers, one to orient, and one for all effects.
-    assert len(result.disclosure.released) == (6 if method == "vote" else 2)
+    # Screening, then the covariance and the residuals; or one sum for each of three layers, one to orient, and one for all effects.
+    assert len(result.disclosure.released) == (6 if method == "vote" else 3)
 
 
 @lenient
@@ -123,7 +125,7 @@ def test_every_backend_gives_the_same_bits(backend, method):
 def test_column_order_and_units_change_nothing(method, seed):
     tables = simulated(seed, 12, 0.3, rows=150, noise="gaussian")[1]
     changed = [(table * np.logspace(-6, 9, 12)).sample(frac=1, axis=1, random_state=seed) for table in tables[::-1]]
-    before, after = (sf.fed_ece(given, "x0", "x1", "plaintext", method) for given in (tables, changed))
+    before, after = (sf.fed_ece(given, "x0", "x1", "plaintext", method, resamples=0) for given in (tables, changed))
     assert set(before.to_networkx().edges) == set(after.to_networkx().edges)
     assert nx.is_directed_acyclic_graph(nx.DiGraph(before.directed))
 

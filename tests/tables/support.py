@@ -1,5 +1,6 @@
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import securefed as sf
 from securefed.tables.reading import Reading
@@ -15,5 +16,15 @@ def heard(call, *arguments, **options):
 
 def read(source, **options):
     """Return one table's complete rows, with all that was said about it as its `warnings`."""
-    table, said = heard(lambda: SiteTables({"": source}, Reading(**options)).complete()[""])
-    return replace(table, warnings=said)
+    tables, said = heard(read_sites, {"": source}, Reading(**options))
+    return SimpleNamespace(**vars(tables[""]), column=tables[""].column, warnings=said)
+
+
+def read_sites(sites, reading, **options):
+    """Return each site's complete rows."""
+    read = SiteTables(sites, reading, **options)
+    read.check_gaps(list(read.schema))
+    return {
+        site: replace(table, values=table.values[table.is_complete(table.columns)])
+        for site, table in read.tables.items()
+    }

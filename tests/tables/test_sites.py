@@ -3,13 +3,9 @@ import pytest
 
 import securefed as sf
 from securefed.tables.reading import Reading
-from securefed.tables.sites import SiteTables
+from tests.tables.support import read_sites
 
 FRAME = pd.DataFrame({"Größe": [1.5, 2, 4], "chol": [3.5, 1, 2]})
-
-
-def read_sites(sites, reading, **options):
-    return SiteTables(sites, reading, **options).complete()
 
 
 def test_names_match_across_case_spaces_and_unicode_form():

@@ -2,7 +2,8 @@
 
 import hmac
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
@@ -54,8 +55,23 @@ class RowGuard:
             del history.sealed[0]
         self._memories, self._changes = history.memories, list[bytes]()
 
-    def choose(self, request: RowRequest) -> tuple[Flags, tuple[bytes, ...]]:
-        """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer."""
+    def choose_in_turn(self, requests: Sequence[RowRequest]) -> tuple[list[Flags], tuple[bytes, ...]]:
+        """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer.
+
+        Later requests get some of the first one's rows, and must not come close to each other either.
+        """
+        chosen, changes = list[Flags](), list(filter(None, self._changes))
+        if len(requests) > 1:
+            self._memories = deepcopy(self._memories)  # the site's own learns only of answers that are given
+        for request in requests:
+            used, more = self._choose(replace(request, wanted=request.wanted & chosen[0]) if chosen else request)
+            for change in more if len(requests) > 1 else ():
+                learn(self._memories, change)
+            chosen.append(used)
+            changes += more
+        return chosen, tuple(self._keys.public.verifier.seal(change, _SEALED_AS) for change in changes)
+
+    def _choose(self, request: RowRequest) -> tuple[Flags, list[bytes]]:
         rules, circumstances = self._study.rules, self._circumstances(request)
         recalls = recall(self._memories, self._digested(request), [key(name) for name in request.cohorts])
         used, settled = request.wanted, 0
@@ -71,8 +87,7 @@ class RowGuard:
                 "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
                 "few-differ",
             )
-        changes = filter(None, [*self._changes, *(one.changes(used, circumstances) for one in recalls)])
-        return used, tuple(self._keys.public.verifier.seal(change, _SEALED_AS) for change in changes)
+        return used, list(filter(None, (one.changes(used, circumstances) for one in recalls)))
 
     def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
         """A ledger of version 1 shows only that this very table was used. That was with all its complete rows."""

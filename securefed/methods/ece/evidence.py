@@ -44,13 +44,15 @@ class PooledEvidence:
     alpha: float
 
     @classmethod
-    def summed(cls, session: Session, alpha: float) -> PooledEvidence:
+    def summed(cls, session: Session, alpha: float, whole_sites: bool = False) -> PooledEvidence:
         size = len(session.variables)
         at = cells(size, 2)
         group, centre = session.coverage.denominators(at)[1], session.scales.centre
-        sums = session.sum(Scatter(session.scales.exponents, None if centre is None else centre.tolist())).value
+        sums = session.sum(
+            Scatter(session.scales.exponents, None if centre is None else centre.tolist(), whole_sites)
+        ).value
         # Each mean that was subtracted costs a degree of freedom.
-        freedom = sums["rows"][group] - (session.coverage.contributors(at) if centre is None else 1)
+        freedom = sums["rows"][group] - (session.contributors(at) if centre is None else 1)
         matrix = symmetric(size, at, sums["products"] / freedom)
         return cls(Covariance.checked(session, matrix, symmetric(size, at, freedom)), alpha)
 
@@ -111,7 +113,7 @@ class VotedEvidence:
         session, least = self.session, self.session.study.min_contributors
         sums = session.sum(SiteEstimates(session.scales.exponents, list(regressions), self.by_rows)).value
         weights = np.where(sums["sites"] >= least, sums["rows" if self.by_rows else "sites"], np.nan)
-        if (short := sums["sites"] < len(session.study.sites)).any():
+        if (short := sums["sites"] < len(session.study.sites) - session.sitting_out).any():
             pairs = dict.fromkeys(
                 f"{session.variables[regressions[index].treatment]} → {session.variables[regressions[index].outcome]}"
                 for index in pdag.members(short)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -11,10 +11,13 @@ import pandas as pd
 
 from securefed.analysis import sections
 from securefed.analysis.result import Result, StoredResult, finite
-from securefed.analysis.sections import Estimate, EstimatesSection, GraphSection
+from securefed.analysis.sections import Estimate, EstimatesSection, Finding, GraphSection, TableSection
 
 COLUMNS = list(Estimate.__struct_fields__)
-NUMBERS = ["effect", "std_error", "ci_low", "ci_high"]
+_LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]
+NUMBERS = [name for name in COLUMNS if name not in _LABELS]
+_BALANCE = ["treatment", "subgroup", "covariate", "arm", "difference_before", "difference_after"]
+_OVERLAP = ["treatment", "subgroup", "arm", "rows", "effective_rows", "unlikely"]
 
 Edge = tuple[str, str]
 
@@ -31,9 +34,48 @@ class Conclusion:
     text: str
 
 
+class Heterogeneity(msgspec.Struct, frozen=True):
+    treatment: str
+    outcome: str
+    q: float
+    df: int
+    p_value: float
+    i2: float
+
+
+class Interaction(msgspec.Struct, frozen=True):
+    treatment: str
+    outcome: str
+    by: str
+    chi2: float
+    df: int
+    p_value: float
+
+
+def _frame(rows: Sequence[Any], columns: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame(
+        [msgspec.structs.astuple(row) if isinstance(row, msgspec.Struct) else row for row in rows], columns=columns
+    )
+
+
+class Details(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What goes with the estimates."""
+
+    model: str = "linear"
+    errors: str = "classical"
+    scale: str = "effect"
+    about: list[str] = []
+    """The question, the model and the knowledge, in words."""
+    heterogeneity: list[Heterogeneity] = []
+    interaction: list[Interaction] = []
+    balance: list[tuple[str, str | None, str, str, float, float]] = []
+    overlap: list[tuple[str, str | None, str, int, float, int]] = []
+    edge_shares: list[tuple[str, str, float]] = []
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Effects(Result):
-    """Total causal effects. Standard errors and intervals are conditional on the graph being right."""
+    """Total causal effects. `ci_low` and `ci_high` take the graph as right; `overall_low` and `overall_high` do not."""
 
     kind = "effects"
 
@@ -42,8 +84,43 @@ class Effects(Result):
     directed: list[Edge]
     undirected: list[Edge]
     effects: pd.DataFrame
-    """One row for each value that the graph allows. A row with a standard error of 0 is a 0 that the graph implies."""
+    """A row for each value that the graph allows, at each level. A standard error of 0 marks a graph without a path."""
     conclusions: list[Conclusion]
+    details: Details = field(default_factory=Details)
+
+    @property
+    def model(self) -> str:
+        return self.details.model
+
+    @property
+    def errors(self) -> str:
+        """Whether the standard errors are "robust" or "classical"."""
+        return self.details.errors
+
+    @property
+    def heterogeneity(self) -> pd.DataFrame:
+        """Cochran's Q and I², as a share, between the sites."""
+        return _frame(self.details.heterogeneity, Heterogeneity.__struct_fields__)
+
+    @property
+    def interaction(self) -> pd.DataFrame:
+        """Wald's test that the effect is the same in all subgroups."""
+        return _frame(self.details.interaction, Interaction.__struct_fields__)
+
+    @property
+    def balance(self) -> pd.DataFrame:
+        """Under AIPW, each covariate's difference from the reference arm within the sites, in standard deviations."""
+        return _frame(self.details.balance, _BALANCE)
+
+    @property
+    def overlap(self) -> pd.DataFrame:
+        """Under AIPW, each arm's effective size, and the patients whose chance of it is under a tenth of the usual."""
+        return _frame(self.details.overlap, _OVERLAP)
+
+    @property
+    def edge_shares(self) -> Mapping[Edge, float]:
+        """For each learned edge, the share of the resamples whose graph joins its two ends."""
+        return {(cause, effect): share for cause, effect, share in self.details.edge_shares}
 
     @property
     def title(self) -> str:
@@ -51,7 +128,10 @@ class Effects(Result):
 
     @property
     def subtitle(self) -> str:
-        return f"{super().subtitle}; method {self.method}, {self.estimator} estimator"
+        has_graph = self.directed or self.undirected or not self.details.about
+        return f"{super().subtitle}; {self.model} model" + f", method {self.method}, {self.estimator} estimator" * bool(
+            has_graph
+        )
 
     def to_frame(self) -> pd.DataFrame:
         return self.effects
@@ -59,24 +139,54 @@ class Effects(Result):
     def __repr__(self) -> str:
         return f"<Effects by {self.method}: {len(self.conclusions)} pairs, {len(self.effects)} possible effects>"
 
-    def _own_sections(self) -> tuple[GraphSection, EstimatesSection]:
-        edges = [sections.Edge(*edge) for edge in self.directed] + [
-            sections.Edge(*edge, False) for edge in self.undirected
+    def _fits_version_1(self) -> bool:
+        return self.model == "linear" and bool(self.effects["level"].isna().all())
+
+    def _own_sections(self) -> tuple[Finding, ...]:
+        details, shares = self.details, self.edge_shares
+        edges = [
+            sections.Edge(*edge, edge in self.directed, share=shares.get(edge))
+            for edge in self.directed + self.undirected
         ]
         asked = {name for conclusion in self.conclusions for name in (conclusion.treatment, conclusion.outcome)}
         counted, texts = "DAGs" if self.estimator == "global" else "parent sets", [one.text for one in self.conclusions]
+        tables = {
+            "Test of interaction": (
+                self.interaction,
+                "A small p-value says that the effect differs between the subgroups.",
+            ),
+            "Heterogeneity between sites": (
+                self.heterogeneity,
+                "Cochran's Q. I² is the share of the variation that is beyond chance.",
+            ),
+            "Balance": (
+                self.balance,
+                "Differences from the reference arm, in standard deviations, before and after weighting.",
+            ),
+            "Overlap": (
+                self.overlap,
+                "Unlikely: the patients whose chance of this arm was under a tenth of its share at their site.",
+            ),
+        }
         return (
             GraphSection(self.variables, edges, marked=sorted(asked)),
-            EstimatesSection(self._estimates(), self.confidence, counted, texts),
+            EstimatesSection(self._estimates(), self.confidence, counted, texts, details.scale, details.about),
+            *(_table(title, frame, note) for title, (frame, note) in tables.items() if len(frame)),
         )
 
     def _estimates(self) -> list[Estimate]:
+        def plain(name: str, value: Any) -> Any:
+            return finite(value) if name in NUMBERS else None if name != "adjustment_set" and pd.isna(value) else value
+
         rows = self.effects[COLUMNS].to_dict("records")
-        return [Estimate(**row | {name: finite(row[name]) for name in NUMBERS}) for row in rows]
+        return [Estimate(**{name: plain(name, value) for name, value in row.items()}) for row in rows]
 
     def _stored(self, **common: Any) -> StoredEffects:
         graph = _StoredGraph(self.directed, self.undirected)
-        return StoredEffects(self.estimator, self.confidence, graph, self._estimates(), self.conclusions, **common)
+        details = None if self.details == Details() else self.details
+        return StoredEffects(
+            self.estimator, self.confidence, graph, self._estimates(), self.conclusions, details, **common
+        )
 
 
 class _StoredGraph(msgspec.Struct):
@@ -90,6 +200,7 @@ class StoredEffects(StoredResult, tag=Effects.kind):
     graph: _StoredGraph
     effects: list[Estimate]
     conclusions: list[Conclusion]
+    details: Details | None = None
 
     def result(self) -> Effects:
         return Effects(
@@ -98,30 +209,23 @@ class StoredEffects(StoredResult, tag=Effects.kind):
             confidence=self.confidence,
             directed=self.graph.directed,
             undirected=self.graph.undirected,
-            effects=effects_frame([msgspec.structs.astuple(row) for row in self.effects]),
+            effects=effects_frame(self.effects),
             conclusions=self.conclusions,
+            details=self.details or Details(),
         )
 
 
-def effects_frame(rows: Sequence[Sequence[Any]]) -> pd.DataFrame:
-    frame = pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype(dict.fromkeys(NUMBERS, float))
+def effects_frame(rows: Sequence[Estimate]) -> pd.DataFrame:
+    frame = pd.DataFrame(list(map(msgspec.structs.astuple, rows)), columns=COLUMNS, dtype=object)
+    frame = frame.astype(dict.fromkeys(NUMBERS, float) | {"rows": "Int64", "is_undetected": bool})
     # Counts of DAGs stay Python integers where their total could overflow 64 bits.
     return frame.astype({"multiplicity": "int64"}) if sum(frame["multiplicity"]) < 2**63 else frame
 
 
-def conclude(
-    treatment: str, outcome: str, effects: Sequence[float], neighbours: Sequence[str], basis: str
-) -> Conclusion:
-    subject = f"The effect of {treatment} on {outcome}"
-    estimated = sorted(effect for effect in effects if finite(effect) is not None)
-    span = " to ".join(dict.fromkeys(f"{effect:.4g}" for effect in estimated[:1] + estimated[-1:]))
-    if len(estimated) < len(effects):
-        text = f"{subject} could not be estimated in full: too few sites could fit it."
-    elif neighbours:
-        edges = ", ".join(f"{treatment} – {neighbour}" for neighbour in neighbours)
-        text = f"{subject} is only bounded, not identified: {span}, since the direction of {edges} is open."
-    elif not any(effects):
-        text = f"{subject} is identified as 0: the graph has no causal path between them in that direction."
-    else:
-        text = f"{subject} is identified, given {basis}: {span}."
-    return Conclusion(treatment, outcome, not neighbours, tuple((treatment, other) for other in neighbours), text)
+def _table(title: str, frame: pd.DataFrame, note: str) -> TableSection:
+    frame = frame.dropna(axis=1, how="all").rename(columns={"q": "Q", "i2": "I²", "chi2": "χ²", "p_value": "p"})
+    rows = [
+        [float(f"{cell:.3g}") if isinstance(cell, float) else cell for cell in row]
+        for row in frame.to_numpy(object).tolist()
+    ]
+    return TableSection([name.replace("_", " ") for name in frame], rows, note, title)

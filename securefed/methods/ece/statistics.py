@@ -16,7 +16,7 @@ from securefed.methods.ece.regression import Regression, fit
 from securefed.methods.linear import LinearStatistic
 
 
-class Scatter(LinearStatistic):
+class Scatter(LinearStatistic, omit_defaults=True):
     """The sums of products of the scaled columns, about the site's own means or about a common centre."""
 
     name = "scatter"
@@ -24,10 +24,15 @@ class Scatter(LinearStatistic):
 
     exponents: Exponents
     centre: list[float] | None
+    whole_sites: bool = False
+    """Leave out the sites that lack a column."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return f"row counts and the covariance ({cell_count(len(coverage.variables), 2, 'full'):,} numbers)"
+
+    def takes_partial_sites(self) -> bool:
+        return not self.whole_sites
 
     def label(self) -> str:
         return "the covariance"

@@ -27,6 +27,8 @@ class Structure:
     graph: Flags
     overruled: Sequence[int] = ()
     """The variables at which the tests gave no valid class of graphs, so that a rule had to decide."""
+    work: float = 0
+    """Of one start of the score search, in regressions."""
 
 
 def by_tests(evidence: Evidence, constraints: Constraints, max_depth: int | None = None) -> Structure:
@@ -86,6 +88,7 @@ def by_score(covariance: Covariance, constraints: Constraints, restarts: int) ->
     search = OrderSearch(correlation(covariance.matrix), rows, penalty, constraints)
     generator = np.random.default_rng(0)
     cost, dag = search.graph(search.improve(constraints.sort(rank.tolist())))
+    work = search.work
     for restart in range(restarts):
         progress.report("searching for the graph", restart + 1, restarts + 1)
         if search.work > MAX_WORK / 2:
@@ -97,4 +100,4 @@ def by_score(covariance: Covariance, constraints: Constraints, restarts: int) ->
             break
         if other_cost < cost - 1e-6:
             cost, dag = other_cost, other
-    return Structure(pdag.cpdag(dag, constraints.arrows))
+    return Structure(pdag.cpdag(dag, constraints.arrows), work=work)

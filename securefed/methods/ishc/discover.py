@@ -47,6 +47,10 @@ def fed_ishc(
     replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
     with session_on(sites, STATISTICS_OF[method], backend, options) as session:
         linear.check_columns(session.variables)
+        given = {"method": method, "knowledge": knowledge, **options}
+        session.command = (
+            f"securefed.fed_ishc(sites{''.join(f', {name}={value!r:.500}' for name, value in given.items())})"
+        )
         constraints = Constraints.of(knowledge, session.variables)
         highest = Moment(4) if method == "tensor" else Moment(3, replicates)
         linear.screen(session, CumulantSums, moments=[Moment(3), highest])

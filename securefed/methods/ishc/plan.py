@@ -36,7 +36,7 @@ class _Sums:
         self._totals = session.sum(asked).value
 
     def covariance(self) -> Covariance:
-        freedom = self._rows(2) - self._session.coverage.contributors(self._cells[2])
+        freedom = self._rows(2) - self._session.contributors(self._cells[2])
         values = self._values(2) if self._session.study.edition == 1 else self._totals["order 2"] / freedom
         return Covariance.checked(self._session, self._matrix(values), self._matrix(freedom))
 

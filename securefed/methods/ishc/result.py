@@ -80,6 +80,9 @@ class Discovery(Result):
         rows = self.edges.itertuples(index=False)
         return [_StoredEdge(cause, effect, weight, finite(error)) for cause, effect, weight, error in rows]
 
+    def _fits_version_1(self) -> bool:
+        return True
+
     def _own_sections(self) -> tuple[GraphSection]:
         edges = [Edge(edge.cause, edge.effect, True, edge.weight, edge.std_error) for edge in self._weighted_edges()]
         return (GraphSection(self.variables, edges, self.causal_order),)

@@ -1,0 +1,84 @@
+"""A baseline table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from securefed.analysis.result import Result, StoredResult
+from securefed.analysis.sections import TableSection
+
+EVERYONE, MISSING = "all", "(missing)"
+
+
+class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One arm's count of a level or of gaps, or its mean of a number. What is hidden is None."""
+
+    variable: str
+    level: str | None
+    arm: str
+    count: int | None
+    percent: float | None = None
+    """Of all the arm's rows, with or without a gap."""
+    mean: float | None = None
+    std: float | None = None
+    hidden_as: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Baseline(Result):
+    """Counts, means and gaps, by arm and over everyone."""
+
+    kind = "baseline"
+
+    by: str | None
+    arms: dict[str, int]
+    """Each arm's rows. The last is "all"."""
+    cells: list[Cell]
+
+    @property
+    def title(self) -> str:
+        return "Baseline table"
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each variable, level and arm: count, percent, mean and std, with NaN for what is hidden."""
+        frame = pd.DataFrame(list(map(msgspec.structs.astuple, self.cells)), columns=Cell.__struct_fields__)
+        return frame.astype(dict.fromkeys(("count", "percent", "mean", "std"), float))
+
+    def __repr__(self) -> str:
+        return f"<Baseline table: {self.subtitle}>"
+
+    def _own_sections(self) -> tuple[TableSection]:
+        lines: dict[tuple[str, str | None], list[Any]] = {}
+        for cell in self.cells:
+            is_first = not any(variable == cell.variable for variable, _ in lines)
+            labels = [cell.variable if is_first else "", "mean (SD)" if cell.level is None else cell.level]
+            lines.setdefault((cell.variable, cell.level), labels).append(_shown(cell))
+        *arms, _ = self.arms
+        names = [*(f"{self.by} = {arm}" for arm in arms), EVERYONE]
+        headings = [f"{name} (n = {rows:,})" for name, rows in zip(names, self.arms.values(), strict=True)]
+        note = "Percentages are of all the rows of their column."
+        if any(cell.hidden_as for cell in self.cells):
+            note += " Small counts are hidden, and so are others from which they could be worked out."
+        return (TableSection(["variable", "", *headings], list(lines.values()), note),)
+
+    def _stored(self, **common: Any) -> StoredBaseline:
+        return StoredBaseline(self.by, self.arms, self.cells, **common)
+
+
+class StoredBaseline(StoredResult, tag=Baseline.kind):
+    by: str | None
+    arms: dict[str, int]
+    cells: list[Cell]
+
+    def result(self) -> Baseline:
+        return Baseline(**self.common(), by=self.by, arms=self.arms, cells=self.cells)
+
+
+def _shown(cell: Cell) -> str:
+    if cell.level is None:
+        return "hidden" if cell.mean is None else f"{cell.mean:.4g} ({cell.std:.3g})"
+    return cell.hidden_as or f"{cell.count:,} ({cell.percent:.1f}%)"

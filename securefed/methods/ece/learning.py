@@ -1,0 +1,175 @@
+"""Learns the graph for a question about effects, and how far that graph can be relied on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from securefed.advice import Advice, option
+from securefed.analysis.arrays import Flags
+from securefed.analysis.session import Session
+from securefed.errors import InputError, quoted
+from securefed.methods.covariance import Covariance
+from securefed.methods.ece import planning, resampling, structure
+from securefed.methods.ece.evidence import Evidence, PooledEvidence
+from securefed.methods.ece.planning import Pair, Plan
+from securefed.methods.ece.regression import Regression, fit
+from securefed.methods.ece.settings import Settings
+from securefed.methods.graphs import pdag
+from securefed.methods.graphs.knowledge import Constraints, Knowledge
+from securefed.methods.graphs.order_search import TooDenseError
+from securefed.methods.regression.design import Model
+from securefed.methods.regression.newton import unpacked
+from securefed.methods.regression.statistics import Steps
+
+_TIERS = Advice("tiers in knowledge=", "--tier")
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    plan: Plan
+    reaches: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
+    """By pair: the interval over the resamples, in standard errors from the linear estimate of its first set."""
+    intervals: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
+    """The same interval of the linear effect itself."""
+    shares: dict[tuple[str, str], float] = field(default_factory=dict)
+
+
+class Learner:
+    """Graphs are over numbers and binary columns. Categories are held fixed, and a model's time is left out."""
+
+    def __init__(
+        self, session: Session, settings: Settings, pairs: Sequence[tuple[int, int]], knowledge: Knowledge | None
+    ) -> None:
+        self._session, self._settings, names = session, settings, session.variables
+        self._asked, self._known = list(pairs), Constraints.of(knowledge, names)
+        is_category = np.array([session.coverage.schema.of(name).kind == "category" for name in names])
+        self._kept = pdag.members(~is_category & np.not_equal(names, settings.time))
+        self._treatments = sorted({treatment for treatment, _ in pairs})
+        self.by_tiers = bool(is_category[self._treatments].any())
+        """A treatment with several levels has no place in a graph, so only knowledge can say what precedes it."""
+        follows = self._known.precedes[self._treatments].any(axis=0)
+        self._fixed = [names[at] for at in pdag.members(is_category & ~follows) if at not in self._treatments]
+        self._nodes = [names[at] for at in self._kept]
+        if self.by_tiers and not all(self._known.precedes[pair] for pair in pairs):
+            raise InputError(
+                f"a graph cannot be learned round a treatment with more than two levels; say what precedes and follows "
+                f"{quoted(names[at] for at in self._treatments)} with "
+                + _TIERS
+                + ", or give "
+                + option("adjustment_set")
+            )
+        if settings.method == "vote" and len(self._kept) < len(names) and not self.by_tiers:
+            raise InputError(
+                "voting learns no graph beside categories or a time; state one, or use " + option("method", "score")
+            )
+
+    def from_tiers(self) -> Learned:
+        names, precedes = self._session.variables, self._known.precedes
+        self._session.notes.append("No graph was learned. Each effect is adjusted for all that precedes its treatment.")
+        pairs = [
+            Pair(names[a], names[b], {tuple(names[at] for at in pdag.members(precedes[:, a])): 1})
+            for a, b in self._asked
+        ]
+        return Learned(Plan("set", pairs))
+
+    def evidence(self, whole: PooledEvidence | None) -> PooledEvidence:
+        """Take the covariance of all the variables if none is a category, and return that of the graph's nodes."""
+        if whole is None:
+            return PooledEvidence(self._given_categories(), self._settings.alpha)
+        covariance, kept = whole.covariance, np.ix_(self._kept, self._kept)
+        part = Covariance(covariance.matrix[kept], covariance.freedom[kept], covariance.held[:, self._kept])
+        return whole if len(self._kept) == len(covariance.matrix) else replace(whole, covariance=part)
+
+    def learn(self, evidence: Evidence) -> Learned:
+        session, settings, kept = self._session, self._settings, np.ix_(self._kept, self._kept)
+        pairs = [(self._kept.index(a), self._kept.index(b)) for a, b in self._asked]
+        precedes, forbidden, required = (marks[kept] for marks in vars(self._known).values())
+        # A test that misses a small effect would otherwise pass for proof that there is none.
+        for pair in pairs:
+            required[pair] |= precedes[pair] and not forbidden[pair]
+        constraints = Constraints(precedes, forbidden, required)
+        learned = self._structure(evidence, constraints, settings.restarts)
+        if learned.overruled:
+            session.warnings.append(
+                f"the tests gave no valid CPDAG at {quoted(self._nodes[node] for node in learned.overruled)}; the "
+                "better supported colliders were kept and the rest directed without a cycle, so treat those edges with care"
+            )
+        self._warn_if_reversed(learned.graph, pairs, constraints)
+        plan = planning.from_graph(learned.graph, self._nodes, pairs, settings.estimator, constraints, is_learned=True)
+        found = self._resampled(evidence, plan, pairs, constraints, learned.work)
+        if assumed := [name for name in self._fixed if name != settings.by and not self._precedes_treatments(name)]:
+            session.warnings.append(
+                f"the category {quoted(assumed)} was adjusted for as if it came before the treatment; say whether it does with "
+                + _TIERS
+            )
+        return replace(found, plan=plan.also_adjusting(self._fixed))
+
+    def _precedes_treatments(self, name: str) -> bool:
+        return bool(self._known.precedes[self._session.variables.index(name), self._treatments].all())
+
+    def _structure(self, evidence: Evidence, constraints: Constraints, restarts: int) -> structure.Structure:
+        if self._settings.method == "score" and isinstance(evidence, PooledEvidence):
+            return structure.by_score(evidence.covariance, constraints, restarts)
+        return structure.by_tests(evidence, constraints, self._settings.max_depth)
+
+    def _given_categories(self) -> Covariance:
+        """The first step of a linear model of one node on all else holds the covariance of every node and level."""
+        session, (*others, last) = self._session, self._nodes
+        model = Model("linear", last, others[0], (*others[1:], *self._fixed))
+        (sums,) = session.sum(Steps(session.scales.exponents, [model])).value
+        whole = np.block(
+            [[unpacked(sums["information"]), sums["score"][:, None]], [sums["score"], -2 * sums["likelihood"]]]
+        )
+        nodes, levels = [*range(len(others)), -1], list(range(len(others), len(whole) - 1))
+        explained, _, rank, _ = np.linalg.lstsq(
+            whole[np.ix_(levels, levels)], whole[np.ix_(levels, nodes)], rcond=1e-12
+        )
+        freedom = session.rows - (session.coverage.held.any(axis=1).sum() - session.sitting_out) - rank
+        matrix = (whole[np.ix_(nodes, nodes)] - whole[np.ix_(nodes, levels)] @ explained) / freedom
+        if np.linalg.eigvalsh(matrix)[0] < 1e-10 * matrix.diagonal().max():
+            raise InputError(f"some of {quoted([*self._nodes, *self._fixed])} determine another; leave one out")
+        return Covariance(matrix, np.full(matrix.shape, float(freedom)), np.ones((1, len(nodes)), bool))
+
+    def _resampled(
+        self, evidence: Evidence, plan: Plan, pairs: list[tuple[int, int]], constraints: Constraints, work: float
+    ) -> Learned:
+        settings, nodes = self._settings, self._nodes
+        is_small = len(nodes) <= resampling.MOST_VARIABLES and len(pairs) <= resampling.MOST_PAIRS
+        is_small &= work <= resampling.MOST_WORK
+        default = max(resampling.RESAMPLES, round(4 / (1 - settings.confidence))) if is_small else 0
+        count = min(default, 1000) if settings.resamples is None else settings.resamples
+        if not (count and isinstance(evidence, PooledEvidence)) or settings.by:
+            return Learned(plan)
+        covariance = evidence.covariance
+
+        def learn(drawn: Covariance) -> Flags:
+            return self._structure(PooledEvidence(drawn, settings.alpha), constraints, restarts=0).graph
+
+        try:
+            found = resampling.resample(covariance, learn, pairs, constraints, count, settings.confidence)
+        except TooDenseError:
+            return Learned(plan)
+        learned = Learned(plan, shares={(nodes[a], nodes[b]): found.shares[a, b] for a, b in pdag.pairs(plan.graph)})
+        scale = self._session.scales.scale[self._kept]
+        for pair, (a, b), ends in zip(plan.pairs, pairs, found.intervals, strict=True):
+            learned.intervals[nodes[a], nodes[b]] = tuple(ends * scale[b] / scale[a])
+            for names in pair.adjustments[:1]:
+                own = fit(covariance.matrix, covariance.rows, [Regression(b, a, tuple(map(nodes.index, names)))])
+                learned.reaches[nodes[a], nodes[b]] = tuple((ends - own.slopes[0]) / np.sqrt(own.variances[0]))
+        return learned
+
+    def _warn_if_reversed(self, graph: Flags, pairs: list[tuple[int, int]], constraints: Constraints) -> None:
+        """Whoever names one variable the treatment and another the outcome seldom expects the reverse."""
+        treatments, outcomes = map(set, zip(*pairs, strict=True))
+        for treatment, outcome in pairs if not treatments & outcomes else ():
+            if (
+                pdag.reachable(pdag.directed(graph), outcome)[treatment]
+                and not constraints.precedes[outcome, treatment]
+            ):
+                self._session.warnings.append(
+                    f"the learned graph makes the outcome {self._nodes[outcome]!r} a cause of the treatment "
+                    f"{self._nodes[treatment]!r}; if you know which came first, say so with tiers"
+                )

@@ -1,0 +1,103 @@
+"""A model as it travels to the sites, and the numbers that a site makes of its rows for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.arrays import Flags, Matrix, Position
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.rows import Rows, not_allowed
+
+Family = Literal["linear", "logistic", "poisson", "cox"]
+
+MAX_TERMS = 200
+
+
+class Term(NamedTuple):
+    """A column, or one level of a category set against its reference."""
+
+    column: str
+    level: int | None = None
+
+
+class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One regression, in which each site has its own intercept or baseline hazard."""
+
+    family: Family
+    outcome: str
+    treatment: str
+    covariates: tuple[str, ...] = ()
+    time: str | None = None
+    """For Cox, the time to the event; for Poisson, the time at risk."""
+    subgroup: tuple[str, Position] | None = None
+    """Only the rows with this level of this column."""
+    arm: Position | None = None
+    """For AIPW. A linear model is then of the outcome in this arm, and a logistic one of being in this arm."""
+    arms: tuple[Position, ...] = ()
+    """For AIPW: a site takes part only if it has patients in all of these."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        optional = self.time, self.subgroup and self.subgroup[0]
+        return self.treatment, self.outcome, *self.covariates, *filter(None, optional)
+
+    def treatment_terms(self, coverage: Coverage) -> list[Term]:
+        return _terms(coverage, self.treatment) if self.arm is None else []
+
+    def terms(self, coverage: Coverage) -> list[Term]:
+        """The treatment's come first."""
+        return self.treatment_terms(coverage) + [term for name in self.covariates for term in _terms(coverage, name)]
+
+    def units(self, coverage: Coverage, exponents: list[int], terms: list[Term] | None = None) -> Matrix:
+        """Sites divide each term by this power of two, which brings numbers to about one size."""
+        power = dict(zip(coverage.variables, exponents, strict=True))
+        terms = self.terms(coverage) if terms is None else terms
+        return np.ldexp(1.0, np.array([power[term.column] * (term.level is None) for term in terms], int))
+
+    def outcome_unit(self, coverage: Coverage, exponents: list[int]) -> float:
+        return float(self.units(coverage, exponents, [Term(self.outcome)])[0]) if self.family == "linear" else 1.0
+
+    def taking_part(self, rows: Rows) -> Flags:
+        """Mark the rows of the subgroup, or none if the site lacks one of the model's columns or arms."""
+        if not set(self.columns) <= set(rows.columns):
+            return np.zeros(len(rows), bool)
+        marked = rows.among(*zip(self.subgroup, strict=True)) if self.subgroup else np.ones(len(rows), bool)
+        return marked & all((rows[self.treatment][marked] == arm).any() for arm in self.arms)
+
+    def sample(self, rows: Rows, exponents: list[int], marked: Flags | None = None) -> Sample | None:
+        """Return the rows that the model is fitted to, or these, if there are any."""
+        if len(exponents) != len(rows.held):
+            raise not_allowed("a parameter does not have one entry for each variable")
+        if marked is None:
+            marked = self.taking_part(rows)
+            if self.arm is not None and self.family == "linear" and marked.any():
+                marked &= rows[self.treatment] == self.arm
+        if not marked.any():
+            return None
+        terms = self.terms(rows.coverage)
+        design = np.empty((int(marked.sum()), len(terms)), order="F")
+        for column, term, unit in zip(design.T, terms, self.units(rows.coverage, exponents), strict=True):
+            values = rows[term.column][marked]
+            column[:] = (values if term.level is None else values == term.level) / unit
+        is_chance = self.arm is not None and self.family == "logistic"
+        outcome = 1.0 * (rows[self.treatment] == self.arm) if is_chance else rows[self.outcome]
+        outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
+        return Sample(self.family, design, outcome, rows[self.time][marked] if self.time else None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    family: Family
+    design: Matrix
+    outcome: Matrix
+    time: Matrix | None = None
+
+
+def _terms(coverage: Coverage, name: str) -> list[Term]:
+    if coverage.schema.of(name).kind != "category":
+        return [Term(name)]
+    return [Term(name, level) for level in range(1, coverage.level_count(name))]

@@ -1,0 +1,121 @@
+"""A site's share of each model's likelihood, once its own intercept or baseline hazard has been fitted.
+
+Given the common slopes, that part of the model involves no other site. So it is solved here and never leaves, and the
+sums of what remains are the score and information of the model on the stacked rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, logit
+
+from securefed.analysis.arrays import Matrix
+from securefed.methods.regression.design import Sample
+
+_WIDEST = 600
+"""Linear predictors are kept this close to the largest, so that their exponentials do not vanish."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    likelihood: float
+    """Its logarithm. For a linear model, minus half the sum of squared residuals."""
+    information: Matrix
+    scores: Matrix
+    """[row, term]: each patient's part of the score."""
+    fitted: Matrix | None = None
+    centre: Matrix | None = None
+    """The design's means, under the model's working weights."""
+
+    @property
+    def score(self) -> Matrix:
+        return np.asarray(self.scores.sum(axis=0))
+
+
+def evaluate(sample: Sample, coefficients: Matrix) -> Evaluation:
+    design, outcome = centred(sample.design), sample.outcome
+    predictor = design @ coefficients
+    if sample.family == "linear":
+        residuals = centred(outcome) - predictor
+        return _profiled(sample, design, -residuals @ residuals / 2, residuals, np.ones(len(design)))
+    if not outcome.any() or (sample.family == "logistic" and outcome.all()):
+        # The intercept is then infinite, and fits these rows whatever the slopes.
+        return Evaluation(0, np.zeros((design.shape[1],) * 2), np.zeros_like(design))
+    predictor = np.maximum(predictor - predictor.max(), -_WIDEST)
+    if sample.family == "cox":
+        assert sample.time is not None
+        return _cox(design, outcome > 0, sample.time, predictor)
+    if sample.family == "poisson":
+        relative = np.exp(predictor) * (1 if sample.time is None else sample.time)
+        means = relative * outcome.sum() / relative.sum()
+        return _profiled(sample, design, outcome @ np.log(means), outcome - means, means)
+    # The intercept is the one that predicts as many events as there are.
+    low = logit(outcome.mean())
+    predictor += brentq(
+        lambda at: expit(at + predictor).sum() - outcome.sum(), low - 1, low + 1 - predictor.min(), xtol=1e-14
+    )
+    chances, likelihood = expit(predictor), outcome @ predictor - np.logaddexp(0, predictor).sum()
+    return _profiled(sample, design, likelihood, outcome - chances, chances * expit(-predictor))
+
+
+def fit_alone(sample: Sample, ridge: float) -> tuple[Matrix, Evaluation]:
+    """Fit the model to one site's rows. The ridge keeps finite the slopes that these rows do not determine."""
+    coefficients, penalty = np.zeros(size := sample.design.shape[1]), ridge * np.eye(size)
+    found = evaluate(sample, coefficients)
+    for _ in range(100):
+        gradient = found.score - ridge * coefficients
+        step = np.linalg.solve(found.information + penalty, gradient)
+        if step @ gradient < 1e-20:
+            break
+        reached = found.likelihood - ridge * coefficients @ coefficients / 2
+        for moved in (coefficients + step / 2**halvings for halvings in range(30)):
+            if (found := evaluate(sample, moved)).likelihood - ridge * moved @ moved / 2 >= reached - 1e-12 * abs(
+                reached
+            ):
+                break
+        coefficients = moved
+    return coefficients, found
+
+
+def centred(values: Matrix) -> Matrix:
+    """From the first row, so that a large offset costs no digits and a constant becomes exactly 0."""
+    shifted = values - values[0]
+    return np.asarray(shifted - shifted.mean(axis=0))
+
+
+def _profiled(sample: Sample, design: Matrix, likelihood: float, residuals: Matrix, weights: Matrix) -> Evaluation:
+    centre = weights @ design / max(weights.sum(), 1e-300)
+    design = design - centre
+    information = (design.T * weights) @ design
+    return Evaluation(float(likelihood), information, design * residuals[:, None], sample.outcome - residuals, centre)
+
+
+def _cox(design: Matrix, is_event: np.ndarray, time: Matrix, predictor: Matrix) -> Evaluation:
+    """The partial likelihood, with Efron's rule: of d tied events, the k-th has k/d of each of them out of risk."""
+    times, at = np.unique(time, return_inverse=True)
+    risks = np.exp(predictor)
+    weighted = np.column_stack([risks, design * risks[:, None]])
+
+    def by_time(values: Matrix, places: np.ndarray) -> Matrix:
+        return np.column_stack([np.bincount(places, column, len(times)) for column in values.T])
+
+    events = np.sort(at[is_event])
+    tied = np.bincount(events, minlength=len(times))
+    gone = ((np.arange(len(events)) - (tied.cumsum() - tied)[events]) / tied[events])[:, None]
+    at_risk = by_time(weighted, at)[::-1].cumsum(axis=0)[::-1][events]
+    at_risk -= gone * by_time(weighted[is_event], at[is_event])[events]
+    means = at_risk[:, 1:] / at_risk[:, :1]
+
+    # Each row's cumulative hazard, and the same with each step weighted by the risk set's means.
+    steps = np.column_stack([np.ones(len(events)), means]) / at_risk[:, :1]
+    hazards = by_time(steps, events).cumsum(axis=0)[at] - is_event[:, None] * by_time(steps * gone, events)[at]
+    hazards *= risks[:, None]
+    observed = is_event[:, None] * (design - (by_time(means, events) / np.maximum(tied, 1)[:, None])[at])
+    return Evaluation(
+        float(predictor[is_event].sum() - np.log(at_risk[:, 0]).sum()),
+        (design.T * hazards[:, 0]) @ design - means.T @ means,
+        observed - (design * hazards[:, :1] - hazards[:, 1:]),
+    )
