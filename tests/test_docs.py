@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -19,10 +20,12 @@ BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, request):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     blocks = BLOCK.findall(page.read_text("utf-8"))
-    if "demo --write" not in blocks[0][1]:
+    if page.name == "trial.md":
+        shutil.copytree(request.getfixturevalue("shared") / "data/ist", tmp_path, dirs_exist_ok=True)
+    elif "demo --write" not in blocks[0][1]:
         blocks.insert(0, ("sh", "securefed demo --write ."))
     for language, code in blocks:
         (script := tmp_path / "test_example.py").write_text(code, "utf-8")
@@ -49,7 +52,12 @@ def test_every_export_exists_and_is_documented(module):
 def test_the_architecture_page_lists_the_whole_package():
     layout = (ROOT / "docs/architecture.md").read_text("utf-8").split("```text")[1].split("protocols/")[0]
     present = {path.name + "/" * path.is_dir() for path in (ROOT / "securefed").iterdir()}
-    assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {"ishc/", "ece/"} == present - {
+    assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {
+        "ishc/",
+        "ece/",
+        "regression/",
+        "describe/",
+    } == present - {
         "__init__.py",
         "__pycache__/",
         "py.typed",

@@ -89,7 +89,7 @@ class Counts(Statistic, omit_defaults=True):
         )
         ranges = [rows[name] if name in rows.columns else np.zeros(0) for name in self.ranges]
         optional = {
-            "levels": np.array([in_level, in_level > 0]),
+            "levels": np.array([in_level, [rows.among([name], [at]).any() for name, at in rows.coverage.levels]]),
             "dropped": rows.dropped,
             "sitting out": 0,
             "ranges": np.array(
@@ -146,10 +146,10 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The sites at which any column is constant."""
     tails: tuple[Tail, ...] = ()
     levels: list[tuple[int, int]] = []
-    """For each of `Coverage.levels`: the people who differ from the rest of their site in it, and at how many sites."""
+    """For each of `Coverage.levels`: the people who differ from the rest of their site in it, and the sites that have it."""
     subgroups: tuple[str, ...] = ()
     within: list[list[tuple[int, int]]] = []
-    """The same in each subgroup of those columns, for each variable and then each level."""
+    """In each subgroup of those columns, for each variable and then level: the people who differ, and their sites."""
 
     def fewest_varying(self, coverage: Coverage, at: Indices) -> int:
         """Return a lower bound on the sites that add anything to each of these cells."""

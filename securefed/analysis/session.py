@@ -168,7 +168,7 @@ class Session:
     def present_levels(self, name: str) -> list[int]:
         """List the positions of those of a column's levels that anyone has."""
         counted = zip(self.coverage.levels, self._screened.levels if self._screened else (), strict=False)
-        return [at for (of, at), (people, _) in counted if of == name and people] or [0, 1]
+        return [at for (of, at), (_, sites) in counted if of == name and sites] or [0, 1]
 
     def is_binary(self, name: str) -> bool:
         """Of a column whose range was screened."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,7 +39,9 @@ class Words:
     """Each cell's place in `texts`, or -1 for a gap."""
     texts: Sequence[str]
     order: Sequence[str] | None = None
-    """Of the levels, if the frame or file says that this is a category."""
+    """If the frame or file says that this is a category: any order that it gives the levels."""
+    overrules_codes: bool = False
+    """Whether value labels say yes and no of other codes than 1 and 0."""
 
     @classmethod
     def of(cls, values: Values) -> Words:
@@ -65,10 +66,7 @@ class Words:
 def level_key(level: object) -> str:
     """Levels match as names do, and 2.0 matches 2."""
     text = key(level)
-    with suppress(ValueError):
-        if text.endswith("0") and "." in text and float(text).is_integer():
-            return str(int(float(text)))
-    return text
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
 def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number: bool = False) -> Numbers | Words | str:
@@ -76,7 +74,7 @@ def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number:
 
     Args:
         codes: The user's own codes for a gap.
-        as_number: A schema says so, which overrules a dtype or value labels.
+        as_number: A schema declares it without levels, which overrules a dtype or value labels.
     """
     if column.is_dates:
         return "dates"
@@ -125,12 +123,15 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
     if column.codes is not None:
         places = np.where(column.codes < 0, places, column.codes.astype(np.intp) + len(texts))
         texts += column.texts.to_pylist()
-    gaps = ((MISSING - {NONE}) | set(map(level_key, codes))) - known
+    # Beside + and ++, a dash is a test's negative result.
+    levels_too = {NONE, *"-–−" * any(set(text) <= set("+±") for text in texts)}
+    gaps = ((MISSING - levels_too) | set(map(level_key, codes))) - known
     kept = [place for place, text in enumerate(texts) if level_key(text) not in gaps]
     renumbered = np.full(len(texts) + 1, -1, np.int16)
     renumbered[kept] = range(len(kept))
     order = [label for _, label in sorted(column.value_labels.items())] if labels else column.categories
-    words = Words(renumbered[places], [texts[place].strip() for place in kept], order)
+    overrules = any(TRUTH.get(key(label), code) != code for code, label in column.value_labels.items())
+    words = Words(renumbered[places], [texts[place].strip() for place in kept], order, overrules)
     return words if known or len(words.keys) <= MAX_LEVELS else "text"
 
 

@@ -33,9 +33,10 @@ def level_positions(column: RawColumn, declared: Column, codes: list[str], table
         raise InputError(
             f"it holds far more values than its levels {quoted(levels)}; check that it is the right column"
         )
-    positions: dict[str, float] = {NONE: np.nan} if declared.kind == "binary" else {}
+    positions: dict[str, float] = {}
     if sorted(truths := [TRUTH.get(key(level), -1) for level in levels]) == [0, 1]:
         positions |= {word: truths.index(truth) for word, truth in (TRUTH | {"0": 0, "1": 1}).items()}
+        positions[NONE] = np.nan
     positions |= {level_key(level): position for position, level in enumerate(levels)}
     if strangers := [code for code, text in enumerate(words.texts) if level_key(text) not in positions]:
         row = np.isin(words.codes, strangers).argmax()

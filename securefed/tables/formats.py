@@ -1,6 +1,7 @@
 """Opens a file with the library for its format, by what it holds and not by what it is called."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ _STATISTICS_PACKAGES = {
 def read_grid(path: Path, sheet: str | None = None, encoding: str | None = None) -> Grid:
     data = read_bytes(path)
     package = next((name for starts, name in _STATISTICS_PACKAGES.items() if data.startswith(starts)), None)
+    package = "por" if b"SPSS PORT FILE" in data[:100] else package
     try:
         if data.startswith(b"\x1f\x8b"):
             data = pa.input_stream(pa.py_buffer(data), "gzip").read(MAX_FILE_BYTES + 1)
@@ -31,6 +33,10 @@ def read_grid(path: Path, sheet: str | None = None, encoding: str | None = None)
             return _read_parquet(data)
     except (pa.ArrowException, OSError):
         raise InputError(f"it is a damaged {'Parquet' if data[:1] == b'P' else 'gzip'} file; export it again") from None
+    if data[:1000].lstrip().lower().startswith((b"<!doctype", b"<html", b"<table", b"<?xml")):
+        raise InputError(
+            "it is a web page or XML, whatever its name; open it in a spreadsheet program, and save it as .xlsx"
+        )
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return read_workbook(data, sheet)
     # Ctrl-Z ends a file of DOS.
@@ -50,14 +56,16 @@ def _read_package(package: str, data: bytes, path: Path, encoding: str | None) -
 
     # SAS keeps its value labels in a catalogue beside the data.
     catalogues = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")] if package == "sas7bdat" else []
-    read = getattr(pyreadstat, f"read_{package}")
+    read = partial(getattr(pyreadstat, f"read_{package}"), **({"encoding": encoding} if encoding else {}))
     try:
-        about = read(io.BytesIO(data), encoding=encoding, metadataonly=True)[1]
+        about = read(io.BytesIO(data), metadataonly=True)[1]
         check_size(about.number_rows or 1, about.number_columns)
         labels = about.value_labels
         for catalogue in filter(Path.exists, catalogues):
             labels = pyreadstat.read_sas7bcat(catalogue, encoding=encoding)[1].value_labels | labels
-        frame = read(io.BytesIO(data), encoding=encoding)[0]
+        frame = read(io.BytesIO(data))[0]
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"it cannot be read as a Stata, SPSS or SAS file ({error}); export it again") from None
-    return Grid(frame, value_labels={name: labels.get(of, {}) for name, of in about.variable_to_label.items()})
+    by_column = {name: labels.get(of, {}) for name, of in about.variable_to_label.items()}
+    of_texts = {name: by_column.pop(name) for name in list(by_column) if frame[name].dtype.kind not in "iuf"}
+    return Grid(frame.replace(of_texts), value_labels=by_column)

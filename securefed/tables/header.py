@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from securefed.tables.spelling import as_written, is_blank, is_label, is_number
 Row = Sequence[Any]
 
 _MOST_CAPTIONS = 3
+_UNIT = re.compile(r"[mkµμun]?(g|l|m|s|mol|eq|iu|u|pa)(/\S+)?|\S*/\S{1,4}|mmhg|bpm|cm|%|°[cf]|years|yrs")
 
 
 def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, list[Row]]:
@@ -34,16 +36,22 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
     places, head = list(filled), [cells[grid.delimiter == " " and cells[0] == "#" :] for cells in filled.values()]
     if len(head) < 2:
         raise InputError("it has no rows of data below a header")
-    position = _header_position(head)
+    # Of several lines of comment above the data, only the last can be the header.
+    comments = len(list(takewhile(lambda cells: as_written(cells[0]).startswith("#"), filled.values())))
+    position = (first := comments - 1 if 1 < comments < len(head) else 0) + _header_position(
+        head[first:], places[first:]
+    )
     names, body = [as_written(name) for name in filled[places[position]]], head[position + 1 :]
     captions = _captions(body)
-    names = _named_as_the_rows(names, body[len(captions) :], is_named)
+    names = _named_as_the_rows(names, body[len(captions) :], is_named, grid.delimiter == " ")
     rows = frame.iloc[places[position + len(captions)] + 1 :]
     _check_nothing_beyond(rows, len(names), grid.unit)
 
     warnings = list(grid.warnings)
     for place in places[position + 1 :][: len(captions)]:
-        warnings.append(f"{grid.unit} {frame.index[place]} holds units or labels, and was left out")
+        warnings.append(
+            f"{grid.unit} {frame.index[place]} was left out as units or labels for the names {quoted(names, 3)} above it"
+        )
     if grid.assumed_encoding and (foreign := [name for name in names if not name.isascii()]):
         warnings.append(
             f"the encoding was taken to be {grid.assumed_encoding}, which gives the names {quoted(foreign, 3)}; if "
@@ -53,24 +61,33 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
     return replace(grid, frame=rows, lengths=None, warnings=warnings), captions
 
 
-def _header_position(head: list[Row]) -> int:
+def _header_position(head: list[Row], places: list[int]) -> int:
     """The header is the first row with the most labels of its own, among those as wide as the data."""
     recurring = _recurring(head)
     extents = [_extent(cells) for cells in head]
     usual_extent = Counter(extents[::-1]).most_common(1)[0][0]
     usual_length = Counter(len(cells) for cells in head[::-1]).most_common(1)[0][0]
 
-    def fitness(position: int) -> tuple[bool, int, int]:
+    def fitness(position: int) -> tuple[bool, int, int, bool]:
         cells = head[position]
         fits = extents[position] >= usual_extent - 1 and extents[position] <= max(usual_length, usual_extent + 1)
-        own = {cell for column, cell in enumerate(cells) if is_label(cell) and (column, cell) not in recurring}
+        own = {cell for column, cell in enumerate(cells) if _is_name(cell) and (column, cell) not in recurring}
+        is_units = position and extents[position - 1] >= usual_extent and 2 * sum(map(_is_unit, own)) > len(own)
+        follows_a_gap = position > 0 and places[position] > places[position - 1] + 1
+        is_remark = as_written(cells[0]).endswith(":") and not any(map(is_number, head[position + 1]))
+        own = set() if is_units or is_remark else own
         # A header lacks the name of a saved index, which a patient with a word in every other cell must not outdo.
         is_full = extents[position] >= usual_extent and is_blank(cells[0]) and all(map(is_label, cells[1:usual_extent]))
-        return fits, len(own) + (is_full and bool(own)), sum(not is_blank(cell) for cell in cells) + is_full
+        return (
+            fits,
+            len(own) + (is_full and bool(own)),
+            sum(not is_blank(cell) for cell in cells) + is_full,
+            follows_a_gap,
+        )
 
     position = max(range(len(head) - 1), key=fitness)
-    _, own, filled = fitness(position)
-    if own and 2 * sum(map(is_label, head[position])) > filled:
+    _, own, filled, _ = fitness(position)
+    if own and 2 * sum(map(_is_name, head[position])) > filled:
         return position
     # Mostly numbers: they are names only if they are distinct whole numbers above data of another kind.
     position = next(at for at, extent in enumerate(extents) if extent >= usual_extent)
@@ -86,6 +103,14 @@ def _header_position(head: list[Row]) -> int:
     ):
         return position
     raise InputError("it has no header; put the columns' names in the first row")
+
+
+def _is_name(cell: object) -> bool:
+    return is_label(cell) or cell == "Na"  # sodium
+
+
+def _is_unit(cell: str) -> bool:
+    return bool(_UNIT.fullmatch(cell.strip("()[] ").lower()))
 
 
 def _recurring(rows: list[Row]) -> set[tuple[int, Any]]:
@@ -109,19 +134,22 @@ def _captions(body: list[Row]) -> list[Row]:
     return body[:count]
 
 
-def _named_as_the_rows(names: list[str], body: list[Row], is_named: Callable[[str], bool]) -> list[str]:
+def _named_as_the_rows(
+    names: list[str], body: list[Row], is_named: Callable[[str], bool], is_spaced: bool
+) -> list[str]:
     """Line the names up with the cells below them. NumPy puts a # before a header, and R leaves one name out."""
-    if names[0] == "#" and all(len(cells) < len(names) for cells in body):
+    if names[0] == "#" and 2 * sum(len(cells) < len(names) for cells in body) > len(body):
         return names[1:]
-    # It also means "number of". NumPy writes nothing but numbers.
-    is_count = re.match(r"# (of |n\b|\w+s\b)", names[0], re.I) or any(name.startswith("#") for name in names[1:])
-    is_numpy = all(is_number(cell) or cell == "nan" for cells in body for cell in cells)
-    if names[0].startswith("# ") and is_numpy and not (is_count or is_named(names[0])):
-        names[0] = names[0][2:]
+    # It also means "number of", but not above NumPy's own way of writing numbers.
+    is_count = re.match(r"# ?(of |n\b|\w+[^usi\W]s\b)", names[0], re.I) and not (body and "e+" in str(body[0]))
+    is_name = is_count or is_named(names[0]) or any(name.startswith("#") for name in names[1:])
+    if re.match(r"# ?[^\W\d]", names[0]) and not is_name:
+        names[0] = names[0][1:].lstrip()
     if not (body and all(_extent(cells) == len(names) + 1 for cells in body)):
         return names
     firsts = [as_written(cells[0]).strip() for cells in body]
-    is_ordered = all(map(str.isdigit, firsts)) and firsts == sorted(firsts, key=int)
+    # Between commas, whole numbers in no order could be the first halves of decimals.
+    is_ordered = all(map(str.isdigit, firsts)) and (is_spaced or firsts == sorted(firsts, key=int))
     if len(set(firsts)) < len(firsts) or not (is_ordered or all(map(is_label, firsts))):
         raise InputError("every row has one cell more than the header; name every column")
     return ["", *names]

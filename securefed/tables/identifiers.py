@@ -12,7 +12,7 @@ _COUNTERS = {"index", "row", "no", "nr", "pid", "key", "case", "record", "subjec
 _DATES = {"date", "dob", "birthdate", "timestamp", "datetime"}
 
 
-def label_kind(name: str, values: Values) -> str | None:
+def label_kind(name: str, values: Values, is_index: bool = False) -> str | None:
     """Say whether a column of numbers holds identifiers or dates."""
     if _DATES.intersection(_words(name)):
         return "dates"
@@ -23,7 +23,7 @@ def label_kind(name: str, values: Values) -> str | None:
         return None
     if names_an_identifier(name) or name == "redcap_repeat_instance":
         return "identifiers"
-    present, is_counter = values[~np.isnan(values)], names_a_counter(name)
+    present, is_counter = values[~np.isnan(values)], names_a_counter(name) or (is_index and len(values) >= 10)
     steps = np.diff(np.sort(present) if is_counter else present)
     return "identifiers" if (is_counter and steps.all()) or (len(present) >= 10 and (steps == 1).all()) else None
 

@@ -61,7 +61,7 @@ def settle_as_declared(site: SiteColumns) -> None:
         else:
             raise InputError(
                 f"column {name!r}: it holds the categories {quoted(sorted(words.texts), 6)}, but the study has it as a "
-                "number; agree on a study whose schema declares its levels, or code it as plain numbers"
+                "number; agree on a study whose schema declares its levels, or that it is binary; or code it as plain numbers"
             )
 
 
@@ -88,12 +88,26 @@ def _read_words(holders: Holders, is_named: bool, if_few: bool, is_categorical: 
     are_numbers = _numbers(keys) is not None
     filled = sum(int((own.codes >= 0).sum()) for own in words.values())
     is_few = 2 <= len(keys) <= min(_FEW_LEVELS, filled / 2) and not names_an_identifier(name)
-    if not are_flags and (is_named or (if_few and is_few)):
-        if numbers and not are_numbers:
-            raise InputError(
-                f"column {name!r} holds numbers in {next(iter(numbers))}, but {quoted(sorted(keys), 4)} in "
-                f"{next(iter(words))}; code it alike at every site"
-            )
+    # Two numbers keep their scale, as they do in a deployment.
+    is_category = (
+        not are_flags
+        and (is_named or (if_few and is_few))
+        and (is_categorical or if_few or len(keys) > 2 or not are_numbers)
+    )
+    if are_flags and keys - {NONE}:
+        unlike = [
+            label
+            for label in numbers
+            if not _is_binary(numbers[label]) or any(own.overrules_codes for own in words.values())
+        ]
+    else:
+        unlike = list(numbers) if is_category and not are_numbers else []
+    if unlike:
+        raise InputError(
+            f"column {name!r} holds numbers in {unlike[0]}, but {quoted(sorted(keys), 4)} in {next(iter(words))}; code "
+            "it alike at every site"
+        )
+    if is_category:
         words |= {label: Words.of(values) for label, values in numbers.items()}
         levels = _levels(name, list(words.values()), may_be_many=is_categorical or are_numbers)
         _recode(holders, words, levels)
@@ -126,8 +140,7 @@ def _levels(name: str, words: Sequence[Words], may_be_many: bool) -> list[str]:
             f"column {name!r} has {len(spellings):,} different values in {filled:,} rows, too many for a category (the "
             f"limit is {MAX_LEVELS}); group them, or leave it out"
         )
-    # pandas sorts the categories if it is given no order, and then the order says nothing.
-    orders = [list(map(level_key, own.order)) for own in words if own.order and list(own.order) != sorted(own.order)]
+    orders = [list(map(level_key, own.order)) for own in words if own.order]
     if stated := next((order for order in orders if spellings.keys() <= set(order)), None):
         return [spellings[level] for level in dict.fromkeys(stated) if level in spellings]
     rank = dict(zip(spellings, _numbers(spellings) or spellings, strict=True))
@@ -174,7 +187,9 @@ def _scale_percentages(holders: Holders) -> None:
     for site, name in marked:
         if _size(values := site.values(name)) > 10 * usual:
             site.contents[name] = values / 100
-            site.warnings.append(f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values")
+            site.warnings.append(
+                f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values; a deployment does so only if the schema's bounds end at 1"
+            )
         else:
             site.warnings.append(f"{name!r} has percent signs, and 45% was read as 45")
 

@@ -32,9 +32,11 @@ def without_filler(table: RawTable, header: Sequence[str]) -> RawTable:
         is_filler |= np.all(repeats, axis=0)
     if columns and (is_marked := columns[0].matching("#.*") & columns[0].is_word).any():
         for row in np.flatnonzero(columns[0].per_cell(is_marked, False)).tolist():
-            # A row number such as #12 begins a patient's row.
-            if not re.fullmatch(r"#\s?\w*\d\w*", columns[0].text_at(row)):
-                is_filler[row] |= columns[-1].is_blank(np.array([row]))[0] or not _has_number(table, row)
+            # A patient's number may begin so too.
+            is_remark = columns[0].text_at(row)[:2].strip() == "#" and columns[-1].is_blank(np.array([row]))[0]
+            is_filler[row] |= (
+                is_remark or (table.delimiter == " " and columns[0].text_at(row) == "#") or not _has_number(table, row)
+            )
     table = table.take(~is_filler)
     end = len(table.lines)
     while end and _is_closing(table, end - 1):

@@ -40,8 +40,9 @@ class RawColumn:
     shows_point: bool = False
     """Whether the stored numbers were written with what can only be a decimal point."""
     is_dates: bool = False
+    is_index: bool = False
     categories: Sequence[str] | None = None
-    """The levels in their order, if the frame or file says that this is a category."""
+    """If the frame says that this is a category: its levels in their order, or none if it gives no order."""
     value_labels: Mapping[float, str] = field(default_factory=dict)
 
     @classmethod
@@ -54,7 +55,9 @@ class RawColumn:
             return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan))
         if isinstance(cells.dtype, pd.CategoricalDtype):
             levels = [as_written(level).strip() for level in cells.cat.categories]
-            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels)
+            # pandas sorts the categories if it is given no order, and then the order says nothing.
+            has_order = cells.cat.ordered or not cells.cat.categories.is_monotonic_increasing
+            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels * has_order)
         if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
             return column._with_text(pa.chunked_array(pa.array(cells)), keep_text)
         return column._with_objects(cells.astype(object))
@@ -166,6 +169,7 @@ class RawTable:
     captions: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By column, what stood in any rows of units or labels."""
     warnings: Sequence[str] = ()
+    assumed_encoding: str | None = None
 
     def place(self, row: int | np.integer) -> str:
         return f"{self.unit} {self.lines[int(row)]}"

@@ -19,11 +19,11 @@ from securefed.files import concerning
 from securefed.names import key, tidy
 from securefed.tables import declared
 from securefed.tables.codes import code_warnings
-from securefed.tables.columns import MAX_LEVELS, Numbers, Words, read_column, read_words
+from securefed.tables.columns import MAX_LEVELS, Numbers, Words, level_key, read_column, read_words
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
 from securefed.tables.header import below_header
-from securefed.tables.identifiers import label_kind
+from securefed.tables.identifiers import label_kind, names_an_identifier
 from securefed.tables.patients import empty_rows, without_filler, without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
@@ -55,6 +55,7 @@ def open_source(source: Any, reading: Reading, split_by: str | None = None, need
     """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns."""
     grid = read_grid(Path(source), reading.sheet, reading.encoding) if is_path(source) else Grid(_as_frame(source))
     has_filler, captions = grid.lengths is not None, list[Any]()
+    indexed = {name for name in grid.frame.index.names if name not in grid.frame.columns}
     if has_filler:
         grid, captions = below_header(grid, lambda name: reading.mentions(name) or key(name) in needed)
     else:
@@ -63,13 +64,14 @@ def open_source(source: Any, reading: Reading, split_by: str | None = None, need
     written, renamed = grid.frame.columns.tolist(), {key(old): tidy(new) for old, new in reading.rename.items()}
     names = [renamed.get(key(name), tidy(name)) for name in written]
     above = {name: [row[at] for row in captions if at < len(row)] for at, name in enumerate(names) if captions}
-    table = RawTable([], grid.frame.index, grid.unit, grid.delimiter, above, grid.warnings)
+    table = RawTable([], grid.frame.index, grid.unit, grid.delimiter, above, grid.warnings, grid.assumed_encoding)
     waiting, labels = [cells for _, cells in grid.frame.items()][::-1], grid.value_labels
     del grid  # so that each column's text is freed once it has been read
     for name, as_written in zip(names, written, strict=True):
         keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
         column = RawColumn.of(name, waiting.pop(), keep_text)
-        table.columns.append(replace(column, value_labels=labels[as_written]) if as_written in labels else column)
+        of_numbers = {code: label for code, label in labels.get(as_written, {}).items() if not isinstance(code, str)}
+        table.columns.append(replace(column, value_labels=of_numbers, is_index=as_written in indexed))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
     return without_summaries(without_filler(table, written) if has_filler else table)
@@ -95,9 +97,16 @@ def read_columns(
                 content, site.percentages = content / 100, site.percentages - {name}
         if isinstance(content, str):
             site.warnings.append(f"{name!r} holds {content} and was left out")
-        elif isinstance(content, Words) or np.isnan(content).all():
+        elif isinstance(content, Words):
             site.contents[name] = content
-        elif key(name) not in needed and name not in reading.schema and (kind := label_kind(name, content)):
+            site.warnings += _doubts(name, content, table) if key(name) in needed or reading.has_levels(name) else []
+        elif np.isnan(content).all():
+            site.contents[name] = content
+        elif (
+            key(name) not in needed
+            and name not in reading.schema
+            and (kind := label_kind(name, content, column.is_index))
+        ):
             site.warnings.append(
                 f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns")
             )
@@ -162,18 +171,38 @@ def _read(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool)
     name, codes = column.name, reading.codes_for(column.name)
     if (schema := reading.schema.of(name)).levels:
         return declared.level_positions(column, schema, codes, table)
+    is_named = is_needed or name in reading.schema or reading.has_levels(name)
+    if not is_named and names_an_identifier(name) and len(column.texts) > MAX_LEVELS / 5 and column.is_word.any():
+        return "identifiers"
+    if not is_named and name.endswith("_complete") and any(other.name.startswith("redcap_") for other in table.columns):
+        return "the status of a form"
     if reading.has_levels(name) and not column.is_dates:
         content: Numbers | Words | str = read_words(column, codes)
     else:
-        content = read_column(column, codes, table, as_number=name in reading.schema and schema.kind == "number")
+        content = read_column(column, codes, table, as_number=name in reading.schema)
     if isinstance(content, Words) and name in reading.schema:
         if content.are_flags:
             return content.as_flags()
         raise InputError(f"it holds text, but the schema has it as a {schema}; declare its levels there")
-    if isinstance(content, str) and (is_needed or name in reading.schema or reading.has_levels(name)):
+    if isinstance(content, str) and is_named:
         what = "dates" if content == "dates" else f"text, or a category with more than the limit of {MAX_LEVELS} levels"
         raise InputError(f"it holds {what}; code it as numbers or fewer levels, or leave it out")
     return content
+
+
+def _doubts(name: str, words: Words, table: RawTable) -> list[str]:
+    doubts = []
+    if table.assumed_encoding and (foreign := [text for text in words.texts if not text.isascii()]):
+        doubts.append(
+            f"the encoding was taken to be {table.assumed_encoding}, which gives {name!r} the levels {quoted(foreign, 3)}; "
+            "if those are garbled, name the right one with " + option("encoding")
+        )
+    keys = set(map(key, words.texts))
+    if merged := [text for text in words.texts if key(text) != level_key(text) and level_key(text) in keys]:
+        doubts.append(
+            f"in {name!r}, {merged[0]!r} was read as the level {level_key(merged[0])!r}; recode it if they differ"
+        )
+    return doubts
 
 
 def _decimal_mark(name: str, column: Numbers, shown: set[str], delimiter: str | None, decimal: str | None) -> str:

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "#n/a", "#null!", "<na>", "null", "none", "?", ".", "-", "--", "–", "—"}
     | {f".{mark}" for mark in ascii_lowercase + "_"}  # the kinds of missing value of Stata and SAS
+    | {"#nv", "#n/d", "#n/b", "#i/t", "#\u043d/\u0434"}  # Excel's #N/A in other languages
 )
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
 SPACES = " \u00a0\u202f\u2009'\u2019"

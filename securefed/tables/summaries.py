@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class _Guess:
     """Among how many rows they were picked."""
     may_be_unknown: bool = False
     """Whether a labelled row among them may hold a summary that is not known here."""
+    may_be_loose: bool = False
+    """Whether each cell may hold another summary, and some a ratio or the like."""
 
 
 def find_summaries(columns: Sequence[Values], labelled: Flags) -> dict[int, str]:
@@ -70,7 +72,10 @@ class _Search:
             yield _Guess(range(size - length, size), 0, size, may_be_unknown=True)
             yield _Guess(range(length), 0, size, may_be_unknown=True)
         yield _Guess(self._labels[: 2 * _LONGEST_BLOCK], 0, size)
-        yield from (_Guess([row], 0, size) for row in self._labels[: 2 * _LONGEST_BLOCK])
+        yield _Guess([0, size - 1], 0, size)
+        yield from (
+            _Guess([row], 0, size, may_be_loose=True) for row in (size - 1, 0, *self._labels[: 2 * _LONGEST_BLOCK])
+        )
         for target in ("half the sum", "mean", "standard deviation"):
             near = self._columns[0].near(target)
             row = int(near[np.argmin(sum(column.distances(target, near) for column in self._columns[:3]))])
@@ -97,11 +102,11 @@ class _Search:
         """Return what each of the rows holds, or nothing if the guess is wrong."""
         others = [_Others(column, guess) for column in self._columns]
         # This rejects nearly every wrong guess without a pass over the rows.
-        if not any(self._labelled[row] or self._may_be_moments(row, others) for row in guess.rows):
+        if not any(self._labelled[row] or self._may_be_moments(row, others, guess) for row in guess.rows):
             return {}
         held, chance = dict[int, str](), 1.0
         for row in guess.rows:
-            if fit := self._fit(row, others, guess):
+            if fit := self._fit(row, others, guess) or (guess.may_be_loose and self._loose_fit(row, others)):
                 held[row], chance = fit[1], chance * min(fit[0] * guess.tried * _KINDS, 1)
             elif guess.may_be_unknown and self._labelled[row]:
                 held[row] = "summary"
@@ -110,8 +115,18 @@ class _Search:
         doubt = _DOUBT_IF_LABELLED / len(self._labels) if self._labelled[list(held)].all() else _DOUBT
         return held if chance < doubt else {}
 
-    def _may_be_moments(self, row: int, others: list[_Others]) -> bool:
-        return all(math.isnan(value := float(own.values[row])) or own.moments_near(value) for own in others)
+    def _may_be_moments(self, row: int, others: list[_Others], guess: _Guess) -> bool:
+        near = (own.moments_near(float(own.values[row])) for own in others if not math.isnan(own.values[row]))
+        return any(islice(near, 3)) if guess.may_be_loose else all(near)
+
+    def _loose_fit(self, row: int, others: list[_Others]) -> tuple[float, str] | None:
+        """Half of the cells must fit. Any of them could have, and could have fitted any summary."""
+        cells = [own.fits(float(own.values[row])) for own in others if not math.isnan(own.values[row])]
+        chances = [[chance for name, chance in fits.items() if name not in _RANKS] for fits in cells]
+        if 2 * sum(map(bool, cells)) < len(cells) or not any(chances):
+            return None
+        fitting = [min(_KINDS * min(each), 1) for each in chances if each]
+        return math.prod(fitting) * math.comb(len(cells), len(fitting)), "summary"
 
     def _fit(self, row: int, others: list[_Others], guess: _Guess) -> tuple[float, str] | None:
         """Return the chance that a patient would fit as well, and the summary that fits all of the row's cells."""
@@ -133,7 +148,7 @@ class _Search:
             return None
         twins = np.all([own.values[guess.start : guess.stop] == own.values[row] for own in filled], axis=0).sum()
         name = min(joint, key=joint.__getitem__)
-        return (1.0 if twins > (guess.start <= row < guess.stop) else joint[name]), name
+        return (1.0 if twins > (guess.start <= row < guess.stop) and name != "sum" else joint[name]), name
 
 
 class _Others:

@@ -22,20 +22,21 @@ _HEAD_BYTES, _SAMPLE = 2**21, 20_000
 def read_text(data: bytes, encoding: str | None = None) -> Grid:
     # The head comes first, so that too many columns are refused at once.
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
+    sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)].replace("\0", "")
     # Spaces also stand in names and after other separators, so they are a choice only where most lines have one.
-    is_spaced = "\t" not in (sample := head[:_SAMPLE]) and 2 * len(re.findall(r"(?m)^ *\S+ ", sample)) > sample.count(
-        "\n"
-    )
-    dialect = clevercsv.Sniffer().sniff(sample.replace("\0", ""), ",;\t|" + " " * is_spaced)
+    is_spaced = "\t" not in sample and 2 * len(re.findall(r"(?m)^ *\S+ ", sample)) > sample.count("\n")
+    dialect = clevercsv.Sniffer().sniff(sample, ",;\t|" + " " * is_spaced)
     delimiter = (dialect and dialect.delimiter) or ","
     lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]
+    # Where single spaces make every row as long, two in a row are a gap and no padding.
+    is_padded = delimiter != " " or {line.count(" ") + 1 for line in sample.split("\n")[:-1]} != {max(lengths)}
     check_size(1, width := max(lengths, default=0))
     check_size(count := data.count(b"\n") + (not data.endswith(b"\n")), width)
     text = _as_text(data, encoding)
     try:
         # One spare column, so that a cell too many is seen.
         as_written = {"names": range(width + 1), "dtype": pd.ArrowDtype(pa.string()), "na_filter": False}
-        frame = pd.read_csv(text, sep=delimiter, skipinitialspace=True, skip_blank_lines=False, **as_written)
+        frame = pd.read_csv(text, sep=delimiter, skipinitialspace=is_padded, skip_blank_lines=False, **as_written)
     except UnicodeError:
         raise InputError(f"its text is not in {text.encoding}; name its encoding with " + option("encoding")) from None
     except pd.errors.ParserError as error:

@@ -41,6 +41,8 @@ WRITERS = {
         f"{name}.txt": lambda path, mark=mark: np.savetxt(path, CLEAN, delimiter=mark, header=mark.join(CLEAN))
         for name, mark in [("spaces", " "), ("commas", ","), ("tabs", "\t")]
     },
+    "remarks.txt": lambda path: np.savetxt(path, CLEAN, header="Export of site A\nage dose bp", footer="the end 1"),
+    "por": lambda path: pyreadstat.write_por(CLEAN, path),
     "aligned.txt": lambda path: path.write_text(CLEAN.to_string(index=False)),
 }
 
@@ -49,12 +51,13 @@ WRITERS = {
 def test_a_file_is_known_by_its_contents(tmp_path, ending):
     WRITERS[ending](path := tmp_path / f"site.{ending}")
     table = read(path.rename(tmp_path / "misnamed.csv"))
-    assert (table.columns, table.warnings) == (("age", "dose", "bp"), "")
+    assert ([name.lower() for name in table.columns], table.warnings) == (["age", "dose", "bp"], "")
     assert table.values == pytest.approx(CLEAN.to_numpy(), rel=1e-14)
 
 
 def test_a_named_index_is_a_column():
     assert read(CLEAN.set_index("age")).values.tolist() == CLEAN.to_numpy().tolist()
+    assert read(CLEAN.set_axis(CLEAN.index**2).rename_axis("usubjid")).columns == ("age", "dose", "bp")
     assert read(CLEAN.set_index("age", drop=False)).columns == ("age", "dose", "bp")
 
 
@@ -73,6 +76,22 @@ def test_value_labels_are_levels_and_declared_codes_are_gaps(tmp_path, package):
         assert read(path, columns=["ward"], schema={"ward": declared}).values[0, 0] == first
 
 
+def test_labels_that_overrule_the_codes_are_not_mixed_with_bare_codes(tmp_path):
+    frame = CLEAN.assign(smoker=[0.0, 1] * 20, sex=["M", "F"] * 20)
+    labels = {"smoker": {0: "yes", 1: "no"}, "sex": {"M": "male", "F": "female"}}
+    pyreadstat.write_sav(frame, path := tmp_path / "site.sav", variable_value_labels=labels)
+    assert sf.draft_schema(path)["sex"].levels == ("female", "male")
+    assert read(path, columns=["smoker"]).values[:2, 0].tolist() == [1, 0]
+    assert read(path, columns=["smoker"], schema={"smoker": {"kind": "binary"}}).values[:2, 0].tolist() == [0, 1]
+    with pytest.raises(sf.InputError, match="code it alike"):
+        sf.draft_schema([path, frame])
+
+
+def test_a_gap_between_single_spaces_shifts_nothing(read_text):
+    text = CLEAN.assign(dose=CLEAN.dose.mask(CLEAN.index == 3)).to_csv(sep=" ", index=False)
+    assert read_text(text, columns=["dose"]).values[:, 0].tolist() == CLEAN.dose.drop(3).tolist()
+
+
 @pytest.mark.parametrize(("saved_as", "names"), [("gbk", ["年龄", "剂量"]), ("cp1251", ["возраст", "доза"])])
 def test_another_encoding_is_never_garbled_in_silence(read_text, saved_as, names):
     text = ",".join(names) + "\n1.5,2\n3,4.5\n"
@@ -87,6 +106,7 @@ def test_another_encoding_is_never_garbled_in_silence(read_text, saved_as, names
 def test_the_encoding_is_judged_on_the_whole_file(read_text):
     table = read_text("dose,town\n" + "1.5,Bern\n" * 40_000 + "2.5,Zürich\n", "cp1252", categorical=["town"])
     assert table.schema["town"].levels == ("Bern", "Zürich")
+    assert "encoding was taken to be Windows-1252, which gives 'town' the levels 'Zürich'" in table.warnings
 
 
 def test_what_a_sheet_hides_is_said_of_that_sheet_alone(tmp_path):

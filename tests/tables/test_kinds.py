@@ -35,6 +35,9 @@ def levels_of(*columns, **options):
         ([["maybe", "yes", "no"]], ("no", "maybe", "yes"), [[1, 2, 0]]),
         ([["none", "mild"], ["None", "None"], ["NA", "grave"]], ("grave", "mild", "none"), [[2, 1], [2, 2], [-1, 0]]),
         ([["AB", "O"], ["\uff21\uff22", "O"]], ("AB", "O"), [[0, 1], [0, 1]]),
+        ([["-", "+", "++", "NA"]], ("+", "++", "-"), [[2, 0, 1, -1]]),
+        ([pd.Categorical(["mild", "no"], ordered=True)], ("mild", "no"), [[0, 1]]),
+        ([pd.Categorical([0, 10])], (), [[0, 10]]),
         ([["low dose", "high"], ["LOW\xa0DOSE", "High"]], ("high", "low dose"), [[1, 0], [1, 0]]),
         ([pd.Categorical([10, 2, 9]), [2.0, np.nan]], ("2", "9", "10"), [[2, 0, 1], [0, -1]]),
         ([pd.Categorical(["b", "a"], ["c", "b", "a"]), ["c", "a"]], ("c", "b", "a"), [[1, 2], [0, 2]]),
@@ -60,6 +63,7 @@ def test_the_option_makes_a_category_and_may_fix_its_reference():
     [
         ([[0, 1], ["M", "F"]], "holds numbers in site '0', but 'f', 'm' in site '1'"),
         ([[0, 1], ["F", "F"]], "code it alike"),
+        ([[1, 2], ["yes", "no"]], "code it alike"),
         ([[f"note {k}" for k in range(60)]], "more than the limit of 50 levels"),
         ([["a", "a"]], "is constant"),
     ],
@@ -118,6 +122,11 @@ def test_the_rules_hold_for_each_level(tables):
     result, said = heard(ask, tables)
     assert "'ward = d' occurs at fewer than 3 sites" in said
     assert "'ward = d' come from one or two sites" in str(result.disclosure)
+
+
+def test_a_level_that_is_one_whole_site_is_that_sites_own(tables):
+    tables[3]["ward"] = "d"
+    assert "'ward = d' occurs at fewer than 3 sites" in heard(sf.ask, tables, Levels(), columns=["ward"])[1]
 
 
 def test_a_deployment_takes_its_levels_from_the_study_alone(tmp_path, tables):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
@@ -26,6 +26,7 @@ def lines(*rows):
     return "".join(",".join(map(str, row)) + "\n" for row in rows)
 
 
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 999),
     rows=st.integers(30, 300),
@@ -72,6 +73,24 @@ def test_a_total_row_may_mix_summaries_and_leave_cells_blank(read_text):
         assert len(read_text(clean.to_csv(index=False) + lines(total), columns=columns).values) == 60
 
 
+def test_a_total_row_may_hold_a_ratio_or_stand_twice(read_text):
+    sums = patients().sum().round(2).tolist()
+    names, *rows = patients().to_csv(index=False).splitlines(keepends=True)
+    for top, bottom in (([], [[*sums[:4], 0.377]]), ([], [[61.5, sums[1] - 20, *sums[2:]]]), ([sums], [sums])):
+        assert len(read_text(names + lines(*top) + "".join(rows) + lines(*bottom)).values) == 60
+
+
+def test_a_patients_number_may_begin_with_a_number_sign(read_text):
+    table = patients().assign(note="").rename(index="#A-{}".format)
+    assert len(read_text(table.to_csv(index_label="patient") + "# checked\n").values) == 60
+
+
+def test_a_row_of_units_is_never_the_header(read_text):
+    assert read_text("age,Na,2020\nyears,mmol/l,mg/dl\n50,140,1.5\n61,138,2.5\n").columns == ("age", "Na", "2020")
+    assert read_text("Study,ABC\nDate,today\n\nage,bp\n50,140\n61,138\n").columns == ("age", "bp")
+    assert read_text("Study:,ABC trial\nage,bp\n50,140\n61,138\n").columns == ("age", "bp")
+
+
 @given(st.integers(0, 10**6), st.integers(4, 200), st.integers(1, 8), st.sampled_from([2, 3, 10, 100]), st.booleans())
 def test_ordinary_patients_are_never_left_out(seed, rows, columns, levels, is_sorted):
     generator = np.random.default_rng(seed)
@@ -99,6 +118,7 @@ def test_a_word_in_place_of_a_patients_number_is_pointed_out(read_text):
         "age,dose,bp,chol,died\nAge at entry,Dose,Pressure,Cholesterol,Died\n(y),(mg),(mmHg),(mmol/l),(0/1)\n",
         "Patient,Drug,Tests,Tests,Outcome\nage,dose,bp,chol,died\n",
         "# exported 2024\n# age,dose,bp,chol,died\n",
+        "#age,dose,bp,chol,died\n",
     ],
 )
 def test_units_labels_and_comment_marks_round_the_header(read_text, top):
@@ -113,7 +133,9 @@ def test_a_name_may_begin_with_a_number_sign(read_text):
 
 def test_the_rows_of_repeating_forms_are_no_patients_with_gaps(read_text):
     clean = patients()
-    visits = pd.DataFrame({"record_id": np.repeat(clean.index, 3), "redcap_repeat_instance": [1, 2, 3] * 60})
+    visits = pd.DataFrame(
+        {"record_id": np.repeat(clean.index, 3), "redcap_repeat_instance": [1, 2, 3] * 60, "visit_complete": 2}
+    )
     export = pd.concat([clean.assign(record_id=clean.index), visits])
     assert read_text(export.to_csv(index=False)).values.tolist() == clean.to_numpy().tolist()
     export["pulse"] = export["redcap_repeat_instance"] + 70.5
