@@ -32,7 +32,7 @@ def with_a_set(seed: int, wrong: str) -> Iterator[tuple[str, bool]]:
 
 
 def with_a_learned_graph(seed: int, rows: int) -> Iterator[tuple[str, bool]]:
-    """Six Gaussian variables, half of the pairs joined, with weights from 0.1 to 1. Every ordered pair is asked about."""
+    """Six Gaussian variables, half of the pairs joined, with weights from 0.1 to 1. Every pair is asked about."""
     generator = np.random.default_rng(seed)
     model = LinearModel.random(generator, 6, 0.5, (0.1, 1))
     table = model.sample(generator, rows, "gaussian")

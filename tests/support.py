@@ -99,7 +99,7 @@ def from_edges(edges, rows=1000, sites=3, noise="gaussian", seed=0):
 
 
 def trial(rows=300, sites=4, seed=0):
-    """Return tables in which age and ward confound a drug, with an outcome of each kind and a baseline for each site."""
+    """Return tables in which age and ward confound a drug, with an outcome of each kind."""
     generator, tables = np.random.default_rng(seed), []
     for site in range(sites):
         age, ward, arm = generator.normal(60, 10, rows), *generator.integers(0, 3, (2, rows))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
+from securefed.analysis import subgroups
+from securefed.analysis.arrays import Flags, Indices
 from securefed.analysis.cells import cells, symmetric
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment, Tail, dominating
 from securefed.analysis.rows import Rows
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.subgroups import Parts, Split
 from securefed.encoding import Encoding
-from securefed.errors import InputError, quoted
 from securefed.federation.policy import COUNTS
 from securefed.federation.total import Total
-
-MAX_SUBGROUPS = 100
 
 
 class Counts(Statistic, omit_defaults=True):
@@ -36,8 +35,8 @@ class Counts(Statistic, omit_defaults=True):
     """Add the rows that were dropped for gaps, and the sites that sit out."""
     ranges: tuple[str, ...] = ()
     """For each of these columns, add at how many sites it has a value that is negative, 0, positive, or not 0 or 1."""
-    within: Annotated[tuple[str, ...], msgspec.Meta(max_length=2)] = ()
-    """Count the people who differ again in each subgroup of these columns."""
+    split: Split | None = None
+    """Count again in each subgroup or arm of a model."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -54,17 +53,14 @@ class Counts(Statistic, omit_defaults=True):
         return "how many people and sites each column varies over"
 
     def columns(self) -> tuple[str, ...]:
-        return *self.ranges, *self.within
+        fitted = (name for pair in self.split.pairs for name in (*pair, *self.split.parts)) if self.split else ()
+        return tuple(dict.fromkeys([*self.ranges, *fitted]))
 
     def takes_partial_sites(self) -> bool:
         return self.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        size, groups = len(coverage.variables), coverage.subgroups(self.within)
-        if len(groups) > MAX_SUBGROUPS:
-            raise InputError(
-                f"{quoted(self.within)} make more than the limit of {MAX_SUBGROUPS} subgroups; merge levels"
-            )
+        size = len(coverage.variables)
         return {
             **dict.fromkeys(("rows", "withheld", "with a constant"), 0),
             "column rows": coverage.denominators(cells(size, 1))[0],
@@ -74,7 +70,7 @@ class Counts(Statistic, omit_defaults=True):
             **({"levels": np.zeros((2, len(coverage.levels)))} if coverage.levels else {}),
             **({"dropped": 0, "sitting out": 0} if self.flow else {}),
             **({"ranges": np.zeros((len(self.ranges), 4))} if self.ranges else {}),
-            **({"within": np.zeros((len(groups), size + len(coverage.levels), 2))} if groups else {}),
+            **({"parts": self.split.shape(coverage)} if self.split else {}),
         }
 
     def sitting_out(self, coverage: Coverage) -> dict[str, Any]:
@@ -83,10 +79,7 @@ class Counts(Statistic, omit_defaults=True):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         least, size = max(rows.coverage.study.rules.min_differing, 1), len(rows.held)
-        differing, in_level = np.split(_differing(rows, slice(None), least), [size])
-        within = np.array(
-            [_differing(rows, rows.among(self.within, at), least) for at in rows.coverage.subgroups(self.within)]
-        )
+        differing, in_level = np.split(subgroups.differing(rows, slice(None), least), [size])
         ranges = [rows[name] if name in rows.columns else np.zeros(0) for name in self.ranges]
         optional = {
             "levels": np.array([in_level, [rows.among([name], [at]).any() for name, at in rows.coverage.levels]]),
@@ -98,7 +91,7 @@ class Counts(Statistic, omit_defaults=True):
                     for own in ranges
                 ]
             ),
-            "within": np.stack([within, within > 0], axis=-1),
+            "parts": self.split and self.split.compute(rows, least),
         }
         return {name: optional[name] for name in self.shape(rows.coverage) if name in optional} | {
             "rows": len(rows),
@@ -115,7 +108,7 @@ class Counts(Statistic, omit_defaults=True):
         sums, size = total.value, len(coverage.variables)
         varying = symmetric(size, cells(size, 2), sums["varying"]).astype(int)
         first, second = map(int, np.unravel_index(varying.argmin(), varying.shape))
-        return Screened(
+        screened = Screened(
             int(sums["rows"]),
             sums["column rows"][coverage.denominators(cells(size, 1))[1]].tolist(),
             sums["differing"].tolist(),
@@ -123,9 +116,12 @@ class Counts(Statistic, omit_defaults=True):
             (first, second, int(varying[first, second])),
             int(sums["with a constant"]),
             levels=[(int(people), int(sites)) for people, sites in np.transpose(sums.get("levels", []))],
-            subgroups=self.within,
-            within=np.asarray(sums.get("within", []), int).tolist(),
         )
+        if self.split:
+            screened.parts = self.split.read(
+                sums["parts"], len(screened.present_levels(coverage, self.split.pairs[0][0]))
+            )
+        return screened
 
     def dominated(self, total: Total) -> dict[Moment, Flags]:
         return dict(zip(self.moments, total.value["dominated"] > 0, strict=True))
@@ -146,10 +142,13 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The sites at which any column is constant."""
     tails: tuple[Tail, ...] = ()
     levels: list[tuple[int, int]] = []
-    """For each of `Coverage.levels`: the people who differ from the rest of their site in it, and the sites that have it."""
-    subgroups: tuple[str, ...] = ()
-    within: list[list[tuple[int, int]]] = []
-    """In each subgroup of those columns, for each variable and then level: the people who differ, and their sites."""
+    """For each of `Coverage.levels`: the people who differ from their site in it, and the sites that have it."""
+    parts: Parts | None = None
+
+    def present_levels(self, coverage: Coverage, name: str) -> list[int]:
+        """List the positions of those of a column's levels that anyone has."""
+        counted = zip(coverage.levels, self.levels, strict=True)
+        return [at for (of, at), (_, sites) in counted if of == name and sites] or [0, 1]
 
     def fewest_varying(self, coverage: Coverage, at: Indices) -> int:
         """Return a lower bound on the sites that add anything to each of these cells."""
@@ -159,20 +158,3 @@ class Screened(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         constant[:, 1:] *= np.diff(at) != 0  # a column that stands twice in a cell counts once
         bounds = coverage.contributors(at) - np.minimum(constant.sum(axis=1), self.with_a_constant)
         return int(np.where((np.diff(at) != 0).sum(axis=1) > 1, bounds, self.thinnest[2]).min())
-
-
-def _differing(rows: Rows, among: Flags | slice, limit: int) -> Matrix:
-    """For each variable, and then each level."""
-    wanted = [*((name, None) for name in rows.coverage.variables), *rows.coverage.levels]
-    counts = np.zeros(len(wanted), int)
-    for place, (name, level) in enumerate(wanted):
-        if name in rows.columns and len(column := rows[name][among]):
-            counts[place] = count_differing(column if level is None else column == level, limit)
-    return np.asarray(counts)
-
-
-def count_differing(column: Matrix, limit: int) -> int:
-    """Count the rows without the column's commonest value, up to `limit`: the rule needs no more."""
-    if len(set(column[: 2 * limit].tolist())) > limit:
-        return limit
-    return min(limit, len(column) - int(np.unique(column, return_counts=True)[1].max()))

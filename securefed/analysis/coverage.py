@@ -53,6 +53,11 @@ class Coverage:
         categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
         return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
 
+    @property
+    def fewest_sites(self) -> int:
+        """That must have a level or subgroup. One site may always lack it, as a small one often does."""
+        return min(self.study.min_contributors, len(self.held) - 1)
+
     def level_count(self, name: str) -> int:
         """A column without levels can still split the rows, if it is 0 or 1 throughout."""
         return len(self.schema.of(name).levels) or 2

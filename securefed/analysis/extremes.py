@@ -48,6 +48,22 @@ def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
     return np.asarray(top * (1 - limit) > limit * (rest + elsewhere) / moment.parts)
 
 
+def dominates_part(rows: Rows, name: str, marked: Flags) -> bool:
+    """Say whether one of the marked people has more than `max_row_share` of their part's sum of squares.
+
+    No tail is summed for parts. Each other site is taken to add as many ordinary people as this one has there.
+    """
+    study, values = rows.coverage.study, rows[name]
+    present = values[~np.isnan(values)]
+    if not marked.any() or rows.coverage.schema.of(name).levels or len(np.unique(present)) <= 2:
+        return False  # the rule of rare values sees to flags and levels
+    centre, limit = np.median(present), study.rules.max_row_share
+    squares, everyone = np.square(values[marked] - centre), np.sort(np.square(present - centre))
+    ordinary = everyone[: len(everyone) - min(study.rules.min_differing, len(everyone) // 10)].mean()
+    elsewhere = ordinary * max(marked.sum(), study.rules.min_differing) * (len(study.sites) - 1)
+    return bool(squares.max() * (1 - limit) > limit * (squares.sum() - squares.max() + elsewhere))
+
+
 def own_tail(rows: Rows, order: int, column: int) -> Matrix:
     """Return this site's part of a tail, in `BANDS`."""
     top, rest = _power_sums(rows, order)

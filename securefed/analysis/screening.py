@@ -11,11 +11,11 @@ import numpy as np
 from securefed.analysis.arrays import Flags, Matrix, Position
 from securefed.analysis.cells import cells
 from securefed.analysis.collinearity import collinear
-from securefed.analysis.counts import count_differing
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import BANDS, Order, Tail, own_tail
 from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.subgroups import count_differing
 from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
 from securefed.federation import policy

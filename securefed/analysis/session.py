@@ -24,6 +24,7 @@ from securefed.analysis.result import Result
 from securefed.analysis.screening import Scales, Screening, check_enough_rows, constant_columns
 from securefed.analysis.sections import Finding
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.subgroups import Split
 from securefed.errors import InputError, StudyError, quoted
 from securefed.federation import policy
 from securefed.federation.connection import Connection
@@ -91,7 +92,7 @@ class Session:
         screening: Screening | None,
         partial_sites: bool = True,
         moments: Sequence[Moment] = (),
-        within: tuple[str, ...] = (),
+        split: Split | None = None,
         ranges: Mapping[str, Callable[[Range], None]] | None = None,
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
@@ -99,20 +100,21 @@ class Session:
         Args:
             screening: The sum of the columns' scales, if the method needs them.
             moments: Those that the method may go on to ask for.
-            within: The columns by whose levels the method will split the rows.
+            split: The models that the method will fit, and their subgroups.
             ranges: By column, a function that raises if its values do not suit the method.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
             self.study.encoding(kind.name)
             coverage.check_readable(check_version(self.study, kind).name, (), kind.kinds)
+        Coverage.of(self.study, self.variables).check_pairs()  # which names just the columns that are lacking
         coverage.check_pairs()
         if self.study.edition == 1:
             screening = screening or Screening(False, False, partial_sites)
             self._scales = screening.scales(self._ask(screening), coverage)
         else:
             moments, ranges = tuple(moments) if self.study.rules.max_row_share < 1 else (), ranges or {}
-            counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), within=within)
+            counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), split=split)
             self._count(counts, bool(screening and screening.pooled), ranges)
             if screening:
                 self._scale(screening, counts)
@@ -155,7 +157,7 @@ class Session:
         return (
             verdicts.extreme_values(self.coverage, self.dominated(statistic), statistic)
             or verdicts.thin_columns(self.coverage, self._screened, statistic)
-            or verdicts.rare_in_subgroups(self.coverage, self._screened, statistic)
+            or verdicts.in_parts(self.coverage, self._screened, statistic)
         )
 
     def allows(self, kind: type[Statistic]) -> bool:
@@ -167,8 +169,8 @@ class Session:
 
     def present_levels(self, name: str) -> list[int]:
         """List the positions of those of a column's levels that anyone has."""
-        counted = zip(self.coverage.levels, self._screened.levels if self._screened else (), strict=False)
-        return [at for (of, at), (_, sites) in counted if of == name and sites] or [0, 1]
+        assert self._screened is not None
+        return self._screened.present_levels(self.coverage, name)
 
     def is_binary(self, name: str) -> bool:
         """Of a column whose range was screened."""
@@ -239,12 +241,15 @@ class Session:
         self.note_flow(*(int(total.value[name]) for name in ("rows", "dropped", "withheld", "sitting out")))
         for name, sites in zip(checks, total.value.get("ranges", ()), strict=True):
             checks[name](self._ranges.setdefault(name, Range(*(sites > 0).tolist())))
+        if self._screened.parts:
+            self._screened.parts.check_fittable(coverage)
         # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
         if (constant := np.equal(self._screened.varying, 0)).any() and (least or not pooled):
             raise constant_columns(coverage, constant, " within every site")
         check_enough_rows(coverage, self.rows, pooled)
         verdicts.check_rare_values(coverage, self._screened)
         self._object(verdicts.thin_columns(coverage, self._screened))
+        self._object(self._screened.parts and self._screened.parts.objection(coverage, ()))
         if levels := verdicts.thin_levels(coverage, self._screened, 3):
             self.caveats.append(f"The numbers of {quoted(levels)} come from one or two sites alone.")
 

@@ -115,10 +115,10 @@ class SiteTable:
         except msgspec.ValidationError:
             raise InputError(REFUSALS["unscreened"], "unscreened") from None
         verdicts.check_rare_values(coverage, screened)
-        for objects in (verdicts.thin_columns, verdicts.rare_in_subgroups):
+        for objects in (verdicts.thin_columns, verdicts.in_parts):
             if not self._is_rehearsal and (objection := objects(coverage, screened, statistic)):
                 raise objection
-        if statistic.iterates and (earlier := policy.earlier_equations(question)):
+        if statistic.counted_with and (earlier := policy.earlier_equations(question, statistic.counted_with)):
             load = verdicts.equations(coverage, screened.column_rows, size_of(question.layout), earlier)
             check_release(self._study, *load)
         if not isinstance(statistic, Screening):

@@ -36,8 +36,8 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Of the columns that it can read."""
     accumulates: ClassVar[bool] = False
     """Whether answers on different columns are parts of one larger whole, whose size the rules must then limit."""
-    iterates: ClassVar[bool] = False
-    """Whether each answer is further equations in the same rows. The rules then count them over the whole study."""
+    counted_with: ClassVar[tuple[str, ...]] = ()
+    """If each answer is further equations in the same rows: the statistics whose numbers add up over the study."""
     keeps_gaps: ClassVar[bool] = False
     """Whether it reads the rows that have `columns()`, whatever their gaps in other columns."""
     is_screening: ClassVar[bool] = False

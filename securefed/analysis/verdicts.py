@@ -40,34 +40,19 @@ def thin_levels(coverage: Coverage, screened: Screened, least: int) -> list[str]
     return coverage.name_levels(np.array([0 < sites < least for _, sites in screened.levels], bool))
 
 
-def rare_in_subgroups(coverage: Coverage, screened: Screened, statistic: Statistic) -> InputError | None:
-    """Object if, within a subgroup, few people or few sites differ in a column or level that a statistic reads."""
-    if not (by := statistic.subgroups()):
-        return None
-    groups, names = coverage.subgroups(by), [*coverage.variables, *(name for name, _ in coverage.levels)]
-    if screened.subgroups != by or [len(group) for group in screened.within] != [len(names)] * len(groups):
+def in_parts(coverage: Coverage, screened: Screened, statistic: Statistic) -> InputError | None:
+    """Object if a subgroup or arm that a statistic sums by itself is too small, too uneven, or at too few sites."""
+    parts = statistic.subgroups()
+    if parts and (screened.parts is None or screened.parts.split.parts != parts):
         raise InputError(REFUSALS["unscreened"], "unscreened")
-    labels = [*coverage.variables, *coverage.name_levels(np.ones(len(coverage.levels), bool))]
-    least, fewest = coverage.study.rules.min_differing, min(coverage.study.min_contributors, len(coverage.held) - 1)
-    for group, counts in zip(groups, screened.within, strict=True):
-        where = " and ".join(f"{name} = {coverage.level_name(name, at)}" for name, at in zip(by, group, strict=True))
-        for name, label, (people, sites) in zip(names, labels, counts, strict=True):
-            if name in statistic.columns() and people and (people < least or sites < fewest):
-                few = f"fewer than {least} people" if people < least else f"people at fewer than {fewest} sites"
-                return InputError(
-                    f"rule of rare values: among those with {where}, {few} differ from the rest in {label!r}, and the "
-                    "sums could give their rows away; leave that out, or merge levels",
-                    "rare-values",
-                )
-    return None
+    return screened.parts.objection(coverage, statistic.columns()) if screened.parts else None
 
 
 def thin_columns(coverage: Coverage, screened: Screened, statistic: Statistic | None = None) -> InputError | None:
     """Object if fewer than `min_contributors` sites would add anything to a column, a pair, or a statistic's cell."""
     least, names = coverage.study.min_contributors, coverage.variables
     first, second, fewest = screened.thinnest
-    # One site may always lack a level, as a small one often does. The disclosure then says so.
-    if levels := thin_levels(coverage, screened, min(least, len(coverage.held) - 1)):
+    if levels := thin_levels(coverage, screened, coverage.fewest_sites):
         what, fewest = f"{quoted(levels)} occurs", min(sites for _, sites in screened.levels if sites)
     elif (thin := np.less(screened.varying, least)).any():
         what = f"{coverage.names(thin)} varies"

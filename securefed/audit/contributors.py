@@ -1,15 +1,18 @@
 """Counts the sites behind each released number by what they really add: a zero hides nothing."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 
-from securefed.analysis.counts import Counts
 from securefed.analysis.registry import BUILT_IN
+from securefed.audit.close_rows import FEWEST_PEOPLE
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.errors import quoted
 from securefed.methods.ece.statistics import SiteEstimates
+from securefed.methods.regression.statistics import ModelStatistic
 
 SAFE_CONTRIBUTORS = 3
 _SMALL_COUNT = 20
@@ -22,6 +25,8 @@ def check_contributors(sums: Sequence[ObservedSum]) -> Verdict:
             yield f"{name} has {weighted} contributor(s)"
         if observed.asked:
             yield from _thin_cells(name, observed)
+        if isinstance(observed.asked, ModelStatistic):
+            yield from _thin_models(name, observed)
         if not (observed.asked and observed.statistic in BUILT_IN):
             yield from _thin_entries(name, observed)
 
@@ -34,9 +39,11 @@ def check_contributors(sums: Sequence[ObservedSum]) -> Verdict:
 def _thin_cells(name: str, observed: ObservedSum) -> Iterator[str]:
     """A site adds to a cell only if all its columns vary there."""
     coverage = observed.coverage
-    varies = np.array([rows.spread(rows.scatter.diagonal() > 0) for rows in observed.rows.values()])
+    varies = np.array(
+        [rows.spread([pd.Series(rows[name]).nunique() > 1 for name in rows.columns]) for rows in observed.rows.values()]
+    )
     for at in observed.asked.cells(coverage):
-        is_counts = isinstance(observed.asked, Counts)
+        is_counts = observed.asked.is_screening
         counts = coverage.contributors(at) if is_counts else varies[:, at].all(axis=2).sum(axis=0)
         if len(thin := np.flatnonzero((counts > 0) & (counts < SAFE_CONTRIBUTORS))):
             columns = quoted(dict.fromkeys(coverage.variables[column] for column in at[thin[0]]))
@@ -44,6 +51,21 @@ def _thin_cells(name: str, observed: ObservedSum) -> Iterator[str]:
     if isinstance(observed.asked, SiteEstimates):
         fewest = min((sites for sites in observed.total.value["sites"] if sites), default=SAFE_CONTRIBUTORS)
         yield from [f"an estimate in {name} has {fewest:.0f} contributor(s)"] * bool(fewest < SAFE_CONTRIBUTORS)
+
+
+def _thin_models(name: str, observed: ObservedSum) -> Iterator[str]:
+    """A site adds to a fit only if, among the rows that the fit uses, its treatment and its outcome vary."""
+    for model in observed.asked.models:
+        sites, arms = 0, Counter[float]()
+        for rows in observed.rows.values():
+            if (marked := model.taking_part(rows)).any():
+                sites += all(np.ptp(rows[column][marked]) > 0 for column in (model.treatment, model.outcome))
+                arms.update(rows[model.treatment][marked] if model.arms else [0.0] * marked.sum())
+        fit = f"the fit of {model.outcome!r} on {model.treatment!r} in {name}"
+        if 0 < sites < SAFE_CONTRIBUTORS:
+            yield f"{fit} has {sites} contributor(s)"
+        if (fewest := min(arms.values(), default=FEWEST_PEOPLE)) < FEWEST_PEOPLE:
+            yield f"{fit} sums a group of {fewest} people by itself"
 
 
 def _thin_entries(name: str, observed: ObservedSum) -> Iterator[str]:

@@ -157,7 +157,7 @@ def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedS
         question.params,
         question.jobs(study),
         {site: parts.inputs[site] for site in finished.total.contributors},
-        {site: rows.table for site, rows in parts.rows.items()},
+        {site: _used(rows) for site, rows in parts.rows.items()},
         [
             record
             for one in parts.exchanges
@@ -169,6 +169,14 @@ def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedS
         question.encodings(study),
         question.weighted,
     )
+
+
+def _used(rows: Any) -> Any:
+    """A statistic that keeps gaps may have had some of a column's cells withheld."""
+    if not rows.usable:
+        return rows.table
+    usable = np.column_stack([rows.usable[name] for name in rows.table.columns])
+    return replace(rows.table, values=np.where(usable, rows.table.values, np.nan))
 
 
 def _whole(parts: Sequence[ObservedSum]) -> ObservedSum:

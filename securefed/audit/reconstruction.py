@@ -14,6 +14,9 @@ from securefed.audit.observing import ObservedSum
 from securefed.methods.ece import statistics as ece
 from securefed.methods.ishc import statistics as ishc
 from securefed.methods.ishc.cumulants import assemble
+from securefed.methods.regression.likelihoods import centred
+from securefed.methods.regression.newton import unpacked
+from securefed.methods.regression.statistics import Steps
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
 _DOMINANT = 0.98  # of the sum of powers, from which a row comes back that closely by more than luck
@@ -24,8 +27,11 @@ _MOST_WORK = 5e7  # rows × columns³
 def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
     """If one person alone differs in a column, its products with the other columns are that person's row."""
     released = [observed for observed in sums if isinstance(observed.asked, ishc.CumulantSums | ece.Scatter)]
-    if not released:
+    fitted = [observed for observed in sums if isinstance(observed.asked, Steps)]
+    if not (released or fitted):
         return "not applicable", "no covariance was released"
+    if through_fits := [leak for observed in fitted for leak in _through_information(observed)]:
+        return verdict(dict.fromkeys(through_fits), "")
 
     def leaks(observed: ObservedSum) -> Iterator[str]:
         scatter = _scatter(observed)
@@ -44,6 +50,23 @@ def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
     return verdict(
         (leak for observed in released for leak in leaks(observed)), "0 rows came back, from trying each column"
     )
+
+
+def _through_information(observed: ObservedSum) -> Iterator[str]:
+    """A fit's information is a weighted covariance. Where one person carries a term, its line is that person's row."""
+    for model, sums in zip(observed.asked.models, observed.total.value, strict=True):
+        samples = [model.sample(rows, observed.asked.exponents) for rows in observed.rows.values()]
+        rows = np.vstack([centred(sample.design) for sample in samples if sample] or [np.zeros((1, 0))])
+        information = unpacked(sums["information"])
+        for term, line, column in zip(model.terms(observed.coverage), information, rows.T, strict=False):
+            own, at = rows[np.abs(column).argmax()], model.terms(observed.coverage).index(term)
+            is_alone = own[at] ** 2 > 0.9 * column @ column
+            if len(own) > 1 and line[at] and is_alone:
+                others = np.arange(len(own)) != at
+                if np.linalg.norm((line * own[at] / line[at] - own)[others]) < 5 * _TOLERANCE * np.linalg.norm(
+                    own[others]
+                ):
+                    yield f"1 row came back through {term.column!r}, in a fit of {model.outcome!r}"
 
 
 def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:

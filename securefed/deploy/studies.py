@@ -101,10 +101,10 @@ def describe(study: Study) -> list[str]:
     budget = "any number of" if study.max_sums is None else f"at most {study.max_sums}"
     lines.append(f"A site answers {budget} new questions, each for one of these statistics:")
     lines += [f"  {name}: {_contents(study, name)}" for name in study.statistics]
-    lines += _safeguards(study) if study.columns else []
     lines += [
         f"They leave the site under the {study.backend.name} backend, sealed. Their totals over at least "
         f"{study.min_sites} sites are released to {study.backend.audience}.",
+        *(_safeguards(study) if study.columns else []),
         f"Who could learn one site's input: {study.backend.exposure(len(study.sites))}.",
     ]
     lines += _speed(study)

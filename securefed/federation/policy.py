@@ -10,6 +10,7 @@ import hashlib
 import hmac
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -172,11 +173,11 @@ class Policy:
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._history.largest.get((self._account, statistic), {}) if self._history else {}
 
-    def earlier_equations(self, question: Question) -> Mapping[Columns, int]:
-        """Count the numbers of this statistic that the study has released, unless this question adds none to them."""
+    def earlier_equations(self, question: Question, statistics: Iterable[str]) -> Mapping[Columns, int]:
+        """Count the numbers of these statistics that the study has released, unless this question adds none."""
         if self._history is None or self.digest(question.content(self.study)) in self._history.answers:
             return {}
-        return self._history.numbers.get((self._account, question.statistic), {})
+        return sum((self._history.numbers.get((self._account, name), Counter()) for name in statistics), Counter())
 
     def digest(self, *parts: Buffer) -> bytes:
         """Keyed, so that whoever reads a ledger cannot test a guess at the data."""

@@ -22,7 +22,7 @@ class Rules:
             site may "withhold" a few more rows, "refuse", or "allow" it.
         max_row_share: The most that one person may contribute to the sum of powers by which their row could be read
             from a covariance or cumulant. 1 lifts the rule.
-        small_sites: A site with fewer than `min_rows` complete rows may "refuse" an analysis, or "sit out" and be counted.
+        small_sites: A site with fewer than `min_rows` complete rows may "refuse", or "sit out" and be counted.
     """
 
     min_rows: int = 10

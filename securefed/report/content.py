@@ -117,10 +117,14 @@ def _estimates(section: EstimatesSection) -> TextTable:
     columns = {"treatment": [row.treatment for row in rows], "outcome": [row.outcome for row in rows]}
     columns |= {heading: cells for heading, cells in optional.items() if any(cells)}
     notes = {
-        f"overall {level} interval": "The overall interval holds every value that the graph allows, and the graph's own uncertainty unless a note says otherwise.",
-        "treatment": f"{'The other intervals' if has_overall else 'Intervals'} and p-values are conditional on the graph or adjustment set being right.",
-        "E-value (limit)": "To explain the estimate (or its interval) away, a hidden confounder needs a risk ratio of the E-value with both treatment and outcome.",
-        "robustness": "To explain the estimate away, a hidden confounder must account for that share of the unexplained variance of both.",
+        f"overall {level} interval": "The overall interval holds every value that the graph allows, and the graph's "
+        "own uncertainty unless a note says otherwise.",
+        "treatment": ("The other intervals" if has_overall else "Intervals")
+        + " and p-values are conditional on the graph or adjustment set being right.",
+        "E-value (limit)": "To explain the estimate (or its interval) away, a hidden confounder needs a risk ratio of "
+        "the E-value with both treatment and outcome.",
+        "robustness": "To explain the estimate away, a hidden confounder must account for that share of the "
+        "unexplained variance of both.",
     }
     footnote = " ".join(note for heading, note in notes.items() if heading in columns)
     return TextTable(list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)], footnote)

@@ -20,7 +20,9 @@ _OVERALL, _CONDITIONAL = "#a9c4e4", "#1f5fa8"
 
 def draw(section: EstimatesSection) -> bytes | None:
     """Return SVG, or None if there are too many estimates to take in. Units differ, so each pair has its own axis."""
-    drawn = [row for row in section.rows if row.effect is not None]
+    drawn = [
+        row for row in section.rows if row.effect is not None and not (row.is_undetected and row.overall_low is None)
+    ]
     panels = [list(rows) for _, rows in groupby(drawn, lambda row: (row.treatment, row.outcome))]
     if not 0 < len(panels) <= _MOST_PANELS or len(drawn) > _MOST_ROWS:
         return None
@@ -67,7 +69,7 @@ def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
             markerfacecolor="white" if row.is_undetected else _CONDITIONAL,
         )
         ends = at(row.ci_low, row.ci_high) if row.overall_low is None else at(row.overall_low, row.overall_high)
-        value = "not detected" if row.is_undetected else number(*at(row.effect), digits=3)
+        value = "not detected" if row.is_undetected else number(on_scale(section, row.effect), 3)
         text = f"{value} ({number(ends[0], 3)} to {number(ends[1], 3)})"
         axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center")
     labels = [

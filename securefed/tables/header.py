@@ -33,7 +33,10 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
     top = zip(frame.iloc[: len(lengths)].to_numpy(object).tolist(), lengths, strict=False)
     filled = {place: cells[:length] for place, (cells, length) in enumerate(top) if _extent(cells)}
     # Where spaces separate the cells, the # before a header is a cell of its own.
-    places, head = list(filled), [cells[grid.delimiter == " " and cells[0] == "#" :] for cells in filled.values()]
+    places, head = (
+        list(filled),
+        [cells[grid.delimiter == " " and cells[0] == "#" and _extent(cells) > 1 :] for cells in filled.values()],
+    )
     if len(head) < 2:
         raise InputError("it has no rows of data below a header")
     # Of several lines of comment above the data, only the last can be the header.
@@ -50,7 +53,7 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
     warnings = list(grid.warnings)
     for place in places[position + 1 :][: len(captions)]:
         warnings.append(
-            f"{grid.unit} {frame.index[place]} was left out as units or labels for the names {quoted(names, 3)} above it"
+            f"{grid.unit} {frame.index[place]} was left out as units or labels for the names {quoted(names, 3)}"
         )
     if grid.assumed_encoding and (foreign := [name for name in names if not name.isascii()]):
         warnings.append(

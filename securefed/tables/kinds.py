@@ -61,7 +61,8 @@ def settle_as_declared(site: SiteColumns) -> None:
         else:
             raise InputError(
                 f"column {name!r}: it holds the categories {quoted(sorted(words.texts), 6)}, but the study has it as a "
-                "number; agree on a study whose schema declares its levels, or that it is binary; or code it as plain numbers"
+                "number; agree on a study whose schema declares its levels, or that it is binary; or code it as "
+                "plain numbers"
             )
 
 
@@ -188,7 +189,8 @@ def _scale_percentages(holders: Holders) -> None:
         if _size(values := site.values(name)) > 10 * usual:
             site.contents[name] = values / 100
             site.warnings.append(
-                f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values; a deployment does so only if the schema's bounds end at 1"
+                f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values; a deployment "
+                "does so only if the schema's bounds end at 1"
             )
         else:
             site.warnings.append(f"{name!r} has percent signs, and 45% was read as 45")

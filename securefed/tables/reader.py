@@ -191,11 +191,11 @@ def _read(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool)
 
 
 def _doubts(name: str, words: Words, table: RawTable) -> list[str]:
-    doubts = []
+    doubts: list[str] = []
     if table.assumed_encoding and (foreign := [text for text in words.texts if not text.isascii()]):
         doubts.append(
-            f"the encoding was taken to be {table.assumed_encoding}, which gives {name!r} the levels {quoted(foreign, 3)}; "
-            "if those are garbled, name the right one with " + option("encoding")
+            f"the encoding was taken to be {table.assumed_encoding}, which gives {name!r} the levels "
+            f"{quoted(foreign, 3)}; if those are garbled, name the right one with " + option("encoding")
         )
     keys = set(map(key, words.texts))
     if merged := [text for text in words.texts if key(text) != level_key(text) and level_key(text) in keys]:

@@ -24,7 +24,7 @@ def read_text(data: bytes, encoding: str | None = None) -> Grid:
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
     sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)].replace("\0", "")
     # Spaces also stand in names and after other separators, so they are a choice only where most lines have one.
-    is_spaced = "\t" not in sample and 2 * len(re.findall(r"(?m)^ *\S+ ", sample)) > sample.count("\n")
+    is_spaced = "\t" not in sample and 2 * len(re.findall(r"(?m)^ *\S*[^\s,;|] +\S", sample)) > sample.count("\n")
     dialect = clevercsv.Sniffer().sniff(sample, ",;\t|" + " " * is_spaced)
     delimiter = (dialect and dialect.delimiter) or ","
     lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]

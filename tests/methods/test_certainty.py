@@ -69,11 +69,21 @@ def test_a_gap_in_a_node_that_is_not_used_costs_no_row():
 def test_any_model_takes_a_learned_graph_with_a_category_held_fixed(model, outcome, time):
     tables = [table[["age", "ward", "drug", outcome, *filter(None, [time])]] for table in trial(rows=800)]
     knowledge = sf.Knowledge(tiers=[["age", "ward"], "drug", outcome])
-    learned = sf.fed_ece(tables, "drug", outcome, model=model, time=time, knowledge=knowledge).effects.iloc[0]
+    learned = (result := sf.fed_ece(tables, "drug", outcome, model=model, time=time, knowledge=knowledge)).effects.iloc[
+        0
+    ]
     stated = sf.fed_ece(tables, "drug", outcome, model=model, time=time, adjustment_set=["age", "ward"]).effects.iloc[0]
     assert (learned.adjustment_set, learned.effect) == (("age", "ward"), stated.effect)
+    again = sf.fed_ece(tables, "drug", outcome, model=model, time=time, graph=result)
+    assert again.effects.loc[0, "adjustment_set"] == ("age", "ward")
     assert learned.overall_low <= learned.ci_low < learned.ci_high <= learned.overall_high
     assert learned.overall_high - learned.overall_low < 1.5 * (learned.ci_high - learned.ci_low)
+
+
+def test_subgroups_of_a_mediator_and_rows_that_pairs_share_are_warned_of():
+    tables = [table.assign(m=table.m > 0, z=table.y.mask(table.index < 50) ** 2) for table in from_edges("xm my")]
+    assert "'x' affects 'm'" in heard(sf.fed_ece, tables, "x", "y", graph=nx.DiGraph(["xm", "my"]), by="m")[1]
+    assert "which dropped 150; asked by itself" in heard(sf.fed_ece, tables, "x", ["y", "z"], adjustment_set=[])[1]
 
 
 def test_a_treatment_with_levels_needs_tiers_or_a_set():

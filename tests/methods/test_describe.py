@@ -1,17 +1,16 @@
 """The baseline table."""
 
+from collections import defaultdict
 from functools import partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.audit import record
-from securefed.methods.describe.hiding import hidden_rows, stand_ins
+from securefed.methods.describe.hiding import hidden_rows, small_rows, stand_ins
 from tests.support import Deployment, at_once, findings, trial
 
 COLUMNS = ["age", "sex", "ward", "drug", "died"]
@@ -52,39 +51,49 @@ def test_a_small_count_is_in_no_output(tables):
     assert all(cell["count"] != 7 for cell in result.to_dict()["cells"])
 
 
-@given(st.lists(st.lists(st.integers(0, 9), min_size=2, max_size=2), min_size=2, max_size=4))
-def test_no_small_count_follows_from_what_is_shown(rows):
-    counts, least = np.array(rows), 4
-    hidden = hidden_rows(counts, least)
-    assert not ((counts > 0) & (counts < least))[~hidden].any()
-    for column in counts.T[counts.sum(axis=0) >= least]:
-        labels = np.array(stand_ins(column, hidden, least))[hidden]
-        ranges = [
-            range(least) if label[0] == "<" else range(int(label[1:]) if label[0] == "≥" else 0, sum(column) + 1)
-            for label in labels
-        ]
-        total = column[hidden].sum()
-        fitting = np.array(
-            [(*rest, total - sum(rest)) for rest in product(*ranges[:-1]) if ranges and total - sum(rest) in ranges[-1]]
-        )
-        for place, count in enumerate(column[hidden]):
-            assert not 0 < count < least or len(set(fitting[:, place])) >= least
+@pytest.mark.parametrize(("rows", "most"), [(2, 14), (3, 12), (4, 8)])
+def test_a_reader_who_knows_the_rule_cannot_work_out_a_small_count(rows, most):
+    """Go through every table up to a size, and group those that look alike."""
+    alike, least = defaultdict(list), 3
+    for cells in product(range(most + 1), repeat=rows):
+        if least * 2 <= sum(cells) <= most:
+            secret = small_rows(counts := np.array(cells)[:, None], least)
+            hidden = hidden_rows(counts, secret, least)
+            alike[sum(cells), *np.where(hidden, stand_ins(counts[:, 0], secret, hidden, least), counts[:, 0])].append(
+                cells
+            )
+    for tables in alike.values():
+        for values in np.transpose(tables):
+            assert len(set(values)) > 1 or not 0 < values[0] < least
 
 
+@pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 def test_a_number_in_which_few_differ_has_no_mean(tables):
     tables = [table.assign(dose=np.where(table.index == 0, 7.5, 2.0)) for table in tables]
     with record() as recording:
         frame = sf.fed_describe(tables, by="drug", columns=["dose"]).to_frame()
     assert frame["mean"].isna().all()
-    assert len(recording.sums) == 1
+    assert "baseline means" not in [observed.statistic for observed in recording.sums]
+
+
+def test_what_one_site_or_one_extreme_value_would_show_is_hidden(tables):
+    tables = [
+        table.assign(dose=table.age * (site == 0), ward=table.ward.replace("c", "a" if site else "c"))
+        for site, table in enumerate(tables)
+    ]
+    tables[1].loc[3, "age"] = 1e12
+    frame = sf.fed_describe(tables, by="drug", columns=["dose", "ward", "age"]).to_frame()
+    assert frame.dropna(subset="mean")[["variable", "arm"]].to_numpy().tolist() == [["age", "all"]]
+    assert frame.query("level == 'c'")["count"].isna().all()
 
 
 def test_an_arm_must_be_neither_small_nor_a_number(tables):
     with pytest.raises(sf.InputError, match="'age' has other values than 0 and 1"):
         sf.fed_describe(tables, by="age")
     tables[0].loc[:3, "ward"] = "d"
-    with pytest.raises(sf.InputError, match="fewer than 10 people are in the arm 'd'"):
+    with record() as recording, pytest.raises(sf.InputError, match="fewer than 10 people are in the arm 'd'"):
         sf.fed_describe(tables, by="ward")
+    assert [list(observed.total.value)[:2] for observed in recording.sums] == [["rows", "sites"]]
 
 
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 import securefed as sf
+from securefed.audit import record
 from tests.support import Deployment, at_once, findings, trial
 from tests.tables.support import heard
 
@@ -232,7 +233,7 @@ def test_how_strong_a_hidden_confounder_must_be():
         ("cox", lambda table: {"days": table.days - 5}, "time 'days' is negative"),
         ("poisson", lambda table: {"days": table.days - 1}, "time at risk 'days' is 0"),
         ("logistic", lambda table: {"drug": table.sex == "M"}, "no overlap.*'drug' is determined by.*'sex'"),
-        ("aipw", lambda table: {"drug": table.age > 60}, "no overlap: 'age'.*'drug'"),
+        ("aipw", lambda table: {"drug": table.age > 60}, "no overlap.*'drug', 'age' tells"),
         ("aipw", lambda table: {"drug": table.dose}, "'drug' has other values than 0 and 1"),
         ("logistic", lambda table: {"age": 2.5 * (table.sex == "M")}, "'sex' is determined by 'age'"),
     ],
@@ -296,10 +297,58 @@ def test_the_rule_of_rare_values_holds_in_each_subgroup(tmp_path):
         in heard(ask, tables, by="sex")[1]
     )
     federation = Deployment(
-        tmp_path, "plaintext", "abcd", tables, columns=["drug", "bp", "sex"], categorical={"sex": "F M".split()}
+        tmp_path, "plaintext", "abcd", tables, columns=["drug", "bp", "sex"], categorical={"sex": ["F", "M"]}
     )
     with pytest.raises(sf.InputError, match="among those with sex = M"):
         at_once(federation, partial(ask, by="sex", adjustment_set=[]))
+
+
+def only_one_treated_woman(site, table):
+    return table[(table.sex == "M") | (table.drug == 0) | (table.index == table.query("sex == 'F' and drug").index[0])]
+
+
+def women_count_at_one_site(site, table):
+    return table.assign(died=table.died * ((table.sex == "M") | (site == 0)))
+
+
+def an_extreme_dose_in_each_subgroup(site, table):
+    return table.assign(dose=table.dose.mask(~table.sex.duplicated() & (site == 0), 99999))
+
+
+@pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+@pytest.mark.parametrize(
+    ("change", "options", "complaint", "check"),
+    [
+        (only_one_treated_woman, {"model": "aipw"}, "drug = 1, there are fewer than 10", "contributors"),
+        (women_count_at_one_site, {"model": "logistic"}, "the fit would be their own", "contributors"),
+        (an_extreme_dose_in_each_subgroup, {"adjustment_set": ["dose", "age"]}, "extreme values", "rare-column"),
+    ],
+)
+def test_a_subgroup_that_would_give_someone_away_is_refused_on_counts_and_audited(
+    tmp_path, change, options, complaint, check
+):
+    tables = [change(site, table) for site, table in enumerate(trial())]
+    question = partial(ask, by="sex", **{"adjustment_set": []} | options)
+    columns = ["drug", "bp", "died", "sex", "dose", "age"]
+    federation = Deployment(tmp_path, "plaintext", "abcd", tables, columns=columns, categorical={"sex": ["F", "M"]})
+    with record() as refused, pytest.raises(sf.InputError, match=complaint):
+        at_once(federation, question)
+    assert {observed.statistic for observed in refused.sums} <= {"counts", "screening"}
+    for sites, status in ((tables, "failed"), (trial(), "passed")):
+        with record() as recording:
+            question(sites)
+        assert recording.audit()[check].status == status
+
+
+@pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+def test_what_gives_no_estimate_is_refused_in_every_route():
+    tables = trial()
+    with pytest.raises(sf.InputError, match="only 0 sites could fit"):
+        ask([table.assign(died=table.died * (table.arm != "low")) for table in tables], "logistic", "arm", one_sum=True)
+    with pytest.raises(sf.InputError, match="no events or no overlap: among those with sex = F"):
+        ask([table.assign(bp=table.died * (table.sex == "M")) for table in tables], by="sex")
+    with pytest.raises(sf.InputError, match="no one has 'none', the reference level"):
+        ask(tables, "aipw", "arm", categorical={"arm": ["none", "placebo", "low", "high"]})
 
 
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -5,34 +5,32 @@ from numpy.typing import NDArray
 
 from securefed.analysis.arrays import Flags
 
+Counts = NDArray[np.int64]
 
-def hidden_rows(counts: NDArray[np.int64], least: int) -> Flags:
-    """Take [row, arm] counts whose totals by arm are known, and mark the rows to hide.
 
-    A row goes in every arm, since a table without arms gives its total. In each arm, some hidden cell is large, so that
-    what is left of the arm's total says nothing about how small the small ones are.
+def small_rows(counts: Counts, least: int) -> Flags:
+    """Take [row, arm] counts. A row goes in every arm, since a table without arms gives its total."""
+    return np.asarray(((counts > 0) & (counts < least)).any(axis=1))
+
+
+def hidden_rows(counts: Counts, secret: Flags, least: int) -> Flags:
+    """Hide further rows, until each arm's hidden total would be no surprise whatever the secret rows held.
+
+    They are taken by their place. To take the smallest would tell a reader how large a hidden one can be.
     """
-    hidden = np.asarray(((counts > 0) & (counts < least)).any(axis=1))
-    if not hidden.any():
-        return hidden
-    by_size = counts.sum(axis=1).argsort(kind="stable")
-    for column in counts.T:
-        large = [row for row in by_size if column[row] >= least]
-        if not large:
-            return np.asarray(counts.any(axis=1))
-        # One row alone would be given away by the totals, however large it is.
-        if not hidden[large].any() or hidden.sum() == 1:
-            hidden[next((row for row in large if not hidden[row]), large[0])] = True
+    hidden = secret.copy()
+    for row in reversed(range(len(counts))) if secret.any() else ():
+        if hidden.sum() > secret.sum() and (counts[hidden].sum(axis=0) >= least * (secret.sum() + 1)).all():
+            break
+        hidden[row] |= counts[row].any()
     return hidden
 
 
-def stand_ins(counts: NDArray[np.int64], hidden: Flags, least: int) -> list[str]:
+def stand_ins(counts: Counts, secret: Flags, hidden: Flags, least: int) -> list[str]:
     """Take one arm's counts. Say of each hidden one no more than that it is small, or what then follows by itself."""
-    is_small, is_large = hidden & (counts < least), hidden & (counts >= least)
-    if not is_large.any() or not is_small.any():
+    total, is_small = int(counts[hidden].sum()), secret & (counts < least)
+    if total < least * max(hidden.sum(), secret.sum() + 1):
         return ["hidden"] * len(counts)
-    at_least = max(int(counts[hidden].sum() - (least - 1) * is_small.sum()), least)
-    large = f"≥{at_least:,}" if is_large.sum() == 1 else "hidden"
-    # If the large one is only just large, its label would narrow the small ones down.
-    is_tight = counts[hidden].sum() < least * (is_large.sum() + is_small.sum())
-    return ["hidden" if is_tight else f"<{least}" if small else large for small in is_small]
+    is_alone = (hidden & ~is_small).sum() == 1
+    large = f"≥{total - (least - 1) * int(is_small.sum()):,}" if is_alone else "hidden"
+    return [f"<{least}" if small else large for small in is_small]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,5 +81,8 @@ class StoredBaseline(StoredResult, tag=Baseline.kind):
 
 def _shown(cell: Cell) -> str:
     if cell.level is None:
-        return "hidden" if cell.mean is None else f"{cell.mean:.4g} ({cell.std:.3g})"
+        if cell.mean is None or not cell.std:
+            return "hidden" if cell.mean is None else f"{cell.mean:g} (0)"
+        digits = max(2 - math.floor(math.log10(cell.std)), 0)
+        return f"{cell.mean:,.{digits}f} ({cell.std:,.{digits}f})"
     return cell.hidden_as or f"{cell.count:,} ({cell.percent:.1f}%)"

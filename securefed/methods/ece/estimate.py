@@ -112,8 +112,9 @@ def fed_ece(
     # With a graph or a set, nothing else is needed, so nothing else is released.
     if graph is not None:
         digraph, is_learned = given_graph.as_digraph(graph), isinstance(graph, Result)
-        given = StatedGraph(digraph, is_learned, treatments, outcomes, estimator, knowledge, listed(unobserved), others)
-        wanted = Wanted([*named, *(node for node in digraph if node not in listed(unobserved))], True, given.columns)
+        hidden, fixed = listed(unobserved), graph.details.held_fixed if isinstance(graph, Effects) else []
+        given = StatedGraph(digraph, is_learned, treatments, outcomes, estimator, knowledge, hidden, others, fixed)
+        wanted = Wanted([*named, *(node for node in digraph if node not in hidden)], True, given.columns)
     elif stated is not None:
         wanted = Wanted([*named, *stated], only_named=True)
     else:
@@ -135,7 +136,7 @@ def fed_ece(
         else:
             _check_plan(session, plan, settings)
             fitter.screen()
-            learned = Learned(plan)
+            learned = Learned(plan, is_new=False)
         return _estimate(session, settings, learned, fitter, knowledge)
 
 
@@ -198,10 +199,12 @@ def _estimate(
         findings.balance,
         findings.overlap,
         [(*edge, float(share)) for edge, share in learned.shares.items()],
+        list(plan.held_fixed),
     )
     facts, nodes = session.facts(), plan.nodes
     # A stated graph's nodes are all shown, though only some were read.
     in_order = (nodes, session.variables) if set(session.variables) <= set(nodes) else (session.variables, nodes)
+    facts["variables"] = list(dict.fromkeys([*in_order[0], *in_order[1]]))
     return Effects(
         method=settings.method,
         estimator=settings.estimator,
@@ -211,21 +214,30 @@ def _estimate(
         effects=effects_frame(findings.estimates),
         conclusions=findings.conclusions,
         details=details,
-        **facts | {"variables": list(dict.fromkeys([*in_order[0], *in_order[1]]))},
+        **facts,
     )
 
 
 def _qualify(session: Session, settings: Settings, learned: Learned) -> None:
     plan, coverage = learned.plan, session.coverage
     if plan.basis == "learned" and not learned.intervals:
+        note = Advice("The graph was not resampled, so the overall intervals are conditional on it")
+        can_be = settings.method != "vote" and not settings.by and learned.is_new
         session.notes.append(
-            "The graph was not resampled, so the overall intervals are conditional on it: they leave out the uncertainty "
-            "of learning it."
-            + (
-                " To include it, ask for " + option("resamples", 80) + "."
-                if settings.method != "vote" and not settings.by
-                else ""
+            note + ("; to add its uncertainty, ask for " + option("resamples", 80) if can_be else "") + "."
+        )
+    if settings.by in plan.nodes:
+        arrows, by = pdag.directed(plan.graph), plan.nodes.index(settings.by)
+        treatments = dict.fromkeys(pair.treatment for pair in plan.pairs)
+        if causes := [name for name in treatments if pdag.reachable(arrows, plan.nodes.index(name))[by]]:
+            session.warnings.append(
+                f"in the graph, {quoted(causes)} affects {settings.by!r}, so the estimates in its subgroups are no "
+                "total effects; split by something that came before the treatment"
             )
+    if session.dropped and plan.basis != "learned" and len({frozenset(pair.columns) for pair in plan.pairs}) > 1:
+        session.warnings.append(
+            f"all these effects are from the rows that are complete in {quoted(session.variables)}, which dropped "
+            f"{session.dropped:,}; asked by itself, each keeps the rows with gaps in columns that it does not use"
         )
     partly_held = {
         name
@@ -235,6 +247,6 @@ def _qualify(session: Session, settings: Settings, learned: Learned) -> None:
     covariates = {name for pair in plan.pairs for names in pair.multiplicities for name in names or ()}
     if plan.basis == "learned" and not settings.pairwise and (lacking := sorted(covariates & partly_held)):
         session.warnings.append(
-            f"some sites lack the covariate {quoted(lacking)}, and still add to the other cells; to leave them out, ask "
-            "again with this result as " + option("graph")
+            f"some sites lack the covariate {quoted(lacking)}, and still add to the other cells; to leave them out, "
+            "ask again with this result as " + option("graph")
         )

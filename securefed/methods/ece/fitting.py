@@ -15,6 +15,7 @@ from securefed.analysis.extremes import Moment
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Range, Session
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.subgroups import Split
 from securefed.errors import InputError, StudyError, quoted, whole_number
 from securefed.methods import linear
 from securefed.methods.ece.evidence import PooledEvidence, VotedEvidence
@@ -70,12 +71,17 @@ class Fitter:
             if session.study.edition == 1:
                 raise StudyError("this study allows only linear models of numbers; agree on a new study", "not-allowed")
             kinds: list[type[Statistic]] = [SiteFits] if self.in_one_sum else [Steps]
-            treatments = {treatment for treatment, _ in self._pairs} if settings.model == "aipw" else ()
-            if len(treatments) > 1:
-                raise InputError("AIPW takes one treatment at a time")
-            within = (*filter(None, [settings.by]), *treatments)
-            kinds += [WeightedOutcomes] * bool(treatments)
-            session.screen(kinds, Screening(False, False, False), False, moments, within, self._range_checks())
+            split = Split(tuple(self._pairs), settings.by, "fits alone" if self.in_one_sum else "adds")
+            if settings.model == "aipw":
+                if len({treatment for treatment, _ in self._pairs}) > 1:
+                    raise InputError("AIPW takes one treatment at a time")
+                kinds, split = [Steps, WeightedOutcomes], Split(split.pairs, split.by, "has every arm")
+            session.screen(kinds, Screening(False, False, False), False, moments, split, self._range_checks())
+            for treatment in (treatment for treatment, _ in self._pairs if session.present_levels(treatment)[0]):
+                first = session.coverage.level_name(treatment, 0)
+                raise InputError(
+                    f"no one has {first!r}, the reference level of {treatment!r}; declare another one first"
+                )
         elif settings.method == "vote":
             linear.screen(session, SiteEstimates, is_covariance=False)
         elif self._whole_sites:
@@ -126,10 +132,10 @@ class Fitter:
         can_choose = session.study.edition > 1 and whole >= session.study.min_contributors
         if can_choose and not (settings.pairwise or self._is_learned or settings.method == "vote"):
             return True
-        lacking = session.coverage.names(~session.coverage.held.all(axis=0))
+        lacking = session.coverage.names(session.coverage.held.sum(axis=0) < len(session.study.sites))
         session.notes.append(
-            f"Some sites lack {lacking}, so each pair of columns comes from the sites that hold both. That is valid only "
-            "if the sites' patients are alike."
+            f"Some sites lack {lacking}, so each pair of columns comes from the sites that hold both. That is valid "
+            "only if the sites' patients are alike."
         )
         return False
 
@@ -137,18 +143,14 @@ class Fitter:
         session, beta = self._session, self._settings.beta
         coverage, sites = session.coverage, len(session.study.sites)
         if not coverage.is_complete and (self.is_plain or self._is_learned):
+            partial_columns = coverage.names(coverage.held.sum(axis=0) < sites)
             raise InputError(
-                f"voting needs the same columns at every site, but not all hold {coverage.names(coverage.held.sum(axis=0) < sites)}"
-                "; leave those out, or use " + option("method", "score")
+                f"voting needs the same columns at every site, but not all hold {partial_columns}; leave those out, "
+                "or use " + option("method", "score")
             )
-        is_count = isinstance(beta, Integral)
-        self._beta = (
-            whole_number("beta", beta, 1, sites) / sites
-            if is_count
-            else beta
-            if beta == 1
-            else check_level("beta", beta)
-        )
+        if isinstance(beta, Integral):
+            beta = whole_number("beta", beta, 1, sites) / sites
+        self._beta = beta if beta == 1 else check_level("beta", beta)
         if self._settings.center == "pooled":
             session.warnings.append(
                 option("center", "pooled") + " does not apply to voting, where each site tests and fits alone"
@@ -204,14 +206,16 @@ class Fitter:
     ) -> Residuals | None:
         """Return the sum for robust errors and heterogeneity, or say why there is none."""
         session, covariance = self._session, evidence.covariance
-        if not session.allows(Residuals):
-            return self._without_residuals("the study does not allow the sum of residuals")
-        if not covariance.is_complete:
-            return self._without_residuals("the cells come from different sites")
-        if len(models) > MOST_RESIDUALS and self._settings.errors is None:
-            return self._without_residuals(
-                f"there are over {MOST_RESIDUALS} estimates; ask with " + option("errors", "robust")
-            )
+        obstacles = {
+            "the study does not allow the sum of residuals": not session.allows(Residuals),
+            "the cells come from different sites": not covariance.is_complete,
+            f"there are over {MOST_RESIDUALS} estimates; ask with " + option("errors", "robust"): (
+                len(models) > MOST_RESIDUALS and self._settings.errors is None
+            ),
+        }
+        for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
+            self._without_residuals(obstacle)
+            return None
         coefficients, contrasts = [], []
         for one in regressions:
             terms = [one.treatment, *one.adjustment]
@@ -221,7 +225,8 @@ class Fitter:
         centre = None if session.scales.centre is None else session.scales.centre.tolist()
         asked = Residuals(session.scales.exponents, list(models), coefficients, contrasts, centre)
         if not session.may_release(asked):
-            return self._without_residuals("more would break the rule of released numbers")
+            self._without_residuals("more would break the rule of released numbers")
+            return None
         self._step_down_for(asked)
         asked.contrasts = contrasts if self.errors == "robust" else None
         return asked if asked.contrasts or centre is None else None
@@ -237,8 +242,8 @@ class Fitter:
         if self.errors == "robust" and not session.is_rehearsal and (extreme := session.dominated(robust)).any():
             self.errors = "classical"
             session.warnings.append(
-                f"errors are classical: one person is so far from the rest in {session.coverage.names(extreme)} that the "
-                "sums for robust errors would show their residual; check the value, or take logarithms"
+                f"errors are classical: one person is so far from the rest in {session.coverage.names(extreme)} that "
+                "the sums for robust errors would show their residual; check the value, or take logarithms"
             )
 
 

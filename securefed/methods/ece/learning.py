@@ -35,6 +35,8 @@ class Learned:
     intervals: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
     """The same interval of the linear effect itself."""
     shares: dict[tuple[str, str], float] = field(default_factory=dict)
+    is_new: bool = True
+    """Whether it was learned in this analysis, and not given."""
 
 
 class Learner:
@@ -46,7 +48,7 @@ class Learner:
         self._session, self._settings, names = session, settings, session.variables
         self._asked, self._known = list(pairs), Constraints.of(knowledge, names)
         is_category = np.array([session.coverage.schema.of(name).kind == "category" for name in names])
-        self._kept = pdag.members(~is_category & np.not_equal(names, settings.time))
+        self._kept = pdag.members(~is_category & np.array([name != settings.time for name in names]))
         self._treatments = sorted({treatment for treatment, _ in pairs})
         self.by_tiers = bool(is_category[self._treatments].any())
         """A treatment with several levels has no place in a graph, so only knowledge can say what precedes it."""
@@ -68,12 +70,11 @@ class Learner:
 
     def from_tiers(self) -> Learned:
         names, precedes = self._session.variables, self._known.precedes
-        self._session.notes.append("No graph was learned. Each effect is adjusted for all that precedes its treatment.")
         pairs = [
             Pair(names[a], names[b], {tuple(names[at] for at in pdag.members(precedes[:, a])): 1})
             for a, b in self._asked
         ]
-        return Learned(Plan("set", pairs))
+        return Learned(Plan("tiers", pairs))
 
     def evidence(self, whole: PooledEvidence | None) -> PooledEvidence:
         """Take the covariance of all the variables if none is a category, and return that of the graph's nodes."""
@@ -95,15 +96,16 @@ class Learner:
         if learned.overruled:
             session.warnings.append(
                 f"the tests gave no valid CPDAG at {quoted(self._nodes[node] for node in learned.overruled)}; the "
-                "better supported colliders were kept and the rest directed without a cycle, so treat those edges with care"
+                "better supported colliders were kept and the rest directed without a cycle, so treat those edges "
+                "with care"
             )
         self._warn_if_reversed(learned.graph, pairs, constraints)
         plan = planning.from_graph(learned.graph, self._nodes, pairs, settings.estimator, constraints, is_learned=True)
         found = self._resampled(evidence, plan, pairs, constraints, learned.work)
         if assumed := [name for name in self._fixed if name != settings.by and not self._precedes_treatments(name)]:
             session.warnings.append(
-                f"the category {quoted(assumed)} was adjusted for as if it came before the treatment; say whether it does with "
-                + _TIERS
+                f"the category {quoted(assumed)} was adjusted for as if it came before the treatment; say whether it "
+                "does with " + _TIERS
             )
         return replace(found, plan=plan.also_adjusting(self._fixed))
 

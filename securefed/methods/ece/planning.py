@@ -37,25 +37,29 @@ class Pair:
     """What to adjust for if a learned graph is wrong to have no path."""
     is_ruled_out: bool = False
     """Whether the user's own graph or knowledge says that there is no effect."""
-    is_reversed: bool = False
 
     @property
     def adjustments(self) -> list[Names]:
         return [names for names in (*self.multiplicities, self.if_it_had_an_effect) if names is not None]
 
+    @property
+    def columns(self) -> list[str]:
+        return [self.treatment, self.outcome, *(name for names in self.adjustments for name in names)]
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    basis: Literal["set", "graph", "learned"]
+    basis: Literal["set", "tiers", "graph", "learned"]
     pairs: list[Pair]
     nodes: Names = ()
     graph: Flags = field(default_factory=lambda: np.zeros((0, 0), bool))
     warnings: Sequence[str] = ()
+    held_fixed: Names = ()
+    """The categories given which the graph was learned. Every set includes them."""
 
     @property
     def columns(self) -> list[str]:
-        groups = (names for pair in self.pairs for names in ((pair.treatment, pair.outcome), *pair.adjustments))
-        return list(dict.fromkeys(name for names in groups for name in names))
+        return list(dict.fromkeys(name for pair in self.pairs for name in pair.columns))
 
     def also_adjusting(self, more: Sequence[str]) -> Plan:
         def widened(names: Names | None) -> Names | None:
@@ -69,7 +73,7 @@ class Plan:
             )
             for pair in self.pairs
         ]
-        return replace(self, pairs=pairs)
+        return replace(self, pairs=pairs, held_fixed=tuple(more))
 
 
 def positions(treatments: Sequence[str], outcomes: Sequence[str], names: Sequence[str]) -> list[tuple[int, int]]:
@@ -116,7 +120,6 @@ def from_graph(
             named(found.open_neighbours) or (),
             named(_if_it_had_an_effect(graph, treatment, outcome, hidden)) if has_doubt else None,
             is_ruled_out,
-            has_doubt and bool(pdag.reachable(pdag.directed(graph), outcome)[treatment]),
         )
 
     allowed = possibilities(graph, pairs, estimator, constraints.precedes, nodes)
@@ -137,11 +140,12 @@ class StatedGraph:
     unobserved: Sequence[str]
     others: Sequence[str]
     """Further columns that the model reads."""
+    held_fixed: Sequence[str] = ()
     plan: Plan = field(init=False)
 
     def columns(self, held: Sequence[str], seen: Sequence[str]) -> list[str]:
         """Make the plan, and return the only columns that it needs."""
-        for name in (*self.treatments, *self.outcomes, *self.others):
+        for name in (*self.treatments, *self.outcomes, *self.others, *self.held_fixed):
             if key(name) not in map(key, held):
                 is_seen = key(name) in map(key, seen)
                 raise InputError(
@@ -160,8 +164,9 @@ class StatedGraph:
         matrix = given_graph.as_matrix(self.graph, nodes, constraints)
         pairs, places = positions(self.treatments, self.outcomes, nodes), range(len(observed), len(nodes))
         plan = from_graph(matrix, nodes, pairs, self.estimator, constraints, self.is_learned, places)
-        self.plan = replace(plan, warnings=warnings)
-        return [*plan.columns, *(held[find(name, held)] for name in self.others)]
+        fixed = [held[find(name, held)] for name in self.held_fixed if key(name) not in asked]
+        self.plan = replace(plan.also_adjusting(fixed), warnings=warnings)
+        return [*self.plan.columns, *(held[find(name, held)] for name in self.others)]
 
     def _check_hidden(self, hidden: list[str], inside: Collection[str], seen: Sequence[str]) -> list[str]:
         """A slip of the keyboard must not pass for an unobserved node."""

@@ -71,6 +71,8 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     balance: list[tuple[str, str | None, str, str, float, float]] = []
     overlap: list[tuple[str, str | None, str, int, float, int]] = []
     edge_shares: list[tuple[str, str, float]] = []
+    held_fixed: list[str] = []
+    """The categories given which the graph was learned."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,7 +57,7 @@ class Findings:
             ]
             otherwise = [] if pair.if_it_had_an_effect is None else self._rows(by_set[pair.if_it_had_an_effect], 0)
             first = self._rows(by_set[pair.adjustments[0]], 0) if self._learned.reaches and by_set else []
-            own = self._with_overall(pair, own, [] if pair.is_reversed else otherwise, first)
+            own = self._with_overall(pair, own, otherwise, first)
             self.estimates += own
             self.conclusions.append(
                 wording.conclude(pair, own, otherwise, (pair.treatment, pair.outcome) in self._learned.intervals)
@@ -137,10 +136,10 @@ class Findings:
             ends[own[0].level] += self._learned.intervals[asked]
         elif asked in self._learned.reaches and (anchor := first[0]).effect is not None and anchor.std_error:
             ends[anchor.level] += [anchor.effect + reach * anchor.std_error for reach in self._learned.reaches[asked]]
-        spans = {
-            level: (None, None) if None in values else (float(min(values)), float(max(values)))  # type: ignore[type-var, arg-type]
-            for level, values in ends.items()
-        }
+        # A missing path, with nothing else to go by, leaves the interval unknown.
+        is_unknown = all(row.is_undetected for row in own) and not otherwise and asked not in self._learned.intervals
+        known = {level: np.array(values, float) * (np.nan if is_unknown else 1) for level, values in ends.items()}
+        spans = {level: (finite(values.min()), finite(values.max())) for level, values in known.items()}
         order = list(ends)
         own = sorted(own, key=lambda row: (order.index(row.level), math.inf if row.effect is None else row.effect))
         return [
@@ -152,6 +151,8 @@ class Findings:
         if self._settings.model not in RATIOS:
             return row
         ratios = [None if log is None else math.exp(min(log, 700)) for log in (row.effect, row.ci_low, row.ci_high)]
+        if row.is_undetected:
+            return replace(row, ratio=ratios[0])
         return replace(row, ratio=ratios[0], ratio_low=ratios[1], ratio_high=ratios[2])
 
     def _diagnose(self, pair: Pair, fitted: Sequence[tuple[Model, Fit]]) -> None:
@@ -164,21 +165,22 @@ class Findings:
             self.heterogeneity.append(found)
             if found.p_value < _SITES_DIFFER / len(self._learned.plan.pairs):
                 self._session.warnings.append(
-                    f"the sites disagree on the effect of {pair.treatment!r} on {pair.outcome!r} (Q = {q:.3g} on {freedom} "
-                    f"degrees of freedom, I² = {found.i2:.0%}); check that every site codes both alike, and in the same units"
+                    f"the sites disagree on the effect of {pair.treatment!r} on {pair.outcome!r} (Q = {q:.3g} on "
+                    f"{freedom} degrees of freedom, I² = {found.i2:.0%}); check that every site codes both alike, and "
+                    "in the same units"
                 )
         if self._settings.by and (test := _interaction(fits)):
-            self.interaction.append(Interaction(*names, self._settings.by, *test))
+            self.interaction.append(Interaction(pair.treatment, pair.outcome, self._settings.by, *test))
         for model, fit in fitted:
             group = self._session.coverage.level_name(*model.subgroup) if model.subgroup else None
-            self.balance += [row for one in fit.balance if (row := (pair.treatment, group, *one)) not in self.balance]
-            self.overlap += [row for one in fit.overlap if (row := (pair.treatment, group, *one)) not in self.overlap]
+            for table, found_rows in ((self.balance, fit.balance), (self.overlap, fit.overlap)):
+                table += [row for one in found_rows if (row := (pair.treatment, group, *one)) not in table]
 
 
 def _interaction(fits: Sequence[Fit]) -> tuple[float, int, float] | None:
     """Wald's test that each level of the treatment has one effect in all the subgroups that have it."""
     levels = [level for fit in fits for level in fit.levels]
-    if not (freedom := len(levels) - len(Counter(levels))):
+    if not (freedom := len(levels) - len(set(levels))):
         return None
     unit = np.eye(len(levels))
     contrasts = np.array(

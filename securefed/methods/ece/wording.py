@@ -26,6 +26,7 @@ _MODELS = {
 }
 _BASES = {
     "set": "The adjustment set was stated. The estimates are causal only if it holds every confounder.",
+    "tiers": "Each effect is adjusted for all that the tiers put before its treatment. That must be every confounder.",
     "graph": "The adjustment sets come from a stated graph. The estimates are causal only if that graph is right.",
     "learned": "The adjustment sets come from a learned graph, which assumes linear effects and no hidden confounder.",
 }
@@ -78,15 +79,17 @@ class Wording:
             )
             text = f"{subject} is identified as 0: {given}."
         elif is_zero:
-            text = f"{subject} was not detected: the learned graph has no causal path in that direction, which does not show that there is none."
+            text = f"{subject} was not detected: the learned graph has no such path, which does not rule one out."
             if otherwise and None not in (row.effect for row in otherwise):
                 adjusted = ", ".join(otherwise[0].adjustment_set) or "nothing"
-                text += f" If {pair.treatment} came first, the estimate adjusted for {adjusted} would be {self._values(otherwise)}."
+                values = self._values(otherwise)
+                text += f" If {pair.treatment} came first, the estimate adjusted for {adjusted} would be {values}."
         elif pair.open_neighbours:
             edges = ", ".join(f"{pair.treatment} – {neighbour}" for neighbour in pair.open_neighbours)
-            text = f"{subject} is only bounded, not identified: {self._values(rows)}, since the direction of {edges} is open."
+            values = self._values(rows)
+            text = f"{subject} is only bounded, not identified: {values}, since the direction of {edges} is open."
         else:
-            given = "that the adjustment set is valid" if self.basis == "set" else "the graph"
+            given = "that the adjustment set is valid" if self.basis in ("set", "tiers") else "the graph"
             text = f"{subject} is identified, given {given}: {self._values(rows)}."
         if is_resampled and not (is_zero and pair.is_ruled_out) and rows[0].overall_low is not None:
             ends = self._span(rows[0].overall_low, rows[0].overall_high)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.advice import option
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.session import Session
 from securefed.errors import InputError, quoted
@@ -19,7 +18,7 @@ _POOR_OVERLAP, _NO_OVERLAP, _IMBALANCE = 0.01, 0.25, 0.1
 
 
 def doubly_robust(session: Session, models: Sequence[Model]) -> list[Fit]:
-    """Estimate the average effect over all patients. Each arm has a linear model, and a logistic one against the rest."""
+    """Estimate the average effect over all patients. Each arm has a linear model and a logistic one."""
     models = [replace(model, arms=tuple(session.present_levels(model.treatment))) for model in models]
     # Of two arms, the chance of the first is the mirror of the second's.
     parts = {
@@ -63,11 +62,6 @@ def _corrections(paths: list[Path], gradients: Matrix) -> list[list[float]]:
 
 def _check_overlap(session: Session, model: Model, sums: dict[str, Any]) -> None:
     sites, treatment = int(session.coverage.held.any(axis=1).sum()) - session.sitting_out, model.treatment
-    if sums["sites"] < session.study.min_contributors:
-        raise InputError(
-            f"no overlap: only {sums['sites']:.0f} sites have patients at every level of {treatment!r}, and "
-            f"{session.study.min_contributors} must; merge levels, or use " + option("model", "linear")
-        )
     if sums["sites"] < sites:
         session.warnings.append(
             f"{sites - sums['sites']:.0f} of the sites lacked a level of {treatment!r}, and sat out"

@@ -56,7 +56,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         """Sites divide each term by this power of two, which brings numbers to about one size."""
         power = dict(zip(coverage.variables, exponents, strict=True))
         terms = self.terms(coverage) if terms is None else terms
-        return np.ldexp(1.0, np.array([power[term.column] * (term.level is None) for term in terms], int))
+        return np.array([2.0 ** (power[term.column] * (term.level is None)) for term in terms])
 
     def outcome_unit(self, coverage: Coverage, exponents: list[int]) -> float:
         return float(self.units(coverage, exponents, [Term(self.outcome)])[0]) if self.family == "linear" else 1.0
@@ -65,7 +65,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         """Mark the rows of the subgroup, or none if the site lacks one of the model's columns or arms."""
         if not set(self.columns) <= set(rows.columns):
             return np.zeros(len(rows), bool)
-        marked = rows.among(*zip(self.subgroup, strict=True)) if self.subgroup else np.ones(len(rows), bool)
+        marked = rows.among([self.subgroup[0]], [self.subgroup[1]]) if self.subgroup else np.ones(len(rows), bool)
         return marked & all((rows[self.treatment][marked] == arm).any() for arm in self.arms)
 
     def sample(self, rows: Rows, exponents: list[int], marked: Flags | None = None) -> Sample | None:

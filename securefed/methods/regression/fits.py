@@ -38,7 +38,7 @@ class Fit:
     balance: Sequence[tuple[str, str, float, float]] = ()
     """Under AIPW, for each covariate and arm: the standardised difference from the reference, before and after."""
     overlap: Sequence[tuple[str, int, float, int]] = field(default=())
-    """Under AIPW, for each arm: its rows, their effective number, and the patients who were very unlikely to be in it."""
+    """Under AIPW, for each arm: its rows, their effective number, and the patients who were unlikely to be in it."""
 
 
 def by_newton(session: Session, models: Sequence[Model], robust: bool) -> list[Fit]:
@@ -57,8 +57,13 @@ def in_one_sum(session: Session, models: Sequence[Model]) -> list[Fit]:
                 + option("one_sum")
                 + " out, which needs no site to"
             )
-        kept = sums["precision"].diagonal() > 0
-        covariance = np.linalg.pinv(sums["precision"][np.ix_(kept, kept)], hermitian=True)
+        kept = sums["precision"].diagonal() > 1e-9 * sums["precision"].max()
+        precision = sums["precision"][np.ix_(kept, kept)]
+        if np.linalg.matrix_rank(precision, rtol=1e-9) < kept.sum():
+            raise InputError(
+                f"no overlap: no site that could fit has the first level of {model.treatment!r}; merge levels"
+            )
+        covariance = np.linalg.inv(precision)
         effects = covariance @ sums["weighted"][kept]
         q = max(sums["square"] - effects @ sums["weighted"][kept], 0)
         fits.append(_in_own_units(session, model, kept, effects, covariance, sums | {"q": q}))

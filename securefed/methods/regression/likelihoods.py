@@ -40,7 +40,7 @@ def evaluate(sample: Sample, coefficients: Matrix) -> Evaluation:
     predictor = design @ coefficients
     if sample.family == "linear":
         residuals = centred(outcome) - predictor
-        return _profiled(sample, design, -residuals @ residuals / 2, residuals, np.ones(len(design)))
+        return _profiled(sample, design, float(-residuals @ residuals / 2), residuals, np.ones(len(design)))
     if not outcome.any() or (sample.family == "logistic" and outcome.all()):
         # The intercept is then infinite, and fits these rows whatever the slopes.
         return Evaluation(0, np.zeros((design.shape[1],) * 2), np.zeros_like(design))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.session import Session
 from securefed.errors import InputError, quoted
@@ -91,13 +90,12 @@ class Path:
     def _separation(self, sizes: Matrix) -> InputError:
         if self.model.arm is not None:
             return InputError(
-                f"no overlap: {self._named(sizes)} tells for some patients which {self.model.treatment!r} they get, so "
-                "there is no one to compare them with; leave those patients or that column out"
+                f"no overlap: in {self.subject}, {self._named(sizes)} tells for some patients which arm they are in, "
+                "so there is no one to compare them with; leave those patients or that column out"
             )
         return InputError(
             f"separation: in {self.subject}, {self._named(sizes)} predicts the outcome perfectly for some patients, "
-            "as when a level has no events, so its coefficient is infinite; merge levels, leave it out, or use "
-            + option("model", "linear")
+            "or nearly so, as when a level has no events; merge levels, take logarithms if skewed, or leave it out"
         )
 
     def _determined(self, information: Matrix) -> Flags:
@@ -123,9 +121,10 @@ class Path:
             return InputError(
                 f"no overlap: in {self.subject}, {treatment!r} does not vary within any site that has events"
             )
+        others = self._explaining(information, kept, at)
         return InputError(
-            f"no overlap: in {self.subject}, {treatment!r} is determined by the site and {self._explaining(information, kept, at)}"
-            "; leave such a column out, and see that someone has the treatment's first level"
+            f"no overlap: in {self.subject}, {treatment!r} is determined by the site and {others}; "
+            "leave such a column out, and see that someone has the treatment's first level"
         )
 
     def _explaining(self, information: Matrix, kept: Flags, at: int) -> str:

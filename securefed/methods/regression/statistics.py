@@ -28,6 +28,7 @@ class ModelStatistic(Statistic):
     """Sums for several models at once."""
 
     encoding = Encoding(2.0**100, 2.0**-80)
+    counted_with = ("regression", "residuals", "site fits", "weighted outcomes")
 
     exponents: Exponents
     models: list[Model]
@@ -74,7 +75,6 @@ class Steps(ModelStatistic, omit_defaults=True):
     """The score and information at the coordinator's coefficients."""
 
     name = "regression"
-    iterates = True
 
     coefficients: Coefficients | None = None
     """Without them, each site expands its likelihood about its own rough fit, which gives a good start."""
@@ -85,9 +85,9 @@ class Steps(ModelStatistic, omit_defaults=True):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "for each step of a linear, logistic, Poisson or Cox fit, its likelihood, score and information; at the last "
-            "also the counts of rows and events, the sums for robust errors, and one number for heterogeneity. A fit "
-            "takes two to six steps. A site's intercept or baseline hazard stays there"
+            "for each step of a linear, logistic, Poisson or Cox fit, its likelihood, score and information; at the "
+            "last also the counts of rows and events, the sums for robust errors, and one number for heterogeneity. A "
+            "fit usually takes two to six steps. A site's intercept or baseline hazard stays there"
         )
 
     def label(self) -> str:
@@ -125,13 +125,12 @@ class Residuals(ModelStatistic, omit_defaults=True):
     """For linear models that were fitted on a covariance: two numbers each, for the robust error and heterogeneity."""
 
     name = "residuals"
-    iterates = True
 
     coefficients: Coefficients
     contrasts: Coefficients | None
     """The combination of the terms that leaves the treatment's residual. Without it, errors are classical."""
     centre: list[float] | None = None
-    """Of each variable, if the rows are treated as pooled. The sites' own slopes are then not tested against that one."""
+    """Of each variable, if the rows are treated as pooled. Heterogeneity is then not tested."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -193,8 +192,9 @@ class SiteFits(ModelStatistic):
         if is_robust(sample.family):
             inflation = count / max(left, 1) if sample.family == "linear" else 1
             precision = precision @ _inverse(scores.T @ scores * inflation, tolerance=0)[0] @ precision
-        # A site that hardly has more rows than terms would seem far more precise than it is.
-        if not rank or left < rows.coverage.study.rules.min_rows / 2 or np.abs(precision).max() > 1e25:
+        # An arm without events has an infinite effect. With hardly more rows than terms, a site would seem too precise.
+        arms = len(np.unique(sample.design[:, :size], axis=0)) if size > 1 else 2
+        if not 0 < rank == arms - 1 or left < rows.coverage.study.rules.min_rows / 2 or np.abs(precision).max() > 1e25:
             return self._zeros(number, rows.coverage)
         weighted = precision @ coefficients[:size]
         square = coefficients[:size] @ weighted

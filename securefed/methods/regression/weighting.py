@@ -50,7 +50,6 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     """Asked twice: for the means, and then for their errors. Each of `models` names the columns, with no `arm`."""
 
     name = "weighted outcomes"
-    iterates = True
 
     slopes: list[Slopes]
     corrections: list[Slopes] | None = None
@@ -60,8 +59,8 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "for AIPW, by arm: the weighted sums of the outcome and the covariates, the weights and their squares, and how "
-            "many patients were unlikely to be in it; then the sums for the errors, and one number for heterogeneity"
+            "for AIPW, by arm: the weighted sums of the outcome and the covariates, the weights and their squares, and "
+            "how many patients were unlikely to be in it; then the sums for the errors, and one for heterogeneity"
         )
 
     def label(self) -> str:
@@ -85,7 +84,7 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         model = self.models[number]
         arms, size = len(model.arms), len(replace(model, arm=0).terms(coverage))
-        given = [self.slopes, *filter(None, (self.corrections, self.effects))]
+        given: list[Any] = [self.slopes, *filter(None, (self.corrections, self.effects))]
         if model.family != "linear" or arms < 2 or any(len(each) != len(self.models) for each in given):
             raise not_allowed("AIPW takes a linear model, two arms or more, and its slopes")
         if self.effects is not None:
@@ -119,6 +118,7 @@ def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
     of_arm = Sample("logistic", sample.design, is_in)
     chance = evaluate(of_arm, checked(slopes.chance, at, of_arm))
     assert chance.fitted is not None
+    assert chance.centre is not None
     weights = is_in / np.maximum(chance.fitted, LEAST_CHANCE * share)
     # How a patient's part changes with their predicted outcome, and with the log odds of their arm.
     by_outcome = 1 - weights
