@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 import securefed as sf
+from securefed.tables.grid import MAX_CELLS
 from securefed.tables.reading import Reading
 from securefed.tables.sites import read_own_table
 
@@ -40,9 +41,12 @@ def write(path: Path, kind: str, size: int) -> None:
     """Repeat a few blocks, since formatting a gigabyte of numbers would take minutes."""
     generator = np.random.default_rng(0)
     blocks = [block(kind, generator).to_csv(index=False).encode().split(b"\n", 1) for _ in range(8)]
+    cells = (blocks[0][0].count(b",") + 1) * blocks[0][1].count(b"\n")
     with path.open("wb") as file:
         file.write(blocks[0][0] + b"\n")
-        while file.tell() + len(rows := blocks[generator.integers(len(blocks))][1]) <= size:
+        for _ in range(MAX_CELLS // cells - 1):
+            if file.tell() + len(rows := blocks[generator.integers(len(blocks))][1]) > size:
+                break
             file.write(rows)
 
 
@@ -95,7 +99,7 @@ def main() -> None:
                     for reader in ("pandas", "securefed")
                 )
                 print(
-                    f"| {kind} | {size} | {theirs.cpu:.2f} | {ours.cpu:.2f} | {ours.cpu / theirs.cpu:.1f} | "
+                    f"| {kind} | {path.stat().st_size / 2**20:,.0f} | {theirs.cpu:.2f} | {ours.cpu:.2f} | {ours.cpu / theirs.cpu:.1f} | "
                     f"{ours.peak / path.stat().st_size:.1f} |",
                     flush=True,
                 )

@@ -49,25 +49,30 @@ def page(results: Sequence[Result]) -> str:
 def fragment(result: Result, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
     # What was asked about comes before the graph that led to it.
     sections = sorted(result.sections, key=lambda section: isinstance(section, GraphSection))
-    parts = [_tag("p", result.subtitle), _list(result.warnings, ' class="warnings"')]
+    parts = [
+        _tag("p", result.subtitle),
+        _list(result.warnings, ' class="warnings"'),
+        _list([*flow(result), *result.notes]),
+    ]
     for section in sections:
         if isinstance(section, EstimatesSection):
             parts += [_list(section.conclusions[:most_rows], ' class="conclusions"'), _list(section.about)]
             if drawing := forest.draw(section):
                 parts.append(_figure(drawing, "A forest plot of the estimates", forest.legend(section)))
         elif isinstance(section, GraphSection) and (section.order or section.edges):
+            parts += [] if section.order else [_tag("h3", "Graph")]
             parts.append(_figure(picture.draw(section, "svg"), "The causal graph", picture.legend(section)))
         elif isinstance(section, TableSection) and section.title:
             parts.append(_tag("h3", section.title))
         if table := table_of(section):
             parts += _table(table, most_rows)
-    return "\n".join([*parts, _list([*flow(result), *result.notes])])
+    return "\n".join(parts)
 
 
 def _heading(result: Result) -> str:
     for section in result.sections:
         if isinstance(section, EstimatesSection) and len({(row.treatment, row.outcome) for row in section.rows}) == 1:
-            return f"{section.scale.capitalize()} of {section.rows[0].treatment} on {section.rows[0].outcome}"
+            return f"{section.rows[0].treatment} on {section.rows[0].outcome}: {section.scale}"
     return result.title
 
 

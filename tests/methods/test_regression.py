@@ -120,7 +120,8 @@ def test_the_stroke_trial(shared, model, outcome, time):
     assert len(result.disclosure.released[1:]) <= 6
 
 
-@pytest.mark.parametrize("model", ["logistic", "aipw"])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", OUTCOMES)
 def test_every_backend_gives_the_same_bits(backend, model):
     tables = trial(rows=100)
     assert findings(ask(tables, model, backend=backend, adjustment_set=["age"])) == findings(
@@ -128,6 +129,7 @@ def test_every_backend_gives_the_same_bits(backend, model):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [*({"model": model} for model in OUTCOMES), {"by": "sex"}, {"one_sum": True}], ids=str
 )
@@ -351,6 +353,7 @@ def test_what_gives_no_estimate_is_refused_in_every_route():
         ask(tables, "aipw", "arm", categorical={"arm": ["none", "placebo", "low", "high"]})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 def test_the_steps_of_all_fits_count_as_equations(tmp_path):
     tables = trial(rows=30)

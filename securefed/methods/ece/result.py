@@ -16,6 +16,7 @@ from securefed.analysis.sections import Estimate, EstimatesSection, Finding, Gra
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]
 NUMBERS = [name for name in COLUMNS if name not in _LABELS]
+_MODEL_NAMES = {"poisson": "Poisson", "cox": "Cox", "aipw": "AIPW"}
 _BALANCE = ["treatment", "subgroup", "covariate", "arm", "difference_before", "difference_after"]
 _OVERLAP = ["treatment", "subgroup", "arm", "rows", "effective_rows", "unlikely"]
 
@@ -131,8 +132,9 @@ class Effects(Result):
     @property
     def subtitle(self) -> str:
         has_graph = self.directed or self.undirected or not self.details.about
-        return f"{super().subtitle}; {self.model} model" + f", method {self.method}, {self.estimator} estimator" * bool(
-            has_graph
+        return (
+            f"{super().subtitle}; {_MODEL_NAMES.get(self.model, self.model)} model"
+            + f", method {self.method}, {self.estimator} estimator" * bool(has_graph)
         )
 
     def to_frame(self) -> pd.DataFrame:
