@@ -32,3 +32,16 @@ def test_a_measured_sum_reports_its_rounds_and_traffic():
     measured = json.loads(run("measure.py", json.dumps({"kind": "sum", "backend": "shamir", "values": 100_000})))
     assert (measured["rounds"], round(measured["bytes per value per site"])) == (2, 40)
     assert measured["error"] <= 10 * 2**-33 + 1e-11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "options", "row"),
+    [
+        ("coverage", ["--runs", "1", "--graphs", "1"], "overall, all pairs"),
+        ("reading", ["--megabytes", "8", "--repeats", "1"], "20,000 columns in 7 MiB: refused"),
+    ],
+)
+def test_scripts_print_their_tables(module, options, row):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *options]
+    assert row in subprocess.check_output(command, text=True, cwd=BENCHMARKS.parent)

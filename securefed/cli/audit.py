@@ -40,6 +40,8 @@ def audit(
     param: o.Param = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    encoding: o.Encoding = None,
+    categorical: o.Categorical = None,
 ) -> None:
     """Check a backend, then one analysis of your files or of made-up data. Exits with 1 on a leak.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -110,10 +110,11 @@ class RawColumn:
         return column if self.codes is None else column._coded(self.codes[rows], self.texts)
 
     def _with_text(self, text: pa.ChunkedArray, keep_text: bool) -> RawColumn:
+        text = text.fill_null("") if text.null_count else text
         with suppress(pa.ArrowInvalid):
             if not keep_text and (plain := self._as_plain_numbers(text)):
                 return plain
-        encoded = (text.fill_null("") if text.null_count else text).dictionary_encode().combine_chunks()
+        encoded = text.dictionary_encode().combine_chunks()
         texts = pc.utf8_trim_whitespace(encoded.dictionary)
         # East Asian keyboards type letters and digits at full width.
         if not pc.all(pc.string_is_ascii(texts)).as_py():
@@ -186,11 +187,21 @@ class RawTable:
 
 
 def _as_floats(text: pa.ChunkedArray) -> Values:
+    try:
+        # Looking for a word costs as much as reading a number, and most gaps are blank.
+        return _cast(text, lambda piece: pc.binary_length(piece).to_numpy() > 0)
+    except pa.ArrowInvalid:
+        return _cast(text, lambda piece: ~_flags(pc.is_in(piece, _PLAIN_GAPS.cast(text.type))))
+
+
+def _cast(text: pa.ChunkedArray, mark_numbers: Callable[[pa.Array], Flags]) -> Values:
     values, start = np.full(len(text), np.nan), 0
     for piece in text.chunks:
-        is_number = _flags(pc.invert(pc.is_in(piece, _PLAIN_GAPS.cast(text.type))))
-        numbers = (piece if is_number.all() else piece.filter(is_number)).cast("float64")
-        values[start : start + len(piece)][is_number] = numbers.to_numpy(zero_copy_only=False)
+        part, is_number = values[start : start + len(piece)], mark_numbers(piece)
+        if is_number.all():
+            part[:] = piece.cast("float64").to_numpy()
+        else:
+            part[is_number] = piece.filter(is_number).cast("float64").to_numpy()
         start += len(piece)
     return values
 
