@@ -56,7 +56,9 @@ def compare(table, sites, truth, methods=METHODS, with_baselines=True, **options
     place = {name: position for position, name in enumerate(names)}
     treatments, outcomes = ([names[node] for node in dict.fromkeys(side)] for side in zip(*truth, strict=True))
     for label, (method, estimator) in methods.items():
-        result = sf.fed_ece(parts, treatments, outcomes, "plaintext", method, estimator, resamples=0, **options)
+        # Only the estimates are scored, so no time goes on their errors.
+        quickly = {"resamples": 0, "errors": "classical"}
+        result = sf.fed_ece(parts, treatments, outcomes, "plaintext", method, estimator, **quickly, **options)
         estimated = {}
         for treatment, outcome, effect in result.effects.iloc[:, :3].fillna(0).itertuples(index=False):
             estimated.setdefault((place[treatment], place[outcome]), []).append(effect)
