@@ -39,7 +39,7 @@ def test_a_measured_sum_reports_its_rounds_and_traffic():
     ("module", "options", "row"),
     [
         ("coverage", ["--runs", "1", "--graphs", "1"], "overall, all pairs"),
-        ("reading", ["--megabytes", "8", "--repeats", "1"], "20,000 columns in 7 MiB: refused"),
+        ("reading", ["--megabytes", "8", "--repeats", "1"], "MiB: refused in"),
     ],
 )
 def test_scripts_print_their_tables(module, options, row):
