@@ -99,8 +99,8 @@ def main() -> None:
                     for reader in ("pandas", "securefed")
                 )
                 print(
-                    f"| {kind} | {path.stat().st_size / 2**20:,.0f} | {theirs.cpu:.2f} | {ours.cpu:.2f} | {ours.cpu / theirs.cpu:.1f} | "
-                    f"{ours.peak / path.stat().st_size:.1f} |",
+                    f"| {kind} | {path.stat().st_size / 2**20:,.0f} | {theirs.cpu:.2f} | {ours.cpu:.2f} | "
+                    f"{ours.cpu / theirs.cpu:.1f} | {ours.peak / path.stat().st_size:.1f} |",
                     flush=True,
                 )
         names = ",".join(f"x{k}" for k in range(20_000))

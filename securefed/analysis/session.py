@@ -249,7 +249,8 @@ class Session:
         check_enough_rows(coverage, self.rows, pooled)
         verdicts.check_rare_values(coverage, self._screened)
         self._object(verdicts.thin_columns(coverage, self._screened))
-        self._object(self._screened.parts and self._screened.parts.objection(coverage, ()))
+        if self._screened.parts:
+            self._object(self._screened.parts.objection(coverage, ()))
         if levels := verdicts.thin_levels(coverage, self._screened, 3):
             self.caveats.append(f"The numbers of {quoted(levels)} come from one or two sites alone.")
 
