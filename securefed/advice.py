@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -49,3 +50,8 @@ def setting(name: str) -> Advice:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_keywords(arguments: Mapping[str, object]) -> str:
+    """Write arguments as they follow the positional ones in a call. A long value is cut short."""
+    return "".join(f", {name}={value!r:.500}" for name, value in arguments.items())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import option, setting
+from securefed.advice import as_keywords, option, setting
 from securefed.analysis.cells import cells
 from securefed.analysis.opening import Wanted, session_on
 from securefed.analysis.session import Session
@@ -42,8 +42,7 @@ def fed_describe(sites: Any, by: str | None = None, backend: str | Backend | Non
     if options.get("columns") is not None:
         options = options | {"columns": list(dict.fromkeys([*listed(options["columns"]), *named]))}
     with session_on(sites, STATISTICS, backend, options, Wanted(named, in_given_order=True)) as session:
-        keywords = "".join(f", {name}={value!r:.500}" for name, value in ({"by": by} | options).items())
-        session.command = f"securefed.fed_describe(sites{keywords})"
+        session.command = f"securefed.fed_describe(sites{as_keywords({'by': by} | options)})"
         table = _Table(session, by and session.variables[find(by, session.variables)])
         cells = list(table.cells(table.sum_means()))
         return Baseline(

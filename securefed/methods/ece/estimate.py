@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import Advice, option
+from securefed.advice import Advice, as_keywords, option
 from securefed.analysis.opening import Wanted, session_on
 from securefed.analysis.result import Result
 from securefed.analysis.session import Session
@@ -153,9 +153,7 @@ def _call(arguments: dict[str, Any], settings: Settings) -> str:
     defaults |= fed_ece.__kwdefaults__ or {}
     given = {name: arguments[name] for name in (*asdict(settings), "adjustment_set", "knowledge", "unobserved")}
     given = {name: value for name, value in given.items() if repr(value) != repr(defaults[name])} | arguments["options"]
-    keywords = "".join(f", {name}={value!r:.500}" for name, value in given.items()) + ", graph=…" * (
-        arguments["graph"] is not None
-    )
+    keywords = as_keywords(given) + ", graph=…" * (arguments["graph"] is not None)
     return f"securefed.fed_ece(sites, {arguments['treatment']!r:.500}, {arguments['outcome']!r:.500}{keywords})"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import Advice, option
+from securefed.advice import Advice, as_keywords, option
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.extremes import Moment
 from securefed.analysis.opening import session_on
@@ -48,9 +48,7 @@ def fed_ishc(
     with session_on(sites, STATISTICS_OF[method], backend, options) as session:
         linear.check_columns(session.variables)
         given = {"method": method, "knowledge": knowledge, **options}
-        session.command = (
-            f"securefed.fed_ishc(sites{''.join(f', {name}={value!r:.500}' for name, value in given.items())})"
-        )
+        session.command = f"securefed.fed_ishc(sites{as_keywords(given)})"
         constraints = Constraints.of(knowledge, session.variables)
         highest = Moment(4) if method == "tensor" else Moment(3, replicates)
         linear.screen(session, CumulantSums, moments=[Moment(3), highest])
