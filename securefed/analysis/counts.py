@@ -14,6 +14,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment, Tail, dominating
 from securefed.analysis.rows import Rows
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.strays import has_many_values
 from securefed.analysis.subgroups import Parts, Split
 from securefed.encoding import Encoding
 from securefed.federation.policy import COUNTS
@@ -37,12 +38,17 @@ class Counts(Statistic, omit_defaults=True):
     """For each of these columns, add at how many sites it has a value that is negative, 0, positive, or not 0 or 1."""
     split: Split | None = None
     """Count again in each subgroup or arm of a model."""
+    trimmed: bool = False
+    """Add the rows that were set aside as strays."""
+    many_values: bool = False
+    """Add, for each column, at how many sites it has more than two values."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
+        least = coverage.study.rules.min_differing
         return (
-            "the rows that are used and dropped, and roughly those withheld; for each column and level, also by "
-            f"subgroup, how many people differ from the rest (counted up to {coverage.study.rules.min_differing}), "
+            "the rows that are used, dropped and trimmed, and roughly those withheld; for each column and level, also "
+            f"by subgroup, how many people differ from the rest (counted up to {least}), "
             "whether one is extreme, and whether it suits the model; for each pair of columns whether both vary. These "
             "cost no budget"
         )
@@ -71,6 +77,8 @@ class Counts(Statistic, omit_defaults=True):
             **({"dropped": 0, "sitting out": 0} if self.flow else {}),
             **({"ranges": np.zeros((len(self.ranges), 4))} if self.ranges else {}),
             **({"parts": self.split.shape(coverage)} if self.split else {}),
+            **({"trimmed": 0} if self.trimmed else {}),
+            **({"many values": np.zeros(size)} if self.many_values else {}),
         }
 
     def sitting_out(self, coverage: Coverage) -> dict[str, Any]:
@@ -92,6 +100,8 @@ class Counts(Statistic, omit_defaults=True):
                 ]
             ),
             "parts": self.split and self.split.compute(rows, least),
+            "trimmed": rows.trimmed,
+            "many values": self.many_values and rows.spread([has_many_values(rows[name]) for name in rows.columns]),
         }
         return {name: optional[name] for name in self.shape(rows.coverage) if name in optional} | {
             "rows": len(rows),

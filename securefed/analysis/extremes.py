@@ -45,7 +45,12 @@ def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
     for tail in tails:
         if tail.order == moment.order and tail.column < len(top):
             elsewhere[tail.column] = max(tail.total - own[tail.column], 0)
-    return np.asarray(top * (1 - limit) > limit * (rest + elsewhere) / moment.parts)
+    marked = top * (1 - limit) > limit * (rest + elsewhere) / moment.parts
+    if rows.left_out is not None and moment.order > 2:
+        # An earlier total had the strays in it, and the few rows that are withheld with them hide no extreme value.
+        powers = np.square(rows.left_out - rows.mean) ** (moment.order - 1)
+        marked |= rows.spread(powers.max(axis=0) > limit * powers.sum(axis=0))
+    return np.asarray(marked)
 
 
 def dominates_part(rows: Rows, name: str, marked: Flags) -> bool:

@@ -46,6 +46,8 @@ class Wanted:
     """The columns stand as the caller listed them, and not as the study or the files do."""
     kinds: Sequence[str] | None = None
     """Of the unnamed columns that are read. By default those that all the statistics can read."""
+    if_left_out: str = ", since this method reads no column of that kind"
+    """Ends the note on a column of another kind."""
 
 
 def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, **options: Any) -> Result:
@@ -97,7 +99,7 @@ def session_on(
             "dropped its row. In a new study, only the columns that are needed count."
         )
     if left_out and not wanted.only_named and options.get("columns") is None:
-        session.notes.append(f"{quoted(left_out)} was left out, since this method reads no column of that kind.")
+        session.notes.append(f"{quoted(left_out)} was left out" + wanted.if_left_out + ".")
     if coded := [name for name in session.variables if session.coverage.schema.of(name).kind == "binary"]:
         levels = {name: session.coverage.schema[name].levels for name in coded}
         said = "; ".join(f"{name} is 1 for {own[1]} and 0 for {own[0]}" for name, own in levels.items() if own)

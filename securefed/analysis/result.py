@@ -129,7 +129,7 @@ class Result:
     def _fits_version_1(self) -> bool:
         return False
 
-    def _own_sections(self) -> tuple[Finding, ...]:
+    def _own_sections(self) -> tuple[Section, ...]:
         return ()
 
     def _stored(self, **common: Any) -> StoredResult:

@@ -29,7 +29,9 @@ class Rows:
         held: The same, as a mark for each of `coverage.variables`.
         used: Marks these rows in the site's whole table.
         withheld: How many more complete rows there are, which the policy keeps out.
+        trimmed: How many were set aside as strays.
         dropped: How many rows of the table have a gap.
+        left_out: If strays and withheld rows are both left out: their values, [row, column].
         usable: For a statistic that keeps gaps: by column, the rows whose values it may use.
     """
 
@@ -41,11 +43,16 @@ class Rows:
         used: Flags,
         check_holders: Callable[[Indices], None],
         withheld: int = 0,
+        trimmed: int = 0,
     ) -> None:
         self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
-        self.withheld, self.dropped, self.usable = withheld, len(used) - int(used.sum()) - withheld, dict[str, Flags]()
+        self.withheld, self.trimmed, self.usable = withheld, trimmed, dict[str, Flags]()
+        self.dropped = len(used) - int(used.sum()) - withheld - trimmed
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
+        self.left_out: Matrix | None = None
+        if withheld and trimmed:
+            self.left_out = table.select(self.columns, table.is_complete(self.columns) & ~used).values
         self._values, self._check_holders = _read_only(self.table.values), check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
 

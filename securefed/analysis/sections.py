@@ -1,14 +1,20 @@
 """The parts of which every result is made. Reports show a result by its sections, whatever its method."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from securefed.federation.disclosure import Disclosure
 
+_MOST_PAIRS = 20
+
 
 class _Section(msgspec.Struct, frozen=True, tag_field="section", omit_defaults=True):
     pass
+
+
+Direction = Literal["found", "weak", "misfit", "unchecked", "stated", "open"]
+"""What a discovered edge's direction rests on: see docs/discovery.md."""
 
 
 class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,6 +25,13 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
     std_error: float | None = None
     share: float | None = None
     """Of the resamples whose graph has it, in either direction."""
+    direction: Direction | None = None
+    certainty: float | None = None
+    """The chance that the direction is right, if the model holds."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.direction in ("weak", "misfit")
 
 
 class GraphSection(_Section, frozen=True, tag="graph"):
@@ -28,11 +41,49 @@ class GraphSection(_Section, frozen=True, tag="graph"):
     """The causal order, if the method finds one. Its edges then have weights."""
     marked: list[str] = []
     """The nodes that were asked about."""
+    misfits: list[tuple[str, str]] = []
+    """The pairs, joined or not, that failed the fit check."""
+    errors: str = ""
+    """The kind of the standard errors."""
 
     @property
     def arcs(self) -> list[Edge]:
         """The edges, with each undirected one in both directions."""
-        return self.edges + [Edge(edge.target, edge.source, False) for edge in self.edges if not edge.is_directed]
+        undirected = (edge for edge in self.edges if not edge.is_directed)
+        return self.edges + [Edge(edge.target, edge.source, False, direction=edge.direction) for edge in undirected]
+
+    @property
+    def unjoined_misfits(self) -> list[tuple[str, str]]:
+        joined = {frozenset((edge.source, edge.target)) for edge in self.edges}
+        return [pair for pair in self.misfits if frozenset(pair) not in joined]
+
+    def is_misfit(self, edge: Edge) -> bool:
+        return (edge.source, edge.target) in self.misfits or (edge.target, edge.source) in self.misfits
+
+
+class FitCheck(_Section, frozen=True, tag="fit"):
+    """Whether the data look as a linear model with the graph that was found has them."""
+
+    passed: bool | None = None
+    """None if the check did not run."""
+    pairs: list[tuple[str, str]] = []
+    """Those for which the model does not hold, worst first."""
+    disagreeing: list[tuple[str, str]] = []
+    """Those of them that are edges whose weight differs between the sites."""
+    tested: int = 0
+    """How many pairs were tested for independence."""
+    reason: str = "the result was made without the check"
+    """Why it did not run."""
+
+    def lines(self) -> list[str]:
+        """Say what it found. That it did not run is among a result's notes."""
+        if self.passed:
+            return [
+                f"Fit check: passed, on {self.tested:,} pair{'s' * (self.tested != 1)}. That does not prove the graph."
+            ]
+        pairs = [f"{a} and {b}" + " (the sites disagree)" * ((a, b) in self.disagreeing) for a, b in self.pairs]
+        more = f"; and {len(pairs) - _MOST_PAIRS:,} more" * (len(pairs) > _MOST_PAIRS)
+        return [f"Fit check: failed for {'; '.join(pairs[:_MOST_PAIRS])}{more}."] * bool(pairs)
 
 
 class Estimate(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -99,7 +150,7 @@ class DisclosureSection(_Section, frozen=True, tag="disclosure"):
 
 
 Finding = GraphSection | EstimatesSection | TableSection
-Section = Finding | DiagnosticsSection | DisclosureSection
+Section = Finding | FitCheck | DiagnosticsSection | DisclosureSection
 
 
 def _plain(cell: Any) -> Any:

@@ -31,7 +31,7 @@ from securefed.federation.connection import Connection
 from securefed.federation.disclosure import Disclosure, Release
 from securefed.federation.history import Columns
 from securefed.federation.layout import layout_of, size_of
-from securefed.federation.messages import COLUMNS, SCREENED
+from securefed.federation.messages import COLUMNS, SCREENED, TRIMMED
 from securefed.federation.total import Total
 from securefed.rehearsal.parties import Rehearsal
 
@@ -55,6 +55,8 @@ class Session:
         variables: The columns of the analysis.
         warnings, notes: Add to these what the result should say.
         command: The call that the result names.
+        trimmed: How many stray rows the sites set aside, once `trim` has asked them to.
+        withheld: At least as many complete rows as the rule of close rows kept out.
     """
 
     def __init__(self, connection: Connection, columns: Columns = ()) -> None:
@@ -70,6 +72,8 @@ class Session:
         self._dominated: dict[Moment, Flags] = {}
         self._ranges: dict[str, Range] = {}
         self.dropped: int | None = None
+        self.trimmed: int | None = None
+        self.withheld, self._has_many_values = 0, dict[str, bool]()
         self.command, self.sitting_out = "", 0
         self._numbers = 0
         """Released so far, as the rule of released numbers counts them."""
@@ -86,6 +90,16 @@ class Session:
         """How many rows the analysis reads, at all sites together."""
         return self._screened.rows if self._screened else self.scales.rows
 
+    @property
+    def sites_taking_part(self) -> int:
+        return int(self.coverage.held.any(axis=1).sum()) - self.sitting_out
+
+    def trim(self) -> None:
+        """Have each site set its stray rows aside. This comes before the first sum."""
+        if self.study.edition == 1:
+            raise StudyError("this study lets no rows be trimmed; agree on a new study", "not-allowed")
+        self.trimmed = 0
+
     def screen(
         self,
         following: Sequence[type[Statistic]],
@@ -94,6 +108,7 @@ class Session:
         moments: Sequence[Moment] = (),
         split: Split | None = None,
         ranges: Mapping[str, Callable[[Range], None]] | None = None,
+        two_valued: bool = False,
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
 
@@ -102,6 +117,7 @@ class Session:
             moments: Those that the method may go on to ask for.
             split: The models that the method will fit, and their subgroups.
             ranges: By column, a function that raises if its values do not suit the method.
+            two_valued: Find out which columns have just two values, for `is_discrete`.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
@@ -115,6 +131,7 @@ class Session:
         else:
             moments, ranges = tuple(moments) if self.study.rules.max_row_share < 1 else (), ranges or {}
             counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), split=split)
+            counts = replace(counts, trimmed=self.trimmed is not None, many_values=two_valued)
             self._count(counts, bool(screening and screening.pooled), ranges)
             if screening:
                 self._scale(screening, counts)
@@ -147,8 +164,16 @@ class Session:
         self._object(self.objection(statistic))
         return self._ask(statistic)
 
-    def may_release(self, statistic: Statistic) -> bool:
-        return all(policy.may_release(self.study, numbers, values) for numbers, values, _ in self._loads(statistic))
+    def may_release(self, statistic: Statistic | None, more: int = 0) -> bool:
+        """Apply the rule of released numbers to a statistic, with `more` numbers that would have to follow it."""
+        loads = self._loads(statistic)
+        return all(policy.may_release(self.study, numbers + more, values) for numbers, values, _ in loads)
+
+    def can_afford(self, kind: type[Statistic], sums: int) -> bool:
+        """Say whether the budget has so many sums left. Those that were made of these columns before may be free."""
+        budget, most = self._connection.budget, self.study.max_sums
+        is_repeat = self.variables in self._connection.largest_releases(kind.name)
+        return is_repeat or most is None or sums <= (most if budget is None else budget.left)
 
     def objection(self, statistic: Statistic) -> InputError | None:
         """Return why the rules on varying sites and extreme values forbid a statistic, if they do."""
@@ -176,6 +201,10 @@ class Session:
         """Of a column whose range was screened."""
         return not self._ranges[name].is_not_binary
 
+    def is_discrete(self, name: str) -> bool:
+        """Say whether a column has levels, or was found to have at most two values at every site."""
+        return self.coverage.schema.of(name).kind != "number" or not self._has_many_values.get(name, True)
+
     def open_with(self, statistic: Statistic) -> Total:
         """Sum a statistic that keeps gaps. Such an analysis applies its own rules, to counts of its own."""
         if self.study.edition == 1:
@@ -197,7 +226,7 @@ class Session:
     def note_flow(self, rows: int, dropped: int, withheld: int, sitting_out: int) -> None:
         """Take the counts of the rows and sites that are not used, and refuse to go on with too few sites."""
         rules, sites = self.study.rules, int(self.coverage.held.any(axis=1).sum())
-        self.dropped, self.sitting_out = dropped, sitting_out
+        self.dropped, self.withheld, self.sitting_out = dropped, withheld, sitting_out
         small = f"{sitting_out} of the {sites} sites had fewer than {rules.min_rows} complete rows"
         if sitting_out and sites - sitting_out < self.study.min_contributors:
             raise InputError(
@@ -239,6 +268,9 @@ class Session:
         self._numbers += len(self.variables) if least else 0  # the people who differ; the other counts are of sites
         self._screened, self._dominated = counts.read(total, coverage), counts.dominated(total)
         self.note_flow(*(int(total.value[name]) for name in ("rows", "dropped", "withheld", "sitting out")))
+        self.trimmed = int(total.value["trimmed"]) if counts.trimmed else None
+        if counts.many_values:
+            self._has_many_values = dict(zip(self.variables, total.value["many values"] > 0, strict=True))
         for name, sites in zip(checks, total.value.get("ranges", ()), strict=True):
             checks[name](self._ranges.setdefault(name, Range(*(sites > 0).tolist())))
         if self._screened.parts:
@@ -279,6 +311,8 @@ class Session:
         like, params = statistic.shape(self.coverage), statistic.params()
         if self.study.edition > 1:
             params[COLUMNS] = self.variables
+        if self.trimmed is not None:
+            params[TRIMMED] = True
         if not isinstance(statistic, Counts):
             params |= {SCREENED: msgspec.to_builtins(self._screened)} if self._screened else {}
             self._numbers += size_of(layout_of(like))
@@ -290,8 +324,8 @@ class Session:
         progress.report("solving")
         return total
 
-    def _loads(self, statistic: Statistic) -> Iterator[verdicts.Load]:
+    def _loads(self, statistic: Statistic | None) -> Iterator[verdicts.Load]:
         column_rows = self._screened.column_rows if self._screened else self.scales.column_rows.tolist()
-        numbers = self._numbers + size_of(layout_of(statistic.shape(self.coverage)))
-        earlier = self._connection.largest_releases(statistic.name) if statistic.accumulates else {}
+        numbers = self._numbers + (size_of(layout_of(statistic.shape(self.coverage))) if statistic else 0)
+        earlier = self._connection.largest_releases(statistic.name) if statistic and statistic.accumulates else {}
         return verdicts.loads(self.coverage, column_rows, numbers, earlier)

@@ -18,11 +18,12 @@ from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.rows import Rows, not_allowed, row_bytes
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.strays import strays
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.data import digest_of_arrays
 from securefed.federation.history import Columns
 from securefed.federation.layout import size_of
-from securefed.federation.messages import REFUSALS, SCREENED, Question
+from securefed.federation.messages import REFUSALS, SCREENED, TRIMMED, Question
 from securefed.federation.people.guard import RowRequest
 from securefed.federation.policy import Basis, Policy, check_release
 from securefed.federation.study import Study
@@ -61,6 +62,7 @@ class SiteTable:
         self.latest: tuple[Statistic, Rows] | None = None
         self._kept: Rows | None = None
         """The last question's rows, with the means and products that have been worked out for them."""
+        self._strays: dict[Columns, Flags] = {}
 
     def basis(self, question: Question) -> Basis:
         return self._basis
@@ -80,9 +82,10 @@ class SiteTable:
         if statistic.keeps_gaps:
             wanted = wanted if statistic.columns() else np.ones_like(wanted)
             wanted = wanted & set(statistic.columns()).issubset(self._table.columns)
-        if policy.sits_out(int(wanted.sum())):
+        trimmed = self._stray_rows(coverage, statistic) if TRIMMED in question.params else np.zeros_like(wanted)
+        if policy.sits_out(int((wanted := wanted & ~trimmed).sum())):
             return statistic.sitting_out(coverage), None
-        rows = self._rows(coverage, statistic, policy, wanted)
+        rows = self._rows(coverage, statistic, policy, wanted, int(trimmed.sum()))
         if screened and not self._is_rehearsal and (moment := statistic.moment()):
             dominated = dominating(rows, Moment(*moment), screened.tails)
             if objection := verdicts.extreme_values(coverage, dominated, statistic):
@@ -127,7 +130,14 @@ class SiteTable:
                 check_release(self._study, *load)
         return screened
 
-    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags) -> Rows:
+    def _stray_rows(self, coverage: Coverage, statistic: Statistic) -> Flags:
+        if self._study.edition == 1 or statistic.keeps_gaps:
+            raise not_allowed("rows cannot be trimmed in this study, or for this statistic")
+        if (columns := coverage.held_by(self._site)) not in self._strays:
+            self._strays = {columns: strays(self._table, coverage.schema, columns, self.complete(columns))}
+        return self._strays[columns]
+
+    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags, trimmed: int) -> Rows:
         table, columns = self._table, coverage.held_by(self._site)
         if not statistic.keeps_gaps:
             self.examine(columns)
@@ -147,8 +157,9 @@ class SiteTable:
                 f"{self._label}: {withheld:,} of the complete rows were withheld, since an earlier answer used nearly "
                 "the same ones"
             )
-        if not (self._kept and self._kept.coverage is coverage and np.array_equal(self._kept.used, used)):
-            self._kept = Rows(coverage, self._site, table, used, policy.check_holders, withheld)
+        is_same = self._kept and self._kept.coverage is coverage and np.array_equal(self._kept.used, used)
+        if not (self._kept and is_same and (self._kept.withheld, self._kept.trimmed) == (withheld, trimmed)):
+            self._kept = Rows(coverage, self._site, table, used, policy.check_holders, withheld, trimmed)
         self._kept.usable = {
             name: own[used] for name, own in (present | dict(zip(gappy, chosen[1:], strict=True))).items()
         }

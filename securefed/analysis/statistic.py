@@ -14,7 +14,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.sections import TableSection
 from securefed.encoding import Encoding
-from securefed.federation.messages import COLUMNS, SCREENED, plain_params
+from securefed.federation.messages import COLUMNS, SCREENED, TRIMMED, plain_params
 from securefed.federation.schema import ColumnKind
 from securefed.federation.total import Total
 
@@ -104,7 +104,7 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     def from_params(cls, params: Mapping[str, Any], strict: bool = True) -> Self:
         try:
             return msgspec.convert(
-                {name: params[name] for name in params if name not in (COLUMNS, SCREENED)}, cls, strict=strict
+                {name: params[name] for name in params if name not in (COLUMNS, SCREENED, TRIMMED)}, cls, strict=strict
             )
         except msgspec.ValidationError as error:
             takes = ", ".join(cls.__struct_fields__) or "none"

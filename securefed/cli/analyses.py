@@ -19,12 +19,13 @@ from securefed.cli.terminal import progress_bar, say, show_warning
 from securefed.files import write_atomically
 
 _model = partial(Option, rich_help_panel="The model")
+_CheckFit = Annotated[bool, _model(help="Check the graph against the data, in one more sum.")]
 
 
 def discover(
     context: Context,
     files: o.Files = None,
-    method: Annotated[str, Option(help="tensor, or the paper's ishc or hc.")] = "tensor",
+    method: Annotated[str, Option(help="tensor, entropy, or the paper's ishc or hc.")] = "tensor",
     backend: o.Backend = None,
     threshold: o.Threshold = None,
     columns: o.Columns = None,
@@ -57,6 +58,11 @@ def discover(
     small_sites: o.SmallSites = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
+    given: Annotated[
+        list[str] | None, _model(metavar="A,B", help="Columns that come first, such as sex or a ward: hold them fixed.")
+    ] = None,
+    outliers: Annotated[str, _model(help="keep, or trim: each site sets its stray rows aside.")] = "keep",
+    check_fit: _CheckFit = True,
 ) -> None:
     """Find the causal graph, from one table per site.
 
@@ -64,7 +70,7 @@ def discover(
     Example:
       securefed discover a.csv b.csv c.csv --columns age,dose,bp --report graph.html
     """
-    _analyse(sf.fed_ishc, context, method=method)
+    _analyse(sf.fed_ishc, context, method=method, given=o.names(given or []), outliers=outliers, check_fit=check_fit)
 
 
 def effect(
@@ -132,6 +138,7 @@ def effect(
         list[str] | None, _model(metavar="A,B", help="Nodes of --graph that were not measured.")
     ] = None,
     resamples: Annotated[int | None, _model(help="Of a learned graph, for the overall interval (default 80).")] = None,
+    check_fit: _CheckFit = True,
 ) -> None:
     """Estimate total effects, from one table per site.
 
@@ -149,6 +156,7 @@ def effect(
         graph=sf.load_result(graph) if graph and graph.suffix.lower() == ".json" else graph,
         adjustment_set=o.names(adjustment_set) if adjustment_set else None,
         unobserved=o.names(unobserved or []),
+        check_fit=check_fit,
         **o.keywords(context.params, *settings, "model", "errors", "time", "by", "one_sum", "pairwise", "resamples"),
     )
 

@@ -5,6 +5,7 @@ from securefed.analysis.sections import (
     DiagnosticsSection,
     DisclosureSection,
     EstimatesSection,
+    FitCheck,
     GraphSection,
     Section,
     TableSection,
@@ -31,6 +32,8 @@ def show_result(result: Result) -> None:
                     for edge in edges
                 )
                 say(f"Graph: {', '.join(listed)}", "")
+            case FitCheck() if lines := section.lines():
+                say(*lines, "")
             case EstimatesSection():
                 say(*section.about, "")
                 _show_table(section)

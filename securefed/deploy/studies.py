@@ -31,6 +31,7 @@ _LACKING = (
     "  the rule that a column must vary at min_contributors sites, and that of extreme values (max_row_share)",
     "  refusing a rare column before its spread is released, and the sites' own check of the coordinator's rules",
     "  robust errors, heterogeneity, models other than the linear one, and baseline tables",
+    "  the fit check, the entropy method, trimming, holding categories fixed, and recognising two-valued columns",
 )
 
 
@@ -50,7 +51,8 @@ def causal_study(
 
     Args:
         columns: The same for all sites, or by site.
-        max_sums: The query budget. An analysis costs two to ten sums. Repeats are free.
+        max_sums: The query budget. An analysis costs three to ten sums, and entropy one for each column.
+            Repeats are free.
         statistics: The names of installed statistics to allow as well.
         categorical: Each category's levels, the reference first. This is short for declaring them in `schema=`.
         settings: Passed on to `Study`.
@@ -141,6 +143,7 @@ def _safeguards(study: Study) -> list[str]:
     return [
         "A question may name some of the columns, and reads the rows that are complete in those. If these differ from "
         f"an earlier answer's by fewer than {study.rules.min_differing} people, {close[study.rules.close_rows]}.",
+        "A question may have each site set its stray rows aside, under the same rule.",
         f"A site with fewer than {study.rules.min_rows} such rows "
         + ("adds nothing, and is counted." if study.rules.small_sites == "sit out" else "refuses the question."),
     ]

@@ -24,6 +24,8 @@ COLUMNS = "securefed.columns"
 """The parameter in which a question names the columns that it reads."""
 SCREENED = "securefed.screened"
 """The parameter in which it passes on the totals that the disclosure rules rest on."""
+TRIMMED = "securefed.trimmed"
+"""The parameter that is present if each site is to set its stray rows aside."""
 
 # msgspec writes a memoryview as it does bytes, but must be told which of them to read.
 if TYPE_CHECKING:

@@ -29,6 +29,7 @@ def screen(
     pooled: bool = False,
     is_covariance: bool = True,
     moments: Sequence[Moment] = (),
+    two_valued: bool = False,
 ) -> None:
     coverage = session.coverage
     if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
@@ -36,6 +37,5 @@ def screen(
             f"site {quoted(idle)} has no column of numbers among {quoted(coverage.variables)}; leave it out"
         )
     # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
-    session.screen(
-        [following], Screening(pooled, collinear=not (is_covariance and coverage.is_complete)), moments=moments
-    )
+    screening = Screening(pooled, collinear=not (is_covariance and coverage.is_complete))
+    session.screen([following], screening, moments=moments, two_valued=two_valued)

@@ -6,8 +6,15 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from securefed.analysis.result import Result
-from securefed.analysis.sections import EstimatesSection, GraphSection, Section, TableSection
+from securefed.analysis.sections import Edge, EstimatesSection, GraphSection, Section, TableSection
 from securefed.errors import plain_spaces
+
+_DIRECTIONS = {
+    "found": "A percentage is the chance that the direction is right, if the model holds.",
+    "misfit": "Misfit: the model fails at one of its ends.",
+    "open": "Open: one end is binary or a category, so it could run either way.",
+    "stated": "Stated: by you, and not by the data.",
+}
 
 
 class TextTable(NamedTuple):
@@ -19,11 +26,7 @@ class TextTable(NamedTuple):
 def table_of(section: Section) -> TextTable | None:
     match section:
         case GraphSection(order=list()):
-            rows = [
-                [edge.source, edge.target, number(edge.weight), number(edge.std_error, 2)] for edge in section.edges
-            ]
-            footnote = "Standard errors are conditional on the graph."
-            return TextTable(["cause", "effect", "weight", "std. error"], rows, footnote)
+            return _weighted_edges(section)
         case GraphSection() if any(edge.share is not None for edge in section.edges):
             rows = [
                 [f"{e.source} {'→' if e.is_directed else '–'} {e.target}", f"{e.share or 0:.0%}"] for e in section.edges
@@ -82,6 +85,25 @@ def _cell(value: float | None) -> str:
 def on_scale(section: EstimatesSection, value: float | None) -> float | None:
     """Turn a logarithm into its ratio, if that is the section's scale."""
     return value if value is None or section.scale == "effect" else math.exp(min(value, 700))
+
+
+def _weighted_edges(graph: GraphSection) -> TextTable:
+    headings = ["cause", "effect", "weight", "std. error"]
+    rows = [[edge.source, edge.target, number(edge.weight), number(edge.std_error, 2)] for edge in graph.edges]
+    notes = [f"Standard errors are {graph.errors + ', and ' if graph.errors else ''}conditional on the graph."]
+    if kinds := {edge.direction for edge in graph.edges if edge.direction}:
+        headings.append("direction")
+        rows = [[*row, _direction(edge)] for row, edge in zip(rows, graph.edges, strict=True)]
+        notes += [note for kind, note in _DIRECTIONS.items() if kind in kinds or (kind == "found" and "weak" in kinds)]
+    return TextTable(headings, rows, " ".join(notes))
+
+
+def _direction(edge: Edge) -> str:
+    if edge.certainty is None:
+        return edge.direction or ""
+    # Rounded down, so that it never sounds surer than it is.
+    chance = ">99%" if edge.certainty > 0.99 else f"{math.floor(100 * edge.certainty)}%"
+    return chance if edge.direction == "found" else f"{edge.direction}, {chance}"
 
 
 def _estimates(section: EstimatesSection) -> TextTable:

@@ -9,7 +9,7 @@ from pathlib import Path
 import networkx as nx
 
 from securefed.analysis.result import Result
-from securefed.analysis.sections import EstimatesSection, GraphSection, TableSection
+from securefed.analysis.sections import Edge, EstimatesSection, GraphSection, TableSection
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
 from securefed.names import listed
@@ -52,9 +52,9 @@ def _csv(result: Result) -> bytes:
         frame["adjustment_set"] = frame["adjustment_set"].map(", ".join)
         rows = [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
     elif any(isinstance(section, GraphSection) for section in result.sections):
-        extra = ["weight", "std_error"] if (graph := result.section(GraphSection)).order else []
+        extra = _columns(graph := result.section(GraphSection))
         rows = [["from", "to", *extra]]
-        rows += [[edge.source, edge.target, *(getattr(edge, name) for name in extra)] for edge in graph.arcs]
+        rows += [[edge.source, edge.target, *map(_attributes(graph, edge).get, extra)] for edge in graph.arcs]
     else:
         table = result.section(TableSection)
         rows = [table.headings, *table.rows]
@@ -67,13 +67,25 @@ def _csv(result: Result) -> bytes:
     return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
 
 
+def _columns(graph: GraphSection) -> list[str]:
+    has_directions = any(edge.direction for edge in graph.edges)
+    columns = ["weight", "std_error"] * bool(graph.order) + ["direction", "certainty"] * has_directions
+    return columns + ["misfit"] * bool(has_directions or graph.misfits)
+
+
+def _attributes(graph: GraphSection, edge: Edge) -> dict[str, object]:
+    values = {name: graph.is_misfit(edge) if name == "misfit" else getattr(edge, name) for name in _columns(graph)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _graphml(result: Result) -> bytes:
     section, graph, output = result.section(GraphSection), nx.DiGraph(), io.BytesIO()
     names = kept_apart(section.nodes, without_controls)
     graph.add_nodes_from(names.values())
     for edge in section.arcs:
-        known = {name: value for name in ("weight", "std_error") if (value := getattr(edge, name)) is not None}
-        graph.add_edge(names[edge.source], names[edge.target], **known)
+        graph.add_edge(names[edge.source], names[edge.target], **_attributes(section, edge))
+    if section.misfits:  # also those that no edge joins
+        graph.graph["misfits"] = json.dumps([[names[a], names[b]] for a, b in section.misfits], ensure_ascii=False)
     nx.write_graphml(graph, output)
     return output.getvalue()
 
@@ -88,8 +100,15 @@ def _dot(result: Result) -> bytes:
 
     lines = [f"  {quote(name)};" for name in section.nodes]
     for edge in section.edges:
-        look = f' [label="{edge.weight:.3g}"]' if edge.weight is not None else "" if edge.is_directed else " [dir=none]"
+        looks = [] if edge.weight is None else [f'label="{edge.weight:.3g}"']
+        looks += ["dir=none"] * (not edge.is_directed) + ["style=dotted"] * edge.is_doubtful
+        looks += ["color=red"] * section.is_misfit(edge)
+        look = f" [{', '.join(looks)}]" if looks else ""
         lines.append(f"  {quote(edge.source)} -> {quote(edge.target)}{look};")
+    for a, b in section.unjoined_misfits:
+        lines.append(
+            f'  {quote(a)} -> {quote(b)} [label="misfit", dir=none, style=dashed, color=red, constraint=false];'
+        )
     return "\n".join(["digraph {", *lines, "}\n"]).encode()
 
 

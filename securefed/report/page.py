@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from securefed.analysis.result import Result
-from securefed.analysis.sections import EstimatesSection, GraphSection, TableSection
+from securefed.analysis.sections import EstimatesSection, FitCheck, GraphSection, TableSection
 from securefed.report import forest, picture
 from securefed.report.content import TextTable, flow, printable, table_of
 
@@ -62,6 +62,8 @@ def fragment(result: Result, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
         elif isinstance(section, GraphSection) and (section.order or section.edges):
             parts += [] if section.order else [_tag("h3", "Graph")]
             parts.append(_figure(picture.draw(section, "svg"), "The causal graph", picture.legend(section)))
+        elif isinstance(section, FitCheck):
+            parts += [_tag("p", line) for line in section.lines()]
         elif isinstance(section, TableSection) and section.title:
             parts.append(_tag("h3", section.title))
         if table := table_of(section):

@@ -1,10 +1,11 @@
 """Draws a result's graph as SVG or PNG."""
 
 import io
+import math
 import re
 import warnings
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
@@ -23,6 +24,7 @@ from securefed.report.content import kept_apart, printable
 _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
 _POSITIVE, _NEGATIVE, _PLAIN, _OPEN = "#1f5fa8", "#c4501b", "#3c4650", "#8a6fb3"
+_BAND: dict[str, Any] = {"color": "#f9c4d3", "linewidth": 5, "zorder": 0}
 NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 # Without the first two, a name such as $x^$ would be typeset as mathematics.
 STYLE = {
@@ -40,6 +42,8 @@ def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
     with mpl.rc_context(STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
         warnings.filterwarnings("always", "Glyph .* missing")
         figure = _arrows(graph, edges, labels) if len(edges) <= _MOST_ARROWS else _matrix(graph, labels)
+        if doubts := _doubts(graph, len(edges) > _MOST_ARROWS):
+            figure.text(0, 1 + 0.25 / figure.get_figheight(), "\n".join(doubts), size=8, color=_PLAIN)
         metadata = NO_METADATA if kind == "svg" else None
         dpi = min(150, 8000 / max(figure.get_size_inches()))
         figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
@@ -51,12 +55,18 @@ def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
 
 
 def legend(graph: GraphSection) -> str:
-    colours = (
-        "Blue is a positive weight, orange a negative one." if graph.order else "Purple edges have no known direction."
-    )
-    if len(graph.edges) > _MOST_ARROWS:
-        return f"A mark is an edge from its row to its column. {colours}"
-    return f"Arrows run from cause to effect. {colours}"
+    is_matrix = len(graph.edges) > _MOST_ARROWS
+    sentences = ["A mark is an edge from its row to its column." if is_matrix else "Arrows run from cause to effect."]
+    sentences += ["Blue is a positive weight, orange a negative one."] * bool(graph.order)
+    sentences += ["Purple edges have no known direction."] * (not graph.order or graph.edges != graph.arcs)
+    return " ".join(sentences)
+
+
+def _doubts(graph: GraphSection, is_matrix: bool) -> list[str]:
+    """These stand in the picture itself, which may travel without its page."""
+    doubtful, misfit = ("A dot", "A pink cross") if is_matrix else ("A dotted arrow", "A pink band")
+    sentences = [f"{doubtful}: the direction is in doubt."] * any(edge.is_doubtful for edge in graph.edges)
+    return sentences + [f"{misfit}: the model does not fit that pair."] * bool(graph.misfits)
 
 
 def _label(name: str) -> str:
@@ -65,7 +75,7 @@ def _label(name: str) -> str:
 
 
 def _colour(edge: Edge) -> str:
-    if edge.weight is None:
+    if edge.weight is None or not edge.is_directed:
         return _PLAIN if edge.is_directed else _OPEN
     return _POSITIVE if edge.weight > 0 else _NEGATIVE
 
@@ -88,7 +98,12 @@ def _arrows(graph: GraphSection, edges: list[Edge], labels: dict[str, str]) -> F
     axes.set_axis_off()
     ports = _ports(layout.routes, {place: widths[name] for name, place in layout.nodes.items()})
     for edge, route in zip(edges, ports, strict=True):
-        _draw_edge(axes, edge, route)
+        _draw_edge(axes, edge, route, graph.is_misfit(edge))
+    for pair in graph.unjoined_misfits:
+        first, second = sorted(map(layout.nodes.__getitem__, pair))
+        # Bowed, so that it does not run behind the boxes between its ends.
+        bow = f"arc3,rad={min(0.5, 50 / math.dist(first, second))}"
+        axes.add_patch(FancyArrowPatch(first, second, arrowstyle="-", connectionstyle=bow, clip_on=False, **_BAND))
     for name, (x, y) in layout.nodes.items():
         corner, fill = (x - widths[name] / 2, y - _NODE_HEIGHT / 2), "#fdeeb8" if name in graph.marked else "#f3f6f9"
         style = "round,pad=0,rounding_size=5"
@@ -109,12 +124,14 @@ def _ports(routes: list[list[Point]], widths: dict[Point, float]) -> list[list[P
     return moved
 
 
-def _draw_edge(axes: Axes, edge: Edge, route: list[Point]) -> None:
+def _draw_edge(axes: Axes, edge: Edge, route: list[Point], is_misfit: bool) -> None:
     points = [route[0]]
     for (x0, y0), (x1, y1) in pairwise(route):
         points += [(x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2 - 4), (x1, y1)]
     path = Path(points, [Path.MOVETO] + [Path.CURVE4] * (len(points) - 1))
-    style, dashes = ("-|>", "solid") if edge.is_directed else ("-", "dashed")
+    style, dashes = ("-|>", "dotted" if edge.is_doubtful else "solid") if edge.is_directed else ("-", "dashed")
+    if is_misfit:
+        axes.add_patch(FancyArrowPatch(path=path, arrowstyle="-", **_BAND))
     axes.add_patch(
         FancyArrowPatch(path=path, arrowstyle=style, mutation_scale=10, color=_colour(edge), linestyle=dashes)
     )
@@ -128,6 +145,9 @@ def _matrix(graph: GraphSection, labels: dict[str, str]) -> Figure:
     figure = Figure((0.18 * len(names),) * 2)
     axes = figure.add_axes((0, 0, 1, 1), xlabel="effect", ylabel="cause")
     axes.imshow(marks, ListedColormap(colours), vmin=0, vmax=len(colours) - 1, interpolation="none")
+    doubtful = [(edge.source, edge.target) for edge in graph.edges if edge.is_doubtful]
+    for pairs, marker, colour in ((doubtful, ".", "white"), (graph.misfits, "x", "#f0508c")):
+        axes.scatter([place[b] for _, b in pairs], [place[a] for a, _ in pairs], 30, colour, marker=marker)
     for axis, rotation in ((axes.xaxis, 90), (axes.yaxis, 0)):
         axis.set_ticks(range(len(names)), [labels[name] for name in names], rotation=rotation)
         axis.set_ticks(np.arange(len(names) + 1) - 0.5, minor=True)

@@ -92,8 +92,8 @@ def test_a_linear_method_never_reads_a_category_as_a_number(tables):
     schema = {"ward": sf.Column("category", ["a", "b", "c"])}
     found = sf.fed_ishc(tables, schema=schema)
     assert (found.variables, "'ward' was left out" in found.notes[0]) == (["x", "y", "z"], True)
-    with pytest.raises(sf.InputError, match="'ward' is a category"):
-        sf.fed_ishc(tables, columns=["x", "y", "ward"], schema=schema)
+    with pytest.raises(sf.InputError, match="cannot hold the category 'ward' fixed"):
+        sf.fed_ishc(tables, method="ishc", columns=["x", "y", "ward"], schema=schema)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_failure_shows_what_was_recovered_and_how():
 def test_sums_through_a_folder_are_recorded_once_however_often_they_are_resumed(tmp_path):
     with record() as recording:
         Deployment(tmp_path, "plaintext").run()
-    assert [observed.statistic for observed in recording.sums] == ["counts", "screening", "cumulants"]
+    assert [observed.statistic for observed in recording.sums] == ["counts", "screening", "cumulants", "fit check"]
     assert (failures(report := recording.audit()), report["recorded"].status) == ({"sums-only"}, "passed")
 
 

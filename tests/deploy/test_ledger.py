@@ -54,4 +54,4 @@ def test_a_lost_payload_costs_a_restart_and_never_a_wrong_total(tmp_path, party,
     federation.connection().conclude()
     result = federation.run()
     assert findings(result) == findings(sf.fed_ishc(federation.tables))
-    assert result.disclosure.budget.spent == federation.ledger("a").read().budget.spent == 2
+    assert result.disclosure.budget.spent == federation.ledger("a").read().budget.spent == 3

@@ -55,7 +55,7 @@ def test_another_analysis_does_not_throw_away_an_unfinished_one(tmp_path):
         effect(federation.connection())
     assert [option.name for option in error.value.options] == ["restart"]
     assert findings(federation.run()) == findings(sf.fed_ishc(federation.tables))
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 3
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 4
 
 
 @pytest.mark.parametrize("restored", ["a", "hub"])
@@ -123,10 +123,10 @@ def test_an_unreadable_request_is_reported_and_replaced(tmp_path):
 
 
 def test_asking_again_is_free_and_results_show_the_budget(tmp_path):
-    federation = Deployment(tmp_path, max_sums=5)
+    federation = Deployment(tmp_path, max_sums=6)
     assert [federation.run(analysis).disclosure.budget.left for analysis in (sf.fed_ishc, effect) * 2] == [3, 0, 0, 0]
-    assert "0 of 5 sums are left" in str(federation.run().disclosure)
-    assert {federation.ledger(name).read().budget.spent for name in ["a", "hub"]} == {5}
+    assert "0 of 6 sums are left" in str(federation.run().disclosure)
+    assert {federation.ledger(name).read().budget.spent for name in ["a", "hub"]} == {6}
     federation.tables["a"].write_text("".join(federation.tables["a"].read_text().splitlines(keepends=True)[:151]))
     with pytest.raises(sf.RefusalError, match=r"site 'a' refused.*max_sums"):
         federation.run()

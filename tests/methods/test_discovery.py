@@ -97,7 +97,7 @@ def test_every_backend_gives_the_same_bits(backend, method):
     tables = simulated(size=4)[1]
     reference, found = (sf.fed_ishc(tables, chosen, method) for chosen in ("plaintext", backend))
     assert findings(found) == findings(reference)
-    assert len(found.disclosure.released) == 2
+    assert len(found.disclosure.released) == 3
 
 
 @pytest.mark.parametrize("share", [1, 0.8])
@@ -117,12 +117,13 @@ def test_order_units_and_shifts_change_nothing(share):
     assert after.edges["weight"].to_numpy() / ratio == pytest.approx(before.edges["weight"].to_numpy(), rel=1e-6)
 
 
-def test_weights_and_errors_are_those_of_least_squares_with_an_intercept_per_site():
+def test_weights_and_errors_are_those_of_robust_least_squares_with_an_intercept_per_site():
     tables = [table + 7 * site for site, table in enumerate(from_edges("ac bc cd", noise="uniform"))]
     found, stacked = sf.fed_ishc(tables), pd.concat(tables)
     design = np.column_stack([stacked[["a", "b"]], np.repeat(np.eye(3), 1000, axis=0)])
-    weights, (squares,), *_ = np.linalg.lstsq(design, stacked["c"])
-    errors = np.sqrt(np.diag(np.linalg.inv(design.T @ design)) * squares / (3000 - 5))
+    weights = np.linalg.lstsq(design, stacked["c"])[0]
+    influence = np.linalg.pinv(design) * (stacked["c"].to_numpy() - design @ weights)
+    errors = np.sqrt((influence**2).sum(axis=1) * 3000 / (3000 - 5))
     assert found.adjacency_matrix[2, :2] == pytest.approx(weights[:2], rel=1e-9)
     assert found.std_errors[2, :2] == pytest.approx(errors[:2], rel=1e-9)
     assert found.total_effects.loc["d", "a"] == pytest.approx(weights[0] * found.adjacency_matrix[3, 2])
@@ -152,6 +153,7 @@ def test_a_pair_that_no_site_holds_is_refused_before_any_message():
     assert connection.transport.transcript == []
 
 
+@lenient
 def test_it_steps_down_to_keep_the_release_small():
     found = sf.fed_ishc(simulated(size=20, density=0.2, rows=300)[1])
     assert "max_release_ratio" in found.notes[0]

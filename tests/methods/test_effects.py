@@ -107,8 +107,8 @@ def test_identified_and_bounded_effects(method, estimator):
     assert "only bounded" in bounded.text
     assert "a – b" in bounded.text
     assert result.effects["effect"].tolist() == pytest.approx([0, 0.64, 0, 0.512, 0.8], abs=0.08)
-    # Screening, then the covariance and the residuals; or three layers, one sum to orient, and one for all effects.
-    assert len(result.disclosure.released) == (6 if method == "vote" else 3)
+    # Screening, then the covariance, residuals and fit; or three layers, one sum to orient, and one for all effects.
+    assert len(result.disclosure.released) == (6 if method == "vote" else 4)
 
 
 @lenient

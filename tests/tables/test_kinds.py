@@ -93,7 +93,7 @@ def test_text_stays_out_of_a_learned_graph_unless_it_is_named(tables):
     assert findings(found) == findings(plain)
     assert "'sex' holds text and was left out; to use its levels, name it in categorical=" in said
     named = sf.fed_ishc(tables, categorical=["sex", "ward"])
-    assert (named.variables, "'ward' was left out" in named.notes[0]) == (["x", "y", "z", "sex", "smoker"], True)
+    assert set(named.variables) == {"x", "y", "z", "sex", "smoker", "ward"}
     assert "ward" not in sf.fed_ishc([table.assign(ward=pd.Categorical(table.index % 3)) for table in tables]).variables
 
 

@@ -38,7 +38,7 @@ def possibilities(
     outcomes: dict[int, list[int]] = {}
     for treatment, outcome in pairs:
         outcomes.setdefault(treatment, []).append(outcome)
-    choices = {treatment: _parent_choices(graph, treatment, names) for treatment in outcomes}
+    choices = {treatment: parent_choices(graph, treatment, names) for treatment in outcomes}
     if sum(len(choices[treatment]) for treatment, _ in pairs) > MAX_POSSIBILITIES:
         raise TooDenseError(
             f"the graph is too dense: these pairs have more than the limit of {MAX_POSSIBILITIES:,} possible effects; "
@@ -51,7 +51,7 @@ def possibilities(
     ]
 
 
-def _parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[frozenset[int]]:
+def parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[frozenset[int]]:
     """List the sets of undirected neighbours that can be parents together: no new collider, and no cycle."""
     siblings, joined = pdag.members(pdag.undirected(graph)[treatment]), pdag.adjacent(graph)
     cliques: list[frozenset[int]] = [frozenset()]

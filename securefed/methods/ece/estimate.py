@@ -9,12 +9,14 @@ import numpy as np
 from securefed.advice import Advice, as_keywords, option
 from securefed.analysis.opening import Wanted, session_on
 from securefed.analysis.result import Result
+from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
 from securefed.errors import InputError, quoted
 from securefed.methods import linear
-from securefed.methods.ece import given_graph, planning
+from securefed.methods.checking.statistics import FitSums
+from securefed.methods.ece import given_graph, graph_fit, planning
 from securefed.methods.ece.evidence import PooledEvidence
 from securefed.methods.ece.fitting import Fitter
 from securefed.methods.ece.learning import Learned, Learner
@@ -25,12 +27,13 @@ from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteE
 from securefed.methods.ece.tabulating import Findings
 from securefed.methods.ece.wording import Wording, scale_of
 from securefed.methods.graphs import pdag
-from securefed.methods.graphs.knowledge import Knowledge
+from securefed.methods.graphs.knowledge import Knowledge, named_in
+from securefed.methods.ishc.result import Discovery
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.names import find, listed
 
-_ON_SUMS = (Scatter, Residuals, Steps, SiteFits, WeightedOutcomes)
+_ON_SUMS = (Scatter, Residuals, Steps, SiteFits, WeightedOutcomes, FitSums)
 STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
     "score": _ON_SUMS,
     "pc": _ON_SUMS,
@@ -65,6 +68,7 @@ def fed_ece(
     pairwise: bool = False,
     unobserved: Names = (),
     resamples: int | None = None,
+    check_fit: bool = True,
     **options: Any,
 ) -> Effects:
     """Estimate total causal effects from sums over the sites, as the same model on the stacked rows would.
@@ -93,6 +97,7 @@ def fed_ece(
         pairwise: Where a site lacks a covariate, use the pairs of columns that it holds, and do not leave it out.
         unobserved: Nodes of `graph` that were not measured. Those that are in no table count as such anyway.
         resamples: For the overall intervals of a learned graph. By default 80, or none if the graph is large.
+        check_fit: False saves the sum that checks a learned graph against the data.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
     arguments = locals()
@@ -119,7 +124,7 @@ def fed_ece(
         wanted = Wanted([*named, *stated], only_named=True)
     else:
         # Text that is named in any way is read, and a category among it is held fixed.
-        wanted = Wanted([*named, *_named_in(knowledge), *listed(options.get("categorical", ()))])
+        wanted = Wanted([*named, *named_in(knowledge), *listed(options.get("categorical", ()))])
 
     with session_on(
         sites, STATISTICS_OF[method], backend, options, replace(wanted, kinds=("number", "binary"))
@@ -135,14 +140,10 @@ def fed_ece(
             learned = _learn(Learner(session, settings, pairs, knowledge), fitter)
         else:
             _check_plan(session, plan, settings)
+            _pass_on_doubts(session, graph)
             fitter.screen()
             learned = Learned(plan, is_new=False)
         return _estimate(session, settings, learned, fitter, knowledge)
-
-
-def _named_in(knowledge: Knowledge | None) -> list[str]:
-    groups = vars(knowledge).values() if isinstance(knowledge, Knowledge) else ()
-    return [name for group in groups for names in listed(group) for name in listed(names)]
 
 
 def _call(arguments: dict[str, Any], settings: Settings) -> str:
@@ -161,6 +162,19 @@ def _check_plan(session: Session, plan: Plan, settings: Settings) -> None:
     session.warnings += plan.warnings
     if any(settings.time in names for pair in plan.pairs for names in pair.adjustments):
         raise InputError(f"{settings.time!r} is the time and also to be adjusted for; remove it from one")
+
+
+def _pass_on_doubts(session: Session, graph: Any) -> None:
+    """A graph that another analysis found is no surer for being given to this one."""
+    if isinstance(graph, Discovery | Effects) and graph.fit.pairs:
+        session.warnings.append(f"the given graph failed its fit check at {quoted(graph.fit.pairs, 8)}")
+    if isinstance(graph, Discovery):
+        unsure = graph.directions.query("direction in ('weak', 'open')")
+        if edges := [f"{cause} → {effect}" for cause, effect in zip(unsure["from"], unsure["to"], strict=True)]:
+            session.warnings.append(
+                f"the data did not settle the direction of {quoted(edges, 8)} in the given graph, but it is taken as "
+                "right here; find the graph again with background knowledge"
+            )
 
 
 def _learn(learner: Learner, fitter: Fitter) -> Learned:
@@ -185,6 +199,9 @@ def _estimate(
     findings = Findings(session, settings, learned)
     findings.take(dict(zip(findings.models, fitter.fit(findings.models), strict=True)))
     _qualify(session, settings, learned)
+    fit = FitCheck(reason="no graph was learned in this analysis")
+    if learned.is_new and plan.basis == "learned":
+        fit = graph_fit.check(session, learned.nodes, plan.graph, settings.check_fit)
     wording = Wording(session.coverage, settings, plan.basis)
     is_averaged = fitter.in_one_sum or settings.method == "vote"
     details = Details(
@@ -198,6 +215,7 @@ def _estimate(
         findings.overlap,
         [(*edge, float(share)) for edge, share in learned.shares.items()],
         list(plan.held_fixed),
+        fit,
     )
     facts, nodes = session.facts(), plan.nodes
     # A stated graph's nodes are all shown, though only some were read.

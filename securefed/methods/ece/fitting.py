@@ -18,6 +18,7 @@ from securefed.analysis.statistic import Statistic
 from securefed.analysis.subgroups import Split
 from securefed.errors import InputError, StudyError, quoted, whole_number
 from securefed.methods import linear
+from securefed.methods.checking.statistics import FitSums
 from securefed.methods.ece.evidence import PooledEvidence, VotedEvidence
 from securefed.methods.ece.regression import Regression
 from securefed.methods.ece.settings import Settings, check_level
@@ -65,6 +66,7 @@ class Fitter:
         session, settings = self._session, self._settings
         moments = [Moment(2), *[Moment(3)] * (self.errors == "robust")]
         self._whole_sites = self._choose_sites()
+        is_checked = self._is_learned and settings.method != "vote" and session.allows(FitSums)
         if settings.method == "vote":
             self._check_voting()
         if not self.is_plain:
@@ -76,7 +78,8 @@ class Fitter:
                 if len({treatment for treatment, _ in self._pairs}) > 1:
                     raise InputError("AIPW takes one treatment at a time")
                 kinds, split = [Steps, WeightedOutcomes], Split(split.pairs, split.by, "has every arm")
-            session.screen(kinds, Screening(False, False, False), False, moments, split, self._range_checks())
+            checks = self._range_checks()
+            session.screen(kinds, Screening(False, False, False), False, moments, split, checks, is_checked)
             for treatment in (treatment for treatment, _ in self._pairs if session.present_levels(treatment)[0]):
                 first = session.coverage.level_name(treatment, 0)
                 raise InputError(
@@ -87,7 +90,7 @@ class Fitter:
         elif self._whole_sites:
             session.screen([Scatter], Screening(settings.center == "pooled", False, False), False, moments)
         else:
-            linear.screen(session, Scatter, pooled=settings.center == "pooled", moments=moments)
+            linear.screen(session, Scatter, pooled=settings.center == "pooled", moments=moments, two_valued=is_checked)
         if settings.center == "pooled" and settings.method != "vote":
             session.caveats.append(
                 "With a covariance about the sites' own means, this one shows how those means spread."

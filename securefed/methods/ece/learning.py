@@ -11,6 +11,7 @@ from securefed.advice import Advice, option
 from securefed.analysis.arrays import Flags
 from securefed.analysis.session import Session
 from securefed.errors import InputError, quoted
+from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance
 from securefed.methods.ece import planning, resampling, structure
 from securefed.methods.ece.evidence import Evidence, PooledEvidence
@@ -20,7 +21,7 @@ from securefed.methods.ece.settings import Settings
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.graphs.order_search import TooDenseError
-from securefed.methods.regression.design import Model
+from securefed.methods.regression.design import Model, Term
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
 
@@ -37,6 +38,8 @@ class Learned:
     shares: dict[tuple[str, str], float] = field(default_factory=dict)
     is_new: bool = True
     """Whether it was learned in this analysis, and not given."""
+    nodes: Nodes | None = None
+    """The graph's, if a covariance about the sites' own means gave it."""
 
 
 class Learner:
@@ -55,6 +58,7 @@ class Learner:
         follows = self._known.precedes[self._treatments].any(axis=0)
         self._fixed = [names[at] for at in pdag.members(is_category & ~follows) if at not in self._treatments]
         self._nodes = [names[at] for at in self._kept]
+        self._adjusted: Nodes | None = None
         if self.by_tiers and not all(self._known.precedes[pair] for pair in pairs):
             raise InputError(
                 f"a graph cannot be learned round a treatment with more than two levels; say what precedes and follows "
@@ -79,7 +83,8 @@ class Learner:
     def evidence(self, whole: PooledEvidence | None) -> PooledEvidence:
         """Take the covariance of all the variables if none is a category, and return that of the graph's nodes."""
         if whole is None:
-            return PooledEvidence(self._given_categories(), self._settings.alpha)
+            self._adjusted = self._given_categories()
+            return PooledEvidence(self._adjusted.covariance, self._settings.alpha)
         covariance, kept = whole.covariance, np.ix_(self._kept, self._kept)
         part = Covariance(covariance.matrix[kept], covariance.freedom[kept], covariance.held[:, self._kept])
         return whole if len(self._kept) == len(covariance.matrix) else replace(whole, covariance=part)
@@ -107,7 +112,10 @@ class Learner:
                 f"the category {quoted(assumed)} was adjusted for as if it came before the treatment; say whether it "
                 "does with " + _TIERS
             )
-        return replace(found, plan=plan.also_adjusting(self._fixed))
+        nodes = self._adjusted
+        if nodes is None and isinstance(evidence, PooledEvidence) and settings.center == "site":
+            nodes = Nodes.plain(session, self._nodes, evidence.covariance)
+        return replace(found, plan=plan.also_adjusting(self._fixed), nodes=nodes)
 
     def _precedes_treatments(self, name: str) -> bool:
         return bool(self._known.precedes[self._session.variables.index(name), self._treatments].all())
@@ -117,7 +125,7 @@ class Learner:
             return structure.by_score(evidence.covariance, constraints, restarts)
         return structure.by_tests(evidence, constraints, self._settings.max_depth)
 
-    def _given_categories(self) -> Covariance:
+    def _given_categories(self) -> Nodes:
         """The first step of a linear model of one node on all else holds the covariance of every node and level."""
         session, (*others, last) = self._session, self._nodes
         model = Model("linear", last, others[0], (*others[1:], *self._fixed))
@@ -125,15 +133,7 @@ class Learner:
         whole = np.block(
             [[unpacked(sums["information"]), sums["score"][:, None]], [sums["score"], -2 * sums["likelihood"]]]
         )
-        nodes, levels = [*range(len(others)), -1], list(range(len(others), len(whole) - 1))
-        explained, _, rank, _ = np.linalg.lstsq(
-            whole[np.ix_(levels, levels)], whole[np.ix_(levels, nodes)], rcond=1e-12
-        )
-        freedom = session.rows - (session.coverage.held.any(axis=1).sum() - session.sitting_out) - rank
-        matrix = (whole[np.ix_(nodes, nodes)] - whole[np.ix_(nodes, levels)] @ explained) / freedom
-        if np.linalg.eigvalsh(matrix)[0] < 1e-10 * matrix.diagonal().max():
-            raise InputError(f"some of {quoted([*self._nodes, *self._fixed])} determine another; leave one out")
-        return Covariance(matrix, np.full(matrix.shape, float(freedom)), np.ones((1, len(nodes)), bool))
+        return Nodes.given_levels(session, [*model.terms(session.coverage), Term(last)], whole)
 
     def _resampled(
         self, evidence: Evidence, plan: Plan, pairs: list[tuple[int, int]], constraints: Constraints, work: float

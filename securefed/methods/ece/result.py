@@ -11,7 +11,7 @@ import pandas as pd
 
 from securefed.analysis import sections
 from securefed.analysis.result import Result, StoredResult, finite
-from securefed.analysis.sections import Estimate, EstimatesSection, Finding, GraphSection, TableSection
+from securefed.analysis.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
 
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]
@@ -74,6 +74,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     edge_shares: list[tuple[str, str, float]] = []
     held_fixed: list[str] = []
     """The categories given which the graph was learned."""
+    fit: FitCheck | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -99,6 +100,11 @@ class Effects(Result):
     def errors(self) -> str:
         """Whether the standard errors are "robust" or "classical"."""
         return self.details.errors
+
+    @property
+    def fit(self) -> FitCheck:
+        """Whether a learned graph fits the data: `passed`, and the `pairs` for which it does not."""
+        return self.details.fit or FitCheck()
 
     @property
     def heterogeneity(self) -> pd.DataFrame:
@@ -146,7 +152,7 @@ class Effects(Result):
     def _fits_version_1(self) -> bool:
         return self.model == "linear" and bool(self.effects["level"].isna().all())
 
-    def _own_sections(self) -> tuple[Finding, ...]:
+    def _own_sections(self) -> tuple[Section, ...]:
         details, shares = self.details, self.edge_shares
         edges = [
             sections.Edge(*edge, edge in self.directed, share=shares.get(edge))
@@ -173,7 +179,8 @@ class Effects(Result):
             ),
         }
         return (
-            GraphSection(self.variables, edges, marked=sorted(asked)),
+            GraphSection(self.variables, edges, marked=sorted(asked), misfits=self.fit.pairs),
+            self.fit,
             EstimatesSection(self._estimates(), self.confidence, counted, texts, details.scale, details.about),
             *(_table(title, frame, note) for title, (frame, note) in tables.items() if len(frame)),
         )

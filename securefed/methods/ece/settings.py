@@ -32,6 +32,7 @@ class Settings:
     one_sum: bool
     pairwise: bool
     resamples: int | None
+    check_fit: bool
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)

@@ -76,6 +76,11 @@ class Constraints:
         return [remaining.pop(int(self.ready(remaining).argmax())) for _ in range(len(remaining))]
 
 
+def named_in(knowledge: Knowledge | None) -> list[str]:
+    groups = vars(knowledge).values() if isinstance(knowledge, Knowledge) else ()
+    return [name for group in groups for names in listed(group) for name in listed(names)]
+
+
 def _pairs(pairs: Iterable[Any], variables: Sequence[str], kind: str) -> Flags:
     marked = np.zeros((len(variables), len(variables)), bool)
     for pair in listed(pairs):

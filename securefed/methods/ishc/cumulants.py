@@ -32,11 +32,14 @@ class Tensor:
         others = np.delete(self.residuals, source, axis=0)
         return replace(self, residuals=others - np.outer(effects, self.residuals[source]))
 
+    def of_squares(self, first: Matrix, second: Matrix) -> Matrix:
+        """Return the fourth cumulant of a, a, b and b, for each combination a of the first and b of the second."""
+        return np.asarray(((_squares(first) @ self.folded) * _squares(second)).sum(axis=1))
+
     @cached_property
     def _slices(self) -> dict[int, Matrix]:
         residuals, size = self.residuals, self.residuals.shape[1]
-        first, second = cells(size, 2).T
-        squares = residuals.take(first, axis=1) * residuals.take(second, axis=1) * np.where(first == second, 1, 2)
+        squares = _squares(residuals)
         twice = squares @ self.folded
         if self.order == 3:
             return {2: (mixed := twice @ residuals.T), 1: mixed.T}
@@ -80,6 +83,12 @@ def assemble(variables: int, at: Indices, values: Matrix, extent: Extent) -> Ten
     slices = np.zeros((order + 1, variables, variables))
     slices[repeats, first, last] = slices[order - repeats, last, first] = values
     return Pairs({times: slices[times] + slices[order] for times in range(1, order)})
+
+
+def _squares(weights: Matrix) -> Matrix:
+    """Write the square of each combination as weights on the products of pairs."""
+    first, second = cells(weights.shape[1], 2).T
+    return np.asarray(weights.take(first, axis=1) * weights.take(second, axis=1) * np.where(first == second, 1, 2))
 
 
 def _fold(variables: int, at: Indices, values: Matrix) -> Matrix:

@@ -1,27 +1,59 @@
-"""`fed_ishc`: the screening, one sum of cumulants, then a solver."""
+"""`fed_ishc`: the screening, the sums from which a solver finds the graph, and a check of that graph."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from securefed.advice import Advice, as_keywords, option
-from securefed.analysis.arrays import Matrix
+from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.extremes import Moment
-from securefed.analysis.opening import session_on
+from securefed.analysis.opening import Wanted, session_on
+from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
+from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
-from securefed.errors import check_choice, whole_number
+from securefed.errors import InputError, check_choice, whole_number
 from securefed.methods import linear
+from securefed.methods.checking.statistics import FitSums
+from securefed.methods.combinations import Nodes
 from securefed.methods.graphs import pdag
-from securefed.methods.graphs.knowledge import Constraints, Knowledge
-from securefed.methods.ishc import paper_methods, plan, tensor_method
+from securefed.methods.graphs.knowledge import Constraints, Knowledge, named_in
+from securefed.methods.ishc import directions, entropy_method, paper_methods, plan, tensor_method
+from securefed.methods.ishc.conditioning import Levels, Roles
+from securefed.methods.ishc.cumulants import Cumulants, Tensor
+from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.result import Discovery, total_effects
-from securefed.methods.ishc.statistics import MAX_REPLICATES, CumulantSums
+from securefed.methods.ishc.review import Reviewer
+from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants, CumulantSums
+from securefed.names import listed
 
-METHODS = ("tensor", "ishc", "hc")
-STATISTICS_OF = dict.fromkeys(METHODS, (CumulantSums,))
+_BY_ANY_NOISE = CumulantSums, AdjustedCumulants, Entropies, FitSums
+STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
+    "tensor": _BY_ANY_NOISE,
+    "entropy": _BY_ANY_NOISE,
+    "ishc": (CumulantSums, FitSums),
+    "hc": (CumulantSums, FitSums),
+}
+METHODS = tuple(STATISTICS_OF)
+_NOTABLE_TRIM = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class _Graph:
+    """What a solver found, over the nodes and in the columns' own units."""
+
+    method: str
+    nodes: Nodes
+    fit: Fit
+    gaussian: Flags
+    """The nodes that a warning has called too close to Gaussian."""
+    fourth: Tensor | None = None
+    mixing: Matrix | None = None
+    """The paper's, from before pruning."""
 
 
 def fed_ishc(
@@ -31,68 +63,123 @@ def fed_ishc(
     *,
     knowledge: Knowledge | None = None,
     replicates: int = 12,
+    given: str | Sequence[str] = (),
+    outliers: str = "keep",
+    check_fit: bool = True,
     **options: Any,
 ) -> Discovery:
-    """Find the causal graph of a linear model with non-Gaussian noise, from sums over the sites.
+    """Find the causal graph of a linear model with non-Gaussian noise, from sums over the sites, and check its fit.
 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
         backend: "shamir" by default. A connection's study has its own.
-        method: "tensor", which no choice of units affects; or the paper's "ishc" or "hc".
+        method: "tensor"; "entropy", which is DirectLiNGAM; or the paper's "ishc" or "hc", which depend on units.
         knowledge: Tiers, and forbidden and required edges.
         replicates: For "ishc" and "hc", the replicates behind the test for zero and the standard errors.
+        given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
+        outliers: "keep", or "trim" to have each site set its stray rows aside.
+        check_fit: False saves a sum, and leaves the fit and the directions unchecked.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
     check_choice("method", method, METHODS)
+    check_choice("outliers", outliers, ("keep", "trim"))
     replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
-    with session_on(sites, STATISTICS_OF[method], backend, options) as session:
+    arguments = {"method": method, "knowledge": knowledge, **options}
+    arguments |= {"given": given} if (given := list(listed(given))) else {}
+    arguments |= {"outliers": outliers} if outliers == "trim" else {}
+    arguments |= {} if check_fit else {"check_fit": False}
+    wanted = Wanted(
+        [*given, *named_in(knowledge), *listed(options.get("categorical") or ())],
+        kinds=("number", "binary"),
+        if_left_out=", since it is a category; to hold it fixed, name it in " + option("given"),
+    )
+    with session_on(sites, STATISTICS_OF[method], backend, options, wanted) as session:
         linear.check_columns(session.variables)
-        given = {"method": method, "knowledge": knowledge, **options}
-        session.command = f"securefed.fed_ishc(sites{as_keywords(given)})"
-        constraints = Constraints.of(knowledge, session.variables)
-        highest = Moment(4) if method == "tensor" else Moment(3, replicates)
-        linear.screen(session, CumulantSums, moments=[Moment(3), highest])
-        if session.study.edition == 1:
-            session.caveats.append(
-                "This study weights the sites' covariances otherwise than an analysis of effects does, and the two "
-                "together can give a site's own away. A new study uses one weighting."
-            )
-        if method == "tensor":
-            fit, mixing = _by_tensors(session, constraints)
+        session.command = f"securefed.fed_ishc(sites{as_keywords(arguments)})"
+        roles = Roles.of(session, given, knowledge)
+        if outliers == "trim":
+            session.trim()
+        _screen(session, roles, method, replicates)
+        levels = Levels.summed(session) if roles.is_category.any() else None
+        can_check = check_fit and session.allows(FitSums) and session.coverage.is_complete
+        spare = FitSums.most_numbers(len(session.variables)) * can_check
+        if method in ("ishc", "hc"):
+            graph = _as_published(session, roles.constraints, replicates, method)
+        elif method == "tensor" and (cumulants := plan.sum_tensors(session, levels.nodes if levels else None, spare)):
+            graph = _by_tensors(session, cumulants, levels, roles.among_nodes)
         else:
-            fit, mixing = _as_published(session, constraints, replicates, eliminate=method == "ishc")
-        return Discovery(
-            method=method,
-            causal_order=[session.variables[variable] for variable in fit.order],
-            adjacency_matrix=fit.weights,
-            std_errors=fit.std_errors,
-            mixing_matrix=mixing,
-            **session.facts(),
+            graph = _by_entropy(session, levels, roles.among_nodes)
+        return _reviewed(session, roles, graph, levels, check_fit)
+
+
+def _screen(session: Session, roles: Roles, method: str, replicates: int) -> None:
+    highest = {"tensor": [Moment(4)], "entropy": []}.get(method, [Moment(3, replicates)])
+    can_check, has_category = session.allows(FitSums), roles.is_category.any()
+    moments = [Moment(3), *highest, *[Moment(2)] * can_check]
+    if has_category and method in ("ishc", "hc"):
+        raise InputError(
+            f"the paper's methods cannot hold the category {session.coverage.names(roles.is_category)} fixed; leave it "
+            "out, or use " + option("method", "tensor")
         )
+    if has_category or method == "entropy":
+        # A residual needs every column, so a site that lacks one adds nothing.
+        kinds = [AdjustedCumulants if has_category else CumulantSums, *[Entropies] * (method == "entropy")]
+        session.screen(kinds, Screening(False, False, False), False, moments, two_valued=can_check)
+    else:
+        linear.screen(session, CumulantSums, moments=moments, two_valued=can_check)
+    if session.study.edition == 1:
+        session.caveats.append(
+            "This study weights the sites' covariances otherwise than an analysis of effects does, and the two "
+            "together can give a site's own away. A new study uses one weighting."
+        )
+    if session.trimmed is not None:
+        _count_trimmed(session, session.trimmed)
 
 
-def _by_tensors(session: Session, constraints: Constraints) -> tuple[Fit, Matrix]:
-    solution = tensor_method.solve(plan.sum_tensors(session), constraints)
+def _count_trimmed(session: Session, trimmed: int) -> None:
+    share = trimmed / (session.rows + trimmed)
+    session.notes.append(f"The sites set {trimmed:,} stray row{'s' * (trimmed != 1)} aside ({share:.1%}).")
+    if share > _NOTABLE_TRIM:
+        session.warnings.append(
+            f"trimming set {share:.0%} of the rows aside, which is more than a few strays; the result is about the "
+            "rest alone. If the columns have long tails, take logarithms"
+        )
+    if trimmed:
+        session.caveats.append("Beside a covariance with the stray rows in it, this one shows much of those rows.")
+
+
+def _by_tensors(session: Session, cumulants: Cumulants, levels: Levels | None, constraints: Constraints) -> _Graph:
+    nodes = levels.nodes if levels else Nodes.plain(session, session.variables, cumulants.covariance)
+    solution = tensor_method.solve(cumulants, constraints)
     if solution.doubtful.any():
         session.warnings.append(
-            f"the noise of {session.coverage.names(solution.doubtful)} is too close to Gaussian for the directions "
+            f"the noise of {nodes.quote(solution.doubtful)} is too close to Gaussian for the directions "
             "between them to be trusted; add rows or background knowledge, or use "
             + Advice("fed_ece", "`securefed effect`")
             + ", which leaves them open"
         )
     elif solution.rough.any():
         session.warnings.append(
-            f"the noise of {session.coverage.names(solution.rough)} looks symmetric, so the directions between them "
+            f"the noise of {nodes.quote(solution.rough)} looks symmetric, so the directions between them "
             "rest on pairwise fourth cumulants, which are unreliable in dense graphs; use fewer columns or more rows"
         )
-    fit, units = solution.fit, np.outer(session.scales.scale, 1 / session.scales.scale)
-    weights = fit.weights * units
-    return Fit(fit.order, weights, fit.std_errors * units), total_effects(weights, fit.order)
+    return _Graph("tensor", nodes, _in_units(session, nodes, solution.fit), solution.doubtful, solution.fourth)
 
 
-def _as_published(session: Session, constraints: Constraints, count: int, eliminate: bool) -> tuple[Fit, Matrix]:
+def _by_entropy(session: Session, levels: Levels | None, constraints: Constraints) -> _Graph:
+    size, covariance = len(constraints.precedes), plan.covariance_alone(session)
+    if obstacle := entropy_method.obstacle(session, size, None if levels else covariance):
+        raise InputError(
+            "the entropy method cannot run: " + obstacle + "; use fewer columns, or " + option("method", "tensor")
+        )
+    nodes = levels.nodes if levels else Nodes.plain(session, session.variables, plan.sum_covariance(session))
+    fit = prune(nodes.covariance, entropy_method.find_order(session, nodes, constraints), constraints)
+    return _Graph("entropy", nodes, _in_units(session, nodes, fit), np.zeros(size, bool))
+
+
+def _as_published(session: Session, constraints: Constraints, count: int, method: str) -> _Graph:
     covariance, replicates = plan.sum_replicates(session, count)
-    solution = paper_methods.solve(replicates, constraints, eliminate=eliminate)
+    solution = paper_methods.solve(replicates, constraints, eliminate=method == "ishc")
     edges = prune(covariance, solution.order, constraints).weights != 0
     pairs = math.comb(len(edges), 2)
     if edges.sum() > pairs / 2 + math.sqrt(pairs):
@@ -105,4 +192,46 @@ def _as_published(session: Session, constraints: Constraints, count: int, elimin
             "cumulants to give trustworthy directions and weights; try " + option("method", "tensor")
         )
     fit = Fit(solution.order, np.where(edges, solution.weights, 0), np.where(edges, solution.std_errors, 0))
-    return fit, solution.mixing
+    return _Graph(method, Nodes.plain(session, session.variables, covariance), fit, doubtful, mixing=solution.mixing)
+
+
+def _units(session: Session, nodes: Nodes) -> Matrix:
+    scale = session.scales.scale[[*map(session.variables.index, nodes.names)]]
+    return np.outer(scale, 1 / scale)
+
+
+def _in_units(session: Session, nodes: Nodes, fit: Fit) -> Fit:
+    units = _units(session, nodes)
+    return Fit(fit.order, fit.weights * units, fit.std_errors * units)
+
+
+def _reviewed(session: Session, roles: Roles, graph: _Graph, levels: Levels | None, check_fit: bool) -> Discovery:
+    names, fit, nodes = session.variables, graph.fit, pdag.members(~roles.is_category)
+    reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0)
+    review = reviewer.review(check_fit, roles.is_fixed[nodes], graph.fourth)
+    weights, std_errors = np.zeros((2, len(names), len(names)))
+    weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights, fit.std_errors
+    errors = "classical" if graph.mixing is None else "jackknife"
+    if review.robust_errors is not None and graph.mixing is None:
+        errors, std_errors[among] = "robust", review.robust_errors.T * _units(session, graph.nodes)
+    for category, effect in pdag.pairs(roles.is_category[:, None] & ~roles.constraints.forbidden & ~roles.is_category):
+        assert levels is not None
+        node = nodes.index(effect)
+        causes = pdag.members(fit.weights[node] != 0)
+        if roles.constraints.required[category, effect] or levels.has_effect(names[category], node, causes):
+            weights[effect, category] = std_errors[effect, category] = np.nan  # each level has its own
+    order, edges = [*pdag.members(roles.is_category), *(nodes[node] for node in fit.order)], weights.T != 0
+    judged = directions.judge(session, roles, edges, review, graph.gaussian)
+    directions.say_if_nearly_complete(session, edges[np.ix_(~roles.is_fixed, ~roles.is_fixed)], review.fit)
+    return Discovery(
+        method=graph.method,
+        causal_order=[names[variable] for variable in order],
+        adjacency_matrix=weights,
+        std_errors=std_errors,
+        mixing_matrix=total_effects(weights, order) if graph.mixing is None else graph.mixing,
+        fit=review.fit,
+        errors=errors,
+        trimmed=session.trimmed,
+        _judgements=judged,
+        **session.facts(),
+    )

@@ -1,17 +1,23 @@
 """Chooses the most informative cumulants that coverage, size and the disclosure rules allow, and sums them."""
 
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Matrix
+from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.cells import Extent, symmetric
 from securefed.analysis.session import Session
 from securefed.federation.policy import has_enough_holders
+from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance
+from securefed.methods.ishc import entropy_method
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, assemble
-from securefed.methods.ishc.statistics import MAX_CELLS, CumulantSums
+from securefed.methods.ishc.entropy_method import Entropies
+from securefed.methods.ishc.statistics import MAX_CELLS, AdjustedCumulants, CumulantSums
+
+_Asked = TypeVar("_Asked", CumulantSums, AdjustedCumulants)
 
 _LADDER: tuple[tuple[Extent, Extent], ...] = (
     ("full", "full"),
@@ -57,12 +63,37 @@ class _Sums:
         return symmetric(len(self._session.variables), self._cells[2], values)
 
 
-def sum_tensors(session: Session) -> Cumulants:
-    asked = _first_allowed(
-        session, [CumulantSums(session.scales.exponents, third, fourth) for third, fourth in _LADDER]
+def sum_tensors(session: Session, adjusted: Nodes | None = None, spare: int = 0) -> Cumulants | None:
+    """Sum the cumulants of the columns, or of `adjusted`. Return None to step down to the entropy method.
+
+    Args:
+        spare: The numbers that the fit check will release, which matter more than the mixed fourth cumulants.
+    """
+    if adjusted is None:
+        ladder = [CumulantSums(session.scales.exponents, *extents) for extents in _LADDER]
+        if _prefers_entropy(session, ladder[0], len(session.variables), covariance_alone(session)):
+            return None
+        sums = _Sums(session, asked := _first_allowed(session, ladder, spare))
+        return Cumulants(sums.covariance(), sums.cumulant(3), None if asked.fourth == "none" else sums.cumulant(4))
+    size, weights = len(adjusted.names), adjusted.basis.tolist()
+    steps = [AdjustedCumulants(weights, *extents) for extents in _LADDER]
+    if _prefers_entropy(session, steps[0], size, None):
+        return None
+    totals = session.sum(step := _first_allowed(session, steps, spare)).value
+    third, *fourth = (
+        assemble(size, at, totals[f"order {order}"] / session.rows, step.extents[order])
+        for order, at in step.by_order().items()
     )
-    sums = _Sums(session, asked)
-    return Cumulants(sums.covariance(), sums.cumulant(3), None if asked.fourth == "none" else sums.cumulant(4))
+    return Cumulants(adjusted.covariance, third, fourth[0] if fourth else None)
+
+
+def covariance_alone(session: Session) -> CumulantSums:
+    return CumulantSums(session.scales.exponents, "none", "none", whole_sites=True)
+
+
+def sum_covariance(session: Session) -> Covariance:
+    """Of the sites that hold every column."""
+    return _Sums(session, covariance_alone(session)).covariance()
 
 
 def sum_replicates(session: Session, wanted: int) -> tuple[Covariance, Matrix]:
@@ -73,11 +104,37 @@ def sum_replicates(session: Session, wanted: int) -> tuple[Covariance, Matrix]:
     return sums.covariance(), sums.replicates() * np.outer(session.scales.scale**2, session.scales.scale)
 
 
-def _first_allowed(session: Session, ladder: list[CumulantSums]) -> CumulantSums:
+def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: CumulantSums | None) -> bool:
+    """Where an extreme row forbids fourth cumulants it also misleads third ones, but sways entropies far less."""
+    extreme, held = session.dominated(richest), session.coverage.held
+    if session.is_rehearsal or not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
+        return False
+    if entropy_method.obstacle(session, nodes, covariance):
+        return False
+    session.notes.append("Stepped down to the entropy method, because " + _STEPS_DOWN_FOR["extreme-value"] + ".")
+    if covariance is None or not session.objection(covariance):
+        _warn_of_extremes(session, extreme, "the covariance and entropies")
+    return True
+
+
+def _warn_of_extremes(session: Session, extreme: Flags, released: str) -> None:
+    if session.trimmed and session.withheld:
+        session.notes.append(
+            f"An earlier answer may have had the stray rows in it, so only {released} could be released. Trimming in "
+            "the first analysis of a table avoids that."
+        )
+    else:
+        session.warnings.append(
+            f"one person is so far from the rest in {session.coverage.names(extreme)} that only {released} "
+            "could be released, and that row weighs heavily on the result too; check the value, or take logarithms"
+        )
+
+
+def _first_allowed(session: Session, ladder: list[_Asked], spare: int = 0) -> _Asked:
     """The last step is taken regardless: if it is too much as well, the session refuses it."""
     obstacles: dict[str, None] = {}
     for asked in ladder:
-        if asked is ladder[-1] or not (obstacle := _obstacle(session, asked)):
+        if asked is ladder[-1] or not (obstacle := _obstacle(session, asked, spare)):
             break
         obstacles[obstacle] = None
     if obstacles:
@@ -86,14 +143,11 @@ def _first_allowed(session: Session, ladder: list[CumulantSums]) -> CumulantSums
         )
     extreme = np.any([session.dominated(richer) for richer in ladder[: ladder.index(asked)]], axis=0)
     if extreme.any() and not session.is_rehearsal and not session.objection(asked):
-        session.warnings.append(
-            f"one person is so far from the rest in {session.coverage.names(extreme)} that only {asked.label()} "
-            "could be released, and that row weighs heavily on the result too; check the value, or take logarithms"
-        )
+        _warn_of_extremes(session, extreme, asked.label())
     return asked
 
 
-def _obstacle(session: Session, asked: CumulantSums) -> str | None:
+def _obstacle(session: Session, asked: _Asked, spare: int) -> str | None:
     if asked.size() > MAX_CELLS:
         return f"more would pass the limit of {MAX_CELLS:,} cumulants"
     if asked.replicates * _ROWS_PER_REPLICATE > session.scales.column_rows.min():
@@ -105,7 +159,7 @@ def _obstacle(session: Session, asked: CumulantSums) -> str | None:
             + option("min_contributors", study.min_contributors)
             + " sites"
         )
-    if not session.may_release(asked):
+    if not session.may_release(asked, spare * (asked.fourth == "full")):
         return "more would break the rule of released numbers (" + setting("max_release_ratio") + ")"
     # A rehearsal goes on as it always has, and the session warns.
     if not session.is_rehearsal and (objection := session.objection(asked)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,7 +13,8 @@ import pandas as pd
 
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.result import Result, StoredResult, finite
-from securefed.analysis.sections import Edge, GraphSection
+from securefed.analysis.sections import Direction, Edge, FitCheck, GraphSection
+from securefed.methods.ishc.directions import Judgement, Judgements
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -24,11 +25,18 @@ class Discovery(Result):
 
     causal_order: list[str]
     adjacency_matrix: Matrix
-    """Direct effects [effect, cause]: the paper's B."""
+    """Direct effects [effect, cause]: the paper's B. An edge from a category has no one weight, and is NaN."""
     std_errors: Matrix
     """The standard errors of the direct effects, given the graph."""
     mixing_matrix: Matrix
     """Total effects [effect, cause]: the paper's mixing matrix A. For "ishc" and "hc", from before pruning."""
+    fit: FitCheck = field(default_factory=FitCheck)
+    """Whether the model holds: `passed`, and the `pairs` for which it does not."""
+    errors: str = ""
+    """Whether the standard errors are "robust", "classical" or the paper's "jackknife"."""
+    trimmed: int | None = None
+    """How many stray rows the sites set aside, if they were asked to."""
+    _judgements: Judgements = field(default_factory=dict)
 
     @property
     def edges(self) -> pd.DataFrame:
@@ -41,6 +49,15 @@ class Discovery(Result):
             if self.adjacency_matrix[effect, cause]
         ]
         return pd.DataFrame(rows, columns=["from", "to", "weight", "std_error"])
+
+    @property
+    def directions(self) -> pd.DataFrame:
+        """The rows of `edges`, and what each `direction` rests on, with its `certainty` if the data gave it."""
+        edges = self.edges
+        judged = [
+            self._judgements.get(edge, Judgement("unchecked")) for edge in zip(edges["from"], edges["to"], strict=True)
+        ]
+        return edges.join(pd.DataFrame(judged, columns=Judgement._fields).astype({"certainty": float}))
 
     @property
     def total_effects(self) -> pd.DataFrame:
@@ -62,11 +79,11 @@ class Discovery(Result):
         return self.edges
 
     def to_networkx(self) -> nx.DiGraph:
-        """Return the graph, with `weight` and `std_error` on each edge."""
+        """Return the graph, with the columns of `directions` on each edge. An "open" one could as well be reversed."""
         graph = nx.DiGraph()
         graph.add_nodes_from(self.variables)
-        for cause, effect, weight, std_error in self.edges.itertuples(index=False):
-            graph.add_edge(cause, effect, weight=weight, std_error=std_error)
+        for row in self.directions.to_dict("records"):
+            graph.add_edge(row.pop("from"), row.pop("to"), **row)
         return graph
 
     def __repr__(self) -> str:
@@ -78,30 +95,46 @@ class Discovery(Result):
 
     def _weighted_edges(self) -> list[_StoredEdge]:
         rows = self.edges.itertuples(index=False)
-        return [_StoredEdge(cause, effect, weight, finite(error)) for cause, effect, weight, error in rows]
+        return [
+            _StoredEdge(cause, effect, finite(weight), finite(error), *self._judgements.get((cause, effect), ()))
+            for cause, effect, weight, error in rows
+        ]
 
     def _fits_version_1(self) -> bool:
-        return True
+        return not np.isnan(self.adjacency_matrix).any()
 
-    def _own_sections(self) -> tuple[GraphSection]:
-        edges = [Edge(edge.cause, edge.effect, True, edge.weight, edge.std_error) for edge in self._weighted_edges()]
-        return (GraphSection(self.variables, edges, self.causal_order),)
+    def _own_sections(self) -> tuple[GraphSection, FitCheck]:
+        edges = [
+            Edge(e.cause, e.effect, e.direction != "open", e.weight, e.std_error, None, e.direction, e.certainty)
+            for e in self._weighted_edges()
+        ]
+        graph = GraphSection(self.variables, edges, self.causal_order, misfits=self.fit.pairs, errors=self.errors)
+        return graph, self.fit
 
     def _stored(self, **common: Any) -> StoredDiscovery:
-        return StoredDiscovery(self.causal_order, self._weighted_edges(), self.mixing_matrix.tolist(), **common)
+        mixing = [[*map(finite, row)] for row in self.mixing_matrix.tolist()]
+        fit = None if self.fit == FitCheck() else self.fit
+        return StoredDiscovery(
+            self.causal_order, self._weighted_edges(), mixing, fit, self.errors, self.trimmed, **common
+        )
 
 
-class _StoredEdge(msgspec.Struct, rename={"cause": "from", "effect": "to"}):
+class _StoredEdge(msgspec.Struct, rename={"cause": "from", "effect": "to"}, omit_defaults=True):
     cause: str
     effect: str
-    weight: float
+    weight: float | None
     std_error: float | None
+    direction: Direction | None = None
+    certainty: float | None = None
 
 
 class StoredDiscovery(StoredResult, tag=Discovery.kind):
     causal_order: list[str]
     edges: list[_StoredEdge]
-    mixing_matrix: list[list[float]]
+    mixing_matrix: list[list[float | None]]
+    fit: FitCheck | None = None
+    errors: str = ""
+    trimmed: int | None = None
 
     def result(self) -> Discovery:
         size, place = len(self.variables), self.variables.index
@@ -110,14 +143,18 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
         weights, std_errors = np.zeros((2, size, size))
         for edge in self.edges:
             cell = place(edge.effect), place(edge.cause)
-            weights[cell], std_errors[cell] = edge.weight, np.nan if edge.std_error is None else edge.std_error
-        mixing = np.reshape(self.mixing_matrix, (size, size))
+            weights[cell], std_errors[cell] = np.array([edge.weight, edge.std_error], float)
+        mixing = np.reshape(np.array(self.mixing_matrix, float), (size, size))
         return Discovery(
             **self.common(),
             causal_order=self.causal_order,
             adjacency_matrix=weights,
             std_errors=std_errors,
             mixing_matrix=mixing,
+            fit=self.fit or FitCheck(),
+            errors=self.errors,
+            trimmed=self.trimmed,
+            _judgements={(e.cause, e.effect): Judgement(e.direction, e.certainty) for e in self.edges if e.direction},
         )
 
 
@@ -125,5 +162,7 @@ def total_effects(weights: Matrix, order: Sequence[int]) -> Matrix:
     """Return (I − B)⁻¹ by forward substitution, so that it is exactly 0 where there is no path."""
     total = np.eye(len(weights))
     for effect in order:
-        total[effect] += weights[effect] @ total
+        causes = weights[effect] != 0
+        # A category's NaN must reach its own column alone.
+        total[effect] += np.where(total[causes] != 0, weights[effect, causes, None] * total[causes], 0).sum(axis=0)
     return total

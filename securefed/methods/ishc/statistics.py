@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import cache
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 import numpy as np
@@ -13,6 +12,8 @@ from securefed.analysis.cells import Extent, cell_count, cells
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Exponents, Rows, not_allowed
 from securefed.encoding import Encoding
+from securefed.methods.combinations import Combined
+from securefed.methods.ishc.power_sums import PowerSums, third
 from securefed.methods.linear import LinearStatistic
 
 MAX_REPLICATES = 16
@@ -31,6 +32,8 @@ class CumulantSums(LinearStatistic):
     third: Extent
     fourth: Extent
     replicates: Annotated[int, msgspec.Meta(ge=0, le=MAX_REPLICATES)] = 0
+    whole_sites: bool | msgspec.UnsetType = msgspec.UNSET
+    """Leave out the sites that lack a column. Unset, it does not travel, so stored studies are asked as they were."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -41,12 +44,11 @@ class CumulantSums(LinearStatistic):
             f"{third + fourth:,}), or pairwise third cumulants in replicates (up to {MAX_REPLICATES * size**2:,})"
         )
 
+    def takes_partial_sites(self) -> bool:
+        return self.whole_sites is not True
+
     def label(self) -> str:
-        parts = [
-            f"{'all' if extent == 'full' else 'pairwise'} {name} cumulants"
-            for name, extent in (("third", self.third), ("fourth", self.fourth))
-            if extent != "none"
-        ]
+        parts = _higher(self.third, self.fourth)
         if self.replicates:
             parts.append(
                 f"pairwise third cumulants {f'in {self.replicates}' if self.replicates > 1 else 'without'} replicates"
@@ -68,8 +70,7 @@ class CumulantSums(LinearStatistic):
         return self.replicates * variables**2 + sum(cell_count(variables, *pair) for pair in self.extents.items())
 
     def by_order(self) -> dict[int, Indices]:
-        if self.size() > MAX_CELLS:
-            raise not_allowed(f"they ask for more than {MAX_CELLS:,} cumulants")
+        _check_size(self.size())
         return {order: cells(len(self.exponents), order, extent) for order, extent in self.extents.items()}
 
     def cells(self, coverage: Coverage) -> list[Indices]:
@@ -84,7 +85,7 @@ class CumulantSums(LinearStatistic):
     def compute(self, rows: Rows) -> dict[str, Matrix]:
         scale, n = 2 ** rows.own(self.exponents), len(rows)
         scatter, statistic = rows.scatter / np.outer(scale, scale), self.shape(rows.coverage)
-        all_sums = cache(lambda: _AllSums(rows, scale, self.fourth == "full"))
+        higher = PowerSums(lambda width: rows.chunks(rows.mean, scale, width), scatter, n, self.extents)
         for order, at in self.by_order().items():
             (mine, local), values = rows.locate(at), statistic[f"order {order}"]
             statistic[f"rows {order}"] = rows.denominators(at)
@@ -92,64 +93,77 @@ class CumulantSums(LinearStatistic):
                 # The same numbers as `Scatter`: under two weightings they would be two equations in the sites' own.
                 values[mine] = scatter[*local.T] * (n / (n - 1) if rows.coverage.study.edition == 1 else 1)
             elif len(local):
-                sums = all_sums().of(local) if self.extents[order] == "full" else _pair_sums(rows, scale, local)
-                values[mine] = _third(sums, n) if order == 3 else _fourth(sums, scatter, local, n)
+                values[mine] = higher.cumulants(local)
         if self.replicates:
             own = _replicates(rows, scale, scatter, self.replicates)
             statistic["replicates"][:, np.outer(rows.held, rows.held)] = own.reshape(self.replicates, -1)
         return statistic
 
 
-def _third(sums: Matrix, n: int) -> Matrix:
-    return sums * (n * n / ((n - 1) * (n - 2)))
+class AdjustedCumulants(Combined):
+    """The scatter of some combinations, or else their higher cumulants. It serves to hold categories fixed."""
+
+    name = "adjusted cumulants"
+    replicates: ClassVar[int] = 0
+
+    third: Extent
+    fourth: Extent
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return (
+            "if a category is held fixed: the covariance of the columns and its levels, and then cumulants as above "
+            "of what the levels leave of each column"
+        )
+
+    def label(self) -> str:
+        higher = _higher(self.third, self.fourth)
+        return " and ".join(higher) + ", given the categories" if higher else "the covariance of columns and levels"
+
+    def moment(self) -> tuple[int, int]:
+        return max(self._orders), 1
+
+    @property
+    def extents(self) -> dict[int, Extent]:
+        return {2: "full" if self.third == self.fourth == "none" else "none", 3: self.third, 4: self.fourth}
+
+    def size(self) -> int:
+        return sum(cell_count(len(self.weights), *pair) for pair in self.extents.items())
+
+    def by_order(self) -> dict[int, Indices]:
+        _check_size(self.size())
+        return {order: cells(len(self.weights), order, self.extents[order]) for order in self._orders}
+
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        return [cells(len(coverage.variables), order, self.extents[order]) for order in self._orders]
+
+    def shape(self, coverage: Coverage) -> dict[str, Matrix]:
+        return {f"order {order}": np.zeros(len(at)) for order, at in self.by_order().items()}
+
+    def compute(self, rows: Rows) -> dict[str, Matrix]:
+        scatter = np.sum([values @ values.T for values in self.chunks(rows, len(self.weights))], axis=0)
+        higher = PowerSums(lambda width: map(np.transpose, self.chunks(rows, width)), scatter, len(rows), self.extents)
+        return {
+            f"order {order}": scatter[*at.T] if order == 2 else higher.cumulants(at)
+            for order, at in self.by_order().items()
+        }
+
+    @property
+    def _orders(self) -> list[int]:
+        return [order for order, extent in self.extents.items() if extent != "none"]
 
 
-def _fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
-    def entry(row: int, column: int) -> Matrix:
-        return scatter.take(at[:, row] * len(scatter) + at[:, column])
-
-    pairings = entry(0, 1) * entry(2, 3) + entry(0, 2) * entry(1, 3) + entry(0, 3) * entry(1, 2)
-    return np.asarray((float(n) * (n + 1) * sums - (n - 1) * pairings) * (n / ((n - 1) * (n - 2) * (n - 3))))
-
-
-class _AllSums:
-    """The sums of the products of any three columns, and of any four if they are wanted.
-
-    For a ≤ b ≤ c ≤ d, the products ab multiply the columns c and the products cd. One matrix product for each b
-    then gives every distinct cell once.
-    """
-
-    def __init__(self, data: Rows, scale: Matrix, with_fourth: bool) -> None:
-        size = len(scale)
-        # Where each b begins among the left factors, and each c among the right ones.
-        self._left = left = np.cumsum(np.arange(size + 1))
-        self._right = right = np.cumsum([0, *(1 + with_fourth * (size - c) for c in range(size))])
-        self._total = np.zeros((left[-1], right[-1]))
-        buffer = np.empty((right[-1], data.chunk_rows(right[-1])))
-        for chunk in data.chunks(data.mean, scale, width=right[-1]):
-            columns, factors = np.ascontiguousarray(chunk.T), buffer[:, : len(chunk)]
-            factors[right[:-1]] = columns
-            for c in range(size if with_fourth else 0):
-                np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
-            for b in range(size):
-                products = columns[: b + 1] * columns[b]
-                self._total[left[b] : left[b + 1], right[b] :] += products @ factors[right[b] :].T
-
-    def of(self, at: Indices) -> Matrix:
-        a, b, c, *d = at.T
-        return np.asarray(self._total[self._left[b] + a, self._right[c] + (1 + d[0] - c if d else 0)])
+def _higher(third: Extent, fourth: Extent) -> list[str]:
+    return [
+        f"{'all' if extent == 'full' else 'pairwise'} {name} cumulants"
+        for name, extent in (("third", third), ("fourth", fourth))
+        if extent != "none"
+    ]
 
 
-def _pair_sums(data: Rows, scale: Matrix, at: Indices) -> Matrix:
-    """Sum the products of powers of two columns."""
-    order, first, last = at.shape[1], at[:, 0], at[:, -1]
-    total = np.zeros((order, len(scale), len(scale)))
-    for chunk in data.chunks(data.mean, scale):
-        powers = {1: chunk, 2: chunk * chunk, 3: chunk * chunk * chunk}
-        for times in range(1, order):
-            total[times] += powers[times].T @ powers[order - times]
-    times_first = np.minimum((at == first[:, None]).sum(axis=1), order - 1)
-    return np.asarray(total[times_first, first, last])
+def _check_size(size: int) -> None:
+    if size > MAX_CELLS:
+        raise not_allowed(f"they ask for more than {MAX_CELLS:,} cumulants")
 
 
 def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matrix:
@@ -167,7 +181,7 @@ def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matri
     covariance, whole = scatter / len(data), products.sum(axis=0)
     influence = products - sizes[:, None, None] * whole / len(data)
     influence -= covariance.diagonal()[:, None] * firsts[:, None, :] + 2 * covariance * firsts[:, :, None]
-    return np.asarray(_third(whole, len(data)) / count + influence)
+    return np.asarray(third(whole, len(data)) / count + influence)
 
 
 def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:

@@ -28,6 +28,8 @@ class Solution:
     """Marks the ends of edges between two variables whose noise could pass for Gaussian."""
     rough: Flags
     """The same for symmetric noise, if that forced the search from exact third to pairwise fourth cumulants."""
+    fourth: Tensor | None = None
+    """The fourth cumulants, if they are exact for any combination of the columns."""
 
 
 def solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
@@ -60,7 +62,8 @@ def _solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
                 if revised.edge_count < fit.edge_count:
                     fit, gaussian = revised, flags
     unsettled = (fit.weights.T != 0) & np.outer(gaussian, gaussian) & ~constraints.precedes
-    return Solution(fit, np.asarray(pdag.adjacent(unsettled).any(axis=0)), np.zeros_like(gaussian))
+    fourth = cumulants.fourth if is_exact and isinstance(cumulants.fourth, Tensor) else None
+    return Solution(fit, np.asarray(pdag.adjacent(unsettled).any(axis=0)), np.zeros_like(gaussian), fourth)
 
 
 def _search(cumulants: Cumulants, constraints: Constraints) -> tuple[list[int], Flags]:

@@ -28,7 +28,15 @@ class ModelStatistic(Statistic):
     """Sums for several models at once."""
 
     encoding = Encoding(2.0**100, 2.0**-80)
-    counted_with = ("regression", "residuals", "site fits", "weighted outcomes")
+    counted_with = (
+        "regression",
+        "residuals",
+        "site fits",
+        "weighted outcomes",
+        "fit check",
+        "entropies",
+        "adjusted cumulants",
+    )
 
     exponents: Exponents
     models: list[Model]

@@ -1,0 +1,50 @@
+"""Finds the rows that a site sets aside when a question asks it to trim."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import betaincinv
+
+from securefed.analysis.arrays import Flags, Matrix
+from securefed.federation.schema import Schema
+from securefed.tables.table import Table
+
+_CHANCE = 1e-6
+"""With which a row of Gaussian data is taken for a stray."""
+# Strays widen the covariance and so hide each other, but every pass also eats into an honest long tail.
+_PASSES = 3
+
+
+def strays(table: Table, schema: Schema, columns: Sequence[str], among: Flags) -> Flags:
+    """Mark those of these rows that lie far from the others, by Mahalanobis distance.
+
+    Categories and two-valued columns do not count: a rare level is no mistake.
+    """
+    numbers = [table.column(name)[among] for name in columns if schema.of(name).kind == "number"]
+    measured = [column for column in numbers if has_many_values(column)]
+    kept = np.ones(int(among.sum()), bool)
+    if measured:
+        values = np.column_stack(measured)
+        for _ in range(_PASSES):
+            kept[kept] = ~_far(values[kept])
+    marked = np.zeros_like(among)
+    marked[among] = ~kept
+    return marked
+
+
+def has_many_values(column: Matrix) -> bool:
+    """Say whether there are more than two."""
+    return bool(len(column) and ((column != column.min()) & (column != column.max())).any())
+
+
+def _far(values: Matrix) -> Flags:
+    centred = values - values.mean(axis=0)
+    spread = np.linalg.norm(centred, axis=0)
+    axes, lengths, _ = np.linalg.svd(centred / np.where(spread > 0, spread, 1), full_matrices=False)
+    axes = axes[:, lengths > 1e-7]
+    count, rank = axes.shape
+    if not 0 < rank < count - 1:
+        return np.zeros(count, bool)
+    # A row's leverage is its squared distance over n − 1. Its law is a beta (Wilks, 1963), which tends to χ².
+    limit = betaincinv(rank / 2, (count - rank - 1) / 2, 1 - _CHANCE) * (count - 1) / count
+    return np.asarray((axes**2).sum(axis=1) > limit)

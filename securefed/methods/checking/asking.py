@@ -1,0 +1,71 @@
+"""Asks for the fit check's sum where the study and its rules allow it, and words what it found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from securefed.advice import Advice, setting
+from securefed.analysis.arrays import Matrix
+from securefed.analysis.sections import FitCheck
+from securefed.analysis.session import Session
+from securefed.errors import RefusalError, quoted
+from securefed.methods.checking.statistics import FitSums
+from securefed.methods.covariance import Covariance
+
+_TOO_MUCH = "it would break the rule of released numbers (" + setting("max_release_ratio") + ")"
+_REFUSALS = {"budget": "the study's budget of sums is spent", "too-much": _TOO_MUCH}
+
+
+class NotCheckedError(Exception):
+    """Says why, to follow the word "since". The analysis goes on."""
+
+
+def check_possible(session: Session, covariance: Covariance, is_wanted: bool) -> None:
+    obstacles = {
+        "the check was turned off": not is_wanted,
+        "the study does not allow its sum, as a new one would": not session.allows(FitSums),
+        "a residual needs all the columns, and some sites lack one": not covariance.is_complete,
+    }
+    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
+        raise NotCheckedError(obstacle)
+
+
+def sum_first_allowed(session: Session, ladder: Sequence[FitSums]) -> tuple[FitSums, Mapping[str, Matrix]]:
+    """This must be an analysis's last sum: a site's refusal ends the run, though the result can do without it."""
+    if (asked := next(filter(session.may_release, ladder), None)) is None:
+        raise NotCheckedError(_TOO_MUCH)
+    try:
+        return asked, session.sum(asked).value
+    except RefusalError as refusal:
+        if refusal.code not in _REFUSALS:
+            raise
+        raise NotCheckedError(_REFUSALS[refusal.code]) from None
+
+
+def not_checked(session: Session, why: NotCheckedError) -> FitCheck:
+    fit = FitCheck(reason=str(why))
+    session.notes.append(Advice("The model's fit was not checked, since ") + why.args[0] + ".")
+    return fit
+
+
+def conclude(
+    session: Session,
+    tested: int,
+    dependent: Mapping[tuple[str, str], float],
+    disagreeing: Sequence[tuple[str, str]],
+    advice: str,
+) -> FitCheck:
+    """Take the pairs that failed, with their statistics, and the edges on which the sites disagree."""
+    pairs = sorted(dependent, key=dependent.__getitem__, reverse=True)
+    if pairs:
+        session.warnings.append(
+            f"the model does not fit {len(pairs)} of {tested} pair{'s' * (tested != 1)}: {quoted(pairs, 8)}. "
+            "That can mean a hidden common cause, a nonlinear effect, stray values, or sites that differ. " + advice
+        )
+    if disagreeing:
+        session.warnings.append(
+            f"the sites disagree on the weight of {quoted([f'{a} → {b}' for a, b in disagreeing], 8)}, so one weight "
+            "does not describe them all; check that they measure these alike, in the same units"
+        )
+    pairs += [pair for pair in disagreeing if pair not in dependent]
+    return FitCheck(not pairs, pairs, list(disagreeing), tested, "")

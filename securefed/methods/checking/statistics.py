@@ -1,0 +1,107 @@
+"""The site's side of the fit check: sums of bounded functions of residuals, and of each slope's score."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.arrays import Matrix, Position
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.rows import Rows
+from securefed.methods.combinations import Combined
+
+FEATURES = 3
+_CLIP = 5
+"""In standard deviations. Unclipped, one row in the tails of two honest residuals would fail their pair."""
+
+Pairs = list[tuple[Position, Position]]
+
+
+class FitSums(Combined):
+    """The features of a residual r are r clipped, tanh r and exp(−r²/2)."""
+
+    name = "fit check"
+
+    pairs: Pairs
+    """Of the combinations whose features' products are summed."""
+    slopes: Pairs
+    """For each edge: what the effect's other causes leave of the cause, and the effect's residual."""
+    robust: bool
+    """Add each slope's sum of squared scores, for its robust error."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(max(pair) >= len(self.weights) for pair in (*self.pairs, *self.slopes)):
+            raise ValueError("a pair names an unknown combination")
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return (
+            "sums of bounded functions of a graph's residuals: 12 for each residual, and 9 for each pair (up to "
+            f"{math.comb(len(coverage.variables), 2):,}); for each edge, one number for how far the sites disagree "
+            "and one for its robust error"
+        )
+
+    @staticmethod
+    def most_numbers(variables: int) -> int:
+        return 12 * variables + (FEATURES**2 + 2) * math.comb(variables, 2)
+
+    def label(self) -> str:
+        return "the residuals' sums for the fit check"
+
+    def moment(self) -> tuple[int, int]:
+        return (3 if self.robust else 2), 1
+
+    @property
+    def tested(self) -> list[int]:
+        return sorted({member for pair in self.pairs for member in pair})
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        return {
+            "own": np.zeros((len(self.tested), math.comb(FEATURES + 1, 2))),
+            "with residual": np.zeros((len(self.tested), FEATURES)),
+            "derivatives": np.zeros((len(self.tested), FEATURES)),
+            "across": np.zeros((len(self.pairs), FEATURES, FEATURES)),
+            "disagreement": np.zeros(len(self.slopes)),
+            "squared scores": np.zeros(len(self.slopes) * self.robust),
+        }
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        tested, count = self.tested, len(rows)
+        causes, effects = np.array(self.slopes, np.intp).reshape(-1, 2).T
+        products = np.zeros((FEATURES * len(tested),) * 2)
+        totals, with_residual, derivatives = np.zeros((3, len(tested), FEATURES))
+        (scores, squared_scores), squares = np.zeros((2, len(causes))), np.zeros(len(self.weights))
+        for values in self.chunks(rows, len(self.weights) + len(products)):
+            features, slopes = _features(residuals := values[tested])
+            flat = features.reshape(len(products), values.shape[1])
+            products += flat @ flat.T
+            totals += features.sum(axis=2)
+            with_residual += (features @ residuals[:, :, None])[:, :, 0]
+            derivatives += slopes
+            terms = values[causes] * values[effects]
+            scores += terms.sum(axis=1)
+            squared_scores += np.einsum("ij,ij->i", terms, terms)
+            squares += np.einsum("ij,ij->i", values, values)
+        blocks = (products - np.outer(totals, totals) / count).reshape(totals.shape * 2).swapaxes(1, 2)
+        first, second = np.searchsorted(tested, np.array(self.pairs, np.intp).reshape(-1, 2).T)
+        # The larger of the robust and the classical variance, since at a small site the robust one can be near 0.
+        variances = np.maximum(squared_scores, squares[causes] * squares[effects] / count)
+        return {
+            "own": blocks[range(len(tested)), range(len(tested))][:, *np.triu_indices(FEATURES)],
+            "with residual": with_residual,
+            "derivatives": derivatives,
+            "across": blocks[first, second],
+            "disagreement": scores**2 / np.maximum(variances, 1e-12),
+            "squared scores": squared_scores[: len(causes) * self.robust],
+        }
+
+
+def _features(residuals: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the features [residual, feature, row], and the sums of their derivatives."""
+    step, bump = np.tanh(residuals), np.exp(-0.5 * residuals * residuals)
+    derivatives = [np.abs(residuals) < _CLIP, 1 - step * step, -residuals * bump]
+    features = np.stack([residuals.clip(-_CLIP, _CLIP), step, bump], axis=1)
+    return features, np.column_stack([derivative.sum(axis=1) for derivative in derivatives])
