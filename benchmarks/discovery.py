@@ -1,17 +1,20 @@
-"""Accuracy of causal discovery: the five experiments and two Sachs tables of Chen et al. (2026), and random units.
+"""Accuracy of causal discovery: the experiments of Chen et al. (2026), random units, misfits, and other people's data.
 
     python benchmarks/discovery.py --quick
-    python benchmarks/discovery.py --data DIR     # DIR holds sachs/sachs_all_7466.csv and sachs/graph_18_edges.csv
+    python benchmarks/discovery.py --data DIR
 
-DirectLiNGAM sees all rows and all columns, stacked. It needs the `bench` extra.
+DIR holds sachs/sachs_all_7466.csv and graph_18_edges.csv; netsim/netsim5.csv and netsim5_edges.csv, and so for 6
+and 7; and danube/events.csv and edges.csv. The stacked methods see all rows and columns, and need the `bench` extra.
 """
 
-from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import misfits
 import numpy as np
 import pandas as pd
+import rivals
 from reporting import parser, plot, progress, publish
 
 import securefed as sf
@@ -53,7 +56,16 @@ QUOTED = {
     (0.8, "hc"): (0.471, np.nan),
     (1.0, "ishc"): (0.601, 0.302),
     (1.0, "hc"): (0.610, 0.307),
+    (1.0, "FedPC"): (0.451, 0.140),
+    (1.0, "PC-CIT-Voting"): (0.370, 0.171),
 }
+OURS = {"tensor": {}, "tensor, trimmed": {"outliers": "trim"}, "entropy": {"method": "entropy"}}
+DATA = {
+    **{f"netsim {k}": (f"netsim/netsim{k}.csv", f"netsim/netsim{k}_edges.csv") for k in (5, 6, 7)},
+    "Danube": ("danube/events.csv", "danube/edges.csv"),
+}
+# The seeds below this served to choose the fit check's threshold.
+FIRST_SEED = 1000
 
 
 def f1(found, truth):
@@ -67,21 +79,27 @@ def scores(found, truth):
     }
 
 
-def direct_lingam(table):
-    from lingam import DirectLiNGAM
-
-    return LinearModel(list(table), DirectLiNGAM().fit(table).adjacency_matrix_).edges
+def edges_of(found):
+    return set(found.to_networkx().edges)
 
 
 def learn(table, sites, held, generator, peers):
     """Yield each method's name and edges."""
-    parts = [table.iloc[site::sites, held[site]] for site in range(sites)]
+    whole = [table.iloc[site::sites] for site in range(sites)]
+    is_small = table.shape[1] < 20
+    parts = [own.iloc[:, columns] for own, columns in zip(whole, held, strict=True)]
     for method in ("tensor", "ishc", "hc"):
-        found = sf.fed_ishc(parts, "plaintext", method, min_contributors=3 if held.all() else 1)
-        yield method, set(found.to_networkx().edges)
+        yield method, edges_of(sf.fed_ishc(parts, "plaintext", method, min_contributors=3 if held.all() else 1))
+    if held.all() and is_small:
+        yield "entropy", edges_of(sf.fed_ishc(parts, "plaintext", "entropy"))
     if peers:
-        yield "DirectLiNGAM, stacked", direct_lingam(table)
-        yield "DirectLiNGAM, one site", direct_lingam(parts[0])
+        # PC takes hours on the larger dense graphs, and the federated ones need every column at every site.
+        others = rivals.stacked() | (rivals.FEDERATED if held.all() else {})
+        for name, rival in others.items():
+            if is_small or "LiNGAM" in name or (name in rivals.FEDERATED and table.shape[1] == 20):
+                yield name, rival(whole, generator.spawn(1)[0])
+        if "DirectLiNGAM, stacked" in others:
+            yield "DirectLiNGAM, one site", rivals.direct_lingam(parts[:1], generator)
     order = generator.permutation(table.columns).tolist()
     yield "complete graph", {(cause, effect) for place, cause in enumerate(order) for effect in order[place + 1 :]}
 
@@ -124,15 +142,69 @@ def sachs(folder, seeds, peers):
     return pd.DataFrame(records)
 
 
+def judged(truth, tables, generator, peers):
+    """Yield each method's scores, and for ours what it said of them."""
+    for name, options in OURS.items():
+        try:
+            found = sf.fed_ishc(tables, "plaintext", **options)
+        except sf.InputError:  # steep weights can make the columns collinear to ten digits
+            yield {"method": name, "refused": True}
+            continue
+        wrong = found.directions[
+            [edge[::-1] in truth for edge in zip(found.edges["from"], found.edges["to"], strict=True)]
+        ]
+        is_warned = any("a deployment would" not in warning for warning in found.warnings)
+        yield {
+            "method": name,
+            "refused": False,
+            **scores(edges_of(found), truth),
+            "check fails": found.fit.passed is False,
+            "reversed": not wrong.empty,
+            "reversed, no warning": not (wrong.empty or is_warned),
+            "reversed, called found": "found" in set(wrong["direction"]),
+        }
+    for name, rival in (rivals.FEDERATED | rivals.stacked()).items() if peers else ():
+        yield {"method": name, **scores(rival(tables, generator), truth)}
+
+
+def scenarios(runs, peers):
+    records = []
+    for scenario, run in progress(product((*misfits.HOLDS, *misfits.FAILS), range(runs)), "misfits"):
+        generator = np.random.default_rng(FIRST_SEED + run)
+        truth, tables = misfits.draw(scenario, generator)
+        records += [{"data": scenario, "run": run, **record} for record in judged(truth, tables, generator, peers)]
+    return pd.DataFrame(records)
+
+
+def other_data(folder, seeds, peers):
+    records = []
+    for name, seed in progress(product(DATA, range(seeds)), "data"):
+        table, edges = (pd.read_csv(folder / path) for path in DATA[name])
+        generator, truth = np.random.default_rng(seed), set(edges.itertuples(index=False, name=None))
+        tables = [table.iloc[rows] for rows in np.array_split(generator.permutation(len(table)), 3)]
+        records += [{"data": name, "run": seed, **record} for record in judged(truth, tables, generator, peers)]
+    return pd.DataFrame(records)
+
+
+def publish_judged(folder, name, records):
+    publish(folder, name, records.pivot_table("directions", "data", "method", sort=False), records, 2)
+    said = ["refused", "check fails", "reversed", "reversed, no warning", "reversed, called found"]
+    ours = records[records["method"].isin(OURS)].astype(dict.fromkeys(said, float))
+    publish(
+        folder, f"{name}-warnings", ours.groupby(["method", "data"], sort=False)[said].mean().loc[list(OURS)], ours, 2
+    )
+
+
 def main():
-    options = parser(__doc__, [*EXPERIMENTS, "units", "sachs"])
+    options = parser(__doc__, [*EXPERIMENTS, "units", "misfits", "sachs", "data"])
     options.add_argument("--seeds", type=int, default=10)
-    options.add_argument("--data", type=Path, help="the folder that holds sachs/")
-    options.add_argument("--no-peers", action="store_true", help="leave out DirectLiNGAM, which takes most of the time")
+    options.add_argument("--data", type=Path, help="the folder that holds sachs/, netsim/ and danube/")
+    options.add_argument("--runs", type=int, default=100, help="of each misfit")
+    options.add_argument("--no-peers", action="store_true", help="leave out the rivals, which take most of the time")
     asked = options.parse_args()
-    seeds, peers = 1 if asked.quick else asked.seeds, not asked.no_peers and bool(find_spec("lingam"))
-    if not (peers or asked.no_peers):
-        print("lingam is not installed, so DirectLiNGAM is skipped")
+    seeds, peers = 1 if asked.quick else asked.seeds, not asked.no_peers
+    if peers and len(rivals.stacked()) < 3:
+        print("lingam or causal-learn is not installed, so some stacked methods are skipped")
     for name in asked.only:
         if name in EXPERIMENTS:
             field, settings = EXPERIMENTS[name]
@@ -153,8 +225,12 @@ def main():
                 records.pivot_table("directions", "setting", ["columns", "method"], sort=False),
                 records,
             )
+        elif name == "misfits":
+            publish_judged(asked.out, "discovery-misfits", scenarios(1 if asked.quick else asked.runs, peers))
         elif asked.data is None:
-            print("sachs is skipped: give its folder with --data")
+            print(f"{name} is skipped: give its folder with --data")
+        elif name == "data":
+            publish_judged(asked.out, "discovery-data", other_data(asked.data, seeds, peers))
         else:
             records = sachs(asked.data, seeds, peers)
             table = records.groupby(["share", "columns", "method"])[["edges", "directions"]].mean()

@@ -5,7 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
+import numpy as np
 import pytest
+
+from benchmarks import rivals
+from tests.support import from_edges
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -45,3 +50,20 @@ def test_a_measured_sum_reports_its_rounds_and_traffic():
 def test_scripts_print_their_tables(module, options, row):
     command = [sys.executable, "-m", f"benchmarks.{module}", *options]
     assert row in subprocess.check_output(command, text=True, cwd=BENCHMARKS.parent)
+
+
+@pytest.mark.parametrize("rival", rivals.FEDERATED.values())
+def test_the_rivals_find_a_collider(rival):
+    tables = from_edges("ac bc", noise="uniform")
+    assert rival(tables, np.random.default_rng(0)) == {("a", "c"), ("b", "c")}
+
+
+def test_pc_with_an_oracle_gives_the_cpdag():
+    dag = nx.DiGraph([(0, 2), (1, 2), (2, 3), (3, 4), (0, 5)])
+    found = rivals.pc(lambda a, b, given: nx.is_d_separator(dag, a, b, set(given)), 6)
+    assert set(map(tuple, np.argwhere(found))) == {*dag.edges, (5, 0)}
+
+
+def test_the_sketch_of_a_squared_length_is_unbiased():
+    projected = np.random.default_rng(0).normal(size=(4000, rivals.PROJECTIONS, 2)) @ [3, 4]
+    assert rivals.squared_length(projected).mean() == pytest.approx(25, rel=0.02)

@@ -45,6 +45,8 @@ class GraphSection(_Section, frozen=True, tag="graph"):
     """The pairs, joined or not, that failed the fit check."""
     errors: str = ""
     """The kind of the standard errors."""
+    unplaced: list[str] = []
+    """The nodes whose place in the order neither the data nor the user gave."""
 
     @property
     def arcs(self) -> list[Edge]:

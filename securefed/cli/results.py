@@ -23,7 +23,9 @@ def show_result(result: Result) -> None:
             case DiagnosticsSection():
                 say(*flow(result), *map(as_flags, section.notes), "")  # the warnings have gone to standard error
             case GraphSection(order=list(order)):
-                say(f"Causal order: {', '.join(order)}", "")
+                placed = ", ".join(name for name in order if name not in section.unplaced) or "none"
+                unplaced = f"; the data give no place for {', '.join(section.unplaced)}" * bool(section.unplaced)
+                say(f"Causal order: {placed}{unplaced}", "")
                 _show_table(section, if_empty="No edges were found.")
             case GraphSection(edges=[_, *_] as edges):
                 listed = (

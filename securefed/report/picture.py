@@ -25,6 +25,7 @@ _MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads bette
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
 _POSITIVE, _NEGATIVE, _PLAIN, _OPEN = "#1f5fa8", "#c4501b", "#3c4650", "#8a6fb3"
 _BAND: dict[str, Any] = {"color": "#f9c4d3", "linewidth": 5, "zorder": 0}
+_PURPLE = "Purple edges have no known direction."
 NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 # Without the first two, a name such as $x^$ would be typeset as mathematics.
 STYLE = {
@@ -57,15 +58,15 @@ def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
 def legend(graph: GraphSection) -> str:
     is_matrix = len(graph.edges) > _MOST_ARROWS
     sentences = ["A mark is an edge from its row to its column." if is_matrix else "Arrows run from cause to effect."]
-    sentences += ["Blue is a positive weight, orange a negative one."] * bool(graph.order)
-    sentences += ["Purple edges have no known direction."] * (not graph.order or graph.edges != graph.arcs)
-    return " ".join(sentences)
+    colours = "Blue is a positive weight, orange a negative one." if graph.order else _PURPLE
+    return " ".join([*sentences, colours])
 
 
 def _doubts(graph: GraphSection, is_matrix: bool) -> list[str]:
     """These stand in the picture itself, which may travel without its page."""
     doubtful, misfit = ("A dot", "A pink cross") if is_matrix else ("A dotted arrow", "A pink band")
     sentences = [f"{doubtful}: the direction is in doubt."] * any(edge.is_doubtful for edge in graph.edges)
+    sentences += [_PURPLE] * any(edge.direction == "open" for edge in graph.edges)
     return sentences + [f"{misfit}: the model does not fit that pair."] * bool(graph.misfits)
 
 

@@ -74,6 +74,11 @@ def say_if_nearly_complete(session: Session, edges: Flags, fit: FitCheck) -> Non
             session.notes.append(f"The {said}.")
 
 
+def unplaced(session: Session, judged: Judgements) -> list[str]:
+    ends = {name for edge, judgement in judged.items() if judgement.direction == "open" for name in edge}
+    return [name for name in session.variables if name in ends and session.is_discrete(name)]
+
+
 def _along_paths(certainty: Matrix) -> Matrix:
     """An edge is as sure as any path beside it, since its reverse would close a cycle. A path is its weakest edge."""
     for through in range(len(certainty)):
@@ -82,23 +87,23 @@ def _along_paths(certainty: Matrix) -> Matrix:
 
 
 def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
-    unsettled = {name for edge, judgement in judged.items() if judgement.direction == "open" for name in edge}
+    unsettled = unplaced(session, judged)
     discrete = [name for name in session.variables if session.is_discrete(name)]
     is_category = dict(zip(session.variables, roles.is_category, strict=True))
-    if flags := [name for name in discrete if name in unsettled and not is_category[name]]:
+    if flags := [name for name in unsettled if not is_category[name]]:
         session.warnings.append(
-            f"{quoted(flags)} has just two values, which is outside the model: the data give no direction for its "
-            "edges, and its place in the order can mislead the others. If it comes first, name it in "
+            f"a column of two values is outside the model: the data direct no edge at {quoted(flags)}, "
+            "and a wrong place for one can mislead the rest. If it comes first, name it in "
             + option("given")
             + "; if it is an outcome, put it last with "
             + _TIERS
         )
-    if categories := [name for name in discrete if name in unsettled and is_category[name]]:
+    if categories := [name for name in unsettled if is_category[name]]:
         session.warnings.append(
-            f"the category {quoted(categories)} is outside the model: the data give no direction for its edges, and it "
-            "was held fixed as if it came first. If it does, name it in " + option("given") + "; if not, leave it out"
+            f"a category is outside the model: the data direct no edge at {quoted(categories)}, and "
+            "it was held fixed as if it came first. If so, name it in " + option("given") + "; if not, leave it out"
         )
     if rest := [name for name in discrete if name not in unsettled]:
         session.notes.append(
-            f"{quoted(rest)} is binary or a category, and so outside the model. No direction there is from the data."
+            f"Binary columns and categories are outside the model, so no direction at {quoted(rest)} is from the data."
         )

@@ -1,14 +1,11 @@
 """`fed_ishc`: the screening, the sums from which a solver finds the graph, and a check of that graph."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from securefed.advice import Advice, as_keywords, option
-from securefed.analysis.arrays import Flags, Matrix
+from securefed.advice import as_keywords, option
 from securefed.analysis.extremes import Moment
 from securefed.analysis.opening import Wanted, session_on
 from securefed.analysis.screening import Screening
@@ -18,16 +15,14 @@ from securefed.backends import Backend
 from securefed.errors import InputError, check_choice, whole_number
 from securefed.methods import linear
 from securefed.methods.checking.statistics import FitSums
-from securefed.methods.combinations import Nodes
 from securefed.methods.graphs import pdag
-from securefed.methods.graphs.knowledge import Constraints, Knowledge, named_in
-from securefed.methods.ishc import directions, entropy_method, paper_methods, plan, tensor_method
+from securefed.methods.graphs.knowledge import Knowledge, named_in
+from securefed.methods.ishc import directions, plan
 from securefed.methods.ishc.conditioning import Levels, Roles
-from securefed.methods.ishc.cumulants import Cumulants, Tensor
 from securefed.methods.ishc.entropy_method import Entropies
-from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.result import Discovery, total_effects
 from securefed.methods.ishc.review import Reviewer
+from securefed.methods.ishc.solving import Graph, solve, units_of
 from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants, CumulantSums
 from securefed.names import listed
 
@@ -40,20 +35,6 @@ STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
 }
 METHODS = tuple(STATISTICS_OF)
 _NOTABLE_TRIM = 0.1
-
-
-@dataclass(frozen=True, eq=False)
-class _Graph:
-    """What a solver found, over the nodes and in the columns' own units."""
-
-    method: str
-    nodes: Nodes
-    fit: Fit
-    gaussian: Flags
-    """The nodes that a warning has called too close to Gaussian."""
-    fourth: Tensor | None = None
-    mixing: Matrix | None = None
-    """The paper's, from before pruning."""
 
 
 def fed_ishc(
@@ -101,14 +82,7 @@ def fed_ishc(
             session.trim()
         _screen(session, roles, method, replicates)
         levels = Levels.summed(session) if roles.is_category.any() else None
-        can_check = check_fit and session.allows(FitSums) and session.coverage.is_complete
-        spare = FitSums.most_numbers(len(session.variables)) * can_check
-        if method in ("ishc", "hc"):
-            graph = _as_published(session, roles.constraints, replicates, method)
-        elif method == "tensor" and (cumulants := plan.sum_tensors(session, levels.nodes if levels else None, spare)):
-            graph = _by_tensors(session, cumulants, levels, roles.among_nodes)
-        else:
-            graph = _by_entropy(session, levels, roles.among_nodes)
+        graph = solve(session, method, roles.among_nodes, levels, replicates, check_fit)
         return _reviewed(session, roles, graph, levels, check_fit)
 
 
@@ -148,64 +122,7 @@ def _count_trimmed(session: Session, trimmed: int) -> None:
         session.caveats.append("Beside a covariance with the stray rows in it, this one shows much of those rows.")
 
 
-def _by_tensors(session: Session, cumulants: Cumulants, levels: Levels | None, constraints: Constraints) -> _Graph:
-    nodes = levels.nodes if levels else Nodes.plain(session, session.variables, cumulants.covariance)
-    solution = tensor_method.solve(cumulants, constraints)
-    if solution.doubtful.any():
-        session.warnings.append(
-            f"the noise of {nodes.quote(solution.doubtful)} is too close to Gaussian for the directions "
-            "between them to be trusted; add rows or background knowledge, or use "
-            + Advice("fed_ece", "`securefed effect`")
-            + ", which leaves them open"
-        )
-    elif solution.rough.any():
-        session.warnings.append(
-            f"the noise of {nodes.quote(solution.rough)} looks symmetric, so the directions between them "
-            "rest on pairwise fourth cumulants, which are unreliable in dense graphs; use fewer columns or more rows"
-        )
-    return _Graph("tensor", nodes, _in_units(session, nodes, solution.fit), solution.doubtful, solution.fourth)
-
-
-def _by_entropy(session: Session, levels: Levels | None, constraints: Constraints) -> _Graph:
-    size, covariance = len(constraints.precedes), plan.covariance_alone(session)
-    if obstacle := entropy_method.obstacle(session, size, None if levels else covariance):
-        raise InputError(
-            "the entropy method cannot run: " + obstacle + "; use fewer columns, or " + option("method", "tensor")
-        )
-    nodes = levels.nodes if levels else Nodes.plain(session, session.variables, plan.sum_covariance(session))
-    fit = prune(nodes.covariance, entropy_method.find_order(session, nodes, constraints), constraints)
-    return _Graph("entropy", nodes, _in_units(session, nodes, fit), np.zeros(size, bool))
-
-
-def _as_published(session: Session, constraints: Constraints, count: int, method: str) -> _Graph:
-    covariance, replicates = plan.sum_replicates(session, count)
-    solution = paper_methods.solve(replicates, constraints, eliminate=method == "ishc")
-    edges = prune(covariance, solution.order, constraints).weights != 0
-    pairs = math.comb(len(edges), 2)
-    if edges.sum() > pairs / 2 + math.sqrt(pairs):
-        # Where clearly most pairs are joined, the odds favour an edge, and a large weight is evidence enough.
-        edges |= (np.abs(solution.weights) >= paper_methods.NEGLIGIBLE) & ~constraints.forbidden.T
-    edges &= solution.weights != 0
-    if (doubtful := solution.symmetric & pdag.adjacent(edges).any(axis=0)).any():
-        session.warnings.append(
-            f"the noise of {session.coverage.names(doubtful)} is too close to Gaussian, or to symmetric, for third "
-            "cumulants to give trustworthy directions and weights; try " + option("method", "tensor")
-        )
-    fit = Fit(solution.order, np.where(edges, solution.weights, 0), np.where(edges, solution.std_errors, 0))
-    return _Graph(method, Nodes.plain(session, session.variables, covariance), fit, doubtful, mixing=solution.mixing)
-
-
-def _units(session: Session, nodes: Nodes) -> Matrix:
-    scale = session.scales.scale[[*map(session.variables.index, nodes.names)]]
-    return np.outer(scale, 1 / scale)
-
-
-def _in_units(session: Session, nodes: Nodes, fit: Fit) -> Fit:
-    units = _units(session, nodes)
-    return Fit(fit.order, fit.weights * units, fit.std_errors * units)
-
-
-def _reviewed(session: Session, roles: Roles, graph: _Graph, levels: Levels | None, check_fit: bool) -> Discovery:
+def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | None, check_fit: bool) -> Discovery:
     names, fit, nodes = session.variables, graph.fit, pdag.members(~roles.is_category)
     reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0)
     review = reviewer.review(check_fit, roles.is_fixed[nodes], graph.fourth)
@@ -213,7 +130,7 @@ def _reviewed(session: Session, roles: Roles, graph: _Graph, levels: Levels | No
     weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights, fit.std_errors
     errors = "classical" if graph.mixing is None else "jackknife"
     if review.robust_errors is not None and graph.mixing is None:
-        errors, std_errors[among] = "robust", review.robust_errors.T * _units(session, graph.nodes)
+        errors, std_errors[among] = "robust", review.robust_errors.T * units_of(session, graph.nodes)
     for category, effect in pdag.pairs(roles.is_category[:, None] & ~roles.constraints.forbidden & ~roles.is_category):
         assert levels is not None
         node = nodes.index(effect)
@@ -232,6 +149,7 @@ def _reviewed(session: Session, roles: Roles, graph: _Graph, levels: Levels | No
         fit=review.fit,
         errors=errors,
         trimmed=session.trimmed,
+        unplaced=directions.unplaced(session, judged),
         _judgements=judged,
         **session.facts(),
     )

@@ -36,6 +36,8 @@ class Discovery(Result):
     """Whether the standard errors are "robust", "classical" or the paper's "jackknife"."""
     trimmed: int | None = None
     """How many stray rows the sites set aside, if they were asked to."""
+    unplaced: list[str] = field(default_factory=list)
+    """The binary columns and categories with "open" edges. Their place in `causal_order` means nothing."""
     _judgements: Judgements = field(default_factory=dict)
 
     @property
@@ -108,14 +110,21 @@ class Discovery(Result):
             Edge(e.cause, e.effect, e.direction != "open", e.weight, e.std_error, None, e.direction, e.certainty)
             for e in self._weighted_edges()
         ]
-        graph = GraphSection(self.variables, edges, self.causal_order, misfits=self.fit.pairs, errors=self.errors)
+        graph = GraphSection(self.variables, edges, self.causal_order, [], self.fit.pairs, self.errors, self.unplaced)
         return graph, self.fit
 
     def _stored(self, **common: Any) -> StoredDiscovery:
         mixing = [[*map(finite, row)] for row in self.mixing_matrix.tolist()]
         fit = None if self.fit == FitCheck() else self.fit
         return StoredDiscovery(
-            self.causal_order, self._weighted_edges(), mixing, fit, self.errors, self.trimmed, **common
+            self.causal_order,
+            self._weighted_edges(),
+            mixing,
+            fit,
+            self.errors,
+            self.trimmed,
+            (*self.unplaced,),
+            **common,
         )
 
 
@@ -135,6 +144,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
     fit: FitCheck | None = None
     errors: str = ""
     trimmed: int | None = None
+    unplaced: tuple[str, ...] = ()
 
     def result(self) -> Discovery:
         size, place = len(self.variables), self.variables.index
@@ -154,6 +164,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
             fit=self.fit or FitCheck(),
             errors=self.errors,
             trimmed=self.trimmed,
+            unplaced=list(self.unplaced),
             _judgements={(e.cause, e.effect): Judgement(e.direction, e.certainty) for e in self.edges if e.direction},
         )
 

@@ -1,0 +1,44 @@
+"""Data on which the linear model holds, and data on which it fails in one way at a time."""
+
+import numpy as np
+import pandas as pd
+
+from securefed.methods.graphs.simulation import LinearModel
+
+# Each has mean 0 and variance 1.
+NOISE = {
+    "exponential": lambda generator, shape: generator.exponential(size=shape) - 1,
+    "uniform": lambda generator, shape: generator.uniform(-1, 1, shape) * 3**0.5,
+    "t3": lambda generator, shape: generator.standard_t(3, shape) / 3**0.5,
+    "lognormal": lambda generator, shape: (generator.lognormal(size=shape) - np.exp(0.5)) / (np.e**2 - np.e) ** 0.5,
+    "Gaussian": lambda generator, shape: generator.normal(size=shape),
+}
+HOLDS = (*NOISE, "steep weights", "sites' noise differs")
+FAILS = ("hidden cause", "nonlinear", "noise grows", "1% stray rows", "1% stray cells", "slopes differ")
+
+
+def draw(scenario, generator, size=6, sites=4, rows=500):
+    """Return the true edges, and a table for each site. Where the scenario names no noise, it is exponential."""
+    model = LinearModel([], np.zeros((0, 0)))
+    while not model.edges:
+        model = LinearModel.random(generator, size, min(0.5, 3 / (size - 1)), (0.3, 0.9))
+    weights = np.sign(model.weights) * 20 if scenario == "steep weights" else model.weights
+    order = np.argsort((model.mixing.round(9) != 0).sum(axis=1), kind="stable")
+    confounded, tables = generator.choice(size, 2, replace=False), []
+    for _ in range(sites):
+        noise = NOISE.get(scenario, NOISE["exponential"])(generator, (rows, size))
+        if scenario == "hidden cause":
+            noise[:, confounded] += 0.8 * NOISE["exponential"](generator, (rows, 1))
+        if scenario == "sites' noise differs":
+            noise *= generator.uniform(0.7, 1.4, size)
+        own = weights * (generator.uniform(0.4, 1.6, weights.shape) if scenario == "slopes differ" else 1)
+        values = np.zeros((rows, size))
+        for effect in order:
+            mean = (2 * np.tanh(values) if scenario == "nonlinear" else values) @ own[effect]
+            values[:, effect] = mean + noise[:, effect] * (0.5 + abs(mean) / 2 if scenario == "noise grows" else 1)
+        if "stray" in scenario:
+            chance = 0.01 if "cells" in scenario else 0.01 / size
+            errors = 10 * values.std(axis=0) * generator.choice([-1, 1], values.shape)
+            values += errors * (generator.random(values.shape) < chance)
+        tables.append(pd.DataFrame(values, columns=model.variables))
+    return model.edges, tables
