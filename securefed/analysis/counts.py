@@ -14,7 +14,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment, Tail, dominating
 from securefed.analysis.rows import Rows
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.strays import has_many_values
+from securefed.analysis.strays import is_heaped
 from securefed.analysis.subgroups import Parts, Split
 from securefed.encoding import Encoding
 from securefed.federation.policy import COUNTS
@@ -40,8 +40,8 @@ class Counts(Statistic, omit_defaults=True):
     """Count again in each subgroup or arm of a model."""
     trimmed: bool = False
     """Add the rows that were set aside as strays."""
-    many_values: bool = False
-    """Add, for each column, at how many sites it has more than two values."""
+    discrete: bool = False
+    """Add, for each column, at how many sites over a fifth of the people share one value."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -78,7 +78,7 @@ class Counts(Statistic, omit_defaults=True):
             **({"ranges": np.zeros((len(self.ranges), 4))} if self.ranges else {}),
             **({"parts": self.split.shape(coverage)} if self.split else {}),
             **({"trimmed": 0} if self.trimmed else {}),
-            **({"many values": np.zeros(size)} if self.many_values else {}),
+            **({"discrete": np.zeros(size)} if self.discrete else {}),
         }
 
     def sitting_out(self, coverage: Coverage) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class Counts(Statistic, omit_defaults=True):
             ),
             "parts": self.split and self.split.compute(rows, least),
             "trimmed": rows.trimmed,
-            "many values": self.many_values and rows.spread([has_many_values(rows[name]) for name in rows.columns]),
+            "discrete": self.discrete and rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns]),
         }
         return {name: optional[name] for name in self.shape(rows.coverage) if name in optional} | {
             "rows": len(rows),

@@ -46,11 +46,7 @@ def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
         if tail.order == moment.order and tail.column < len(top):
             elsewhere[tail.column] = max(tail.total - own[tail.column], 0)
     marked = top * (1 - limit) > limit * (rest + elsewhere) / moment.parts
-    if rows.left_out is not None and moment.order > 2:
-        # An earlier total had the strays in it, and the few rows that are withheld with them hide no extreme value.
-        powers = np.square(rows.left_out - rows.mean) ** (moment.order - 1)
-        marked |= rows.spread(powers.max(axis=0) > limit * powers.sum(axis=0))
-    return np.asarray(marked)
+    return np.asarray(marked | rows.exposed.get(moment.order, False))
 
 
 def dominates_part(rows: Rows, name: str, marked: Flags) -> bool:

@@ -31,7 +31,7 @@ class Rows:
         withheld: How many more complete rows there are, which the policy keeps out.
         trimmed: How many were set aside as strays.
         dropped: How many rows of the table have a gap.
-        left_out: If strays and withheld rows are both left out: their values, [row, column].
+        exposed: By order: the columns through which such products, less an earlier answer's, would show a stray row.
         usable: For a statistic that keeps gaps: by column, the rows whose values it may use.
     """
 
@@ -50,9 +50,7 @@ class Rows:
         self.dropped = len(used) - int(used.sum()) - withheld - trimmed
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
-        self.left_out: Matrix | None = None
-        if withheld and trimmed:
-            self.left_out = table.select(self.columns, table.is_complete(self.columns) & ~used).values
+        self.exposed: dict[int, Flags] = {}
         self._values, self._check_holders = _read_only(self.table.values), check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
 

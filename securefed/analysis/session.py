@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,7 +57,6 @@ class Session:
         warnings, notes: Add to these what the result should say.
         command: The call that the result names.
         trimmed: How many stray rows the sites set aside, once `trim` has asked them to.
-        withheld: At least as many complete rows as the rule of close rows kept out.
     """
 
     def __init__(self, connection: Connection, columns: Columns = ()) -> None:
@@ -73,7 +73,7 @@ class Session:
         self._ranges: dict[str, Range] = {}
         self.dropped: int | None = None
         self.trimmed: int | None = None
-        self.withheld, self._has_many_values = 0, dict[str, bool]()
+        self._discrete: set[str] = set()
         self.command, self.sitting_out = "", 0
         self._numbers = 0
         """Released so far, as the rule of released numbers counts them."""
@@ -108,7 +108,7 @@ class Session:
         moments: Sequence[Moment] = (),
         split: Split | None = None,
         ranges: Mapping[str, Callable[[Range], None]] | None = None,
-        two_valued: bool = False,
+        discrete: bool = False,
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
 
@@ -117,7 +117,7 @@ class Session:
             moments: Those that the method may go on to ask for.
             split: The models that the method will fit, and their subgroups.
             ranges: By column, a function that raises if its values do not suit the method.
-            two_valued: Find out which columns have just two values, for `is_discrete`.
+            discrete: Find out what `is_discrete` needs.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
@@ -131,7 +131,7 @@ class Session:
         else:
             moments, ranges = tuple(moments) if self.study.rules.max_row_share < 1 else (), ranges or {}
             counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), split=split)
-            counts = replace(counts, trimmed=self.trimmed is not None, many_values=two_valued)
+            counts = replace(counts, trimmed=self.trimmed is not None, discrete=discrete)
             self._count(counts, bool(screening and screening.pooled), ranges)
             if screening:
                 self._scale(screening, counts)
@@ -202,8 +202,8 @@ class Session:
         return not self._ranges[name].is_not_binary
 
     def is_discrete(self, name: str) -> bool:
-        """Say whether a column has levels, or was found to have at most two values at every site."""
-        return self.coverage.schema.of(name).kind != "number" or not self._has_many_values.get(name, True)
+        """Say whether a column has levels, or at most sites has few values or a heap on one, such as a floor."""
+        return self.coverage.schema.of(name).kind != "number" or name in self._discrete
 
     def open_with(self, statistic: Statistic) -> Total:
         """Sum a statistic that keeps gaps. Such an analysis applies its own rules, to counts of its own."""
@@ -226,7 +226,7 @@ class Session:
     def note_flow(self, rows: int, dropped: int, withheld: int, sitting_out: int) -> None:
         """Take the counts of the rows and sites that are not used, and refuse to go on with too few sites."""
         rules, sites = self.study.rules, int(self.coverage.held.any(axis=1).sum())
-        self.dropped, self.withheld, self.sitting_out = dropped, withheld, sitting_out
+        self.dropped, self.sitting_out = dropped, sitting_out
         small = f"{sitting_out} of the {sites} sites had fewer than {rules.min_rows} complete rows"
         if sitting_out and sites - sitting_out < self.study.min_contributors:
             raise InputError(
@@ -241,7 +241,7 @@ class Session:
             say(
                 f"Up to {withheld:,} complete rows were withheld, beside the {rows:,} that were used, since earlier "
                 f"answers used nearly the same ones: none may differ by fewer than {rules.min_differing} people. Fewer "
-                "are lost if new rows and corrections arrive in large batches."
+                "are lost if new rows and corrections arrive in large batches. Rows once trimmed count as new."
             )
 
     def facts(self, rows: int | None = None) -> dict[str, Any]:
@@ -269,8 +269,9 @@ class Session:
         self._screened, self._dominated = counts.read(total, coverage), counts.dominated(total)
         self.note_flow(*(int(total.value[name]) for name in ("rows", "dropped", "withheld", "sitting out")))
         self.trimmed = int(total.value["trimmed"]) if counts.trimmed else None
-        if counts.many_values:
-            self._has_many_values = dict(zip(self.variables, total.value["many values"] > 0, strict=True))
+        if counts.discrete:
+            holders = self.contributors(cells(len(self.variables), 1))
+            self._discrete = set(compress(self.variables, 2 * total.value["discrete"] > holders))
         for name, sites in zip(checks, total.value.get("ranges", ()), strict=True):
             checks[name](self._ranges.setdefault(name, Range(*(sites > 0).tolist())))
         if self._screened.parts:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -18,13 +19,13 @@ from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.rows import Rows, not_allowed, row_bytes
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.strays import strays
+from securefed.analysis.strays import exposed, strays
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.data import digest_of_arrays
 from securefed.federation.history import Columns
 from securefed.federation.layout import size_of
 from securefed.federation.messages import REFUSALS, SCREENED, TRIMMED, Question
-from securefed.federation.people.guard import RowRequest
+from securefed.federation.people.guard import ALLOW_ANOTHER, RowRequest
 from securefed.federation.policy import Basis, Policy, check_release
 from securefed.federation.study import Study
 from securefed.files import concerning
@@ -82,10 +83,13 @@ class SiteTable:
         if statistic.keeps_gaps:
             wanted = wanted if statistic.columns() else np.ones_like(wanted)
             wanted = wanted & set(statistic.columns()).issubset(self._table.columns)
-        trimmed = self._stray_rows(coverage, statistic) if TRIMMED in question.params else np.zeros_like(wanted)
-        if policy.sits_out(int((wanted := wanted & ~trimmed).sum())):
+        if is_trimmed := TRIMMED in question.params:
+            if self._study.edition == 1 or statistic.keeps_gaps:
+                raise not_allowed("rows cannot be trimmed in this study, or for this statistic")
+            wanted = wanted & ~self._stray_rows(coverage)
+        if policy.sits_out(int(wanted.sum())):
             return statistic.sitting_out(coverage), None
-        rows = self._rows(coverage, statistic, policy, wanted, int(trimmed.sum()))
+        rows = self._rows(coverage, statistic, policy, wanted, is_trimmed)
         if screened and not self._is_rehearsal and (moment := statistic.moment()):
             dominated = dominating(rows, Moment(*moment), screened.tails)
             if objection := verdicts.extreme_values(coverage, dominated, statistic):
@@ -130,26 +134,26 @@ class SiteTable:
                 check_release(self._study, *load)
         return screened
 
-    def _stray_rows(self, coverage: Coverage, statistic: Statistic) -> Flags:
-        if self._study.edition == 1 or statistic.keeps_gaps:
-            raise not_allowed("rows cannot be trimmed in this study, or for this statistic")
+    def _stray_rows(self, coverage: Coverage) -> Flags:
         if (columns := coverage.held_by(self._site)) not in self._strays:
             self._strays = {columns: strays(self._table, coverage.schema, columns, self.complete(columns))}
         return self._strays[columns]
 
-    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags, trimmed: int) -> Rows:
+    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags, is_trimmed: bool) -> Rows:
         table, columns = self._table, coverage.held_by(self._site)
         if not statistic.keeps_gaps:
             self.examine(columns)
         # Where gaps are kept, the sums of a column that has some use other rows than the rest.
         present = {name: wanted & table.is_complete([name]) for name in columns if statistic.keeps_gaps}
         gappy = [name for name in present if not np.array_equal(present[name], wanted)]
-        chosen = [wanted, *map(present.__getitem__, gappy)]
+        chosen, other_order = [wanted, *map(present.__getitem__, gappy)], 0
         if table.traits:
             named = [columns, *((*statistic.columns(), name) for name in gappy)]
             requests = [self._request(coverage, statistic, *pair) for pair in zip(named, chosen, strict=True)]
-            chosen = policy.usable_rows(requests, lambda: self._basis)
-        used = chosen[0]
+            order = (statistic.moment() or (0, 0))[0]
+            requests = [replace(request, is_trimmed=is_trimmed, order=order) for request in requests]
+            chosen, other_order = policy.usable_rows(requests, lambda: self._basis)
+        used, trimmed = chosen[0], int(self._stray_rows(coverage).sum()) if is_trimmed else 0
         withheld = int(wanted.sum() - used.sum())
         policy.check_rows(int(used.sum()), columns, withheld)
         if withheld and statistic.is_screening and not (isinstance(statistic, Counts) and statistic.tails):
@@ -163,7 +167,23 @@ class SiteTable:
         self._kept.usable = {
             name: own[used] for name, own in (present | dict(zip(gappy, chosen[1:], strict=True))).items()
         }
+        self._kept.exposed = {}
+        if other_order and not statistic.keeps_gaps:
+            self._find_exposed(self._kept, is_trimmed, other_order)
         return self._kept
+
+    def _find_exposed(self, rows: Rows, is_trimmed: bool, other_order: int) -> None:
+        """Apply the rule of extreme values to the strays, by which this total differs from an earlier one."""
+        stray, complete = self._stray_rows(rows.coverage) & (is_trimmed | rows.used), self.complete(rows.columns)
+        for order in range(2, other_order + 1) if stray.any() else ():
+            marked = exposed(self._table, rows.columns, stray, complete, self._study, order)
+            if order == 2 and marked.any():
+                raise InputError(
+                    f"rule of extreme values: a stray in {quoted(compress(rows.columns, marked))} could be read from "
+                    "a trimmed and an untrimmed total together; keep to the earlier choice, or " + ALLOW_ANOTHER,
+                    "other-trimming",
+                )
+            rows.exposed[order] = rows.spread(marked)
 
     def _request(self, coverage: Coverage, statistic: Statistic, columns: Columns, wanted: Flags) -> RowRequest:
         table, traits, sites = self._table, self._table.traits, self._study.site_names

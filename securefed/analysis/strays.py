@@ -7,6 +7,7 @@ from scipy.special import betaincinv
 
 from securefed.analysis.arrays import Flags, Matrix
 from securefed.federation.schema import Schema
+from securefed.federation.study import Study
 from securefed.tables.table import Table
 
 _CHANCE = 1e-6
@@ -18,10 +19,10 @@ _PASSES = 3
 def strays(table: Table, schema: Schema, columns: Sequence[str], among: Flags) -> Flags:
     """Mark those of these rows that lie far from the others, by Mahalanobis distance.
 
-    Categories and two-valued columns do not count: a rare level is no mistake.
+    Categories do not count, nor do columns in which most people have one value: to differ from it is no mistake.
     """
     numbers = [table.column(name)[among] for name in columns if schema.of(name).kind == "number"]
-    measured = [column for column in numbers if has_many_values(column)]
+    measured = [column for column in numbers if not is_heaped(column, 0.5)]
     kept = np.ones(int(among.sum()), bool)
     if measured:
         values = np.column_stack(measured)
@@ -32,9 +33,23 @@ def strays(table: Table, schema: Schema, columns: Sequence[str], among: Flags) -
     return marked
 
 
-def has_many_values(column: Matrix) -> bool:
-    """Say whether there are more than two."""
-    return bool(len(column) and ((column != column.min()) & (column != column.max())).any())
+def is_heaped(column: Matrix, share: float) -> bool:
+    """Say whether one value has more than this share of the rows."""
+    # A value that fills so long a stretch of the sorted column stands at both of its ends.
+    ordered, stretch = np.sort(column), max(int(share * len(column)), 2)
+    return bool((ordered[stretch:] == ordered[:-stretch]).any())
+
+
+def exposed(table: Table, columns: Sequence[str], stray: Flags, among: Flags, study: Study, order: int) -> Flags:
+    """Mark the columns in which one stray would dominate the difference of two totals, with and without the strays.
+
+    The rule of close rows fills a small difference up with ordinary people. Each other site is taken to add as many.
+    """
+    least, limit = study.rules.min_differing, study.rules.max_row_share
+    values = np.column_stack([table.column(name) for name in columns])
+    powers = np.square(values - values[among & ~stray].mean(axis=0)) ** (order - 1)
+    ordinary = powers[among & ~stray].mean(axis=0) * max(least * len(study.sites) - stray.sum(), 0)
+    return np.asarray(powers[stray].max(axis=0) > limit * (powers[stray].sum(axis=0) + ordinary))
 
 
 def _far(values: Matrix) -> Flags:

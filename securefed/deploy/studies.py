@@ -31,7 +31,7 @@ _LACKING = (
     "  the rule that a column must vary at min_contributors sites, and that of extreme values (max_row_share)",
     "  refusing a rare column before its spread is released, and the sites' own check of the coordinator's rules",
     "  robust errors, heterogeneity, models other than the linear one, and baseline tables",
-    "  the fit check, the entropy method, trimming, holding categories fixed, and recognising two-valued columns",
+    "  the fit check, the entropy method, trimming, holding categories fixed, and recognising discrete columns",
 )
 
 

@@ -219,6 +219,8 @@ REFUSALS = {
     "rare-values": "fewer people than the study's min_differing differ from the rest in a column",
     "few-varying": "a column varies at fewer sites than the study's min_contributors",
     "extreme-value": "one person would have more of a sum than the study's max_row_share",
+    "other-trimming": "its stray rows would show in the difference between a trimmed and an untrimmed total of the "
+    "same people; keep to the earlier choice, or `approve --new-cohort` there allows it",
     "too-much": "more numbers would be released than the study's max_release_ratio allows",
     "other-model": "the model that it was sent is not the one that the question names",
     "declined": "its operator declined the release",

@@ -158,17 +158,22 @@ class Policy:
         if not has_enough_holders(self.study, counts):
             raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
 
-    def usable_rows(self, requests: Sequence[RowRequest], basis: Callable[[], Basis]) -> list[NDArray[np.bool_]]:
-        """Mark the rows that each part of an answer may use, or raise. The charge then remembers them."""
+    def usable_rows(
+        self, requests: Sequence[RowRequest], basis: Callable[[], Basis]
+    ) -> tuple[list[NDArray[np.bool_]], int]:
+        """Mark the rows that each part of an answer may use, or raise. The charge then remembers them.
+
+        Also return `RowGuard.other_order`.
+        """
         if (history := self._history) is None:
-            return [request.wanted for request in requests]
+            return [request.wanted for request in requests], 0
         guard = RowGuard(self.study, self._keys, history, self._may_change_cohort)
         if (data := self._data_digest(basis())) in history.unremembered:
             guard.recall_first_ledger(
                 requests[0], {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
             )
         used, self._people = guard.choose_in_turn(requests)
-        return used
+        return used, guard.other_order
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._history.largest.get((self._account, statistic), {}) if self._history else {}

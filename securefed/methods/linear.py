@@ -29,7 +29,7 @@ def screen(
     pooled: bool = False,
     is_covariance: bool = True,
     moments: Sequence[Moment] = (),
-    two_valued: bool = False,
+    discrete: bool = False,
 ) -> None:
     coverage = session.coverage
     if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
@@ -38,4 +38,4 @@ def screen(
         )
     # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
     screening = Screening(pooled, collinear=not (is_covariance and coverage.is_complete))
-    session.screen([following], screening, moments=moments, two_valued=two_valued)
+    session.screen([following], screening, moments=moments, discrete=discrete)

@@ -12,7 +12,7 @@ from securefed.errors import plain_spaces
 _DIRECTIONS = {
     "found": "A percentage is the chance that the direction is right, if the model holds.",
     "misfit": "Misfit: the model fails at one of its ends.",
-    "open": "Open: one end is binary or a category, so it could run either way.",
+    "open": "Open: one end is discrete, so it could run either way.",
     "stated": "Stated: by you, and not by the data.",
 }
 

@@ -115,9 +115,11 @@ def test_the_ledger_shows_nothing_of_the_cells(tmp_path):
     federation = deployed(tmp_path)
     federation.tables["a"]["x"] = federation.tables["a"]["x"] > 1
     at_once(federation, adjusted)
-    (sealed,) = (people for entry in federation.ledger("a").read().entries for people in entry.people)
-    with pytest.raises(sf.MessageError, match="sealed to another key"):
-        federation.keys["b"].signer.open(sealed, b"securefed people")
+    remembered = [people for entry in federation.ledger("a").read().entries for people in entry.people]
+    assert remembered
+    for sealed in remembered:
+        with pytest.raises(sf.MessageError, match="sealed to another key"):
+            federation.keys["b"].signer.open(sealed, b"securefed people")
 
 
 @pytest.mark.parametrize(

@@ -79,24 +79,34 @@ def test_the_edge_on_which_sites_disagree_is_named():
 def test_the_sums_are_those_of_the_rows(seed, rows):
     generator = np.random.default_rng(seed)
     tables = [pd.DataFrame(generator.standard_t(3, (rows, 3)) + site, columns=[*"abc"]) for site in range(3)]
-    asked = FitSums((weights := generator.normal(size=(3, 3))).tolist(), [(2, 0)], [(1, 2)], True)
+    asked = FitSums((weights := generator.normal(size=(3, 3))).tolist(), [(2, 0)], [(1, 2)])
     with sf.open_session(tables, [FitSums], "plaintext", max_release_ratio=None) as session:
         sums = session.sum(asked).value
     across, squared = 0, 0
     for table in tables:
         r = weights @ (table - table.mean()).T.to_numpy()
-        later, earlier = ([np.clip(own, -5, 5), np.tanh(own), np.exp(-(own**2) / 2)] for own in r[[0, 2]])
+        later, earlier = ([2 * np.tanh(own / 2), np.tanh(own), np.exp(-(own**2) / 2)] for own in r[[0, 2]])
         across, squared = across + np.cov(earlier, later)[:3, 3:] * (rows - 1), squared + ((r[1] * r[2]) ** 2).sum()
     assert sums["across"][0] == pytest.approx(across, abs=1e-7)
     assert sums["squared scores"][0] == pytest.approx(squared)
 
 
+def test_no_feature_differs_from_its_residual_in_the_far_rows_alone():
+    """Or else its sums, less the covariance, would be those rows."""
+    tables = from_edges("ab", noise="uniform")
+    standardised = np.diag(1 / pd.concat(tables).std()).tolist()
+    with sf.open_session(tables, [FitSums], "plaintext") as session:
+        sums = session.sum(FitSums(standardised, [(0, 1)], [])).value
+    linear = sum(((table - table.mean()) ** 2).sum() for table in tables) / pd.concat(tables).var()
+    assert (linear.to_numpy()[:, None] - sums["with residual"] > 100).all()
+
+
 @pytest.mark.parametrize(
     "params",
     [
-        {"weights": [[1, 0]], "pairs": [], "slopes": [], "robust": False},
-        {"weights": [[1, 0, 0]], "pairs": [(0, 1)], "slopes": [], "robust": False},
-        {"weights": [[1, 0, float("nan")]], "pairs": [], "slopes": [], "robust": False},
+        {"weights": [[1, 0]], "pairs": [], "slopes": []},
+        {"weights": [[1, 0, 0]], "pairs": [(0, 1)], "slopes": []},
+        {"weights": [[1, 0, float("nan")]], "pairs": [], "slopes": []},
     ],
 )
 def test_malformed_combinations_are_refused(params):
@@ -129,6 +139,28 @@ def test_directions_that_are_called_found_are_right_as_often_as_they_claim():
     is_wrong, is_found = pd.DataFrame(judged)["from"] == "b", pd.DataFrame(judged)["direction"] == "found"
     assert 10 < is_found.sum() < 50
     assert (is_wrong & is_found).sum() <= 1
+
+
+def test_gaussian_noise_whose_spread_differs_by_site_seldom_gives_a_direction():
+    """Stacked, such noise has heavy tails, though no site's has."""
+    judged = []
+    for seed in range(20):
+        noise = np.random.default_rng(seed).normal(size=(4, 2, 2000)) * np.array([0.4, 1, 2.5, 1])[:, None, None]
+        judged += (
+            discover([pd.DataFrame({"a": a, "b": 0.7 * a + b}) for a, b in noise]).directions["direction"].tolist()
+        )
+    assert judged.count("found") <= 4
+
+
+def test_a_direction_that_the_check_contradicts_is_warned_of():
+    """The paper's method is misled by the units, and the rows are so few that the pair often passes."""
+    contradicted = 0
+    for seed in range(8):
+        noise = np.random.default_rng(seed).exponential(size=(3, 2, 60))
+        found = discover([pd.DataFrame({"a": 10 * a, "b": 0.3 * a + b}) for a, b in noise], method="hc")
+        assert "found" not in set(found.directions.query("to == 'a'")["direction"])
+        contradicted += any("'b → a', but the check favours the reverse" in warning for warning in found.warnings)
+    assert contradicted >= 2
 
 
 def test_a_faint_edge_is_as_sure_as_a_path_beside_it():
@@ -169,7 +201,7 @@ def test_a_nearly_complete_graph_is_said_to_be():
         (from_edges("ab bc"), {"check_fit": False}, "turned off"),
         ([*from_edges("ab bc"), from_edges("ab", seed=1)[0]], {}, "some sites lack one"),
         (from_edges("ab bc", rows=20), {}, "rule of released numbers"),
-        ([table.assign(b=1 * (table["b"] > 0)) for table in from_edges("ab")], {}, "more than two values"),
+        ([table.assign(b=1 * (table["b"] > 0)) for table in from_edges("ab")], {}, "two continuous columns"),
     ],
 )
 def test_a_check_that_did_not_run_says_why(tables, options, reason):

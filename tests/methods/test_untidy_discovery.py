@@ -68,6 +68,11 @@ def test_entropy_honours_knowledge_and_spends_no_sum_on_it():
     assert (found.causal_order, "entropies" in str(found.disclosure)) == ([*"cba"], False)
 
 
+def test_entropy_warns_of_gaussian_noise_without_the_check():
+    found = discover(from_edges("ab"), method="entropy", check_fit=False)
+    assert (set(directions(found).values()), "too close to Gaussian" in found.warnings[0]) == ({"weak"}, True)
+
+
 def test_entropy_leaves_out_a_site_that_lacks_a_column():
     *whole, last = from_edges("ab bc", sites=4, noise="uniform")
     found = discover([*whole, last[["a", "b"]]], method="entropy")
@@ -144,6 +149,34 @@ def test_trimming_later_withholds_more_rows_and_releases_no_cumulants(tmp_path):
     assert set(directions(later)) == {("x", "y"), ("y", "z")}
 
 
+def test_trimming_later_is_refused_if_the_two_covariances_would_show_the_stray(tmp_path):
+    tables = from_edges("xy yz", 2000, noise="uniform")
+    tables[0].loc[7, "z"] += 40 * tables[0]["z"].std()
+    federation = Deployment(tmp_path, "plaintext", tables=tables)
+    at_once(federation, sf.fed_ishc)
+    with pytest.raises(sf.RefusalError, match=r"trimmed and an untrimmed total.*--new-cohort"):
+        at_once(federation, trimmed)
+    federation.ledger("a").approve(federation.study, federation.keys["a"], new_cohort=True)
+    assert set(directions(at_once(federation, trimmed))) == {("x", "y"), ("y", "z")}
+
+
+def test_not_trimming_later_is_refused_if_one_stray_dwarfs_the_others(tmp_path):
+    tables = from_edges("xy yz", 4000, noise="uniform")
+    tables[0].loc[:11, "z"] += np.array([90, *[7] * 11]) * tables[0]["z"].std()
+    federation = Deployment(tmp_path, "plaintext", tables=tables)
+    assert at_once(federation, trimmed).trimmed == 12
+    with pytest.raises(sf.RefusalError, match="trimmed and an untrimmed total"):
+        at_once(federation, sf.fed_ishc)
+
+
+def test_a_typo_that_is_refused_can_then_be_trimmed(tmp_path):
+    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
+    with pytest.raises(sf.SecureFedError, match="extreme values"):
+        at_once(federation, sf.fed_ishc)
+    found = at_once(federation, trimmed)
+    assert (set(directions(found)), found.fit.passed) == ({("x", "y"), ("y", "z")}, True)
+
+
 @pytest.mark.parametrize("options", [{"outliers": "trim"}, {"method": "entropy"}])
 def test_a_stored_study_refuses_what_it_never_agreed_to(tmp_path, options):
     federation = Deployment(tmp_path, "plaintext", first_edition=True, methods=["ishc"])
@@ -158,10 +191,8 @@ def test_no_direction_at_a_binary_column_is_called_found(tmp_path, coding, metho
     tables = [t.assign(c=np.take(coding, 1 * (t["c"] > 18))) for t in from_edges("ab bc", noise="exponential")]
     found = discover(tables, method=method)
     assert {how for edge, how in directions(found).items() if "c" in edge} == {"open"}
-    assert (found.unplaced, any("two values" in warning and "'c'" in warning for warning in found.warnings)) == (
-        ["c"],
-        True,
-    )
+    assert found.unplaced == ["c"]
+    assert any("binary" in warning and "'c'" in warning for warning in found.warnings)
     found.save(tmp_path / "graph.csv")
     exported = set(pd.read_csv(tmp_path / "graph.csv")[["from", "to"]].itertuples(index=False, name=None))
     assert {("b", "c"), ("c", "b")} <= exported
@@ -169,9 +200,24 @@ def test_no_direction_at_a_binary_column_is_called_found(tmp_path, coding, metho
     assert (directions(stated)["a", "b"], directions(stated)["b", "c"], stated.warnings) == ("found", "stated", [])
 
 
-def test_effects_warn_of_a_given_graphs_open_directions():
+@pytest.mark.parametrize(
+    "coarsen",
+    [
+        lambda column: pd.qcut(column, 4, labels=False),
+        lambda column: np.random.default_rng(0).poisson(column / column.mean()),
+        lambda column: column.clip(column.quantile(0.3)),
+    ],
+    ids=["grade", "count", "floor"],
+)
+def test_no_direction_at_a_heaped_column_is_called_found(coarsen):
+    found = discover([table.assign(c=coarsen(table["c"])) for table in from_edges("ab bc", noise="exponential")])
+    assert ({how for edge, how in directions(found).items() if "c" in edge}, found.unplaced) == ({"open"}, ["c"])
+
+
+@pytest.mark.parametrize("form", [lambda found: found, sf.Discovery.to_networkx])
+def test_effects_warn_of_a_given_graphs_open_directions(form):
     tables = [table.assign(c=1 * (table["c"] > 18)) for table in from_edges("ab bc", noise="exponential")]
-    effects = sf.fed_ece(tables, "a", "c", "plaintext", graph=discover(tables))
+    effects = sf.fed_ece(tables, "a", "c", "plaintext", graph=form(discover(tables)))
     assert any("did not settle the direction" in warning for warning in effects.warnings)
 
 
@@ -212,6 +258,7 @@ def test_a_deployment_holds_a_category_fixed_as_a_rehearsal_does(tmp_path):
         ({"given": "wart"}, "'wart'"),
         ({"given": ["ward", "a", "b"]}, "at least two numeric columns"),
         ({"given": "ward", "knowledge": sf.Knowledge(tiers=["a", "ward"])}, "'ward' can be held fixed only as coming"),
+        ({"given": "ward", "knowledge": sf.Knowledge(required=[("a", "ward")])}, "'ward' can be held fixed only as"),
         ({"given": "ward", "method": "hc"}, "cannot hold the category 'ward'"),
         ({"outliers": "drop"}, "'keep', 'trim'"),
     ],

@@ -43,17 +43,25 @@ class RowRequest:
     """For each of the question's columns that this site holds, the sites that add to it."""
     weighting: tuple[str, str]
     """The statistic, and how it weights the sites if it has a choice."""
+    is_trimmed: bool = False
+    order: int = 0
+    """The most columns that the statistic multiplies, or 0 if it is not known to multiply any."""
 
 
 class RowGuard:
-    """Applies the rule of close rows, and the cohort guard person by person."""
+    """Applies the rule of close rows, and the cohort guard person by person.
+
+    Attributes:
+        other_order: The highest order of the products in which the chosen people were summed untrimmed, if they are
+            trimmed now, or the reverse. It is 0 if they never were, or if the operator allows it.
+    """
 
     def __init__(self, study: Study, keys: PrivateKeys, history: History, may_change_cohort: bool) -> None:
         self._study, self._keys, self._may_change_cohort = study, keys, may_change_cohort
         while history.sealed:
             learn(history.memories, keys.signer.open(history.sealed[0], _SEALED_AS))
             del history.sealed[0]
-        self._memories, self._changes = history.memories, list[bytes]()
+        self._memories, self._changes, self.other_order = history.memories, list[bytes](), 0
 
     def choose_in_turn(self, requests: Sequence[RowRequest]) -> tuple[list[Flags], tuple[bytes, ...]]:
         """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer.
@@ -81,13 +89,16 @@ class RowGuard:
                 break
         if self._study.edition > 1 and not self._may_change_cohort:
             _refuse_another_combination([name for one in recalls for name in one.differing(used, circumstances)])
+            others = (one.highest(used, _order_of(not request.is_trimmed)) for one in recalls)
+            self.other_order = max(self.other_order, *others)
         if rules.close_rows == "refuse" and (used != request.wanted).any():
             raise InputError(
                 f"rule of close rows: these differ from an earlier answer's by fewer than {rules.min_differing} "
                 "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
                 "few-differ",
             )
-        return used, list(filter(None, (one.changes(used, circumstances) for one in recalls)))
+        peaks = {_order_of(request.is_trimmed): request.order}
+        return used, list(filter(None, (one.changes(used, circumstances, peaks) for one in recalls)))
 
     def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
         """A ledger of version 1 shows only that this very table was used. That was with all its complete rows."""
@@ -99,7 +110,7 @@ class RowGuard:
         (first,) = recall(self._memories, table, columns)
         self._memories, self._changes = (
             [*self._memories],
-            [first.changes(complete, {_STUDY_SITES: self._digest(sites)})],
+            [first.changes(complete, {_STUDY_SITES: self._digest(sites)}, {})],
         )
         learn(self._memories, self._changes[0])
 
@@ -130,6 +141,10 @@ class RowGuard:
 
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._keys.identity, packed(["securefed people", *purpose]), "sha256")
+
+
+def _order_of(is_trimmed: bool) -> str:
+    return "order, trimmed" if is_trimmed else "order, untrimmed"
 
 
 def _refuse_another_combination(differing: list[str]) -> None:

@@ -132,8 +132,14 @@ class Recall:
             if not np.isin(self._of_rows(name)[used], np.array([0, digest], np.uint64)).all()
         ]
 
-    def changes(self, used: Flags, circumstances: Mapping[str, int]) -> bytes:
-        """Return what the memory must learn if an answer uses these rows; nothing if it has been given before."""
+    def highest(self, used: Flags, peak: str) -> int:
+        return int(self._of_rows(peak)[used].max(initial=0))
+
+    def changes(self, used: Flags, circumstances: Mapping[str, int], peaks: Mapping[str, int]) -> bytes:
+        """Return what the memory must learn if an answer uses these rows; nothing if it has been given before.
+
+        Of the `circumstances` a person keeps the latest values, and of the `peaks` the highest.
+        """
         memory, people, is_new = self._memory, self._people.copy(), used & (self._people < 0)
         people[is_new] = memory.people + np.arange(is_new.sum())
         size, facts = memory.people + int(is_new.sum()), dict[str, Digests]()
@@ -151,6 +157,8 @@ class Recall:
                 note(_cell(name, version), used & (versions == version), self._table.cells[name])
         for name, digest in circumstances.items():
             note(name, used, np.full(len(used), digest, np.uint64))
+        for name, value in peaks.items():
+            note(name, used, np.maximum(self._of_rows(name), np.uint64(value)))
         facts[_GROUP] = self._regrouped(people[used], self._changed_alike[used], size)
 
         changed = {fact: marks for fact in facts if (marks := facts[fact] != memory.get(fact, size)).any()}

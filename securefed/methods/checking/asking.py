@@ -13,6 +13,7 @@ from securefed.methods.checking.statistics import FitSums
 from securefed.methods.covariance import Covariance
 
 _TOO_MUCH = "it would break the rule of released numbers (" + setting("max_release_ratio") + ")"
+_EXTREME = "its sums would show an extreme row (" + setting("max_row_share") + ")"
 _REFUSALS = {"budget": "the study's budget of sums is spent", "too-much": _TOO_MUCH}
 
 
@@ -25,6 +26,7 @@ def check_possible(session: Session, covariance: Covariance, is_wanted: bool) ->
         "the check was turned off": not is_wanted,
         "the study does not allow its sum, as a new one would": not session.allows(FitSums),
         "a residual needs all the columns, and some sites lack one": not covariance.is_complete,
+        _EXTREME: not session.is_rehearsal and session.dominated(FitSums([[1]], [], [])).any(),
     }
     for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
         raise NotCheckedError(obstacle)

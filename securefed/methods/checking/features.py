@@ -13,7 +13,7 @@ from securefed.methods.checking.statistics import FEATURES, FitSums
 
 LEVEL = 1e-3
 # A mix of the features that varies in fewer than about this many rows has no Gaussian mean, and is damped.
-_FEWEST_ROWS = 10
+_FEWEST_ROWS = 3
 # The length that the information of two Gaussian residuals reaches by chance, in standard errors.
 _INFORMATION_BY_CHANCE = 5
 

@@ -13,14 +13,16 @@ from securefed.analysis.rows import Rows
 from securefed.methods.combinations import Combined
 
 FEATURES = 3
-_CLIP = 5
-"""In standard deviations. Unclipped, one row in the tails of two honest residuals would fail their pair."""
 
 Pairs = list[tuple[Position, Position]]
 
 
 class FitSums(Combined):
-    """The features of a residual r are r clipped, tanh r and exp(−r²/2)."""
+    """The features of a residual r are 2 tanh(r/2), tanh r and exp(−r²/2).
+
+    With r itself, one row in the tails of two honest residuals would fail their pair. With r clipped, the difference
+    from the covariance would be the rows that were clipped, exactly.
+    """
 
     name = "fit check"
 
@@ -28,8 +30,6 @@ class FitSums(Combined):
     """Of the combinations whose features' products are summed."""
     slopes: Pairs
     """For each edge: what the effect's other causes leave of the cause, and the effect's residual."""
-    robust: bool
-    """Add each slope's sum of squared scores, for its robust error."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +52,8 @@ class FitSums(Combined):
         return "the residuals' sums for the fit check"
 
     def moment(self) -> tuple[int, int]:
-        return (3 if self.robust else 2), 1
+        """Mixed with r, the features can single out a far row about as well as r² can."""
+        return 3, 1
 
     @property
     def tested(self) -> list[int]:
@@ -65,7 +66,7 @@ class FitSums(Combined):
             "derivatives": np.zeros((len(self.tested), FEATURES)),
             "across": np.zeros((len(self.pairs), FEATURES, FEATURES)),
             "disagreement": np.zeros(len(self.slopes)),
-            "squared scores": np.zeros(len(self.slopes) * self.robust),
+            "squared scores": np.zeros(len(self.slopes)),
         }
 
     def compute(self, rows: Rows) -> dict[str, Any]:
@@ -92,16 +93,18 @@ class FitSums(Combined):
         return {
             "own": blocks[range(len(tested)), range(len(tested))][:, *np.triu_indices(FEATURES)],
             "with residual": with_residual,
-            "derivatives": derivatives,
+            # Times the site's own variance, these equal the line above for Gaussian noise of any spread.
+            "derivatives": derivatives * squares[tested, None] / count,
             "across": blocks[first, second],
             "disagreement": scores**2 / np.maximum(variances, 1e-12),
-            "squared scores": squared_scores[: len(causes) * self.robust],
+            "squared scores": squared_scores,
         }
 
 
 def _features(residuals: Matrix) -> tuple[Matrix, Matrix]:
     """Return the features [residual, feature, row], and the sums of their derivatives."""
-    step, bump = np.tanh(residuals), np.exp(-0.5 * residuals * residuals)
-    derivatives = [np.abs(residuals) < _CLIP, 1 - step * step, -residuals * bump]
-    features = np.stack([residuals.clip(-_CLIP, _CLIP), step, bump], axis=1)
+    wide, bump = np.tanh(residuals / 2), np.exp(-0.5 * residuals * residuals)
+    narrow = 2 * wide / (1 + wide * wide)
+    derivatives = [1 - wide * wide, 1 - narrow * narrow, -residuals * bump]
+    features = np.stack([2 * wide, narrow, bump], axis=1)
     return features, np.column_stack([derivative.sum(axis=1) for derivative in derivatives])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import networkx as nx
 import numpy as np
 
 from securefed.advice import Advice, as_keywords, option
@@ -168,13 +169,12 @@ def _pass_on_doubts(session: Session, graph: Any) -> None:
     """A graph that another analysis found is no surer for being given to this one."""
     if isinstance(graph, Discovery | Effects) and graph.fit.pairs:
         session.warnings.append(f"the given graph failed its fit check at {quoted(graph.fit.pairs, 8)}")
-    if isinstance(graph, Discovery):
-        unsure = graph.directions.query("direction in ('weak', 'open')")
-        if edges := [f"{cause} → {effect}" for cause, effect in zip(unsure["from"], unsure["to"], strict=True)]:
-            session.warnings.append(
-                f"the data did not settle the direction of {quoted(edges, 8)} in the given graph, but it is taken as "
-                "right here; find the graph again with background knowledge"
-            )
+    judged = given_graph.as_digraph(graph).edges(data="direction") if isinstance(graph, Discovery | nx.DiGraph) else ()
+    if edges := [f"{cause} → {effect}" for cause, effect, how in judged if how in ("weak", "open")]:
+        session.warnings.append(
+            f"the data did not settle the direction of {quoted(edges, 8)} in the given graph, but it is taken as "
+            "right here; find the graph again with background knowledge"
+        )
 
 
 def _learn(learner: Learner, fitter: Fitter) -> Learned:

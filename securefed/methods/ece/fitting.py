@@ -64,9 +64,9 @@ class Fitter:
 
     def screen(self) -> None:
         session, settings = self._session, self._settings
-        moments = [Moment(2), *[Moment(3)] * (self.errors == "robust")]
         self._whole_sites = self._choose_sites()
         is_checked = self._is_learned and settings.method != "vote" and session.allows(FitSums)
+        moments = [Moment(2), *[Moment(3)] * (self.errors == "robust" or is_checked)]
         if settings.method == "vote":
             self._check_voting()
         if not self.is_plain:
@@ -90,7 +90,7 @@ class Fitter:
         elif self._whole_sites:
             session.screen([Scatter], Screening(settings.center == "pooled", False, False), False, moments)
         else:
-            linear.screen(session, Scatter, pooled=settings.center == "pooled", moments=moments, two_valued=is_checked)
+            linear.screen(session, Scatter, pooled=settings.center == "pooled", moments=moments, discrete=is_checked)
         if settings.center == "pooled" and settings.method != "vote":
             session.caveats.append(
                 "With a covariance about the sites' own means, this one shows how those means spread."

@@ -39,12 +39,12 @@ def _check(session: Session, nodes: Nodes, graph: Flags) -> FitCheck:
     trials = list(_trials(graph, is_tested, nodes.names))
     families = {family: at for at, family in enumerate(dict.fromkeys(one for trial in trials for one in trial))}
     if not trials:
-        raise asking.NotCheckedError("no edge joins two columns that have many values and few undirected edges")
+        raise asking.NotCheckedError("no edge joins two continuous columns that have few undirected edges")
     if len(families) * nodes.basis.shape[1] > MAX_WEIGHTS:
         raise asking.NotCheckedError("the graph has too many undirected edges")
     weights = nodes.standardised(np.array([nodes.residual(node, sorted(parents)) for node, parents in families]))
     pairs = [(families[cause], families[effect]) for cause, effect in trials]
-    asked, sums = asking.sum_first_allowed(session, [FitSums(weights.tolist(), pairs, [], robust=False)])
+    asked, sums = asking.sum_first_allowed(session, [FitSums(weights.tolist(), pairs, [])])
     least: dict[tuple[str, str], float] = {}
     for ((a, _), (b, _)), value in zip(trials, features.dependence(asked, sums, nodes.covariance.rows), strict=True):
         edge = (nodes.names[b], nodes.names[a]) if graph[b, a] and b < a else (nodes.names[a], nodes.names[b])

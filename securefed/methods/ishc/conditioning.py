@@ -41,7 +41,7 @@ class Roles:
                 f"beside {session.coverage.names(is_fixed)}, which would be held fixed, at least two numeric columns "
                 "are needed"
             )
-        if (late := is_fixed & known.precedes[~is_fixed].any(axis=0)).any():
+        if (late := is_fixed & known.precedes[~is_fixed].any(axis=0) | is_category & known.required.any(axis=0)).any():
             raise InputError(
                 f"{session.coverage.names(late)} can be held fixed only as coming first, but the background knowledge "
                 "has it follow another column; change that, or leave it out"

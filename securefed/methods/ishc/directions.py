@@ -41,7 +41,7 @@ def judge(session: Session, roles: Roles, edges: Flags, review: Review, gaussian
     suspect = np.outer(is_gaussian, is_gaussian) | np.isnan(certainty) & (abs(steepness) > math.sqrt(session.rows) / 3)
     known = np.where(edges & ~is_open & ~misfit, np.nan_to_num(certainty), 0)
     along_paths = _along_paths(np.where(roles.stated & (edges | roles.constraints.precedes), 1, known))
-    judged, weak = {}, []
+    judged, weak, contrary = {}, list[str](), list[str]()
     for edge in pdag.pairs(edges):
         sure = None if math.isnan(certainty[edge]) else float(along_paths[edge])
         if roles.stated[edge]:
@@ -50,7 +50,9 @@ def judge(session: Session, roles: Roles, edges: Flags, review: Review, gaussian
             judgement = Judgement("open" if is_open[edge] else "misfit")
         elif suspect[edge] or (sure is not None and sure < SURE):
             judgement = Judgement("weak", sure if sure is not None and sure < SURE else None)
-            weak += [f"{names[edge[0]]} → {names[edge[1]]}"] * (not is_gaussian[list(edge)].all())
+            if not is_gaussian[list(edge)].all():
+                is_contrary = sure is not None and sure < 1 - SURE
+                (contrary if is_contrary else weak).append(f"{names[edge[0]]} → {names[edge[1]]}")
         else:
             judgement = Judgement("unchecked" if sure is None else "found", sure)
         judged[names[edge[0]], names[edge[1]]] = judgement
@@ -58,6 +60,11 @@ def judge(session: Session, roles: Roles, edges: Flags, review: Review, gaussian
         session.warnings.append(
             f"the data hardly tell the direction of {quoted(weak, 8)}: the noise is near Gaussian, or the relation is "
             "faint or nearly exact; add rows, or " + _TIERS
+        )
+    if contrary:
+        session.warnings.append(
+            f"the search found {quoted(contrary, 8)}, but the check favours the reverse; trust neither, or give "
+            + _TIERS
         )
     _name_discrete(session, roles, judged)
     return judged
@@ -92,8 +99,8 @@ def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
     is_category = dict(zip(session.variables, roles.is_category, strict=True))
     if flags := [name for name in unsettled if not is_category[name]]:
         session.warnings.append(
-            f"a column of two values is outside the model: the data direct no edge at {quoted(flags)}, "
-            "and a wrong place for one can mislead the rest. If it comes first, name it in "
+            f"a column that is binary, has few values or is heaped on one is outside the model: the data direct no "
+            f"edge at {quoted(flags)}, and a wrong place for one can mislead the rest. If it comes first, name it in "
             + option("given")
             + "; if it is an outcome, put it last with "
             + _TIERS
@@ -105,5 +112,5 @@ def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
         )
     if rest := [name for name in discrete if name not in unsettled]:
         session.notes.append(
-            f"Binary columns and categories are outside the model, so no direction at {quoted(rest)} is from the data."
+            f"Discrete columns are outside the model, so no direction at {quoted(rest)} is from the data."
         )

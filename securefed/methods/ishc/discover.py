@@ -98,9 +98,9 @@ def _screen(session: Session, roles: Roles, method: str, replicates: int) -> Non
     if has_category or method == "entropy":
         # A residual needs every column, so a site that lacks one adds nothing.
         kinds = [AdjustedCumulants if has_category else CumulantSums, *[Entropies] * (method == "entropy")]
-        session.screen(kinds, Screening(False, False, False), False, moments, two_valued=can_check)
+        session.screen(kinds, Screening(False, False, False), False, moments, discrete=can_check)
     else:
-        linear.screen(session, CumulantSums, moments=moments, two_valued=can_check)
+        linear.screen(session, CumulantSums, moments=moments, discrete=can_check)
     if session.study.edition == 1:
         session.caveats.append(
             "This study weights the sites' covariances otherwise than an analysis of effects does, and the two "
@@ -118,8 +118,10 @@ def _count_trimmed(session: Session, trimmed: int) -> None:
             f"trimming set {share:.0%} of the rows aside, which is more than a few strays; the result is about the "
             "rest alone. If the columns have long tails, take logarithms"
         )
+    if trimmed and not session.is_rehearsal:
+        session.notes.append("A site with only a few stray rows will withhold them from later analyses too.")
     if trimmed:
-        session.caveats.append("Beside a covariance with the stray rows in it, this one shows much of those rows.")
+        session.caveats.append("Beside a total with the stray rows in it, this one shows something of those rows.")
 
 
 def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | None, check_fit: bool) -> Discovery:

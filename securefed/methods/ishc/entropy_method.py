@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from scipy.special import chdtri
 
 from securefed.advice import setting
-from securefed.analysis.arrays import Matrix
+from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.collinearity import correlation
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Rows
@@ -17,6 +18,7 @@ from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.methods.combinations import Combined, Nodes
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source
 
 # Of the maximum-entropy approximation (Hyvärinen, 1998).
 _EVEN_WEIGHT, _ODD_WEIGHT, _GAUSSIAN_LOG_COSH = 79.047, 7.4129, 0.37457
@@ -58,10 +60,14 @@ class Entropies(Combined):
         return sums
 
 
-def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | None:
-    """Say why the sums could not all be made, if that shows before the first. `before` is one that precedes them."""
+def obstacle(session: Session, nodes: int, before: Statistic | None, times: int = 1) -> str | None:
+    """Say why the sums could not all be made, if that shows before the first. `before` is one that precedes them.
+
+    Args:
+        times: How often their numbers must fit under the rule of released numbers.
+    """
     numbers = sum(2 * size**2 for size in range(2, nodes + 1))
-    if not session.may_release(before, numbers):
+    if not session.may_release(before, times * numbers):
         return (
             f"its {numbers:,} numbers would break the rule of released numbers (" + setting("max_release_ratio") + ")"
         )
@@ -70,31 +76,30 @@ def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | No
     return None
 
 
-def find_order(session: Session, nodes: Nodes, constraints: Constraints) -> list[int]:
+def find_order(session: Session, nodes: Nodes, constraints: Constraints) -> tuple[list[int], Flags]:
+    """Take out one source after another. Return the order, and whose noise could pass for Gaussian."""
     remaining, order = list(range(len(nodes.names))), []
-    residuals = np.eye(len(remaining))
+    residuals, own = np.eye(len(remaining)), np.full(len(remaining), np.inf)
     while remaining:
         matrix, ready = residuals @ nodes.covariance.matrix @ residuals.T, constraints.ready(remaining)
         source = int(ready.argmax())
         if ready.sum() > 1:
-            evidence = _evidence(session, nodes, residuals, matrix)
-            against = np.minimum(evidence, 0) * ~constraints.precedes[np.ix_(remaining, remaining)]
-            source = int(np.where(ready, (against**2).sum(axis=1), np.inf).argmin())
+            negentropies = _negentropies(session, nodes, residuals, matrix)
+            source = best_source(negentropies.diagonal(), negentropies, constraints, remaining)
+            own[remaining] = negentropies[source]
         order.append(remaining.pop(source))
         residuals = np.delete(
             residuals - np.outer(matrix[source] / matrix[source, source], residuals[source]), source, 0
         )
-    return order
+    return order, 2 * session.rows * own < chdtri(2, GAUSSIAN_LEVEL)
 
 
-def _evidence(session: Session, nodes: Nodes, residuals: Matrix, matrix: Matrix) -> Matrix:
-    """Return [a, b]: the log-likelihood ratio of a → b to b → a, for each row."""
+def _negentropies(session: Session, nodes: Nodes, residuals: Matrix, matrix: Matrix) -> Matrix:
+    """Return [a, b]: how far b's residual on a, or a itself, is from Gaussian."""
     rho = correlation(matrix)
     np.fill_diagonal(rho, 0)
     # DirectLiNGAM divides a variance by the rows, and not by the degrees of freedom.
     weights = nodes.standardised(residuals) * math.sqrt(session.rows / nodes.covariance.rows)
     sums = session.sum(Entropies(weights.tolist(), rho.tolist())).value
     even, odd = sums["even"] / session.rows, sums["odd"] / session.rows
-    negentropy = _EVEN_WEIGHT * (even - _GAUSSIAN_LOG_COSH) ** 2 + _ODD_WEIGHT * odd**2
-    forward = negentropy.diagonal()[:, None] + negentropy
-    return np.asarray(forward - forward.T)
+    return np.asarray(_EVEN_WEIGHT * (even - _GAUSSIAN_LOG_COSH) ** 2 + _ODD_WEIGHT * odd**2)

@@ -109,7 +109,9 @@ def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: 
     extreme, held = session.dominated(richest), session.coverage.held
     if session.is_rehearsal or not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
         return False
-    if entropy_method.obstacle(session, nodes, covariance):
+    # Third cumulants cost far less, and a second run with trimming is likely to follow.
+    has_third = not session.dominated(CumulantSums(session.scales.exponents, "pairs", "none")).any()
+    if entropy_method.obstacle(session, nodes, covariance, times=4 if has_third else 1):
         return False
     session.notes.append("Stepped down to the entropy method, because " + _STEPS_DOWN_FOR["extreme-value"] + ".")
     if covariance is None or not session.objection(covariance):
@@ -118,10 +120,9 @@ def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: 
 
 
 def _warn_of_extremes(session: Session, extreme: Flags, released: str) -> None:
-    if session.trimmed and session.withheld:
+    if session.trimmed:
         session.notes.append(
-            f"An earlier answer may have had the stray rows in it, so only {released} could be released. Trimming in "
-            "the first analysis of a table avoids that."
+            f"Only {released} could be released, as happens where an earlier answer had the stray rows in it."
         )
     else:
         session.warnings.append(

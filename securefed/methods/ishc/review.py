@@ -78,9 +78,8 @@ class Reviewer:
             "Do not trust the edges at these variables"
             + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else ""),
         )
-        errors = (
-            self._errors(sums["squared scores"] * session.rows / rows**2) if asked.robust else self._errors_from(fourth)
-        )
+        products = sums["squared scores"] * session.rows / rows**2
+        errors = self._errors(products) if len(products) == len(self._edges) else self._errors_from(fourth)
         return Review(fit, self._steepness, certainty, is_misfit, errors)
 
     def _ladder(self, is_fixed: Flags) -> list[FitSums]:
@@ -88,17 +87,15 @@ class Reviewer:
         session, nodes, size = self._session, self._nodes, len(self._order)
         continuous = [node for node in self._order if not session.is_discrete(nodes.names[node])]
         if not (pairs := [pair for pair in combinations(continuous, 2) if not is_fixed[pair[1]]]):
-            raise asking.NotCheckedError("it takes two columns with more than two values")
+            raise asking.NotCheckedError("it takes two continuous columns")
         joined = [pair for pair in pairs if self._steepness[pair]]
         weights = nodes.standardised(np.vstack([self._noise, self._residuals, self._causes]))
         slopes = [(2 * size + at, size + effect) for at, (_, effect) in enumerate(self._edges)]
         if weights.size > MAX_WEIGHTS:
             weights, slopes = weights[:size], []
             session.notes.append("With so many edges, it was not tested whether the sites agree on them.")
-        # Squared scores are sums of fourth powers, which one extreme row may forbid.
-        robust = len(slopes) == len(self._edges) and not session.dominated(FitSums([[1]], [], [], True)).any()
         listed = weights.tolist()
-        return [FitSums(listed, own, slopes, robust) for own in (pairs, joined) if 0 < len(own) <= _MOST_PAIRS]
+        return [FitSums(listed, own, slopes) for own in (pairs, joined) if 0 < len(own) <= _MOST_PAIRS]
 
     def _errors_from(self, fourth: Tensor | None) -> Matrix | None:
         if fourth is None or self._session.study.edition == 1:  # such a study gives the answers that it always has

@@ -17,6 +17,7 @@ from securefed.methods.ishc import entropy_method, paper_methods, plan, tensor_m
 from securefed.methods.ishc.conditioning import Levels
 from securefed.methods.ishc.cumulants import Cumulants, Tensor
 from securefed.methods.ishc.pruning import Fit, prune
+from securefed.methods.ishc.sources import unsettled
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +50,7 @@ def _by_tensors(session: Session, cumulants: Cumulants, levels: Levels | None, c
     nodes = levels.nodes if levels else Nodes.plain(session, session.variables, cumulants.covariance)
     solution = tensor_method.solve(cumulants, constraints)
     if solution.doubtful.any():
-        session.warnings.append(
-            f"the noise of {nodes.quote(solution.doubtful)} is too close to Gaussian for the directions "
-            "between them to be trusted; add rows or background knowledge, or use "
-            + Advice("fed_ece", "`securefed effect`")
-            + ", which leaves them open"
-        )
+        _warn_of_gaussian(session, nodes, solution.doubtful)
     elif solution.rough.any():
         session.warnings.append(
             f"the noise of {nodes.quote(solution.rough)} looks symmetric, so the directions between them "
@@ -70,8 +66,19 @@ def _by_entropy(session: Session, levels: Levels | None, constraints: Constraint
             "the entropy method cannot run: " + obstacle + "; use fewer columns, or " + option("method", "tensor")
         )
     nodes = levels.nodes if levels else Nodes.plain(session, session.variables, plan.sum_covariance(session))
-    fit = prune(nodes.covariance, entropy_method.find_order(session, nodes, constraints), constraints)
-    return Graph("entropy", nodes, _in_units(session, nodes, fit), np.zeros(size, bool))
+    order, gaussian = entropy_method.find_order(session, nodes, constraints)
+    if (doubtful := unsettled(fit := prune(nodes.covariance, order, constraints), gaussian, constraints)).any():
+        _warn_of_gaussian(session, nodes, doubtful)
+    return Graph("entropy", nodes, _in_units(session, nodes, fit), doubtful)
+
+
+def _warn_of_gaussian(session: Session, nodes: Nodes, doubtful: Flags) -> None:
+    session.warnings.append(
+        f"the noise of {nodes.quote(doubtful)} is too close to Gaussian for the directions between them to be "
+        "trusted; add rows or background knowledge, or use "
+        + Advice("fed_ece", "`securefed effect`")
+        + ", which leaves them open"
+    )
 
 
 def _as_published(session: Session, constraints: Constraints, count: int, method: str) -> Graph:

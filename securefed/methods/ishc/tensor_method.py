@@ -13,9 +13,8 @@ from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.graphs.order_search import OrderSearch, TooDenseError
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, without
 from securefed.methods.ishc.pruning import Fit, prune
+from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source, unsettled
 
-# Strict, because the search itself favours orders whose noise looks least Gaussian.
-_GAUSSIAN_LEVEL = 1e-4
 # A fourth cumulant of a residual loses twice as many digits as its variance does.
 _LEAST_EIGENVALUE_FOR_FOURTH = 1e-6
 _MOST_VARIABLES_TO_REVISE = 50
@@ -61,9 +60,8 @@ def _solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
                 revised = prune(covariance, order, constraints)
                 if revised.edge_count < fit.edge_count:
                     fit, gaussian = revised, flags
-    unsettled = (fit.weights.T != 0) & np.outer(gaussian, gaussian) & ~constraints.precedes
     fourth = cumulants.fourth if is_exact and isinstance(cumulants.fourth, Tensor) else None
-    return Solution(fit, np.asarray(pdag.adjacent(unsettled).any(axis=0)), np.zeros_like(gaussian), fourth)
+    return Solution(fit, unsettled(fit, gaussian, constraints), np.zeros_like(gaussian), fourth)
 
 
 def _search(cumulants: Cumulants, constraints: Constraints) -> tuple[list[int], Flags]:
@@ -71,14 +69,11 @@ def _search(cumulants: Cumulants, constraints: Constraints) -> tuple[list[int], 
     matrix, third, fourth = cumulants.covariance.matrix, cumulants.third, cumulants.fourth
     # Heavy tails make fourth cumulants noisy, which matters unless the errors of all cells cancel.
     damped = not (cumulants.covariance.is_complete and isinstance(fourth, Tensor))
-    critical = chdtri(1 if fourth is None else 2, _GAUSSIAN_LEVEL)
+    critical = chdtri(1 if fourth is None else 2, GAUSSIAN_LEVEL)
     remaining, order, gaussian = list(range(len(matrix))), [], np.zeros(len(matrix), bool)
     while remaining:
         own, residual = _negentropies(matrix, third, fourth, damped)
-        # [a, b] estimates the log-likelihood ratio of a → b to b → a.
-        evidence = (own[:, None] + residual) - (own[:, None] + residual).T
-        against = np.minimum(evidence, 0) * ~constraints.precedes[np.ix_(remaining, remaining)]
-        source = int(np.where(constraints.ready(remaining), (against**2).sum(axis=1), np.inf).argmin())
+        source = best_source(own, residual, constraints, remaining)
         order.append(remaining.pop(source))
         # 2n times the negentropy is the Jarque-Bera statistic.
         gaussian[order[-1]] = 2 * cumulants.covariance.rows * own[source] < critical
