@@ -254,5 +254,6 @@ class _Column:
 
 def _rounding(value: float) -> float:
     """Half of the last digit that is shown, and a little for the arithmetic."""
-    digits = next((digits for digits in range(13) if round(value, digits) == value), 300)
+    possible = range(13) if round(value, 12) == value else ()
+    digits = next((digits for digits in possible if round(value, digits) == value), 300)
     return 0.5 * 10.0**-digits + 1e-6 * abs(value)
