@@ -83,13 +83,14 @@ class SiteTable:
         if statistic.keeps_gaps:
             wanted = wanted if statistic.columns() else np.ones_like(wanted)
             wanted = wanted & set(statistic.columns()).issubset(self._table.columns)
-        if is_trimmed := TRIMMED in question.params:
+        trimmed = None
+        if TRIMMED in question.params:
             if self._study.edition == 1 or statistic.keeps_gaps:
                 raise not_allowed("rows cannot be trimmed in this study, or for this statistic")
-            wanted = wanted & ~self._stray_rows(coverage)
+            wanted = wanted & ~(trimmed := self._stray_rows(coverage))
         if policy.sits_out(int(wanted.sum())):
             return statistic.sitting_out(coverage), None
-        rows = self._rows(coverage, statistic, policy, wanted, is_trimmed)
+        rows = self._rows(coverage, statistic, policy, wanted, trimmed)
         if screened and not self._is_rehearsal and (moment := statistic.moment()):
             dominated = dominating(rows, Moment(*moment), screened.tails)
             if objection := verdicts.extreme_values(coverage, dominated, statistic):
@@ -139,21 +140,25 @@ class SiteTable:
             self._strays = {columns: strays(self._table, coverage.schema, columns, self.complete(columns))}
         return self._strays[columns]
 
-    def _rows(self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags, is_trimmed: bool) -> Rows:
+    def _rows(
+        self, coverage: Coverage, statistic: Statistic, policy: Policy, wanted: Flags, aside: Flags | None
+    ) -> Rows:
         table, columns = self._table, coverage.held_by(self._site)
         if not statistic.keeps_gaps:
             self.examine(columns)
         # Where gaps are kept, the sums of a column that has some use other rows than the rest.
         present = {name: wanted & table.is_complete([name]) for name in columns if statistic.keeps_gaps}
         gappy = [name for name in present if not np.array_equal(present[name], wanted)]
-        chosen, other_order = [wanted, *map(present.__getitem__, gappy)], 0
+        chosen, exposing = [wanted, *map(present.__getitem__, gappy)], dict[int, Flags]()
         if table.traits:
             named = [columns, *((*statistic.columns(), name) for name in gappy)]
             requests = [self._request(coverage, statistic, *pair) for pair in zip(named, chosen, strict=True)]
             order = (statistic.moment() or (0, 0))[0]
-            requests = [replace(request, is_trimmed=is_trimmed, order=order) for request in requests]
+            requests = [replace(request, trimmed=aside, order=order) for request in requests]
             chosen, other_order = policy.usable_rows(requests, lambda: self._basis)
-        used, trimmed = chosen[0], int(self._stray_rows(coverage).sum()) if is_trimmed else 0
+            if other_order and not statistic.keeps_gaps:
+                chosen[0], exposing = self._guard_strays(coverage, policy, requests[0], chosen[0], other_order)
+        used, trimmed = chosen[0], 0 if aside is None else int(aside.sum())
         withheld = int(wanted.sum() - used.sum())
         policy.check_rows(int(used.sum()), columns, withheld)
         if withheld and statistic.is_screening and not (isinstance(statistic, Counts) and statistic.tails):
@@ -167,23 +172,29 @@ class SiteTable:
         self._kept.usable = {
             name: own[used] for name, own in (present | dict(zip(gappy, chosen[1:], strict=True))).items()
         }
-        self._kept.exposed = {}
-        if other_order and not statistic.keeps_gaps:
-            self._find_exposed(self._kept, is_trimmed, other_order)
+        self._kept.exposed = {order: self._kept.spread(marked) for order, marked in exposing.items()}
         return self._kept
 
-    def _find_exposed(self, rows: Rows, is_trimmed: bool, other_order: int) -> None:
-        """Apply the rule of extreme values to the strays, by which this total differs from an earlier one."""
-        stray, complete = self._stray_rows(rows.coverage) & (is_trimmed | rows.used), self.complete(rows.columns)
-        for order in range(2, other_order + 1) if stray.any() else ():
-            marked = exposed(self._table, rows.columns, stray, complete, self._study, order)
-            if order == 2 and marked.any():
-                raise InputError(
-                    f"rule of extreme values: a stray in {quoted(compress(rows.columns, marked))} could be read from "
-                    "a trimmed and an untrimmed total together; keep to the earlier choice, or " + ALLOW_ANOTHER,
-                    "other-trimming",
-                )
-            rows.exposed[order] = rows.spread(marked)
+    def _guard_strays(
+        self, coverage: Coverage, policy: Policy, request: RowRequest, used: Flags, other_order: int
+    ) -> tuple[Flags, dict[int, Flags]]:
+        """Apply the rule of extreme values to the strays, by which this total differs from an earlier one.
+
+        Return the rows to use, and by order the columns whose products would show a stray.
+        """
+        columns, stray = coverage.held_by(self._site), self._stray_rows(coverage)
+        differing, ordinary = stray & used if request.trimmed is None else stray, self.complete(columns) & ~stray
+        orders = range(2, other_order + 1) if differing.any() else ()
+        marked = {order: exposed(self._table, columns, differing, ordinary, self._study, order) for order in orders}
+        if not np.any(marked.get(2, False)):
+            return used, marked
+        if request.trimmed is None and self._study.rules.close_rows != "refuse":
+            return policy.usable_rows([replace(request, wanted=request.wanted & ~stray)], lambda: self._basis)[0][0], {}
+        raise InputError(
+            f"rule of extreme values: a stray in {quoted(compress(columns, marked[2]))} could be read from a trimmed "
+            "and an untrimmed total together; keep to the earlier choice, or " + ALLOW_ANOTHER,
+            "other-trimming",
+        )
 
     def _request(self, coverage: Coverage, statistic: Statistic, columns: Columns, wanted: Flags) -> RowRequest:
         table, traits, sites = self._table, self._table.traits, self._study.site_names

@@ -40,15 +40,15 @@ def is_heaped(column: Matrix, share: float) -> bool:
     return bool((ordered[stretch:] == ordered[:-stretch]).any())
 
 
-def exposed(table: Table, columns: Sequence[str], stray: Flags, among: Flags, study: Study, order: int) -> Flags:
+def exposed(table: Table, columns: Sequence[str], stray: Flags, rest: Flags, study: Study, order: int) -> Flags:
     """Mark the columns in which one stray would dominate the difference of two totals, with and without the strays.
 
     The rule of close rows fills a small difference up with ordinary people. Each other site is taken to add as many.
     """
     least, limit = study.rules.min_differing, study.rules.max_row_share
     values = np.column_stack([table.column(name) for name in columns])
-    powers = np.square(values - values[among & ~stray].mean(axis=0)) ** (order - 1)
-    ordinary = powers[among & ~stray].mean(axis=0) * max(least * len(study.sites) - stray.sum(), 0)
+    powers = np.square(values - values[rest].mean(axis=0)) ** (order - 1)
+    ordinary = powers[rest].mean(axis=0) * max(least * len(study.sites) - stray.sum(), 0)
     return np.asarray(powers[stray].max(axis=0) > limit * (powers[stray].sum(axis=0) + ordinary))
 
 

@@ -137,6 +137,7 @@ def trimmed(sites):
 def test_trimming_first_keeps_the_stray_out_of_later_answers(tmp_path):
     federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
     first, again, untrimmed = (at_once(federation, analysis) for analysis in (trimmed, trimmed, sf.fed_ishc))
+    assert findings(at_once(federation, trimmed)) == findings(first)
     assert (first.method, first.trimmed, first.rows, untrimmed.rows) == ("tensor", 1, 1199, 1199)
     assert (findings(again), again.disclosure.budget) == (findings(first), first.disclosure.budget)
 
@@ -149,22 +150,40 @@ def test_trimming_later_withholds_more_rows_and_releases_no_cumulants(tmp_path):
     assert set(directions(later)) == {("x", "y"), ("y", "z")}
 
 
-def test_trimming_later_is_refused_if_the_two_covariances_would_show_the_stray(tmp_path):
+@pytest.mark.parametrize("method", ["tensor", "entropy"])
+def test_trimming_later_is_refused_if_the_two_covariances_would_show_the_stray(tmp_path, method):
     tables = from_edges("xy yz", 2000, noise="uniform")
     tables[0].loc[7, "z"] += 40 * tables[0]["z"].std()
     federation = Deployment(tmp_path, "plaintext", tables=tables)
-    at_once(federation, sf.fed_ishc)
+    first = at_once(federation, lambda sites: sf.fed_ishc(sites, method=method))
+    assert (first.method, first.fit.passed, "far from the rest in 'z'" in first.warnings[0]) == ("entropy", None, True)
     with pytest.raises(sf.RefusalError, match=r"trimmed and an untrimmed total.*--new-cohort"):
         at_once(federation, trimmed)
     federation.ledger("a").approve(federation.study, federation.keys["a"], new_cohort=True)
     assert set(directions(at_once(federation, trimmed))) == {("x", "y"), ("y", "z")}
 
 
-def test_not_trimming_later_is_refused_if_one_stray_dwarfs_the_others(tmp_path):
+def with_strays_of_which_one_dwarfs_the_rest():
     tables = from_edges("xy yz", 4000, noise="uniform")
     tables[0].loc[:11, "z"] += np.array([90, *[7] * 11]) * tables[0]["z"].std()
+    return tables
+
+
+def test_an_effect_after_trimming_goes_without_strays_that_it_would_show(tmp_path):
+    tables = with_strays_of_which_one_dwarfs_the_rest()
     federation = Deployment(tmp_path, "plaintext", tables=tables)
-    assert at_once(federation, trimmed).trimmed == 12
+    first = at_once(federation, trimmed)
+    effects = at_once(federation, lambda sites: sf.fed_ece(sites, "y", "z", graph=first))
+    assert (first.trimmed, effects.rows, "withheld" in " ".join(effects.notes)) == (12, first.rows, True)
+    clean = sf.fed_ece([tables[0][12:], *tables[1:]], "y", "z", "plaintext", graph=first)
+    assert effects.effects["effect"][0] == pytest.approx(clean.effects["effect"][0])
+    assert findings(at_once(federation, trimmed)) == findings(first)
+
+
+def test_a_study_that_never_withholds_refuses_instead(tmp_path):
+    tables = with_strays_of_which_one_dwarfs_the_rest()
+    federation = Deployment(tmp_path, "plaintext", tables=tables, rules=sf.Rules(close_rows="refuse"))
+    at_once(federation, trimmed)
     with pytest.raises(sf.RefusalError, match="trimmed and an untrimmed total"):
         at_once(federation, sf.fed_ishc)
 

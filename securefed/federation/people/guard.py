@@ -23,6 +23,7 @@ from securefed.names import key
 ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "--new-cohort") + " to allow it"
 
 _SEALED_AS = b"securefed people"
+_TRIMMED_ORDER, _UNTRIMMED_ORDER = "order, trimmed", "order, untrimmed"
 _STUDY_SITES = "sites"
 
 
@@ -43,7 +44,8 @@ class RowRequest:
     """For each of the question's columns that this site holds, the sites that add to it."""
     weighting: tuple[str, str]
     """The statistic, and how it weights the sites if it has a choice."""
-    is_trimmed: bool = False
+    trimmed: Flags | None = None
+    """The strays, if the question has them set aside."""
     order: int = 0
     """The most columns that the statistic multiplies, or 0 if it is not known to multiply any."""
 
@@ -52,8 +54,8 @@ class RowGuard:
     """Applies the rule of close rows, and the cohort guard person by person.
 
     Attributes:
-        other_order: The highest order of the products in which the chosen people were summed untrimmed, if they are
-            trimmed now, or the reverse. It is 0 if they never were, or if the operator allows it.
+        other_order: The highest order of the products in which the strays that are now trimmed were once summed; or,
+            without trimming, in which the chosen people were summed with it. It is 0 if the operator allows both.
     """
 
     def __init__(self, study: Study, keys: PrivateKeys, history: History, may_change_cohort: bool) -> None:
@@ -89,15 +91,15 @@ class RowGuard:
                 break
         if self._study.edition > 1 and not self._may_change_cohort:
             _refuse_another_combination([name for one in recalls for name in one.differing(used, circumstances)])
-            others = (one.highest(used, _order_of(not request.is_trimmed)) for one in recalls)
-            self.other_order = max(self.other_order, *others)
+            other = (used, _TRIMMED_ORDER) if request.trimmed is None else (request.trimmed, _UNTRIMMED_ORDER)
+            self.other_order = max(self.other_order, *(one.highest(*other) for one in recalls))
         if rules.close_rows == "refuse" and (used != request.wanted).any():
             raise InputError(
                 f"rule of close rows: these differ from an earlier answer's by fewer than {rules.min_differing} "
                 "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
                 "few-differ",
             )
-        peaks = {_order_of(request.is_trimmed): request.order}
+        peaks = {_UNTRIMMED_ORDER if request.trimmed is None else _TRIMMED_ORDER: request.order}
         return used, list(filter(None, (one.changes(used, circumstances, peaks) for one in recalls)))
 
     def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
@@ -141,10 +143,6 @@ class RowGuard:
 
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._keys.identity, packed(["securefed people", *purpose]), "sha256")
-
-
-def _order_of(is_trimmed: bool) -> str:
-    return "order, trimmed" if is_trimmed else "order, untrimmed"
 
 
 def _refuse_another_combination(differing: list[str]) -> None:

@@ -99,16 +99,16 @@ def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
     is_category = dict(zip(session.variables, roles.is_category, strict=True))
     if flags := [name for name in unsettled if not is_category[name]]:
         session.warnings.append(
-            f"a column that is binary, has few values or is heaped on one is outside the model: the data direct no "
-            f"edge at {quoted(flags)}, and a wrong place for one can mislead the rest. If it comes first, name it in "
+            f"a column that is binary, has few values or is heaped on one is outside the model: the data cannot direct "
+            f"the edges at {quoted(flags)}, and a wrong place for one can mislead the rest. If it comes first, name it in "
             + option("given")
             + "; if it is an outcome, put it last with "
             + _TIERS
         )
     if categories := [name for name in unsettled if is_category[name]]:
         session.warnings.append(
-            f"a category is outside the model: the data direct no edge at {quoted(categories)}, and "
-            "it was held fixed as if it came first. If so, name it in " + option("given") + "; if not, leave it out"
+            f"a category is outside the model: the data cannot direct the edges at {quoted(categories)}, "
+            "and it was held fixed as if it came first. If so, name it in " + option("given") + "; if not, leave it out"
         )
     if rest := [name for name in discrete if name not in unsettled]:
         session.notes.append(

@@ -104,22 +104,26 @@ def sum_replicates(session: Session, wanted: int) -> tuple[Covariance, Matrix]:
     return sums.covariance(), sums.replicates() * np.outer(session.scales.scale**2, session.scales.scale)
 
 
+def dominated_third(session: Session) -> Flags:
+    """Mark the columns in which an extreme row forbids third cumulants, and with them the fit check."""
+    return session.dominated(CumulantSums(session.scales.exponents, "pairs", "none"))
+
+
 def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: CumulantSums | None) -> bool:
     """Where an extreme row forbids fourth cumulants it also misleads third ones, but sways entropies far less."""
     extreme, held = session.dominated(richest), session.coverage.held
     if session.is_rehearsal or not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
         return False
     # Third cumulants cost far less, and a second run with trimming is likely to follow.
-    has_third = not session.dominated(CumulantSums(session.scales.exponents, "pairs", "none")).any()
-    if entropy_method.obstacle(session, nodes, covariance, times=4 if has_third else 1):
+    if entropy_method.obstacle(session, nodes, covariance, times=1 if dominated_third(session).any() else 4):
         return False
     session.notes.append("Stepped down to the entropy method, because " + _STEPS_DOWN_FOR["extreme-value"] + ".")
     if covariance is None or not session.objection(covariance):
-        _warn_of_extremes(session, extreme, "the covariance and entropies")
+        warn_of_extremes(session, extreme, "the covariance and entropies")
     return True
 
 
-def _warn_of_extremes(session: Session, extreme: Flags, released: str) -> None:
+def warn_of_extremes(session: Session, extreme: Flags, released: str) -> None:
     if session.trimmed:
         session.notes.append(
             f"Only {released} could be released, as happens where an earlier answer had the stray rows in it."
@@ -144,7 +148,7 @@ def _first_allowed(session: Session, ladder: list[_Asked], spare: int = 0) -> _A
         )
     extreme = np.any([session.dominated(richer) for richer in ladder[: ladder.index(asked)]], axis=0)
     if extreme.any() and not session.is_rehearsal and not session.objection(asked):
-        _warn_of_extremes(session, extreme, asked.label())
+        warn_of_extremes(session, extreme, asked.label())
     return asked
 
 

@@ -43,7 +43,10 @@ def solve(
     spare = FitSums.most_numbers(len(constraints.precedes)) * can_check
     if method == "tensor" and (cumulants := plan.sum_tensors(session, levels.nodes if levels else None, spare)):
         return _by_tensors(session, cumulants, levels, constraints)
-    return _by_entropy(session, levels, constraints)
+    graph = _by_entropy(session, levels, constraints)
+    if method == "entropy" and not session.is_rehearsal and (extreme := plan.dominated_third(session)).any():
+        plan.warn_of_extremes(session, extreme, "the covariance and entropies")
+    return graph
 
 
 def _by_tensors(session: Session, cumulants: Cumulants, levels: Levels | None, constraints: Constraints) -> Graph:
