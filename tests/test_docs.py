@@ -53,6 +53,7 @@ def test_the_architecture_page_lists_the_whole_package():
     layout = (ROOT / "docs/architecture.md").read_text("utf-8").split("```text")[1].split("protocols/")[0]
     present = {path.name + "/" * path.is_dir() for path in (ROOT / "securefed").iterdir()}
     assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {
+        "checking/",
         "ishc/",
         "ece/",
         "regression/",

@@ -62,6 +62,7 @@ def test_the_pair_with_a_hidden_cause_is_named(method):
     assert all("d" not in pair for pair in found.fit.pairs)
     assert any("hidden common cause" in warning and "'b'" in warning for warning in found.warnings)
     assert "found" not in set(found.directions["direction"])
+    assert any("less easily misled" in warning for warning in found.warnings) == (method != "entropy")
 
 
 def test_the_edge_on_which_sites_disagree_is_named():

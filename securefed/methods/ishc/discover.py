@@ -127,7 +127,7 @@ def _count_trimmed(session: Session, trimmed: int) -> None:
 def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | None, check_fit: bool) -> Discovery:
     names, fit, nodes = session.variables, graph.fit, pdag.members(~roles.is_category)
     reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0)
-    review = reviewer.review(check_fit, roles.is_fixed[nodes], graph.fourth)
+    review = reviewer.review(check_fit, graph.method, roles.is_fixed[nodes], graph.fourth)
     weights, std_errors = np.zeros((2, len(names), len(names)))
     weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights, fit.std_errors
     errors = "classical" if graph.mixing is None else "jackknife"

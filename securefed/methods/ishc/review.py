@@ -53,8 +53,8 @@ class Reviewer:
         self._steepness = -self._residuals.T * np.outer(spreads, 1 / spreads) * edges
         self._freedom = nodes.covariance.rows - edges.sum(axis=0)[self._cells[1]]
 
-    def review(self, is_wanted: bool, is_fixed: Flags, fourth: Tensor | None) -> Review:
-        """Take the nodes that are held fixed, and the fourth cumulants if all were summed."""
+    def review(self, is_wanted: bool, method: str, is_fixed: Flags, fourth: Tensor | None) -> Review:
+        """Take the method that found the graph, the nodes held fixed, and the fourth cumulants if all were summed."""
         session, nodes, size = self._session, self._nodes, len(self._order)
         certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
         try:
@@ -76,7 +76,8 @@ class Reviewer:
             {self._named(asked.pairs[at]): dependence[at] for at in failed},
             [self._named(self._edges[at]) for at in differing],
             "Do not trust the edges at these variables"
-            + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else ""),
+            + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else "")
+            + ("; " + option("method", "entropy") + " is less easily misled" if method != "entropy" else ""),
         )
         products = sums["squared scores"] * session.rows / rows**2
         errors = self._errors(products) if len(products) == len(self._edges) else self._errors_from(fourth)
