@@ -46,7 +46,8 @@ def dominating(rows: Rows, moment: Moment, tails: Iterable[Tail]) -> Flags:
         if tail.order == moment.order and tail.column < len(top):
             elsewhere[tail.column] = max(tail.total - own[tail.column], 0)
     marked = top * (1 - limit) > limit * (rest + elsewhere) / moment.parts
-    return np.asarray(marked | rows.exposed.get(moment.order, False))
+    # A statistic brings the lower orders with it.
+    return np.asarray(np.any([marked, *(own for order, own in rows.exposed.items() if order <= moment.order)], axis=0))
 
 
 def dominates_part(rows: Rows, name: str, marked: Flags) -> bool:

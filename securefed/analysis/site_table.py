@@ -1,7 +1,7 @@
 """A site's side of every analysis: from a question to the rows that it reads, and on to its statistic."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -155,9 +155,9 @@ class SiteTable:
             requests = [self._request(coverage, statistic, *pair) for pair in zip(named, chosen, strict=True)]
             order = (statistic.moment() or (0, 0))[0]
             requests = [replace(request, trimmed=aside, order=order) for request in requests]
-            chosen, other_order = policy.usable_rows(requests, lambda: self._basis)
-            if other_order and not statistic.keeps_gaps:
-                chosen[0], exposing = self._guard_strays(coverage, policy, requests[0], chosen[0], other_order)
+            chosen, other_orders = policy.usable_rows(requests, lambda: self._basis)
+            if any(other_orders.values()) and not statistic.keeps_gaps:
+                chosen[0], exposing = self._guard_strays(coverage, policy, requests[0], chosen[0], other_orders)
         used, trimmed = chosen[0], 0 if aside is None else int(aside.sum())
         withheld = int(wanted.sum() - used.sum())
         policy.check_rows(int(used.sum()), columns, withheld)
@@ -176,7 +176,7 @@ class SiteTable:
         return self._kept
 
     def _guard_strays(
-        self, coverage: Coverage, policy: Policy, request: RowRequest, used: Flags, other_order: int
+        self, coverage: Coverage, policy: Policy, request: RowRequest, used: Flags, other_orders: Mapping[str, int]
     ) -> tuple[Flags, dict[int, Flags]]:
         """Apply the rule of extreme values to the strays, by which this total differs from an earlier one.
 
@@ -184,8 +184,11 @@ class SiteTable:
         """
         columns, stray = coverage.held_by(self._site), self._stray_rows(coverage)
         differing, ordinary = stray & used if request.trimmed is None else stray, self.complete(columns) & ~stray
-        orders = range(2, other_order + 1) if differing.any() else ()
-        marked = {order: exposed(self._table, columns, differing, ordinary, self._study, order) for order in orders}
+        earlier = np.array([other_orders[name] for name in columns])
+        marked = {
+            order: (earlier >= order) & exposed(self._table, columns, differing, ordinary, self._study, order)
+            for order in (range(2, earlier.max() + 1) if differing.any() else ())
+        }
         if not np.any(marked.get(2, False)):
             return used, marked
         if request.trimmed is None and self._study.rules.close_rows != "refuse":

@@ -160,20 +160,20 @@ class Policy:
 
     def usable_rows(
         self, requests: Sequence[RowRequest], basis: Callable[[], Basis]
-    ) -> tuple[list[NDArray[np.bool_]], int]:
+    ) -> tuple[list[NDArray[np.bool_]], Mapping[str, int]]:
         """Mark the rows that each part of an answer may use, or raise. The charge then remembers them.
 
-        Also return `RowGuard.other_order`.
+        Also return `RowGuard.other_orders`.
         """
         if (history := self._history) is None:
-            return [request.wanted for request in requests], 0
+            return [request.wanted for request in requests], {}
         guard = RowGuard(self.study, self._keys, history, self._may_change_cohort)
         if (data := self._data_digest(basis())) in history.unremembered:
             guard.recall_first_ledger(
                 requests[0], {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
             )
         used, self._people = guard.choose_in_turn(requests)
-        return used, guard.other_order
+        return used, guard.other_orders
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._history.largest.get((self._account, statistic), {}) if self._history else {}

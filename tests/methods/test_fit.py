@@ -65,6 +65,17 @@ def test_the_pair_with_a_hidden_cause_is_named(method):
     assert any("less easily misled" in warning for warning in found.warnings) == (method != "entropy")
 
 
+@pytest.mark.parametrize("options", [{}, {"method": "entropy"}, {"check_fit": False}])
+def test_a_true_edge_that_is_forbidden_is_named(options):
+    tables = from_edges("ab bc", noise="uniform")
+    wrong, right = (
+        discover(tables, knowledge=sf.Knowledge(forbidden=[tuple(edge)]), **options) for edge in ("bc", "ac")
+    )
+    assert ("clearly show 'b → c'" in wrong.warnings[0], right.warnings) == (True, [])
+    assert wrong.fit.pairs == [("b", "c")] * ("check_fit" not in options)
+    assert direction(wrong, "a", "c") != "found"
+
+
 def test_the_edge_on_which_sites_disagree_is_named():
     def make(noise, site):
         b = (0.5, 0.5, 0.8)[site] * (a := noise()) + noise()

@@ -177,13 +177,39 @@ def test_an_effect_after_trimming_goes_without_strays_that_it_would_show(tmp_pat
     assert (first.trimmed, effects.rows, "withheld" in " ".join(effects.notes)) == (12, first.rows, True)
     clean = sf.fed_ece([tables[0][12:], *tables[1:]], "y", "z", "plaintext", graph=first)
     assert effects.effects["effect"][0] == pytest.approx(clean.effects["effect"][0])
+    assert "effects do not trim" in effects.warnings[0]
     assert findings(at_once(federation, trimmed)) == findings(first)
+
+
+def effect_of(treatment, outcome):
+    return lambda sites: sf.fed_ece(sites, treatment, outcome, adjustment_set=[])
+
+
+def test_a_question_on_other_columns_leaves_a_trimmed_answer_as_it_was(tmp_path):
+    federation = Deployment(tmp_path, "plaintext", tables=with_strays_of_which_one_dwarfs_the_rest())
+    first, effects, again = (at_once(federation, analysis) for analysis in (trimmed, effect_of("x", "y"), trimmed))
+    assert (effects.rows, findings(again)) == (12_000, findings(first))
+
+
+def test_a_typo_can_be_trimmed_after_a_question_on_other_columns(tmp_path):
+    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
+    answers = [at_once(federation, analysis) for analysis in (effect_of("x", "y"), trimmed, effect_of("y", "z"))]
+    assert ([answer.rows for answer in answers], answers[1].method) == ([1200, 1190, 1190], "tensor")
+
+
+@pytest.mark.parametrize("earlier", [lambda sites: sf.fed_ishc(sites, method="hc"), effect_of("y", "z")])
+def test_trimming_after_third_powers_releases_no_cumulants_and_changes_no_repeat(tmp_path, earlier):
+    tables = from_edges("xy yz", 2000, noise="uniform")
+    tables[0].loc[7, "z"] = tables[0]["z"].mean() + 12 * tables[0]["z"].std()
+    federation = Deployment(tmp_path, "plaintext", tables=tables, methods=["tensor", "hc", "score"])
+    first, later, again = (at_once(federation, analysis) for analysis in (earlier, trimmed, earlier))
+    assert (later.method, "cumulants" in str(later.disclosure), findings(again)) == ("entropy", False, findings(first))
 
 
 def test_a_study_that_never_withholds_refuses_instead(tmp_path):
     tables = with_strays_of_which_one_dwarfs_the_rest()
     federation = Deployment(tmp_path, "plaintext", tables=tables, rules=sf.Rules(close_rows="refuse"))
-    at_once(federation, trimmed)
+    assert "will refuse analyses that do not trim" in at_once(federation, trimmed).notes[1]
     with pytest.raises(sf.RefusalError, match="trimmed and an untrimmed total"):
         at_once(federation, sf.fed_ishc)
 

@@ -23,7 +23,6 @@ from securefed.names import key
 ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "--new-cohort") + " to allow it"
 
 _SEALED_AS = b"securefed people"
-_TRIMMED_ORDER, _UNTRIMMED_ORDER = "order, trimmed", "order, untrimmed"
 _STUDY_SITES = "sites"
 
 
@@ -54,8 +53,8 @@ class RowGuard:
     """Applies the rule of close rows, and the cohort guard person by person.
 
     Attributes:
-        other_order: The highest order of the products in which the strays that are now trimmed were once summed; or,
-            without trimming, in which the chosen people were summed with it. It is 0 if the operator allows both.
+        other_orders: By column, the highest order of the products in which the strays that are now trimmed were once
+            summed; or, without trimming, in which the chosen people were summed with it. Empty if both are allowed.
     """
 
     def __init__(self, study: Study, keys: PrivateKeys, history: History, may_change_cohort: bool) -> None:
@@ -63,7 +62,7 @@ class RowGuard:
         while history.sealed:
             learn(history.memories, keys.signer.open(history.sealed[0], _SEALED_AS))
             del history.sealed[0]
-        self._memories, self._changes, self.other_order = history.memories, list[bytes](), 0
+        self._memories, self._changes, self.other_orders = history.memories, list[bytes](), dict[str, int]()
 
     def choose_in_turn(self, requests: Sequence[RowRequest]) -> tuple[list[Flags], tuple[bytes, ...]]:
         """Return the rows to use, and the sealed changes to the memory that the ledger must record with the answer.
@@ -91,15 +90,20 @@ class RowGuard:
                 break
         if self._study.edition > 1 and not self._may_change_cohort:
             _refuse_another_combination([name for one in recalls for name in one.differing(used, circumstances)])
-            other = (used, _TRIMMED_ORDER) if request.trimmed is None else (request.trimmed, _UNTRIMMED_ORDER)
-            self.other_order = max(self.other_order, *(one.highest(*other) for one in recalls))
+            people = used if request.trimmed is None else request.trimmed
+            self.other_orders = {
+                name: max(one.highest(people, _order_of(name, request.trimmed is None)) for one in recalls)
+                for name in request.cohorts
+            }
         if rules.close_rows == "refuse" and (used != request.wanted).any():
             raise InputError(
                 f"rule of close rows: these differ from an earlier answer's by fewer than {rules.min_differing} "
                 "people, whom subtracting would single out; agree on a study with " + option("close_rows", "withhold"),
                 "few-differ",
             )
-        peaks = {_UNTRIMMED_ORDER if request.trimmed is None else _TRIMMED_ORDER: request.order}
+        peaks = {
+            _order_of(name, request.trimmed is not None): request.order for name in request.cohorts if request.order
+        }
         return used, list(filter(None, (one.changes(used, circumstances, peaks) for one in recalls)))
 
     def recall_first_ledger(self, request: RowRequest, cohorts: Collection[tuple[str, ...]]) -> None:
@@ -143,6 +147,10 @@ class RowGuard:
 
     def _key(self, *purpose: object) -> bytes:
         return hmac.digest(self._keys.identity, packed(["securefed people", *purpose]), "sha256")
+
+
+def _order_of(column: str, is_trimmed: bool) -> str:
+    return f"order {'trimmed' if is_trimmed else 'untrimmed'} {key(column)}"
 
 
 def _refuse_another_combination(differing: list[str]) -> None:

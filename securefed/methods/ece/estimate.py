@@ -169,6 +169,11 @@ def _pass_on_doubts(session: Session, graph: Any) -> None:
     """A graph that another analysis found is no surer for being given to this one."""
     if isinstance(graph, Discovery | Effects) and graph.fit.pairs:
         session.warnings.append(f"the given graph failed its fit check at {quoted(graph.fit.pairs, 8)}")
+    if isinstance(graph, Discovery) and graph.trimmed:
+        session.warnings.append(
+            f"the given graph was found without {graph.trimmed:,} stray row{'s' * (graph.trimmed != 1)}, but effects "
+            "do not trim, so any that no site withheld weigh on the estimates; correct them in the tables"
+        )
     judged = given_graph.as_digraph(graph).edges(data="direction") if isinstance(graph, Discovery | nx.DiGraph) else ()
     if edges := [f"{cause} → {effect}" for cause, effect, how in judged if how in ("weak", "open")]:
         session.warnings.append(

@@ -101,7 +101,7 @@ def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
         session.warnings.append(
             f"a column that is binary, has few values or is heaped on one is outside the model: the data cannot direct "
             f"the edges at {quoted(flags)}, and a wrong place for one can mislead the rest. If it comes first, "
-            "name it in " + option("given") + "; if it is an outcome, put it last with " + _TIERS
+            "name it in " + option("given") + "; if it is an outcome, put all other columns before it with " + _TIERS
         )
     if categories := [name for name in unsettled if is_category[name]]:
         session.warnings.append(

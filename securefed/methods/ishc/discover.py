@@ -35,6 +35,10 @@ STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
 }
 METHODS = tuple(STATISTICS_OF)
 _NOTABLE_TRIM = 0.1
+_AFTER_TRIMMING = {
+    "withhold": "withhold them from later analyses too",
+    "refuse": "refuse analyses that do not trim, such as effects, since this study never withholds rows",
+}
 
 
 def fed_ishc(
@@ -118,15 +122,16 @@ def _count_trimmed(session: Session, trimmed: int) -> None:
             f"trimming set {share:.0%} of the rows aside, which is more than a few strays; the result is about the "
             "rest alone. If the columns have long tails, take logarithms"
         )
-    if trimmed and not session.is_rehearsal:
-        session.notes.append("A site with only a few stray rows will withhold them from later analyses too.")
+    if trimmed and not session.is_rehearsal and (later := _AFTER_TRIMMING.get(session.study.rules.close_rows)):
+        session.notes.append(f"A site with only a few stray rows will {later}.")
     if trimmed:
         session.caveats.append("Beside a total with the stray rows in it, this one shows something of those rows.")
 
 
 def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | None, check_fit: bool) -> Discovery:
     names, fit, nodes = session.variables, graph.fit, pdag.members(~roles.is_category)
-    reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0)
+    forbidden = roles.of_nodes(roles.constraints.forbidden & ~roles.is_fixed)
+    reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0, forbidden)
     review = reviewer.review(check_fit, graph.method, roles.is_fixed[nodes], graph.fourth)
     weights, std_errors = np.zeros((2, len(names), len(names)))
     weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights, fit.std_errors

@@ -10,8 +10,10 @@ from scipy.special import chdtri
 
 from securefed.advice import option
 from securefed.analysis.arrays import Flags, Matrix
+from securefed.analysis.collinearity import correlation
 from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
+from securefed.errors import quoted
 from securefed.methods.checking import asking, features
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import MAX_WEIGHTS, Nodes
@@ -36,9 +38,9 @@ class Review:
 
 
 class Reviewer:
-    """Takes the nodes' causal order, and their edges [cause, effect]."""
+    """Takes the nodes' causal order; and their edges, and those that the user forbids, [cause, effect]."""
 
-    def __init__(self, session: Session, nodes: Nodes, order: list[int], edges: Flags) -> None:
+    def __init__(self, session: Session, nodes: Nodes, order: list[int], edges: Flags, forbidden: Flags) -> None:
         self._session, self._nodes, self._order, self._edges = session, nodes, order, pdag.pairs(edges)
         size, self._cells = len(order), np.nonzero(edges)
         self._noise = nodes.in_order(order)
@@ -52,11 +54,17 @@ class Reviewer:
         spreads = nodes.spreads(self._noise)
         self._steepness = -self._residuals.T * np.outer(spreads, 1 / spreads) * edges
         self._freedom = nodes.covariance.rows - edges.sum(axis=0)[self._cells[1]]
+        self._missed = self._missed_edges(edges, forbidden) if nodes.covariance.is_complete else {}
 
     def review(self, is_wanted: bool, method: str, is_fixed: Flags, fourth: Tensor | None) -> Review:
         """Take the method that found the graph, the nodes held fixed, and the fourth cumulants if all were summed."""
         session, nodes, size = self._session, self._nodes, len(self._order)
         certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
+        if missed := [" → ".join(self._named(pair)) for pair in self._missed]:
+            session.warnings.append(
+                f"the data clearly show {quoted(missed, 8)}, which the background knowledge forbids; other edges and "
+                "their weights then stand in for it, so check that knowledge"
+            )
         try:
             asking.check_possible(session, nodes.covariance, is_wanted)
             asked, sums = asking.sum_first_allowed(session, self._ladder(is_fixed))
@@ -66,14 +74,17 @@ class Reviewer:
         pairs, rows = tuple(np.transpose(asked.pairs)), nodes.covariance.rows
         certainty[pairs] = features.certainty(asked, sums, rows, self._steepness[pairs])
         dependence = features.dependence(asked, sums, rows)
-        failed = pdag.members(dependence > features.threshold(len(dependence)))
-        is_misfit[[node for at in failed for node in asked.pairs[at]]] = True
+        failed = {
+            asked.pairs[at]: dependence[at] for at in pdag.members(dependence > features.threshold(len(dependence)))
+        }
+        failed |= self._missed
+        is_misfit[[node for pair in failed for node in pair]] = True
         most = chdtri(max(session.sites_taking_part - 1, 1), features.LEVEL / max(len(self._edges), 1))
         differing = pdag.members(sums["disagreement"] > most)
         fit = asking.conclude(
             session,
             len(asked.pairs),
-            {self._named(asked.pairs[at]): dependence[at] for at in failed},
+            {self._named(pair): value for pair, value in failed.items()},
             [self._named(self._edges[at]) for at in differing],
             "Do not trust the edges at these variables"
             + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else "")
@@ -82,6 +93,17 @@ class Reviewer:
         products = sums["squared scores"] * session.rows / rows**2
         errors = self._errors(products) if len(products) == len(self._edges) else self._errors_from(fourth)
         return Review(fit, self._steepness, certainty, is_misfit, errors)
+
+    def _missed_edges(self, edges: Flags, forbidden: Flags) -> dict[tuple[int, int], float]:
+        """Return z² for the forbidden edges that the data want. The check's sum sees only the order, and not these."""
+        covariance, missed = self._nodes.covariance, {}
+        pairs = [pair for pair in combinations(self._order, 2) if forbidden[pair]]
+        for cause, effect in pairs:
+            left = np.array([self._nodes.residual(cause, pdag.members(edges[:, effect])), self._residuals[effect]])
+            squared = covariance.rows * correlation(left @ covariance.matrix @ left.T)[0, 1] ** 2
+            if squared > features.threshold(len(pairs)):
+                missed[cause, effect] = squared
+        return missed
 
     def _ladder(self, is_fixed: Flags) -> list[FitSums]:
         """All pairs, or else just those that an edge joins, where most faults show."""
