@@ -21,7 +21,7 @@ def audit(
     backend: o.Backend = None,
     threshold: o.Threshold = None,
     method: Annotated[
-        str, Option(help="The analysis whose sums are audited: tensor, ishc, hc, score, pc or vote.")
+        str, Option(help="The analysis whose sums are audited: tensor, entropy, ishc, hc, score, pc or vote.")
     ] = "tensor",
     columns: o.Columns = None,
     exclude: o.Exclude = None,

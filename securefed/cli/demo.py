@@ -27,7 +27,7 @@ _ROWS = {"north": 900, "south": 1400, "east": 600, "west": 1100}
 
 def demo(
     backend: o.Backend = None,
-    method: Annotated[str, Option(help="tensor, or the paper's ishc or hc.")] = "tensor",
+    method: Annotated[str, Option(help="tensor, entropy, or the paper's ishc or hc.")] = "tensor",
     write: Annotated[Path | None, Option(metavar="FOLDER", help="Also save the four tables there as CSV.")] = None,
 ) -> None:
     """Make data for four hospitals, learn its graph by secure sums, and show who saw what.
