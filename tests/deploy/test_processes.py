@@ -108,5 +108,5 @@ def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, n
         assert findings(result) == findings(sf.fed_ishc(federation.tables, "plaintext"))
         uploads = [entry.statistic for entry in federation.ledger("b").read().entries if entry.event == "uploaded"]
         # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
-        assert uploads == ["counts", "screening", "cumulants"] or victim == "hub"
+        assert uploads == ["counts", "screening", "cumulants", "fit check"] or victim == "hub"
     assert writes_before_the_kill >= 8
