@@ -14,7 +14,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import BACKENDS, Deployment, findings, quick
+from tests.support import BACKENDS, Deployment, findings, from_edges, quick
 
 COMMAND = [sys.executable, "-m", "securefed"]
 
@@ -82,10 +82,12 @@ def serve(federation, name):
     [("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")],
 )
 def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
+    # Short cells, since the files are read again after every restart.
+    tables, expected = [table.round(1) for table in from_edges("xy yz", 200, 3, "exponential")], None
     for writes_before_the_kill in count():
         (root := tmp_path / str(writes_before_the_kill)).mkdir()
         federation, moment = (
-            Deployment(root, quick(name)),
+            Deployment(root, quick(name), tables=tables),
             multiprocessing.Value("i", writes_before_the_kill, lock=False),
         )
         sent, result, status = {}, None, None
@@ -105,7 +107,8 @@ def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, n
             for path in federation.exchange.glob("*-to-0.sfm"):
                 assert sent.setdefault(path.name, path.read_bytes()) == path.read_bytes()
             result = federation.step()
-        assert findings(result) == findings(sf.fed_ishc(federation.tables, "plaintext"))
+        expected = expected or findings(sf.fed_ishc(federation.tables, "plaintext"))
+        assert findings(result) == expected
         uploads = [entry.statistic for entry in federation.ledger("b").read().entries if entry.event == "uploaded"]
         # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
         assert uploads == ["counts", "screening", "cumulants", "fit check"] or victim == "hub"
