@@ -88,8 +88,11 @@ class Encoding:
 
     def _encode_fractions(self, values: NDArray[Any], bits: int, weight: Fraction) -> Integers:
         factor, limit = weight / self.step, Fraction(self.bound) / self.step
-        steps = [exact(value) * factor for value in values]
-        if any(abs(count) > limit for count in steps):
+        if values.dtype.kind in "iu" and factor.denominator == 1:  # Integers multiply far faster than fractions.
+            steps = [value * factor.numerator for value in values.tolist()]
+        else:
+            steps = [exact(value) * factor for value in values]
+        if max(map(abs, steps), default=0) > limit:
             raise self._past_bound()
         return Integers.from_ints(map(round, steps), bits)
 

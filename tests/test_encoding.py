@@ -40,6 +40,15 @@ def test_a_value_is_the_exact_product_rounded_once(encoding, value, weight):
         assert steps(encoding, [value], weight) == [round(product / encoding.step)]
 
 
+@given(st.sampled_from(GRIDS), st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**70) | st.floats(0, 3))
+def test_integers_too_long_for_a_float_keep_every_digit(encoding, value, weight):
+    if abs(product := value * Fraction(weight)) > encoding.bound:
+        with pytest.raises(InputError, match="bound"):
+            steps(encoding, [value], weight)
+    else:
+        assert steps(encoding, [value], weight) == [round(product / encoding.step)]
+
+
 @pytest.mark.parametrize("weight", [0.1, 1 / 3, 3, 250_000, 7e-5])
 def test_products_that_round_to_a_tie_in_float64(weight):
     values = (np.arange(-2000, 2000) + 0.5) / weight
