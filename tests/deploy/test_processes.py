@@ -3,18 +3,20 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import BACKENDS, Deployment, findings, from_edges, quick
+from tests.support import BACKENDS, Deployment, findings, quick
 
 COMMAND = [sys.executable, "-m", "securefed"]
 
@@ -48,11 +50,10 @@ def play_until_killed(federation, victim, moment):
     """Take the victim's step in a child process, which is killed just before or after one of its writes."""
 
     def step():
-        replace, fsync = Path.replace, os.fsync
+        replace, fsync, moments = Path.replace, os.fsync, count()
 
         def tick():
-            moment.value -= 1
-            if moment.value == -1:
+            if next(moments) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         Path.replace = lambda path, target: (tick(), replace(path, target), tick())
@@ -74,6 +75,16 @@ def serve(federation, name):
     deploy.serve_folder(federation.party(name), federation.exchange, timeout=0)
 
 
+def restart_and_finish(federation):
+    """Return the result, and check on the way that no answer is ever replaced by another."""
+    sent, result = {}, None
+    while not result:
+        for path in federation.exchange.glob("*-to-0.sfm"):
+            assert sent.setdefault(path.name, path.read_bytes()) == path.read_bytes()
+        result = federation.step()
+    return result
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -82,34 +93,28 @@ def serve(federation, name):
     [("shamir", "b"), ("masking", "b"), ("paillier", "vault"), ("shamir", "hub")],
 )
 def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, name, victim):
-    # Short cells, since the files are read again after every restart.
-    tables, expected = [table.round(1) for table in from_edges("xy yz", 200, 3, "exponential")], None
-    for writes_before_the_kill in count():
-        (root := tmp_path / str(writes_before_the_kill)).mkdir()
-        federation, moment = (
-            Deployment(root, quick(name), tables=tables),
-            multiprocessing.Value("i", writes_before_the_kill, lock=False),
-        )
-        sent, result, status = {}, None, None
-        while not (
-            result or status == 0 or (status := play_until_killed(federation, victim, moment)) == -signal.SIGKILL
-        ):
-            for other in set(federation.others) - {victim}:
-                serve(federation, other)
-            try:
-                result = victim != "hub" and sf.fed_ishc(federation.connection())
-            except sf.WaitingError:
-                continue
-        if status != -signal.SIGKILL:
-            break
-        result = None
-        while not result:
-            for path in federation.exchange.glob("*-to-0.sfm"):
-                assert sent.setdefault(path.name, path.read_bytes()) == path.read_bytes()
-            result = federation.step()
-        expected = expected or findings(sf.fed_ishc(federation.tables, "plaintext"))
-        assert findings(result) == expected
-        uploads = [entry.statistic for entry in federation.ledger("b").read().entries if entry.event == "uploaded"]
-        # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
-        assert uploads == ["counts", "screening", "cumulants", "fit check"] or victim == "hub"
-    assert writes_before_the_kill >= 8
+    root, before_the_step = tmp_path / "parties", tmp_path / "before"
+    root.mkdir()
+    federation = Deployment(root, quick(name))
+    # Frames, since files would be parsed again after every restart.
+    federation.tables = {site: pd.read_csv(path) for site, path in federation.tables.items()}
+    expected, kills, finished = findings(sf.fed_ishc(federation.tables, "plaintext")), 0, False
+    while not finished:
+        shutil.copytree(root, before_the_step)
+        for moment in count():
+            if (status := play_until_killed(federation, victim, moment)) != -signal.SIGKILL:
+                break
+            assert findings(restart_and_finish(federation)) == expected
+            entries = federation.ledger("b").read().entries
+            uploads = [entry.statistic for entry in entries if entry.event == "uploaded"]
+            # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
+            assert uploads == ["counts", "screening", "cumulants", "fit check"] or victim == "hub"
+            kills += 1
+            shutil.rmtree(root)
+            shutil.copytree(before_the_step, root)
+        shutil.rmtree(before_the_step)
+        for other in set(federation.others) - {victim}:
+            serve(federation, other)
+        with suppress(sf.WaitingError):
+            finished = status == 0 if victim == "hub" else sf.fed_ishc(federation.connection())
+    assert kills >= 20
