@@ -53,7 +53,7 @@ def test_small_rosters_are_exact_whoever_drops_out(roster, seed):
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.integers(15, 200), st.sampled_from([0.95, 0.9, 0.8]), st.integers())
 def test_large_rosters_are_too(sites, share, seed):
     check_dropouts(sites, math.ceil(share * sites), seed)

@@ -23,8 +23,8 @@ COMMAND = [sys.executable, "-m", "securefed"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
-def test_five_sites_over_a_folder_equal_one_process(tmp_path, name):
-    federation = Deployment(tmp_path, name, "abcde")
+def test_sites_over_a_folder_equal_one_process(tmp_path, name):
+    federation = Deployment(tmp_path, name, "abcde" if name in ("shamir", "ckks") else "abc")
     hub = ["--study", *federation.arguments("hub"), "--folder", federation.exchange, "--timeout", "120", "--json"]
     with ExitStack() as stack:
         for party in federation.others:

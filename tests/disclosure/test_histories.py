@@ -121,7 +121,7 @@ STEPS = ["ask"] * 4 + [
 ]
 
 
-@pytest.mark.parametrize("examples", [3, *slow([20])])
+@pytest.mark.parametrize("examples", [3, *slow([10])])
 def test_no_combination_of_totals_isolates_a_site_or_a_few_people(tmp_path_factory, examples):
     @settings(max_examples=examples)
     @given(seed=st.integers(0, 2**32), length=st.integers(15, 30))

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -23,12 +22,10 @@ MARKING = "import os, pathlib\npathlib.Path({folder!r}, os.environ['FLWR_HOME'].
 SUBMIT = "import sys; from securefed.cli import flower, main; flower._APP = sys.argv[1]; main(sys.argv[2:])"
 
 
-@pytest.mark.parametrize(
-    ("name", "analysis", "sites"),
-    [("shamir", "discover", "abc"), *product(["shamir", "ckks"], ["discover", "effect"], ["abcde"])],
-)
-def test_the_sites_equal_one_process_and_run_no_submitted_code(tmp_path, name, analysis, sites):
-    federation, home, marks = Deployment(tmp_path, name, sites), tmp_path / "flower", tmp_path / "marks"
+@pytest.mark.parametrize("analysis", ["discover", "effect"])
+@pytest.mark.parametrize("name", ["shamir", "ckks"])
+def test_five_sites_equal_one_process_and_run_no_submitted_code(tmp_path, name, analysis):
+    federation, home, marks = Deployment(tmp_path, name, "abcde"), tmp_path / "flower", tmp_path / "marks"
     marks.mkdir()
     asked = [analysis, *(["--treatment", "x", "--outcome", "z"] if analysis == "effect" else [])]
     asked += ["--study", *federation.arguments("hub"), "--flower", str(home), "--timeout", "200", "--json"]

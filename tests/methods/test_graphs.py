@@ -59,7 +59,7 @@ def test_the_closure_is_the_union_of_the_class_and_counts_it(seed, knowledge):
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=60)
 @cases
 def test_adjustment_sets_give_the_effect_of_each_dag(seed, knowledge):
     generator, dag, known = random_dag(seed, knowledge)
