@@ -52,4 +52,4 @@ def test_packed_shares_need_more_holders(length):
 @pytest.mark.slow
 def test_packed_shares_conform_and_pass_the_audit():
     check_backend("shamir", packing=2)
-    audit_backend("shamir", packing=2, sites=7).assert_passed()
+    audit_backend("shamir", packing=2).assert_passed()
