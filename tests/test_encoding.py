@@ -25,13 +25,7 @@ def steps(encoding, values, weight=1):
     return encoding.encode([np.asarray(values)], encoding.bits(1), Fraction(weight)).to_ints()
 
 
-@settings(max_examples=2000)
-@given(
-    st.sampled_from(GRIDS),
-    finite | st.floats(-100, 100) | st.integers(-800, 800).map(lambda k: k / 8),
-    st.just(1) | finite.map(abs) | st.floats(0, 3) | st.integers(0, 2**70),
-)
-def test_a_value_is_the_exact_product_rounded_once(encoding, value, weight):
+def assert_rounded_once_or_refused(encoding, value, weight):
     product = Fraction(value) * Fraction(weight)
     if abs(product) > encoding.bound:
         with pytest.raises(InputError, match="bound"):
@@ -40,13 +34,19 @@ def test_a_value_is_the_exact_product_rounded_once(encoding, value, weight):
         assert steps(encoding, [value], weight) == [round(product / encoding.step)]
 
 
+@settings(max_examples=2000)
+@given(
+    st.sampled_from(GRIDS),
+    finite | st.floats(-100, 100) | st.integers(-800, 800).map(lambda k: k / 8),
+    st.just(1) | finite.map(abs) | st.floats(0, 3) | st.integers(0, 2**70),
+)
+def test_a_value_is_the_exact_product_rounded_once(encoding, value, weight):
+    assert_rounded_once_or_refused(encoding, value, weight)
+
+
 @given(st.sampled_from(GRIDS), st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**70) | st.floats(0, 3))
 def test_integers_too_long_for_a_float_keep_every_digit(encoding, value, weight):
-    if abs(product := value * Fraction(weight)) > encoding.bound:
-        with pytest.raises(InputError, match="bound"):
-            steps(encoding, [value], weight)
-    else:
-        assert steps(encoding, [value], weight) == [round(product / encoding.step)]
+    assert_rounded_once_or_refused(encoding, value, weight)
 
 
 @pytest.mark.parametrize("weight", [0.1, 1 / 3, 3, 250_000, 7e-5])

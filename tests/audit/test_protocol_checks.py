@@ -89,9 +89,8 @@ def test_each_leaky_backend_trips_its_check(check, kind):
 
 @pytest.mark.slow
 def test_too_many_holders_of_packed_shares_learn_an_input():
-    (check,) = (run for name, _, run in _CHECKS if name == "coalition")
     coalitions = [[f"site {k}" for k in range(1, size + 1)] for size in (4, 5)]
-    assert check(_Bench(sf.load_backend("shamir", packing=2), 7, coalitions))[0] == "failed"
+    assert _Bench(sf.load_backend("shamir", packing=2), 7, coalitions).recovery()[0] == "failed"
 
 
 @pytest.mark.slow
