@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from securefed.methods.ishc.discover import fed_ishc
     from securefed.methods.ishc.result import Discovery
     from securefed.methods.loading import load_result
+    from securefed.privacy.guarantee import Privacy
     from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
     from securefed.report.export import save_report
     from securefed.tables.sites import draft_schema
@@ -66,6 +67,7 @@ _HOMES = {
     "methods.ishc.result": ("Discovery",),
     "methods.graphs.knowledge": ("Knowledge",),
     "methods.loading": ("load_result",),
+    "privacy.guarantee": ("Privacy",),
     "encoding": ("Encoding",),
     "errors": (
         "CohortError",
@@ -106,6 +108,7 @@ __all__ = [
     "Knowledge",
     "MemoryTransport",
     "MessageError",
+    "Privacy",
     "PrivateKeys",
     "ProtocolError",
     "PublicKeys",

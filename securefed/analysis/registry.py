@@ -31,6 +31,8 @@ BUILT_IN = {
     "weighted outcomes": "securefed.methods.regression.weighting:WeightedOutcomes",
     "baseline counts": "securefed.methods.describe.statistics:BaselineCounts",
     "baseline means": "securefed.methods.describe.statistics:BaselineMeans",
+    "private moments": "securefed.methods.private.moments:PrivateMoments",
+    "private baseline": "securefed.methods.private.tallies:PrivateTallies",
 }
 
 

@@ -110,11 +110,11 @@ class Result:
         document = msgspec.json.decode(msgspec.json.encode(stored, enc_hook=_plain))
         # What an earlier file did not have, it does not get back.
         for part in (document["disclosure"], *document["disclosure"]["released"]):
-            for name in ("budget", "rules", "date", "command", "columns"):
+            for name in ("budget", "rules", "date", "command", "columns", "privacy"):
                 if not part.get(name, True):
                     del part[name]
         # The lowest version that can hold it, so that an earlier release opens it if it can.
-        is_version_1 = self._fits_version_1() and not self.findings
+        is_version_1 = self._fits_version_1() and not (self.findings or self.disclosure.privacy)
         return {"format": "securefed result", "version": 1 if is_version_1 else NEWEST_VERSION, **document}
 
     def save(self, path: PathLike) -> None:

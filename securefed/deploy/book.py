@@ -11,6 +11,7 @@ from securefed.deploy.payloads import Payloads
 from securefed.federation.disclosure import Budget
 from securefed.federation.history import Charge, History
 from securefed.federation.keys import PublicKeys
+from securefed.privacy.guarantee import Privacy, PrivacyBudget
 
 UPLOADED, ASKED, RECEIVED, CARRIED_OVER = "uploaded", "asked", "received", "carried over"
 
@@ -33,6 +34,8 @@ class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
     max_sums: int | None = None
     compares_parts: bool = False
     """See `Policy`. An approval from a ledger of version 1 keeps the rules that it was given under."""
+    privacy: tuple[float, float] | None = None
+    """The ε and δ of the latest private study that was approved."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -76,6 +79,17 @@ class Book:
         """What is spent and left in the approved study, if it has a limit."""
         limit = self.approval.max_sums
         return None if limit is None else Budget(self.history.spent[self.approved], limit)
+
+    @property
+    def privacy_budget(self) -> PrivacyBudget | None:
+        """What all private answers together have spent, and what the latest private study leaves."""
+        return self.approval.privacy and PrivacyBudget.of(Privacy(*self.approval.privacy), self.history.cost)
+
+    @property
+    def exact_sums(self) -> int:
+        """How many exact sums the party has added to or asked for, in any study."""
+        private = {entry.study for entry in self.entries if entry.cost}
+        return sum(entry.sums for entry in self.entries if entry.study not in private and entry.event != CARRIED_OVER)
 
     def approve(self, approval: Approval) -> None:
         self.approval = self._unrecorded.approval = approval

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
+from securefed.advice import Advice, Option
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
 from securefed.deploy.book import CARRIED_OVER, Approval, Book, BookOfVersion1, Entry, Record
 from securefed.deploy.journal import Journal
@@ -20,6 +21,7 @@ from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.study import Study
 from securefed.files import PathLike, concerning, read_bytes
+from securefed.privacy.guarantee import Privacy
 
 _MAGIC = b"securefed ledger\n"
 _VERSION_1, _VERSION_2 = _MAGIC + b"\1", _MAGIC + b"\2"
@@ -46,20 +48,24 @@ class Ledger:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
 
-    def approve(self, study: Study, keys: PrivateKeys, *, new_cohort: bool = False) -> None:
+    def approve(self, study: Study, keys: PrivateKeys, *, new_cohort: bool = False, new_budget: bool = False) -> None:
         """Make this the one study that the party takes part in.
 
         With `new_cohort`, it may ask what was answered before, on the same data, among other sites or with
-        another weight. Whoever sees both totals can subtract them.
+        another weight. Whoever sees both totals can subtract them. With `new_budget`, it may pass the privacy
+        budget under which the party has answered so far: by a larger one, or by exact sums.
         """
         Mailbox(study, keys)
         with self._changing(keys, may_be_new=True) as book:
             if book.approved != study.hash:
+                if not new_budget:
+                    _check_privacy(book, study)
                 book.kept.clear()
             # Other envelopes do not make a new budget.
             if (spent := book.history.spent[study._with_first_messages.hash]) and not book.history.spent[study.hash]:
                 book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent))
-            book.approve(Approval(study.hash, new_cohort, study.max_sums, compares_parts=True))
+            privacy = (study.privacy.epsilon, study.privacy.delta) if study.privacy else book.approval.privacy
+            book.approve(Approval(study.hash, new_cohort, study.max_sums, compares_parts=True, privacy=privacy))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
     def read(self) -> Book:
@@ -192,6 +198,20 @@ def holding(lock: BaseFileLock, if_busy: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _check_privacy(book: Book, study: Study) -> None:
+    """A promise to the patients must not end by a routine approval."""
+    if not (book.approval.privacy and book.history.cost):
+        return
+    if study.privacy is None or not Privacy(*book.approval.privacy).allows(study.privacy.cost):
+        change = f"raises the limit to ε = {study.privacy.epsilon:g}" if study.privacy else "releases exact sums"
+        raise StudyError(
+            f"{book.owner.name!r} has answered under a privacy budget ({book.privacy_budget}), and this study "
+            f"{change}; to allow that, approve it with "
+            + Advice("new_budget=True", "--new-budget", (Option("new_budget"),)),
+            "privacy-budget",
+        )
 
 
 def _approving(study: Study, book: Book) -> Book:

@@ -21,9 +21,11 @@ from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import RUN_BYTES, Ask, Collect, Lost, Payload, Question
 from securefed.federation.policy import Policy, data_changed
+from securefed.federation.private_policy import policy_for
 from securefed.federation.site import Site
 from securefed.federation.study import Study
 from securefed.integers import Buffer
+from securefed.privacy.accounting import epsilon_of
 
 # A payload's name is its run, then one of these.
 _ANSWER, _SHARES, _WITNESS, _PART = b"answer", b"shares", b"witness", b"part"
@@ -87,7 +89,7 @@ class Participant:
         question, run = body.question, body.question.run
         # A ledger of version 1 has one state for all runs of a study.
         state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run) or book.states.get(study.hash)
-        policy = Policy(
+        policy = policy_for(
             study, self.keys, book.history, book.may_change_cohort, book.approval.compares_parts, book.approved
         )
         party: Holder
@@ -138,7 +140,7 @@ class _LedgerSite(Site):
 
     def _source(self, question: Question) -> Source:
         data = self._owner._data()
-        if isinstance(data, Data) and data.statistics:
+        if isinstance(data, Data) and data.statistics and not self.study.privacy:
             data = replace(data, arrays=list(data.arrays))
             self._needs_witness = not data.arrays and question.statistic in data.statistics
             if self._needs_witness:
@@ -148,8 +150,9 @@ class _LedgerSite(Site):
     def _release(self, question: Question, charge: Charge) -> None:
         with_whom = quoted(charge.cohort) or f"at least {self.study.min_sites} sites"
         about = f" on {quoted(charge.columns)}" if 0 < len(charge.columns) < len(self.study.holding) else ""
+        price = f", at ε = {epsilon_of(charge.cost, privacy.delta):.3g}" if (privacy := self.study.privacy) else ""
         if not self._owner._confirm(
-            f"{charge.numbers:,} numbers of {charge.statistic!r}{about}, to be summed over {with_whom}"
+            f"{charge.numbers:,} numbers of {charge.statistic!r}{about}, to be summed over {with_whom}{price}"
         ):
             raise InputError("the release was declined", "declined")
         self.charge = charge

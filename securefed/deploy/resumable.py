@@ -31,9 +31,10 @@ from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import layout_of
 from securefed.federation.messages import Question
 from securefed.federation.parts import PART_BYTES
-from securefed.federation.policy import Policy
+from securefed.federation.private_policy import policy_for
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
+from securefed.privacy.guarantee import PrivacyBudget
 
 # The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
 _UNDER_WAY, _FINISHED = b"sum", b" finished"
@@ -82,6 +83,16 @@ class ResumableConnection(Connection):
     def budget(self) -> Budget | None:
         return self._ledger.check(self.study, self._keys).budget
 
+    @property
+    def privacy_budget(self) -> PrivacyBudget | None:
+        return self._ledger.check(self.study, self._keys).privacy_budget if self.study.privacy else None
+
+    def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
+        question = Question(b"", 1, statistic, messages.plain_params(params), layout_of(like), False)
+        asked = policy_for(self.study, self._keys).digest(question.content(self.study))
+        first = self._ledger.check(self.study, self._keys).history.first_asked.get(asked)
+        return first.time if first and first.run != self._run else ""
+
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._ledger.check(self.study, self._keys).history.largest.get((self.study.hash, statistic), {})
 
@@ -116,7 +127,8 @@ class ResumableConnection(Connection):
             total = self._complete(name, statistic) if total is None else total
             self._given.append(name)
             caveats = *self.caveats, *total.disclosure.caveats
-            return replace(total, disclosure=replace(total.disclosure, budget=self.budget, caveats=caveats))
+            disclosure = replace(total.disclosure, budget=self.budget, caveats=caveats)
+            return self._with_privacy_budget(replace(total, disclosure=disclosure))
 
     def conclude(self, error: SecureFedError | None = None) -> None:
         """End the analysis, or give up an unfinished one. After an error that can be mended, it is kept to resume."""
@@ -240,7 +252,7 @@ class ResumableConnection(Connection):
     def _entry(self, book: Book, event: str, total: Total | None = None) -> Entry:
         question = self.coordinator.question or self._awaited
         assert question is not None
-        policy = Policy(self.study, self._keys, book.history)
+        policy = policy_for(self.study, self._keys, book.history)
         return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
 
     def _payload(self, book: Book, name: bytes) -> bytes:

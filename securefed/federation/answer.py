@@ -12,26 +12,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.crypto.stream import new_seed
 from securefed.encoding import Encoding, exact
-from securefed.errors import InputError
+from securefed.errors import InputError, warn
 from securefed.federation.layout import ArrayLayout, Flat, flat, flatten, leaves, sliced, spans
 from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.files import concerning
-from securefed.integers import Integers
+from securefed.integers import Integers, view_of
 
 _MOST_COPIED_BYTES = 2**28
 _BLOCK = 2**17
 
 
 class Answer:
-    """Checks all the values at once, so that no later part can be refused, and rounds them one part at a time."""
+    """Checks all the values at once, so that no later part can be refused, and rounds them one part at a time.
+
+    In a private study it adds the site's noise, so that no path leads from the data to an upload without it.
+    """
 
     def __init__(self, study: Study, question: Question, values: Any, weight: Any) -> None:
         if question.weighted != (weight is not None):
             raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
         self._study, self._question = study, question
         self._arrays = [flat(leaf) for leaf in leaves(values, question.layout)]
+        self._mechanism = question.mechanism(study)
+        if self._mechanism:
+            self._seeds = [new_seed() for _ in range(question.parts)]
+            self._arrays = [_clipped(array, study.statistics[question.statistic].bound) for array in self._arrays]
         self._checksums: list[int] = []
         self.weight = _exact_weight(weight, question.encodings(study)[1]) if question.weighted else Fraction(1)
         if (study.models or question.marks.constants) and not self.weight:
@@ -58,6 +66,8 @@ class Answer:
         if self._checksums and self._checksum(number) != self._checksums[number]:
             raise InputError("the values were changed while their parts were being sent", "data-changed")
         encoded = [grid.encode(stretch, grid.bits(sites), self.weight) for grid, stretch in self._stretches(number)]
+        if self._mechanism:
+            return [self._mechanism.add_noise(encoded[0], self._seeds[number])]
         if question.weighted:
             grid = question.encodings(self._study)[1]
             encoded.insert(1, Integers.from_ints([round(self.weight / grid.step)], grid.bits(sites)))
@@ -67,6 +77,11 @@ class Answer:
         yield from self._first_part or self.part(0)
         for number in range(1, self._question.parts):
             yield from self.part(number)
+
+    def to_bytes(self) -> bytes:
+        """Return an unweighted answer as one vector, whatever its parts."""
+        parts = list(self)
+        return Integers(np.hstack([part.words for part in parts]), parts[0].bits).to_bytes()
 
     def detach(self) -> None:
         """Guard against a caller that reuses its arrays: by a copy if they are small enough, or else by checksums."""
@@ -116,6 +131,30 @@ class Answer:
     @cached_property
     def _paths(self) -> list[str]:
         return [path for path, _ in spans(self._question.layout)]
+
+
+class RepeatedAnswer(Answer):
+    """Gives again what `to_bytes` returned, noise and all."""
+
+    def __init__(self, study: Study, question: Question, earlier: bytes) -> None:
+        (self._vector,) = question.vectors(study)
+        self._whole = view_of(earlier, self._vector.length, self._vector.encoding.bits(len(study.sites)))
+        self._question, self._arrays, self._first_part, self.weight = question, [], [], Fraction(1)
+
+    def part(self, number: int) -> list[Integers]:
+        span = self._vector.span(number, self._question.parts)
+        return [Integers(self._whole.words[:, span.start : span.stop], self._whole.bits)]
+
+
+def _clipped(array: Flat, bound: float) -> Flat:
+    """Refusing a value past the bound would show that there is one. Clipping moves no two values further apart."""
+    values = array[:]
+    if values.dtype != object and not (values.size and max(float(values.max()), -float(values.min())) >= bound):
+        return array
+    limit, numbers = Fraction(bound), [*map(exact, values)]
+    if max(map(abs, numbers), default=0) > limit:
+        warn(f"a value past the bound of {bound:g} was clipped to it; raise bound= or rescale the values")
+    return np.array([min(max(number, -limit), limit) for number in numbers], object)
 
 
 def as_number(weight: Any) -> Fraction:

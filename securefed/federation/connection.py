@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 from securefed import progress
@@ -11,6 +12,7 @@ from securefed.federation.disclosure import Budget
 from securefed.federation.history import Columns
 from securefed.federation.study import VALUES, Study
 from securefed.federation.total import Total
+from securefed.privacy.guarantee import PrivacyBudget
 
 
 class Transport(Protocol):
@@ -25,6 +27,7 @@ class Connection:
 
     def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
         self.coordinator, self.transport = coordinator, transport
+        self._cost = 0.0
 
     @property
     def study(self) -> Study:
@@ -46,9 +49,18 @@ class Connection:
         return None
 
     @property
+    def privacy_budget(self) -> PrivacyBudget | None:
+        """What is spent and left in a private study. Without a ledger, only this connection's sums are counted."""
+        return PrivacyBudget.of(self.study.privacy, self._cost) if self.study.privacy else None
+
+    @property
     def caveats(self) -> tuple[str, ...]:
         """What a disclosure should say of how this analysis's totals were got."""
         return ()
+
+    def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
+        """Say when an earlier analysis asked this very question, if a ledger knows that one did."""
+        return ""
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         """The most numbers of this statistic that the study has released at once, for each choice of columns."""
@@ -69,10 +81,19 @@ class Connection:
 
     def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
         """Play the remaining rounds of the sum under way."""
+        question = self.coordinator.question
         while requests:
             self._play_round(requests, statistic)
             requests = self.coordinator.advance()
-        return self.coordinator.total
+        if question and self.study.privacy:
+            self._cost += question.cost(self.study)
+        return self._with_privacy_budget(self.coordinator.total)
+
+    def _with_privacy_budget(self, total: Total) -> Total:
+        if (guarantee := total.disclosure.privacy) is None:
+            return total
+        guarantee = replace(guarantee, budget=self.privacy_budget)
+        return replace(total, disclosure=replace(total.disclosure, privacy=guarantee))
 
     def _play_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
         def report() -> None:

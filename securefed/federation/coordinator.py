@@ -123,6 +123,7 @@ class Coordinator:
             marks = Marks.of(template, size_of(question.layout), study.encoding(question.statistic).bound)
             marks = marks if study.models else Marks(constants=marks.constants)
             question = replace(question, salt=os.urandom(16), invited=invited, marks=marks)
+        question.mechanism(study)  # so that what cannot be private is refused here, by name
         question = replace(question, parts=count_parts(study, question, self.part_bytes))
         state.current, state.shelf, state.excuses = Tally.of(study, question, invited), {}, excuse
         state.number, self._total, self._lost, state.excused = question.number, None, set(), {}

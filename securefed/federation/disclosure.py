@@ -11,6 +11,7 @@ import cryptography
 import numpy as np
 
 from securefed.federation.study import Study
+from securefed.privacy.guarantee import Guarantee
 from securefed.version import __version__
 
 _CLOSE_ROWS = ("This study lets answers differ by a few people, whose values subtracting the totals would give.",)
@@ -62,6 +63,7 @@ class Disclosure:
     """For an analysis of tables, the rules in force. Its date and the command or call that ran it follow."""
     date: str = ""
     command: str = ""
+    privacy: Guarantee | None = None
 
     @classmethod
     def of(
@@ -71,23 +73,25 @@ class Disclosure:
         contributors: Sequence[str],
         caveats: Sequence[str] = (),
         budget: Budget | None = None,
+        privacy: Guarantee | None = None,
     ) -> Disclosure:
+        exact = (
+            "A total, with the inputs of all other contributors, gives the last one's away.",
+            *_CLOSE_ROWS * bool(study.columns and study.rules.close_rows == "allow"),
+            "Totals are exact, and so not differentially private.",
+        )
         return cls(
             tuple(released),
             study.backend.audience,
             tuple(contributors),
             study.backend.exposure(len(study.sites)),
-            (
-                *caveats,
-                "A total, with the inputs of all other contributors, gives the last one's away.",
-                *_CLOSE_ROWS * bool(study.columns and study.rules.close_rows == "allow"),
-                "Totals are exact, and so not differentially private.",
-            ),
+            (*caveats, *(conditions_of_privacy(study) if study.privacy else exact)),
             study.backend.name,
             study.hash.hex(),
             f"securefed {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
             f"cryptography {cryptography.__version__}",
             budget,
+            privacy=privacy,
         )
 
     def lines(self) -> list[str]:
@@ -102,6 +106,7 @@ class Disclosure:
                 + "."
                 for release, times in alike.items()
             ),
+            *(self.privacy.lines() if self.privacy else []),
             f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.",
             *self.caveats,
             *([f"Rules: {', '.join(self.rules)}."] if self.rules else []),
@@ -110,3 +115,12 @@ class Disclosure:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def conditions_of_privacy(study: Study) -> list[str]:
+    assert study.privacy is not None
+    if study.columns:
+        unit = "The guarantee is for one row, and so is weaker for a person with several."
+    else:
+        unit = f"The guarantee needs that no row moves a site's input by more than {study.privacy.sensitivity:g}."
+    return [unit, *["It fails if the key holder sides with the coordinator."] * bool(study.key_holder)]

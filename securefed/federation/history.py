@@ -37,6 +37,10 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For offered values: a digest of them, and one of their weight."""
     parts: tuple[bytes, ...] = ()
     """For data that are no table: a digest of each column."""
+    cost: float = 0
+    """Taken from the privacy budget."""
+    noisy_answer: bytes = b""
+    """In a private study of tables: the numbers that were given, sealed to the site."""
     time: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 
@@ -61,9 +65,18 @@ class History:
         """The data of a ledger of version 1, which did not record their rows."""
         self.memories, self.sealed = list[Memory](), list[bytes]()
         """Only the site's key opens the changes to its memory, so they wait here until the policy needs them."""
+        self.cost = 0.0
+        """Of all private answers. A new study does not bring a new budget."""
+        self.noisy_answers: dict[bytes, bytes] = {}
+        self.first_asked: dict[bytes, Charge] = {}
+        """Both by question."""
 
     def add(self, charge: Charge) -> None:
         self.spent[charge.study] += charge.sums
+        self.cost += charge.cost
+        self.first_asked.setdefault(charge.question, charge)
+        if charge.noisy_answer:
+            self.noisy_answers[charge.question] = charge.noisy_answer
         answers = self.answers.setdefault(charge.question, set())
         if charge.answer:
             answers.add(charge.answer)

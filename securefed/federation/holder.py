@@ -39,6 +39,8 @@ class _State(Body):
     uploads: int = 0
     parts: dict[bytes, list[Payload]] = msgspec.field(default_factory=dict)
     """In a saved site: the long answer that it is sending."""
+    cost: float = 0
+    """Of its private answers."""
 
 
 class Holder:

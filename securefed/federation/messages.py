@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,7 @@ from securefed.federation.layout import MAX_VALUES, Layout, size_of, sizes_of
 from securefed.federation.models import LEAST_CONSTANT, WIDE, Index, Marks
 from securefed.federation.study import Study
 from securefed.integers import Buffer
+from securefed.privacy.mechanism import LEAST_COST, Mechanism
 
 RUN_BYTES = 16
 COLUMNS = "securefed.columns"
@@ -26,6 +28,8 @@ SCREENED = "securefed.screened"
 """The parameter in which it passes on the totals that the disclosure rules rest on."""
 TRIMMED = "securefed.trimmed"
 """The parameter that is present if each site is to set its stray rows aside."""
+COST = "cost"
+"""The parameter in which a private question about tables says how much of the budget it takes."""
 
 # msgspec writes a memoryview as it does bytes, but must be told which of them to read.
 if TYPE_CHECKING:
@@ -95,6 +99,29 @@ class Question(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fiel
         """The columns whose complete rows are read. With none named, they are all of the study's."""
         named = self.params.get(COLUMNS, ())
         return tuple(map(str, named if isinstance(named, list | tuple) else [named]))
+
+    def cost(self, study: Study) -> float:
+        """Return what it takes from a private study's budget. Raise if it cannot be answered privately."""
+        assert study.privacy is not None
+        study.encoding(self.statistic)
+        if self.weighted or self.marks != Marks():
+            raise InputError(
+                f"a sum with {'weights' if self.weighted else 'constants'} cannot be private yet; put what is to be "
+                "summed into the input itself, and allow for it in the sensitivity",
+                "not-allowed",
+            )
+        cost = self.params.get(COST) if study.columns else study.privacy.share
+        if not (isinstance(cost, float) and LEAST_COST <= cost < math.inf):
+            raise InputError("a question in a private study must state its cost", "not-allowed")
+        return cost
+
+    def mechanism(self, study: Study) -> Mechanism | None:
+        """Return the noise that each site adds, if the study is private. Statistics of tables have sensitivity 1."""
+        if (privacy := study.privacy) is None:
+            return None
+        return Mechanism(
+            privacy.sensitivity or 1, self.cost(study), privacy.honest(study.min_sites), size_of(self.layout)
+        )
 
     def vectors(self, study: Study) -> list[Vector]:
         """Return the values, and then any arrays of a model that need the wide grid."""
@@ -210,6 +237,7 @@ REFUSALS = {
     "too-few-rows": "it has fewer rows than the study's min_rows; a study's small_sites can let it sit out",
     "too-few-holders": "a cell has fewer sites than the study's min_contributors",
     "budget": "it has answered the study's max_sums questions; agree on a new study to ask more",
+    "privacy-budget": "its privacy budget does not cover this question; `securefed ledger` there shows what is left",
     "other-cohort": "it answered this on the same data with another cohort; `approve --new-cohort` there allows it",
     "data-changed": "its table has changed since this analysis began, or its values between two parts; run it again",
     "not-installed": "it lacks that statistic, or the study's version of it; `securefed check` there says more",

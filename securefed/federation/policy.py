@@ -73,9 +73,17 @@ class Policy:
         self._compares_parts, self._people = compares_parts, tuple[bytes, ...]()
 
     def charge(
-        self, question: Question, uploads: int, basis: Callable[[], Basis], compute: Callable[[], Answer]
+        self,
+        question: Question,
+        uploads: int,
+        basis: Callable[[], Basis],
+        compute: Callable[[], Answer],
+        cost_so_far: float = 0,
     ) -> tuple[Charge, Answer]:
-        """Return the answer and its charge, or raise. The data are read only once the question itself has passed."""
+        """Return the answer and its charge, or raise. The data are read only once the question itself has passed.
+
+        `uploads` and `cost_so_far` are what a site without a history has spent.
+        """
         study, history = self.study, self._history
         study.encoding(question.statistic)
         if question.columns and study.edition == 1:

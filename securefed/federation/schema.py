@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
 
-from securefed.advice import option
+from securefed.advice import Advice, option
 from securefed.errors import StudyError, quoted, require, unknown
 from securefed.files import PathLike, concerning, read_bytes
 from securefed.names import key, listed, tidy
@@ -25,7 +25,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         levels: A category's values, or the two of a binary column that is not written as 0 and 1 or no and yes.
             A statistic reads each as its position in this list.
         unit: Such as "years". With `bounds`, a site is warned if its values look like those of a larger unit.
-        bounds: A number's least and greatest possible value. A site refuses a table that passes them.
+        bounds: A number's least and greatest possible value. A site refuses a table that passes them, or in a
+            private study clips it.
     """
 
     kind: ColumnKind = "number"
@@ -98,6 +99,30 @@ class Schema(Mapping[str, Column]):
         columns = {name: [str(level) for level in listed(of)] for name, of in levels.items()}
         more = {name: {"kind": "binary" if len(of) == 2 else "category", "levels": of} for name, of in columns.items()}
         return Schema({**self, **more}) if more else self
+
+    def with_bounds(self, bounds: Mapping[str, tuple[float, float]]) -> Schema:
+        """Return this schema with these bounds in place of its own. A binary column may be given 0 and 1."""
+        columns = dict(self._columns)
+        for name, ends in bounds.items():
+            spelling, column = columns.get(key(name), (name, _NUMBER))
+            if column.kind == "number":
+                columns[key(name)] = spelling, Column(unit=column.unit, bounds=ends)
+            elif (column.kind, ends) != ("binary", (0, 1)):
+                raise StudyError(f"{name!r} is declared as {column}, and so needs no bounds; remove them")
+        return Schema(dict(columns.values()))
+
+    def check_bounded(self, names: Iterable[str]) -> None:
+        """Under privacy, each column's possible values must be known without looking at the data."""
+        if unbounded := [name for name in names if self.of(name).kind == "number" and not self.of(name).bounds]:
+            raise StudyError(
+                f"under privacy, {quoted(unbounded)} needs bounds or levels that do not come from the data; give "
+                + Advice('bounds={"age": (18, 100)} in Privacy', "--bounds age=18,100")
+                + " or levels in "
+                + option("categorical")
+                + ", or leave it out with "
+                + option("columns"),
+                "unbounded",
+            )
 
     def to_json(self) -> str:
         """Write what `load` reads, with a line for each column."""

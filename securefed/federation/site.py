@@ -21,7 +21,7 @@ from securefed.federation.history import Charge
 from securefed.federation.holder import Holder, Run
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import Ask, Payload, Question, Refusal, Share, Uploaded
-from securefed.federation.policy import Policy
+from securefed.federation.private_policy import policy_for
 from securefed.federation.study import VALUES, Study
 from securefed.federation.watching import Contributed, tell
 from securefed.integers import view_of
@@ -63,7 +63,7 @@ class Site(Holder):
         self._prepare = prepare
         self._offered: tuple[Any, Any, dict[str, Any] | None] | None = None
         self.last_error: Exception | None = None
-        self._policy = Policy(self.study, keys)
+        self._policy = policy_for(self.study, keys)
         self._long_answer: dict[bytes, Callable[[], list[Payload]]] = {}
 
     def offer(self, values: Any, weight: Any = None, *, params: Mapping[str, Any] | None = None) -> None:
@@ -166,9 +166,11 @@ class Site(Holder):
             self._state.uploads,
             basis=lambda: source().basis(question),
             compute=lambda: Answer(self.study, question, *source().answer(question, self._policy)),
+            cost_so_far=self._state.cost,
         )
         self._release(question, charge)
         self._state.uploads += 1
+        self._state.cost += charge.cost
         is_training = self.study.models or (isinstance(source(), Update) and self.study.messages > 1)
         label = (_IDLE if is_training and not answer.weight else b"busy") + os.urandom(_NAME_BYTES)
         if question.parts > 1 and not self._may_borrow:

@@ -24,9 +24,14 @@ from securefed.federation.models import model_encoding
 from securefed.federation.rules import Rules
 from securefed.federation.schema import Column, Schema
 from securefed.names import key
+from securefed.privacy.guarantee import Privacy
+from securefed.privacy.mechanism import grid_for
 
 VALUES = "values"
 """The statistic that stands for whatever a site offers."""
+
+PRIVATE_MOMENTS, PRIVATE_BASELINE = PRIVATE_STATISTICS = "private moments", "private baseline"
+"""The statistics of tables that a private study can allow. One row moves each by a length of at most 1."""
 
 DEFAULT_MAX_SUMS = 200
 """The budget of a study that `causal_study` or the command line makes: about a hundred different analyses."""
@@ -59,6 +64,14 @@ class _Rules(_Stored):
     small_sites: str = "refuse"
 
 
+class _Privacy(_Stored):
+    epsilon: float
+    delta: float
+    colluders: int
+    shares: int
+    sensitivity: float | None = None
+
+
 class _Document(_Stored):
     backend: str
     backend_options: dict[str, Any]
@@ -77,6 +90,7 @@ class _Document(_Stored):
     edition: Literal[1, 2] = 1
     messages: Literal[1, 2] = 1
     models: bool = False
+    privacy: _Privacy | None = None
 
     @property
     def version(self) -> int:
@@ -104,6 +118,7 @@ class Study(Stored):
         versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
         models: Sum models at 8 bytes per parameter, and count only sites with examples towards `min_contributors`.
         messages: The version of the envelopes. 1 signs each one, and is all that the first release reads.
+        privacy: Make every sum differentially private, within this budget. It takes the place of `rules`.
 
     Attributes:
         edition: Of the rules for tables. A study that is made now has 2. One that was stored under 1 keeps its rules
@@ -126,6 +141,7 @@ class Study(Stored):
     edition: int
     models: bool
     messages: int
+    privacy: Privacy | None
 
     def __init__(
         self,
@@ -145,6 +161,7 @@ class Study(Stored):
         versions: Mapping[str, int] | None = None,
         models: bool = False,
         messages: int = 2,
+        privacy: Privacy | None = None,
     ) -> None:
         sites = tuple(ordered("sites", sites))
         for keys in (*sites, coordinator, key_holder or coordinator):
@@ -157,10 +174,15 @@ class Study(Stored):
         require("versions", versions or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
         min_sites = _check_min_sites(min_sites, min_contributors, len(sites))
+        backend, schema = load_backend(backend).suited_to(len(sites), min_sites), Schema(schema)
+        if privacy is not None:
+            require("privacy", privacy, Privacy)
+            schema, privacy = schema.with_bounds(privacy.bounds), privacy.settled(backend, len(sites), bool(columns))
         vars(self).update(
             sites=sites,
             rules=rules,
-            schema=Schema(schema),
+            schema=schema,
+            privacy=privacy,
             versions=MappingProxyType(
                 {
                     str(name): whole_number("versions", number, 2)
@@ -171,7 +193,7 @@ class Study(Stored):
             edition=2 if columns else 1,
             coordinator=coordinator,
             key_holder=key_holder,
-            backend=load_backend(backend).suited_to(len(sites), min_sites),
+            backend=backend,
             models=bool(models),
             messages=whole_number("messages", messages, 1, 2),
             statistics=MappingProxyType({str(name): encoding for name, encoding in statistics.items()}),
@@ -185,13 +207,17 @@ class Study(Stored):
         )
         self._check_parties()
         self._check_columns()
+        if privacy:
+            self._check_private()
+        elif noisy := [name for name in self.statistics if name in PRIVATE_STATISTICS]:
+            raise StudyError(f"{quoted(noisy)} is for a private study, and this one adds no noise; leave it out")
         if self.messages == 1 and (self.models or self.backend.holders_unmask):
             raise StudyError("models and the secagg backend need messages of version 2; leave messages= out")
         if not self.statistics:
             raise StudyError("statistics is empty, so the study would allow nothing")
         for name, encoding in self.statistics.items():
             require(f"the encoding of {name!r}", encoding, Encoding)
-            self.backend.check(self.job(encoding, 0))
+            self.backend.check(self.job(self.encoding(name), 0))
 
     @cached_property
     def site_names(self) -> tuple[str, ...]:
@@ -243,12 +269,15 @@ class Study(Stored):
         return tuple(site for site in self.site_names if site in chosen) if chosen else ()
 
     def encoding(self, statistic: str) -> Encoding:
+        """Return the grid on which a statistic is summed."""
         if statistic not in self.statistics:
             raise StudyError(
                 f"the study does not allow the statistic {statistic!r}, only {quoted(self.statistics)}; "
                 "use another method, or agree on a new study",
                 "not-allowed",
             )
+        if self.privacy:
+            return grid_for(self.privacy.sensitivity or 1, self.statistics[statistic].bound)
         return self.statistics[statistic]
 
     def job(self, encoding: Encoding, length: int, invited: tuple[str, ...] = ()) -> Job:
@@ -264,7 +293,7 @@ class Study(Stored):
 
     @cached_property
     def _with_first_messages(self) -> Study:
-        if self.models or self.backend.holders_unmask:
+        if self.models or self.backend.holders_unmask or self.privacy:
             return self
         earlier = object.__new__(Study)
         vars(earlier).update({field.name: getattr(self, field.name) for field in fields(self)}, messages=1)
@@ -281,6 +310,7 @@ class Study(Stored):
         rules, edition = msgspec.structs.asdict(settings.pop("rules")), settings.pop("edition")
         if not settings["columns"]:
             rules = {name: rules[name] for name in _FIRST_RULES}
+        settings["privacy"] = settings["privacy"] and Privacy(**msgspec.structs.asdict(settings["privacy"]))
         study = cls(backend=backend, statistics=statistics, rules=Rules(**rules), **settings)
         vars(study).update(edition=edition)
         return study
@@ -305,6 +335,7 @@ class Study(Stored):
             columns=dict(self.columns),
             schema=dict(self.schema),
             versions=dict(self.versions),
+            privacy=self.privacy and msgspec.convert(self.privacy, _Privacy, from_attributes=True),
             # The later rules concern only tables, and so stay out of the hash of a study that has none.
             rules=_Rules(
                 **{name: rule for name, rule in asdict(self.rules).items() if self.columns or name in _FIRST_RULES}
@@ -324,6 +355,15 @@ class Study(Stored):
             raise StudyError(f"{quoted(names)} have the same keys; each party must make its own")
         if names := [party.name for party in (self.coordinator, *self.sites) if party.backend_key]:
             raise StudyError(f"only the key holder may have a decryption key, but {quoted(names)} has one")
+
+    def _check_private(self) -> None:
+        if self.models:
+            raise StudyError("training cannot be private yet, since nothing bounds what one row does to a model")
+        if self.messages == 1:
+            raise StudyError("a private study needs messages of version 2; leave messages= out")
+        if self.columns and (exact := [name for name in self.statistics if name not in PRIVATE_STATISTICS]):
+            raise StudyError(f"the statistic {quoted(exact)} cannot be private yet; leave it out", "not-allowed")
+        self.schema.check_bounded(self.holding)
 
     def _check_columns(self) -> None:
         names = [name for held in self.columns.values() for name in held]

@@ -16,6 +16,7 @@ from securefed.federation.messages import Ask, Collect, Payload, Question, Uploa
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.integers import view_of
+from securefed.privacy.guarantee import Guarantee
 
 
 class Tally(msgspec.Struct, array_like=True):
@@ -121,6 +122,9 @@ def total_of(study: Study, parts: Sequence[Tally]) -> Total:
     caveats = ["A site with weight 0 counts as a contributor, but hides nothing."] * (
         question.weighted and not study.models
     )
-    disclosure = Disclosure.of(study, released, contributors, caveats)
+    guarantee, noise_std = None, 0.0
+    if study.privacy and (mechanism := question.mechanism(study)):
+        guarantee, noise_std = Guarantee.of(study.privacy, mechanism.cost), mechanism.noise_std(len(contributors))
+    disclosure = Disclosure.of(study, released, contributors, caveats, privacy=guarantee)
     vectors = list(zip(question.vectors(study), by_job, strict=True))
-    return Total(contributors, weight, disclosure, vectors, question.layout, question.marks.constants)
+    return Total(contributors, weight, disclosure, vectors, question.layout, question.marks.constants, noise_std)

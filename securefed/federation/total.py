@@ -33,6 +33,8 @@ class Total:
     """Each in the parts in which it came, since joining them would take its memory twice."""
     _layout: Layout
     _constants: Sequence[Any] = ()
+    noise_std: float = 0.0
+    """In a private sum, the standard deviation of the noise in each number of `value`."""
 
     @staticmethod
     def joined(parts: Iterable[Total], layout: Layout) -> Total:
@@ -73,7 +75,7 @@ class Total:
 
     @property
     def error_bound(self) -> float:
-        """The most by which `exact` differs from the true sum. `value` adds half a float64 spacing."""
+        """The most by which `exact` differs from the true sum and any noise. `value` adds half a float64 spacing."""
         used = [vector for vector, _ in self._vectors if vector.length] or [self._vectors[0][0]]
         return max(vector.encoding.error_bound(len(self.contributors)) for vector in used)
 
@@ -83,7 +85,8 @@ class Total:
         return self.error_bound / self.weight
 
     def __repr__(self) -> str:
-        return f"Total(value={self.value!r}, contributors={self.contributors}, error_bound={self.error_bound:.2g})"
+        error = f"noise_std={self.noise_std:.3g}" if self.noise_std else f"error_bound={self.error_bound:.2g}"
+        return f"Total(value={self.value!r}, contributors={self.contributors}, {error})"
 
     @property
     def _parts(self) -> Iterator[Integers]:

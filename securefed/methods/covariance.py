@@ -76,6 +76,15 @@ class Covariance:
         """An order of the variables for breaking ties, which neither their units nor their given order affect."""
         return [int(node) for node in np.argsort((correlation(self.matrix) ** 2).sum(axis=0), kind="stable")]
 
+    def part(self, kept: Sequence[int]) -> Covariance:
+        at = np.ix_(kept, kept)
+        return Covariance(self.matrix[at], self.freedom[at], self.held[:, kept])
+
+    def drawn(self, generator: np.random.Generator) -> Covariance:
+        """Return one that chance could as well have given."""
+        matrix = self._sampled(generator, rows := self.effective_rows)
+        return Covariance(matrix, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool))
+
     def regress(self, outcome: int, predictors: Sequence[int]) -> tuple[Matrix, Matrix]:
         """Return the least-squares weights and their variances."""
         chosen = list(predictors)
@@ -86,6 +95,14 @@ class Covariance:
             residual = max(self.matrix[outcome, outcome] - weights @ cross, 0)
             return weights, precision.diagonal() * residual / (self.rows - len(chosen))
         return weights, ((precision @ self._score_covariance(outcome, chosen, weights)) * precision).sum(axis=1)
+
+    def _sampled(self, generator: np.random.Generator, rows: float) -> Matrix:
+        """Draw from the Wishart distribution. In the order of `rank`, the columns' arrangement does not matter."""
+        size = len(self.matrix)
+        factor = np.linalg.cholesky(self.matrix[np.ix_(self.rank, self.rank)])[np.argsort(self.rank)]
+        bartlett = np.tril(generator.normal(size=(size, size)), -1)
+        np.fill_diagonal(bartlett, np.sqrt(generator.chisquare(np.maximum(rows - np.arange(size), 1))))
+        return np.asarray((root := factor @ bartlett) @ root.T / rows)
 
     def _score_covariance(self, outcome: int, predictors: list[int], weights: Matrix) -> Matrix:
         """Return the covariance of the normal equations' errors, by the delta method.

@@ -14,6 +14,7 @@ from securefed.federation.models import model_encoding
 from securefed.federation.policy import check_cohort
 from securefed.federation.study import VALUES, Study, ordered
 from securefed.federation.total import Total
+from securefed.privacy.guarantee import Privacy
 from securefed.rehearsal.parties import Rehearsal
 from securefed.rehearsal.per_site import by_site, is_keyed
 from securefed.transports.memory import Record
@@ -34,6 +35,8 @@ class SecureAggregator:
         min_contributors: The fewest sites whose total may be released.
         min_sites: The fewest sites that must give an input. The default is all.
         record: Keep every message in `transcript`.
+        privacy: Add noise, within this budget for all the aggregator's sums; `shares` says how many those are. The
+            grid then follows from the sensitivity, and a value past `bound` is clipped.
         backend_options: Such as `threshold=` for Shamir and `key_bits=` for Paillier.
     """
 
@@ -47,6 +50,7 @@ class SecureAggregator:
         min_contributors: int = 3,
         min_sites: int | None = None,
         record: bool = False,
+        privacy: Privacy | None = None,
         **backend_options: Any,
     ) -> None:
         self._set_up(
@@ -56,6 +60,7 @@ class SecureAggregator:
             min_contributors=min_contributors,
             min_sites=min_sites,
             record=record,
+            privacy=privacy,
         )
 
     @classmethod
@@ -69,12 +74,13 @@ class SecureAggregator:
         min_contributors: int = 3,
         min_sites: int | None = None,
         record: bool = False,
+        privacy: Privacy | None = None,
         **backend_options: Any,
     ) -> Self:
         """Return an aggregator for rounds of training. It sends 8 bytes per parameter, and survives dropouts.
 
         Each sum may have other contributors than the last, so give it new inputs each time. The first input with
-        any weight is the template, from which constants such as -inf are taken.
+        any weight is the template, from which constants such as -inf are taken. `privacy` is refused.
         """
         sites, aggregator = ordered("sites", sites), cls.__new__(cls)
         aggregator._set_up(
@@ -86,6 +92,7 @@ class SecureAggregator:
             min_contributors=min_contributors,
             min_sites=min_sites,
             record=record,
+            privacy=privacy,
         )
         return aggregator
 

@@ -113,7 +113,7 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
     """Return the column's values as words, or "text" if they are too many. `levels` are never taken for gaps."""
     known = set(map(level_key, levels))
     stored = (
-        Words(np.full(column.size, -1), []) if column.stored is None else Words.of(_without_codes(column.stored, codes))
+        Words(np.full(column.size, -1), []) if column.stored is None else Words.of(without_codes(column.stored, codes))
     )
     if len(stored.texts) + len(column.texts) > len(known) + 10 * MAX_LEVELS:
         return "text"
@@ -139,7 +139,7 @@ def _is_labelled(column: RawColumn, codes: list[str]) -> bool:
     """A scale with labels only at its ends, or a code among measurements, is still a number."""
     if not column.value_labels or column.stored is None:
         return False
-    values = _without_codes(column.stored, codes)
+    values = without_codes(column.stored, codes)
     return bool((np.isin(values, list(column.value_labels)) | np.isnan(values)).all())
 
 
@@ -165,7 +165,7 @@ def _read_numbers(column: RawColumn, marks: list[str], is_gap: Flags, codes: lis
 
 
 def _usable(values: Values, codes: list[str], table: RawTable) -> Values:
-    values = _without_codes(values, codes)
+    values = without_codes(values, codes)
     if len(values) and max(np.fmax.reduce(values), -np.fmin.reduce(values)) > _LARGEST:
         raise InputError(
             f"{table.place((np.abs(values) > _LARGEST).argmax())} is infinite or larger than {_LARGEST:g}; "
@@ -174,7 +174,7 @@ def _usable(values: Values, codes: list[str], table: RawTable) -> Values:
     return values
 
 
-def _without_codes(values: Values, codes: list[str]) -> Values:
+def without_codes(values: Values, codes: list[str]) -> Values:
     if not codes:
         return values
     numbers = pd.to_numeric(pd.Series([code.replace(",", ".") for code in codes], dtype=object), errors="coerce")

@@ -33,11 +33,7 @@ def level_positions(column: RawColumn, declared: Column, codes: list[str], table
         raise InputError(
             f"it holds far more values than its levels {quoted(levels)}; check that it is the right column"
         )
-    positions: dict[str, float] = {}
-    if sorted(truths := [TRUTH.get(key(level), -1) for level in levels]) == [0, 1]:
-        positions |= {word: truths.index(truth) for word, truth in (TRUTH | {"0": 0, "1": 1}).items()}
-        positions[NONE] = np.nan
-    positions |= {level_key(level): position for position, level in enumerate(levels)}
+    positions = positions_by_key(declared)
     if strangers := [code for code, text in enumerate(words.texts) if level_key(text) not in positions]:
         row = np.isin(words.codes, strangers).argmax()
         others = [words.texts[code][:40] for code in strangers if code != words.codes[row]]
@@ -48,6 +44,15 @@ def level_positions(column: RawColumn, declared: Column, codes: list[str], table
             + option("missing")
         )
     return words.recoded([positions[level_key(text)] for text in words.texts])
+
+
+def positions_by_key(declared: Column) -> dict[str, float]:
+    """Levels such as no and yes may be written in any of the ways that mean the same."""
+    positions: dict[str, float] = {}
+    if sorted(truths := [TRUTH.get(key(level), -1) for level in declared.levels]) == [0, 1]:
+        positions |= {word: truths.index(truth) for word, truth in (TRUTH | {"0": 0, "1": 1}).items()}
+        positions[NONE] = np.nan
+    return positions | {level_key(level): position for position, level in enumerate(declared.levels)}
 
 
 def check_range(values: Values, declared: Column, table: RawTable) -> None:

@@ -51,8 +51,13 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_source(source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = ()) -> RawTable:
-    """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns."""
+def open_source(
+    source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = (), cellwise: bool = False
+) -> RawTable:
+    """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns.
+
+    With `cellwise`, return every row below the header, and decide nothing about a column's text.
+    """
     grid = read_grid(Path(source), reading.sheet, reading.encoding) if is_path(source) else Grid(_as_frame(source))
     has_filler, captions = grid.lengths is not None, list[Any]()
     indexed = {name for name in grid.frame.index.names if name not in grid.frame.columns}
@@ -68,12 +73,14 @@ def open_source(source: Any, reading: Reading, split_by: str | None = None, need
     waiting, labels = [cells for _, cells in grid.frame.items()][::-1], grid.value_labels
     del grid  # so that each column's text is freed once it has been read
     for name, as_written in zip(names, written, strict=True):
-        keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
+        keep_text = cellwise or reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
         column = RawColumn.of(name, waiting.pop(), keep_text)
         of_numbers = {code: label for code, label in labels.get(as_written, {}).items() if not isinstance(code, str)}
         table.columns.append(replace(column, value_labels=of_numbers, is_index=as_written in indexed))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
+    if cellwise:
+        return table
     return without_summaries(without_filler(table, written) if has_filler else table)
 
 
@@ -82,7 +89,7 @@ def read_columns(
 ) -> SiteColumns:
     """Read the chosen columns, with their gaps. Those whose keys are `needed` are never left out unasked."""
     site, read = SiteColumns(len(table.lines)), dict[RawColumn, Any]()
-    for column in _chosen(table, reading, needed):
+    for column in chosen_columns(table, reading, needed):
         with concerning(f"column {column.name!r}"):
             read[column] = _read(column, table, reading, key(column.name) in needed)
     shown = {
@@ -148,7 +155,7 @@ def _with_named_index(frame: pd.DataFrame, count_rows: bool) -> pd.DataFrame:
     return frame if frame.index is lines else frame.set_axis(lines)
 
 
-def _chosen(table: RawTable, reading: Reading, needed: frozenset[str]) -> list[RawColumn]:
+def chosen_columns(table: RawTable, reading: Reading, needed: frozenset[str]) -> list[RawColumn]:
     excluded = {key(name) for name in reading.exclude}
     chosen = [
         column

@@ -52,7 +52,7 @@ class SiteTables:
         self._reading, self._labels, self.seen = reading, dict[str, str](), dict[str, None]()
         keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
         read = dict(self._read(sites, split_by, keys, replace(reading, columns=()) if only else reading))
-        _check_names(reading, list(self.seen))
+        check_names(reading, list(self.seen))
         kinds = settle_kinds(
             {self._labels[site]: columns for site, columns in read.items()}, reading, keys, all_categories
         )
@@ -94,21 +94,29 @@ class SiteTables:
     def _read(
         self, sites: Any, split_by: str | None, needed: frozenset[str], reading: Reading
     ) -> Iterator[tuple[str, SiteColumns]]:
-        sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
-        for done, (name, source) in enumerate(sources.items()):
-            label = label_of(name, source)
-            progress.report(f"reading {label}", done, len(sources))
+        for site, label, table in open_sites(sites, self._reading, split_by, needed):
+            self.seen |= dict.fromkeys([*(column.name for column in table.columns), *filter(None, [split_by])])
+            self._labels[site] = label
             with concerning(label):
-                table = open_source(source, self._reading, split_by, needed)
-                parts = {name: table} if split_by is None else _split(table, split_by)
-            for warning in table.warnings:
-                warn(f"{label}: " + warning)
-            self.seen |= dict.fromkeys(column.name for column in table.columns)
-            for site, part in parts.items():
-                self._labels[site] = label if split_by is None else f"{label}, site {site!r}"
-                with concerning(self._labels[site]):
-                    columns = read_columns(part, reading, needed)
-                yield site, columns
+                columns = read_columns(table, reading, needed)
+            yield site, columns
+
+
+def open_sites(
+    sites: Any, reading: Reading, split_by: str | None, needed: Collection[str], cellwise: bool = False
+) -> Iterator[tuple[str, str, RawTable]]:
+    """Yield each site's name, what messages call its table, and that table's cells."""
+    sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
+    for done, (name, source) in enumerate(sources.items()):
+        label = label_of(name, source)
+        progress.report(f"reading {label}", done, len(sources))
+        with concerning(label):
+            table = open_source(source, reading, split_by, needed, cellwise)
+            parts = {name: table} if split_by is None else _split(table, split_by)
+        for warning in table.warnings:
+            warn(f"{label}: " + warning)
+        for site, part in parts.items():
+            yield site, label if split_by is None else f"{label}, site {site!r}", part
 
 
 def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Schema:
@@ -134,7 +142,7 @@ def read_own_table(site: str, source: Any, reading: Reading, with_traits: bool =
         columns = read_columns(table, reading, frozenset(map(key, reading.columns or ())), with_traits)
         del table
         settle_as_declared(columns)
-    _check_names(reading, seen)
+    check_names(reading, seen)
     own = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
     _check_held(reading, own.columns)
     return own
@@ -200,7 +208,7 @@ def _split(table: RawTable, name: str) -> dict[str, RawTable]:
     return {site: rest.take(codes == code) for code, site in enumerate(sites)}
 
 
-def _check_names(reading: Reading, seen: list[str]) -> None:
+def check_names(reading: Reading, seen: list[str]) -> None:
     """A name that matches nothing is a slip, and ignoring it would change the analysis."""
     known = {"*", *map(key, seen)}
     for name in reading.named:

@@ -9,15 +9,20 @@ import numpy as np
 
 from securefed.advice import as_keywords, option, setting
 from securefed.analysis.cells import cells
-from securefed.analysis.opening import Wanted, session_on
+from securefed.analysis.opening import is_private, session_on
+from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.session import Session
+from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
 from securefed.errors import InputError, quoted
 from securefed.federation import policy
 from securefed.methods.describe.hiding import hidden_rows, small_rows, stand_ins
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans, Support
+from securefed.methods.private.noisy_baseline import describe_privately
+from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import find, listed
+from securefed.privacy.guarantee import Privacy
 
 STATISTICS = (BaselineCounts, BaselineMeans)
 
@@ -25,7 +30,14 @@ Means = Mapping[tuple[str, int | None], tuple[float, float]]
 """The mean and standard deviation, by column and arm. The arm None is everyone."""
 
 
-def fed_describe(sites: Any, by: str | None = None, backend: str | Backend | None = None, **options: Any) -> Baseline:
+def fed_describe(
+    sites: Any,
+    by: str | None = None,
+    backend: str | Backend | None = None,
+    *,
+    privacy: Privacy | None = None,
+    **options: Any,
+) -> Baseline:
     """Make a baseline table: each column's counts or its mean and standard deviation, and its gaps.
 
     A count under the study's `min_differing` is hidden, along with whatever would give it away.
@@ -34,6 +46,7 @@ def fed_describe(sites: Any, by: str | None = None, backend: str | Backend | Non
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
         by: The column whose levels are the arms.
         backend: "shamir" by default. A connection's study has its own.
+        privacy: What it may spend under differential privacy. Nothing is then hidden, and every number has noise.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
     if not isinstance(by, str | None):
@@ -41,9 +54,16 @@ def fed_describe(sites: Any, by: str | None = None, backend: str | Backend | Non
     named = [by] if by else []
     if options.get("columns") is not None:
         options = options | {"columns": list(dict.fromkeys([*listed(options["columns"]), *named]))}
-    with session_on(sites, STATISTICS, backend, options, Wanted(named, in_given_order=True)) as session:
+    statistics = (PrivateTallies,) if is_private(sites, privacy) else STATISTICS
+    options = options if privacy is None else options | {"privacy": privacy}
+    with session_on(sites, statistics, backend, options, Wanted(named, in_given_order=True)) as session:
         session.command = f"securefed.fed_describe(sites{as_keywords({'by': by} | options)})"
-        table = _Table(session, by and session.variables[find(by, session.variables)])
+        by = by and session.variables[find(by, session.variables)]
+        if by and (lacking := [site for site in session.study.site_names if by not in session.coverage.held_by(site)]):
+            raise InputError(f"site {quoted(lacking)} lacks {by!r}, so its patients are in no arm; leave that site out")
+        if isinstance(session, PrivateSession):
+            return describe_privately(session, by or None)
+        table = _Table(session, by)
         cells = list(table.cells(table.sum_means()))
         return Baseline(
             method="describe", by=table.by, arms=table.sizes, cells=cells, **session.facts(table.sizes[EVERYONE])
@@ -57,8 +77,6 @@ class _Table:
         policy.check_contributors(
             session.study, coverage.contributors(cells(len(coverage.variables), 1)), coverage.names
         )
-        if by and (lacking := [site for site in session.study.site_names if by not in coverage.held_by(site)]):
-            raise InputError(f"site {quoted(lacking)} lacks {by!r}, so its patients are in no arm; leave that site out")
         if not coverage.is_complete:
             session.caveats.append("Sites hold different columns, so a count of gaps can be a site's row count.")
         supports = self._count_arms()

@@ -27,6 +27,9 @@ class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
     mean: float | None = None
     std: float | None = None
     hidden_as: str = ""
+    count_noise: float | None = None
+    mean_noise: float | None = None
+    """Under privacy, the standard deviations of the noise in the count and in the mean."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,7 +50,9 @@ class Baseline(Result):
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each variable, level and arm: count, percent, mean and std, with NaN for what is hidden."""
         frame = pd.DataFrame(list(map(msgspec.structs.astuple, self.cells)), columns=Cell.__struct_fields__)
-        return frame.astype(dict.fromkeys(("count", "percent", "mean", "std"), float))
+        noises = ["count_noise", "mean_noise"]
+        frame = frame.astype(dict.fromkeys(("count", "percent", "mean", "std", *noises), float))
+        return frame if self.disclosure.privacy else frame.drop(columns=noises)
 
     def __repr__(self) -> str:
         return f"<Baseline table: {self.subtitle}>"
@@ -64,6 +69,8 @@ class Baseline(Result):
         note = "Percentages are of all the rows of their column."
         if any(cell.hidden_as for cell in self.cells):
             note += " Small counts are hidden, and so are others from which they could be worked out."
+        if self.disclosure.privacy:
+            note += " Every number has noise; ± gives its standard deviation, and is not the sampling error."
         return (TableSection(["variable", "", *headings], list(lines.values()), note),)
 
     def _stored(self, **common: Any) -> StoredBaseline:
@@ -80,9 +87,23 @@ class StoredBaseline(StoredResult, tag=Baseline.kind):
 
 
 def _shown(cell: Cell) -> str:
+    if cell.count_noise is not None:
+        return _shown_with_noise(cell)
     if cell.level is None:
         if cell.mean is None or not cell.std:
             return "hidden" if cell.mean is None else f"{cell.mean:g} (0)"
         digits = max(2 - math.floor(math.log10(cell.std)), 0)
         return f"{cell.mean:,.{digits}f} ({cell.std:,.{digits}f})"
     return cell.hidden_as or f"{cell.count:,} ({cell.percent:.1f}%)"
+
+
+def _shown_with_noise(cell: Cell) -> str:
+    if cell.level is not None:
+        return f"{cell.count:,} ± {cell.count_noise:,.0f}" + ("" if cell.percent is None else f" ({cell.percent:.1f}%)")
+    if cell.mean is None or not cell.mean_noise:
+        return "lost in the noise"
+    digits = min(max(1 - math.floor(math.log10(cell.mean_noise)), 0), 12)
+    spread = (
+        "lost in the noise" if cell.std is None else f"{cell.std:,.{max(2 - math.floor(math.log10(cell.std)), 0)}f}"
+    )
+    return f"{cell.mean:,.{digits}f} ± {cell.mean_noise:,.{digits}f} ({spread})"

@@ -8,17 +8,18 @@ import networkx as nx
 import numpy as np
 
 from securefed.advice import Advice, as_keywords, option
-from securefed.analysis.opening import Wanted, session_on
+from securefed.analysis.opening import is_private, session_on
+from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.result import Result
 from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
 from securefed.errors import InputError, quoted
 from securefed.methods import linear
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.ece import given_graph, graph_fit, planning
-from securefed.methods.ece.evidence import PooledEvidence
 from securefed.methods.ece.fitting import Fitter
 from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.planning import Plan, StatedGraph
@@ -30,9 +31,13 @@ from securefed.methods.ece.wording import Wording, scale_of
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Knowledge, named_in
 from securefed.methods.ishc.result import Discovery
+from securefed.methods.private import effects as private
+from securefed.methods.private.effects import PrivateFitter
+from securefed.methods.private.moments import PrivateMoments
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.names import find, listed
+from securefed.privacy.guarantee import Privacy
 
 _ON_SUMS = (Scatter, Residuals, Steps, SiteFits, WeightedOutcomes, FitSums)
 STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
@@ -70,6 +75,7 @@ def fed_ece(
     unobserved: Names = (),
     resamples: int | None = None,
     check_fit: bool = True,
+    privacy: Privacy | None = None,
     **options: Any,
 ) -> Effects:
     """Estimate total causal effects from sums over the sites, as the same model on the stacked rows would.
@@ -99,6 +105,7 @@ def fed_ece(
         unobserved: Nodes of `graph` that were not measured. Those that are in no table count as such anyway.
         resamples: For the overall intervals of a learned graph. By default 80, or none if the graph is large.
         check_fit: False saves the sum that checks a learned graph against the data.
+        privacy: What a linear model may spend under differential privacy. See docs/privacy.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
     arguments = locals()
@@ -127,18 +134,24 @@ def fed_ece(
         # Text that is named in any way is read, and a category among it is held fixed.
         wanted = Wanted([*named, *named_in(knowledge), *listed(options.get("categorical", ()))])
 
-    with session_on(
-        sites, STATISTICS_OF[method], backend, options, replace(wanted, kinds=("number", "binary"))
-    ) as session:
+    statistics, wanted = STATISTICS_OF[method], replace(wanted, kinds=("number", "binary"))
+    if is_private(sites, privacy):
+        private.check_settings(settings)
+        statistics = (PrivateMoments,)
+    with session_on(sites, statistics, backend, options | {"privacy": privacy}, wanted) as session:
         linear.check_columns(names := session.variables)
         session.command = _call(arguments, settings)
         settings.time, settings.by = (name and names[find(name, names)] for name in (time, by))
         pairs = planning.positions(treatments, outcomes, names)
         # What needs no data is worked out first, so that a mistake in it costs no release.
         plan = given.plan if graph is not None else None if stated is None else planning.from_set(pairs, stated, names)
-        fitter = Fitter(session, settings, [(names[a], names[b]) for a, b in pairs], is_learned=plan is None)
+        fitter: Fitter | PrivateFitter
+        if isinstance(session, PrivateSession):
+            fitter = PrivateFitter(session, settings, [names[b] for _, b in pairs])
+        else:
+            fitter = Fitter(session, settings, [(names[a], names[b]) for a, b in pairs], is_learned=plan is None)
         if plan is None:
-            learned = _learn(Learner(session, settings, pairs, knowledge), fitter)
+            learned = fitter.learn(Learner(session, settings, pairs, knowledge))
         else:
             _check_plan(session, plan, settings)
             _pass_on_doubts(session, graph)
@@ -153,7 +166,9 @@ def _call(arguments: dict[str, Any], settings: Settings) -> str:
         zip(("backend", "method", "estimator", "graph", "center", "alpha"), fed_ece.__defaults__ or (), strict=True)
     )
     defaults |= fed_ece.__kwdefaults__ or {}
-    given = {name: arguments[name] for name in (*asdict(settings), "adjustment_set", "knowledge", "unobserved")}
+    given = {
+        name: arguments[name] for name in (*asdict(settings), "adjustment_set", "knowledge", "unobserved", "privacy")
+    }
     given = {name: value for name, value in given.items() if repr(value) != repr(defaults[name])} | arguments["options"]
     keywords = as_keywords(given) + ", graph=…" * (arguments["graph"] is not None)
     return f"securefed.fed_ece(sites, {arguments['treatment']!r:.500}, {arguments['outcome']!r:.500}{keywords})"
@@ -182,18 +197,8 @@ def _pass_on_doubts(session: Session, graph: Any) -> None:
         )
 
 
-def _learn(learner: Learner, fitter: Fitter) -> Learned:
-    fitter.screen()
-    if learner.by_tiers:
-        return learner.from_tiers()
-    if fitter.categories:
-        return learner.learn(learner.evidence(None))
-    evidence = fitter.evidence
-    return learner.learn(learner.evidence(evidence) if isinstance(evidence, PooledEvidence) else evidence)
-
-
 def _estimate(
-    session: Session, settings: Settings, learned: Learned, fitter: Fitter, knowledge: Knowledge | None
+    session: Session, settings: Settings, learned: Learned, fitter: Fitter | PrivateFitter, knowledge: Knowledge | None
 ) -> Effects:
     plan = learned.plan
     if settings.method == "vote" and session.study.edition == 1:

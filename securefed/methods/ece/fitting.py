@@ -20,6 +20,7 @@ from securefed.errors import InputError, StudyError, quoted, whole_number
 from securefed.methods import linear
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.ece.evidence import PooledEvidence, VotedEvidence
+from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.regression import Regression
 from securefed.methods.ece.settings import Settings, check_level
 from securefed.methods.ece.statistics import Scatter, SiteEstimates
@@ -95,6 +96,15 @@ class Fitter:
             session.caveats.append(
                 "With a covariance about the sites' own means, this one shows how those means spread."
             )
+
+    def learn(self, learner: Learner) -> Learned:
+        self.screen()
+        if learner.by_tiers:
+            return learner.from_tiers()
+        if self.categories:
+            return learner.learn(learner.evidence(None))
+        evidence = self.evidence
+        return learner.learn(learner.evidence(evidence) if isinstance(evidence, PooledEvidence) else evidence)
 
     @cached_property
     def evidence(self) -> PooledEvidence | VotedEvidence:

@@ -25,6 +25,8 @@ _MOST_OPEN_EDGES = 4
 def check(session: Session, nodes: Nodes | None, graph: Flags, is_wanted: bool) -> FitCheck:
     """Take the nodes, if a covariance about the sites' own means gave the graph."""
     try:
+        if session.study.privacy:
+            raise asking.NotCheckedError("it cannot be private yet")
         if nodes is None:
             raise asking.NotCheckedError("it needs a covariance about the sites' own means")
         asking.check_possible(session, nodes.covariance, is_wanted)

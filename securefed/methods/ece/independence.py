@@ -1,7 +1,7 @@
 """Fisher z tests in batches. A site runs them on its own rows, or the coordinator on a summed covariance."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, combinations, islice
 
 import numpy as np
@@ -46,7 +46,7 @@ def largest_p_values(correlation: Matrix, rows: float, skeleton: Flags, size: in
         if len(neighbours) <= size:
             continue
         testable[node, neighbours] = True
-        for given in _subsets(neighbours.tolist(), size):
+        for given in subsets(neighbours.tolist(), size):
             # A neighbour that is in the set has no variance left, and so gives NaN.
             partial = _partial_correlations(correlation, node, neighbours, given)
             weakest = _p_values(np.fmin.reduce(np.abs(partial), axis=0), rows, size)
@@ -56,27 +56,35 @@ def largest_p_values(correlation: Matrix, rows: float, skeleton: Flags, size: in
 
 def separating_candidates(skeleton: Flags, max_size: int | None) -> Candidates:
     """List the subsets of either end's neighbours: all of them, or for a hub the smallest."""
-    subsets = [_small_subsets(pdag.members(around), max_size) for around in skeleton]
+    small = [_small_subsets(pdag.members(around), max_size) for around in skeleton]
     ends = sorted({(a, b) for a, _, b in pdag.unshielded_triples(skeleton)})
-    if sum(len(subsets[a]) + len(subsets[b]) for a, b in ends) > 5 * MAX_SETS_PER_LAYER:
+    if sum(len(small[a]) + len(small[b]) for a, b in ends) > 5 * MAX_SETS_PER_LAYER:
         raise TooDenseError(
             f"the graph is too dense: orienting it takes more than the limit of {5 * MAX_SETS_PER_LAYER:,} tests; "
             "lower " + setting("max_depth") + ", or use " + option("method", "score"),
             "not-allowed",
         )
-    return {(a, b): sorted({*subsets[a], *subsets[b]}, key=lambda given: (len(given), given)) for a, b in ends}
+    return {(a, b): sorted({*small[a], *small[b]}, key=lambda given: (len(given), given)) for a, b in ends}
 
 
 def candidate_p_values(correlation: Matrix, rows: float, candidates: Candidates) -> Matrix:
     """Test every candidate, in order. NaN marks a test that could not be made."""
+
+    def test(at: Indices) -> Matrix:
+        partial = _partial_correlations(correlation, at[:, 0], at[:, 1:2], at[:, 2:])
+        return _p_values(np.abs(partial[:, 0]), rows, at.shape[1] - 2)
+
+    return tested(candidates, test)
+
+
+def tested(candidates: Candidates, test: Callable[[Indices], Matrix]) -> Matrix:
+    """Hand `test` the candidates in batches of one size, each as a row of the two ends and the set."""
     tests = [(*ends, *given) for ends, sets in candidates.items() for given in sets]
     sizes, p_values = np.array([len(test) - 2 for test in tests]), np.empty(len(tests))
     for size in set(sizes.tolist()):
         chosen = np.flatnonzero(sizes == size)
         for batch in np.array_split(chosen, 1 + len(chosen) // _BATCH):
-            at = np.array([tests[index] for index in batch])
-            partial = _partial_correlations(correlation, at[:, 0], at[:, 1:2], at[:, 2:])
-            p_values[batch] = _p_values(np.abs(partial[:, 0]), rows, size)
+            p_values[batch] = test(np.array([tests[index] for index in batch]))
     return p_values
 
 
@@ -106,9 +114,10 @@ def _p_values(sizes: Matrix, rows: float, given: int) -> Matrix:
     return np.asarray(2 * ndtr(-math.sqrt(rows - given - 3) * np.arctanh(np.minimum(sizes, 1 - 1e-15))))
 
 
-def _subsets(nodes: Sequence[int], size: int) -> Iterator[Indices]:
-    subsets = combinations(nodes, size)
-    while batch := list(islice(subsets, _BATCH)):
+def subsets(nodes: Sequence[int], size: int) -> Iterator[Indices]:
+    """Yield them in batches."""
+    chosen = combinations(nodes, size)
+    while batch := list(islice(chosen, _BATCH)):
         yield np.array(batch, np.intp).reshape(len(batch), size)
 
 

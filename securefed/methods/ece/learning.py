@@ -56,8 +56,8 @@ class Learner:
         self.by_tiers = bool(is_category[self._treatments].any())
         """A treatment with several levels has no place in a graph, so only knowledge can say what precedes it."""
         follows = self._known.precedes[self._treatments].any(axis=0)
-        self._fixed = [names[at] for at in pdag.members(is_category & ~follows) if at not in self._treatments]
-        self._nodes = [names[at] for at in self._kept]
+        self.fixed = [names[at] for at in pdag.members(is_category & ~follows) if at not in self._treatments]
+        self.nodes = [names[at] for at in self._kept]
         self._adjusted: Nodes | None = None
         if self.by_tiers and not all(self._known.precedes[pair] for pair in pairs):
             raise InputError(
@@ -85,9 +85,8 @@ class Learner:
         if whole is None:
             self._adjusted = self._given_categories()
             return PooledEvidence(self._adjusted.covariance, self._settings.alpha)
-        covariance, kept = whole.covariance, np.ix_(self._kept, self._kept)
-        part = Covariance(covariance.matrix[kept], covariance.freedom[kept], covariance.held[:, self._kept])
-        return whole if len(self._kept) == len(covariance.matrix) else replace(whole, covariance=part)
+        is_whole = len(self._kept) == len(whole.covariance.matrix)
+        return whole if is_whole else replace(whole, covariance=whole.covariance.part(self._kept))
 
     def learn(self, evidence: Evidence) -> Learned:
         session, settings, kept = self._session, self._settings, np.ix_(self._kept, self._kept)
@@ -100,22 +99,22 @@ class Learner:
         learned = self._structure(evidence, constraints, settings.restarts)
         if learned.overruled:
             session.warnings.append(
-                f"the tests gave no valid CPDAG at {quoted(self._nodes[node] for node in learned.overruled)}; the "
+                f"the tests gave no valid CPDAG at {quoted(self.nodes[node] for node in learned.overruled)}; the "
                 "better supported colliders were kept and the rest directed without a cycle, so treat those edges "
                 "with care"
             )
         self._warn_if_reversed(learned.graph, pairs, constraints)
-        plan = planning.from_graph(learned.graph, self._nodes, pairs, settings.estimator, constraints, is_learned=True)
+        plan = planning.from_graph(learned.graph, self.nodes, pairs, settings.estimator, constraints, is_learned=True)
         found = self._resampled(evidence, plan, pairs, constraints, learned.work)
-        if assumed := [name for name in self._fixed if name != settings.by and not self._precedes_treatments(name)]:
+        if assumed := [name for name in self.fixed if name != settings.by and not self._precedes_treatments(name)]:
             session.warnings.append(
                 f"the category {quoted(assumed)} was adjusted for as if it came before the treatment; say whether it "
                 "does with " + _TIERS
             )
         nodes = self._adjusted
         if nodes is None and isinstance(evidence, PooledEvidence) and settings.center == "site":
-            nodes = Nodes.plain(session, self._nodes, evidence.covariance)
-        return replace(found, plan=plan.also_adjusting(self._fixed), nodes=nodes)
+            nodes = Nodes.plain(session, self.nodes, evidence.covariance)
+        return replace(found, plan=plan.also_adjusting(self.fixed), nodes=nodes)
 
     def _precedes_treatments(self, name: str) -> bool:
         return bool(self._known.precedes[self._session.variables.index(name), self._treatments].all())
@@ -127,8 +126,8 @@ class Learner:
 
     def _given_categories(self) -> Nodes:
         """The first step of a linear model of one node on all else holds the covariance of every node and level."""
-        session, (*others, last) = self._session, self._nodes
-        model = Model("linear", last, others[0], (*others[1:], *self._fixed))
+        session, (*others, last) = self._session, self.nodes
+        model = Model("linear", last, others[0], (*others[1:], *self.fixed))
         (sums,) = session.sum(Steps(session.scales.exponents, [model])).value
         whole = np.block(
             [[unpacked(sums["information"]), sums["score"][:, None]], [sums["score"], -2 * sums["likelihood"]]]
@@ -138,7 +137,7 @@ class Learner:
     def _resampled(
         self, evidence: Evidence, plan: Plan, pairs: list[tuple[int, int]], constraints: Constraints, work: float
     ) -> Learned:
-        settings, nodes = self._settings, self._nodes
+        settings, nodes = self._settings, self.nodes
         is_small = len(nodes) <= resampling.MOST_VARIABLES and len(pairs) <= resampling.MOST_PAIRS
         is_small &= work <= resampling.MOST_WORK
         default = max(resampling.RESAMPLES, round(4 / (1 - settings.confidence))) if is_small else 0
@@ -148,7 +147,7 @@ class Learner:
         covariance = evidence.covariance
 
         def learn(drawn: Covariance) -> Flags:
-            return self._structure(PooledEvidence(drawn, settings.alpha), constraints, restarts=0).graph
+            return self._structure(replace(evidence, covariance=drawn), constraints, restarts=0).graph
 
         try:
             found = resampling.resample(covariance, learn, pairs, constraints, count, settings.confidence)
@@ -172,6 +171,6 @@ class Learner:
                 and not constraints.precedes[outcome, treatment]
             ):
                 self._session.warnings.append(
-                    f"the learned graph makes the outcome {self._nodes[outcome]!r} a cause of the treatment "
-                    f"{self._nodes[treatment]!r}; if you know which came first, say so with tiers"
+                    f"the learned graph makes the outcome {self.nodes[outcome]!r} a cause of the treatment "
+                    f"{self.nodes[treatment]!r}; if you know which came first, say so with tiers"
                 )

@@ -1,7 +1,7 @@
 """How much of an effect's uncertainty is that of the learned graph. It releases nothing more.
 
-Covariances are drawn from the Wishart distribution about the summed one. For each, the graph is learned again and every
-effect that it allows is worked out. This allows for chance, and not for a model that is wrong.
+Covariances are drawn from the Wishart distribution about the summed one, and get new noise if it has any. For each, the
+graph is learned again and every effect that it allows is worked out. This allows for chance, and not for a wrong model.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,22 +37,15 @@ def resample(
     count: int,
     confidence: float,
 ) -> Resampled:
-    size, rows, generator = len(covariance.matrix), covariance.effective_rows, np.random.default_rng(0)
-    # In this order, the draws do not depend on how the columns are arranged.
-    factor = np.linalg.cholesky(covariance.matrix[np.ix_(covariance.rank, covariance.rank)])[
-        np.argsort(covariance.rank)
-    ]
+    size, generator = len(covariance.matrix), np.random.default_rng(0)
     ends, joined, names = np.zeros((count, len(pairs), 2)), np.zeros((size, size)), list(map(str, range(size)))
     for number in range(count):
         progress.report("resampling the graph", number, count)
-        bartlett = np.tril(generator.normal(size=(size, size)), -1)
-        np.fill_diagonal(bartlett, np.sqrt(generator.chisquare(np.maximum(rows - np.arange(size), 1))))
-        matrix = (root := factor @ bartlett) @ root.T / rows
-        graph = learn(Covariance(matrix, np.full((size, size), rows), np.ones((1, size), bool)))
+        graph = learn(drawn := covariance.drawn(generator))
         joined += pdag.adjacent(graph)
         for found in possibilities(graph, pairs, "optimal", constraints.precedes, names):
             sets = [Regression(found.outcome, found.treatment, one) for one in found.multiplicities if one is not None]
-            effects = [*fit(matrix, rows, sets).slopes, *[0.0] * (None in found.multiplicities or not sets)]
+            effects = [*fit(drawn.matrix, drawn.rows, sets).slopes, *[0.0] * (None in found.multiplicities or not sets)]
             ends[number, pairs.index((found.treatment, found.outcome))] = min(effects), max(effects)
     tail = (1 - confidence) / 2
     low = np.nanquantile(ends[..., 0], tail, axis=0, method="weibull")

@@ -70,7 +70,8 @@ class Wording:
         subject = f"The effect of {self._treatment(pair.treatment)} on {self._outcome(pair.outcome)}"
         is_zero = [*pair.multiplicities] == [None]
         if any(row.effect is None for row in rows):
-            text = f"{subject} could not be estimated in full: too few sites could fit it."
+            why = "the noise is too large" if self.coverage.study.privacy else "too few sites could fit it"
+            text = f"{subject} could not be estimated in full: {why}."
         elif is_zero and pair.is_ruled_out:
             given = (
                 "your knowledge rules it out"

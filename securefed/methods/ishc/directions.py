@@ -66,7 +66,7 @@ def judge(session: Session, roles: Roles, edges: Flags, review: Review, gaussian
             f"the search found {quoted(contrary, 8)}, but the check favours the reverse; trust neither, or give "
             + _TIERS
         )
-    _name_discrete(session, roles, judged)
+    name_discrete(session, roles, judged)
     return judged
 
 
@@ -93,7 +93,7 @@ def _along_paths(certainty: Matrix) -> Matrix:
     return certainty
 
 
-def _name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
+def name_discrete(session: Session, roles: Roles, judged: Judgements) -> None:
     unsettled = unplaced(session, judged)
     discrete = [name for name in session.variables if session.is_discrete(name)]
     is_category = dict(zip(session.variables, roles.is_category, strict=True))

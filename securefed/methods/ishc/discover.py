@@ -7,10 +7,12 @@ import numpy as np
 
 from securefed.advice import as_keywords, option
 from securefed.analysis.extremes import Moment
-from securefed.analysis.opening import Wanted, session_on
+from securefed.analysis.opening import is_private, session_on
+from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
 from securefed.errors import InputError, check_choice, whole_number
 from securefed.methods import linear
@@ -24,7 +26,10 @@ from securefed.methods.ishc.result import Discovery, total_effects
 from securefed.methods.ishc.review import Reviewer
 from securefed.methods.ishc.solving import Graph, solve, units_of
 from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants, CumulantSums
+from securefed.methods.private import discovery as private
+from securefed.methods.private.moments import PrivateMoments
 from securefed.names import listed
+from securefed.privacy.guarantee import Privacy
 
 _BY_ANY_NOISE = CumulantSums, AdjustedCumulants, Entropies, FitSums
 STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
@@ -51,6 +56,7 @@ def fed_ishc(
     given: str | Sequence[str] = (),
     outliers: str = "keep",
     check_fit: bool = True,
+    privacy: Privacy | None = None,
     **options: Any,
 ) -> Discovery:
     """Find the causal graph of a linear model with non-Gaussian noise, from sums over the sites, and check its fit.
@@ -64,6 +70,7 @@ def fed_ishc(
         given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
         outliers: "keep", or "trim" to have each site set its stray rows aside.
         check_fit: False saves a sum, and leaves the fit and the directions unchecked.
+        privacy: What it may spend under differential privacy. See docs/privacy.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
     """
     check_choice("method", method, METHODS)
@@ -73,15 +80,22 @@ def fed_ishc(
     arguments |= {"given": given} if (given := list(listed(given))) else {}
     arguments |= {"outliers": outliers} if outliers == "trim" else {}
     arguments |= {} if check_fit else {"check_fit": False}
+    arguments |= {"privacy": privacy} if privacy else {}
+    statistics = STATISTICS_OF[method]
+    if is_private(sites, privacy):
+        private.check_settings(method, outliers)
+        statistics = (PrivateMoments,)
     wanted = Wanted(
         [*given, *named_in(knowledge), *listed(options.get("categorical") or ())],
         kinds=("number", "binary"),
         if_left_out=", since it is a category; to hold it fixed, name it in " + option("given"),
     )
-    with session_on(sites, STATISTICS_OF[method], backend, options, wanted) as session:
+    with session_on(sites, statistics, backend, options | {"privacy": privacy}, wanted) as session:
         linear.check_columns(session.variables)
         session.command = f"securefed.fed_ishc(sites{as_keywords(arguments)})"
         roles = Roles.of(session, given, knowledge)
+        if isinstance(session, PrivateSession):
+            return private.discover_privately(session, roles)
         if outliers == "trim":
             session.trim()
         _screen(session, roles, method, replicates)

@@ -11,6 +11,7 @@ import numpy as np
 from securefed.analysis.arrays import Flags, Matrix, Position
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.rows import Rows, not_allowed
+from securefed.federation.schema import Schema
 
 Family = Literal["linear", "logistic", "poisson", "cox"]
 
@@ -46,11 +47,13 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         return self.treatment, self.outcome, *self.covariates, *filter(None, optional)
 
     def treatment_terms(self, coverage: Coverage) -> list[Term]:
-        return _terms(coverage, self.treatment) if self.arm is None else []
+        return terms_of_column(coverage.schema, self.treatment) if self.arm is None else []
 
     def terms(self, coverage: Coverage) -> list[Term]:
         """The treatment's come first."""
-        return self.treatment_terms(coverage) + [term for name in self.covariates for term in _terms(coverage, name)]
+        return self.treatment_terms(coverage) + [
+            term for name in self.covariates for term in terms_of_column(coverage.schema, name)
+        ]
 
     def units(self, coverage: Coverage, exponents: list[int], terms: list[Term] | None = None) -> Matrix:
         """Sites divide each term by this power of two, which brings numbers to about one size."""
@@ -97,7 +100,7 @@ class Sample:
     time: Matrix | None = None
 
 
-def _terms(coverage: Coverage, name: str) -> list[Term]:
-    if coverage.schema.of(name).kind != "category":
+def terms_of_column(schema: Schema, name: str) -> list[Term]:
+    if schema.of(name).kind != "category":
         return [Term(name)]
-    return [Term(name, level) for level in range(1, coverage.level_count(name))]
+    return [Term(name, level) for level in range(1, len(schema[name].levels))]

@@ -1,0 +1,64 @@
+"""A site's side of a private analysis. Unlike `SiteTable` it applies no rule to its rows, and so refuses for none."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.rows import Rows, not_allowed
+from securefed.analysis.statistic import Statistic
+from securefed.encoding import Encoding
+from securefed.federation.messages import Question
+from securefed.federation.policy import Basis, Policy
+from securefed.federation.study import Study
+from securefed.tables.table import Table
+
+
+class PrivateStatistic(Statistic):
+    """A sum over rows, which the site adds its noise to. `compute` gets all rows, with their gaps and unclipped.
+
+    It must never raise because of them, and must return exact numbers: a float's error would add to the sensitivity.
+    """
+
+    encoding = Encoding(2.0**36, 2.0**-22)
+
+    cost: float
+    release: str
+
+    def __post_init__(self) -> None:
+        if not 0 < self.cost < math.inf:
+            raise ValueError("the cost must be positive")
+
+    def sensitivity(self) -> float:
+        return 1.0
+
+
+class PrivateTable:
+    """Answers private questions from one site's table.
+
+    Attributes:
+        latest: The last question's statistic and rows.
+    """
+
+    def __init__(self, study: Study, site: str, table: Table) -> None:
+        self._study, self._site, self.table = study, site, table
+        self.latest: tuple[Statistic, Rows] | None = None
+
+    def basis(self, question: Question) -> Basis:
+        return Basis(b"")
+
+    def answer(self, question: Question, policy: Policy) -> tuple[Any, None]:
+        statistic = check_version(self._study, load_statistic(question.statistic)).from_params(question.params)
+        if not (isinstance(statistic, PrivateStatistic) and set(question.columns) <= set(self._study.holding)):
+            raise not_allowed("it is not private, or names a column that is not in the study")
+        coverage = Coverage.of(self._study, question.columns, statistic.takes_partial_sites())
+        coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
+        policy.check_holders(coverage.held.sum(axis=0))
+        self.latest, zeros = None, statistic.shape(coverage)
+        if not coverage.held_by(self._site):
+            return zeros, None
+        rows = Rows(coverage, self._site, self.table, np.ones(len(self.table.values), bool), policy.check_holders)
+        self.latest = statistic, rows
+        return statistic.compute(rows), None

@@ -1,0 +1,141 @@
+"""Reads every site's table, and makes a federation of them in this process."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from securefed.analysis.private_table import PrivateTable
+from securefed.analysis.site_table import SiteTable
+from securefed.analysis.statistic import Statistic
+from securefed.analysis.wanted import Wanted, unreadable
+from securefed.backends import Backend, load_backend
+from securefed.errors import StudyError, unknown
+from securefed.federation.data import Source
+from securefed.federation.keys import PrivateKeys
+from securefed.federation.messages import Question
+from securefed.federation.policy import Policy
+from securefed.federation.rules import Rules
+from securefed.federation.schema import Column
+from securefed.federation.site import Site
+from securefed.federation.study import Study
+from securefed.names import find, key
+from securefed.privacy.guarantee import Privacy
+from securefed.rehearsal.parties import Rehearsal
+from securefed.tables.cellwise import read_cellwise
+from securefed.tables.reading import Reading
+from securefed.tables.sites import SiteTables, check_names, open_sites
+from securefed.tables.table import Table
+
+Kinds = Sequence[type[Statistic]]
+
+
+def rehearse(
+    sites: Any, backend: str | Backend | None, options: dict[str, Any], wanted: Wanted, statistics: Kinds
+) -> tuple[Rehearsal, list[str]]:
+    """Also return the columns that were left out for their kind."""
+    backend, checked_rules, reading, options = _sorted_out(backend, options)
+    is_narrow = wanted.only_named and reading.columns is None
+    left_out = unreadable(reading.schema, wanted, reading.columns)
+    reading = replace(reading, exclude=[*reading.exclude, *left_out])
+    if is_narrow and not wanted.narrow:
+        reading = replace(reading, columns=wanted.named)
+    keeps_gaps = any(kind.keeps_gaps for kind in statistics)
+    read = SiteTables(sites, reading, options.pop("split_by", None), wanted.named, keeps_gaps, is_narrow)
+    left_out += unreadable(read.schema, wanted, reading.columns)
+    held = [name for name in read.schema if name not in left_out]
+    if wanted.narrow:
+        picked = wanted.narrow(held, list(read.seen))
+        held = [name for name in held if name in picked or not is_narrow]
+    if not keeps_gaps:
+        read.check_gaps(held, checked_rules.min_rows * (checked_rules.small_sites == "sit out"))
+    tables = {
+        site: table.select([name for name in table.columns if name in held]) for site, table in read.tables.items()
+    }
+    rehearsal = Rehearsal(
+        list(tables),
+        backend,
+        lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        statistics={kind.name: kind.encoding for kind in statistics},
+        versions={kind.name: kind.version for kind in statistics},
+        columns={site: table.columns for site, table in tables.items()},
+        schema={name: read.schema[name] for name in held if read.schema[name] != Column()},
+        rules=checked_rules,
+        **options,
+    )
+    if not keeps_gaps:
+        _check_rows(rehearsal, tables)
+    return rehearsal, left_out
+
+
+def rehearse_privately(
+    sites: Any,
+    backend: str | Backend | None,
+    options: dict[str, Any],
+    wanted: Wanted,
+    statistics: Kinds,
+    privacy: Privacy,
+) -> tuple[Rehearsal, list[str]]:
+    """Which columns are read, and as what, follows from the tables' headers and the declarations alone."""
+    backend, _, reading, options = _sorted_out(backend, options)
+    reading = replace(reading, schema=reading.schema.with_bounds(privacy.bounds))
+    opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, cellwise=True))
+    spellings = {key(column.name): column.name for *_, table in opened[::-1] for column in table.columns if column.name}
+    seen = list(dict.fromkeys(spellings[key(c.name)] for *_, table in opened for c in table.columns if c.name))
+    check_names(reading, seen)
+    left_out = unreadable(reading.schema, wanted, reading.columns)
+    chosen = {*map(key, seen if reading.columns is None else reading.columns)} - {
+        *map(key, [*reading.exclude, *left_out])
+    }
+    held = [name for name in seen if key(name) in chosen]
+    if wanted.only_named:
+        picked = {find(name, held) for name in (wanted.narrow(held, seen) if wanted.narrow else wanted.named)}
+        held = [name for at, name in enumerate(held) if at in picked or reading.columns is not None]
+    reading.schema.check_bounded(held)
+    tables = {site: read_cellwise(label, table, held, reading) for site, label, table in opened}
+    rehearsal = Rehearsal(
+        list(tables),
+        backend,
+        lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        statistics={kind.name: kind.encoding for kind in statistics},
+        columns={site: table.columns for site, table in tables.items()},
+        schema={name: reading.schema[name] for name in held},
+        privacy=replace(privacy, bounds={}),
+        **options,
+    )
+    return rehearsal, left_out
+
+
+def _sorted_out(
+    backend: str | Backend | None, options: dict[str, Any]
+) -> tuple[Backend, Rules, Reading, dict[str, Any]]:
+    """Give each option to what it belongs to, and return the rest."""
+    backend, options = load_backend("shamir" if backend is None else backend), dict(options)
+    groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
+    known = [*groups[0], *groups[1], *groups[2], "min_contributors", "split_by"]
+    if strangers := [name for name in options if name not in known]:
+        raise StudyError(unknown("option", strangers[0], known))
+    how, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
+    return load_backend(backend, **settings), Rules(**rules), Reading(**how), options
+
+
+class _TableSite(Site):
+    def __init__(self, study: Study, keys: PrivateKeys, table: Table, statistics: Kinds) -> None:
+        super().__init__(study, keys)
+        self._table: Source = (
+            PrivateTable(study, keys.name, table)
+            if study.privacy
+            else SiteTable(study, keys.name, table, statistics=statistics)
+        )
+
+    def _source(self, question: Question) -> Source:
+        return self._table
+
+
+def _check_rows(rehearsal: Rehearsal, tables: dict[str, Table]) -> None:
+    """Name a site with too few rows, which a deployment can only count, if the analysis cannot do without it."""
+    study = rehearsal.study
+    counts = {site: int(table.is_complete(table.columns).sum()) for site, table in tables.items() if table.columns}
+    is_enough = sum(count >= study.rules.min_rows for count in counts.values()) >= study.min_contributors
+    for site, count in counts.items():
+        if not ((policy := Policy(study, rehearsal.keys[site])).sits_out(count) and is_enough):
+            policy.check_rows(count, tables[site].columns)

@@ -1,0 +1,90 @@
+"""Private `fed_ece`: the graph and every linear model come from one noisy covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from securefed.advice import option
+from securefed.analysis.private_session import PrivateSession, refuse_exact_only
+from securefed.errors import InputError, quoted
+from securefed.methods.ece.learning import Learned, Learner
+from securefed.methods.ece.settings import Settings
+from securefed.methods.private.noisy_tests import NoisyEvidence
+from securefed.methods.private.summing import CLEAR, LESS_NOISE, Moments, sum_moments, warn_if_swamped
+from securefed.methods.regression.design import Model
+from securefed.methods.regression.fits import Fit
+
+
+def check_settings(settings: Settings) -> None:
+    refuse_exact_only(
+        {
+            option("method", "vote"): settings.method == "vote",
+            option("model", settings.model): settings.model != "linear",
+            option("errors", "robust"): settings.errors == "robust",
+            option("by"): settings.by,
+            option("one_sum", True): settings.one_sum,
+            option("pairwise", True): settings.pairwise,
+        }
+    )
+
+
+class PrivateFitter:
+    """Stands in for `Fitter`."""
+
+    errors, in_one_sum = "classical", False
+
+    def __init__(self, session: PrivateSession, settings: Settings, outcomes: Sequence[str]) -> None:
+        self._session, self._settings = session, settings
+        if wrong := [name for name in outcomes if session.coverage.schema.of(name).kind == "category"]:
+            raise InputError(f"{quoted(wrong)} is a category, and so no outcome; code it as a number or as two levels")
+
+    def screen(self) -> None:
+        self._session.notes.append(
+            "Standard errors and intervals include the noise. Under privacy they are classical, and whether the sites "
+            "agree is not tested."
+        )
+        _ = self._moments
+
+    def learn(self, learner: Learner) -> Learned:
+        self.screen()
+        if learner.by_tiers:
+            return learner.from_tiers()
+        whole, places = self._moments.covariance, self._moments.of
+        covariance = whole.of_combinations(whole.residuals(places(learner.nodes), places(learner.fixed)))
+        warn_if_swamped(self._session, covariance, learner.nodes)
+        return learner.learn(NoisyEvidence(covariance, self._settings.alpha))
+
+    def fit(self, models: Sequence[Model]) -> list[Fit]:
+        fits = [*map(self._fit, models)]
+        lost = [
+            f"{m.treatment} → {m.outcome}" for m, fit in zip(models, fits, strict=True) if np.isnan(fit.effects).any()
+        ]
+        if lost:
+            self._session.warnings.append(
+                f"the effect {quoted(dict.fromkeys(lost), 8)} is left out, since the noise is about as large as the "
+                "variation of the treatment or of what is adjusted for; " + LESS_NOISE
+            )
+        return fits
+
+    @cached_property
+    def _moments(self) -> Moments:
+        return sum_moments(self._session, pooled=self._settings.center == "pooled")
+
+    def _fit(self, model: Model) -> Fit:
+        session, moments = self._session, self._moments
+        own, predictors = moments.places[model.treatment], moments.of([model.treatment, *model.covariates])
+        slopes, sampling, noise = moments.covariance.errors(moments.places[model.outcome][0], predictors)
+        scale = dict(zip(session.variables, session.scales.scale, strict=True))
+        unit = scale[model.outcome] / scale[model.treatment]
+        if moments.covariance.part(predictors).swamped(CLEAR).any():
+            unit = np.nan
+        count = len(own)
+        return Fit(
+            [moments.terms[at].level for at in own],
+            slopes[:count] * unit,
+            (sampling + noise)[:count, :count] * unit**2,
+            session.rows,
+        )

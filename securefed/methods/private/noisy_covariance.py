@@ -1,0 +1,80 @@
+"""A covariance with noise in it, and regressions whose errors include that noise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from securefed.analysis.arrays import Flags, Matrix
+from securefed.methods.covariance import Covariance
+
+_LEAST_SIGNAL = 1.0
+"""In standard deviations of the noise: what a combination's variance is raised to if the noise left it smaller."""
+
+
+@dataclass(frozen=True, eq=False)
+class NoisyCovariance(Covariance):
+    """With N for `noise`, the noise in the covariance of two combinations a and b has variance aNa · bNb + (aNb)²."""
+
+    noise: Matrix
+
+    @classmethod
+    def mended(cls, matrix: Matrix, noise: Matrix, rows: float) -> NoisyCovariance:
+        """Take a symmetric matrix, which the noise may have made indefinite."""
+        root, values, vectors = _against_noise(matrix, noise)
+        factor = (root @ vectors) * np.sqrt(np.maximum(values, max(_LEAST_SIGNAL, 1e-9 * values[-1])))
+        return cls(factor @ factor.T, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool), noise)
+
+    def of_combinations(self, weights: Matrix) -> NoisyCovariance:
+        """Take one combination of the variables in each row."""
+        matrix, noise = (weights @ own @ weights.T for own in (self.matrix, self.noise))
+        return NoisyCovariance(matrix, np.full(matrix.shape, self.rows), np.ones((1, len(matrix)), bool), noise)
+
+    def part(self, kept: Sequence[int]) -> NoisyCovariance:
+        return self.of_combinations(np.eye(len(self.matrix))[list(kept)])
+
+    def residuals(self, of: Sequence[int], given: Sequence[int]) -> Matrix:
+        """Return the combinations that these variables are once the given ones are held fixed."""
+        weights, given = np.eye(len(self.matrix))[list(of)], list(given)
+        weights[:, given] -= np.linalg.solve(self.matrix[np.ix_(given, given)], self.matrix[np.ix_(given, of)]).T
+        return weights
+
+    def swamped(self, signal: float) -> Flags:
+        """Mark the variables of the combinations whose variance is under so many standard deviations of the noise."""
+        root, values, vectors = _against_noise(self.matrix, self.noise)
+        loadings = np.square(np.linalg.solve(root.T, vectors[:, values < signal])).sum(axis=1) * self.noise.diagonal()
+        return np.asarray(loadings > loadings.max() / 4)
+
+    def regress(self, outcome: int, predictors: Sequence[int]) -> tuple[Matrix, Matrix]:
+        weights, sampling, noise = self.errors(outcome, predictors)
+        return weights, (sampling + noise).diagonal()
+
+    def errors(self, outcome: int, predictors: Sequence[int]) -> tuple[Matrix, Matrix, Matrix]:
+        """Return the least-squares weights, and their covariance from sampling and from noise, by the delta method."""
+        chosen, (residual,) = list(predictors), self.residuals([outcome], predictors)
+        precision = np.linalg.inv(self.matrix[np.ix_(chosen, chosen)])
+        sampling = precision * (residual @ self.matrix @ residual) / max(self.rows - len(chosen), 1)
+        shared = precision @ (self.noise @ residual)[chosen]
+        noise = precision @ self.noise[np.ix_(chosen, chosen)] @ precision * (residual @ self.noise @ residual)
+        return -residual[chosen], sampling, noise + np.outer(shared, shared)
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """How many rows without noise would estimate a typical partial correlation as precisely."""
+        precision = np.linalg.inv(self.matrix)
+        blur = np.median((precision @ self.noise @ precision).diagonal() / precision.diagonal())
+        return max(1 / (1 / self.rows + float(blur) ** 2), 10)
+
+    def drawn(self, generator: np.random.Generator) -> NoisyCovariance:
+        sampled = self._sampled(generator, self.rows)
+        square, root = generator.normal(size=sampled.shape), np.linalg.cholesky(self.noise)
+        return self.mended(sampled + root @ (square + square.T) @ root.T / np.sqrt(2), self.noise, self.rows)
+
+
+def _against_noise(matrix: Matrix, noise: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    """Return the noise's Cholesky factor, and the eigenvalues and vectors of the matrix once that is divided out."""
+    root = np.linalg.cholesky(noise)
+    return root, *np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, matrix).T))
