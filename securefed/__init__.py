@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from securefed.methods.ishc.discover import fed_ishc
     from securefed.methods.ishc.result import Discovery
     from securefed.methods.loading import load_result
+    from securefed.methods.private.forecast import forecast_noise
     from securefed.privacy.guarantee import Privacy
     from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
     from securefed.report.export import save_report
@@ -67,6 +68,7 @@ _HOMES = {
     "methods.ishc.result": ("Discovery",),
     "methods.graphs.knowledge": ("Knowledge",),
     "methods.loading": ("load_result",),
+    "methods.private.forecast": ("forecast_noise",),
     "privacy.guarantee": ("Privacy",),
     "encoding": ("Encoding",),
     "errors": (
@@ -135,6 +137,7 @@ __all__ = [
     "fed_describe",
     "fed_ece",
     "fed_ishc",
+    "forecast_noise",
     "load_backend",
     "load_result",
     "open_session",

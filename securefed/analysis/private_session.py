@@ -83,8 +83,9 @@ def check_spending(study: Study, privacy: Privacy | None) -> Privacy:
         raise StudyError("this study is exact, and its sites add no noise; agree on a private one", "not-allowed")
     if privacy is None:
         return budget
+    bounds = {name: ends for name, ends in privacy.bounds.items() if name in study.schema}
     differs = {
-        "bounds": study.schema.with_bounds(privacy.bounds) != study.schema,
+        "bounds": study.schema.with_bounds(bounds) != study.schema,
         "colluders": privacy.colluders not in (None, budget.colluders),
         "sensitivity": privacy.sensitivity is not None,
     }

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from securefed.cli import analyses, audit, demo, deployment, flower
+from securefed.cli import analyses, audit, demo, deployment, flower, privacy
 from securefed.cli.terminal import fail, show_warning
 from securefed.errors import SecureFedError, SecureFedWarning
 from securefed.version import __version__
@@ -23,6 +23,7 @@ for command in (
     analyses.effect,
     analyses.describe,
     analyses.ask,
+    privacy.forecast,
     analyses.schema,
     analyses.show,
     analyses.report,

@@ -15,6 +15,7 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed.cli import flower as on_flower
 from securefed.cli import options as o
+from securefed.cli import privacy as p
 from securefed.cli.terminal import progress_bar, say, show_warning
 from securefed.files import write_atomically
 
@@ -63,6 +64,11 @@ def discover(
     ] = None,
     outliers: Annotated[str, _model(help="keep, or trim: each site sets its stray rows aside.")] = "keep",
     check_fit: _CheckFit = True,
+    epsilon: p.Epsilon = None,
+    delta: p.Delta = None,
+    bounds: p.Bounds = None,
+    colluders: p.Colluders = None,
+    release: p.Release = None,
 ) -> None:
     """Find the causal graph, from one table per site.
 
@@ -139,6 +145,11 @@ def effect(
     ] = None,
     resamples: Annotated[int | None, _model(help="Of a learned graph, for the overall interval (default 80).")] = None,
     check_fit: _CheckFit = True,
+    epsilon: p.Epsilon = None,
+    delta: p.Delta = None,
+    bounds: p.Bounds = None,
+    colluders: p.Colluders = None,
+    release: p.Release = None,
 ) -> None:
     """Estimate total effects, from one table per site.
 
@@ -191,6 +202,11 @@ def describe(
     json: o.Json = False,
     out: o.Out = None,
     report: o.Report = None,
+    epsilon: p.Epsilon = None,
+    delta: p.Delta = None,
+    bounds: p.Bounds = None,
+    colluders: p.Colluders = None,
+    release: p.Release = None,
 ) -> None:
     """Make a baseline table: counts, means and gaps by arm, with small cells hidden.
 
@@ -314,6 +330,8 @@ def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -
         arguments["knowledge"] = sf.Knowledge(*knowledge)
     sites = _connect(context) if any(params[name] for name in ("study", "key", "folder", "flower")) else files
     options = o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
+    if privacy := p.privacy_of(params, sites.study if isinstance(sites, sf.Connection) else None):
+        options["privacy"] = privacy
     with progress_bar():
         result = analysis(sites, **arguments, **options)
     command = shlex.join(["securefed", *context.obj])

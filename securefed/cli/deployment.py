@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 
 import securefed as sf
 from securefed.cli import options as o
+from securefed.cli import privacy as p
 from securefed.cli.terminal import progress_bar, say, show_table
 from securefed.crypto.sealing import fingerprint
 from securefed.federation.study import DEFAULT_MAX_SUMS
@@ -76,6 +77,12 @@ def study(
     ] = False,
     categorical: o.Categorical = None,
     small_sites: o.SmallSites = None,
+    epsilon: p.Epsilon = None,
+    delta: p.Delta = None,
+    bounds: p.Bounds = None,
+    colluders: p.Colluders = None,
+    sensitivity: p.Sensitivity = None,
+    shares: p.Shares = None,
 ) -> None:
     """Write the study file, which every party then checks and approves.
 
@@ -92,7 +99,7 @@ def study(
     settings["backend"] = sf.load_backend(
         backend or ("secagg" if models else "shamir"), **o.keywords(context.params, "threshold")
     )
-    values = values or models
+    values, settings["privacy"] = values or models, p.privacy_of(context.params)
     if values == bool(columns or holds) or (values and (statistics or schema or categorical)):
         raise sf.InputError(
             "give --columns for a study of tables, --models for training, or --values for sums of arrays"
@@ -128,10 +135,10 @@ def check(
       securefed check study.json --key north.key --data north.csv
     """
     from securefed import deploy
+    from securefed.deploy.ledger import ledger_of
 
-    say(
-        *deploy.check(sf.Study.load(study), sf.PrivateKeys.load(key), data, **o.keywords(context.params, *SITE_READING))
-    )
+    reading = o.keywords(context.params, *SITE_READING)
+    say(*deploy.check(sf.Study.load(study), sf.PrivateKeys.load(key), data, ledger=ledger_of(key), **reading))
 
 
 def approve(
@@ -140,6 +147,9 @@ def approve(
     new_cohort: Annotated[
         bool,
         Option("--new-cohort", help="Also answer again on the same data among other sites, or with other weights."),
+    ] = False,
+    new_budget: Annotated[
+        bool, Option("--new-budget", help="Pass the privacy budget so far, with a larger one or with exact sums.")
     ] = False,
 ) -> None:
     """Make this the one study that you take part in. First compare its fingerprint with the other parties'.
@@ -151,7 +161,7 @@ def approve(
     from securefed.deploy.ledger import ledger_of
 
     loaded, keys = sf.Study.load(study), sf.PrivateKeys.load(key)
-    ledger_of(key).approve(loaded, keys, new_cohort=new_cohort)
+    ledger_of(key).approve(loaded, keys, new_cohort=new_cohort, new_budget=new_budget)
     say(f"{keys.name} approved the study {loaded.fingerprint}.")
 
 
@@ -203,9 +213,12 @@ def ledger(path: Annotated[Path, Argument(metavar="NAME.ledger", show_default=Fa
       securefed ledger north.ledger
     """
     from securefed.deploy import Ledger
+    from securefed.deploy.studies import privacy_so_far
+    from securefed.privacy.accounting import epsilon_of
 
     book = Ledger(path).read()
     say(f"Ledger of {book.owner.name}, fingerprint {book.owner.fingerprint}", style="bold")
+    budget = book.privacy_budget
     rows = [
         (
             e.time,
@@ -215,13 +228,16 @@ def ledger(path: Annotated[Path, Argument(metavar="NAME.ledger", show_default=Fa
             ", ".join(e.columns),
             f"{e.numbers or ''}",
             str(e.sums) if e.event in ("uploaded", "asked", "received", "carried over") else "",
+            *([f"{epsilon_of(e.cost, budget.delta):.3g}" if e.cost else ""] if budget else []),
             ", ".join(e.cohort),
             e.message.hex()[:16],
         )
         for e in book.entries
     ]
+    costs = ["cost", *["ε"] * bool(budget)]
     show_table(
-        ["time", "study", "event", "statistic", "columns", "numbers", "cost", "summed over", "SHA-256 of message"], rows
+        ["time", "study", "event", "statistic", "columns", "numbers", *costs, "summed over", "SHA-256 of message"], rows
     )
     spent = f"{book.history.spent[book.approved]:,} sums are spent, and this ledger records no limit"
     say("", f"Budget in the study {fingerprint(book.approved)}: {book.budget or spent}.")
+    say(*(privacy_so_far(book, budget) if budget else ()))

@@ -10,21 +10,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.site_table import SiteTable
+from securefed.deploy.book import Book
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
-from securefed.deploy.studies import describe
+from securefed.deploy.studies import describe, privacy_so_far
 from securefed.errors import InputError, quoted, warn
+from securefed.federation.history import Columns
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.policy import Policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
+from securefed.files import concerning
 from securefed.names import find, key
+from securefed.privacy.guarantee import PrivacyBudget
+from securefed.tables.cellwise import read_cellwise
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
-from securefed.tables.sites import label_of, read_own_table
+from securefed.tables.sites import check_names, label_of, open_sites, read_own_table
 from securefed.version import __version__
 
 
@@ -38,24 +44,33 @@ def participant(
 ) -> Participant:
     """Return a site, or with no table a key holder.
 
-    The table is read at the first question, and read again whenever it has changed.
+    The table is read at the first question, and read again whenever it has changed. In a private study it is read at
+    once, since a file that cannot be cut into cells would otherwise show as a refusal.
     """
-    opened: dict[bytes | None, SiteTable] = {}
+    opened: dict[bytes | None, SiteTable | PrivateTable] = {}
 
-    def data() -> SiteTable:
+    def data() -> SiteTable | PrivateTable:
         if (version := _version_of(table)) not in opened:
             opened.clear()
-            opened[version] = _open(study, keys.name, table, reading)
+            opened[version] = (_open_privately if study.privacy else _open)(study, keys.name, table, reading)
         return opened[version]
 
     if keys.public == study.coordinator:
         raise InputError(f"{keys.name!r} is the coordinator, which answers nothing: it runs discover, effect or ask")
     _check_role(study, keys, table)
-    return Participant(study, keys, ledger, data, confirm)
+    party = Participant(study, keys, ledger, data, confirm)
+    if study.privacy and table is not None:
+        data()
+    return party
 
 
-def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) -> list[str]:
-    """Raise if the keys, the table or this installation do not fit the study. Else say what would leave."""
+def check(
+    study: Study, keys: PrivateKeys, table: Any = None, *, ledger: Ledger | None = None, **reading: Any
+) -> list[str]:
+    """Raise if the keys, the table or this installation do not fit the study. Else say what would leave.
+
+    With the party's ledger, also say what is left of a private study's budget.
+    """
     Mailbox(study, keys)
     _check_role(study, keys, table)
     for name in study.statistics if table is not None else ():
@@ -65,7 +80,17 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
         *describe(study),
         f"securefed {__version__} fits: it loads the study and its backend (messages version {study.messages}).",
     ]
-    if table is not None:
+    if study.privacy and ledger:
+        book = ledger.read() if ledger.path.exists() else Book(keys.public, ledger.path)
+        lines += privacy_so_far(book, PrivacyBudget.of(study.privacy, book.history.cost))
+    if study.privacy and table is not None:
+        read = _open_privately(study, keys.name, table, reading).table
+        if empty := [name for name in read.columns if not read.is_complete([name]).any()]:
+            raise InputError(
+                f"{label_of(keys.name, table)}: no cell of {quoted(empty)} can be used; correct the column"
+            )
+        lines.append(_fits(int(read.is_complete(read.columns).sum()), read.columns))
+    elif table is not None:
         own, columns = _open(study, keys.name, table, reading, with_traits=False), study.columns[keys.name]
         complete = own.complete(())
         try:
@@ -81,8 +106,12 @@ def check(study: Study, keys: PrivateKeys, table: Any = None, **reading: Any) ->
                 else "a question about all the columns would be refused"
             )
             warn(f"{outcome}: " + error.advice)
-        lines.append(f"The table fits: {complete.sum():,} complete rows of {len(columns)} columns. Nothing was sent.")
+        lines.append(_fits(int(complete.sum()), columns))
     return lines
+
+
+def _fits(rows: int, columns: Columns) -> str:
+    return f"The table fits: {rows:,} complete rows of {len(columns)} columns. Nothing was sent."
 
 
 def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
@@ -106,12 +135,24 @@ def _version_of(table: Any) -> bytes | None:
     return None
 
 
-def _open(study: Study, site: str, source: Any, options: dict[str, Any], with_traits: bool = True) -> SiteTable:
+def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:
     columns = study.columns[site]
     declared = {name: column for name, column in study.schema.items() if key(name) in map(key, columns)}
     if decided := {"columns", "schema", "categorical"} & options.keys():
         raise InputError(f"the study says what the columns are; leave {quoted(sorted(decided))} out")
-    reading = Reading.of({"columns": columns, "schema": Schema(declared), **options})
+    return Reading.of({"columns": columns, "schema": Schema(declared), **options})
+
+
+def _open_privately(study: Study, site: str, source: Any, options: dict[str, Any]) -> PrivateTable:
+    reading, columns = _reading(study, site, options), study.columns[site]
+    ((_, label, cells),) = open_sites({site: source}, reading, None, {*map(key, columns)}, cellwise=True)
+    with concerning(label):
+        check_names(reading, [column.name for column in cells.columns])
+    return PrivateTable(study, site, read_cellwise(label, cells, columns, reading))
+
+
+def _open(study: Study, site: str, source: Any, options: dict[str, Any], with_traits: bool = True) -> SiteTable:
+    reading, columns = _reading(study, site, options), study.columns[site]
     table = read_own_table(site, source, reading, with_traits)
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
     return SiteTable(study, site, table, label_of(site, source), reading.max_dropped)

@@ -10,7 +10,9 @@ from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
-from securefed.errors import StudyError, unknown
+from securefed.deploy.book import Book
+from securefed.errors import StudyError, quoted, unknown
+from securefed.federation.disclosure import conditions_of_privacy
 from securefed.federation.keys import PublicKeys
 from securefed.federation.schema import Schema
 from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
@@ -18,10 +20,18 @@ from securefed.methods import linear
 from securefed.methods.describe import baseline
 from securefed.methods.ece import estimate
 from securefed.methods.ishc import discover
+from securefed.methods.private.moments import PrivateMoments
+from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import key, listed, tidy
+from securefed.privacy.accounting import epsilon_of
+from securefed.privacy.guarantee import Privacy, PrivacyBudget
 
 DEFAULT_METHODS = ("tensor", "score")
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | {"describe": baseline.STATISTICS}
+_PRIVATE_STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
+    **dict.fromkeys(("tensor", "score", "pc"), (PrivateMoments,)),
+    "describe": (PrivateTallies,),
+}
 
 _LACKING = (
     "  column choice: here every question reads all the columns, and a gap in any of them drops its row",
@@ -55,14 +65,22 @@ def causal_study(
             Repeats are free.
         statistics: The names of installed statistics to allow as well.
         categorical: Each category's levels, the reference first. This is short for declaring them in `schema=`.
-        settings: Passed on to `Study`.
+        settings: Passed on to `Study`. With `privacy=`, the methods' private statistics alone are allowed.
     """
-    sites, allowed = ordered("sites", sites), list[type[Statistic]]([Counts, Screening])
+    sites, is_private = ordered("sites", sites), settings.get("privacy") is not None
+    allowed, offered = (
+        list[type[Statistic]]([] if is_private else [Counts, Screening]),
+        _PRIVATE_STATISTICS_OF if is_private else STATISTICS_OF,
+    )
     for method in listed(methods):
         if method not in STATISTICS_OF:
             raise StudyError(unknown("method", method, STATISTICS_OF))
+        if method not in offered:
+            raise StudyError(
+                f"the method {method!r} cannot be private yet; choose among {quoted(offered)}", "not-allowed"
+            )
         # A report of effects needs its baseline table.
-        allowed += [*STATISTICS_OF[method], *baseline.STATISTICS * (method in ("score", "pc"))]
+        allowed += [*offered[method], *offered["describe"] * (method in ("score", "pc"))]
     allowed += map(load_statistic, listed(statistics))
     if categorical:
         if not isinstance(categorical, Mapping) or None in categorical.values():
@@ -106,12 +124,34 @@ def describe(study: Study) -> list[str]:
     lines += [
         f"They leave the site under the {study.backend.name} backend, sealed. Their totals over at least "
         f"{study.min_sites} sites are released to {study.backend.audience}.",
-        *(_safeguards(study) if study.columns else []),
+        *(_guarantee(study, study.privacy) if study.privacy else _safeguards(study) if study.columns else []),
         f"Who could learn one site's input: {study.backend.exposure(len(study.sites))}.",
     ]
     lines += _speed(study)
-    rules = {"min_contributors": study.min_contributors, **(vars(study.rules) if study.columns else {})}
+    rules = {
+        "min_contributors": study.min_contributors,
+        **(vars(study.rules) if study.columns and not study.privacy else {}),
+    }
     return [*lines, "Rules: " + ", ".join(f"{name} {value}" for name, value in rules.items())]
+
+
+def privacy_so_far(book: Book, budget: PrivacyBudget) -> list[str]:
+    exact = f"This ledger also has {book.exact_sums:,} exact sums, which no guarantee covers."
+    return [f"Privacy budget, over all this ledger's studies: {budget}.", *[exact] * bool(book.exact_sums)]
+
+
+def _guarantee(study: Study, privacy: Privacy) -> list[str]:
+    one_share = f"1/{privacy.shares} of the budget, or ε = {epsilon_of(privacy.share, privacy.delta):.3g}"
+    return [
+        f"Every total has noise. All that a site answers, in this study and in earlier private ones, is together "
+        f"differentially private with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}. That holds against the "
+        f"coordinator and {privacy.colluders} of the {len(study.sites)} sites together, and takes the place of the "
+        "rules on rows.",
+        *conditions_of_privacy(study),
+        f"An analysis says what it spends, or else takes {one_share}."
+        if study.columns
+        else f"A sum takes {one_share}.",
+    ]
 
 
 def _speed(study: Study) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
         refuse_exact_only({Advice(f"holding the category {session.coverage.names(roles.is_category)} fixed"): True})
     names, moments = session.variables, sum_moments(session, third=True)
     warn_if_swamped(session, moments.covariance, names)
+    moments = replace(moments, covariance=moments.covariance.mended())
     at = cells(len(names), 3)
     third = assemble(len(names), at, moments.third[*at.T], "full")
     fit = tensor_method.solve(Cumulants(moments.covariance, third, None), roles.constraints).fit

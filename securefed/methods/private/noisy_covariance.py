@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,27 +12,37 @@ import numpy as np
 from securefed.analysis.arrays import Flags, Matrix
 from securefed.methods.covariance import Covariance
 
-_LEAST_SIGNAL = 1.0
+_LEAST_SIGNAL = 3.0
 """In standard deviations of the noise: what a combination's variance is raised to if the noise left it smaller."""
 
 
 @dataclass(frozen=True, eq=False)
 class NoisyCovariance(Covariance):
-    """With N for `noise`, the noise in the covariance of two combinations a and b has variance aNa · bNb + (aNb)²."""
+    """With N for `noise`, the noise in the covariance of two combinations a and b has variance aNa · bNb + (aNb)².
+
+    The matrix may be indefinite until it is `mended`.
+    """
 
     noise: Matrix
 
     @classmethod
-    def mended(cls, matrix: Matrix, noise: Matrix, rows: float) -> NoisyCovariance:
-        """Take a symmetric matrix, which the noise may have made indefinite."""
-        root, values, vectors = _against_noise(matrix, noise)
+    def of(cls, matrix: Matrix, noise: Matrix, rows: float) -> NoisyCovariance:
+        return cls(matrix, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool), noise)
+
+    def mended(self) -> NoisyCovariance:
+        """Raise the variances that are near 0 by chance, which a search would take for exact relations."""
+        root, values, vectors = self._against_noise
         factor = (root @ vectors) * np.sqrt(np.maximum(values, max(_LEAST_SIGNAL, 1e-9 * values[-1])))
-        return cls(factor @ factor.T, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool), noise)
+        return self.of(factor @ factor.T, self.noise, self.rows)
+
+    def clear_combinations(self, signal: float) -> Matrix:
+        """Return, one in each row, those whose variance is at least so many standard deviations of the noise."""
+        root, values, vectors = self._against_noise
+        return np.linalg.solve(root.T / math.sqrt(self.noise.diagonal().min()), vectors[:, values >= signal]).T
 
     def of_combinations(self, weights: Matrix) -> NoisyCovariance:
         """Take one combination of the variables in each row."""
-        matrix, noise = (weights @ own @ weights.T for own in (self.matrix, self.noise))
-        return NoisyCovariance(matrix, np.full(matrix.shape, self.rows), np.ones((1, len(matrix)), bool), noise)
+        return self.of(weights @ self.matrix @ weights.T, weights @ self.noise @ weights.T, self.rows)
 
     def part(self, kept: Sequence[int]) -> NoisyCovariance:
         return self.of_combinations(np.eye(len(self.matrix))[list(kept)])
@@ -44,7 +55,7 @@ class NoisyCovariance(Covariance):
 
     def swamped(self, signal: float) -> Flags:
         """Mark the variables of the combinations whose variance is under so many standard deviations of the noise."""
-        root, values, vectors = _against_noise(self.matrix, self.noise)
+        root, values, vectors = self._against_noise
         loadings = np.square(np.linalg.solve(root.T, vectors[:, values < signal])).sum(axis=1) * self.noise.diagonal()
         return np.asarray(loadings > loadings.max() / 4)
 
@@ -56,7 +67,7 @@ class NoisyCovariance(Covariance):
         """Return the least-squares weights, and their covariance from sampling and from noise, by the delta method."""
         chosen, (residual,) = list(predictors), self.residuals([outcome], predictors)
         precision = np.linalg.inv(self.matrix[np.ix_(chosen, chosen)])
-        sampling = precision * (residual @ self.matrix @ residual) / max(self.rows - len(chosen), 1)
+        sampling = precision * max(residual @ self.matrix @ residual, 0) / max(self.rows - len(chosen), 1)
         shared = precision @ (self.noise @ residual)[chosen]
         noise = precision @ self.noise[np.ix_(chosen, chosen)] @ precision * (residual @ self.noise @ residual)
         return -residual[chosen], sampling, noise + np.outer(shared, shared)
@@ -71,10 +82,10 @@ class NoisyCovariance(Covariance):
     def drawn(self, generator: np.random.Generator) -> NoisyCovariance:
         sampled = self._sampled(generator, self.rows)
         square, root = generator.normal(size=sampled.shape), np.linalg.cholesky(self.noise)
-        return self.mended(sampled + root @ (square + square.T) @ root.T / np.sqrt(2), self.noise, self.rows)
+        return self.of(sampled + root @ (square + square.T) @ root.T / np.sqrt(2), self.noise, self.rows).mended()
 
-
-def _against_noise(matrix: Matrix, noise: Matrix) -> tuple[Matrix, Matrix, Matrix]:
-    """Return the noise's Cholesky factor, and the eigenvalues and vectors of the matrix once that is divided out."""
-    root = np.linalg.cholesky(noise)
-    return root, *np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, matrix).T))
+    @cached_property
+    def _against_noise(self) -> tuple[Matrix, Matrix, Matrix]:
+        """The noise's Cholesky factor, and the eigenvalues and vectors of the matrix once that is divided out."""
+        root = np.linalg.cholesky(self.noise)
+        return root, *np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, self.matrix).T))

@@ -23,7 +23,7 @@ CLEAR = 4.0
 """In standard deviations of the noise: the size from which a number is taken to be more than noise."""
 
 LESS_NOISE = "spend a larger " + setting("epsilon") + ", use fewer columns, or narrow their bounds"
-NOTABLY_CLIPPED, _NOTABLY_DROPPED = 0.02, 0.5
+NOTABLY_CLIPPED, _NOTABLY_DROPPED = 0.005, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = Fal
     units = np.array([of_columns[term.column] for term in box.terms] + [1.0] * pooled)
     variance = noise_std**2 / 2 + max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
     noise = np.diag(units**2) * math.sqrt(variance) / weights.of_order(2) / rows
-    covariance = NoisyCovariance.mended(_tensor(sums, weights, 2, units) / rows, noise, rows)
+    covariance = NoisyCovariance.of(_tensor(sums, weights, 2, units) / rows, noise, rows)
     if pooled:
         covariance = covariance.of_combinations(covariance.residuals(range(len(box.terms)), [len(box.terms)]))
     return Moments(
@@ -114,11 +114,11 @@ def _say_what_was_changed(session: PrivateSession, flow: Matrix, noise_std: floa
         said = ", ".join(f"{name} ({share:.1%})" for name, share in shares.items())
         if max(shares.values()) > NOTABLY_CLIPPED:
             session.warnings.append(
-                f"many rows are past the bounds of {said}, and the result is about the clipped values; widen the "
-                "bounds, and check that every site uses the same units"
+                f"rows are past the bounds of {said}, and clipping so many can bias the result by more than its errors "
+                "allow for; widen the bounds, and check that every site uses the same units"
             )
         else:
-            session.notes.append(f"Some rows were clipped to the bounds of {said}; the result is about those values.")
+            session.notes.append(f"Some rows were clipped to the bounds of {said}. Errors do not allow for that.")
     if pulled:
         session.warnings.append(
             f"about {pulled:.1%} of the rows were near the ends of so many columns that they were given less weight, "
