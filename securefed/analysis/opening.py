@@ -87,6 +87,7 @@ def session_on(
         session.notes.append(f"{quoted(left_out)} was left out" + wanted.if_left_out + ".")
     if coded := [name for name in session.variables if session.coverage.schema.of(name).kind == "binary"]:
         levels = {name: session.coverage.schema[name].levels for name in coded}
+        levels = {name: own for name, own in levels.items() if own != ("0", "1")}
         said = "; ".join(f"{name} is 1 for {own[1]} and 0 for {own[0]}" for name, own in levels.items() if own)
         session.notes += [f"{said}."] if said and not any(kind.keeps_gaps for kind in statistics) else []
     try:

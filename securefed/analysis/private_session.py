@@ -15,7 +15,7 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.screening import Scales
 from securefed.analysis.session import Session
-from securefed.errors import InputError, StudyError, quoted
+from securefed.errors import InputError, RefusalError, StudyError, quoted
 from securefed.federation import policy
 from securefed.federation.connection import Connection
 from securefed.federation.history import Columns
@@ -47,7 +47,7 @@ class PrivateSession(Session):
         policy.check_contributors(self.study, holders, lambda short: coverage.names(short & ~everywhere))
         if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
             self.warnings.append(f"site {quoted(idle)} lacks {coverage.names(~everywhere)}, and so added only noise")
-        total, params = self.open_with(statistic), statistic.params() | {COLUMNS: self.variables}
+        total, params = self._afforded(statistic), statistic.params() | {COLUMNS: self.variables}
         if time := self._connection.first_asked(statistic.shape(coverage), statistic.name, params):
             self.notes.append(
                 f"This sum was first asked for at {time}. Sites that answered then have sent the same numbers, free of "
@@ -75,6 +75,15 @@ class PrivateSession(Session):
             caveats += ("A rehearsal keeps no budget: each run draws new noise, and spends as much again.",)
         disclosure = dataclasses.replace(facts["disclosure"], rules=(), caveats=caveats, privacy=guarantee)
         return facts | {"disclosure": disclosure}
+
+    def _afforded(self, statistic: PrivateStatistic) -> Total:
+        try:
+            return self.open_with(statistic)
+        except RefusalError as refusal:
+            if refusal.code != "privacy-budget" or self.is_rehearsal:
+                raise
+            count = f". By the coordinator's count, {self._connection.privacy_budget}"
+            raise RefusalError(refusal.advice + count, refusal.code, refusal.site) from None
 
 
 def check_spending(study: Study, privacy: Privacy | None) -> Privacy:

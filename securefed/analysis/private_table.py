@@ -34,6 +34,10 @@ class PrivateStatistic(Statistic):
     def sensitivity(self) -> float:
         return 1.0
 
+    def without_noise(self, rows: Rows) -> Any:
+        """For the audit: what `compute` would give if it drew no noise of its own."""
+        return self.compute(rows)
+
 
 class PrivateTable:
     """Answers private questions from one site's table.

@@ -1,5 +1,6 @@
 """Looks for sums of tables whose rows differ by only a few people."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from itertools import chain, combinations, islice
 import numpy as np
 import pandas as pd
 
-from securefed.analysis.arrays import Indices
+from securefed.analysis.arrays import Indices, Matrix
 from securefed.analysis.counts import Counts
 from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.rows import Rows
@@ -32,14 +33,18 @@ class _Answer:
 
 
 def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
+    if leaks := list(_through_noise(sums)):
+        return verdict(leaks, "")
     answers: dict[object, _Answer] = {}
     for number, observed in enumerate(sums, start=1):
-        if observed.tables and not isinstance(observed.asked, Counts):
+        if observed.tables and not (isinstance(observed.asked, Counts) or observed.study.privacy):
             tables = observed.tables.values()
             rows = pd.concat([pd.DataFrame(table.values, columns=list(map(key, table.columns))) for table in tables])
             contents = tuple(rows.columns), len(rows), int(_hashes(rows).sum())
             answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))
     if not answers:
+        if any(observed.tables and observed.study.privacy for observed in sums):
+            return "passed", "no difference of two private sums comes within 10% of the few rows by which they differ"
         return "not applicable", "no statistic of tables was summed"
     if leaks := list(_close_questions(sums)):
         return verdict(leaks, "")
@@ -52,6 +57,26 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
         if leaks := list(_few_people(family, list(columns), is_all_shared=columns in shared)):
             return verdict(leaks, "")
     return "passed", f"no combination of {len(answers)} sets of rows leaves fewer than {FEWEST_PEOPLE} people{cut}"
+
+
+def _through_noise(sums: Sequence[ObservedSum]) -> Iterator[str]:
+    """Subtract the private sums whose rows nearly agree, and see whether the noise hides what is left."""
+
+    def without_noise(observed: ObservedSum) -> Matrix:
+        return np.asarray(
+            np.sum([observed.as_vector(observed.asked.without_noise(rows)) for rows in observed.rows.values()], axis=0)
+        )
+
+    def people(observed: ObservedSum) -> Counter[bytes]:
+        return Counter(row.tobytes() for table in observed.tables.values() for row in table.values)
+
+    private = [(number, one, people(one)) for number, one in enumerate(sums, 1) if one.tables and one.study.privacy]
+    for (a, first, before), (b, second, after) in islice(combinations(private, 2), _MOST_CHOICES):
+        differing = (before - after).total() + (after - before).total()
+        if first.total._layout == second.total._layout and 0 < differing < FEWEST_PEOPLE:
+            change, true = second.flat_total - first.flat_total, without_noise(second) - without_noise(first)
+            if np.linalg.norm(change - true) < 0.1 * np.linalg.norm(true):
+                yield f"sum {b} − sum {a} ({first.statistic}) gives what {differing} row(s) add, in spite of the noise"
 
 
 def _few_people(answers: list[_Answer], columns: list[str], is_all_shared: bool) -> Iterator[str]:

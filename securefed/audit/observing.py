@@ -64,8 +64,10 @@ class ObservedSum:
 
     def computed(self, rows: Any) -> NDArray[np.float64]:
         """Return what the statistic makes of some rows, as one vector."""
-        arrays = flatten(self.asked.compute(rows), self.total._layout)
-        return np.hstack([np.ravel(array) for array in arrays]).astype(float)
+        return self.as_vector(self.asked.compute(rows))
+
+    def as_vector(self, values: Any) -> NDArray[np.float64]:
+        return np.hstack([np.ravel(array) for array in flatten(values, self.total._layout)]).astype(float)
 
     def added(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
         """Yield what each site added: its weight times its values."""

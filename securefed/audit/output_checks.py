@@ -1,6 +1,6 @@
 """Checks on what a run's released sums give away."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,15 +118,25 @@ def _determined(equations: Any) -> Flags:
     return np.asarray((null_space(np.asarray(equations, float)) ** 2).sum(axis=1) < 1e-12)
 
 
+def _if_exact(check: Callable[[Sums], Verdict]) -> Callable[[Sums], Verdict]:
+    """A check of how sums are put together says nothing of those with noise, which `audit_privacy` tests."""
+
+    def run(sums: Sums) -> Verdict:
+        exact = [observed for observed in sums if not observed.study.privacy]
+        return check(exact) if exact else ("not applicable", "every sum is private")
+
+    return run
+
+
 CHECKS = (
     ("sums-only", "the coordinator and its solver received sums only", _sums_only),
-    ("contributors", f"every released number has {SAFE_CONTRIBUTORS} real contributors", check_contributors),
-    ("isolation", "no combination of sums isolates a site", _isolation),
-    ("weightings", "no inputs are summed under two weightings", _weightings),
+    ("contributors", f"every released number has {SAFE_CONTRIBUTORS} real contributors", _if_exact(check_contributors)),
+    ("isolation", "no combination of sums isolates a site", _if_exact(_isolation)),
+    ("weightings", "no inputs are summed under two weightings", _if_exact(_weightings)),
     ("close-rows", "no combination of sums isolates a few people", check_close_rows),
-    ("row-counts", "per-cell denominators determine no site's row count", _row_counts),
+    ("row-counts", "per-cell denominators determine no site's row count", _if_exact(_row_counts)),
     ("unanimity", "no vote is unanimous, which would show each site's", _unanimity),
-    ("sensitivity", "no row moves a statistic further than it states", _sensitivity),
+    ("sensitivity", "no row moves a statistic further than it states", _if_exact(_sensitivity)),
     ("rare-column", "no row comes back through a rare indicator column", reconstruction.through_rare_columns),
     ("dominant-row", "no row comes back through an extreme value", reconstruction.through_extreme_values),
     ("moments", "no row comes back from the moment tensors", reconstruction.from_moments),

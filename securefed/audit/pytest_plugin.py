@@ -8,6 +8,7 @@ import pytest
 
 from securefed.audit import Recording, audit_backend, record
 from securefed.backends import Backend
+from securefed.privacy.guarantee import Privacy
 
 
 class LeakageAudit:
@@ -21,6 +22,12 @@ class LeakageAudit:
     def backend(self, backend: str | Backend, /, *, allow: Collection[str] = (), **options: Any) -> None:
         """Fail the test if the backend fails a protocol check."""
         audit_backend(backend, **options).assert_passed(allow)
+
+    def privacy(self, privacy: Privacy | None = None, /, **options: Any) -> None:
+        """Fail the test if neighbouring data sets can be told apart better than ε allows."""
+        from securefed.audit import audit_privacy
+
+        audit_privacy(privacy, **options).assert_passed()
 
 
 @pytest.fixture

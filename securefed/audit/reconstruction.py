@@ -7,13 +7,10 @@ from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
 from securefed.analysis.arrays import Matrix
-from securefed.analysis.cells import cell_count, cells, symmetric
-from securefed.analysis.collinearity import correlation
+from securefed.analysis.cells import cell_count
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
-from securefed.methods.ece import statistics as ece
-from securefed.methods.ishc import statistics as ishc
-from securefed.methods.ishc.cumulants import assemble
+from securefed.audit.products import Products, products_in
 from securefed.methods.regression.likelihoods import centred
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
@@ -26,18 +23,18 @@ _MOST_WORK = 5e7  # rows × columns³
 
 def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
     """If one person alone differs in a column, its products with the other columns are that person's row."""
-    released = [observed for observed in sums if isinstance(observed.asked, ishc.CumulantSums | ece.Scatter)]
+    released = products_in(sums)
     fitted = [observed for observed in sums if isinstance(observed.asked, Steps)]
     if not (released or fitted):
         return "not applicable", "no covariance was released"
     if through_fits := [leak for observed in fitted for leak in _through_information(observed)]:
         return verdict(dict.fromkeys(through_fits), "")
 
-    def leaks(observed: ObservedSum) -> Iterator[str]:
-        scatter = _scatter(observed)
-        for column, name in enumerate(observed.coverage.variables):
-            guess = scatter[column] / np.sqrt(scatter[column, column])
-            for rows in _centred_rows(observed):
+    def leaks(products: Products) -> Iterator[str]:
+        scatter = products.slices[2]
+        for column, name in enumerate(products.names):
+            guess = scatter[column] / np.sqrt(abs(scatter[column, column]))
+            for rows in products.rows if guess[column] > 0 else ():
                 held = ~np.isnan(rows[0])
                 if held[column]:
                     row = rows[np.abs(rows[:, column]).argmax()]
@@ -48,7 +45,7 @@ def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
                         yield f"1 row came back through {name!r}"
 
     return verdict(
-        (leak for observed in released for leak in leaks(observed)), "0 rows came back, from trying each column"
+        (leak for products in released for leak in leaks(products)), "0 rows came back, from trying each column"
     )
 
 
@@ -71,82 +68,63 @@ def _through_information(observed: ObservedSum) -> Iterator[str]:
 
 def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
     """If one person dominates a column's powers, their products with the other columns are that person's row."""
-    released = [observed for observed in sums if isinstance(observed.asked, ishc.CumulantSums | ece.Scatter)]
+    released = products_in(sums)
     if not released:
         return "not applicable", "no covariance was released"
 
-    def leaks(observed: ObservedSum) -> Iterator[str]:
-        rows = np.nan_to_num(np.vstack(list(_centred_rows(observed))))
-        for name, direction, order, products in _contractions(observed):
-            sizes = np.abs(along := rows @ direction)
+    def leaks(released: Products) -> Iterator[str]:
+        rows = np.nan_to_num(np.vstack(released.rows or [0 * released.units]))
+        for name, direction, order, products in _contractions(released):
+            if not (sizes := np.abs(along := rows @ direction)).any():
+                continue
             share, power = 1 / ((sizes / sizes.max()) ** (2 * order - 2)).sum(), products @ direction
             if share >= _DOMINANT and power:
                 # Even powers leave the sign open, which is one guess in two.
                 guess = products / power * abs(power) ** (1 / order) * np.sign(along[sizes.argmax()])
                 if _is_close(guess, rows[sizes.argmax()]):
-                    row = shown(np.ldexp(guess, observed.params["exponents"]))
+                    row = shown(guess * released.units)
                     yield f"products of {order} columns with {name} give one person's row, less the means: {row}"
 
     return verdict(
-        (leak for observed in released for leak in leaks(observed)),
+        (leak for products in released for leak in leaks(products)),
         "0 rows came back, from trying each column, and the differences of nearly equal columns",
     )
 
 
-def _contractions(observed: ObservedSum) -> Iterator[tuple[str, Matrix, int, Matrix]]:
+def _contractions(released: Products) -> Iterator[tuple[str, Matrix, int, Matrix]]:
     """Yield a combination of the columns, an order, and the sums of that combination's power times each column."""
-    names, scatter = observed.coverage.variables, _scatter(observed)
-    units, slices = np.eye(len(names)), {2: scatter}
-    if isinstance(asked := observed.asked, ishc.CumulantSums):
-        for order in (order for order in (3, 4) if asked.extents[order] != "none"):
-            cumulant = assemble(
-                len(names), asked.by_order()[order], observed.total.value[f"order {order}"], asked.extents[order]
-            )
-            slices[order] = cumulant.slice(order - 1)
-        if asked.replicates:
-            slices[3] = observed.total.value["replicates"].sum(axis=0)
-    for order, products in slices.items():
+    names, scatter, units = released.names, released.slices[2], np.eye(len(released.names))
+    for order, products in released.slices.items():
         yield from ((repr(name), unit, order, row) for name, unit, row in zip(names, units, products, strict=True))
-    scales = np.ldexp(units, observed.params["exponents"])
-    for a, b in np.argwhere(np.triu(correlation(scatter), 1) > 0.9):
+    scales, spread = np.diag(released.units), np.sqrt(np.abs(scatter.diagonal()))
+    for a, b in np.argwhere(np.triu(scatter > 0.9 * np.outer(spread, spread), 1)):
         yield f"{names[a]!r} − {names[b]!r}", scales[a] - scales[b], 2, scatter @ (scales[a] - scales[b])
 
 
 def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
     """Solve the equations that the covariance and the third-order tensor put on the rows."""
-    released = [
-        observed
-        for observed in sums
-        if isinstance(observed.asked, ishc.CumulantSums)
-        and observed.params["third"] == "full"
-        and observed.coverage.is_complete
-    ]
+    released = [products for products in products_in(sums) if products.moments and products.rows]
     if not released:
         return "not applicable", "no third-order tensor of complete rows was released"
     leaks = []
-    for observed in released:
-        truth = np.vstack(list(_centred_rows(observed)))
-        (rows, size), sites = truth.shape, len(observed.tables)
+    for products in released:
+        assert products.moments is not None
+        (rows, size), sites = (truth := np.vstack(products.rows)).shape, len(products.rows)
         if (rows - sites) * size > cell_count(size, 2, "full") + cell_count(size, 3, "full"):
             continue
         if rows * size**3 > _MOST_WORK:
             leaks.append(
                 f"the equations outnumber the {rows * size:,} values; the table is too large to solve for here"
             )
-        elif count := _count_recovered(observed, truth):
+        elif count := _count_recovered(*products.moments, truth):
             leaks.append(f"{count} of {rows} rows came back")
     return verdict(leaks, "0 rows came back; solving is tried wherever the equations are as many as the unknowns")
 
 
-def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
-    (rows, size), per_site = truth.shape, len(truth) / len(observed.tables)
-    # Undo the k-statistics' factors as for equal sites, and whiten, which makes the equations well conditioned.
-    is_rescaled = observed.study.edition == 1
-    values, vectors = np.linalg.eigh(_scatter(observed) * (per_site - is_rescaled) / per_site)
-    whitening = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
-    third = (
-        symmetric(size, cells(size, 3), observed.total.value["order 3"]) * (per_site - 1) * (per_site - 2) / per_site**2
-    )
+def _count_recovered(second: Matrix, third: Matrix, truth: Matrix) -> int:
+    (rows, size), (values, vectors) = truth.shape, np.linalg.eigh(second)
+    # Whitening makes the equations well conditioned. Noise can have made a variance negative.
+    whitening = vectors / np.sqrt(np.maximum(np.abs(values), 1e-12 * values[-1]))
     for _ in range(3):
         third = np.tensordot(third, whitening, (0, 0))
 
@@ -168,24 +146,6 @@ def _count_recovered(observed: ObservedSum, truth: Matrix) -> int:
     whitened = truth @ whitening
     distances = KDTree(best.x.reshape(rows, size)).query(whitened)[0]
     return int((distances < _TOLERANCE * np.linalg.norm(whitened, axis=1)).sum())
-
-
-def _scatter(observed: ObservedSum) -> Matrix:
-    size = len(observed.params["exponents"])
-    return symmetric(
-        size,
-        cells(size, 2),
-        observed.total.value["order 2" if isinstance(observed.asked, ishc.CumulantSums) else "products"],
-    )
-
-
-def _centred_rows(observed: ObservedSum) -> Iterator[Matrix]:
-    """Yield each site's rows as its statistic saw them, with NaN for columns that it does not hold."""
-    variables, params = observed.coverage.variables, observed.params
-    for table in observed.tables.values():
-        rows = np.full((len(table.values), len(variables)), np.nan)
-        rows[:, [variables.index(name) for name in table.columns]] = table.values
-        yield np.ldexp(rows - (params.get("centre") or rows.mean(axis=0)), np.negative(params["exponents"]))
 
 
 def _is_close(guess: Matrix, row: Matrix) -> bool:

@@ -1,6 +1,7 @@
 """The `audit` command."""
 
 import json as json_module
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -10,6 +11,7 @@ from typer import Context, Option
 import securefed as sf
 from securefed.audit import Report, audit_backend, record
 from securefed.cli import options as o
+from securefed.cli import privacy as p
 from securefed.cli.terminal import progress_bar, say
 
 _STYLES = {"passed": "green", "failed": "bold red", "not applicable": "dim", "not examined": "yellow"}
@@ -42,14 +44,21 @@ def audit(
     max_row_share: o.MaxRowShare = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
+    epsilon: p.Epsilon = None,
+    delta: p.Delta = None,
+    bounds: p.Bounds = None,
+    colluders: p.Colluders = None,
 ) -> None:
     """Check a backend, then one analysis of your files or of made-up data. Exits with 1 on a leak.
+
+    With --epsilon the analysis is private, and the claim of that ε is tested too.
 
     \b
     Example:
       securefed audit --backend ckks
     """
     from securefed.analysis.opening import connect_tables
+    from securefed.audit import audit_privacy
     from securefed.methods.ece.settings import METHODS as EFFECT_METHODS
     from securefed.methods.graphs.simulation import LinearModel
 
@@ -57,11 +66,17 @@ def audit(
     sites, generator = max(5, threshold or 0), np.random.default_rng(0)
     model = LinearModel.random(generator, 4, 0.5)
     tables = files or [model.sample(generator, 300) for _ in range(sites)]
+    options = o.keywords(context.params, "split_by", *o.READING, *o.RULES)
+    if privacy := p.privacy_of(context.params):
+        made_up = dict.fromkeys(model.variables, (-40, 60))
+        options["privacy"] = privacy if files else replace(privacy, bounds=made_up)
     with progress_bar():
-        options = o.keywords(context.params, "split_by", *o.READING, *o.RULES)
         with record() as recording:
             if statistic:
                 sf.ask(tables, o.statistic(statistic, param or []), chosen, **options)
+            elif method in EFFECT_METHODS and privacy:
+                names = options.get("columns") or list(options["privacy"].bounds or options.get("schema", ()))
+                sf.fed_ece(tables, names, names, chosen, method, **options)
             elif method in EFFECT_METHODS:
                 names = list((connection := connect_tables(tables, chosen, options)).study.holding)
                 sf.fed_ece(connection, names, names, method=method)
@@ -70,7 +85,8 @@ def audit(
         protocol = audit_backend(chosen, sites=sites)
         audited = f"the statistic {statistic}" if statistic else f"method {method}"
         subject = f"{protocol.subject}, and {audited} on {'your files' if files else 'made-up data'}"
-        report = Report(subject, protocol.findings + recording.audit().findings)
+        of_privacy = audit_privacy(privacy, len(recording.sums[0].study.sites)).findings if privacy else ()
+        report = Report(subject, protocol.findings + recording.audit().findings + of_privacy)
     if json:
         typer.echo(json_module.dumps({"backend": chosen.name, **report.to_dict()}, indent=2))
     else:

@@ -94,7 +94,8 @@ def _weighted_edges(graph: GraphSection) -> TextTable:
     if kinds := {edge.direction for edge in graph.edges if edge.direction}:
         headings.append("direction")
         rows = [[*row, _direction(edge)] for row, edge in zip(rows, graph.edges, strict=True)]
-        notes += [note for kind, note in _DIRECTIONS.items() if kind in kinds or (kind == "found" and "weak" in kinds)]
+        has_chance = any(edge.certainty is not None for edge in graph.edges)
+        notes += [note for kind, note in _DIRECTIONS.items() if kind in kinds or (kind == "found" and has_chance)]
     return TextTable(headings, rows, " ".join(notes))
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import chdtrc
 
-from securefed.advice import Advice, option
-from securefed.analysis.arrays import Matrix
+from securefed.advice import option
+from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.cells import cells
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.analysis.sections import FitCheck
@@ -31,28 +33,40 @@ def check_settings(method: str, outliers: str) -> None:
 
 
 def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
-    if roles.is_category.any():
-        refuse_exact_only({Advice(f"holding the category {session.coverage.names(roles.is_category)} fixed"): True})
-    names, moments = session.variables, sum_moments(session, third=True)
-    warn_if_swamped(session, moments.covariance, names)
-    moments = replace(moments, covariance=moments.covariance.mended())
-    at = cells(len(names), 3)
-    third = assemble(len(names), at, moments.third[*at.T], "full")
-    fit = tensor_method.solve(Cumulants(moments.covariance, third, None), roles.constraints).fit
-    judged, check = _judge(session, roles, moments, fit), FitCheck(reason="it cannot be private yet")
-    directions.name_discrete(session, roles, judged)
+    names, nodes, categories = session.variables, pdag.members(~roles.is_category), pdag.members(roles.is_category)
+    whole, of_nodes = sum_moments(session, third=True), [names[node] for node in nodes]
+    moments = whole.given(session, of_nodes, [names[category] for category in categories])
+    warn_if_swamped(session, moments.covariance, of_nodes)
+    moments, at = replace(moments, covariance=moments.covariance.mended()), cells(len(nodes), 3)
+    third = assemble(len(nodes), at, moments.third[*at.T], "full")
+    fit = tensor_method.solve(Cumulants(moments.covariance, third, None), roles.among_nodes).fit
+
+    weights, std_errors = np.zeros((2, len(names), len(names)))
+    units = np.outer(scale := session.scales.scale[nodes], 1 / scale)
+    weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights * units, fit.std_errors * units
+    for category, effect in pdag.pairs(roles.is_category[:, None] & ~roles.constraints.forbidden & ~roles.is_category):
+        others = [
+            names[other]
+            for other in (*np.compress(fit.weights[nodes.index(effect)] != 0, nodes), *categories)
+            if other != category
+        ]
+        if roles.constraints.required[category, effect] or _has_effect(
+            session, whole, names[category], names[effect], others
+        ):
+            weights[effect, category] = std_errors[effect, category] = np.nan  # each level has its own
+    order = [*categories, *(nodes[node] for node in fit.order)]
+    judged = _judge(session, roles, weights.T != 0, lambda *edge: _is_decisive(moments, fit, *map(nodes.index, edge)))
     session.notes.append(
         "Under privacy the model's fit is not checked, and directions rest on skewness alone. Standard errors include "
         "the noise."
     )
-    units = np.outer(session.scales.scale, 1 / session.scales.scale)
     return Discovery(
         method="tensor",
-        causal_order=[names[variable] for variable in fit.order],
-        adjacency_matrix=fit.weights * units,
-        std_errors=fit.std_errors * units,
-        mixing_matrix=total_effects(fit.weights * units, fit.order),
-        fit=check,
+        causal_order=[names[variable] for variable in order],
+        adjacency_matrix=weights,
+        std_errors=std_errors,
+        mixing_matrix=total_effects(weights, order),
+        fit=FitCheck(reason="it cannot be private yet"),
         errors="classical",
         unplaced=directions.unplaced(session, judged),
         _judgements=judged,
@@ -60,25 +74,40 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
     )
 
 
-def _judge(session: PrivateSession, roles: Roles, moments: Moments, fit: Fit) -> Judgements:
-    names, edges = session.variables, fit.weights.T != 0
-    judged = {}
+def _has_effect(session: PrivateSession, moments: Moments, category: str, effect: str, others: list[str]) -> bool:
+    """Test all the category's levels at once, at the level at which edges are pruned."""
+    first = len(moments.combinations(session, [effect], others))
+    covariance = moments.covariance.of_combinations(moments.combinations(session, [effect], [*others, category]))
+    slopes, sampling, noise = covariance.mended().errors(0, range(1, len(covariance.matrix)))
+    own = slice(first - 1, None)
+    statistic = slopes[own] @ np.linalg.solve((sampling + noise)[own, own], slopes[own])
+    return bool(chdtrc(len(slopes[own]), statistic) < chdtrc(1, math.log(covariance.rows)))
+
+
+def _judge(session: PrivateSession, roles: Roles, edges: Flags, is_decisive: Callable[[int, int], bool]) -> Judgements:
+    names, judged = session.variables, {}
     for cause, effect in pdag.pairs(edges):
-        others = [node for node in pdag.members(edges[:, cause] | edges[:, effect]) if node != cause]
-        pair = moments.covariance.residuals([cause, effect], others)
         if roles.stated[cause, effect]:
             judgement = Judgement("stated")
         elif session.is_discrete(names[cause]) or session.is_discrete(names[effect]):
             judgement = Judgement("open")
         else:
-            is_clear = _misfit(moments, *pair[::-1]) - _misfit(moments, *pair) > _DECISIVE
-            judgement = Judgement("unchecked" if is_clear else "weak")
+            judgement = Judgement("unchecked" if is_decisive(cause, effect) else "weak")
         judged[names[cause], names[effect]] = judgement
     if weak := [" → ".join(edge) for edge, judgement in judged.items() if judgement.direction == "weak"]:
         session.warnings.append(
             f"the noisy data hardly tell the direction of {quoted(weak, 8)}; give background knowledge, " + LESS_NOISE
         )
+    directions.name_discrete(session, roles, judged)
     return judged
+
+
+def _is_decisive(moments: Moments, fit: Fit, cause: int, effect: int) -> bool:
+    others = [node for node in pdag.members((fit.weights[[cause, effect]] != 0).any(axis=0)) if node != cause]
+    pair = moments.covariance.residuals([cause, effect], others)
+    forward = _misfit(moments, *pair)
+    # A model that fits neither way says nothing of the direction.
+    return _misfit(moments, *pair[::-1]) > max(forward + _DECISIVE, 4 * forward)
 
 
 def _misfit(moments: Moments, cause: Matrix, effect: Matrix) -> float:

@@ -12,13 +12,10 @@ from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.errors import InputError, quoted
 from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.settings import Settings
-from securefed.methods.private.noisy_covariance import NoisyCovariance
 from securefed.methods.private.noisy_tests import NoisyEvidence
 from securefed.methods.private.summing import CLEAR, LESS_NOISE, Moments, sum_moments, warn_if_swamped
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
-
-_RARE_LEVELS = "Some levels of the covariates are too rare to show through the noise, and were not adjusted for."
 
 
 def check_settings(settings: Settings) -> None:
@@ -55,8 +52,7 @@ class PrivateFitter:
         self.screen()
         if learner.by_tiers:
             return learner.from_tiers()
-        whole, size = self._beside(learner.nodes, learner.fixed), len(learner.nodes)
-        covariance = whole.of_combinations(whole.residuals(range(size), range(size, len(whole.matrix))))
+        covariance = self._moments.given(self._session, learner.nodes, learner.fixed).covariance
         warn_if_swamped(self._session, covariance, learner.nodes)
         return learner.learn(NoisyEvidence(covariance.mended(), self._settings.alpha))
 
@@ -78,7 +74,9 @@ class PrivateFitter:
 
     def _fit(self, model: Model) -> Fit:
         session, moments = self._session, self._moments
-        covariance = self._beside([model.outcome, model.treatment], model.covariates)
+        covariance = moments.covariance.of_combinations(
+            moments.combinations(session, [model.outcome, model.treatment], model.covariates)
+        )
         predictors, levels = (
             range(1, len(covariance.matrix)),
             [moments.terms[at].level for at in moments.places[model.treatment]],
@@ -89,18 +87,3 @@ class PrivateFitter:
         scale = dict(zip(session.variables, session.scales.scale, strict=True))
         unit, own = scale[model.outcome] / scale[model.treatment], slice(len(levels))
         return Fit(levels, slopes[own] * unit, (sampling + noise)[own, own] * unit**2, session.rows)
-
-    def _beside(self, names: Sequence[str], covariates: Sequence[str]) -> NoisyCovariance:
-        """Return the covariance of these columns' terms, and then of the covariates'.
-
-        A level that is too rare to show through the noise is left out, since so few people can hardly confound.
-        """
-        moments, unit = self._moments, np.eye(len(self._moments.terms))
-        numbers = [name for name in covariates if not self._session.is_discrete(name)]
-        weights = unit[moments.of([*names, *numbers])]
-        if levels := moments.of([name for name in covariates if name not in numbers]):
-            clear = moments.covariance.part(levels).clear_combinations(1.5 * CLEAR)
-            weights = np.vstack([weights, clear @ unit[levels]])
-            if len(clear) < len(levels) and _RARE_LEVELS not in self._session.notes:
-                self._session.notes.append(_RARE_LEVELS)
-        return moments.covariance.of_combinations(weights)

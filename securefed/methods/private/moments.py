@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import cell_count, cells
+from securefed.analysis.cells import cell_count, cells, symmetric
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.rows import Rows
@@ -72,6 +72,10 @@ class Weights:
             self.of_order(order) * np.sqrt(np.where(distinct == order, math.factorial(order), 2 * distinct - 1))
         )
 
+    def tensor(self, sums: dict[str, Any], order: int) -> Matrix:
+        """Read the sums of products of one order from a total."""
+        return symmetric(self.size, cells(self.size, order), sums[f"order {order}"] / self.of_cells(order))
+
     @cached_property
     def centring(self) -> Mechanism:
         """Of the row count and the terms' sums, which the site makes private by itself and does not send."""
@@ -123,7 +127,7 @@ class PrivateMoments(PrivateStatistic):
         weights = self.weights(rows.coverage)
         if self.pooled:
             return self.about(rows, np.zeros(len(weights.box.terms)))
-        centre, count = _noisy_centre(weights.box.place(_complete(rows)), weights.centring)
+        centre, count = _noisy_centre(weights.box.place(complete_rows(rows)), weights.centring)
         if count < weights.fewest_rows:
             return self.shape(rows.coverage) | {"sites": np.array([SITE_WEIGHT, 0])}
         # An error in the centre adds to the products. Its mean is taken off, and its variance is reported.
@@ -133,9 +137,13 @@ class PrivateMoments(PrivateStatistic):
         variance = (excess.diagonal().mean() * weights.of_order(2)) ** 2
         return sums | {"sites": np.array([0, min(SITE_WEIGHT * variance, self.encoding.bound)])}
 
+    def without_noise(self, rows: Rows) -> dict[str, Any]:
+        terms = self.weights(rows.coverage).box.place(complete_rows(rows))
+        return self.about(rows, terms.sum(axis=0) / max(len(terms), 1) / UNIT * (not self.pooled))
+
     def about(self, rows: Rows, centre: Matrix) -> dict[str, Any]:
         """Return the sums about this centre. Each row adds what it would add alone."""
-        weights, values = self.weights(rows.coverage), _complete(rows)
+        weights, values = self.weights(rows.coverage), complete_rows(rows)
         terms = weights.box.place(values) - np.rint(centre * UNIT)
         terms = np.column_stack([terms, np.full(len(terms), UNIT)]) if self.pooled else terms
         terms, is_far = _pulled_in(terms, weights.radius_squared)
@@ -156,7 +164,7 @@ class PrivateMoments(PrivateStatistic):
         return (2, 3) if self.third else (2,)
 
 
-def _complete(rows: Rows) -> Matrix:
+def complete_rows(rows: Rows) -> Matrix:
     values = np.column_stack([rows[name] for name in rows.columns])
     return np.asarray(values[~np.isnan(values).any(axis=1)])
 

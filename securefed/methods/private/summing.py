@@ -6,15 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from securefed.advice import option, setting
 from securefed.analysis.arrays import Matrix
-from securefed.analysis.cells import cells, symmetric
 from securefed.analysis.private_session import PrivateSession
-from securefed.errors import InputError, quoted
+from securefed.errors import quoted
 from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
 from securefed.methods.private.noisy_covariance import NoisyCovariance
 from securefed.methods.regression.design import Term
@@ -45,8 +43,34 @@ class Moments:
         columns = [term.column for term in self.terms]
         return {name: [at for at, own in enumerate(columns) if own == name] for name in columns}
 
-    def of(self, names: Sequence[str]) -> list[int]:
-        return [at for name in names for at in self.places[name]]
+    def combinations(self, session: PrivateSession, names: Sequence[str], covariates: Sequence[str] = ()) -> Matrix:
+        """Return one in each row: these columns' terms, and then what of the covariates is to be held fixed.
+
+        A level that is too rare to show through the noise is left out, since so few people can confound but little.
+        """
+
+        def terms(chosen: Sequence[str]) -> Matrix:
+            return np.eye(len(self.terms))[[at for name in chosen for at in self.places[name]]]
+
+        rows = [terms([*names, *(name for name in covariates if not session.is_discrete(name))])]
+        for name in filter(session.is_discrete, covariates):
+            clear = self.covariance.of_combinations(levels := terms([name])).clear_combinations(CLEAR)
+            rows.append(clear @ levels)
+            rare = f"a level of {name!r} is too rare to show through the noise, and was not adjusted for"
+            if len(clear) < len(levels) and rare not in session.warnings:
+                session.warnings.append(rare)
+        return np.vstack(rows)
+
+    def given(self, session: PrivateSession, names: Sequence[str], fixed: Sequence[str]) -> Moments:
+        """Return the moments of these numbers and binary columns, once those other columns are held fixed."""
+        weights, size = self.combinations(session, names, fixed), len(names)
+        beside = self.covariance.of_combinations(weights)
+        weights = (beside.mended() if fixed else beside).residuals(range(size), range(size, len(weights))) @ weights
+        third = (
+            np.einsum("abc,ia,jb,kc->ijk", self.third, *[weights] * 3, optimize=True) if self.third.size else self.third
+        )
+        noises = (weights @ own @ weights.T for own in (self.third_noise, self.centre_noise))
+        return Moments([*map(Term, names)], self.covariance.of_combinations(weights), third, *noises)
 
 
 def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = False) -> Moments:
@@ -55,26 +79,28 @@ def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = Fal
     sums, noise_std, box = total.value, total.noise_std, weights.box
     session.count_rows(sums["rows"] / weights.count, noise_std / weights.count, box.spans)
     _count_sites(session, weights, round(sums["sites"][0] / SITE_WEIGHT))
-    if session.rows < max(CLEAR * noise_std / weights.count, weights.size + session.sites_taking_part + 10):
-        raise InputError(
-            f"about {session.rows:,} complete rows of {quoted(session.variables)} are lost in the noise; use more rows "
-            "or columns with fewer gaps, or spend a larger " + setting("epsilon"),
-            "too-noisy",
+    rows = max(session.rows - (1 if pooled else session.sites_taking_part), fewest := weights.size + 10)
+    if is_lost := rows <= max(CLEAR * noise_std / weights.count, fewest):
+        # The budget is spent, so this is a result that says so, and no error.
+        session.warnings.append(
+            f"the complete rows of {quoted(session.variables)} are too few to show through the noise, so nothing can "
+            "be learned; use more rows or columns with fewer gaps, or spend a larger " + setting("epsilon")
         )
     _say_what_was_changed(session, sums["flow"] / weights.flow, noise_std / weights.flow)
 
-    rows = session.rows - (1 if pooled else session.sites_taking_part)
     of_columns = dict(zip(box.variables, box.spans / session.scales.scale, strict=True))
     units = np.array([of_columns[term.column] for term in box.terms] + [1.0] * pooled)
     variance = noise_std**2 / 2 + max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
     noise = np.diag(units**2) * math.sqrt(variance) / weights.of_order(2) / rows
-    covariance = NoisyCovariance.of(_tensor(sums, weights, 2, units) / rows, noise, rows)
+    covariance = NoisyCovariance.of(
+        noise if is_lost else weights.tensor(sums, 2) * np.outer(units, units) / rows, noise, rows
+    )
     if pooled:
         covariance = covariance.of_combinations(covariance.residuals(range(len(box.terms)), [len(box.terms)]))
     return Moments(
         box.terms,
         covariance,
-        _tensor(sums, weights, 3, units) / rows if third else np.zeros(0),
+        weights.tensor(sums, 3) * np.outer(units, units) * units[:, None, None] / rows if third else np.zeros(0),
         np.diag(units**2) * ((noise_std / weights.of_order(3) / rows) ** (2 / 3) if third else 0),
         np.diag(units**2) * 2 * session.sites_taking_part * (weights.centring.noise_std(1) / rows) ** 2,
     )
@@ -88,11 +114,6 @@ def warn_if_swamped(session: PrivateSession, covariance: NoisyCovariance, names:
         )
 
 
-def _tensor(sums: dict[str, Any], weights: Weights, order: int, units: Matrix) -> Matrix:
-    at = cells(weights.size, order)
-    return symmetric(weights.size, at, sums[f"order {order}"] / weights.of_cells(order) * units[at].prod(axis=1))
-
-
 def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) -> None:
     sites = session.sites_taking_part
     session.sitting_out = sitting_out = min(max(sitting_out, 0), sites)
@@ -102,14 +123,12 @@ def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) ->
         + setting("epsilon")
         + ("" if weights.third else ", or treat the tables as one with " + option("center", "pooled"))
     )
-    if sitting_out == sites:
-        raise InputError(small, "too-noisy")
     if sitting_out:
         session.warnings.append(small)
 
 
 def _say_what_was_changed(session: PrivateSession, flow: Matrix, noise_std: float) -> None:
-    *clipped, pulled, dropped = np.where(flow > CLEAR * noise_std, flow, 0) / session.rows
+    *clipped, pulled, dropped = np.where(flow > CLEAR * noise_std, flow, 0) / max(session.rows, flow[:-1].sum(), 1)
     if shares := {name: share for name, share in zip(session.variables, clipped, strict=True) if share}:
         said = ", ".join(f"{name} ({share:.1%})" for name, share in shares.items())
         if max(shares.values()) > NOTABLY_CLIPPED:
