@@ -74,7 +74,7 @@ def session_on(
             else rehearse(sites, backend, options, wanted, [Counts, Screening, *statistics])
         )
         columns = tuple(connection.study.holding)
-    if wanted.in_given_order:
+    if wanted.in_given_order and not private:
         given = [key(name) for name in (*listed(options.get("columns") or ()), *wanted.named, *columns)]
         columns = tuple(sorted(columns, key=lambda name: given.index(key(name))))
     session = PrivateSession(connection, columns, privacy) if private else Session(connection, columns)

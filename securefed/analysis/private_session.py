@@ -15,11 +15,12 @@ from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.screening import Scales
 from securefed.analysis.session import Session
-from securefed.errors import InputError, RefusalError, StudyError, quoted
+from securefed.errors import InputError, RefusalError, StudyError, quoted, require
 from securefed.federation import policy
 from securefed.federation.connection import Connection
 from securefed.federation.history import Columns
 from securefed.federation.messages import COLUMNS
+from securefed.federation.rules import Rules
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.privacy.guarantee import Guarantee, Privacy
@@ -107,6 +108,16 @@ def check_spending(study: Study, privacy: Privacy | None) -> Privacy:
             "privacy-budget",
         )
     return budget
+
+
+def refuse_rules(rules: Rules) -> None:
+    require("rules", rules, Rules)
+    for name in (name for name, usual in vars(Rules()).items() if getattr(rules, name) != usual):
+        raise StudyError(
+            "under privacy no rule on rows applies, since a refusal would show something of them; leave "
+            + option(name)
+            + " out"
+        )
 
 
 def refuse_exact_only(used: Mapping[Advice, object]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.site_table import SiteTable
 from securefed.analysis.statistic import Statistic
@@ -76,7 +77,8 @@ def rehearse_privately(
     privacy: Privacy,
 ) -> tuple[Rehearsal, list[str]]:
     """Which columns are read, and as what, follows from the tables' headers and the declarations alone."""
-    backend, _, reading, options = _sorted_out(backend, options)
+    backend, rules, reading, options = _sorted_out(backend, options)
+    refuse_rules(rules)
     reading = replace(reading, schema=reading.schema.with_bounds(privacy.bounds))
     opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, cellwise=True))
     spellings = {key(column.name): column.name for *_, table in opened[::-1] for column in table.columns if column.name}

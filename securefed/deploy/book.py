@@ -36,6 +36,8 @@ class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
     """See `Policy`. An approval from a ledger of version 1 keeps the rules that it was given under."""
     privacy: tuple[float, float] | None = None
     """The ε and δ of the latest private study that was approved."""
+    colluders: int = 0
+    """Those that it allows for."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):

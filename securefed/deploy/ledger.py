@@ -53,7 +53,7 @@ class Ledger:
 
         With `new_cohort`, it may ask what was answered before, on the same data, among other sites or with
         another weight. Whoever sees both totals can subtract them. With `new_budget`, it may pass the privacy
-        budget under which the party has answered so far: by a larger one, or by exact sums.
+        budget under which the party has answered so far: by a larger one, by fewer colluders, or by exact sums.
         """
         Mailbox(study, keys)
         with self._changing(keys, may_be_new=True) as book:
@@ -64,8 +64,10 @@ class Ledger:
             # Other envelopes do not make a new budget.
             if (spent := book.history.spent[study._with_first_messages.hash]) and not book.history.spent[study.hash]:
                 book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent))
-            privacy = (study.privacy.epsilon, study.privacy.delta) if study.privacy else book.approval.privacy
-            book.approve(Approval(study.hash, new_cohort, study.max_sums, compares_parts=True, privacy=privacy))
+            promise = book.approval.privacy, book.approval.colluders
+            if study.privacy:
+                promise = (study.privacy.epsilon, study.privacy.delta), study.privacy.colluders or 0
+            book.approve(Approval(study.hash, new_cohort, study.max_sums, True, *promise))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
     def read(self) -> Book:
@@ -204,14 +206,19 @@ def _check_privacy(book: Book, study: Study) -> None:
     """A promise to the patients must not end by a routine approval."""
     if not (book.approval.privacy and book.history.cost):
         return
-    if study.privacy is None or not Privacy(*book.approval.privacy).allows(study.privacy.cost):
-        change = f"raises the limit to ε = {study.privacy.epsilon:g}" if study.privacy else "releases exact sums"
-        raise StudyError(
-            f"{book.owner.name!r} has answered under a privacy budget ({book.privacy_budget}), and this study "
-            f"{change}; to allow that, approve it with "
-            + Advice("new_budget=True", "--new-budget", (Option("new_budget"),)),
-            "privacy-budget",
-        )
+    if (privacy := study.privacy) is None:
+        change = "releases exact sums"
+    elif not Privacy(*book.approval.privacy).allows(privacy.cost):
+        change = f"raises the limit to ε = {privacy.epsilon:g} at δ = {privacy.delta:g}"
+    elif (privacy.colluders or 0) < book.approval.colluders:
+        change = f"allows for {privacy.colluders} colluders, in place of {book.approval.colluders}"
+    else:
+        return
+    raise StudyError(
+        f"{book.owner.name!r} has answered under a privacy budget ({book.privacy_budget}), and this study {change}; "
+        "to allow that, approve it with " + Advice("new_budget=True", "--new-budget", (Option("new_budget"),)),
+        "privacy-budget",
+    )
 
 
 def _approving(study: Study, book: Book) -> Book:

@@ -6,6 +6,7 @@ from typing import Any
 from securefed.advice import option
 from securefed.analysis.counts import Counts
 from securefed.analysis.coverage import Coverage
+from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
@@ -14,6 +15,7 @@ from securefed.deploy.book import Book
 from securefed.errors import StudyError, quoted, unknown
 from securefed.federation.disclosure import conditions_of_privacy
 from securefed.federation.keys import PublicKeys
+from securefed.federation.rules import Rules
 from securefed.federation.schema import Schema
 from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
 from securefed.methods import linear
@@ -72,6 +74,8 @@ def causal_study(
         list[type[Statistic]]([] if is_private else [Counts, Screening]),
         _PRIVATE_STATISTICS_OF if is_private else STATISTICS_OF,
     )
+    if is_private:
+        refuse_rules(settings.get("rules", Rules()))
     for method in listed(methods):
         if method not in STATISTICS_OF:
             raise StudyError(unknown("method", method, STATISTICS_OF))
@@ -144,9 +148,9 @@ def _guarantee(study: Study, privacy: Privacy) -> list[str]:
     one_share = f"1/{privacy.shares} of the budget, or ε = {epsilon_of(privacy.share, privacy.delta):.3g}"
     return [
         f"Every total has noise. All that a site answers, in this study and in earlier private ones, is together "
-        f"differentially private with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}. That holds against the "
-        f"coordinator and {privacy.colluders} of the {len(study.sites)} sites together, and takes the place of the "
-        "rules on rows.",
+        f"differentially private with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}. That takes the place of "
+        f"the rules on rows. This study's noise holds against the coordinator and {privacy.colluders} of the "
+        f"{len(study.sites)} sites together, and an earlier study's against the colluders that it allowed for.",
         *conditions_of_privacy(study),
         f"An analysis says what it spends, or else takes {one_share}."
         if study.columns

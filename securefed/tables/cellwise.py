@@ -74,9 +74,11 @@ def _doubts(column: RawColumn, values: Values, table: RawTable, reading: Reading
     if (unread := is_written & np.isnan(values)).any():
         row = int(unread.argmax())
         shown = column.text_at(row)[:40] or as_written(float(column.numbers(".")[row]))
+        garbled = "Name the file's encoding with " + option("encoding")
         yield (
             f"{unread.sum():,} of the {len(values):,} cells of {name!r} are no {schema}, and count as gaps; the first "
-            f"is {shown!r} on {table.place(row)}. Correct it, or declare it with " + option("missing")
+            f"is {shown!r} on {table.place(row)}. "
+            + (garbled if "\ufffd" in shown else "Correct it, or declare it with " + option("missing"))
         )
     if schema.bounds is None or not len(present := values[~np.isnan(values)]):
         return

@@ -1,6 +1,7 @@
 """Opens a file with the library for its format, by what it holds and not by what it is called."""
 
 import io
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,10 @@ _STATISTICS_PACKAGES = {
 }
 
 
-def read_grid(path: Path, sheet: str | None = None, encoding: str | None = None) -> Grid:
+def read_grid(
+    path: Path, sheet: str | None = None, encoding: str | None = None, is_named: Callable[[str], bool] | None = None
+) -> Grid:
+    """`is_named` is as for `read_text`."""
     data = read_bytes(path)
     package = next((name for starts, name in _STATISTICS_PACKAGES.items() if data.startswith(starts)), None)
     package = "por" if b"SPSS PORT FILE" in data[:100] else package
@@ -39,8 +43,9 @@ def read_grid(path: Path, sheet: str | None = None, encoding: str | None = None)
         )
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return read_workbook(data, sheet)
-    # Ctrl-Z ends a file of DOS.
-    return _read_package(package, data, path, encoding) if package else read_text(data.rstrip(b"\x1a"), encoding)
+    if package:
+        return _read_package(package, data, path, encoding)
+    return read_text(data.rstrip(b"\x1a"), encoding, is_named)  # Ctrl-Z ends a file of DOS
 
 
 def _read_parquet(data: bytes) -> Grid:

@@ -23,11 +23,13 @@ _MOST_CAPTIONS = 3
 _UNIT = re.compile(r"[mkµμun]?(g|l|m|s|mol|eq|iu|u|pa)(/\S+)?|\S*/\S{1,4}|mmhg|bpm|cm|%|°[cf]|years|yrs")
 
 
-def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, list[Row]]:
+def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = False) -> tuple[Grid, list[Row]]:
     """Return the rows below the header, under their names, and any rows of units or labels between the two.
 
     Args:
         is_named: Whether the options mention a column, which then keeps its name as it stands.
+        by_names: Take the first row with the most such names, and keep all rows below it. Then no patient's row
+            decides whether another is read.
     """
     frame, lengths = grid.frame, grid.lengths or ()
     top = zip(frame.iloc[: len(lengths)].to_numpy(object).tolist(), lengths, strict=False)
@@ -37,15 +39,17 @@ def below_header(grid: Grid, is_named: Callable[[str], bool]) -> tuple[Grid, lis
         list(filled),
         [cells[grid.delimiter == " " and cells[0] == "#" and _extent(cells) > 1 :] for cells in filled.values()],
     )
-    if len(head) < 2:
+    if by_names and any(named := [sum(is_named(as_written(cell)) for cell in cells) for cells in head]):
+        position = named.index(max(named))
+    elif len(head) < 2:
         raise InputError("it has no rows of data below a header")
-    # Of several lines of comment above the data, only the last can be the header.
-    comments = len(list(takewhile(lambda cells: as_written(cells[0]).startswith("#"), filled.values())))
-    position = (first := comments - 1 if 1 < comments < len(head) else 0) + _header_position(
-        head[first:], places[first:]
-    )
+    else:
+        # Of several lines of comment above the data, only the last can be the header.
+        comments = len(list(takewhile(lambda cells: as_written(cells[0]).startswith("#"), filled.values())))
+        first = comments - 1 if 1 < comments < len(head) else 0
+        position = first + _header_position(head[first:], places[first:])
     names, body = [as_written(name) for name in filled[places[position]]], head[position + 1 :]
-    captions = _captions(body)
+    captions = [] if by_names else _captions(body)
     names = _named_as_the_rows(names, body[len(captions) :], is_named, grid.delimiter == " ")
     rows = frame.iloc[places[position + len(captions)] + 1 :]
     _check_nothing_beyond(rows, len(names), grid.unit)

@@ -58,11 +58,19 @@ def open_source(
 
     With `cellwise`, return every row below the header, and decide nothing about a column's text.
     """
-    grid = read_grid(Path(source), reading.sheet, reading.encoding) if is_path(source) else Grid(_as_frame(source))
+    named = {*map(key, [*reading.named, *reading.rename]), *needed}
+
+    def is_named(name: str) -> bool:
+        return key(name) in named
+
+    if is_path(source):
+        grid = read_grid(Path(source), reading.sheet, reading.encoding, is_named if cellwise and named else None)
+    else:
+        grid = Grid(_as_frame(source))
     has_filler, captions = grid.lengths is not None, list[Any]()
     indexed = {name for name in grid.frame.index.names if name not in grid.frame.columns}
     if has_filler:
-        grid, captions = below_header(grid, lambda name: reading.mentions(name) or key(name) in needed)
+        grid, captions = below_header(grid, is_named, by_names=cellwise)
     else:
         grid = replace(grid, frame=_with_named_index(grid.frame, count_rows=is_path(source)))
     check_size(*grid.frame.shape)

@@ -86,9 +86,6 @@ class Reading:
             *self.categorical,
         ]
 
-    def mentions(self, column: str) -> bool:
-        return key(column) in map(key, [*self.named, *self.rename])
-
     def has_levels(self, column: str) -> bool:
         return bool(self.schema.of(column).levels) or key(column) in map(key, self.categorical)
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import chardet
@@ -17,22 +17,23 @@ from securefed.tables.grid import HEAD_ROWS, MAX_COLUMNS, Grid, check_size
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _HEAD_BYTES, _SAMPLE = 2**21, 20_000
+_DELIMITERS = ",;\t|"
 
 
-def read_text(data: bytes, encoding: str | None = None) -> Grid:
+def read_text(data: bytes, encoding: str | None = None, is_named: Callable[[str], bool] | None = None) -> Grid:
+    """With `is_named`, which knows the columns' names, no row has a say in how the others are decoded or cut."""
+    if is_named and not encoding:
+        encoding = _as_text(data[:_HEAD_BYTES].partition(b"\n")[0], None).encoding.replace("ascii", "utf-8")
     # The head comes first, so that too many columns are refused at once.
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
     sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)].replace("\0", "")
-    # Spaces also stand in names and after other separators, so they are a choice only where most lines have one.
-    is_spaced = "\t" not in sample and 2 * len(re.findall(r"(?m)^ *\S*[^\s,;|] +\S", sample)) > sample.count("\n")
-    dialect = clevercsv.Sniffer().sniff(sample, ",;\t|" + " " * is_spaced)
-    delimiter = (dialect and dialect.delimiter) or ","
+    delimiter = _delimiter_of_names(sample, is_named) if is_named else _sniffed_delimiter(sample)
     lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]
     # Where single spaces make every row as long, two in a row are a gap and no padding.
     is_padded = delimiter != " " or {line.count(" ") + 1 for line in sample.split("\n")[:-1]} != {max(lengths)}
     check_size(1, width := max(lengths, default=0))
     check_size(count := data.count(b"\n") + (not data.endswith(b"\n")), width)
-    text = _as_text(data, encoding)
+    text = _as_text(data, encoding, errors := "replace" if is_named else "strict")
     try:
         # One spare column, so that a cell too many is seen.
         as_written = {"names": range(width + 1), "dtype": pd.ArrowDtype(pa.string()), "na_filter": False}
@@ -43,9 +44,28 @@ def read_text(data: bytes, encoding: str | None = None) -> Grid:
         list(_first_lines(_as_text(data, encoding, "replace"), delimiter, width + 1))  # names the line
         raise InputError(f"it cannot be cut into cells ({error}); export it again") from None
     frame.index = (
-        range(1, count + 1) if len(frame) == count else list(_first_lines(_as_text(data, encoding), delimiter))
+        range(1, count + 1) if len(frame) == count else list(_first_lines(_as_text(data, encoding, errors), delimiter))
     )
     return Grid(frame, "line", lengths, delimiter, text.encoding if not encoding and "1252" in text.encoding else None)
+
+
+def _sniffed_delimiter(sample: str) -> str:
+    # Spaces also stand in names and after other separators, so they are a choice only where most lines have one.
+    is_spaced = "\t" not in sample and 2 * len(re.findall(r"(?m)^ *\S*[^\s,;|] +\S", sample)) > sample.count("\n")
+    dialect = clevercsv.Sniffer().sniff(sample, _DELIMITERS + " " * is_spaced)
+    return (dialect and dialect.delimiter) or ","
+
+
+def _delimiter_of_names(sample: str, is_named: Callable[[str], bool]) -> str:
+    """Return the one that cuts the most names out of a line."""
+    lines = sample.split("\n")[:HEAD_ROWS]
+    names = {mark: max(sum(map(is_named, cells)) for _, cells in _records(lines, mark)) for mark in _DELIMITERS}
+    if not any(names.values()):
+        raise InputError(
+            "no line names a column that the schema declares; under privacy, save it with a header, and with commas, "
+            "semicolons or tabs between the cells"
+        )
+    return max(names, key=names.__getitem__)
 
 
 def _as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.TextIOWrapper:

@@ -62,7 +62,7 @@ def fed_describe(
         if by and (lacking := [site for site in session.study.site_names if by not in session.coverage.held_by(site)]):
             raise InputError(f"site {quoted(lacking)} lacks {by!r}, so its patients are in no arm; leave that site out")
         if isinstance(session, PrivateSession):
-            return describe_privately(session, by or None)
+            return describe_privately(session, by or None, listed(options.get("columns") or ()))
         table = _Table(session, by)
         cells = list(table.cells(table.sum_means()))
         return Baseline(

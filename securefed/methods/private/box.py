@@ -23,7 +23,7 @@ SLACK = 1 - 1e-9
 # By kind, what a column adds to a row's squared length: at most from its midpoint, at most from any other row, and as
 # allowed for on average.
 _SQUARES = {"number": (1, 4, 0.5), "binary": (0.25, 1, 0.5), "category": (1, 2, 1)}
-_ROOM_FOR_AN_EXTREME = 3.5
+_ROOM_FOR_ONE_EXTREME, _ROOM_FOR_TWO = 3.5, 7.5
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class Box:
 
     @property
     def radius_squared(self) -> float:
-        """Of the distance from its site's centre, to which a row is pulled in. Few real rows are so far out."""
-        return float(min(self._squares[1], self._squares[2] + _ROOM_FOR_AN_EXTREME))
+        """Of the distance from its site's centre, to which a row is pulled in. Few real rows are so far out.
+
+        A row may be at the far ends of two columns, since a rare treatment's effect on a rare outcome is all in such.
+        """
+        _, most, usual = self._squares
+        return float(min(most, max(usual + _ROOM_FOR_ONE_EXTREME, usual / 2 + _ROOM_FOR_TWO)))
 
     def place(self, values: Matrix) -> Matrix:
         """Take complete rows of the variables, and return their terms in `UNIT`s."""

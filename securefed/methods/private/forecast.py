@@ -55,7 +55,8 @@ def forecast_noise(
         fewest = count if min_sites is None else whole_number("min_sites", min_sites, 1, count)
         budget = privacy.settled(load_backend(backend).suited_to(count, fewest), count, is_of_tables=bool(declared))
         honest = budget.honest(fewest)
-    noise = Mechanism(budget.sensitivity or 1, privacy.share, honest).noise_std(count)
+    cost = privacy.cost if declared else privacy.share
+    noise = Mechanism(budget.sensitivity or 1, cost, honest).noise_std(count)
     if not declared:
         return pd.DataFrame([("sum", "each number", noise, math.nan)], columns=_HEADINGS)
     if rows is None:
@@ -65,8 +66,8 @@ def forecast_noise(
     box, rows = Box(declared, names), whole_number("rows", rows, 1)
     lines = _of_a_baseline(box, noise, rows)
     if len(names) > 1:
-        lines += _of_moments(box, privacy.share, noise, rows)
-        if rows / count < (needed := Weights(box, privacy.share, pooled=False, third=False).fewest_rows):
+        lines += _of_moments(box, cost, noise, rows)
+        if rows / count < (needed := Weights(box, cost, pooled=False, third=False).fewest_rows):
             warn(
                 f"at this ε, a site with fewer than {needed:,.0f} rows sits out discovery, and effects without "
                 + option("center", "pooled")

@@ -28,6 +28,7 @@ SITE_WEIGHT = 2**12
 """Of the numbers that come from a site's noisy centre alone, which further noise need not hide."""
 
 _SHARE_OF_CENTRE, _SHARE_OF_COUNT, _SHARE_OF_FLOW, _SHARE_OF_THIRD = 0.1, 0.01, 0.02, 0.6
+_SHARE_OF_ROUNDING = 1e-4
 _ROWS_PER_NOISE = 4
 _CHUNK = 2048  # so many products of three terms, each up to 2^14, add up exactly in a float64
 
@@ -80,7 +81,7 @@ class Weights:
     def centring(self) -> Mechanism:
         """Of the row count and the terms' sums, which the site makes private by itself and does not send."""
         length = math.sqrt(self.box.corner_squared + 1) / SLACK
-        return Mechanism(length, _SHARE_OF_CENTRE * self.cost, length=len(self.box.terms) + 1)
+        return Mechanism(length, (_SHARE_OF_CENTRE - _SHARE_OF_ROUNDING) * self.cost, length=len(self.box.terms) + 1)
 
     @property
     def fewest_rows(self) -> float:

@@ -1,20 +1,23 @@
 """Private `fed_describe`: every count and mean from one noisy sum, each with the size of its noise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from securefed.advice import setting
 from securefed.analysis.arrays import Matrix
 from securefed.analysis.private_session import PrivateSession
 from securefed.federation.schema import Column
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.private.box import half_range
-from securefed.methods.private.summing import CLEAR, NOTABLY_CLIPPED
+from securefed.methods.private.summing import CLEAR
 from securefed.methods.private.tallies import OF_A_NUMBER, PrivateTallies, TallyWeights
+from securefed.names import key
 
 
-def describe_privately(session: PrivateSession, by: str | None) -> Baseline:
+def describe_privately(session: PrivateSession, by: str | None, first: Sequence[str]) -> Baseline:
+    """Show the `first` columns in their order. The question does not depend on it, so another order is free."""
     asked = PrivateTallies(**session.terms, by=by)
     total, coverage = session.noisy_sum(asked), session.coverage
     names = asked.listed(coverage)
@@ -23,11 +26,14 @@ def describe_privately(session: PrivateSession, by: str | None) -> Baseline:
     size_noise, cell_noise = total.noise_std / weights.size, total.noise_std / weights.column
     arms = {_arm_name(session, by, arm): [arm] for arm in range(len(sizes)) if by} | {EVERYONE: [*range(len(sizes))]}
     session.count_rows(sum(sizes), size_noise * math.sqrt(len(sizes)))
+    if sum(sizes) < CLEAR * size_noise * math.sqrt(len(sizes)):
+        session.warnings.append("the rows are too few to show through the noise; spend a larger " + setting("epsilon"))
     if by and armless > CLEAR * size_noise:
         session.notes.append(f"About {armless:,.0f} rows are in no arm, for a gap or another value in {by}.")
 
     cells = list[Cell]()
-    for name, sums in zip(names, total.value["columns"], strict=True):
+    order = [*map(key, [*first, *names])]
+    for name, sums in sorted(zip(names, total.value["columns"], strict=True), key=lambda own: order.index(key(own[0]))):
         by_arm = {
             arm: _Arm(
                 session,
@@ -75,13 +81,10 @@ class _Arm:
     def say_if_clipped(self) -> None:
         if self._declared.bounds and (clipped := self._sums[3]) > CLEAR * self._noise[3]:
             share = min(clipped / max(self._size, 1), 1)
-            said = f"{share:.1%} of {self._name} is past its bounds, and its mean and SD are of the clipped values"
-            if share > NOTABLY_CLIPPED:
-                self._session.warnings.append(
-                    f"about {said}; widen them, and check that every site uses the same units"
-                )
-            else:
-                self._session.notes.append(f"About {said}.")
+            self._session.warnings.append(
+                f"about {share:.1%} of {self._name} is past its bounds, and its mean and SD are of the clipped values; "
+                "widen the bounds, and check that every site uses the same units"
+            )
 
     def _level(self, level: str, at: int) -> Cell:
         count = _count(self._sums[at])

@@ -21,7 +21,7 @@ CLEAR = 4.0
 """In standard deviations of the noise: the size from which a number is taken to be more than noise."""
 
 LESS_NOISE = "spend a larger " + setting("epsilon") + ", use fewer columns, or narrow their bounds"
-NOTABLY_CLIPPED, _NOTABLY_DROPPED = 0.005, 0.5
+_NOTABLY_DROPPED = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,8 @@ class Moments:
     """With N for this, the noise in the third moment of one combination a has variance (aNa)³."""
     centre_noise: Matrix
     """The covariance of the error in the sites' centres, taken together."""
+    is_lost: bool
+    """Whether no rows showed through the noise."""
 
     @cached_property
     def places(self) -> dict[str, list[int]]:
@@ -69,8 +71,10 @@ class Moments:
         third = (
             np.einsum("abc,ia,jb,kc->ijk", self.third, *[weights] * 3, optimize=True) if self.third.size else self.third
         )
-        noises = (weights @ own @ weights.T for own in (self.third_noise, self.centre_noise))
-        return Moments([*map(Term, names)], self.covariance.of_combinations(weights), third, *noises)
+        of_third, of_centre = (weights @ own @ weights.T for own in (self.third_noise, self.centre_noise))
+        return Moments(
+            [*map(Term, names)], self.covariance.of_combinations(weights), third, of_third, of_centre, self.is_lost
+        )
 
 
 def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = False) -> Moments:
@@ -97,12 +101,14 @@ def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = Fal
     )
     if pooled:
         covariance = covariance.of_combinations(covariance.residuals(range(len(box.terms)), [len(box.terms)]))
+        units = units[:-1]
     return Moments(
         box.terms,
         covariance,
         weights.tensor(sums, 3) * np.outer(units, units) * units[:, None, None] / rows if third else np.zeros(0),
         np.diag(units**2) * ((noise_std / weights.of_order(3) / rows) ** (2 / 3) if third else 0),
         np.diag(units**2) * 2 * session.sites_taking_part * (weights.centring.noise_std(1) / rows) ** 2,
+        is_lost,
     )
 
 
@@ -131,13 +137,15 @@ def _say_what_was_changed(session: PrivateSession, flow: Matrix, noise_std: floa
     *clipped, pulled, dropped = np.where(flow > CLEAR * noise_std, flow, 0) / max(session.rows, flow[:-1].sum(), 1)
     if shares := {name: share for name, share in zip(session.variables, clipped, strict=True) if share}:
         said = ", ".join(f"{name} ({share:.1%})" for name, share in shares.items())
-        if max(shares.values()) > NOTABLY_CLIPPED:
-            session.warnings.append(
-                f"rows are past the bounds of {said}, and clipping so many can bias the result by more than its errors "
-                "allow for; widen the bounds, and check that every site uses the same units"
-            )
-        else:
-            session.notes.append(f"Some rows were clipped to the bounds of {said}. Errors do not allow for that.")
+        session.warnings.append(
+            f"rows are past the bounds of {said}, and clipping them can bias the result by more than its errors allow "
+            "for; widen the bounds, and check that every site uses the same units"
+        )
+    elif any(session.coverage.schema.of(name).bounds for name in session.variables):
+        session.notes.append(
+            "The result is of the numbers as clipped to their bounds, and its errors allow for no bias from that. Up "
+            f"to about {CLEAR * noise_std:,.0f} clipped rows in a column would not show through the noise."
+        )
     if pulled:
         session.warnings.append(
             f"about {pulled:.1%} of the rows were near the ends of so many columns that they were given less weight, "

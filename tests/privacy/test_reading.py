@@ -1,0 +1,138 @@
+"""Under privacy each cell is read by itself, so that no row can change another or cause an error."""
+
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import securefed as sf
+from securefed import deploy
+from securefed.deploy.joining import _open_privately
+from tests.privacy.support import DELTA
+from tests.support import Parties
+
+pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+
+SCHEMA = {
+    "age": {"bounds": [0, 100]},
+    "died": {"kind": "binary"},
+    "ward": {"kind": "category", "levels": ["a", "b", "3"]},
+}
+ODD = [
+    "",
+    " ",
+    "NA",
+    "?",
+    "1,5",
+    "1.500",
+    "1,500",
+    "12%",
+    "<5",
+    "1e999",
+    "-999",
+    "yes",
+    "0",
+    "1",
+    "3.0",
+    "A",
+    "total",
+    "é",
+]
+cell = (
+    st.sampled_from([*ODD, "2020-01-31", "=1+1", "age"])
+    | st.floats().map(str)
+    | st.text('0123456789.,-e "\n;', max_size=6)
+)
+row = st.tuples(cell, cell, cell)
+CLEAN = [("61.5", "0", "a"), ("47", "1", "b"), ("80", "0", "3")] * 3
+
+
+@pytest.fixture(scope="module")
+def study():
+    parties = Parties().study
+    return deploy.causal_study(
+        parties.sites, parties.coordinator, columns=list(SCHEMA), schema=SCHEMA, privacy=sf.Privacy(1, DELTA)
+    )
+
+
+def read(study, source, **options):
+    return _open_privately(study, "a", source, options).table.values
+
+
+def saved(path, rows, delimiter=","):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([SCHEMA, *rows])
+    return path
+
+
+def assert_one_row_more_at_most(before, after, place):
+    kept = [after] if len(after) == len(before) else [np.delete(after, at, axis=0) for at in range(place + 1)[::-1]]
+    assert any(np.array_equal(before, own, equal_nan=True) for own in kept)
+
+
+@settings(max_examples=60)
+@given(st.lists(row, max_size=4), row, st.integers(0, 9), st.sampled_from(",;\t"))
+def test_one_more_line_of_a_file_changes_no_other(study, tmp_path_factory, others, added, place, delimiter):
+    rows, path = [*others, *CLEAN], tmp_path_factory.getbasetemp() / "neighbour.csv"
+    before = read(study, saved(path, rows, delimiter))
+    assert_one_row_more_at_most(
+        before, read(study, saved(path, [*rows[:place], added, *rows[place:]], delimiter)), place
+    )
+
+
+anything = cell | st.floats() | st.integers() | st.booleans() | st.none() | st.dates()
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.floats(0, 100), st.booleans() | st.just(1), st.just(3)), max_size=3),
+    st.tuples(*[anything] * 3),
+)
+def test_one_more_row_of_a_frame_changes_no_other(study, rows, added):
+    before, after = (read(study, pd.DataFrame(own, columns=list(SCHEMA))) for own in (rows, [added, *rows]))
+    assert_one_row_more_at_most(before, after, 0)
+
+
+@pytest.mark.parametrize(
+    "rows", [[], [("old", "yes", "a")], [("old", "yes", "a"), *CLEAN], [("years", "x", "y"), *CLEAN]]
+)
+def test_every_line_below_the_header_is_a_row(study, tmp_path, rows):
+    assert len(read(study, saved(tmp_path / "a.csv", rows))) == len(rows)
+
+
+def test_a_line_in_another_encoding_spoils_only_itself(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b"city\n" + "Genève\n".encode() * 900 + "Genève\n".encode("cp1252"))
+    with pytest.warns(sf.SecureFedWarning, match=r"1 of the 901 cells.*encoding"):
+        result = sf.fed_describe([path] * 3, categorical={"city": ["Genève", "Bern"]}, privacy=sf.Privacy(1e9, DELTA))
+    assert [cell.count for cell in result.cells] == [2700, 0, 3]
+
+
+def test_spaces_do_not_separate_since_only_the_rows_could_say_what_two_of_them_mean(study, tmp_path):
+    with pytest.raises(sf.InputError, match="commas, semicolons or tabs"):
+        read(study, saved(tmp_path / "a.txt", CLEAN, " "))
+
+
+def test_a_cell_that_cannot_be_read_is_a_gap_and_only_the_site_is_told(study, tmp_path):
+    path = saved(tmp_path / "a.csv", [("6O", "Yes", " B"), ("-9", "no", "z"), ("70.5", "2", "3.0")])
+    with pytest.warns(sf.SecureFedWarning, match=r"1 of the 3 cells of 'age'.*'6O' on line 2"):
+        values = read(study, path, missing=["-9"])
+    np.testing.assert_array_equal(values, [[np.nan, 1, 1], [np.nan, 0, np.nan], [70.5, np.nan, 2]])
+
+
+@pytest.mark.parametrize("kind", ["csv", "semicolons", "xlsx", "parquet", "dta"])
+def test_each_format_gives_the_same_values(study, tmp_path, kind):
+    table, path = (
+        pd.DataFrame({"Age": [61.5, None, 3], "died": [0, 1, 1], "ward": ["a", "3", "b"]}),
+        tmp_path / f"a.{kind}",
+    )
+    {
+        "csv": lambda: table.to_csv(path, index=False, encoding="utf-16"),
+        "semicolons": lambda: table.to_csv(path, index=False, sep=";", decimal=","),
+        "xlsx": lambda: table.to_excel(path, index=False),
+        "parquet": lambda: table.to_parquet(path),
+        "dta": lambda: table.to_stata(path, write_index=False),
+    }[kind]()
+    np.testing.assert_array_equal(read(study, path), [[61.5, 0, 0], [np.nan, 1, 2], [3, 1, 1]])

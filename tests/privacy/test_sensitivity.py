@@ -1,0 +1,136 @@
+"""No row moves a statistic by more than is stated, however odd the row or the table."""
+
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from securefed.analysis.coverage import Coverage
+from securefed.analysis.private_table import PrivateTable
+from securefed.analysis.rows import Rows
+from securefed.federation.layout import flatten, layout_of
+from securefed.federation.messages import Question
+from securefed.federation.policy import Policy
+from securefed.methods.private import moments
+from securefed.methods.private.box import UNIT
+from securefed.methods.private.moments import PrivateMoments, complete_rows
+from securefed.methods.private.tallies import PrivateTallies
+from securefed.privacy.guarantee import Privacy
+from securefed.privacy.mechanism import Mechanism
+from securefed.rehearsal.parties import Rehearsal
+from securefed.tables.table import Table
+from tests.privacy.support import DELTA
+
+KINDS = {
+    "number": ({"bounds": (-3, 7.1)}, st.sampled_from([-3, 7.1, 2.05]) | st.floats(-4, 8) | st.floats()),
+    "tiny": ({"bounds": (1e-300, 3e-300)}, st.floats()),
+    "binary": ({"kind": "binary"}, st.sampled_from([0, 1, np.nan])),
+    "category": ({"kind": "category", "levels": list("abc")}, st.sampled_from([0, 1, 2, np.nan])),
+}
+
+
+@cache
+def federation(kinds):
+    schema = {f"x{at}": KINDS[kind][0] for at, kind in enumerate(kinds)}
+    statistics = {kind.name: kind.encoding for kind in (PrivateMoments, PrivateTallies)}
+    columns = dict.fromkeys("abc", tuple(schema))
+    return Rehearsal(
+        list("abc"), "masking", privacy=Privacy(1, DELTA), statistics=statistics, columns=columns, schema=schema
+    )
+
+
+@st.composite
+def neighbours(draw):
+    """Return the kinds of the columns, a table, and that table with one more row anywhere."""
+    kinds = tuple(draw(st.lists(st.sampled_from(list(KINDS)), min_size=1, max_size=6)))
+    row = st.tuples(*(KINDS[kind][1] for kind in kinds))
+    table = np.reshape(draw(st.lists(row, max_size=5)) * draw(st.sampled_from([1, 700])), (-1, len(kinds))).astype(
+        float
+    )
+    return kinds, table, np.insert(table, draw(st.integers(0, len(table))), draw(row), axis=0)
+
+
+def rows_of(kinds, values):
+    coverage = Coverage.of(federation(kinds).study)
+    return Rows(coverage, "a", Table(tuple(coverage.variables), values), np.ones(len(values), bool), None)
+
+
+def exact(sums):
+    return np.array(
+        [Fraction(x) for array in flatten(sums, layout_of(zeros_like(sums))) for x in array.ravel().tolist()]
+    )
+
+
+def zeros_like(sums):
+    if isinstance(sums, dict):
+        return {name: zeros_like(own) for name, own in sums.items()}
+    return [*map(zeros_like, sums)] if isinstance(sums, list) else np.zeros(np.shape(sums))
+
+
+def moved(compute, kinds, *tables):
+    """The squared distance, in exact arithmetic."""
+    first, second = (exact(compute(rows_of(kinds, table))) for table in tables)
+    return ((first - second) ** 2).sum()
+
+
+@settings(max_examples=150)
+@given(neighbours(), st.sampled_from([(False, False), (False, True), (True, False)]), st.data())
+def test_moments_about_any_centre(case, options, data):
+    statistic = PrivateMoments(1.0, "", *options)
+    size = len(statistic.weights(rows_of(*case[:2]).coverage).box.terms)
+    centre = np.array(data.draw(st.lists(st.floats(-1, 1), min_size=size, max_size=size))) * (not statistic.pooled)
+    assert moved(lambda rows: statistic.about(rows, centre), *case) <= (1 if statistic.pooled else Fraction(9, 10))
+
+
+@given(neighbours())
+def test_the_sums_behind_a_centre(case):
+    weights = PrivateMoments(1.0, "").weights(rows_of(*case[:2]).coverage)
+
+    def sums(rows):
+        terms = weights.box.place(complete_rows(rows))
+        return np.array([len(terms), *terms.sum(axis=0) / UNIT])
+
+    assert moved(sums, *case) <= weights.centring.sensitivity**2
+    most = Mechanism(1, 1.0, length=25_000)
+    rounding = most.sensitivity_in_steps * most.step - 1
+    assert weights.centring.cost + ((0.9**0.5 + rounding) / (1 + rounding)) ** 2 <= 1
+
+
+@settings(max_examples=150)
+@given(neighbours(), st.booleans())
+def test_tallies(case, in_arms):
+    by = next((f"x{at}" for at, kind in enumerate(case[0]) if in_arms and kind in ("binary", "category")), None)
+    assert moved(PrivateTallies(1.0, "", by).compute, *case) <= 1
+
+
+@given(neighbours(), st.booleans(), st.floats(-100, 1e5))
+def test_all_else_that_a_site_sends_follows_from_its_noisy_centre(case, third, count):
+    def noisy_centre(terms, mechanism):
+        return np.linspace(-1, 1, terms.shape[1]), count
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(moments, "_noisy_centre", noisy_centre)
+        assert moved(PrivateMoments(1.0, "", third=third).compute, *case) <= Fraction(9, 10)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "least"), [(PrivateMoments(1.0, "", pooled=True), 0.97), (PrivateTallies(1.0, ""), 0.97)]
+)
+def test_the_bound_is_nearly_reached_and_holds_on_the_grid(statistic, least):
+    rehearsal, table = federation(("number",) * 3), np.random.default_rng(0).uniform(-3, 7, (50, 3))
+    layout = layout_of(statistic.shape(Coverage.of(study := rehearsal.study)))
+    question, policy = (
+        Question(b"", 1, statistic.name, statistic.params(), layout, False),
+        Policy(study, rehearsal.keys["a"]),
+    )
+    mechanism = question.mechanism(study)
+
+    def in_steps(values):
+        sums, _ = PrivateTable(study, "a", Table(("x0", "x1", "x2"), values)).answer(question, policy)
+        return np.array([round(own / Fraction(mechanism.step)) for own in exact(sums)])
+
+    distance = np.linalg.norm(in_steps(np.vstack([table, [1e9] * 3])) - in_steps(table))
+    assert least < distance / mechanism.sensitivity_in_steps <= 1
