@@ -41,6 +41,7 @@ class _Guess:
     """Whether each cell may hold another summary, and some a ratio or the like."""
 
 
+@np.errstate(over="ignore")  # a cell near the largest float is as far from a summary as infinity is
 def find_summaries(columns: Sequence[Values], labelled: Flags) -> dict[int, str]:
     """Say what each summary row holds.
 

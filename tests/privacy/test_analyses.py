@@ -36,7 +36,7 @@ def test_with_hardly_any_noise_a_baseline_table_is_that_of_pandas():
     found = sf.fed_describe(tables, "arm", schema=TRIAL, privacy=SLIGHT).to_frame().set_index(["variable", "arm"])
     for arm, rows in pd.concat(tables).groupby("arm"):
         mean, gaps = (line for _, line in found.loc[[("age", arm)]].iterrows())
-        assert (mean["mean"], mean["sd"]) == pytest.approx((rows["age"].mean(), rows["age"].std(ddof=0)), abs=0.01)
+        assert (mean["mean"], mean["std"]) == pytest.approx((rows["age"].mean(), rows["age"].std(ddof=0)), abs=0.01)
         assert gaps["count"] == rows["age"].isna().sum()
         assert found.loc[[("ward", arm)], "count"].tolist() == rows["ward"].value_counts().sort_index().tolist()
 
@@ -61,8 +61,8 @@ def test_each_secure_backend_finds_the_directions(name):
 
 def test_sites_with_other_means_do_not_confound():
     tables = [table + 2 * at for at, table in enumerate(from_edges("ac bd", 10_000))]
-    found = sf.fed_ece(tables, "a", "b", adjustment_set=[], privacy=covering(tables, 4)).effects
-    assert abs(found["effect"][0]) < 3 * found["std_error"][0] < 0.1
+    effect = partial(sf.fed_ece, tables, "a", "b", adjustment_set=[], privacy=covering(tables, 4))
+    assert abs(effect().effects["effect"][0]) < 0.1 < 0.5 < effect(center="pooled").effects["effect"][0]
 
 
 def test_symmetric_data_give_no_direction():
@@ -124,7 +124,6 @@ def test_a_baseline_table_states_its_noise_as_forecast():
     assert forecast["noise"][0] == pytest.approx(found.query("variable == 'sex'")["count_noise"].min(), rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*is clipped:securefed.SecureFedWarning")
 @pytest.mark.parametrize("analysis", [effect_of_drug, partial(sf.fed_describe, schema=TRIAL)])
 @pytest.mark.filterwarnings("ignore:.*check its unit:securefed.SecureFedWarning")
 def test_a_site_in_other_units_shows_as_clipping(analysis):
@@ -181,6 +180,10 @@ def test_what_cannot_be_private_is_refused_by_name_before_any_sum(options, cause
 
 class Rows(sf.Statistic):
     name = "rows"
+
+    @classmethod
+    def describe(cls, coverage):
+        return "the number of rows"
 
     def shape(self, coverage):
         return 0

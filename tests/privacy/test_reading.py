@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
@@ -75,6 +75,7 @@ def assert_one_row_more_at_most(before, after, place):
 
 @settings(max_examples=60)
 @given(st.lists(row, max_size=4), row, st.integers(0, 9), st.sampled_from(",;\t"))
+@example(others=[], added=("9e307", "", ""), place=0, delimiter=",")
 def test_one_more_line_of_a_file_changes_no_other(study, tmp_path_factory, others, added, place, delimiter):
     rows, path = [*others, *CLEAN], tmp_path_factory.getbasetemp() / "neighbour.csv"
     before = read(study, saved(path, rows, delimiter))
@@ -104,9 +105,10 @@ def test_every_line_below_the_header_is_a_row(study, tmp_path, rows):
 
 
 def test_a_line_in_another_encoding_spoils_only_itself(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(b"city\n" + "Genève\n".encode() * 900 + "Genève\n".encode("cp1252"))
+    for path in (paths := [tmp_path / f"{site}.csv" for site in "abc"]):
+        path.write_bytes(b"city\n" + "Genève\n".encode() * 900 + "Genève\n".encode("cp1252"))
     with pytest.warns(sf.SecureFedWarning, match=r"1 of the 901 cells.*encoding"):
-        result = sf.fed_describe([path] * 3, categorical={"city": ["Genève", "Bern"]}, privacy=sf.Privacy(1e9, DELTA))
+        result = sf.fed_describe(paths, categorical={"city": ["Genève", "Bern"]}, privacy=sf.Privacy(1e9, DELTA))
     assert [cell.count for cell in result.cells] == [2700, 0, 3]
 
 
