@@ -25,6 +25,7 @@ def run(script, *arguments):
     [
         ("discovery.py", ["--only", "small", "--no-peers", "--quick"], "| standardised | 10 |"),
         ("effects.py", ["--only", "synthetic", "--variables", 10, "--sites", 5, "--graphs", 1], "| FedECE-vote O |"),
+        ("privacy.py", ["--only", "effects", "--epsilons", 4, "--quick"], "| added error | 4.000 |"),
     ],
 )
 def test_accuracy_scripts_write_tables_and_plots(tmp_path, script, options, row):

@@ -58,6 +58,7 @@ def test_the_architecture_page_lists_the_whole_package():
         "ece/",
         "regression/",
         "describe/",
+        "private/",
     } == present - {
         "__init__.py",
         "__pycache__/",

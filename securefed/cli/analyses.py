@@ -382,12 +382,14 @@ def _present(result: "sf.Result", params: dict[str, Any]) -> None:
     from securefed.cli.results import show_result
     from securefed.report import export
 
-    # Printed first, so that a file that cannot be written does not lose the result.
-    if params["json"]:
-        typer.echo(export.as_json(result).decode(), nl=False)
-    else:
-        show_result(result)
-    for path in params["out"] or ():
-        export.save(result, path)
-    if params["report"]:
-        write_atomically(params["report"], export.as_html(result))
+    # The result has cost budget, so neither a file that cannot be written nor a closed pipe may lose it.
+    try:
+        if params["json"]:
+            typer.echo(export.as_json(result).decode(), nl=False)
+        else:
+            show_result(result)
+    finally:
+        for path in params["out"] or ():
+            export.save(result, path)
+        if params["report"]:
+            write_atomically(params["report"], export.as_html(result))

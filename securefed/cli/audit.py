@@ -1,6 +1,8 @@
 """The `audit` command."""
 
 import json as json_module
+import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated
 
@@ -65,13 +67,15 @@ def audit(
     chosen = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
     sites, generator = max(5, threshold or 0), np.random.default_rng(0)
     model = LinearModel.random(generator, 4, 0.5)
-    tables = files or [model.sample(generator, 300) for _ in range(sites)]
+    privacy = p.privacy_of(context.params)
+    tables = files or [model.sample(generator, 20_000 if privacy else 300) for _ in range(sites)]
     options = o.keywords(context.params, "split_by", *o.READING, *o.RULES)
-    if privacy := p.privacy_of(context.params):
+    if privacy:
         made_up = dict.fromkeys(model.variables, (-40, 60))
         options["privacy"] = privacy if files else replace(privacy, bounds=made_up)
     with progress_bar():
-        with record() as recording:
+        # Doubts about a graph of made-up data are of no use to anyone.
+        with record() as recording, nullcontext() if files else warnings.catch_warnings(action="ignore"):
             if statistic:
                 sf.ask(tables, o.statistic(statistic, param or []), chosen, **options)
             elif method in EFFECT_METHODS and privacy:

@@ -116,7 +116,7 @@ class Schema(Mapping[str, Column]):
         if unbounded := [name for name in names if self.of(name).kind == "number" and not self.of(name).bounds]:
             raise StudyError(
                 f"under privacy, {quoted(unbounded)} needs bounds or levels that do not come from the data; give "
-                + Advice('bounds={"age": (18, 100)} in Privacy', "--bounds age=18,100")
+                + Advice(f"bounds={{{unbounded[0]!r}: (low, high)}} in Privacy", f"--bounds {unbounded[0]}=LOW,HIGH")
                 + " or levels in "
                 + option("categorical")
                 + ", or leave it out with "

@@ -136,7 +136,8 @@ def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) ->
 def _say_what_was_changed(session: PrivateSession, flow: Matrix, noise_std: float) -> None:
     *clipped, pulled, dropped = np.where(flow > CLEAR * noise_std, flow, 0) / max(session.rows, flow[:-1].sum(), 1)
     if shares := {name: share for name, share in zip(session.variables, clipped, strict=True) if share}:
-        said = ", ".join(f"{name} ({share:.1%})" for name, share in shares.items())
+        # A row counts for its first clipped column alone.
+        said = ", ".join(f"{name} ({share:.1%}{' more' * bool(at)})" for at, (name, share) in enumerate(shares.items()))
         session.warnings.append(
             f"rows are past the bounds of {said}, and clipping them can bias the result by more than its errors allow "
             "for; widen the bounds, and check that every site uses the same units"
