@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class PrivateSession(Session):
         self._cost = privacy.cost if privacy else self._budget.share
         self.terms: dict[str, Any] = {"cost": self._cost, "release": privacy.release if privacy else ""}
         if privacy is None:
-            self.notes.append(f"No ε was named, so it took one of the budget's {self._budget.shares} equal shares.")
+            self.notes.append(f"No ε was named, so it has that of one of the budget's {self._budget.shares} shares.")
 
     def noisy_sum(self, statistic: PrivateStatistic) -> Total:
         self.coverage = coverage = Coverage.of(self.study, self.variables, statistic.takes_partial_sites())
@@ -63,6 +63,9 @@ class PrivateSession(Session):
         exponents = [] if spans is None else np.round(np.log2(spans)).astype(int).tolist()
         self._scales = Scales(max(round(rows), 0), np.full(len(self.variables), rows), None, exponents)
         self.notes.append(f"The count of rows has noise in it too, of about ±{noise_std:,.0f}.")
+
+    def take_as_discrete(self, names: Iterable[str]) -> None:
+        self._discrete.update(names)
 
     def present_levels(self, name: str) -> list[int]:
         return list(range(self.coverage.level_count(name)))
@@ -120,9 +123,7 @@ def refuse_rules(rules: Rules) -> None:
         )
 
 
-def refuse_exact_only(used: Mapping[Advice, object]) -> None:
+def refuse_exact_only(used: Mapping[Advice, object], fix: str = "leave it out") -> None:
     """Take the options that have no private form, each with whether it was given."""
     for what in (what for what, is_used in used.items() if is_used):
-        raise InputError(
-            what + " cannot be private yet, and nothing exact is run in its place; leave it out", "not-allowed"
-        )
+        raise InputError(what + f" cannot be private yet, and nothing exact is run in its place; {fix}", "not-allowed")

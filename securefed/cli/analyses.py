@@ -208,7 +208,7 @@ def describe(
     colluders: p.Colluders = None,
     release: p.Release = None,
 ) -> None:
-    """Make a baseline table: counts, means and gaps by arm, with small cells hidden.
+    """Make a baseline table: counts, means and gaps by arm, with small cells hidden or noisy.
 
     \b
     Example:

@@ -1,6 +1,5 @@
 """The options of differential privacy, and the `forecast` command."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,6 +49,7 @@ def forecast(
     study: Annotated[Path | None, Option(help="A private study, in place of --sites and --bounds.")] = None,
     bounds: Bounds = None,
     schema: o.Schema = None,
+    categorical: o.Categorical = None,
     columns: o.Columns = None,
     sensitivity: Sensitivity = None,
     colluders: Colluders = None,
@@ -61,18 +61,23 @@ def forecast(
       securefed forecast --epsilon 1 --delta 1e-6 --sites 5 --rows 20000 --bounds age=18,100 --bounds bp=60,220
     """
     loaded = sf.Study.load(study) if study else None
-    privacy = privacy_of(context.params, loaded)
+    # A private study has a δ, and then an ε to go with it: that of one share.
+    privacy = privacy_of(
+        context.params | {"delta": delta or (loaded and loaded.privacy and loaded.privacy.delta)}, loaded
+    )
     if privacy is None or (federation := loaded or sites) is None:
-        raise sf.InputError("give --epsilon, and either --study or else --delta, --sites and each column's --bounds")
-    table = sf.forecast_noise(privacy, federation, rows, **o.keywords(context.params, "columns", "schema"))
+        raise sf.InputError("give a private --study, or else --epsilon, --delta, --sites and each column's --bounds")
+    table = sf.forecast_noise(
+        privacy, federation, rows, **o.keywords(context.params, "columns", "schema", "categorical")
+    )
     show_table(list(table.columns), [[*line[:2], *map(_shown, line[2:])] for line in table.itertuples(index=False)])
     say("", f"Standard deviations at ε = {privacy.epsilon:.3g} and δ = {privacy.delta:g}.")
     if len(table) > 1:
         say(
             "They assume bounds at 3 standard deviations from each mean, and weak correlations. Bounds twice as wide "
-            "give a coefficient four times the noise."
+            "give a coefficient four times the noise. A site with fewer complete rows than it needs adds only noise."
         )
 
 
 def _shown(size: float) -> str:
-    return "" if math.isnan(size) else f"{size:,.0f}" if size >= 10 else f"{size:.2g}"
+    return "" if not size > 0 else f"{size:,.0f}" if size >= 10 else f"{size:.2g}"

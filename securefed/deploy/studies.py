@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from securefed.advice import option
 from securefed.analysis.counts import Counts
 from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_session import refuse_rules
@@ -87,11 +86,7 @@ def causal_study(
         allowed += [*offered[method], *offered["describe"] * (method in ("score", "pc"))]
     allowed += map(load_statistic, listed(statistics))
     if categorical:
-        if not isinstance(categorical, Mapping) or None in categorical.values():
-            raise StudyError(
-                "levels are never taken from the sites' data; list each column's in " + option("categorical")
-            )
-        settings["schema"] = Schema(settings.get("schema")).with_levels(categorical)
+        settings["schema"] = Schema(settings.get("schema")).with_public_levels(categorical)
     held = columns if isinstance(columns, Mapping) else {site.name: columns for site in sites}
     spelling: dict[str, str] = {}
     study = Study(
@@ -145,7 +140,8 @@ def privacy_so_far(book: Book, budget: PrivacyBudget) -> list[str]:
 
 
 def _guarantee(study: Study, privacy: Privacy) -> list[str]:
-    one_share = f"1/{privacy.shares} of the budget, or ε = {epsilon_of(privacy.share, privacy.delta):.3g}"
+    epsilon = epsilon_of(privacy.share, privacy.delta)
+    one_share = f"ε = {epsilon:.3g}; the budget covers {privacy.shares} of those"
     return [
         f"Every total has noise. All that a site answers, in this study and in earlier private ones, is together "
         f"differentially private with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}. That takes the place of "

@@ -100,6 +100,14 @@ class Schema(Mapping[str, Column]):
         more = {name: {"kind": "binary" if len(of) == 2 else "category", "levels": of} for name, of in columns.items()}
         return Schema({**self, **more}) if more else self
 
+    def with_public_levels(self, levels: Any) -> Schema:
+        """Like `with_levels`, where no data can fill in levels that the user left out."""
+        if not isinstance(levels, Mapping) or None in levels.values():
+            raise StudyError(
+                "levels are never taken from the sites' data; list each column's in " + option("categorical")
+            )
+        return self.with_levels(levels)
+
     def with_bounds(self, bounds: Mapping[str, tuple[float, float]]) -> Schema:
         """Return this schema with these bounds in place of its own. A binary column may be given 0 and 1."""
         columns = dict(self._columns)
@@ -115,9 +123,10 @@ class Schema(Mapping[str, Column]):
         """Under privacy, each column's possible values must be known without looking at the data."""
         if unbounded := [name for name in names if self.of(name).kind == "number" and not self.of(name).bounds]:
             raise StudyError(
-                f"under privacy, {quoted(unbounded)} needs bounds or levels that do not come from the data; give "
+                f"under privacy, {quoted(unbounded)} needs bounds or levels that do not come from the data; for a "
+                "number give "
                 + Advice(f"bounds={{{unbounded[0]!r}: (low, high)}} in Privacy", f"--bounds {unbounded[0]}=LOW,HIGH")
-                + " or levels in "
+                + ", for a binary column or a category list its levels in "
                 + option("categorical")
                 + ", or leave it out with "
                 + option("columns"),

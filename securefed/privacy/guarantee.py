@@ -152,7 +152,7 @@ class Guarantee:
         return cls(epsilon_of(cost, privacy.delta), privacy.delta, privacy.colluders or 0)
 
     def lines(self) -> list[str]:
-        allies = f", even with {self.colluders} site{'s' * (self.colluders > 1)} on its side" * bool(self.colluders)
+        allies = f", even with the help of {self.colluders} site{'s' * (self.colluders > 1)}" * bool(self.colluders)
         return [
             f"Differential privacy: ε = {self.epsilon:.3g} and δ = {self.delta:g} for this result. That limits what "
             f"the coordinator can learn of any one row{allies}.",

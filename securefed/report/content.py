@@ -109,7 +109,8 @@ def _direction(edge: Edge) -> str:
 
 def _estimates(section: EstimatesSection) -> TextTable:
     def span(low: float | None, high: float | None) -> str:
-        return f"{number(on_scale(section, low))} to {number(on_scale(section, high))}"
+        ends = [number(on_scale(section, end)) for end in (low, high)]
+        return ends[0] if low is None and high is None else " to ".join(ends)
 
     rows, level = section.rows, f"{100 * section.confidence:g}%"
     has_overall = any(

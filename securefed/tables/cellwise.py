@@ -76,14 +76,14 @@ def _doubts(column: RawColumn, values: Values, table: RawTable, reading: Reading
         shown = column.text_at(row)[:40] or as_written(float(column.numbers(".")[row]))
         garbled = "Name the file's encoding with " + option("encoding")
         yield (
-            f"{unread.sum():,} of the {len(values):,} cells of {name!r} are no {schema}, and count as gaps; the first "
-            f"is {shown!r} on {table.place(row)}. "
+            f"{unread.sum():,} of the {len(values):,} cells of {name!r} do not fit its kind, {schema}, and count as "
+            f"gaps; the first is {shown!r} on {table.place(row)}. "
             + (garbled if "\ufffd" in shown else "Correct it, or declare it with " + option("missing"))
         )
     if schema.bounds is None or not len(present := values[~np.isnan(values)]):
         return
     if (clipped := np.mean((present < schema.bounds[0]) | (present > schema.bounds[1]))) > _NOTABLY_CLIPPED:
-        yield f"{clipped:.0%} of {name!r} is no {schema}, and is clipped; check its unit and its codes for a gap"
+        yield f"{clipped:.0%} of {name!r} is past its bounds, and is clipped; check its unit and its codes for a gap"
     if not reading.decimal and table.delimiter != ";" and column.matching(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}").any():
         yield f"in {name!r}, a number such as 1,234 was read as 1234; if that is wrong, give " + option("decimal", ",")
     if not reading.decimal and table.delimiter == ";" and column.matching(r"[-+]?[1-9][0-9]{0,2}[.][0-9]{3}").any():

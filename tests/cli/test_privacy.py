@@ -72,7 +72,7 @@ def test_a_study_shows_its_budget_from_the_check_to_the_last_refusal(run):
     for name in parties:
         run("keygen", name)
     agree(2)
-    assert "mean of x" in run("forecast", "--study", "2.json", "--rows", 9000, "--epsilon", 1).out
+    assert "mean of x" in run("forecast", "--study", "2.json", "--rows", 9000).out
     assert "ε = 0 of 2 is spent" in run("check", "2.json", "--key", "a.key", "--data", "a.csv").out
 
     first, again = (json.loads(describe("--epsilon", 1.5).out) for _ in range(2))

@@ -99,6 +99,60 @@ def test_an_unused_level_costs_the_others_nothing():
     assert found["effect"].tolist() == pytest.approx([1, 2, np.nan], abs=0.4, nan_ok=True)
 
 
+@pytest.mark.parametrize(
+    ("levels", "shares", "hidden", "adjusted"),
+    [
+        ("pq", [0.998, 0.002], "ward", ("age",)),
+        ("pqr", [0.5, 0.498, 0.002], "ward being r", ("age", "ward")),
+        ("pqr", [0.002, 0.498, 0.5], "ward being p", ("age", "ward")),
+    ],
+)
+def test_a_confounder_that_the_noise_hides_is_not_called_adjusted_for(levels, shares, hidden, adjusted):
+    generator = np.random.default_rng(0)
+    tables = [table.assign(ward=generator.choice(list(levels), len(table), p=shares)) for table in trial(3000)]
+    schema = TRIAL | {"ward": {"kind": "binary" if len(levels) == 2 else "category", "levels": list(levels)}}
+    with pytest.warns(sf.SecureFedWarning, match=f"{hidden} varies too little"):
+        found = effect_of_drug(tables, schema=schema, privacy=sf.Privacy(2, DELTA))
+    (conclusion,) = found.conclusions
+    assert (found.effects["adjustment_set"][0], conclusion.identified) == (adjusted, False)
+    assert "is not identified" in conclusion.text
+    assert f"may be confounded by {hidden}, which" in conclusion.text
+
+
+@pytest.mark.parametrize(("share", "codes"), [(0.05, (0, 1)), (0.2, (0, 1)), (0.5, (0, 1)), (0.7, (1, 2))])
+def test_a_binary_column_that_is_given_bounds_gets_no_direction(share, codes):
+    generator = np.random.default_rng(0)
+    ages = generator.uniform(0, 1, (3, 10_000))
+    died = ages + generator.normal(0, 0.3, ages.shape)
+    died = codes[0] + (died > np.quantile(died, 1 - share))
+    tables = [pd.DataFrame({"age": age, "died": own}) for age, own in zip(ages, died, strict=True)]
+    with pytest.warns(sf.SecureFedWarning, match="cannot direct the edges at 'died',"):
+        found = sf.fed_ishc(tables, privacy=sf.Privacy(4, DELTA, bounds={"age": (0, 1), "died": codes}))
+    assert (found.directions["direction"].tolist(), found.unplaced) == (["open"], ["died"])
+
+
+def test_skewed_numbers_between_0_and_1_keep_their_directions():
+    tables = from_edges("ab bc", 20_000, noise="exponential")
+    tables = [table / pd.concat(tables).max() for table in tables]
+    found = sf.fed_ishc(tables, privacy=sf.Privacy(20, DELTA, bounds=dict.fromkeys("abc", (0, 1))))
+    assert (set(found.to_networkx().edges), found.unplaced) == ({("a", "b"), ("b", "c")}, [])
+
+
+def test_columns_that_the_noise_swamps_get_no_place_in_the_order():
+    tables = from_edges("ab bc", 2000, noise="exponential")
+    with pytest.warns(sf.SecureFedWarning, match="noise is about as large"):
+        found = sf.fed_ishc(tables, privacy=sf.Privacy(4, DELTA, bounds=dict.fromkeys("abc", (-2000, 2000))))
+    assert found.unplaced == ["a", "b", "c"]
+
+
+def test_the_forecast_says_how_many_rows_a_site_needs():
+    privacy, columns = sf.Privacy(1, DELTA, bounds={"bp": (100, 140)}), {"categorical": {"drug": [0, 1]}}
+    needed = sf.forecast_noise(privacy, 4, 9000, **columns)["rows that a site needs"].max()
+    small, *others = trial(3000)
+    with pytest.warns(sf.SecureFedWarning, match=f"1 of the .* fewer than {needed} complete rows"):
+        sf.fed_ece([small[:10], *others], "drug", "bp", adjustment_set=[], privacy=privacy, **columns)
+
+
 @pytest.mark.parametrize("epsilon", slow((1,), (4,)))
 def test_intervals_cover_and_the_forecast_is_right(epsilon):
     """The columns are independent, with bounds at 3 standard deviations, as the forecast assumes."""
@@ -118,7 +172,7 @@ def test_a_baseline_table_states_its_noise_as_forecast():
     tables, privacy, exact = trial(2000), sf.Privacy(1, DELTA), sf.Privacy(1e12, DELTA)
     found, true = (sf.fed_describe(tables, "ward", schema=TRIAL, privacy=own).to_frame() for own in (privacy, exact))
     both = found.merge(true, on=["variable", "level", "arm"], suffixes=("", " true"))
-    for column in ("count", "mean"):
+    for column in ("count", "mean", "std"):
         assert 0.6 < ((both[column] - both[f"{column} true"]) / both[f"{column}_noise"]).std() < 1.4
     forecast = sf.forecast_noise(privacy, 4, 8000, schema=TRIAL, columns=[name for name in TRIAL if name != "ward"])
     assert forecast["noise"][0] == pytest.approx(found.query("variable == 'sex'")["count_noise"].min(), rel=1e-3)

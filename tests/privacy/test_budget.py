@@ -60,6 +60,15 @@ def test_asking_again_is_free_and_gives_the_same_numbers_even_if_a_patient_has_c
     assert 1.4 < spent(federation) < 1.5
 
 
+@pytest.mark.parametrize(
+    "analysis", [sf.fed_describe, sf.fed_ishc, partial(sf.fed_ece, treatment="x", outcome="y", adjustment_set=[])]
+)
+@pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+def test_a_stored_answer_is_called_one(federation, analysis):
+    results = [federation.run(analysis) for _ in range(2)]
+    assert ["first asked for" in " ".join(result.notes) for result in results] == [False, True]
+
+
 def test_another_order_of_the_columns_is_free(federation):
     first, second = (at_once(federation, partial(baseline(1), columns=list(order))) for order in ("xy", "yx"))
     assert first.cells == second.cells[::-1]

@@ -29,7 +29,8 @@ class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
     hidden_as: str = ""
     count_noise: float | None = None
     mean_noise: float | None = None
-    """Under privacy, the standard deviations of the noise in the count and in the mean."""
+    std_noise: float | None = None
+    """Under privacy, the standard deviations of the noise in the count, the mean and `std`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,7 +51,7 @@ class Baseline(Result):
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each variable, level and arm: count, percent, mean and std, with NaN for what is hidden."""
         frame = pd.DataFrame(list(map(msgspec.structs.astuple, self.cells)), columns=Cell.__struct_fields__)
-        noises = ["count_noise", "mean_noise"]
+        noises = ["count_noise", "mean_noise", "std_noise"]
         frame = frame.astype(dict.fromkeys(("count", "percent", "mean", "std", *noises), float))
         return frame if self.disclosure.privacy else frame.drop(columns=noises)
 
@@ -70,7 +71,10 @@ class Baseline(Result):
         if any(cell.hidden_as for cell in self.cells):
             note += " Small counts are hidden, and so are others from which they could be worked out."
         if self.disclosure.privacy:
-            note += " Every number has noise; ± gives its standard deviation, and is not the sampling error."
+            note += (
+                " Every number has noise, so the cells need not add up. ± gives the noise's standard deviation, and is "
+                "not the sampling error."
+            )
         return (TableSection(["variable", "", *headings], list(lines.values()), note),)
 
     def _stored(self, **common: Any) -> StoredBaseline:
@@ -102,8 +106,12 @@ def _shown_with_noise(cell: Cell) -> str:
         return f"{cell.count:,} ± {cell.count_noise:,.0f}" + ("" if cell.percent is None else f" ({cell.percent:.1f}%)")
     if cell.mean is None or not cell.mean_noise:
         return "lost in the noise"
-    digits = min(max(1 - math.floor(math.log10(cell.mean_noise)), 0), 12)
-    spread = (
-        "lost in the noise" if cell.std is None else f"{cell.std:,.{max(2 - math.floor(math.log10(cell.std)), 0)}f}"
-    )
-    return f"{cell.mean:,.{digits}f} ± {cell.mean_noise:,.{digits}f} ({spread})"
+    spread = "SD lost in the noise" if cell.std is None else _give_or_take(cell.std, cell.std_noise)
+    return f"{_give_or_take(cell.mean, cell.mean_noise)} ({spread})"
+
+
+def _give_or_take(value: float, noise: float | None) -> str:
+    if not noise:
+        return f"{value:.3g}"
+    digits = min(max(1 - math.floor(math.log10(noise)), 0), 12)
+    return f"{value:,.{digits}f} ± {noise:,.{digits}f}"

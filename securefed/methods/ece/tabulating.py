@@ -20,7 +20,7 @@ from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
 from securefed.methods.ece.settings import Settings
 from securefed.methods.ece.wording import RATIOS, Wording
 from securefed.methods.regression import sensitivity
-from securefed.methods.regression.design import Model
+from securefed.methods.regression.design import Model, with_levels
 from securefed.methods.regression.fits import Fit
 
 _SITES_DIFFER = 0.001
@@ -59,9 +59,11 @@ class Findings:
             first = self._rows(by_set[pair.adjustments[0]], 0) if self._learned.reaches and by_set else []
             own = self._with_overall(pair, own, otherwise, first)
             self.estimates += own
-            self.conclusions.append(
-                wording.conclude(pair, own, otherwise, (pair.treatment, pair.outcome) in self._learned.intervals)
-            )
+            unadjusted = [
+                with_levels(*hidden) for one in by_set.values() for _, fit in one for hidden in fit.unadjusted.items()
+            ]
+            is_resampled = (pair.treatment, pair.outcome) in self._learned.intervals
+            self.conclusions.append(wording.conclude(pair, own, otherwise, is_resampled, unadjusted))
             if by_set:
                 self._diagnose(pair, by_set[max(by_set, key=lambda names: pair.multiplicities.get(names, 0))])
 
@@ -94,6 +96,7 @@ class Findings:
     def _rows(self, fitted: Sequence[tuple[Model, Fit]], count: int) -> list[Estimate]:
         rows, kind = [], self._settings.model
         for model, fit in fitted:
+            lost = [name for name, levels in fit.unadjusted.items() if not levels]
             for at, level in enumerate(fit.levels):
                 effect, error = float(fit.effects[at]), math.sqrt(fit.covariance[at, at])
                 margin = error * stdtrit(fit.freedom, (1 + self._settings.confidence) / 2)
@@ -116,7 +119,7 @@ class Findings:
                         model.treatment,
                         model.outcome,
                         multiplicity=count,
-                        adjustment_set=model.covariates,
+                        adjustment_set=tuple(name for name in model.covariates if name not in lost),
                         rows=fit.rows,
                         **{name: finite(number) for name, number in numbers.items()},  # type: ignore[arg-type]
                         **self._labels(model.treatment, level, model.subgroup),

@@ -65,13 +65,19 @@ class Wording:
         return lines + ([f"Knowledge used: {said}."] if knowledge and (said := _knowledge(knowledge)) else [])
 
     def conclude(
-        self, pair: Pair, rows: Sequence[Estimate], otherwise: Sequence[Estimate], is_resampled: bool
+        self,
+        pair: Pair,
+        rows: Sequence[Estimate],
+        otherwise: Sequence[Estimate],
+        is_resampled: bool,
+        unadjusted: Sequence[str],
     ) -> Conclusion:
         subject = f"The effect of {self._treatment(pair.treatment)} on {self._outcome(pair.outcome)}"
         is_zero = [*pair.multiplicities] == [None]
         if any(row.effect is None for row in rows):
             why = "the noise is too large" if self.coverage.study.privacy else "too few sites could fit it"
-            text = f"{subject} could not be estimated in full: {why}."
+            in_full = " in full" * any(row.effect is not None for row in rows)
+            text = f"{subject} could not be estimated{in_full}: {why}."
         elif is_zero and pair.is_ruled_out:
             given = (
                 "your knowledge rules it out"
@@ -85,18 +91,24 @@ class Wording:
                 adjusted = ", ".join(otherwise[0].adjustment_set) or "nothing"
                 values = self._values(otherwise)
                 text += f" If {pair.treatment} came first, the estimate adjusted for {adjusted} would be {values}."
+            elif otherwise and self.coverage.study.privacy:
+                text += " The noise is too large to estimate it."
         elif pair.open_neighbours:
             edges = ", ".join(f"{pair.treatment} – {neighbour}" for neighbour in pair.open_neighbours)
             values = self._values(rows)
             text = f"{subject} is only bounded, not identified: {values}, since the direction of {edges} is open."
+        elif unadjusted:
+            text = f"{subject} is not identified: the estimate is {self._values(rows)}."
         else:
             given = "that the adjustment set is valid" if self.basis in ("set", "tiers") else "the graph"
             text = f"{subject} is identified, given {given}: {self._values(rows)}."
         if is_resampled and not (is_zero and pair.is_ruled_out) and rows[0].overall_low is not None:
             ends = self._span(rows[0].overall_low, rows[0].overall_high)
             text += f" With the uncertainty of the graph, the {100 * self.settings.confidence:g}% interval is {ends}."
+        if unadjusted and any(row.std_error for row in (*rows, *otherwise)):
+            text += f" It may be confounded by {', '.join(dict.fromkeys(unadjusted))}, which the noise hid."
         edges_open = tuple((pair.treatment, other) for other in pair.open_neighbours)
-        is_identified = not edges_open and (pair.is_ruled_out or not is_zero)
+        is_identified = not (edges_open or unadjusted) and (pair.is_ruled_out or not is_zero)
         return Conclusion(pair.treatment, pair.outcome, is_identified, edges_open, text)
 
     def _values(self, rows: Sequence[Estimate]) -> str:

@@ -37,7 +37,7 @@ class Discovery(Result):
     trimmed: int | None = None
     """How many stray rows the sites set aside, if they were asked to."""
     unplaced: list[str] = field(default_factory=list)
-    """The discrete columns with "open" edges. Their place in `causal_order` means nothing."""
+    """Discrete columns with "open" edges, and any that noise swamps. Their place in `causal_order` means nothing."""
     _judgements: Judgements = field(default_factory=dict)
 
     @property

@@ -22,10 +22,11 @@ from securefed.methods.ishc.cumulants import Cumulants, assemble
 from securefed.methods.ishc.directions import Judgement, Judgements
 from securefed.methods.ishc.pruning import Fit
 from securefed.methods.ishc.result import Discovery, total_effects
-from securefed.methods.private.summing import LESS_NOISE, Moments, sum_moments, warn_if_swamped
+from securefed.methods.private.summing import LESS_NOISE, Moments, name_swamped, sum_moments
 
 _DECISIVE = 2 * math.log(200)
 """By how much the reverse of an edge must fit worse, as a difference of χ², for its direction not to be weak."""
+_NEARLY = 0.6
 
 
 def check_settings(method: str, outliers: str) -> None:
@@ -36,7 +37,8 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
     names, nodes, categories = session.variables, pdag.members(~roles.is_category), pdag.members(roles.is_category)
     whole, of_nodes = sum_moments(session, third=True), [names[node] for node in nodes]
     moments = whole.given(session, of_nodes, [names[category] for category in categories])
-    warn_if_swamped(session, moments.covariance, of_nodes)
+    swamped = name_swamped(session, moments.covariance, of_nodes)
+    session.take_as_discrete(name for name in of_nodes if _may_be_binary(session, whole, name))
     moments, at = replace(moments, covariance=moments.covariance.mended()), cells(len(nodes), 3)
     third = assemble(len(nodes), at, moments.third[*at.T], "full")
     fit = tensor_method.solve(Cumulants(moments.covariance, third, None), roles.among_nodes).fit
@@ -68,10 +70,22 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
         mixing_matrix=total_effects(weights, order),
         fit=FitCheck(reason="it cannot be private yet"),
         errors="classical",
-        unplaced=directions.unplaced(session, judged),
+        unplaced=[name for name in names if name in (*swamped, *directions.unplaced(session, judged))],
         _judgements=judged,
         **session.facts(),
     )
+
+
+def _may_be_binary(session: PrivateSession, moments: Moments, name: str) -> bool:
+    """Say whether a number whose bounds are 1 apart, such as 0 and 1, has the moments of one that is only at those."""
+    bounds, (at,) = session.coverage.schema.of(name).bounds, moments.places[name]
+    if not bounds or bounds[1] - bounds[0] != 1:
+        return False
+    scale = session.scales.scale[session.variables.index(name)]
+    variance = min(max(moments.covariance.matrix[at, at] * scale**2, 0), 1 / 4)
+    third = (abs(moments.third[at, at, at]) + 3 * moments.third_noise[at, at] ** 1.5) * scale**3
+    # With variance v, a binary column's third moment has size v√(1 − 4v). Sites with other shares blur both.
+    return bool(variance > _NEARLY / 4 or third > _NEARLY * variance * math.sqrt(1 - 4 * variance))
 
 
 def _has_effect(session: PrivateSession, moments: Moments, category: str, effect: str, others: list[str]) -> bool:

@@ -15,16 +15,19 @@ from securefed.federation.schema import Column
 from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.settings import Settings
 from securefed.methods.private.noisy_tests import NoisyEvidence
-from securefed.methods.private.summing import CLEAR, LESS_NOISE, Moments, sum_moments, warn_if_swamped
+from securefed.methods.private.summing import CLEAR, LESS_NOISE, Moments, name_swamped, sum_moments
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
 
 
 def check_settings(settings: Settings) -> None:
     refuse_exact_only(
+        {option("model", settings.model): settings.model != "linear"},
+        "leave it out for a linear model, which for a binary outcome gives a difference in risk",
+    )
+    refuse_exact_only(
         {
             option("method", "vote"): settings.method == "vote",
-            option("model", settings.model): settings.model != "linear",
             option("errors", "robust"): settings.errors == "robust",
             option("by"): settings.by,
             option("one_sum", True): settings.one_sum,
@@ -45,8 +48,9 @@ class PrivateFitter:
 
     def screen(self) -> None:
         self._session.notes.append(
-            "Standard errors and intervals include the noise. Unless both are binary, they take the outcome to vary "
-            "alike at every value of the treatment. Whether the sites agree is not tested."
+            "Standard errors and intervals include the noise. They take the outcome to vary alike at every value of "
+            "the treatment, but are widened for unequal risks if both are binary. Whether the sites agree is not "
+            "tested."
         )
         _ = self._moments
 
@@ -57,7 +61,7 @@ class PrivateFitter:
         if self._moments.is_lost:
             raise InputError("no graph can be learned, since " + self._session.warnings[-1], "too-few-rows")
         covariance = self._moments.given(self._session, learner.nodes, learner.fixed).covariance
-        warn_if_swamped(self._session, covariance, learner.nodes)
+        name_swamped(self._session, covariance, learner.nodes)
         return learner.learn(NoisyEvidence(covariance.mended(), self._settings.alpha))
 
     def fit(self, models: Sequence[Model]) -> list[Fit]:
@@ -104,7 +108,7 @@ class PrivateFitter:
                 wider = _for_unequal_risks(of_arms, variances[0] * of_outcome**2, effects[clear])
             summed = sampling[own, own] * np.outer(wider, wider) + noise[own, own]
             errors[np.ix_(clear, clear)] = summed * (of_outcome / of_treatment) ** 2
-        return Fit(levels, effects, errors, session.rows)
+        return Fit(levels, effects, errors, session.rows, unadjusted=moments.hidden(session, model.covariates))
 
 
 def _has_levels(column: Column) -> bool:

@@ -1,7 +1,7 @@
 """How large the noise would be, worked out from public facts before anything is spent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from securefed.names import find, listed
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
 
-_HEADINGS = ["analysis", "quantity", "noise", "sampling error"]
+_HEADINGS = ["analysis", "quantity", "noise", "sampling error", "rows that a site needs"]
+_Line = tuple[str, str, float, float, int]
 _NUMBER_SPREAD, _LEVEL_SPREAD = 1 / 3, 0.4
 """The standard deviations that are assumed, in the terms of `Box`: bounds at ±3 SD, and a level that a fifth have."""
 
@@ -32,33 +33,37 @@ def forecast_noise(
     *,
     columns: Sequence[str] | None = None,
     schema: Any = None,
+    categorical: Mapping[str, Sequence[Any]] | None = None,
     backend: str | Backend = "shamir",
     min_sites: int | None = None,
 ) -> pd.DataFrame:
     """Return the standard deviation of the noise in each kind of result, beside its sampling error. Reads no data.
 
     It takes each number's bounds to be 3 standard deviations from its mean, and the columns to be nearly uncorrelated.
-    A coefficient's noise grows with the square of the bounds' width, and with strong correlations.
+    A coefficient's noise grows with the square of the bounds' width, and with strong correlations. A site with
+    fewer complete rows than it needs adds only noise.
 
     Args:
         privacy: What one analysis would spend, with the columns' bounds; or for a sum of arrays, its sensitivity.
         sites: How many there are; or a private study, which gives all that follows `rows`.
         rows: For tables, the complete rows at all sites together.
         columns: Those of the analysis. By default, all that have bounds or are in the schema.
+        categorical: The levels of each binary column and category that is not in the schema.
     """
     require("privacy", privacy, Privacy)
     if isinstance(sites, Study):
         budget = check_spending(sites, privacy if sites.columns else None)
         count, honest, declared = len(sites.sites), budget.honest(sites.min_sites), sites.schema
     else:
-        count, declared = whole_number("sites", sites, 1, MAX_SITES), Schema(schema).with_bounds(privacy.bounds)
+        count = whole_number("sites", sites, 1, MAX_SITES)
+        declared = Schema(schema).with_public_levels(categorical or {}).with_bounds(privacy.bounds)
         fewest = count if min_sites is None else whole_number("min_sites", min_sites, 1, count)
         budget = privacy.settled(load_backend(backend).suited_to(count, fewest), count, is_of_tables=bool(declared))
         honest = budget.honest(fewest)
     cost = privacy.cost if declared else privacy.share
     noise = Mechanism(budget.sensitivity or 1, cost, honest).noise_std(count)
     if not declared:
-        return pd.DataFrame([("sum", "each number", noise, math.nan)], columns=_HEADINGS)
+        return pd.DataFrame([("sum", "each number", noise, math.nan, 0)], columns=_HEADINGS)
     if rows is None:
         raise InputError("say how many rows all the sites have together, with " + option("rows"))
     names = [list(declared)[find(name, list(declared))] for name in listed(declared if columns is None else columns)]
@@ -67,7 +72,7 @@ def forecast_noise(
     lines = _of_a_baseline(box, noise, rows)
     if len(names) > 1:
         lines += _of_moments(box, cost, noise, rows)
-        if rows / count < (needed := Weights(box, cost, pooled=False, third=False).fewest_rows):
+        if rows / count < (needed := lines[-1][-1]):
             warn(
                 f"at this ε, a site with fewer than {needed:,.0f} rows sits out discovery, and effects without "
                 + option("center", "pooled")
@@ -75,25 +80,26 @@ def forecast_noise(
     return pd.DataFrame(lines, columns=_HEADINGS)
 
 
-def _of_a_baseline(box: Box, noise: float, rows: int) -> list[tuple[str, str, float, float]]:
+def _of_a_baseline(box: Box, noise: float, rows: int) -> list[_Line]:
     count = noise / TallyWeights(len(box.variables)).column
     means = [
         ("describe", f"mean of {name}", span * count / OF_A_NUMBER[0] / rows, span * _NUMBER_SPREAD / math.sqrt(rows))
         for name, span in zip(box.variables, box.spans, strict=True)
         if box.schema[name].bounds
     ]
-    return [("describe", "a count", count, math.nan), *means]
+    return [(*line, 0) for line in (("describe", "a count", count, math.nan), *means)]
 
 
-def _of_moments(box: Box, cost: float, noise: float, rows: int) -> list[tuple[str, str, float, float]]:
+def _of_moments(box: Box, cost: float, noise: float, rows: int) -> list[_Line]:
     spread = float(np.mean([_NUMBER_SPREAD if box.schema[name].bounds else _LEVEL_SPREAD for name in box.variables]))
     second, third = (Weights(box, cost, pooled=False, third=third) for third in (False, True))
 
     def coefficient(weights: Weights) -> tuple[str, float, float]:
         return "a standardised coefficient", noise / weights.of_order(2) / 2**0.5 / rows / spread**2, rows**-0.5
 
-    return [
+    lines = [
         ("effect", *coefficient(second)),
         ("discover", *coefficient(third)),
         ("discover", "a skewness", noise / third.of_order(3) / rows / spread**3, math.sqrt(6 / rows)),
     ]
+    return [(*line, round(second.fewest_rows)) for line in lines]

@@ -102,6 +102,7 @@ class _Arm:
         of_count = (2 * mean**2 - wave / 2) * present_noise
         variance_noise = math.hypot(self._noise[1] / 2, 2 * mean * self._noise[0], of_count) / present
         span = half_range(self._declared)
+        std = span * math.sqrt(variance) if variance > CLEAR * variance_noise else None
         return Cell(
             self._name,
             None,
@@ -109,9 +110,10 @@ class _Arm:
             _count(present),
             float(min(100 * present / max(self._size, 1), 100)),
             float(self._declared.bounds[0] + span * (1 + mean)),
-            span * math.sqrt(variance) if variance > CLEAR * variance_noise else None,
+            std,
             count_noise=present_noise,
             mean_noise=float(span * mean_noise),
+            std_noise=std and float(std * variance_noise / variance / 2),
         )
 
 

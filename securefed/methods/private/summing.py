@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from securefed.analysis.private_session import PrivateSession
 from securefed.errors import quoted
 from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
 from securefed.methods.private.noisy_covariance import NoisyCovariance
-from securefed.methods.regression.design import Term
+from securefed.methods.regression.design import Term, with_levels
 
 CLEAR = 4.0
 """In standard deviations of the noise: the size from which a number is taken to be more than noise."""
@@ -48,7 +49,7 @@ class Moments:
     def combinations(self, session: PrivateSession, names: Sequence[str], covariates: Sequence[str] = ()) -> Matrix:
         """Return one in each row: these columns' terms, and then what of the covariates is to be held fixed.
 
-        A level that is too rare to show through the noise is left out, since so few people can confound but little.
+        A level that is too rare to show through the noise is left out, and a warning names it.
         """
 
         def terms(chosen: Sequence[str]) -> Matrix:
@@ -56,12 +57,26 @@ class Moments:
 
         rows = [terms([*names, *(name for name in covariates if not session.is_discrete(name))])]
         for name in filter(session.is_discrete, covariates):
-            clear = self.covariance.of_combinations(levels := terms([name])).clear_combinations(CLEAR)
-            rows.append(clear @ levels)
-            rare = f"a level of {name!r} is too rare to show through the noise, and was not adjusted for"
-            if len(clear) < len(levels) and rare not in session.warnings:
-                session.warnings.append(rare)
+            rows.append(self.covariance.of_combinations(levels := terms([name])).clear_combinations(CLEAR) @ levels)
+        for name, hidden in self.hidden(session, covariates).items():
+            rare = (
+                f"{with_levels(name, hidden)} varies too little to show through the noise, and was not adjusted for; "
+            )
+            if rare + LESS_NOISE not in session.warnings:
+                session.warnings.append(rare + LESS_NOISE)
         return np.vstack(rows)
+
+    def hidden(self, session: PrivateSession, covariates: Sequence[str]) -> dict[str, list[str]]:
+        """Return those that cannot be held fixed in full, each with its rare levels, or with none if it is all lost."""
+        found = {}
+        for name in filter(session.is_discrete, covariates):
+            own = self.covariance.part(self.places[name])
+            if (clear := len(own.clear_combinations(CLEAR))) < (size := len(own.matrix)):
+                # The first level has no term, and varies as the sum of the others does.
+                variances = [own.matrix.sum(), *own.matrix.diagonal()]
+                rarest = sorted(np.argsort(variances)[: size - clear]) if clear else []
+                found[name] = [session.coverage.level_name(name, level) for level in rarest]
+        return found
 
     def given(self, session: PrivateSession, names: Sequence[str], fixed: Sequence[str]) -> Moments:
         """Return the moments of these numbers and binary columns, once those other columns are held fixed."""
@@ -112,12 +127,14 @@ def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = Fal
     )
 
 
-def warn_if_swamped(session: PrivateSession, covariance: NoisyCovariance, names: Sequence[str]) -> None:
-    if (swamped := covariance.swamped(CLEAR)).any():
+def name_swamped(session: PrivateSession, covariance: NoisyCovariance, names: Sequence[str]) -> list[str]:
+    """Warn of the columns that the noise swamps, and return them."""
+    if swamped := list(compress(names, covariance.swamped(CLEAR))):
         session.warnings.append(
-            f"the noise is about as large as the variation of {quoted(np.compress(swamped, names).tolist())} given the "
-            "other columns, so edges there may be missing or false; " + LESS_NOISE
+            f"the noise is about as large as the variation of {quoted(swamped)} given the other columns, so edges "
+            "there may be missing or false; " + LESS_NOISE
         )
+    return swamped
 
 
 def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -104,3 +105,8 @@ def terms_of_column(schema: Schema, name: str) -> list[Term]:
     if schema.of(name).kind != "category":
         return [Term(name)]
     return [Term(name, level) for level in range(1, len(schema[name].levels))]
+
+
+def with_levels(name: str, levels: Sequence[str]) -> str:
+    """Name a column, or only some of its levels."""
+    return f"{name} being {' or '.join(levels)}" if levels else name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,8 @@ class Fit:
     """Under AIPW, for each covariate and arm: the standardised difference from the reference, before and after."""
     overlap: Sequence[tuple[str, int, float, int]] = field(default=())
     """Under AIPW, for each arm: its rows, their effective number, and the patients who were unlikely to be in it."""
+    unadjusted: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Under privacy, the covariates that the noise hid: each with the levels that it hid, or with none if all."""
 
 
 def by_newton(session: Session, models: Sequence[Model], robust: bool) -> list[Fit]:
