@@ -25,7 +25,7 @@ def test_the_examples_run(page, tmp_path, request):
     blocks = BLOCK.findall(page.read_text("utf-8"))
     if page.name == "trial.md":
         shutil.copytree(request.getfixturevalue("shared") / "data/ist", tmp_path, dirs_exist_ok=True)
-    elif "demo --write" not in blocks[0][1]:
+    elif not any("demo --write" in code for _, code in blocks):
         blocks.insert(0, ("sh", "securefed demo --write ."))
     for language, code in blocks:
         (script := tmp_path / "test_example.py").write_text(code, "utf-8")
