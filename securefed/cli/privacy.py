@@ -29,15 +29,20 @@ def privacy_of(params: dict[str, Any], study: "sf.Study | None" = None) -> "sf.P
     """Return what the options ask for. What they leave out comes from a private study."""
     if not (given := o.keywords(params, *_SETTINGS)):
         return None
-    if study and (budget := study.privacy):
-        from securefed.privacy.accounting import epsilon_of
-
-        given = {"delta": budget.delta} | given
-        given = {"epsilon": epsilon_of(budget.share, budget.delta)} | given
+    given = _one_share(study) | given
     if missing := [f"--{name}" for name in _SETTINGS[:2] if name not in given]:
         raise sf.InputError(f"differential privacy needs {' and '.join(missing)}, as in --epsilon 1 --delta 1e-6")
     bounds = (entry.rpartition("=") for entry in given.pop("bounds", ()))
     return sf.Privacy(**given, bounds={name or ends: ends.split(",") for name, _, ends in bounds})
+
+
+def _one_share(study: "sf.Study | None") -> dict[str, Any]:
+    """Return the ε and δ of one share of a private study's budget, and nothing for any other."""
+    if not (study and (budget := study.privacy)):
+        return {}
+    from securefed.privacy.accounting import epsilon_of
+
+    return {"epsilon": epsilon_of(budget.share, budget.delta), "delta": budget.delta}
 
 
 def forecast(
@@ -61,10 +66,7 @@ def forecast(
       securefed forecast --epsilon 1 --delta 1e-6 --sites 5 --rows 20000 --bounds age=18,100 --bounds bp=60,220
     """
     loaded = sf.Study.load(study) if study else None
-    # A private study has a δ, and then an ε to go with it: that of one share.
-    privacy = privacy_of(
-        context.params | {"delta": delta or (loaded and loaded.privacy and loaded.privacy.delta)}, loaded
-    )
+    privacy = privacy_of(_one_share(loaded) | o.keywords(context.params, *_SETTINGS))
     if privacy is None or (federation := loaded or sites) is None:
         raise sf.InputError("give a private --study, or else --epsilon, --delta, --sites and each column's --bounds")
     table = sf.forecast_noise(

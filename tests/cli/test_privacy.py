@@ -73,6 +73,7 @@ def test_a_study_shows_its_budget_from_the_check_to_the_last_refusal(run):
         run("keygen", name)
     agree(2)
     assert "mean of x" in run("forecast", "--study", "2.json", "--rows", 9000).out
+    assert "--delta must be" in run("forecast", "--study", "2.json", "--rows", 9000, "--delta", 0, status=2).err
     assert "ε = 0 of 2 is spent" in run("check", "2.json", "--key", "a.key", "--data", "a.csv").out
 
     first, again = (json.loads(describe("--epsilon", 1.5).out) for _ in range(2))
