@@ -20,7 +20,7 @@ from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
 from securefed.methods.ece.settings import Settings
 from securefed.methods.ece.wording import RATIOS, Wording
 from securefed.methods.regression import sensitivity
-from securefed.methods.regression.design import Model, with_levels
+from securefed.methods.regression.design import Model, column_or_levels
 from securefed.methods.regression.fits import Fit
 
 _SITES_DIFFER = 0.001
@@ -60,7 +60,10 @@ class Findings:
             own = self._with_overall(pair, own, otherwise, first)
             self.estimates += own
             unadjusted = [
-                with_levels(*hidden) for one in by_set.values() for _, fit in one for hidden in fit.unadjusted.items()
+                column_or_levels(*hidden)
+                for one in by_set.values()
+                for _, fit in one
+                for hidden in fit.unadjusted.items()
             ]
             is_resampled = (pair.treatment, pair.outcome) in self._learned.intervals
             self.conclusions.append(wording.conclude(pair, own, otherwise, is_resampled, unadjusted))

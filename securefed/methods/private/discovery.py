@@ -27,6 +27,7 @@ from securefed.methods.private.summing import LESS_NOISE, Moments, name_swamped,
 _DECISIVE = 2 * math.log(200)
 """By how much the reverse of an edge must fit worse, as a difference of χ², for its direction not to be weak."""
 _NEARLY = 0.6
+"""The share of a binary column's variance or third moment from which a number may be one."""
 
 
 def check_settings(method: str, outliers: str) -> None:
@@ -58,6 +59,7 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
             weights[effect, category] = std_errors[effect, category] = np.nan  # each level has its own
     order = [*categories, *(nodes[node] for node in fit.order)]
     judged = _judge(session, roles, weights.T != 0, lambda *edge: _is_decisive(moments, fit, *map(nodes.index, edge)))
+    unplaced = {*swamped, *directions.unplaced(session, judged)}
     session.notes.append(
         "Under privacy the model's fit is not checked, and directions rest on skewness alone. Standard errors include "
         "the noise."
@@ -70,7 +72,7 @@ def discover_privately(session: PrivateSession, roles: Roles) -> Discovery:
         mixing_matrix=total_effects(weights, order),
         fit=FitCheck(reason="it cannot be private yet"),
         errors="classical",
-        unplaced=[name for name in names if name in (*swamped, *directions.unplaced(session, judged))],
+        unplaced=[name for name in names if name in unplaced],
         _judgements=judged,
         **session.facts(),
     )

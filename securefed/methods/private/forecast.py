@@ -21,7 +21,7 @@ from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
 
 _HEADINGS = ["analysis", "quantity", "noise", "sampling error", "rows that a site needs"]
-_Line = tuple[str, str, float, float, int]
+_Line = tuple[str, str, float, float]
 _NUMBER_SPREAD, _LEVEL_SPREAD = 1 / 3, 0.4
 """The standard deviations that are assumed, in the terms of `Box`: bounds at ±3 SD, and a level that a fifth have."""
 
@@ -69,10 +69,11 @@ def forecast_noise(
     names = [list(declared)[find(name, list(declared))] for name in listed(declared if columns is None else columns)]
     declared.check_bounded(names)
     box, rows = Box(declared, names), whole_number("rows", rows, 1)
-    lines = _of_a_baseline(box, noise, rows)
+    lines = [(*line, 0) for line in _of_a_baseline(box, noise, rows)]
     if len(names) > 1:
-        lines += _of_moments(box, cost, noise, rows)
-        if rows / count < (needed := lines[-1][-1]):
+        needed = round(Weights(box, cost, pooled=False, third=False).fewest_rows)
+        lines += [(*line, needed) for line in _of_moments(box, cost, noise, rows)]
+        if rows / count < needed:
             warn(
                 f"at this ε, a site with fewer than {needed:,.0f} rows sits out discovery, and effects without "
                 + option("center", "pooled")
@@ -87,7 +88,7 @@ def _of_a_baseline(box: Box, noise: float, rows: int) -> list[_Line]:
         for name, span in zip(box.variables, box.spans, strict=True)
         if box.schema[name].bounds
     ]
-    return [(*line, 0) for line in (("describe", "a count", count, math.nan), *means)]
+    return [("describe", "a count", count, math.nan), *means]
 
 
 def _of_moments(box: Box, cost: float, noise: float, rows: int) -> list[_Line]:
@@ -97,9 +98,8 @@ def _of_moments(box: Box, cost: float, noise: float, rows: int) -> list[_Line]:
     def coefficient(weights: Weights) -> tuple[str, float, float]:
         return "a standardised coefficient", noise / weights.of_order(2) / 2**0.5 / rows / spread**2, rows**-0.5
 
-    lines = [
+    return [
         ("effect", *coefficient(second)),
         ("discover", *coefficient(third)),
         ("discover", "a skewness", noise / third.of_order(3) / rows / spread**3, math.sqrt(6 / rows)),
     ]
-    return [(*line, round(second.fewest_rows)) for line in lines]

@@ -16,7 +16,7 @@ from securefed.analysis.private_session import PrivateSession
 from securefed.errors import quoted
 from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
 from securefed.methods.private.noisy_covariance import NoisyCovariance
-from securefed.methods.regression.design import Term, with_levels
+from securefed.methods.regression.design import Term, column_or_levels
 
 CLEAR = 4.0
 """In standard deviations of the noise: the size from which a number is taken to be more than noise."""
@@ -46,6 +46,11 @@ class Moments:
         columns = [term.column for term in self.terms]
         return {name: [at for at, own in enumerate(columns) if own == name] for name in columns}
 
+    @cached_property
+    def _clear(self) -> dict[str, Matrix]:
+        """By column, one in each row: the combinations of its terms that show through the noise."""
+        return {name: self.covariance.part(at).clear_combinations(CLEAR) for name, at in self.places.items()}
+
     def combinations(self, session: PrivateSession, names: Sequence[str], covariates: Sequence[str] = ()) -> Matrix:
         """Return one in each row: these columns' terms, and then what of the covariates is to be held fixed.
 
@@ -56,24 +61,25 @@ class Moments:
             return np.eye(len(self.terms))[[at for name in chosen for at in self.places[name]]]
 
         rows = [terms([*names, *(name for name in covariates if not session.is_discrete(name))])]
-        for name in filter(session.is_discrete, covariates):
-            rows.append(self.covariance.of_combinations(levels := terms([name])).clear_combinations(CLEAR) @ levels)
+        rows += (self._clear[name] @ terms([name]) for name in filter(session.is_discrete, covariates))
         for name, hidden in self.hidden(session, covariates).items():
             rare = (
-                f"{with_levels(name, hidden)} varies too little to show through the noise, and was not adjusted for; "
+                f"{column_or_levels(name, hidden)} varies too little to show through the noise, and was not adjusted "
+                "for; " + LESS_NOISE
             )
-            if rare + LESS_NOISE not in session.warnings:
-                session.warnings.append(rare + LESS_NOISE)
+            if rare not in session.warnings:
+                session.warnings.append(rare)
         return np.vstack(rows)
 
     def hidden(self, session: PrivateSession, covariates: Sequence[str]) -> dict[str, list[str]]:
         """Return those that cannot be held fixed in full, each with its rare levels, or with none if it is all lost."""
         found = {}
         for name in filter(session.is_discrete, covariates):
-            own = self.covariance.part(self.places[name])
-            if (clear := len(own.clear_combinations(CLEAR))) < (size := len(own.matrix)):
+            clear, size = self._clear[name].shape
+            if clear < size:
+                own = self.covariance.part(self.places[name]).matrix
                 # The first level has no term, and varies as the sum of the others does.
-                variances = [own.matrix.sum(), *own.matrix.diagonal()]
+                variances = [own.sum(), *own.diagonal()]
                 rarest = sorted(np.argsort(variances)[: size - clear]) if clear else []
                 found[name] = [session.coverage.level_name(name, level) for level in rarest]
         return found

@@ -107,6 +107,6 @@ def terms_of_column(schema: Schema, name: str) -> list[Term]:
     return [Term(name, level) for level in range(1, len(schema[name].levels))]
 
 
-def with_levels(name: str, levels: Sequence[str]) -> str:
+def column_or_levels(name: str, levels: Sequence[str]) -> str:
     """Name a column, or only some of its levels."""
     return f"{name} being {' or '.join(levels)}" if levels else name
