@@ -62,7 +62,10 @@ def test_each_secure_backend_finds_the_directions(name):
 def test_sites_with_other_means_do_not_confound():
     tables = [table + 2 * at for at, table in enumerate(from_edges("ac bd", 10_000))]
     effect = partial(sf.fed_ece, tables, "a", "b", adjustment_set=[], privacy=covering(tables, 4))
-    assert abs(effect().effects["effect"][0]) < 0.1 < 0.5 < effect(center="pooled").effects["effect"][0]
+    found = pd.concat(effect().effects for _ in range(5))  # one draw of the noise can pass 3 errors by chance
+    assert found["effect"].abs().max() < 0.1
+    assert abs(found["effect"].mean()) < 3 * found["std_error"].mean() < 0.1
+    assert effect(center="pooled").effects["effect"][0] > 0.5
 
 
 def test_symmetric_data_give_no_direction():
