@@ -42,7 +42,7 @@ def read_grid(
             "it is a web page or XML, whatever its name; open it in a spreadsheet program, and save it as .xlsx"
         )
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return read_workbook(data, sheet)
+        return read_workbook(data, sheet, is_named)
     if package:
         return _read_package(package, data, path, encoding)
     return read_text(data.rstrip(b"\x1a"), encoding, is_named)  # Ctrl-Z ends a file of DOS

@@ -28,8 +28,8 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
 
     Args:
         is_named: Whether the options mention a column, which then keeps its name as it stands.
-        by_names: Take the first row with the most such names, and keep all rows below it. Then no patient's row
-            decides whether another is read.
+        by_names: Take the first row with such a name, and keep all rows below it. Then no patient's row decides
+            whether another is read, or under which names.
     """
     frame, lengths = grid.frame, grid.lengths or ()
     top = zip(frame.iloc[: len(lengths)].to_numpy(object).tolist(), lengths, strict=False)
@@ -39,8 +39,16 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
         list(filled),
         [cells[grid.delimiter == " " and cells[0] == "#" and _extent(cells) > 1 :] for cells in filled.values()],
     )
-    if by_names and any(named := [sum(is_named(as_written(cell)) for cell in cells) for cells in head]):
-        position = named.index(max(named))
+    warnings = list(grid.warnings)
+    if by_names and head:
+        named = [sum(is_named(as_written(cell)) for cell in cells) for cells in head]
+        position = int(np.argmax(np.array(named) > 0))
+        if rivals := [at for at in range(position + 1, len(head)) if named[at] >= named[position] > 0]:
+            taken, rival = (f"{grid.unit} {frame.index[places[at]]}" for at in (position, rivals[0]))
+            warnings.append(
+                f"under privacy the header is {taken}, the first that names a column; if it should be {rival}, "
+                "delete what stands above that"
+            )
     elif len(head) < 2:
         raise InputError("it has no rows of data below a header")
     else:
@@ -48,13 +56,12 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
         comments = len(list(takewhile(lambda cells: as_written(cells[0]).startswith("#"), filled.values())))
         first = comments - 1 if 1 < comments < len(head) else 0
         position = first + _header_position(head[first:], places[first:])
-    names, body = [as_written(name) for name in filled[places[position]]], head[position + 1 :]
-    captions = [] if by_names else _captions(body)
+    names, body = [as_written(name) for name in filled[places[position]]], [] if by_names else head[position + 1 :]
+    captions = _captions(body)
     names = _named_as_the_rows(names, body[len(captions) :], is_named, grid.delimiter == " ")
     rows = frame.iloc[places[position + len(captions)] + 1 :]
     _check_nothing_beyond(rows, len(names), grid.unit)
 
-    warnings = list(grid.warnings)
     for place in places[position + 1 :][: len(captions)]:
         warnings.append(
             f"{grid.unit} {frame.index[place]} was left out as units or labels for the names {quoted(names, 3)}"

@@ -24,6 +24,7 @@ Flags = NDArray[np.bool_]
 Positions = NDArray[np.intp]
 
 _PROBE = 100
+_WITH_TIME = (datetime.datetime, datetime.timedelta)
 _PLAIN_GAPS = pa.array(["", "NA", "NaN", "N/A", "."])
 
 
@@ -61,6 +62,17 @@ class RawColumn:
         if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
             return column._with_text(pa.chunked_array(pa.array(cells)), keep_text)
         return column._with_objects(cells.astype(object))
+
+    @classmethod
+    def of_each(cls, name: str, cells: pd.Series) -> RawColumn:
+        """As `of` with `keep_text`, but spell each date by itself: pandas gives all a time of day if one has it."""
+        if cells.dtype.kind in "mMO" and not isinstance(cells.dtype, pd.StringDtype):
+            spelled = [
+                str(cell).removesuffix(" 00:00:00") if isinstance(cell, _WITH_TIME) and cell is not pd.NaT else cell
+                for cell in cells
+            ]
+            cells = pd.Series(spelled, dtype=object)
+        return cls.of(name, cells, keep_text=True)
 
     def per_cell(self, per_text: ArrayLike, otherwise: object) -> NDArray[Any]:
         """Spread one value for each text over the cells."""

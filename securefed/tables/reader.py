@@ -81,8 +81,8 @@ def open_source(
     waiting, labels = [cells for _, cells in grid.frame.items()][::-1], grid.value_labels
     del grid  # so that each column's text is freed once it has been read
     for name, as_written in zip(names, written, strict=True):
-        keep_text = cellwise or reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
-        column = RawColumn.of(name, waiting.pop(), keep_text)
+        keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
+        column = RawColumn.of_each(name, waiting.pop()) if cellwise else RawColumn.of(name, waiting.pop(), keep_text)
         of_numbers = {code: label for code, label in labels.get(as_written, {}).items() if not isinstance(code, str)}
         table.columns.append(replace(column, value_labels=of_numbers, is_index=as_written in indexed))
         if table.delimiter:

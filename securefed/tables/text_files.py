@@ -23,7 +23,8 @@ _DELIMITERS = ",;\t|"
 def read_text(data: bytes, encoding: str | None = None, is_named: Callable[[str], bool] | None = None) -> Grid:
     """With `is_named`, which knows the columns' names, no row has a say in how the others are decoded or cut."""
     if is_named and not encoding:
-        encoding = _as_text(data[:_HEAD_BYTES].partition(b"\n")[0], None).encoding.replace("ascii", "utf-8")
+        first_line = re.split(rb"[\r\n]", data[:_HEAD_BYTES], maxsplit=1)[0]
+        encoding = _as_text(first_line, None).encoding.replace("ascii", "utf-8")
     # The head comes first, so that too many columns are refused at once.
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
     sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)].replace("\0", "")
@@ -41,12 +42,17 @@ def read_text(data: bytes, encoding: str | None = None, is_named: Callable[[str]
     except UnicodeError:
         raise InputError(f"its text is not in {text.encoding}; name its encoding with " + option("encoding")) from None
     except pd.errors.ParserError as error:
-        list(_first_lines(_as_text(data, encoding, "replace"), delimiter, width + 1))  # names the line
+        list(_rows(_as_text(data, encoding, "replace"), delimiter, width + 1))  # names the line
         raise InputError(f"it cannot be cut into cells ({error}); export it again") from None
-    frame.index = (
-        range(1, count + 1) if len(frame) == count else list(_first_lines(_as_text(data, encoding, errors), delimiter))
-    )
-    return Grid(frame, "line", lengths, delimiter, text.encoding if not encoding and "1252" in text.encoding else None)
+    doubts: list[str] = []
+    if len(frame) == count and not (is_named and b'"' in data):
+        frame.index = range(1, count + 1)
+    else:
+        frame.index, doubts = _first_lines(_as_text(data, encoding, errors), delimiter, width)
+    if doubts and is_named:
+        raise InputError(doubts[0] + "; if it is right, save the table as .xlsx or Parquet")
+    assumed = text.encoding if not encoding and "1252" in text.encoding else None
+    return Grid(frame, "line", lengths, delimiter, assumed, warnings=doubts[:1])
 
 
 def _sniffed_delimiter(sample: str) -> str:
@@ -57,15 +63,15 @@ def _sniffed_delimiter(sample: str) -> str:
 
 
 def _delimiter_of_names(sample: str, is_named: Callable[[str], bool]) -> str:
-    """Return the one that cuts the most names out of a line."""
-    lines = sample.split("\n")[:HEAD_ROWS]
-    names = {mark: max(sum(map(is_named, cells)) for _, cells in _records(lines, mark)) for mark in _DELIMITERS}
-    if not any(names.values()):
-        raise InputError(
-            "no line names a column that the schema declares; under privacy, save it with a header, and with commas, "
-            "semicolons or tabs between the cells"
-        )
-    return max(names, key=names.__getitem__)
+    """Return the one that cuts the most names out of the first line that has any."""
+    for line in sample.split("\n")[:HEAD_ROWS]:
+        names = {mark: sum(map(is_named, next(_records([line], mark))[1])) for mark in _DELIMITERS}
+        if any(names.values()):
+            return max(names, key=names.__getitem__)
+    raise InputError(
+        "no line names a column that the schema declares; under privacy, save it with a header, and with commas, "
+        "semicolons or tabs between the cells"
+    )
 
 
 def _as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.TextIOWrapper:
@@ -86,9 +92,21 @@ def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iter
         raise InputError(f"line {line} has an unmatched quote, or a cell of over 131,072 characters") from None
 
 
-def _first_lines(lines: Iterable[str], delimiter: str, most: int = MAX_COLUMNS + 1) -> Iterator[int]:
-    """Say where each row starts. Strictly, or a stray quote would swallow the rows after it without a word."""
+def _first_lines(lines: Iterable[str], delimiter: str, width: int) -> tuple[list[int], list[str]]:
+    """Say where each row starts, and where a stray quote may have been closed by a later one, such as an inch mark."""
+    firsts, doubts = [], []
+    for line, cells in _rows(lines, delimiter):
+        firsts.append(line)
+        if any("\n" in cell and cell.count(delimiter) >= width - 1 for cell in cells):
+            doubts.append(
+                f"a quote on line {line} makes one cell of what looks like several rows; remove it if it is a slip"
+            )
+    return firsts, doubts
+
+
+def _rows(lines: Iterable[str], delimiter: str, most: int = MAX_COLUMNS + 1) -> Iterator[tuple[int, list[str]]]:
+    """Cut strictly, or a stray quote would swallow the rows after it without a word."""
     for line, cells in _records((re.sub('" +(?=[,;|\t\n])', '"', line) for line in lines), delimiter, strict=True):
         if len(cells) > most:
             raise InputError(f"line {line} has {len(cells)} cells; put quotes round values that hold the separator")
-        yield line
+        yield line, cells

@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Callable
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
@@ -14,7 +16,7 @@ from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown
 from securefed.files import MAX_FILE_BYTES
 from securefed.tables.grid import HEAD_ROWS, Grid, check_size
-from securefed.tables.spelling import is_blank, is_number
+from securefed.tables.spelling import as_written, is_blank, is_number
 
 # As .xlsx and .ods write them. calamine gives values alone.
 _UNSEEN = {
@@ -31,12 +33,13 @@ _UNSEEN = {
 }
 
 
-def read_workbook(data: bytes, sheet: str | None) -> Grid:
+def read_workbook(data: bytes, sheet: str | None, is_named: Callable[[str], bool] | None = None) -> Grid:
+    """With `is_named`, which knows the columns' names, the sheet is chosen by those and not by its rows."""
     try:
         archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
         if archive:
             _check_archive(archive)
-        chosen = _choose(calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)), sheet)
+        chosen = _choose(calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)), sheet, is_named)
         source = _source_of(archive, chosen.name) if archive else b""
     except calamine.PasswordError:
         raise InputError("it is protected by a password; save it without one") from None
@@ -55,7 +58,9 @@ def _check_archive(archive: ZipFile) -> None:
         raise InputError(f"it is a ZIP archive of {quoted(archive.namelist(), 3)}, and no workbook; unpack the table")
 
 
-def _choose(book: calamine.CalamineWorkbook, name: str | None) -> calamine.CalamineSheet:
+def _choose(
+    book: calamine.CalamineWorkbook, name: str | None, is_named: Callable[[str], bool] | None
+) -> calamine.CalamineSheet:
     names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
     if not names:
         raise InputError("it is a document without sheets; save its table as a workbook or as CSV")
@@ -64,9 +69,14 @@ def _choose(book: calamine.CalamineWorkbook, name: str | None) -> calamine.Calam
             raise InputError(unknown("sheet", name, names))
         names = [name]
     sheets = [book.get_sheet_by_name(title) for title in names]
-    # Numbers tell a table from notes or a codebook. Failing that, a table of categories is still a table.
-    tables = [sheet for sheet in sheets if _rows_of_several(sheet, is_number) > 3]
-    tables = tables or [sheet for sheet in sheets if _rows_of_several(sheet, lambda cell: not is_blank(cell)) > 9]
+    if is_named:
+        tables = [
+            sheet for sheet in sheets if any(map(is_named, map(as_written, chain(*sheet.to_python(nrows=HEAD_ROWS)))))
+        ]
+    else:
+        # Numbers tell a table from notes or a codebook. Failing that, a table of categories is still a table.
+        tables = [sheet for sheet in sheets if _rows_of_several(sheet, is_number) > 3]
+        tables = tables or [sheet for sheet in sheets if _rows_of_several(sheet, lambda cell: not is_blank(cell)) > 9]
     if len(tables) > 1:
         titles = quoted(sheet.name for sheet in tables)
         raise InputError(f"the sheets {titles} all hold tables; choose with " + option("sheet"))

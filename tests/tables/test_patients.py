@@ -126,6 +126,11 @@ def test_units_labels_and_comment_marks_round_the_header(read_text, top):
     assert (list(table.columns), table.values.tolist()) == (list(patients()), patients().to_numpy().tolist())
 
 
+def test_rows_between_a_stray_quote_and_an_inch_mark_are_not_lost_in_silence(read_text):
+    text = 'age,bp,note\n40,120,"dizzy\n' + "50,130,ok\n" * 9 + '60,140,height 70"\n' + "55,125,ok\n" * 9
+    assert "a quote on line 2 makes one cell" in read_text(text, columns=["age", "bp"]).warnings
+
+
 def test_a_name_may_begin_with_a_number_sign(read_text):
     assert read_text("# of visits,age\n3,50\n1,60\n3,40\n").columns == ("# of visits", "age")
     assert read_text("# born,age\n3,50\n1,60\n3,40\n", columns=["# born"]).columns == ("# born",)
