@@ -17,7 +17,6 @@ from securefed.cli import flower as on_flower
 from securefed.cli import options as o
 from securefed.cli import privacy as p
 from securefed.cli.terminal import progress_bar, say, show_warning
-from securefed.files import write_atomically
 
 _model = partial(Option, rich_help_panel="The model")
 _CheckFit = Annotated[bool, _model(help="Check the graph against the data, in one more sum.")]
@@ -368,6 +367,7 @@ def _connect(context: Context) -> sf.Connection:
 def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
     """Before any work is done or anything released."""
     from securefed.report.export import writer_for
+    from securefed.report.replacing import check_replaceable
 
     for path in params["out"] or ():
         writer_for(path, has_graph="statistic" not in params and ("by" not in params or "treatment" in params))
@@ -376,6 +376,12 @@ def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
             raise sf.InputError(f"{path} cannot be written; name a file in a folder that exists")
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
             raise sf.InputError(f"{path} is also an input, and would be overwritten; choose another name")
+    for path in map(Path, params["out"] or ()):
+        # The headings of a user's own statistic are not known yet, so its CSV file is checked when it is written.
+        if not ("statistic" in params and path.suffix.lower() == ".csv"):
+            check_replaceable(path, path.suffix.lower())
+    if params["report"]:
+        check_replaceable(params["report"], ".html")
 
 
 def _present(result: "sf.Result", params: dict[str, Any]) -> None:
@@ -392,4 +398,4 @@ def _present(result: "sf.Result", params: dict[str, Any]) -> None:
         for path in params["out"] or ():
             export.save(result, path)
         if params["report"]:
-            write_atomically(params["report"], export.as_html(result))
+            export.save_report([result], params["report"])

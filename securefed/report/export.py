@@ -14,18 +14,24 @@ from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
 from securefed.names import listed
 from securefed.report.content import kept_apart, without_controls
+from securefed.report.replacing import check_replaceable
 from securefed.tables.edge_lists import FORMULA_STARTS
 
 
 def save(result: Result, path: PathLike) -> None:
-    write_atomically(path, writer_for(path)(result))
+    _write(path, Path(path).suffix.lower(), writer_for(path)(result))
 
 
 def save_report(results: Sequence[Result], path: PathLike) -> None:
     """Write one page of several results, such as a baseline table and two effects, with all that they disclosed."""
     if not (results := listed(results)) or not all(isinstance(result, Result) for result in results):
         raise InputError("a report takes one or more results, as the analyses or load_result return them")
-    write_atomically(path, as_html(*results))
+    _write(path, ".html", as_html(*results))
+
+
+def _write(path: PathLike, ending: str, contents: bytes) -> None:
+    check_replaceable(path, ending, contents)
+    write_atomically(path, contents)
 
 
 def writer_for(path: PathLike, has_graph: bool = True) -> Callable[[Result], bytes]:

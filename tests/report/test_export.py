@@ -101,11 +101,11 @@ def test_a_failed_write_leaves_the_old_file(result, tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    (path := tmp_path / "result.json").write_text("old")
+    (path := tmp_path / "result.json").write_text(old := '{"format": "securefed result"}')
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(sf.InputError, match="No space left"):
         result.save(path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize("seed", range(5))
