@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 from securefed.version import __version__
 
 if TYPE_CHECKING:
-    from securefed.analysis.coverage import Coverage
     from securefed.analysis.opening import ask, open_session
     from securefed.analysis.result import Result
-    from securefed.analysis.rows import Rows
     from securefed.analysis.sections import TableSection
     from securefed.analysis.statistic import Statistic
     from securefed.backends import available_backends, load_backend
@@ -46,16 +44,18 @@ if TYPE_CHECKING:
     from securefed.privacy.guarantee import Privacy
     from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
     from securefed.report.export import save_report
+    from securefed.tables.coverage import Coverage
+    from securefed.tables.rows import Rows
     from securefed.tables.sites import draft_schema
     from securefed.transports.memory import MemoryTransport
 
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
 _HOMES = {
     "rehearsal.aggregator": ("SecureAggregator", "secure_sum"),
-    "analysis.coverage": ("Coverage",),
+    "tables.coverage": ("Coverage",),
     "analysis.opening": ("ask", "open_session"),
     "analysis.result": ("Result",),
-    "analysis.rows": ("Rows",),
+    "tables.rows": ("Rows",),
     "analysis.sections": ("TableSection",),
     "analysis.statistic": ("Statistic",),
     "backends": ("available_backends", "load_backend"),

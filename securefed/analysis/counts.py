@@ -8,17 +8,17 @@ import msgspec
 import numpy as np
 
 from securefed.analysis import subgroups
-from securefed.analysis.arrays import Flags, Indices
-from securefed.analysis.cells import cells, symmetric
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment, Tail, dominating
-from securefed.analysis.rows import Rows
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.strays import is_heaped
 from securefed.analysis.subgroups import Parts, Split
+from securefed.arrays import Flags, Indices
 from securefed.encoding import Encoding
 from securefed.federation.policy import COUNTS
 from securefed.federation.total import Total
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
+from securefed.tables.tensor_cells import cells, symmetric
 
 
 class Counts(Statistic, omit_defaults=True):

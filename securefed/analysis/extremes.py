@@ -14,8 +14,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix, Position
-from securefed.analysis.rows import Rows
+from securefed.arrays import Flags, Matrix, Position
+from securefed.tables.rows import Rows
 
 Order = Annotated[int, msgspec.Meta(ge=2, le=4)]
 

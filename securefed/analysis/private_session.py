@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from securefed.advice import Advice, Option, option
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.cells import cells
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.screening import Scales
 from securefed.analysis.session import Session
+from securefed.arrays import Matrix
 from securefed.errors import InputError, RefusalError, StudyError, quoted, require
 from securefed.federation import policy
 from securefed.federation.connection import Connection
@@ -24,6 +22,8 @@ from securefed.federation.rules import Rules
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.privacy.guarantee import Guarantee, Privacy
+from securefed.tables.coverage import Coverage
+from securefed.tables.tensor_cells import cells
 
 
 class PrivateSession(Session):

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix, Position
-from securefed.analysis.cells import cells
-from securefed.analysis.collinearity import collinear
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import BANDS, Order, Tail, own_tail
-from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.subgroups import count_differing
+from securefed.arrays import Flags, Matrix, Position
 from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
 from securefed.federation import policy
 from securefed.federation.total import Total
+from securefed.tables.collinearity import collinear
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.tensor_cells import cells
 
 
 @dataclass(frozen=True, eq=False)

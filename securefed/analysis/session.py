@@ -15,10 +15,7 @@ from msgspec.structs import replace
 from securefed import progress
 from securefed.advice import setting
 from securefed.analysis import verdicts
-from securefed.analysis.arrays import Flags, Indices
-from securefed.analysis.cells import cells
 from securefed.analysis.counts import Counts, Screened
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import BANDS, Moment
 from securefed.analysis.registry import check_version
 from securefed.analysis.result import Result
@@ -26,6 +23,7 @@ from securefed.analysis.screening import Scales, Screening, check_enough_rows, c
 from securefed.analysis.sections import Finding
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.subgroups import Split
+from securefed.arrays import Flags, Indices
 from securefed.errors import InputError, StudyError, quoted
 from securefed.federation import policy
 from securefed.federation.connection import Connection
@@ -35,6 +33,8 @@ from securefed.federation.layout import layout_of, size_of
 from securefed.federation.messages import COLUMNS, SCREENED, TRIMMED
 from securefed.federation.total import Total
 from securefed.rehearsal.parties import Rehearsal
+from securefed.tables.coverage import Coverage
+from securefed.tables.tensor_cells import cells
 
 _NOTABLE_LOSS = 0.1
 """Withholding more than this share of the rows is a warning, and not only a note."""

@@ -11,15 +11,13 @@ import msgspec
 import numpy as np
 
 from securefed.analysis import verdicts
-from securefed.analysis.arrays import Flags
 from securefed.analysis.counts import Counts, Screened
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment, dominating
 from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.rows import Rows, not_allowed, row_bytes
 from securefed.analysis.screening import Screening
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.strays import exposed, strays
+from securefed.arrays import Flags
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.data import digest_of_arrays
 from securefed.federation.history import Columns
@@ -30,6 +28,8 @@ from securefed.federation.policy import Basis, Policy, check_release
 from securefed.federation.study import Study
 from securefed.files import concerning
 from securefed.names import key
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed, row_bytes
 from securefed.tables.table import Table
 
 

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Indices
-from securefed.analysis.cells import cells
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.sections import TableSection
+from securefed.arrays import Indices
 from securefed.encoding import Encoding
 from securefed.federation.messages import COLUMNS, SCREENED, TRIMMED, plain_params
 from securefed.federation.schema import ColumnKind
 from securefed.federation.total import Total
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.tensor_cells import cells
 
 
 class Statistic(msgspec.Struct, forbid_unknown_fields=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from securefed.analysis.arrays import Flags, Matrix
+from securefed.arrays import Flags, Matrix
 from securefed.federation.schema import Schema
 from securefed.federation.study import Study
 from securefed.tables.table import Table

@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import dominates_part
-from securefed.analysis.rows import Rows
+from securefed.arrays import Flags, Matrix
 from securefed.errors import InputError, quoted
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
 
 MAX_SUBGROUPS = 100
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Flags
 from securefed.analysis.counts import Screened
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.statistic import Statistic
+from securefed.arrays import Flags
 from securefed.errors import InputError, quoted
 from securefed.federation import policy
 from securefed.federation.history import Columns
 from securefed.federation.messages import REFUSALS
+from securefed.tables.coverage import Coverage
 
 Load = tuple[int, float, str]
 """How many numbers would have been released, from how many values, and what those are."""

@@ -9,15 +9,15 @@ from itertools import chain, combinations, islice
 import numpy as np
 import pandas as pd
 
-from securefed.analysis.arrays import Indices, Matrix
 from securefed.analysis.counts import Counts
 from securefed.analysis.registry import BUILT_IN
-from securefed.analysis.rows import Rows
 from securefed.analysis.screening import Screening
+from securefed.arrays import Indices, Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.errors import quoted
 from securefed.names import key
+from securefed.tables.rows import Rows
 
 FEWEST_PEOPLE = 10
 _MOST_CHOICES = 300

@@ -11,7 +11,7 @@ from itertools import combinations, pairwise
 import networkx as nx
 import numpy as np
 
-from securefed.analysis.arrays import Matrix
+from securefed.arrays import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
 from securefed.federation.layout import size_of, spans

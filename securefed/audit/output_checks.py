@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
-from securefed.analysis.arrays import Flags, Indices
+from securefed.arrays import Flags, Indices
 from securefed.audit import reconstruction
 from securefed.audit.close_rows import check_close_rows
 from securefed.audit.combinations import System

@@ -16,9 +16,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, log_ndtr, ndtri
 
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic, PrivateTable
+from securefed.arrays import Matrix
 from securefed.audit.findings import Finding, Report
 from securefed.deploy import Ledger, Participant
 from securefed.errors import require, whole_number
@@ -33,6 +32,7 @@ from securefed.methods.private.moments import PrivateMoments
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.privacy.guarantee import Privacy
 from securefed.rehearsal.parties import Rehearsal
+from securefed.tables.coverage import Coverage
 from securefed.tables.table import Table
 
 FALSE_ALARM = 1e-6

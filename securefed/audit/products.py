@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.cells import cells, symmetric
+from securefed.arrays import Matrix
 from securefed.audit.observing import ObservedSum
 from securefed.methods.ece.statistics import Scatter
 from securefed.methods.ishc.cumulants import assemble
 from securefed.methods.ishc.statistics import CumulantSums
 from securefed.methods.private.box import UNIT
 from securefed.methods.private.moments import PrivateMoments, complete_rows
+from securefed.tables.tensor_cells import cells, symmetric
 
 
 @dataclass(frozen=True, eq=False)

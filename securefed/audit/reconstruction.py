@@ -6,14 +6,14 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.cells import cell_count
+from securefed.arrays import Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.products import Products, products_in
 from securefed.methods.regression.likelihoods import centred
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
+from securefed.tables.tensor_cells import cell_count
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
 _DOMINANT = 0.98  # of the sum of powers, from which a row comes back that closely by more than luck

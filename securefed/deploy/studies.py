@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from securefed.analysis.counts import Counts
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.screening import Screening
@@ -26,6 +25,7 @@ from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import key, listed, tidy
 from securefed.privacy.accounting import epsilon_of
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
+from securefed.tables.coverage import Coverage
 
 DEFAULT_METHODS = ("tensor", "score")
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | {"describe": baseline.STATISTICS}

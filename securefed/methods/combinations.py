@@ -14,18 +14,18 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
-from securefed.analysis.cells import cells
-from securefed.analysis.collinearity import correlation
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.arrays import Flags, Indices, Matrix
 from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
 from securefed.methods.covariance import Covariance
 from securefed.methods.regression.design import Term
 from securefed.methods.regression.statistics import ModelStatistic
+from securefed.tables.collinearity import correlation
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.tensor_cells import cells
 
 MAX_WEIGHTS = 200_000
 Weights = list[list[Annotated[float, msgspec.Meta(ge=-1e60, le=1e60)]]]

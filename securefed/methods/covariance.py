@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.collinearity import SINGULAR, collinear, correlation
 from securefed.analysis.screening import collinear_columns
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
+from securefed.tables.collinearity import SINGULAR, collinear, correlation
 
 _LEAST_EIGENVALUE = 1e-4
 

@@ -7,7 +7,6 @@ import pytest
 from scipy.stats import kstat
 
 import securefed as sf
-from securefed.analysis.cells import cell_count, cells
 from securefed.analysis.opening import connect_tables
 from securefed.analysis.session import Session
 from securefed.methods import linear
@@ -16,6 +15,7 @@ from securefed.methods.ishc import plan
 from securefed.methods.ishc.cumulants import Pairs, Tensor
 from securefed.methods.ishc.pruning import prune
 from securefed.methods.ishc.statistics import CumulantSums
+from securefed.tables.tensor_cells import cell_count, cells
 from tests.support import simulated
 
 
@@ -112,7 +112,7 @@ def test_pruning_is_backward_elimination_by_least_squares(seed):
 def test_chunks_add_up(monkeypatch):
     tables = simulated(size=3, rows=2500)[1]
     whole = plan.sum_tensors(screened(tables)).fourth.folded
-    monkeypatch.setattr("securefed.analysis.rows._CHUNK_CELLS", 1)
+    monkeypatch.setattr("securefed.tables.rows._CHUNK_CELLS", 1)
     assert plan.sum_tensors(screened(tables)).fourth.folded == pytest.approx(whole, rel=1e-10)
 
 

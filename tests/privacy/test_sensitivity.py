@@ -8,9 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateTable
-from securefed.analysis.rows import Rows
 from securefed.federation.layout import flatten, layout_of
 from securefed.federation.messages import Question
 from securefed.federation.policy import Policy
@@ -21,6 +19,8 @@ from securefed.methods.private.tallies import PrivateTallies
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
 from securefed.rehearsal.parties import Rehearsal
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
 from securefed.tables.table import Table
 from tests.privacy.support import DELTA
 

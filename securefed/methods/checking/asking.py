@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from securefed.advice import Advice, setting
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
+from securefed.arrays import Matrix
 from securefed.errors import RefusalError, quoted
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.covariance import Covariance

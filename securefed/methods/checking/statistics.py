@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.arrays import Matrix, Position
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows
+from securefed.arrays import Matrix, Position
 from securefed.methods.combinations import Combined
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
 
 FEATURES = 3
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from securefed.advice import as_keywords, option, setting
-from securefed.analysis.cells import cells
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.session import Session
@@ -23,6 +22,7 @@ from securefed.methods.private.noisy_baseline import describe_privately
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import find, listed
 from securefed.privacy.guarantee import Privacy
+from securefed.tables.tensor_cells import cells
 
 STATISTICS = (BaselineCounts, BaselineMeans)
 

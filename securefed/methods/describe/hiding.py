@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.analysis.arrays import Flags
+from securefed.arrays import Flags
 
 Counts = NDArray[np.int64]
 

@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import dominates_part
-from securefed.analysis.rows import Rows, not_allowed
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.subgroups import count_differing
+from securefed.arrays import Flags
 from securefed.encoding import Encoding
 from securefed.errors import InputError
 from securefed.federation.messages import REFUSALS
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
 
 
 class Support(msgspec.Struct, array_like=True):

@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 
 from securefed.advice import option
-from securefed.analysis.arrays import Flags
+from securefed.arrays import Flags
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError
 

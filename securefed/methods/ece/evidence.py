@@ -9,10 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from securefed.advice import option
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import cells, symmetric
-from securefed.analysis.collinearity import correlation
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.covariance import Covariance
 from securefed.methods.ece import independence
@@ -20,6 +18,8 @@ from securefed.methods.ece.independence import Candidates
 from securefed.methods.ece.regression import Estimates, Regression, fit
 from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteEstimates
 from securefed.methods.graphs import pdag
+from securefed.tables.collinearity import correlation
+from securefed.tables.tensor_cells import cells, symmetric
 
 
 class Evidence(Protocol):

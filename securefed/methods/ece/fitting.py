@@ -10,7 +10,6 @@ from numbers import Integral
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.extremes import Moment
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Range, Session
@@ -30,6 +29,7 @@ from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
+from securefed.tables.coverage import Coverage
 
 MOST_RESIDUALS, MOST_MODELS = 500, 200
 

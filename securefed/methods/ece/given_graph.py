@@ -7,8 +7,8 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from securefed.analysis.arrays import Flags
 from securefed.analysis.result import Result
+from securefed.arrays import Flags
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.methods.graphs import pdag

@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.arrays import Flags
 from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
+from securefed.arrays import Flags
 from securefed.methods.checking import asking, features
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import MAX_WEIGHTS, Nodes

@@ -8,10 +8,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Flags, Indices, Matrix
-from securefed.analysis.collinearity import SINGULAR
+from securefed.arrays import Flags, Indices, Matrix
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError
+from securefed.tables.collinearity import SINGULAR
 
 MAX_SETS_PER_LAYER = 200_000
 _MAX_SETS_PER_END = 256

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.arrays import Flags
 from securefed.analysis.session import Session
+from securefed.arrays import Flags
 from securefed.errors import InputError, quoted
 from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance

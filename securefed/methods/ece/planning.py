@@ -11,7 +11,7 @@ import networkx as nx
 import numpy as np
 
 from securefed.advice import option
-from securefed.analysis.arrays import Flags
+from securefed.arrays import Flags
 from securefed.errors import InputError, quoted, unknown
 from securefed.methods.ece import given_graph
 from securefed.methods.ece.adjustment import Possibilities, possibilities

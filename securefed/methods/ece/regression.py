@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Matrix, Position
-from securefed.analysis.collinearity import SINGULAR, correlation
+from securefed.arrays import Matrix, Position
+from securefed.tables.collinearity import SINGULAR, correlation
 
 
 class Regression(msgspec.Struct, frozen=True, array_like=True):

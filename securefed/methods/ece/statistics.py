@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix, Position
-from securefed.analysis.cells import cell_count, cells
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Exponents, Rows, not_allowed
+from securefed.arrays import Flags, Indices, Matrix, Position
 from securefed.encoding import Encoding
 from securefed.methods.ece import independence
 from securefed.methods.ece.regression import Regression, fit
 from securefed.methods.linear import LinearStatistic
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Exponents, Rows, not_allowed
+from securefed.tables.tensor_cells import cell_count, cells
 
 
 class Scatter(LinearStatistic, omit_defaults=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 import numpy as np
 
-from securefed.analysis.arrays import Flags
+from securefed.arrays import Flags
 
 
 def directed(graph: Flags) -> Flags:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import cells, symmetric
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.combinations import Nodes, scaled_terms, terms_of
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.ishc.statistics import AdjustedCumulants
 from securefed.methods.regression.design import MAX_TERMS, Term
 from securefed.names import find
+from securefed.tables.tensor_cells import cells, symmetric
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from itertools import combinations
 
 import numpy as np
 
-from securefed.analysis.arrays import Indices, Matrix
-from securefed.analysis.cells import Extent, cells, symmetric
+from securefed.arrays import Indices, Matrix
 from securefed.methods.covariance import Covariance
+from securefed.tables.tensor_cells import Extent, cells, symmetric
 
 
 @dataclass(frozen=True, eq=False)

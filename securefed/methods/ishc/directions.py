@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.sections import Direction, FitCheck
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc.conditioning import Roles

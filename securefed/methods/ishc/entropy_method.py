@@ -10,15 +10,15 @@ import numpy as np
 from scipy.special import chdtri
 
 from securefed.advice import setting
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.collinearity import correlation
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.arrays import Flags, Matrix
 from securefed.methods.combinations import Combined, Nodes
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source
+from securefed.tables.collinearity import correlation
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
 
 # Of the maximum-entropy approximation (Hyvärinen, 1998).
 _EVEN_WEIGHT, _ODD_WEIGHT, _GAUSSIAN_LOG_COSH = 79.047, 7.4129, 0.37457

@@ -6,9 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import Extent, symmetric
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.federation.policy import has_enough_holders
 from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance
@@ -16,6 +15,7 @@ from securefed.methods.ishc import entropy_method
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, assemble
 from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.statistics import MAX_CELLS, AdjustedCumulants, CumulantSums
+from securefed.tables.tensor_cells import Extent, symmetric
 
 _Asked = TypeVar("_Asked", CumulantSums, AdjustedCumulants)
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from securefed.analysis.arrays import Indices, Matrix
-from securefed.analysis.cells import Extent
+from securefed.arrays import Indices, Matrix
+from securefed.tables.tensor_cells import Extent
 
 Chunks = Callable[[int], Iterable[Matrix]]
 """Yields centred rows in chunks, given how many numbers will be made of each row. The first is the longest."""

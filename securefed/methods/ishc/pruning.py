@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.collinearity import correlation
+from securefed.arrays import Matrix
 from securefed.methods.covariance import Covariance
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.tables.collinearity import correlation
 
 
 @dataclass(frozen=True, eq=False)

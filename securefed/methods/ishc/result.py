@@ -11,9 +11,9 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.result import Result, StoredResult, finite
 from securefed.analysis.sections import Direction, Edge, FitCheck, GraphSection
+from securefed.arrays import Matrix
 from securefed.methods.ishc.directions import Judgement, Judgements
 
 

@@ -9,16 +9,16 @@ import numpy as np
 from scipy.special import chdtri
 
 from securefed.advice import option
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.collinearity import correlation
 from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.checking import asking, features
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import MAX_WEIGHTS, Nodes
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc.cumulants import Tensor
+from securefed.tables.collinearity import correlation
 
 _MOST_PAIRS = 20_000
 

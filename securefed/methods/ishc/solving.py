@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import Nodes

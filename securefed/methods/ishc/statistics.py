@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Indices, Matrix
-from securefed.analysis.cells import Extent, cell_count, cells
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Exponents, Rows, not_allowed
+from securefed.arrays import Indices, Matrix
 from securefed.encoding import Encoding
 from securefed.methods.combinations import Combined
 from securefed.methods.ishc.power_sums import PowerSums, third
 from securefed.methods.linear import LinearStatistic
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Exponents, Rows, not_allowed
+from securefed.tables.tensor_cells import Extent, cell_count, cells
 
 MAX_REPLICATES = 16
 MAX_CELLS = 200_000

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import chdtri
 
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.collinearity import correlation
+from securefed.arrays import Flags, Matrix
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.graphs.order_search import OrderSearch, TooDenseError
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, without
 from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source, unsettled
+from securefed.tables.collinearity import correlation
 
 # A fourth cumulant of a residual loses twice as many digits as its variance does.
 _LEAST_EIGENVALUE_FOR_FOURTH = 1e-6

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.analysis.arrays import Matrix
+from securefed.arrays import Matrix
 from securefed.federation.schema import Column, Schema
 from securefed.methods.regression.design import Term, terms_of_column
 

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from securefed.advice import option
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
+from securefed.arrays import Matrix
 from securefed.errors import InputError, quoted
 from securefed.federation.schema import Column
 from securefed.methods.ece.learning import Learned, Learner

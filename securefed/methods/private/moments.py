@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
-from securefed.analysis.cells import cell_count, cells, symmetric
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
-from securefed.analysis.rows import Rows
+from securefed.arrays import Flags, Matrix
 from securefed.crypto.stream import Stream, new_seed
 from securefed.errors import InputError
 from securefed.federation.study import PRIVATE_MOMENTS
 from securefed.methods.private.box import SLACK, UNIT, Box, weighted
 from securefed.privacy.mechanism import Mechanism
 from securefed.privacy.sampler import discrete_gaussian
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
+from securefed.tables.tensor_cells import cell_count, cells, symmetric
 
 MOST_TERMS = {2: 200, 3: 40}
 """By the highest order that is summed."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from securefed.advice import setting
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.private_session import PrivateSession
+from securefed.arrays import Matrix
 from securefed.federation.schema import Column
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.private.box import half_range

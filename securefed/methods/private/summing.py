@@ -11,8 +11,8 @@ from itertools import compress
 import numpy as np
 
 from securefed.advice import option, setting
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.private_session import PrivateSession
+from securefed.arrays import Matrix
 from securefed.errors import quoted
 from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
 from securefed.methods.private.noisy_covariance import NoisyCovariance

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.coverage import Coverage
 from securefed.analysis.private_table import PrivateStatistic
-from securefed.analysis.rows import Rows, not_allowed
 from securefed.federation.study import PRIVATE_BASELINE
 from securefed.methods.private.box import SLACK, UNIT, scaled, weighted
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
 
 OF_A_NUMBER = np.sqrt([0.6, 0.35, 1, 0.05])
 """Weights of the sums of u and of 2u² − 1, of the gaps, and of the clipped values. One row's have length 1 at most."""

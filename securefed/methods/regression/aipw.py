@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.analysis.arrays import Matrix
 from securefed.analysis.session import Session
+from securefed.arrays import Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit, heterogeneity

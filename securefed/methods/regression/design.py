@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix, Position
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows, not_allowed
+from securefed.arrays import Flags, Matrix, Position
 from securefed.federation.schema import Schema
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
 
 Family = Literal["linear", "logistic", "poisson", "cox"]
 

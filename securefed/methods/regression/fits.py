@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from securefed.advice import option
-from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.newton import Path, solve, unpacked

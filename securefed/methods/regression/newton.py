@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Matrix
 from securefed.analysis.session import Session
+from securefed.arrays import Flags, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.design import MAX_TERMS, Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps

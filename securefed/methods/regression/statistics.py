@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Indices, Matrix
-from securefed.analysis.cells import cells
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Exponents, Rows, not_allowed
 from securefed.analysis.statistic import Statistic
+from securefed.arrays import Indices, Matrix
 from securefed.encoding import Encoding
 from securefed.methods.regression.design import MAX_TERMS, Model, Sample, Term
 from securefed.methods.regression.likelihoods import Evaluation, evaluate, fit_alone
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Exponents, Rows, not_allowed
+from securefed.tables.tensor_cells import cells
 
 MAX_SLOPE = 30
 """Per standard deviation. A steeper model would put all weight on a few patients, whose rows the sums would show."""

@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.analysis.arrays import Matrix
-from securefed.analysis.coverage import Coverage
-from securefed.analysis.rows import Rows, not_allowed
+from securefed.arrays import Matrix
 from securefed.methods.regression.design import Sample
 from securefed.methods.regression.likelihoods import centred, evaluate
 from securefed.methods.regression.statistics import Coefficients, ModelStatistic, checked
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows, not_allowed
 
 LEAST_CHANCE, UNLIKELY = 0.02, 0.1
 """As shares of an arm's share at the site. No one is weighted as if their chance were below the first."""

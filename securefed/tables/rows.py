@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
-from securefed.analysis.coverage import Coverage
+from securefed.arrays import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
+from securefed.tables.coverage import Coverage
 from securefed.tables.table import Table
 
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]

@@ -9,13 +9,13 @@ from itertools import compress, product
 
 import numpy as np
 
-from securefed.analysis.arrays import Flags, Indices, Matrix
-from securefed.analysis.cells import cells
+from securefed.arrays import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
 from securefed.federation import policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import Study
 from securefed.names import find, listed
+from securefed.tables.tensor_cells import cells
 
 MAX_VARIABLES = 300
 
