@@ -57,7 +57,7 @@ def measure(reader: str, path: Path) -> dict[str, float]:
             return
         columns = list(pd.read_csv(source, nrows=0))
         levels = {"sex": ["F", "M"], "ward": ["north", "south", "east"]} if "sex" in columns else {}
-        read_own_table("", source, Reading(columns, categorical=levels), with_traits=False)
+        read_own_table("", source, Reading(columns, categorical=levels))
 
     with path.open("rb") as file:
         (small := path.with_suffix(".head")).write_bytes(b"".join(file.readlines(10_000)))

@@ -1,4 +1,3 @@
-import json
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
@@ -142,7 +141,7 @@ class Deployment:
             table.to_csv(path, index=False)
         self.agree(sites, backend=backend, **settings)
 
-    def agree(self, sites, values=False, first_edition=False, **settings):
+    def agree(self, sites, values=False, **settings):
         """Write a study of these sites, and have each of its parties approve it."""
         parties = (
             [self.keys[name].public for name in sites],
@@ -151,16 +150,6 @@ class Deployment:
         )
         tables = {"columns": list("xyz"), "methods": ["tensor", "score", "vote"]}
         self.study = sf.Study(*parties, **settings) if values else deploy.causal_study(*parties, **tables | settings)
-        if first_edition:
-            stored = json.loads(self.study.to_json())
-            del (
-                stored["edition"],
-                stored["messages"],
-                stored["statistics"]["counts"],
-                stored["rules"]["close_rows"],
-                stored["rules"]["max_row_share"],
-            )
-            self.study = sf.Study.from_json(json.dumps(stored | {"version": 1}))
         for name in self.study.numbers:
             self.file(name, "json").write_text(self.study.to_json())
             self.ledger(name).approve(self.study, self.keys[name])

@@ -6,13 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from securefed.advice import Advice
-from securefed.analysis.counts import Counts
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.analysis.private_table import PrivateStatistic
-from securefed.analysis.registry import BUILT_IN, check_definition, load_statistic
+from securefed.analysis.registry import BUILT_IN, OPENING, check_definition, load_statistic
 from securefed.analysis.rehearsing import Kinds, rehearse, rehearse_privately
 from securefed.analysis.result import Result
-from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.wanted import Wanted, unreadable
@@ -71,18 +69,13 @@ def session_on(
         connection, left_out = (
             rehearse_privately(sites, backend, options, wanted, statistics, privacy)
             if private
-            else rehearse(sites, backend, options, wanted, [Counts, Screening, *statistics])
+            else rehearse(sites, backend, options, wanted, [*map(load_statistic, OPENING), *statistics])
         )
         columns = tuple(connection.study.holding)
     if wanted.in_given_order and not private:
         given = [key(name) for name in (*listed(options.get("columns") or ()), *wanted.named, *columns)]
         columns = tuple(sorted(columns, key=lambda name: given.index(key(name))))
     session = PrivateSession(connection, columns, privacy) if private else Session(connection, columns)
-    if wanted.only_named and not columns and not set(map(key, session.variables)) <= set(map(key, wanted.named)):
-        session.notes.append(
-            "This study does not let a question choose its columns, so all were read, and a gap in any of them "
-            "dropped its row. In a new study, only the columns that are needed count."
-        )
     if left_out and not wanted.only_named and options.get("columns") is None:
         session.notes.append(f"{quoted(left_out)} was left out" + wanted.if_left_out + ".")
     if coded := [name for name in session.variables if session.coverage.schema.of(name).kind == "binary"]:
@@ -117,20 +110,19 @@ def _choose(
     study: Study, backend: str | Backend | None, options: dict[str, Any], wanted: Wanted
 ) -> tuple[Columns, list[str]]:
     """Return the columns that an analysis on a connection reads, and those that are left out for their kind."""
-    free = {name: options.pop(name) for name in ("columns", "exclude") if name in options and study.edition > 1}
+    free = {name: options.pop(name) for name in ("columns", "exclude") if name in options}
+    if options.get("blur") == study.is_blurred:
+        del options["blur"]
     if backend not in (None, study.backend, study.backend.name):
         options = {"backend": backend, **options}
     if options:
-        remedy = ", or agree on a new study, which lets a question choose" * bool({"columns", "exclude"} & set(options))
-        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out{remedy}")
+        raise StudyError(f"with a connection, the study and the sites decide {quoted(options)}; leave that out")
     names, left_out = list(study.holding), unreadable(study.schema, wanted, free.get("columns"))
     excluded = {find(name, names) for name in (*listed(free.get("exclude", ())), *left_out)}
     chosen = wanted.named if wanted.only_named else names
     if wanted.narrow:
         offered = {find(name, names) for name in listed(free.get("columns") or names)} - excluded
         chosen = wanted.narrow([names[at] for at in sorted(offered)], names)
-    if study.edition == 1:
-        return (), left_out
     chosen = chosen if free.get("columns") is None else listed(free["columns"])
     if not (kept := {find(name, names) for name in chosen} - excluded):
         raise InputError(f"no column is left to analyse; the study has {quoted(names)}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from securefed.advice import Advice, Option, option
 from securefed.analysis.private_table import PrivateStatistic
+from securefed.analysis.registry import check_version
 from securefed.analysis.screening import Scales
 from securefed.analysis.session import Session
 from securefed.arrays import Matrix
@@ -22,6 +23,7 @@ from securefed.federation.rules import Rules
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.privacy.guarantee import Guarantee, Privacy
+from securefed.rehearsal.parties import Rehearsal
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells
 
@@ -70,11 +72,11 @@ class PrivateSession(Session):
     def present_levels(self, name: str) -> list[int]:
         return list(range(self.coverage.level_count(name)))
 
-    def facts(self, rows: int | None = None) -> dict[str, Any]:
-        facts = super().facts(rows)
+    def facts(self, rows: int | None = None, sites: int | None = None) -> dict[str, Any]:
+        facts = super().facts(rows, sites)
         guarantee = dataclasses.replace(Guarantee.of(self._budget, self._cost), budget=self._connection.privacy_budget)
         caveats = facts["disclosure"].caveats
-        if self.is_rehearsal:
+        if isinstance(self._connection, Rehearsal):
             guarantee = dataclasses.replace(guarantee, budget=None)
             caveats += ("A rehearsal keeps no budget: each run draws new noise, and spends as much again.",)
         disclosure = dataclasses.replace(facts["disclosure"], rules=(), caveats=caveats, privacy=guarantee)
@@ -82,9 +84,10 @@ class PrivateSession(Session):
 
     def _afforded(self, statistic: PrivateStatistic) -> Total:
         try:
-            return self.open_with(statistic)
+            self.study.encoding(check_version(self.study, type(statistic)).name)
+            return self._ask(statistic)
         except RefusalError as refusal:
-            if refusal.code != "privacy-budget" or self.is_rehearsal:
+            if refusal.code != "privacy-budget" or isinstance(self._connection, Rehearsal):
                 raise
             count = f". By the coordinator's count, {self._connection.privacy_budget}"
             raise RefusalError(refusal.advice + count, refusal.code, refusal.site) from None

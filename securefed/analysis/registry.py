@@ -15,7 +15,9 @@ ENTRY_POINT_GROUP = "securefed.statistics"
 
 # Found as an installed one is, so that this layer depends on no method.
 BUILT_IN = {
+    "flow": "securefed.analysis.flow:FlowCounts",
     "counts": "securefed.analysis.counts:Counts",
+    "tails": "securefed.analysis.tails:Tails",
     "screening": "securefed.analysis.screening:Screening",
     "cumulants": "securefed.methods.ishc.statistics:CumulantSums",
     "adjusted cumulants": "securefed.methods.ishc.statistics:AdjustedCumulants",
@@ -34,6 +36,9 @@ BUILT_IN = {
     "private moments": "securefed.methods.private.moments:PrivateMoments",
     "private baseline": "securefed.methods.private.tallies:PrivateTallies",
 }
+
+OPENING = "flow", "counts", "tails", "screening"
+"""The statistics with which analyses open, and which every study of tables allows unless it is private."""
 
 
 def available_statistics() -> tuple[str, ...]:

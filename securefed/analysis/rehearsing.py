@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from securefed.advice import option
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.site_table import SiteTable
@@ -14,7 +15,6 @@ from securefed.errors import StudyError, unknown
 from securefed.federation.data import Source
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.messages import Question
-from securefed.federation.policy import Policy
 from securefed.federation.rules import Rules
 from securefed.federation.schema import Column
 from securefed.federation.site import Site
@@ -34,7 +34,7 @@ def rehearse(
     sites: Any, backend: str | Backend | None, options: dict[str, Any], wanted: Wanted, statistics: Kinds
 ) -> tuple[Rehearsal, list[str]]:
     """Also return the columns that were left out for their kind."""
-    backend, checked_rules, reading, options = _sorted_out(backend, options)
+    backend, checked_rules, reading, options = _sorted_out(backend, {"blur": False} | options)
     is_narrow = wanted.only_named and reading.columns is None
     left_out = unreadable(reading.schema, wanted, reading.columns)
     reading = replace(reading, exclude=[*reading.exclude, *left_out])
@@ -48,7 +48,7 @@ def rehearse(
         picked = wanted.narrow(held, list(read.seen))
         held = [name for name in held if name in picked or not is_narrow]
     if not keeps_gaps:
-        read.check_gaps(held, checked_rules.min_rows * (checked_rules.small_sites == "sit out"))
+        read.check_gaps(held)
     tables = {
         site: table.select([name for name in table.columns if name in held]) for site, table in read.tables.items()
     }
@@ -63,8 +63,6 @@ def rehearse(
         rules=checked_rules,
         **options,
     )
-    if not keeps_gaps:
-        _check_rows(rehearsal, tables)
     return rehearsal, left_out
 
 
@@ -77,7 +75,9 @@ def rehearse_privately(
     privacy: Privacy,
 ) -> tuple[Rehearsal, list[str]]:
     """Which columns are read, and as what, follows from the tables' headers and the declarations alone."""
-    backend, rules, reading, options = _sorted_out(backend, options)
+    if options.get("blur"):
+        raise StudyError("differential privacy takes the place of blurring; leave " + option("blur") + " out")
+    backend, rules, reading, options = _sorted_out(backend, options | {"blur": True})
     refuse_rules(rules)
     reading = replace(reading, schema=reading.schema.with_bounds(privacy.bounds))
     opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, cellwise=True))
@@ -123,21 +123,19 @@ def _sorted_out(
 class _TableSite(Site):
     def __init__(self, study: Study, keys: PrivateKeys, table: Table, statistics: Kinds) -> None:
         super().__init__(study, keys)
-        self._table: Source = (
-            PrivateTable(study, keys.name, table)
-            if study.privacy
-            else SiteTable(study, keys.name, table, statistics=statistics)
-        )
+        self._table: Source
+        if study.privacy:
+            self._table = PrivateTable(study, keys.name, table)
+        else:
+            # A rehearsal's keys are new each time, so its weights rest on the tables alone and a call can be repeated.
+            self._table = SiteTable(
+                study,
+                keys.name,
+                table,
+                keys.name.encode(),
+                statistics=statistics,
+                is_exact_rehearsal=not study.is_blurred,
+            )
 
     def _source(self, question: Question) -> Source:
         return self._table
-
-
-def _check_rows(rehearsal: Rehearsal, tables: dict[str, Table]) -> None:
-    """Name a site with too few rows, which a deployment can only count, if the analysis cannot do without it."""
-    study = rehearsal.study
-    counts = {site: int(table.is_complete(table.columns).sum()) for site, table in tables.items() if table.columns}
-    is_enough = sum(count >= study.rules.min_rows for count in counts.values()) >= study.min_contributors
-    for site, count in counts.items():
-        if not ((policy := Policy(study, rehearsal.keys[site])).sits_out(count) and is_enough):
-            policy.check_rows(count, tables[site].columns)

@@ -40,6 +40,9 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     disclosure: Disclosure
     findings: tuple[Finding, ...] = msgspec.field(default=(), name="sections")
     dropped: int | None = None
+    left_out: int | None = None
+    sites: int | None = None
+    events: int | None = None
 
     def common(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
@@ -66,7 +69,13 @@ class Result:
     findings: tuple[Finding, ...] = ()
     """Tables, graphs and estimates, beyond any that a subclass has attributes for."""
     dropped: int | None = None
-    """How many rows were not used because of gaps, if the study lets that be counted."""
+    """How many rows were not used because of missing values. None under differential privacy."""
+    left_out: int | None = None
+    """How many rows were not used for any other reason: trimmed, or at a site that could add nothing."""
+    sites: int | None = None
+    """How many sites have rows in the result."""
+    events: int | None = None
+    """For the effect on one outcome that is binary or a count: how many events the rows in use have."""
 
     @property
     def title(self) -> str:
@@ -75,7 +84,7 @@ class Result:
     @property
     def subtitle(self) -> str:
         variables = f"{len(self.variables)} variable{'s' * (len(self.variables) != 1)}"
-        return f"{variables}, {self.rows:,} rows at {len(self.disclosure.contributors)} sites"
+        return f"{variables}, {self.rows:,} rows at {self.sites or len(self.disclosure.contributors)} sites"
 
     @property
     def sections(self) -> tuple[Section, ...]:

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from securefed.analysis.extremes import BANDS, Order, Tail, own_tail
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.subgroups import count_differing
-from securefed.arrays import Flags, Matrix, Position
+from securefed.arrays import Flags, Matrix
+from securefed.disclosure.contributors import Contributors
+from securefed.disclosure.subgroups import Split
 from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
-from securefed.federation import policy
 from securefed.federation.total import Total
 from securefed.tables.collinearity import collinear
 from securefed.tables.coverage import Coverage
-from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells
+
+
+@dataclass(frozen=True)
+class BlurSize:
+    """The variance that the secret weights add to an estimate, as a share of its sampling variance. 0 if exact."""
+
+    overall: float = 0
+    """The mean variance of a row's weight."""
+    by_column: Mapping[str, float] = field(default_factory=dict)
+    """The same with each row counted by its part of a column's variance. Rows far out have noisier weights."""
+
+    @property
+    def typical(self) -> float:
+        """For a slope between any two columns."""
+        return max(2 * float(np.median([*self.by_column.values()] or 0)) - self.overall, self.overall)
+
+    def of_slope(self, treatment: str, outcome: str) -> float:
+        both = self.by_column.get(treatment, 0) + self.by_column.get(outcome, 0)
+        return max(both - self.overall, self.overall)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +51,7 @@ class Scales:
     """Each column's mean over all sites, if the rows are to be treated as pooled."""
     exponents: list[int]
     """Sites divide column k by 2**exponents[k], which is exact and makes its variance at most 1."""
+    blur: BlurSize = field(default_factory=BlurSize)
 
     @property
     def scale(self) -> Matrix:
@@ -49,35 +69,27 @@ class Screening(Statistic, omit_defaults=True):
     """Add a flag for each column that others determine at the site."""
     partial_sites: bool = True
     """Whether a site that lacks some columns takes part. It must match the statistic that follows."""
-    tails: tuple[tuple[Order, Position], ...] = ()
-    """Add a `Tail` for each of these orders and columns."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        if coverage.study.edition > 1:
-            return (
-                "for each column its spread, its mean if rows are pooled, and whether it is collinear; if one value "
-                "stands out at some site, also a sum of powers, to within a factor of 2"
-            )
-        return (
-            "the row count; for each column its spread, its mean if rows are pooled, how many people differ from the "
-            f"rest (counted up to {coverage.study.rules.min_differing}), and whether it is collinear"
-        )
+        return "for each column its spread, its mean if rows are pooled, and whether it is collinear"
 
     def label(self) -> str:
-        return (
-            f"row counts, and each column's {'mean and ' if self.pooled else ''}spread"
-            + ", with a rough sum of powers where a value stands out" * bool(self.tails)
-        )
+        return f"row counts, and each column's {'mean and ' if self.pooled else ''}spread"
+
+    def moment(self) -> tuple[int, int]:
+        """A spread would show how large a dominant value is."""
+        return 2, 1
 
     def takes_partial_sites(self) -> bool:
         return self.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         size = len(coverage.variables)
-        optional = {"sums": self.pooled, "differing": _differing_limit(coverage), "collinear": self.collinear}
         like = {"rows": 0, "column_rows": coverage.denominators(cells(size, 1))[0], "squares": np.zeros(size)}
-        like |= {"tails": np.zeros((len(self.tails), len(BANDS)))} if self.tails else {}
+        if coverage.study.is_blurred:
+            like |= {"blur": 0, "blur by column": np.zeros(size)}
+        optional = {"sums": self.pooled, "collinear": self.collinear}
         return like | {name: np.zeros(size) for name, is_sent in optional.items() if is_sent}
 
     def compute(self, rows: Rows) -> dict[str, Any]:
@@ -89,19 +101,14 @@ class Screening(Statistic, omit_defaults=True):
             statistic["sums"] = rows.spread([count * mean for mean in means])
             squares = [square + count * mean**2 for square, mean in zip(squares, means, strict=True)]
         statistic["squares"] = rows.spread(squares)
-        if limit := _differing_limit(rows.coverage):
-            statistic["differing"] = rows.spread([count_differing(rows[name], limit) for name in rows.columns])
         if self.collinear:
             statistic["collinear"] = rows.spread(collinear(rows.scatter) & (count > len(squares) + 3))
-        if self.tails:
-            if max(column for _, column in self.tails) >= len(rows.held):
-                raise not_allowed("a tail names an unknown variable")
-            statistic["tails"] = np.array([own_tail(rows, *tail) for tail in self.tails])
+        if rows.coverage.study.is_blurred:
+            noise = rows.weights * rows.blur.weights.variances
+            deviations = (np.square(rows[name] - mean) for name, mean in zip(rows.columns, rows.mean, strict=True))
+            statistic["blur"] = noise.sum()
+            statistic["blur by column"] = rows.spread([noise @ own for own in deviations])
         return statistic
-
-    def read_tails(self, total: Total) -> tuple[Tail, ...]:
-        totals = total.value["tails"] @ BANDS if self.tails else []
-        return tuple(Tail(*asked, float(tail)) for asked, tail in zip(self.tails, totals, strict=True))
 
     def scales(self, total: Total, coverage: Coverage) -> Scales:
         """Read the sum at the coordinator, and refuse columns that cannot be analysed or may not be."""
@@ -114,7 +121,11 @@ class Screening(Statistic, omit_defaults=True):
             )
             centre = total.value["sums"] / column_rows
         self._check(rows, squares / column_rows, total.value, coverage)
-        return Scales(rows, column_rows, centre, np.ceil(np.log2(squares / column_rows) / 2).astype(int).tolist())
+        exponents, blur = np.ceil(np.log2(squares / column_rows) / 2).astype(int).tolist(), BlurSize()
+        if coverage.study.is_blurred:
+            by_column = dict(zip(coverage.variables, (total.value["blur by column"] / squares).tolist(), strict=True))
+            blur = BlurSize(float(total.value["blur"] / rows), by_column)
+        return Scales(rows, column_rows, centre, exponents, blur)
 
     def _check(self, rows: int, variances: Matrix, sums: dict[str, Any], coverage: Coverage) -> None:
         names = coverage.variables
@@ -122,8 +133,6 @@ class Screening(Statistic, omit_defaults=True):
             where = "" if self.pooled else " within every site"
             raise constant_columns(coverage, constant, where)
         check_enough_rows(coverage, rows, self.pooled)
-        if "differing" in sums:
-            policy.check_rare_values(coverage.study, dict(zip(names, sums["differing"], strict=True)))
         flags = sums.get("collinear", np.zeros(len(names)))
         # A relation that fails at some site which holds all its columns is a coincidence.
         if (marked := flags > 0).any() and flags[marked].min() >= coverage.held[:, marked].all(axis=1).sum():
@@ -147,6 +156,24 @@ def collinear_columns(coverage: Coverage, marked: Flags) -> InputError:
     )
 
 
-def _differing_limit(coverage: Coverage) -> int:
-    """A study of the first edition has no `Counts`, and counts the people who differ here."""
-    return coverage.study.rules.min_differing if coverage.study.edition == 1 else 0
+def check_fittable(coverage: Coverage, split: Split, sites: Contributors) -> None:
+    """Refuse what could give no estimate, whatever the rules."""
+    needs = {
+        "adds": (
+            1,
+            "no events or no overlap: {where}{0!r} and {1!r} both vary within {sites} sites; check their coding",
+        ),
+        "fits alone": (
+            coverage.study.min_contributors,
+            "{where}only {sites} sites could fit {1!r} on {0!r} alone, and {least} must; fit it in several sums",
+        ),
+        "has every arm": (
+            coverage.study.min_contributors,
+            "no overlap: {where}only {sites} sites have patients at every level of {0!r}, and {least} must; merge "
+            "levels, or use a linear model",
+        ),
+    }
+    least, message = needs[split.each_site]
+    for where, pair, count in sites.fits(coverage, split):
+        if count < least:
+            raise InputError(message.format(*pair, where=where, sites=count, least=least), "few-varying")

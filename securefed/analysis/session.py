@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,18 +14,24 @@ from msgspec.structs import replace
 
 from securefed import progress
 from securefed.advice import setting
-from securefed.analysis import verdicts
-from securefed.analysis.counts import Counts, Screened
-from securefed.analysis.extremes import BANDS, Moment
-from securefed.analysis.registry import check_version
+from securefed.analysis.counts import Counts
+from securefed.analysis.flow import FlowCounts
+from securefed.analysis.registry import BUILT_IN, check_version
 from securefed.analysis.result import Result
-from securefed.analysis.screening import Scales, Screening, check_enough_rows, constant_columns
+from securefed.analysis.screening import Scales, Screening, check_enough_rows, check_fittable, constant_columns
 from securefed.analysis.sections import Finding
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.subgroups import Split
+from securefed.analysis.tails import Tails
 from securefed.arrays import Flags, Indices
-from securefed.errors import InputError, StudyError, quoted
-from securefed.federation import policy
+from securefed.disclosure.blurring import CUMULANT_VARIANCE
+from securefed.disclosure.contributors import Contributors
+from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
+from securefed.disclosure.flow import Flow
+from securefed.disclosure.released_numbers import ReleasedNumbers
+from securefed.disclosure.rule import Moment, Proposal, Survey
+from securefed.disclosure.rules import Screened, objections
+from securefed.disclosure.subgroups import Split
+from securefed.errors import InputError, quoted
 from securefed.federation.connection import Connection
 from securefed.federation.disclosure import Disclosure, Release
 from securefed.federation.history import Columns
@@ -35,9 +41,6 @@ from securefed.federation.total import Total
 from securefed.rehearsal.parties import Rehearsal
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells
-
-_NOTABLE_LOSS = 0.1
-"""Withholding more than this share of the rows is a warning, and not only a note."""
 
 
 class Range(NamedTuple):
@@ -49,6 +52,10 @@ class Range(NamedTuple):
     is_not_binary: bool
 
 
+RangeChecks = Mapping[str, Callable[[Range], None] | None]
+"""The columns whose `Range` is wanted, each with any function that raises if its values do not suit the method."""
+
+
 class Session:
     """One analysis at the coordinator: it screens the data, then asks for sums. All of them read the same rows.
 
@@ -56,7 +63,6 @@ class Session:
         variables: The columns of the analysis.
         warnings, notes: Add to these what the result should say.
         command: The call that the result names.
-        trimmed: How many stray rows the sites set aside, once `trim` has asked them to.
     """
 
     def __init__(self, connection: Connection, columns: Columns = ()) -> None:
@@ -66,18 +72,19 @@ class Session:
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.caveats: list[str] = []
+        self.command, self.is_open = "", True
+        self.flow: Flow | None = None
+        self.sites_without_rows = 0
+        """Of the sites that hold the columns."""
         self._released: list[Release] = []
         self._scales: Scales | None = None
         self._screened: Screened | None = None
-        self._dominated: dict[Moment, Flags] = {}
         self._ranges: dict[str, Range] = {}
-        self.dropped: int | None = None
-        self.trimmed: int | None = None
         self._discrete: set[str] = set()
-        self.command, self.sitting_out = "", 0
+        self._is_trimmed = False
         self._numbers = 0
         """Released so far, as the rule of released numbers counts them."""
-        self.is_open, self.is_rehearsal = True, isinstance(connection, Rehearsal)
+        self._is_exact_rehearsal = isinstance(connection, Rehearsal) and not self.study.is_blurred
 
     @property
     def scales(self) -> Scales:
@@ -88,17 +95,20 @@ class Session:
     @property
     def rows(self) -> int:
         """How many rows the analysis reads, at all sites together."""
-        return self._screened.rows if self._screened else self.scales.rows
+        return self.flow.rows if self.flow else self.scales.rows
+
+    @property
+    def trimmed(self) -> int | None:
+        """How many outliers the sites set aside, if `trim` has asked them to."""
+        return self.flow.trimmed if self.flow and self._is_trimmed else None
 
     @property
     def sites_taking_part(self) -> int:
-        return int(self.coverage.held.any(axis=1).sum()) - self.sitting_out
+        return int(self.coverage.held.any(axis=1).sum()) - self.sites_without_rows
 
     def trim(self) -> None:
-        """Have each site set its stray rows aside. This comes before the first sum."""
-        if self.study.edition == 1:
-            raise StudyError("this study lets no rows be trimmed; agree on a new study", "not-allowed")
-        self.trimmed = 0
+        """Have each site set its outliers aside. This comes before the first sum."""
+        self._is_trimmed = True
 
     def screen(
         self,
@@ -107,8 +117,9 @@ class Session:
         partial_sites: bool = True,
         moments: Sequence[Moment] = (),
         split: Split | None = None,
-        ranges: Mapping[str, Callable[[Range], None]] | None = None,
+        ranges: RangeChecks | None = None,
         discrete: bool = False,
+        complete_in: Columns | None = None,
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
 
@@ -116,38 +127,37 @@ class Session:
             screening: The sum of the columns' scales, if the method needs them.
             moments: Those that the method may go on to ask for.
             split: The models that the method will fit, and their subgroups.
-            ranges: By column, a function that raises if its values do not suit the method.
             discrete: Find out what `is_discrete` needs.
+            complete_in: See `Survey`.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
             self.study.encoding(kind.name)
             coverage.check_readable(check_version(self.study, kind).name, (), kind.kinds)
-        Coverage.of(self.study, self.variables).check_pairs()  # which names just the columns that are lacking
-        coverage.check_pairs()
-        if self.study.edition == 1:
-            screening = screening or Screening(False, False, partial_sites)
+        if complete_in is None:
+            Coverage.of(self.study, self.variables).check_pairs()  # which names just the columns that are lacking
+            coverage.check_pairs()
+        survey = Survey(
+            partial_sites,
+            complete_in,
+            tuple(dict.fromkeys([Moment(2), *moments])) if moments and self.study.rules.max_row_share < 1 else (),
+            any(kind.sums_cumulants for kind in following),
+            bool(screening and screening.pooled),
+            split,
+        )
+        counts = Counts(self._sum_flow(survey), survey, tuple(ranges or ()), discrete)
+        self._sum_counts(counts, ranges or {})
+        self._sum_tails(counts)
+        if screening:
+            self._enforce(screening)
             self._scales = screening.scales(self._ask(screening), coverage)
-        else:
-            moments, ranges = tuple(moments) if self.study.rules.max_row_share < 1 else (), ranges or {}
-            counts = Counts(partial_sites, moments, flow=True, ranges=tuple(ranges), split=split)
-            counts = replace(counts, trimmed=self.trimmed is not None, discrete=discrete)
-            self._count(counts, bool(screening and screening.pooled), ranges)
-            if screening:
-                self._scale(screening, counts)
-            # Programs find the method's own sums from the second entry on, however many the screening took.
-            what, numbers = zip(*((release.what, release.numbers) for release in self._released), strict=True)
-            self._released = [Release("; ".join(what), sum(numbers), self.variables)]
-        if not coverage.held[coverage.held.any(axis=1)].all():
-            self.caveats.append("Sites hold different columns, so the row counts per cell can give a site's row count.")
-        if (fewest := coverage.contributors(cells(len(self.variables), 2)).min()) < 3:
-            self.caveats.append(f"Some released cells come from {'one site alone' if fewest == 1 else 'two sites'}.")
-        if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
-            lacking = [name for name in self.variables if any(name not in self.study.columns[site] for site in idle)]
-            self.warnings.append(f"site {quoted(idle)} lacks {quoted(lacking)}, and so added nothing")
+        # Programs find the method's own sums from the second entry on, however many the screening took.
+        what, numbers = zip(*((release.what, release.numbers) for release in self._released), strict=True)
+        self._released = [Release("; ".join(what), sum(numbers), self.variables)]
+        self._note_coverage(survey)
 
     def sum(self, statistic: Statistic) -> Total:
-        """Return the sites' total of a statistic. The sum of counts comes before the first."""
+        """Return the sites' total of a statistic. The screening's sums come before the first."""
         if not self.is_open:
             raise InputError("this session has ended; ask for every sum inside its `with` block")
         # As a site will read it, so that a slip costs no sum.
@@ -156,18 +166,17 @@ class Session:
         if not self._released:
             moments = [Moment(*moment) for moment in [statistic.moment()] if moment]
             partial_sites = statistic.takes_partial_sites()
-            self.screen(
-                [type(statistic)], Screening(False, False, partial_sites) if moments else None, partial_sites, moments
-            )
-        for load in self._loads(statistic):
-            policy.check_release(self.study, *load)
-        self._object(self.objection(statistic))
+            screening = Screening(False, False, partial_sites) if moments else None
+            self.screen([type(statistic)], screening, partial_sites, moments)
+        self._enforce(statistic)
         return self._ask(statistic)
 
     def may_release(self, statistic: Statistic | None, more: int = 0) -> bool:
         """Apply the rule of released numbers to a statistic, with `more` numbers that would have to follow it."""
-        loads = self._loads(statistic)
-        return all(policy.may_release(self.study, numbers + more, values) for numbers, values, _ in loads)
+        assert self._screened is not None
+        proposal = self._proposal(statistic)
+        proposal = dataclasses.replace(proposal, numbers=proposal.numbers + more)
+        return self._screened.of(ReleasedNumbers).objection(proposal) is None
 
     def can_afford(self, kind: type[Statistic], sums: int) -> bool:
         """Say whether the budget has so many sums left. Those that were made of these columns before may be free."""
@@ -175,27 +184,39 @@ class Session:
         is_repeat = self.variables in self._connection.largest_releases(kind.name)
         return is_repeat or most is None or sums <= (most if budget is None else budget.left)
 
-    def objection(self, statistic: Statistic) -> InputError | None:
-        """Return why the rules on varying sites and extreme values forbid a statistic, if they do."""
-        if self._screened is None:
-            return None
-        return (
-            verdicts.extreme_values(self.coverage, self.dominated(statistic), statistic)
-            or verdicts.thin_columns(self.coverage, self._screened, statistic)
-            or verdicts.in_parts(self.coverage, self._screened, statistic)
-        )
+    def objection(self, statistic: Statistic, is_strict: bool = False) -> InputError | None:
+        """Return why `sum` would refuse a statistic, if it would.
+
+        With `is_strict`, a rule counts even where an exact rehearsal would only warn of it.
+        """
+        for rule, objection in objections(self._proposal(statistic), self._screened):
+            if is_strict or rule.binds_exact_rehearsals or not self._is_exact_rehearsal:
+                return objection
+        return None
+
+    def dominated(self, statistic: Statistic) -> Flags:
+        """Mark the columns in which an extreme value forbids this statistic."""
+        moment = statistic.moment()
+        if self._screened is None or moment is None or self._is_exact_rehearsal:
+            return np.zeros(len(self.variables), bool)
+        return self._screened.of(ExtremeValues).forbidding(self._screened.survey, Moment(*moment))
 
     def allows(self, kind: type[Statistic]) -> bool:
-        return kind.name in self.study.statistics and self.study.edition > 1
+        return kind.name in self.study.statistics
 
     def contributors(self, at: Indices) -> Indices:
-        """Count the sites that add to each cell. Which columns a site that sits out holds is not known."""
-        return np.maximum(self.coverage.contributors(at) - self.sitting_out, 1)
+        """Count the sites that add to each cell. Which columns a site without rows holds is not known."""
+        return np.maximum(self.coverage.contributors(at) - self.sites_without_rows, 1)
+
+    @property
+    def site_counts(self) -> Contributors:
+        """At how many sites each column varies, and each level or part occurs."""
+        assert self._screened is not None
+        return self._screened.of(Contributors)
 
     def present_levels(self, name: str) -> list[int]:
         """List the positions of those of a column's levels that anyone has."""
-        assert self._screened is not None
-        return self._screened.present_levels(self.coverage, name)
+        return self.site_counts.present_levels(self.coverage, name)
 
     def is_binary(self, name: str) -> bool:
         """Of a column whose range was screened."""
@@ -205,53 +226,25 @@ class Session:
         """Say whether a column has levels, or at most sites has few values or a heap on one, such as a floor."""
         return self.coverage.schema.of(name).kind != "number" or name in self._discrete
 
-    def open_with(self, statistic: Statistic) -> Total:
-        """Sum a statistic that keeps gaps. Such an analysis applies its own rules, to counts of its own."""
-        if self.study.edition == 1:
-            raise StudyError("this study reads complete rows alone; agree on a new study", "not-allowed")
-        self.study.encoding(check_version(self.study, type(statistic)).name)
-        return self._ask(statistic)
-
-    def dominated(self, statistic: Statistic) -> Flags:
-        """Mark the columns through which this statistic would give one person's row away."""
-        order, parts = statistic.moment() or (0, 0)
-        # Fewer parts are safer, so the nearest that was asked about stands in.
-        asked = [moment for moment in self._dominated if moment.order == order and moment.parts >= parts]
-        return self._dominated[min(asked)] if asked else np.zeros(len(self.variables), bool)
-
     def result(self, method: str, *findings: Finding) -> Result:
         """Return a result that holds these sections, and all that the session has released and noted."""
         return Result(method=method, findings=findings, **self.facts())
 
-    def note_flow(self, rows: int, dropped: int, withheld: int, sitting_out: int) -> None:
-        """Take the counts of the rows and sites that are not used, and refuse to go on with too few sites."""
-        rules, sites = self.study.rules, int(self.coverage.held.any(axis=1).sum())
-        self.dropped, self.sitting_out = dropped, sitting_out
-        small = f"{sitting_out} of the {sites} sites had fewer than {rules.min_rows} complete rows"
-        if sitting_out and sites - sitting_out < self.study.min_contributors:
-            raise InputError(
-                f"rule of rows per site: {small} of {quoted(self.variables)}, which leaves fewer than "
-                f"{self.study.min_contributors} sites; use columns with fewer gaps, or lower " + setting("min_rows"),
-                "too-few-rows",
-            )
-        if sitting_out:
-            self.warnings.append(f"{small}, and sat out")
-        if withheld:
-            say = self.warnings.append if withheld > _NOTABLE_LOSS * rows else self.notes.append
-            say(
-                f"Up to {withheld:,} complete rows were withheld, beside the {rows:,} that were used, since earlier "
-                f"answers used nearly the same ones: none may differ by fewer than {rules.min_differing} people. Fewer "
-                "are lost if new rows and corrections arrive in large batches. Rows once trimmed count as new."
-            )
+    def facts(self, rows: int | None = None, sites: int | None = None) -> dict[str, Any]:
+        """Return the fields that every result has.
 
-    def facts(self, rows: int | None = None) -> dict[str, Any]:
-        """Return the fields that every result has."""
-        study, caveats = self.study, [*self.caveats, *self._connection.caveats]
+        Args:
+            rows, sites: Those behind the result, if some sites' rows were of no use to the method.
+        """
+        study, flow, caveats = self.study, self.flow, [*self.caveats, *self._connection.caveats]
         rules = {"min_contributors": study.min_contributors, **vars(study.rules)}
+        rows = self.rows if rows is None else rows
         return {
             "variables": list(self.variables),
-            "rows": self.rows if rows is None else rows,
-            "dropped": self.dropped,
+            "rows": rows,
+            "dropped": flow and flow.dropped,
+            "left_out": flow and flow.all_rows - flow.dropped - rows,
+            "sites": self.sites_taking_part if sites is None else sites,
             "warnings": self.warnings,
             "notes": self.notes,
             "disclosure": dataclasses.replace(
@@ -262,71 +255,123 @@ class Session:
             ),
         }
 
-    def _count(self, counts: Counts, pooled: bool, checks: Mapping[str, Callable[[Range], None]]) -> None:
-        coverage, least = self.coverage, self.study.rules.min_differing
+    def _sum_flow(self, survey: Survey) -> Flow:
+        asked, least = FlowCounts(survey), self.study.min_contributors
+        self.flow = flow = asked.read(self._ask(asked))
+        sites = int(self.coverage.held.any(axis=1).sum())
+        self.sites_without_rows = sites - flow.sites
+        if flow.sitting_out:
+            lacking = (
+                f"{flow.sitting_out} of the {sites} sites had fewer than {self.study.rules.min_rows} complete rows"
+            )
+        else:
+            lacking = f"{self.sites_without_rows} of the {sites} sites had no complete row"
+        if self.sites_without_rows and flow.sites < least:
+            raise InputError(
+                f"rule of contributors per cell: {lacking} of {quoted(self.variables)}, which leaves fewer than "
+                f"{least} sites; use columns with fewer missing values, or lower "
+                + setting("min_rows" if flow.sitting_out else "min_contributors"),
+                "too-few-rows",
+            )
+        if self.sites_without_rows:
+            self.warnings.append(f"{lacking}, and {'sat out' if flow.sitting_out else 'so added nothing'}")
+        return flow
+
+    def _sum_counts(self, counts: Counts, checks: RangeChecks) -> None:
+        coverage, survey, least = self.coverage, counts.survey, self.study.rules.min_differing
         total = self._ask(counts)
-        self._numbers += len(self.variables) if least else 0  # the people who differ; the other counts are of sites
-        self._screened, self._dominated = counts.read(total, coverage), counts.dominated(total)
-        self.note_flow(*(int(total.value[name]) for name in ("rows", "dropped", "withheld", "sitting out")))
-        self.trimmed = int(total.value["trimmed"]) if counts.trimmed else None
+        self._screened = counts.read(total, coverage)
         if counts.discrete:
             holders = self.contributors(cells(len(self.variables), 1))
             self._discrete = set(compress(self.variables, 2 * total.value["discrete"] > holders))
-        for name, sites in zip(checks, total.value.get("ranges", ()), strict=True):
-            checks[name](self._ranges.setdefault(name, Range(*(sites > 0).tolist())))
-        if self._screened.parts:
-            self._screened.parts.check_fittable(coverage)
-        # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
-        if (constant := np.equal(self._screened.varying, 0)).any() and (least or not pooled):
-            raise constant_columns(coverage, constant, " within every site")
-        check_enough_rows(coverage, self.rows, pooled)
-        verdicts.check_rare_values(coverage, self._screened)
-        self._object(verdicts.thin_columns(coverage, self._screened))
-        if self._screened.parts:
-            self._object(self._screened.parts.objection(coverage, ()))
-        if levels := verdicts.thin_levels(coverage, self._screened, 3):
+        for (name, check), sites in zip(checks.items(), total.value["ranges"], strict=True):
+            self._ranges[name] = Range(*(sites > 0).tolist())
+            if check:
+                check(self._ranges[name])
+        if survey.split:
+            check_fittable(coverage, survey.split, self.site_counts)
+        if not survey.keeps_gaps:
+            self._numbers += len(self.variables) if least else 0  # the people who differ; the rest are counts of sites
+            # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
+            if (constant := np.equal(self.site_counts.varying, 0)).any() and (least or not survey.is_pooled):
+                raise constant_columns(coverage, constant, " within every site")
+            check_enough_rows(coverage, self.rows, survey.is_pooled)
+            self._enforce(None)
+
+    def _sum_tails(self, counts: Counts) -> None:
+        """Where a value stands out at its own site, find out whether it does among all the rows."""
+        assert self._screened is not None
+        survey = counts.survey
+        suspects = self._screened.of(ExtremeValues).suspects(CUMULANT_VARIANCE if survey.has_cumulants else 0)
+        candidates = (Tails((self.variables[at],), survey.partial_sites, needs_centre(survey)) for at in suspects)
+        if names := tuple(one.names[0] for one in candidates if not self.objection(one)):
+            asked = Tails(names, survey.partial_sites, needs_centre(survey))
+            counts = replace(counts, survey=replace(survey, tails=asked.read(self._ask(asked), self.coverage)))
+            self._screened = counts.read(self._ask(counts), self.coverage)
+
+    def _note_coverage(self, survey: Survey) -> None:
+        coverage = self.coverage
+        if not coverage.held[coverage.held.any(axis=1)].all():
+            self.caveats.append("Sites hold different columns, so the row counts per cell can give a site's row count.")
+        if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
+            lacking = [name for name in self.variables if any(name not in self.study.columns[site] for site in idle)]
+            self.warnings.append(f"site {quoted(idle)} lacks {quoted(lacking)}, and so added nothing")
+        if survey.keeps_gaps:
+            return
+        if (fewest := coverage.contributors(cells(len(self.variables), 2)).min()) < 3:
+            self.caveats.append(f"Some released cells come from {'one site alone' if fewest == 1 else 'two sites'}.")
+        if levels := [coverage.label(*level) for level in self.site_counts.thin_levels(coverage, 3)]:
             self.caveats.append(f"The numbers of {quoted(levels)} come from one or two sites alone.")
 
-    def _scale(self, screening: Screening, counts: Counts) -> None:
-        """Sum the spreads. Where a value stands out at its own site, find out whether it does among all the rows."""
-        assert self._screened is not None
-        suspects = {
-            (moment.order, int(column)) for moment, marks in self._dominated.items() for column in np.flatnonzero(marks)
-        }
-        total = self._ask(screening := replace(screening, tails=tuple(sorted(suspects))))
-        self._scales = screening.scales(total, self.coverage)
-        self._numbers -= len(suspects) * len(BANDS)  # they are too rough to be equations in the rows
-        if tails := screening.read_tails(total):
-            self._screened.tails = tails
-            self._dominated = counts.dominated(self._ask(replace(counts, tails=tails)))
+    def _enforce(self, statistic: Statistic | None) -> None:
+        """Run the rules on a statistic, or on what the counts alone show."""
+        for rule, objection in objections(self._proposal(statistic), self._screened):
+            if rule.binds_exact_rehearsals or not self._is_exact_rehearsal:
+                raise objection
+            warning = "a deployment would refuse or step down here, by the " + objection.advice
+            if warning not in self.warnings:
+                self.warnings.append(warning)
 
-    def _object(self, objection: InputError | None) -> None:
-        if objection is None:
-            return
-        if not self.is_rehearsal:
-            raise objection
-        if (warning := "a deployment would refuse or step down here, by the " + objection.advice) not in self.warnings:
-            self.warnings.append(warning)
+    def _proposal(self, statistic: Statistic | None) -> Proposal:
+        assert self._screened is not None
+        coverage, survey = self.coverage, self._screened.survey
+        if statistic is None:
+            return Proposal(coverage=coverage, survey=survey, columns=self.variables)
+        proposal = statistic.proposal(coverage, survey)
+        if statistic.is_screening or statistic.keeps_gaps:
+            return proposal
+        return dataclasses.replace(
+            proposal,
+            numbers=self._numbers + size_of(layout_of(statistic.shape(coverage))),
+            largest_releases=self._connection.largest_releases(statistic.name) if statistic.accumulates else {},
+        )
 
     def _ask(self, statistic: Statistic) -> Total:
-        like, params = statistic.shape(self.coverage), statistic.params()
-        if self.study.edition > 1:
-            params[COLUMNS] = self.variables
-        if self.trimmed is not None:
+        like, params = statistic.shape(self.coverage), statistic.params() | {COLUMNS: self.variables}
+        if self._is_trimmed:
             params[TRIMMED] = True
-        if not isinstance(statistic, Counts):
-            params |= {SCREENED: msgspec.to_builtins(self._screened)} if self._screened else {}
-            self._numbers += size_of(layout_of(like))
+        if self._screened and not isinstance(statistic, Counts):
+            params[SCREENED] = msgspec.to_builtins(self._screened)
+        numbers = size_of(layout_of(like))
+        if not isinstance(statistic, FlowCounts | Counts | Tails):
+            self._numbers += numbers
         total = self._connection.sum(like, statistic.name, params)
-        read = (
-            self.variables if statistic.is_screening or statistic.keeps_gaps else statistic.columns() or self.variables
-        )
-        self._released.append(Release(statistic.label(), size_of(layout_of(like)), tuple(read)))
+        read = self.variables if statistic.is_screening or statistic.keeps_gaps else statistic.columns()
+        self._released.append(Release(statistic.label(), numbers, tuple(read or self.variables)))
+        self._note_own_statistic(statistic)
         progress.report("solving")
         return total
 
-    def _loads(self, statistic: Statistic | None) -> Iterator[verdicts.Load]:
-        column_rows = self._screened.column_rows if self._screened else self.scales.column_rows.tolist()
-        numbers = self._numbers + (size_of(layout_of(statistic.shape(self.coverage))) if statistic else 0)
-        earlier = self._connection.largest_releases(statistic.name) if statistic and statistic.accumulates else {}
-        return verdicts.loads(self.coverage, column_rows, numbers, earlier)
+    def _note_own_statistic(self, statistic: Statistic) -> None:
+        """The built-in methods say for themselves how far their results may be from the pooled ones."""
+        if not self.study.is_blurred or statistic.name in BUILT_IN:
+            return
+        if statistic.uses_weights():
+            note = (
+                f"Each row has a secret weight near 1 in {statistic.name!r}, so its totals may differ from the pooled "
+                "ones by about what a few dozen random patients would add or take away."
+            )
+        else:
+            note = f"{statistic.name!r} does not use the secret weights, so its totals equal the pooled ones exactly."
+        if note not in self.notes:
+            self.notes.append(note)

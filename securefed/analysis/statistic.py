@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -10,8 +11,10 @@ import numpy as np
 
 from securefed.analysis.sections import TableSection
 from securefed.arrays import Indices
+from securefed.disclosure.rule import Moment, Proposal, Survey
 from securefed.encoding import Encoding
 from securefed.federation.messages import COLUMNS, SCREENED, TRIMMED, plain_params
+from securefed.federation.policy import TAILS
 from securefed.federation.schema import ColumnKind
 from securefed.federation.total import Total
 from securefed.tables.coverage import Coverage
@@ -39,7 +42,9 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     counted_with: ClassVar[tuple[str, ...]] = ()
     """If each answer is further equations in the same rows: the statistics whose numbers add up over the study."""
     keeps_gaps: ClassVar[bool] = False
-    """Whether it reads the rows that have `columns()`, whatever their gaps in other columns."""
+    """Whether each column's sums use all the rows that have that column, as in a baseline table."""
+    sums_cumulants: ClassVar[bool] = False
+    """Whether it may release so many numbers of each column that all rows need heavier blurring."""
     is_screening: ClassVar[bool] = False
     """Whether it opens an analysis, with counts on which the rules for later sums rest."""
 
@@ -53,12 +58,18 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         raise NotImplementedError
 
     def compute(self, rows: Rows) -> Any:
-        """Return one site's numbers, from its complete rows."""
+        """Return one site's numbers, from its complete rows. Multiply each row's part by `rows.weights`."""
         raise NotImplementedError
 
-    def sitting_out(self, coverage: Coverage) -> Any:
-        """Return what a site adds that has too few rows."""
-        return self.shape(coverage)
+    @classmethod
+    def uses_weights(cls) -> bool:
+        """Say whether its totals are blurred, which `check` tells the sites.
+
+        By default that is so if `compute` itself reads `rows.weights` or `rows.scatter`. Override this if it leaves
+        that to another function.
+        """
+        read = set(_names_in(cls.compute.__code__)) - set(cls.__struct_fields__)
+        return bool(read & {"weights", "scatter"})
 
     def columns(self) -> Sequence[str]:
         """Name the columns that it reads. By default it reads those of the analysis."""
@@ -96,6 +107,25 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         """Name how it weights the sites, if its parameters give a choice. The same rows are summed under only one."""
         return ""
 
+    def proposal(self, coverage: Coverage, survey: Survey) -> Proposal:
+        """Describe this sum to the disclosure rules."""
+        moment, weighting = self.moment(), self.weighting()
+        return Proposal(
+            coverage=coverage,
+            survey=survey,
+            columns=tuple(self.columns()) if survey.keeps_gaps else coverage.variables,
+            columns_in_parts=tuple(self.columns()) if self.subgroups() else (),
+            cells=self.cells(coverage),
+            moment=Moment(*moment) if moment else None,
+            weighting=(self.name, weighting) if weighting else None,
+        )
+
+    def is_announced_by(self, survey: Survey) -> bool:
+        """Say whether the analysis's counts and weights were made for a sum like this one."""
+        if self.subgroups() not in ((), survey.part_columns) or (self.sums_cumulants and not survey.has_cumulants):
+            return False
+        return self.name == TAILS or self.keeps_gaps == survey.keeps_gaps
+
     def params(self) -> dict[str, Any]:
         """Return the parameters as they travel."""
         return plain_params(msgspec.to_builtins(self, enc_hook=lambda array: array.tolist()))
@@ -109,6 +139,14 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         except msgspec.ValidationError as error:
             takes = ", ".join(cls.__struct_fields__) or "none"
             raise not_allowed(f"{error}; those of {cls.name!r} are {takes}") from None
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the attributes and global names that a function reads, also in its comprehensions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 def _entries(value: Any, path: str) -> Iterator[tuple[str, float]]:

@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 
 from securefed.analysis.counts import Counts
+from securefed.analysis.flow import FlowCounts
 from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.screening import Screening
 from securefed.arrays import Indices, Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
+from securefed.audit.subtracting import FEWEST_PEOPLE, differences
 from securefed.errors import quoted
 from securefed.names import key
 from securefed.tables.rows import Rows
 
-FEWEST_PEOPLE = 10
 _MOST_CHOICES = 300
 
 
@@ -37,15 +38,9 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
         return verdict(leaks, "")
     answers: dict[object, _Answer] = {}
     for number, observed in enumerate(sums, start=1):
-        if observed.tables and not (isinstance(observed.asked, Counts) or observed.study.privacy):
-            tables = observed.tables.values()
-            rows = pd.concat([pd.DataFrame(table.values, columns=list(map(key, table.columns))) for table in tables])
-            contents = tuple(rows.columns), len(rows), int(_hashes(rows).sum())
+        if observed.tables and not isinstance(observed.asked, FlowCounts | Counts) and _is_exact(observed):
+            contents = tuple((rows := observed.stacked).columns), len(rows), int(_hashes(rows).sum())
             answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))
-    if not answers:
-        if any(observed.tables and observed.study.privacy for observed in sums):
-            return "passed", "no difference of two private sums comes within 10% of the few rows by which they differ"
-        return "not applicable", "no statistic of tables was summed"
     if leaks := list(_close_questions(sums)):
         return verdict(leaks, "")
     pairs = combinations(answers.values(), 2)
@@ -56,7 +51,23 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
         family = [answer for answer in answers.values() if set(columns) <= set(answer.rows)]
         if leaks := list(_few_people(family, list(columns), is_all_shared=columns in shared)):
             return verdict(leaks, "")
+    if leaks := list(differences(sums)):
+        return verdict(leaks, "")
+    if not any(observed.tables for observed in sums):
+        return "not applicable", "no statistic of tables was summed"
+    if not answers:
+        return "passed", "no difference of two noisy or blurred sums comes close to the few rows by which they differ"
     return "passed", f"no combination of {len(answers)} sets of rows leaves fewer than {FEWEST_PEOPLE} people{cut}"
+
+
+def _is_exact(observed: ObservedSum) -> bool:
+    """In a blurred study that is so for a user's own statistic, if its total is what it would be without weights."""
+    if not observed.study.is_blurred:
+        return not observed.study.privacy
+    if observed.statistic in BUILT_IN:
+        return False
+    exact = np.sum([observed.as_vector(own) for own in observed.without_weights()], axis=0)
+    return bool(np.allclose(observed.flat_total, exact, 1e-9, observed.total.error_bound))
 
 
 def _through_noise(sums: Sequence[ObservedSum]) -> Iterator[str]:
@@ -112,6 +123,7 @@ def _close_questions(sums: Sequence[ObservedSum]) -> Iterator[str]:
             )
 
     own = [(number, one) for number, one in enumerate(sums, 1) if one.asked and one.statistic not in BUILT_IN]
+    own = [(number, one) for number, one in own if _is_exact(one)]
     for (a, first), (b, second) in islice(combinations(own, 2), _MOST_CHOICES):
         if (
             type(first.asked) is type(second.asked)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from securefed.analysis.registry import BUILT_IN
-from securefed.audit.close_rows import FEWEST_PEOPLE
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
+from securefed.audit.subtracting import FEWEST_PEOPLE
 from securefed.errors import quoted
 from securefed.methods.ece.statistics import SiteEstimates
 from securefed.methods.regression.statistics import ModelStatistic

@@ -20,6 +20,7 @@ from securefed.federation.messages import Question
 from securefed.federation.study import Study
 from securefed.federation.total import Total
 from securefed.federation.watching import Answered, Contributed, Event, Finished, watching
+from securefed.names import key
 from securefed.transports.memory import Record
 
 
@@ -61,6 +62,18 @@ class ObservedSum:
             site: float(self.encodings[1].decode(inputs[1])[0]) if self.weighted else 1.0
             for site, inputs in self.inputs.items()
         }
+
+    @cached_property
+    def stacked(self) -> Any:
+        """The rows that all sites used, as one DataFrame whose columns are named by `names.key`."""
+        import pandas as pd
+
+        frames = [pd.DataFrame(table.values, columns=[*map(key, table.columns)]) for table in self.tables.values()]
+        return pd.concat(frames, ignore_index=True)
+
+    def without_weights(self) -> list[Any]:
+        """Return what each site would have added to an exact total."""
+        return [self.asked.compute(rows.subset(np.ones(len(rows), bool))) for rows in self.rows.values()]
 
     def computed(self, rows: Any) -> NDArray[np.float64]:
         """Return what the statistic makes of some rows, as one vector."""
@@ -159,7 +172,7 @@ def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedS
         question.params,
         question.jobs(study),
         {site: parts.inputs[site] for site in finished.total.contributors},
-        {site: _used(rows) for site, rows in parts.rows.items()},
+        {site: rows.table for site, rows in parts.rows.items()},
         [
             record
             for one in parts.exchanges
@@ -171,14 +184,6 @@ def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedS
         question.encodings(study),
         question.weighted,
     )
-
-
-def _used(rows: Any) -> Any:
-    """A statistic that keeps gaps may have had some of a column's cells withheld."""
-    if not rows.usable:
-        return rows.table
-    usable = np.column_stack([rows.usable[name] for name in rows.table.columns])
-    return replace(rows.table, values=np.where(usable, rows.table.values, np.nan))
 
 
 def _whole(parts: Sequence[ObservedSum]) -> ObservedSum:

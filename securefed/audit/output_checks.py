@@ -11,6 +11,7 @@ from securefed.audit import reconstruction
 from securefed.audit.close_rows import check_close_rows
 from securefed.audit.combinations import System
 from securefed.audit.contributors import SAFE_CONTRIBUTORS, check_contributors
+from securefed.audit.exact_counts import check_site_sizes, check_small_counts
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.recovery import recoveries
@@ -99,7 +100,7 @@ def _sensitivity(sums: Sums) -> Verdict:
 
     def leaks(observed: ObservedSum, limit: float) -> Iterator[str]:
         for rows in observed.rows.values():
-            whole, values = observed.computed(rows), rows.table.values
+            whole, values = observed.computed(rows.subset(np.ones(len(rows), bool))), rows.table.values
             extremes = {*values.argmin(axis=0), *values.argmax(axis=0), *range(0, len(rows), 1 + len(rows) // 10)}
             without = (observed.computed(rows.subset(np.arange(len(rows)) != row)) for row in extremes)
             if (moved := max(np.linalg.norm(whole - rest) for rest in without)) > limit * (1 + 1e-9):
@@ -135,6 +136,8 @@ CHECKS = (
     ("weightings", "no inputs are summed under two weightings", _if_exact(_weightings)),
     ("close-rows", "no combination of sums isolates a few people", check_close_rows),
     ("row-counts", "per-cell denominators determine no site's row count", _if_exact(_row_counts)),
+    ("site-sizes", "no covariance's digits give the sites' sizes", check_site_sizes),
+    ("small-counts", "the coordinator sees no small count exactly", check_small_counts),
     ("unanimity", "no vote is unanimous, which would show each site's", _unanimity),
     ("sensitivity", "no row moves a statistic further than it states", _if_exact(_sensitivity)),
     ("rare-column", "no row comes back through a rare indicator column", reconstruction.through_rare_columns),

@@ -50,9 +50,9 @@ def _exact(observed: ObservedSum) -> Products:
             slices[3] = sums["replicates"].sum(axis=0)
         if asked.extents[3] == "full" and observed.coverage.is_complete:
             # Undo the k-statistics' factors, as for equal sites.
-            count, is_rescaled = sum(map(len, by_site)) / len(by_site), observed.study.edition == 1
+            count = sum(map(len, by_site)) / len(by_site)
             third = symmetric(size, cells(size, 3), sums["order 3"])
-            moments = slices[2] * (count - is_rescaled) / count, third * (count - 1) * (count - 2) / count**2
+            moments = slices[2], third * (count - 1) * (count - 2) / count**2
     return Products(names, units, slices, by_site, moments)
 
 

@@ -10,9 +10,11 @@ from securefed.arrays import Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.products import Products, products_in
+from securefed.methods.describe.statistics import BaselineMeans
 from securefed.methods.regression.likelihoods import centred
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
+from securefed.names import key
 from securefed.tables.tensor_cells import cell_count
 
 _TOLERANCE = 0.1  # a row has come back if it is this close, relative to its distance from the mean
@@ -53,7 +55,7 @@ def _through_information(observed: ObservedSum) -> Iterator[str]:
     """A fit's information is a weighted covariance. Where one person carries a term, its line is that person's row."""
     for model, sums in zip(observed.asked.models, observed.total.value, strict=True):
         samples = [model.sample(rows, observed.asked.exponents) for rows in observed.rows.values()]
-        rows = np.vstack([centred(sample.design) for sample in samples if sample] or [np.zeros((1, 0))])
+        rows = np.vstack([centred(sample.design, sample.weights) for sample in samples if sample] or [np.zeros((1, 0))])
         information = unpacked(sums["information"])
         for term, line, column in zip(model.terms(observed.coverage), information, rows.T, strict=False):
             own, at = rows[np.abs(column).argmax()], model.terms(observed.coverage).index(term)
@@ -68,9 +70,11 @@ def _through_information(observed: ObservedSum) -> Iterator[str]:
 
 def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
     """If one person dominates a column's powers, their products with the other columns are that person's row."""
-    released = products_in(sums)
-    if not released:
-        return "not applicable", "no covariance was released"
+    released, tables = products_in(sums), [one for one in sums if isinstance(one.asked, BaselineMeans)]
+    if not (released or tables):
+        return "not applicable", "no covariance or baseline table was released"
+    if through_spreads := [leak for observed in tables for leak in _through_spread(observed)]:
+        return verdict(through_spreads, "")
 
     def leaks(released: Products) -> Iterator[str]:
         rows = np.nan_to_num(np.vstack(released.rows or [0 * released.units]))
@@ -89,6 +93,18 @@ def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
         (leak for products in released for leak in leaks(products)),
         "0 rows came back, from trying each column, and the differences of nearly equal columns",
     )
+
+
+def _through_spread(observed: ObservedSum) -> Iterator[str]:
+    """If one person dominates a column's squares, a baseline table's standard deviation gives their value."""
+    sums = observed.total.value
+    for name, arms in zip(observed.asked.columns(), [*sums["by arm"], *sums["overall"]], strict=True):
+        people, total, squares, _ = arms.sum(axis=0)
+        values = observed.stacked[key(name)].dropna().to_numpy()
+        deviations = np.abs(values - values.mean())
+        guess = np.sqrt(max(squares - total**2 / people, 0))
+        if deviations.max() ** 2 >= _DOMINANT * deviations @ deviations > 0 and _is_close(guess, deviations.max()):
+            yield f"the standard deviation of {name!r} gives one person's distance from the mean: {guess:.6g}"
 
 
 def _contractions(released: Products) -> Iterator[tuple[str, Matrix, int, Matrix]]:

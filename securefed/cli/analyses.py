@@ -56,6 +56,7 @@ def discover(
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
     small_sites: o.SmallSites = None,
+    blur: o.Blur = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
     given: Annotated[
@@ -125,6 +126,7 @@ def effect(
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
     small_sites: o.SmallSites = None,
+    blur: o.Blur = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
     model: Annotated[str, _model(help="linear, logistic, poisson, cox or aipw.")] = "linear",
@@ -190,7 +192,9 @@ def describe(
     min_contributors: o.MinContributors = None,
     min_rows: o.MinRows = None,
     min_differing: o.MinDiffering = None,
+    max_row_share: o.MaxRowShare = None,
     small_sites: o.SmallSites = None,
+    blur: o.Blur = None,
     study: o.Study = None,
     key: o.Key = None,
     folder: o.Folder = None,
@@ -248,6 +252,7 @@ def ask(
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
     small_sites: o.SmallSites = None,
+    blur: o.Blur = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
 ) -> None:

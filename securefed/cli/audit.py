@@ -44,6 +44,7 @@ def audit(
     param: o.Param = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
+    blur: o.Blur = None,
     encoding: o.Encoding = None,
     categorical: o.Categorical = None,
     epsilon: p.Epsilon = None,

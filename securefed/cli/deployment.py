@@ -71,7 +71,14 @@ def study(
     ] = None,
     schema: o.Schema = None,
     max_row_share: o.MaxRowShare = None,
-    close_rows: o.CloseRows = None,
+    exact: Annotated[
+        bool,
+        Option(
+            "--exact",
+            help="Release exact totals, and not blurred ones. Two of them can then give one person's row.",
+            rich_help_panel="Disclosure rules",
+        ),
+    ] = False,
     models: Annotated[
         bool, Option("--models", help="Allow training at 8 bytes per parameter, by default under secagg.")
     ] = False,
@@ -109,7 +116,7 @@ def study(
     else:
         held = {site.name: o.names(columns or []) for site in roster}
         held |= {site: o.names([names]) for site, _, names in (entry.partition("=") for entry in holds or ())}
-        rules = sf.Rules(**o.keywords(context.params, *o.RULES[1:]))
+        rules = sf.Rules(**o.keywords(context.params, *o.RULES[1:]), blur=not exact)
         settings |= {"statistics": o.names(statistics or []), **o.keywords(context.params, "schema", "categorical")}
         made = causal_study(*parties, columns=held, methods=o.names([methods]), rules=rules, **settings)
     made.save(out)

@@ -49,17 +49,17 @@ Param = Annotated[
 ]
 
 MinContributors = Annotated[int | None, _rule(help="The fewest sites behind a released number (default 3).")]
-MinRows = Annotated[int | None, _rule(help="The fewest rows at a site (default 10).")]
+MinRows = Annotated[int | None, _rule(help="A site with fewer rows counts as small (default 10).")]
 MinDiffering = Annotated[int | None, _rule(help="The fewest people who differ in a column (default 10).")]
 MaxReleaseRatio = Annotated[float | None, _rule(help="Released numbers per data value (default 0.5).")]
 
 MaxRowShare = Annotated[
     float | None, _rule(help="One person's largest share of a sum of powers (default 0.9; 1 is off).")
 ]
-CloseRows = Annotated[
-    str | None, _rule(help="If rows nearly equal an earlier answer's: withhold (default), refuse, allow.")
+SmallSites = Annotated[str | None, _rule(help="A site with few rows may take-part (default), sit-out or refuse.")]
+Blur = Annotated[
+    bool | None, _rule("--blur", help="Blur the totals, as a deployment does. With files they are exact by default.")
 ]
-SmallSites = Annotated[str | None, _rule(help="A site with too few rows may refuse (default) or sit-out.")]
 
 Tier = Annotated[list[str] | None, _knowledge(metavar="A,B", help="A tier of variables. Repeat it, earliest first.")]
 Forbid = Annotated[list[str] | None, _knowledge(metavar="CAUSE,EFFECT", help="Forbid an edge. Repeatable.")]
@@ -98,8 +98,8 @@ RULES = (
     "min_differing",
     "max_release_ratio",
     "max_row_share",
-    "close_rows",
     "small_sites",
+    "blur",
 )
 
 

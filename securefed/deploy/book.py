@@ -22,6 +22,8 @@ class Entry(Charge, kw_only=True):
     event: str
     message: bytes = b""
     """SHA-256 of the bytes that were sent."""
+    carried_from: bytes = b""
+    """The earlier form of the study, whose spending this entry carries over."""
 
     @classmethod
     def of(cls, event: str, charge: Charge, message: bytes = b"") -> Entry:
@@ -32,8 +34,6 @@ class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
     study: bytes
     may_change_cohort: bool = False
     max_sums: int | None = None
-    compares_parts: bool = False
-    """See `Policy`. An approval from a ledger of version 1 keeps the rules that it was given under."""
     privacy: tuple[float, float] | None = None
     """The ε and δ of the latest private study that was approved."""
     colluders: int = 0
@@ -48,6 +48,15 @@ class Record(msgspec.Struct, omit_defaults=True):
     entries: list[Entry] = []
     states: dict[bytes, bytes] = {}
     payloads: dict[bytes, bytes | None] = {}
+
+    def followed_by(self, later: Record) -> Record:
+        return Record(
+            later.owner or self.owner,
+            later.approval or self.approval,
+            self.entries + later.entries,
+            self.states | later.states,
+            self.payloads | later.payloads,
+        )
 
 
 class Book:
@@ -121,26 +130,7 @@ class Book:
             self.history.add(entry)
         elif entry.event == CARRIED_OVER:
             self.history.spent[entry.study] += entry.sums
+            self.history.carry_over(entry.carried_from, entry.study)
         # That a total arrived is worth a line only if it cost more than the asking did.
         if entry.event != RECEIVED or entry.sums:
             self.entries.append(entry)
-
-
-class BookOfVersion1(msgspec.Struct):
-    """The first format: everything in one piece, which was written anew for each answer."""
-
-    owner: PublicKeys
-    approved: bytes
-    may_change_cohort: bool
-    entries: list[Entry]
-    states: dict[bytes, bytes]
-    kept: dict[bytes, bytes]
-
-    def migrated(self, payload_folder: Path) -> Book:
-        book = Book(self.owner, payload_folder)
-        book.approve(Approval(self.approved, self.may_change_cohort))
-        for entry in self.entries:
-            book.add(msgspec.structs.replace(entry, sums=int(entry.event in (UPLOADED, ASKED))))
-        book.states.update(self.states)
-        book.kept.update(self.kept)
-        return book

@@ -17,11 +17,11 @@ from securefed.deploy.book import Book
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe, privacy_so_far
+from securefed.disclosure import small_sites
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.history import Columns
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
-from securefed.federation.policy import Policy
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
 from securefed.files import concerning
@@ -52,7 +52,11 @@ def participant(
     def data() -> SiteTable | PrivateTable:
         if (version := _version_of(table)) not in opened:
             opened.clear()
-            opened[version] = (_open_privately if study.privacy else _open)(study, keys.name, table, reading)
+            opened[version] = (
+                _open_privately(study, keys.name, table, reading)
+                if study.privacy
+                else _open(study, keys, table, reading)
+            )
         return opened[version]
 
     if keys.public == study.coordinator:
@@ -91,22 +95,15 @@ def check(
             )
         lines.append(_fits(int(read.is_complete(read.columns).sum()), read.columns))
     elif table is not None:
-        own, columns = _open(study, keys.name, table, reading, with_traits=False), study.columns[keys.name]
-        complete = own.complete(())
+        own, columns = _open(study, keys, table, reading), study.columns[keys.name]
         try:
-            own.examine(columns)
-            Policy(study, keys).check_rows(int(complete.sum()), columns)
+            if small_sites.takes_part(study, keys.name, own.complete_rows(), columns):
+                own.examine(columns)
+            else:
+                warn("this site has so few complete rows that it would sit out a question about all the columns")
         except InputError as error:
-            sits_out = Policy(study, keys).sits_out(int(complete.sum()))
-            if study.edition == 1 or (len(complete) < study.rules.min_rows and not sits_out):
-                raise
-            outcome = (
-                "this site would sit out a question about all the columns"
-                if sits_out
-                else "a question about all the columns would be refused"
-            )
-            warn(f"{outcome}: " + error.advice)
-        lines.append(_fits(int(complete.sum()), columns))
+            warn("a question about all the columns would be refused: " + error.advice)
+        lines.append(_fits(own.complete_rows(), columns))
     return lines
 
 
@@ -151,8 +148,9 @@ def _open_privately(study: Study, site: str, source: Any, options: dict[str, Any
     return PrivateTable(study, site, read_cellwise(label, cells, columns, reading))
 
 
-def _open(study: Study, site: str, source: Any, options: dict[str, Any], with_traits: bool = True) -> SiteTable:
+def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> SiteTable:
+    site = keys.name
     reading, columns = _reading(study, site, options), study.columns[site]
-    table = read_own_table(site, source, reading, with_traits)
+    table = read_own_table(site, source, reading)
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
-    return SiteTable(study, site, table, label_of(site, source), reading.max_dropped)
+    return SiteTable(study, site, table, keys.identity, label_of(site, source), reading.max_dropped)

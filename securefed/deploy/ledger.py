@@ -5,26 +5,28 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
 from securefed.advice import Advice, Option
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
-from securefed.deploy.book import CARRIED_OVER, Approval, Book, BookOfVersion1, Entry, Record
+from securefed.deploy.book import CARRIED_OVER, Approval, Book, Entry, Record
 from securefed.deploy.journal import Journal
 from securefed.errors import InputError, StudyError
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.study import Study
 from securefed.files import PathLike, concerning, read_bytes
+from securefed.migrations import ledgers as earlier_ledgers
 from securefed.privacy.guarantee import Privacy
 
 _MAGIC = b"securefed ledger\n"
-_VERSION_1, _VERSION_2 = _MAGIC + b"\1", _MAGIC + b"\2"
+_VERSION_1, _VERSION_2, _NEWEST = (_MAGIC + bytes([version]) for version in (1, 2, 3))
 _LOCK_SECONDS = 600
 
 
@@ -34,6 +36,8 @@ class _Opened:
     journal: Journal
     is_new: bool = False
     """The file has yet to be made, or to be replaced by one of the present version."""
+    converted: Record = field(default_factory=Record)
+    """All that a file of an earlier version holds. The new file starts with it."""
 
 
 @lru_cache(maxsize=256)
@@ -61,13 +65,11 @@ class Ledger:
                 if not new_budget:
                     _check_privacy(book, study)
                 book.kept.clear()
-            # Other envelopes do not make a new budget.
-            if (spent := book.history.spent[study._with_first_messages.hash]) and not book.history.spent[study.hash]:
-                book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent))
+            _carry_over(book, study)
             promise = book.approval.privacy, book.approval.colluders
             if study.privacy:
                 promise = (study.privacy.epsilon, study.privacy.delta), study.privacy.colluders or 0
-            book.approve(Approval(study.hash, new_cohort, study.max_sums, True, *promise))
+            book.approve(Approval(study.hash, new_cohort, study.max_sums, *promise))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
     def read(self) -> Book:
@@ -116,10 +118,11 @@ class Ledger:
             opened.book.kept.write()
         except InputError as error:
             raise InputError(f"{self.path} cannot be written, since {error}", "io") from None
-        record.owner = keys.public if opened.is_new else None
+        if opened.is_new:
+            record = opened.converted.followed_by(record).followed_by(Record(owner=keys.public))
         opened.journal.append(msgspec.msgpack.encode(record), keys.signer)
         opened.book.mark_recorded()
-        opened.is_new = False
+        opened.is_new, opened.converted = False, Record()
 
     def _own(self, keys: PrivateKeys) -> _Opened:
         place = _last_opened(self.path.absolute())
@@ -138,45 +141,55 @@ class Ledger:
         with concerning(self.path):
             try:
                 with self.path.open("rb") as file:
-                    start = file.read(len(_VERSION_2))
+                    start = file.read(len(_NEWEST))
                 if not _MAGIC.startswith(start[: len(_MAGIC)]):
                     raise StudyError(
                         "this is not a ledger, or is damaged; a ledger is the file NAME.ledger beside the key"
                     )
-                if start > _VERSION_2:
+                if start > _NEWEST:
                     raise StudyError("the ledger is damaged, or of a later version; upgrade securefed")
-                if opened := self._open_version_1() if start == _VERSION_1 else self._open_version_2():
+                if opened := self._open_version_1() if start == _VERSION_1 else self._open_journal(start):
                     return opened
             except OSError as error:
                 raise InputError(f"it cannot be read ({error.strerror}); check the path", "io") from None
             raise StudyError("the ledger is damaged, so nothing will be sent; restore it from a backup")
 
-    def _open_version_2(self) -> _Opened | None:
-        journal = self._journal()
+    def _open_journal(self, start: bytes) -> _Opened | None:
+        journal = Journal(self.path.absolute(), start)
         try:
-            first, *rest = map(msgspec.msgpack.Decoder(Record).decode, journal.read())
+            if start == _VERSION_2:
+                records = [_as_record(earlier_ledgers.from_version_2(data)) for data in journal.read()]
+            else:
+                records = [msgspec.msgpack.decode(data, type=Record) for data in journal.read()]
+            first, *_ = records
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return None
         if first.owner is None or not journal.is_signed_by(first.owner.verifier):
             return None
         book = Book(first.owner, self._payload_folder)
-        for record in (first, *rest):
+        for record in records:
             book.replay(record)
-        return _Opened(book, journal)
+        if start == _NEWEST:
+            return _Opened(book, journal)
+        return _Opened(book, self._journal(), is_new=True, converted=reduce(Record.followed_by, records))
 
     def _open_version_1(self) -> _Opened | None:
         data = read_bytes(self.path, 2**32)
         signed, signature = memoryview(data)[:-SIGNATURE_BYTES], data[-SIGNATURE_BYTES:]
         try:
-            stored = msgspec.msgpack.decode(signed[len(_VERSION_1) :], type=BookOfVersion1)
+            contents, payloads = earlier_ledgers.from_version_1(signed[len(_VERSION_1) :])
+            record = _as_record(contents)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return None
-        if not stored.owner.verifier.signed(hashlib.sha256(signed).digest(), signature):
+        if record.owner is None or not record.owner.verifier.signed(hashlib.sha256(signed).digest(), signature):
             return None
-        return _Opened(stored.migrated(self._payload_folder), self._journal(), is_new=True)
+        book = Book(record.owner, self._payload_folder)
+        book.replay(record)
+        book.kept.update(payloads)
+        return _Opened(book, self._journal(), is_new=True, converted=record)
 
     def _journal(self) -> Journal:
-        return Journal(self.path.absolute(), _VERSION_2)
+        return Journal(self.path.absolute(), _NEWEST)
 
     @property
     def _payload_folder(self) -> Path:
@@ -202,6 +215,17 @@ def holding(lock: BaseFileLock, if_busy: str) -> Iterator[None]:
         lock.release()
 
 
+def _as_record(contents: dict[str, Any]) -> Record:
+    return msgspec.convert(contents, Record, builtin_types=(bytes,))
+
+
+def _carry_over(book: Book, study: Study) -> None:
+    """A study that was converted, or has only other envelopes, gets no new budget."""
+    earlier = study.earlier.hash if study.earlier else study._with_first_messages.hash
+    if (spent := book.history.spent[earlier]) and not book.history.spent[study.hash]:
+        book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent, carried_from=earlier))
+
+
 def _check_privacy(book: Book, study: Study) -> None:
     """A promise to the patients must not end by a routine approval."""
     if not (book.approval.privacy and book.history.cost):
@@ -222,6 +246,13 @@ def _check_privacy(book: Book, study: Study) -> None:
 
 
 def _approving(study: Study, book: Book) -> Book:
+    if study.earlier and book.approved == study.earlier.hash != study.hash:
+        raise StudyError(
+            f"{book.owner.name!r} approved this study under the rules of an earlier release, and it now has today's "
+            "rules and blurred totals; read `securefed check`, and run `securefed approve` once more. What was spent "
+            "of the budget is carried over",
+            "wrong-study",
+        )
     if book.approved != study.as_stored(book.approved).hash:
         raise StudyError(
             f"{book.owner.name!r} approved the study {fingerprint(book.approved)}, but this is {study.fingerprint}: "

@@ -89,9 +89,7 @@ class Participant:
         question, run = body.question, body.question.run
         # A ledger of version 1 has one state for all runs of a study.
         state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run) or book.states.get(study.hash)
-        policy = policy_for(
-            study, self.keys, book.history, book.may_change_cohort, book.approval.compares_parts, book.approved
-        )
+        policy = policy_for(study, self.keys, book.history, book.may_change_cohort, book.approved)
         party: Holder
         if self.keys.public == study.key_holder:
             party = KeyHolder(study, self.keys, state=state)

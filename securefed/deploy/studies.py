@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from securefed.analysis.counts import Counts
 from securefed.analysis.private_session import refuse_rules
-from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.screening import Screening
+from securefed.analysis.registry import BUILT_IN, OPENING, check_version, load_statistic
 from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
 from securefed.deploy.book import Book
 from securefed.errors import StudyError, quoted, unknown
-from securefed.federation.disclosure import conditions_of_privacy
+from securefed.federation.disclosure import BLURRED, conditions_of_privacy
 from securefed.federation.keys import PublicKeys
 from securefed.federation.rules import Rules
 from securefed.federation.schema import Schema
@@ -34,17 +32,6 @@ _PRIVATE_STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
     "describe": (PrivateTallies,),
 }
 
-_LACKING = (
-    "  column choice: here every question reads all the columns, and a gap in any of them drops its row",
-    "  one weighting of the covariance: here discovery and effects together can give a site's own away",
-    "  the rule of close rows (close_rows): here one new, removed or incomplete patient can be found by subtraction",
-    "  a cohort guard that survives other columns, weights and updates, and replicates that survive re-sorting",
-    "  the rule that a column must vary at min_contributors sites, and that of extreme values (max_row_share)",
-    "  refusing a rare column before its spread is released, and the sites' own check of the coordinator's rules",
-    "  robust errors, heterogeneity, models other than the linear one, and baseline tables",
-    "  the fit check, the entropy method, trimming, holding categories fixed, and recognising discrete columns",
-)
-
 
 def causal_study(
     sites: Iterable[PublicKeys],
@@ -62,7 +49,7 @@ def causal_study(
 
     Args:
         columns: The same for all sites, or by site.
-        max_sums: The query budget. An analysis costs three to ten sums, and entropy one for each column.
+        max_sums: The query budget. An analysis costs two to ten sums, and entropy one for each column.
             Repeats are free.
         statistics: The names of installed statistics to allow as well.
         categorical: Each category's levels, the reference first. This is short for declaring them in `schema=`.
@@ -70,7 +57,7 @@ def causal_study(
     """
     sites, is_private = ordered("sites", sites), settings.get("privacy") is not None
     allowed, offered = (
-        list[type[Statistic]]([] if is_private else [Counts, Screening]),
+        list[type[Statistic]]([] if is_private else map(load_statistic, OPENING)),
         _PRIVATE_STATISTICS_OF if is_private else STATISTICS_OF,
     )
     if is_private:
@@ -167,23 +154,42 @@ def _contents(study: Study, name: str) -> str:
     if not study.columns or name == VALUES:
         return arrays
     try:
-        return check_version(study, load_statistic(name)).describe(Coverage.of(study))
+        kind = check_version(study, load_statistic(name))
     except StudyError:
         return f"{arrays}; it is not installed here in the study's version, so no more is known of it"
+    contents = kind.describe(Coverage.of(study))
+    if study.is_blurred and name not in BUILT_IN and not kind.uses_weights():
+        return (
+            f"{contents}. WARNING: it does not use the secret weights, so its totals are exact and not blurred, and "
+            "two of them can give one person's values"
+        )
+    return contents
 
 
 def _safeguards(study: Study) -> list[str]:
-    if study.edition == 1:
-        return ["This study keeps the rules that it was made with. A new one would add what it lacks:", *_LACKING]
-    close = {
-        "withhold": "a site withholds a few more, and the result says so",
-        "refuse": "a site refuses",
-        "allow": "this study allows it, and subtracting the totals gives those people's values",
+    small = {
+        "take part": "takes part like any other",
+        "sit out": "adds nothing, and its patients are counted as left out",
+        "refuse": "refuses the question",
     }
-    return [
-        "A question may name some of the columns, and reads the rows that are complete in those. If these differ from "
-        f"an earlier answer's by fewer than {study.rules.min_differing} people, {close[study.rules.close_rows]}.",
-        "A question may have each site set its stray rows aside, under the same rule.",
-        f"A site with fewer than {study.rules.min_rows} such rows "
-        + ("adds nothing, and is counted." if study.rules.small_sites == "sit out" else "refuses the question."),
+    lines = [
+        "A question may name some of the columns, and reads all the rows that are complete in those. It may have each "
+        "site set its outliers aside.",
+        f"A site with fewer than {study.rules.min_rows} such rows {small[study.rules.small_sites]}.",
     ]
+    if study.is_blurred:
+        lines += [
+            BLURRED,
+            "A few numbers are exact: the counts of rows and sites, each arm's size, the count of events, and one "
+            "correction for each effect. The last three are blurred too if they were sent before for nearly the same "
+            "patients.",
+        ]
+    else:
+        lines.append(
+            "WARNING: totals are exact, and not blurred. Two questions whose rows differ by one person give that "
+            "person's whole row, as after a new patient, a correction or a missing value. A covariance can give each "
+            "site's size and number of events, and the coordinator sees small counts exactly."
+        )
+    if study.earlier:
+        lines.append("This study was stored by an earlier release, and now has the rules above. Approve it once more.")
+    return lines

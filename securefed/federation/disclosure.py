@@ -14,7 +14,14 @@ from securefed.federation.study import Study
 from securefed.privacy.guarantee import Guarantee
 from securefed.version import __version__
 
-_CLOSE_ROWS = ("This study lets answers differ by a few people, whose values subtracting the totals would give.",)
+BLURRED = (
+    "Totals are blurred: each row has a secret weight near 1, and counts of people have noise. That is no guarantee, "
+    "and is not differential privacy."
+)
+EXACT_TABLES = (
+    "Two exact totals whose rows differ by a few people give those people's values, and the coordinator sees small "
+    "counts exactly."
+)
 
 
 @dataclass(frozen=True)
@@ -75,17 +82,12 @@ class Disclosure:
         budget: Budget | None = None,
         privacy: Guarantee | None = None,
     ) -> Disclosure:
-        exact = (
-            "A total, with the inputs of all other contributors, gives the last one's away.",
-            *_CLOSE_ROWS * bool(study.columns and study.rules.close_rows == "allow"),
-            "Totals are exact, and so not differentially private.",
-        )
         return cls(
             tuple(released),
             study.backend.audience,
             tuple(contributors),
             study.backend.exposure(len(study.sites)),
-            (*caveats, *(conditions_of_privacy(study) if study.privacy else exact)),
+            (*caveats, *_limits_of_protection(study)),
             study.backend.name,
             study.hash.hex(),
             f"securefed {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
@@ -115,6 +117,17 @@ class Disclosure:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def _limits_of_protection(study: Study) -> list[str]:
+    if study.privacy:
+        return conditions_of_privacy(study)
+    limits = ["If all sites but one pool their inputs, they can subtract them from a total and learn the last site's."]
+    if study.is_blurred:
+        return [*limits, BLURRED]
+    if study.columns:
+        limits.append(EXACT_TABLES)
+    return [*limits, "Totals are exact: they equal those of the pooled data, and are not differentially private."]
 
 
 def conditions_of_privacy(study: Study) -> list[str]:

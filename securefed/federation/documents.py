@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
@@ -40,6 +41,11 @@ def write_document(kind: str, version: int, content: Any) -> str:
 
 
 def read_document(kind: str, newest: int, text: str | bytes, schema: type[Content]) -> Content:
+    return read_with(kind, newest, text, lambda version, document: msgspec.convert(document, schema))
+
+
+def read_with(kind: str, newest: int, text: str | bytes, convert: Callable[[int, dict[str, Any]], Content]) -> Content:
+    """Hand `convert` the document's version and the rest of its contents."""
     if not isinstance(text, str | bytes):
         raise StudyError(f"expected the text of a {kind} file, not a {type(text).__name__}; read the file first")
     try:
@@ -53,7 +59,7 @@ def read_document(kind: str, newest: int, text: str | bytes, schema: type[Conten
             raise StudyError(
                 f"this {kind} file has version {written!r}, and the latest known is {newest}; upgrade securefed"
             )
-        return msgspec.convert(document, schema)
+        return convert(written, document)
     except SecureFedError:
         raise
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

@@ -5,8 +5,6 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from securefed.federation.people.memory import Memory
-
 Columns = tuple[str, ...]
 
 
@@ -24,15 +22,15 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Who it was summed with; empty where the study leaves that open. Then any column that fewer sites hold."""
     run: bytes = b""
     data: bytes = b""
-    """A digest of the data behind the answer: for a table, of its complete rows."""
-    contents: bytes = b""
-    """A digest of a table with all its rows."""
+    """A digest of the data behind the answer."""
     question: bytes = b""
     """A digest of what was asked, which is the same in every run."""
     answer: bytes = b""
     """A digest of the numbers that were given."""
-    people: tuple[bytes, ...] = ()
-    """What the answer adds to the site's `Memory` of the people in its table, sealed to the site."""
+    table_cohort: dict[str, str] = {}
+    """For a table: what is new or has changed among the sites and weightings with which it is summed."""
+    exact_numbers: tuple[bytes, ...] = ()
+    """For a blurred table: a record of the rows behind each new exact number, sealed to the site."""
     weighted: tuple[bytes, bytes] | None = None
     """For offered values: a digest of them, and one of their weight."""
     parts: tuple[bytes, ...] = ()
@@ -61,10 +59,9 @@ class History:
         """By study and statistic: the numbers in all answers together, for each choice of columns."""
         self.weights: dict[bytes, bytes] = {}
         """The digest of the latest weight, by that of the values."""
-        self.unremembered: set[bytes] = set()
-        """The data of a ledger of version 1, which did not record their rows."""
-        self.memories, self.sealed = list[Memory](), list[bytes]()
-        """Only the site's key opens the changes to its memory, so they wait here until the policy needs them."""
+        self.table_cohort: dict[str, str] = {}
+        self.exact_numbers: list[bytes] = []
+        """Both as in `Charge`, over all studies."""
         self.cost = 0.0
         """Of all private answers. A new study does not bring a new budget."""
         self.noisy_answers: dict[bytes, bytes] = {}
@@ -86,11 +83,17 @@ class History:
             known[charge.cohort] = known.pop(charge.cohort, charge.time)
         if charge.weighted:
             self.weights[charge.weighted[0]] = charge.weighted[1]
-        self.sealed += charge.people
-        if not charge.question:
-            self.unremembered.add(charge.data)
+        self.table_cohort |= charge.table_cohort
+        self.exact_numbers += charge.exact_numbers
         self.numbers.setdefault((charge.study, charge.statistic), Counter())[charge.columns] += (
             charge.numbers * charge.sums
         )
         largest = self.largest.setdefault((charge.study, charge.statistic), {})
         largest[charge.columns] = max(charge.numbers, largest.get(charge.columns, 0))
+
+    def carry_over(self, earlier: bytes, study: bytes) -> None:
+        """Count the numbers that an earlier form of a study released towards the limits of its present form."""
+        for (of, statistic), numbers in list(self.numbers.items()):
+            if of == earlier:
+                self.numbers.setdefault((study, statistic), Counter()).update(numbers)
+                self.largest[study, statistic] = self.largest[of, statistic] | self.largest.get((study, statistic), {})

@@ -113,6 +113,11 @@ class Mailbox:
 
     def restore(self, saved: bytes, schema: type[SomeBody]) -> SomeBody:
         require("state", saved, bytes)
+        if (
+            len(saved) >= HEADER.size
+            and (before := self.study.for_saved_state(Header.of(saved).study)) is not self.study
+        ):
+            return Mailbox(before, self._keys).restore(saved, schema)
         envelope = envelopes.first_of(self.study, memoryview(saved))
         if len(envelope.data) != len(saved) or {envelope.sender, envelope.recipient} != {self._keys.name}:
             raise MessageError(f"this is not the saved state of {self._keys.name!r}", "unexpected")

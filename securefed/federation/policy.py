@@ -1,7 +1,7 @@
-"""Every rule on what may be released. `Rules` and the study hold their settings.
+"""Whether a site may answer a question, given its budget and all that it has answered.
 
-`Policy` has those that a site applies by itself, with `people/` for the rows of a table. The functions below it need
-facts that no single site has. The coordinator applies them first, and the sites or holders again.
+The rules on what a table's totals may show are in `disclosure/`. The functions below `Policy` need facts that no
+single site has. The coordinator applies them first, and the sites or holders again.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import hmac
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,21 +16,23 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.advice import option, setting
+from securefed.advice import Advice, option, setting
 from securefed.errors import CohortError, InputError, quoted
 from securefed.federation.answer import Answer
 from securefed.federation.history import Charge, Columns, History
 from securefed.federation.keys import PrivateKeys
 from securefed.federation.layout import size_of
 from securefed.federation.messages import Question, packed
-from securefed.federation.people.guard import ALLOW_ANOTHER, RowGuard, RowRequest
 from securefed.federation.study import Study
 from securefed.integers import Buffer, Integers
 
 _log = logging.getLogger("securefed")
 
-COUNTS = "counts"
-"""The statistic that opens an analysis of tables. It costs no budget, so that a refusal by the rules costs none."""
+FLOW, COUNTS, TAILS = FREE_STATISTICS = "flow", "counts", "tails"
+"""The statistics that open an analysis of tables. They cost no budget, so that a refusal by the rules costs none."""
+
+ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "--new-cohort") + " to allow it"
+_SEALED_AS = b"securefed exact numbers"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,6 @@ class Basis:
     """Digests of the data from which a site answers, by which it recognises them again. See `Charge`."""
 
     data: bytes
-    contents: bytes = b""
     is_fixed: bool = True
     """Whether they must stay the same through a run. Offered values are new for each sum."""
     parts: tuple[bytes, ...] = ()
@@ -54,8 +54,6 @@ class Policy:
     Args:
         history: From the site's ledger. Without one, a site knows only how often it has answered.
         may_change_cohort: The operator allows the same data to be summed among other sites, or with another weight.
-        compares_parts: Also recognise data by their columns and offered values by themselves. Approvals from before
-            that rule lack it.
         account: The hash under which the ledger counts the study's budget, if not the study's own.
     """
 
@@ -65,12 +63,11 @@ class Policy:
         keys: PrivateKeys,
         history: History | None = None,
         may_change_cohort: bool = False,
-        compares_parts: bool = True,
         account: bytes | None = None,
     ) -> None:
         self.study, self._keys, self._account = study, keys, account or study.hash
         self._history, self._may_change_cohort = history, may_change_cohort
-        self._compares_parts, self._people = compares_parts, tuple[bytes, ...]()
+        self._table_cohort, self._exact_numbers = dict[str, str](), tuple[bytes, ...]()
 
     def charge(
         self,
@@ -86,8 +83,6 @@ class Policy:
         """
         study, history = self.study, self._history
         study.encoding(question.statistic)
-        if question.columns and study.edition == 1:
-            raise InputError("the study does not let a question choose its columns", "not-allowed")
         charge = self.outline(question)
         if history is None:
             self._check_budget(uploads)
@@ -101,7 +96,8 @@ class Policy:
             self._check_budget(history.spent[self._account])
         if not (data := basis()).is_update:
             self._check_data(charge, data, history)
-        charge.answer, charge.people = self.digest_of(answer := compute()), self._people
+        charge.answer = self.digest_of(answer := compute())
+        charge.table_cohort, charge.exact_numbers = self._table_cohort, self._exact_numbers
         if data.is_update:
             self._note_update(charge, basis(), history)
         if charge.answer not in released:
@@ -135,53 +131,25 @@ class Policy:
             run=question.run,
         )
 
-    def sits_out(self, count: int) -> bool:
-        """Take how many rows the site has for a question."""
-        return count < self.study.rules.min_rows and self.study.rules.small_sites == "sit out"
-
-    def check_rows(self, count: int, columns: Sequence[str], withheld: int = 0) -> None:
-        if count < (least := self.study.rules.min_rows) <= count + withheld:
-            raise InputError(
-                f"rule of close rows: site {self._keys.name!r} would have to withhold {withheld:,} of its "
-                f"{count + withheld:,} complete rows of {quoted(columns)}; use columns with fewer gaps, or "
-                + option("close_rows", "allow"),
-                "few-differ",
-            )
-        if count < least:
-            raise InputError(
-                f"rule of rows per site: site {self._keys.name!r} has fewer than {least} complete rows of "
-                f"{quoted(columns)}; leave the site out, "
-                + (
-                    "let it sit out with " + option("small_sites", "sit-out") + ", "
-                    if self.study.rules.small_sites == "refuse"
-                    else ""
-                )
-                + "or lower "
-                + setting("min_rows"),
-                "too-few-rows",
-            )
-
     def check_holders(self, counts: NDArray[np.intp]) -> None:
         """Take the number of sites behind each cell."""
         if not has_enough_holders(self.study, counts):
             raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
 
-    def usable_rows(
-        self, requests: Sequence[RowRequest], basis: Callable[[], Basis]
-    ) -> tuple[list[NDArray[np.bool_]], Mapping[str, int]]:
-        """Mark the rows that each part of an answer may use, or raise. The charge then remembers them.
+    def earlier_cohort(self) -> Mapping[str, str]:
+        """Return the sites and weightings with which the site's table must be summed again."""
+        return self._history.table_cohort if self._history and not self._may_change_cohort else {}
 
-        Also return `RowGuard.other_orders`.
-        """
-        if (history := self._history) is None:
-            return [request.wanted for request in requests], {}
-        guard = RowGuard(self.study, self._keys, history, self._may_change_cohort)
-        if (data := self._data_digest(basis())) in history.unremembered:
-            guard.recall_first_ledger(
-                requests[0], {cohort for (_, of), known in history.cohorts.items() if of == data for cohort in known}
-            )
-        used, self._people = guard.choose_in_turn(requests)
-        return used, guard.other_orders
+    def earlier_exact_numbers(self) -> list[bytes]:
+        sealed = self._history.exact_numbers if self._history else []
+        return [self._keys.signer.open(record, _SEALED_AS) for record in sealed]
+
+    def remember(self, cohort: Mapping[str, str], exact_numbers: Iterable[bytes]) -> None:
+        """Have the ledger record these with the answer that is being made from a table."""
+        if self._history is not None:
+            known = self._history.table_cohort
+            self._table_cohort = {what: sites for what, sites in cohort.items() if known.get(what) != sites}
+            self._exact_numbers = tuple(self._keys.public.verifier.seal(record, _SEALED_AS) for record in exact_numbers)
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return self._history.largest.get((self._account, statistic), {}) if self._history else {}
@@ -204,22 +172,20 @@ class Policy:
         return hmac.digest(self._keys.identity, packed(["securefed digest", *digests]), "sha256")[:16]
 
     def _price(self, question: Question) -> int:
-        return int(self.study.edition == 1 or question.statistic != COUNTS)
+        return int(not (self.study.columns and question.statistic in FREE_STATISTICS))
 
     def _check_budget(self, spent: int) -> None:
         if self.study.max_sums is not None and spent >= self.study.max_sums:
             raise InputError(f"the study's budget of max_sums={self.study.max_sums} is spent", "budget")
 
     def _check_data(self, charge: Charge, basis: Basis, history: History) -> None:
-        charge.data, charge.contents = self._data_digest(basis), basis.contents and self.digest(basis.contents)
-        first = history.first_of_run.get(charge.run, charge)
-        # Ledgers of version 1 hold no digest of the contents.
-        if basis.is_fixed and (first.data != charge.data or first.contents not in (b"", charge.contents)):
+        charge.data = self._data_digest(basis)
+        if basis.is_fixed and history.first_of_run.get(charge.run, charge).data != charge.data:
             raise data_changed()
         charge.parts = tuple(map(self.digest, basis.parts))
         if basis.weighted:
             charge.weighted = self.digest(basis.weighted[0]), self.digest(*basis.weighted)
-        if not self._may_change_cohort:
+        if not (self._may_change_cohort or self.study.columns):  # a table comes under the rule of one cohort
             self._check_combination(charge, history)
 
     def _note_update(self, charge: Charge, basis: Basis, history: History) -> None:
@@ -234,10 +200,10 @@ class Policy:
 
     def _check_combination(self, charge: Charge, history: History) -> None:
         """Refuse the same data in another total than before, from which the earlier one could be subtracted."""
-        for data in (charge.data, *(charge.parts if self._compares_parts else ())):
+        for data in (charge.data, *charge.parts):
             earlier = list(history.cohorts.get((charge.statistic, data), {}).items())
-            # Once a change of cohort was approved, the new one stands. Older approvals go by every cohort so far.
-            for cohort, time in earlier[-1:] if self._compares_parts else earlier:
+            # Once a change of cohort was approved, the new one stands.
+            for cohort, time in earlier[-1:]:
                 if cohort != charge.cohort or not cohort:
                     raise InputError(
                         f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
@@ -245,7 +211,7 @@ class Policy:
                         "other-cohort",
                     )
         values, weight = charge.weighted or (b"", b"")
-        if self._compares_parts and history.weights.get(values, weight) != weight:
+        if history.weights.get(values, weight) != weight:
             raise InputError(
                 "the same values were summed before with another weight; " + ALLOW_ANOTHER, "other-weights"
             )
@@ -304,30 +270,4 @@ def check_contributors(study: Study, counts: NDArray[np.intp], name: Callable[[N
             "show their own statistics; leave those columns out, or allow it with "
             + option("min_contributors", int(counts.min())),
             "too-few-holders",
-        )
-
-
-def check_rare_values(study: Study, differing: dict[str, float]) -> None:
-    """Take, by column, how many people differ from the commonest value at their site."""
-    limit = study.rules.min_differing
-    if rare := [name for name, count in differing.items() if count < limit]:
-        raise InputError(
-            f"rule of rare values: fewer than {limit} people differ from the rest of their site in {quoted(rare)}, "
-            "and the sums could give their rows away; leave that out, or lower " + setting("min_differing"),
-            "rare-values",
-        )
-
-
-def may_release(study: Study, numbers: int, values: float) -> bool:
-    """Say whether so many numbers may be released from data that hold so many values."""
-    return study.rules.max_release_ratio is None or numbers < study.rules.max_release_ratio * values
-
-
-def check_release(study: Study, numbers: int, values: float, source: str) -> None:
-    if not may_release(study, numbers, values):
-        raise InputError(
-            f"rule of released numbers: {numbers:,} would be released from {source}, enough to put the rows at "
-            "risk; use fewer columns or more rows, or allow it with "
-            + option("max_release_ratio", math.floor(100 * numbers / values + 1) / 100),
-            "too-much",
         )

@@ -18,11 +18,12 @@ from securefed.backends import Backend, Job, load_backend
 from securefed.crypto.sealing import fingerprint
 from securefed.encoding import Encoding
 from securefed.errors import StudyError, quoted, require, unknown, whole_number
-from securefed.federation.documents import Stored, read_document, write_document
+from securefed.federation.documents import Stored, read_with, write_document
 from securefed.federation.keys import PublicKeys
 from securefed.federation.models import model_encoding
 from securefed.federation.rules import Rules
 from securefed.federation.schema import Column, Schema
+from securefed.migrations.studies import EarlierStudy, convert_study
 from securefed.names import key
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import grid_for
@@ -38,8 +39,8 @@ DEFAULT_MAX_SUMS = 200
 
 MAX_SITES = 1000
 MAX_MESSAGE_BYTES = 2**31 - 1
-_NEWEST_VERSION = 2
-_FIRST_RULES = ("min_rows", "min_differing", "max_release_ratio")
+_NEWEST_VERSION = 3
+_RULES_OF_EVERY_STUDY = ("min_rows", "min_differing", "max_release_ratio")
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -59,9 +60,9 @@ class _Rules(_Stored):
     min_rows: int
     min_differing: int
     max_release_ratio: float | None
-    close_rows: str = "allow"
-    max_row_share: float = 1.0
-    small_sites: str = "refuse"
+    max_row_share: float = 0.9
+    small_sites: str = "take part"
+    blur: bool = True
 
 
 class _Privacy(_Stored):
@@ -87,7 +88,6 @@ class _Document(_Stored):
     key_holder: PublicKeys | None
     schema: dict[str, Column] = {}
     versions: dict[str, int] = {}
-    edition: Literal[1, 2] = 1
     messages: Literal[1, 2] = 1
     models: bool = False
     privacy: _Privacy | None = None
@@ -95,7 +95,9 @@ class _Document(_Stored):
     @property
     def version(self) -> int:
         """The lowest that can hold this study, so that an earlier release opens it if it can."""
-        return 2 if self.schema or self.versions or self.edition > 1 or self.messages > 1 else 1
+        if self.columns:
+            return _NEWEST_VERSION
+        return 2 if self.versions or self.messages > 1 else 1
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -121,8 +123,7 @@ class Study(Stored):
         privacy: Make every sum differentially private, within this budget. It takes the place of `rules`.
 
     Attributes:
-        edition: Of the rules for tables. A study that is made now has 2. One that was stored under 1 keeps its rules
-            and messages: every question reads all the columns, and `check` lists the safeguards that it lacks.
+        earlier: If the study was converted from a file of an earlier version, what is known of that file.
     """
 
     sites: tuple[PublicKeys, ...]
@@ -138,7 +139,7 @@ class Study(Stored):
     rules: Rules
     schema: Schema
     versions: Mapping[str, int]
-    edition: int
+    earlier: EarlierStudy | None
     models: bool
     messages: int
     privacy: Privacy | None
@@ -190,7 +191,7 @@ class Study(Stored):
                     if number != 1
                 }
             ),
-            edition=2 if columns else 1,
+            earlier=None,
             coordinator=coordinator,
             key_holder=key_holder,
             backend=backend,
@@ -247,8 +248,16 @@ class Study(Stored):
 
     @cached_property
     def hash(self) -> bytes:
+        if self.earlier and self.earlier.is_unchanged:
+            return self.earlier.hash
         document = self._document()
-        return hashlib.sha256(msgspec.msgpack.encode((document.version, document), order="sorted")).digest()
+        contents = document.version, document, *([self.earlier.hash] if self.earlier else [])
+        return hashlib.sha256(msgspec.msgpack.encode(contents, order="sorted")).digest()
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether totals are blurred. Sums of arrays are exact, and a private study has noise of its own."""
+        return bool(self.columns) and self.rules.blur and not self.privacy
 
     @cached_property
     def holding(self) -> Mapping[str, tuple[str, ...]]:
@@ -293,26 +302,39 @@ class Study(Stored):
 
     @cached_property
     def _with_first_messages(self) -> Study:
-        if self.models or self.backend.holders_unmask or self.privacy:
+        if self.models or self.backend.holders_unmask or self.privacy or self.earlier:
             return self
         earlier = object.__new__(Study)
         vars(earlier).update({field.name: getattr(self, field.name) for field in fields(self)}, messages=1)
         return earlier
 
+    def for_saved_state(self, stored_hash: bytes) -> Study:
+        """Return the study as it was when a state with this hash was saved, if that was before its conversion."""
+        if self.earlier is None or self.earlier.hash != stored_hash or self.hash == stored_hash:
+            return self
+        before = object.__new__(Study)
+        vars(before).update(vars(self), hash=stored_hash, messages=self.earlier.messages)
+        return before
+
     def to_json(self) -> str:
+        if self.earlier:
+            return self.earlier.text  # all parties convert it alike, and only this says which study it replaces
         return write_document("study", (document := self._document()).version, document)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Study:
-        settings = msgspec.structs.asdict(read_document("study", _NEWEST_VERSION, text, _Document))
+        def convert(version: int, document: dict[str, Any]) -> tuple[_Document, EarlierStudy | None]:
+            document, earlier = convert_study(version, document)
+            return msgspec.convert(document, _Document), earlier
+
+        document, earlier = read_with("study", _NEWEST_VERSION, text, convert)
+        settings = msgspec.structs.asdict(document)
         backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
         statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
-        rules, edition = msgspec.structs.asdict(settings.pop("rules")), settings.pop("edition")
-        if not settings["columns"]:
-            rules = {name: rules[name] for name in _FIRST_RULES}
+        rules = msgspec.structs.asdict(settings.pop("rules"))
         settings["privacy"] = settings["privacy"] and Privacy(**msgspec.structs.asdict(settings["privacy"]))
         study = cls(backend=backend, statistics=statistics, rules=Rules(**rules), **settings)
-        vars(study).update(edition=edition)
+        vars(study).update(earlier=earlier)
         return study
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -323,6 +345,7 @@ class Study(Stored):
 
     def _document(self) -> _Document:
         settings = {name: getattr(self, name, None) for name in _Document.__struct_fields__}
+        rules = asdict(self.rules).items()
         settings.update(
             backend=self.backend.name,
             # Defaults are left out, so that an option which a later release adds changes no study's hash.
@@ -336,10 +359,8 @@ class Study(Stored):
             schema=dict(self.schema),
             versions=dict(self.versions),
             privacy=self.privacy and msgspec.convert(self.privacy, _Privacy, from_attributes=True),
-            # The later rules concern only tables, and so stay out of the hash of a study that has none.
-            rules=_Rules(
-                **{name: rule for name, rule in asdict(self.rules).items() if self.columns or name in _FIRST_RULES}
-            ),
+            # The other rules concern only tables, and so stay out of the hash of a study that has none.
+            rules=_Rules(**{name: rule for name, rule in rules if self.columns or name in _RULES_OF_EVERY_STUDY}),
         )
         return _Document(**settings)  # type: ignore[arg-type]
 

@@ -54,19 +54,24 @@ class Combined(Statistic):
     def cells(self, coverage: Coverage) -> list[Indices]:
         return [cells(len(coverage.variables), 2)]
 
-    def chunks(self, rows: Rows, width: int) -> Iterator[Matrix]:
-        """Yield [combination, row] for a few rows at a time, of each of which the caller makes `width` numbers."""
+    def chunks(self, rows: Rows, width: int) -> Iterator[tuple[Matrix, Matrix]]:
+        """Yield [combination, row] for a few rows at a time, with the rows' secret weights.
+
+        `width` is how many numbers the caller makes of each row.
+        """
         terms = terms_of(rows.coverage)
         if any(len(weights) != len(terms) for weights in self.weights):
             raise not_allowed("a combination does not have one weight for each term")
         columns = [rows[name] if level is None else 1.0 * (rows[name] == level) for name, level in terms]
         own_means = dict(zip(rows.columns, rows.mean, strict=True))
         means = [
-            own_means[name] if level is None else own.mean() for (name, level), own in zip(terms, columns, strict=True)
+            own_means[name] if level is None else rows.weights @ own / len(rows)
+            for (name, level), own in zip(terms, columns, strict=True)
         ]
         weights, step = np.array(self.weights), rows.chunk_rows(width)
         for start in range(0, len(rows), step):
-            yield weights @ (np.array([column[start : start + step] for column in columns]) - np.c_[means])
+            centred = np.array([column[start : start + step] for column in columns]) - np.c_[means]
+            yield weights @ centred, rows.weights[start : start + step]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +98,9 @@ class Nodes:
         if np.linalg.eigvalsh(matrix)[0] < 1e-10 * matrix.diagonal().max():
             names = dict.fromkeys(term.column for term in terms)
             raise InputError(f"some of {quoted(names)} determine another; leave one out")
-        covariance = Covariance(matrix, np.full(matrix.shape, float(freedom)), np.ones((1, len(matrix)), bool))
+        covariance = Covariance.of_sums(
+            session, matrix, np.full(matrix.shape, freedom), np.ones((1, len(matrix)), bool)
+        )
         scaled = scaled_terms(session, terms)
         names_of_nodes = [term.column for term in terms if term.level is None]
         return cls(names_of_nodes, covariance, scaled[~is_level] - explained.T @ scaled[is_level])

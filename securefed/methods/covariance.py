@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,9 +23,16 @@ class Covariance:
     matrix: Matrix
     """Positive definite."""
     freedom: Matrix
-    """Each cell's degrees of freedom."""
+    """Each cell's degrees of freedom, divided by `inflation`."""
     held: Flags
     """[site, variable]: whether the site holds the column."""
+    inflation: float = field(default=1.0, kw_only=True)
+    """The factor by which blurring raises the variance of a slope. Tests and errors count fewer rows for it."""
+
+    @classmethod
+    def of_sums(cls, session: Session, matrix: Matrix, freedom: Matrix, held: Flags) -> Covariance:
+        inflation = 1 + session.scales.blur.typical
+        return cls(matrix, freedom / inflation, held, inflation=inflation)
 
     @classmethod
     def checked(cls, session: Session, matrix: Matrix, freedom: Matrix) -> Covariance:
@@ -45,7 +52,7 @@ class Covariance:
             spread = np.sqrt(matrix.diagonal())
             mended = (vectors * np.maximum(np.abs(values), _LEAST_EIGENVALUE)) @ vectors.T
             matrix = correlation(mended) * np.outer(spread, spread)
-        return cls(matrix, freedom, coverage.held[coverage.held.any(axis=1)])
+        return cls.of_sums(session, matrix, freedom, coverage.held[coverage.held.any(axis=1)])
 
     @cached_property
     def is_complete(self) -> bool:
@@ -55,6 +62,11 @@ class Covariance:
     def rows(self) -> float:
         """The degrees of freedom of a typical cell."""
         return float(self.freedom.mean())
+
+    @property
+    def unblurred_rows(self) -> float:
+        """The same, as the sums were really divided by it."""
+        return self.rows * self.inflation
 
     @cached_property
     def effective_rows(self) -> float:
@@ -78,7 +90,7 @@ class Covariance:
 
     def part(self, kept: Sequence[int]) -> Covariance:
         at = np.ix_(kept, kept)
-        return Covariance(self.matrix[at], self.freedom[at], self.held[:, kept])
+        return Covariance(self.matrix[at], self.freedom[at], self.held[:, kept], inflation=self.inflation)
 
     def drawn(self, generator: np.random.Generator) -> Covariance:
         """Return one that chance could as well have given."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from securefed.analysis.extremes import Moment
 from securefed.analysis.screening import Screening
-from securefed.analysis.session import Session
+from securefed.analysis.session import RangeChecks, Session
 from securefed.analysis.statistic import Statistic
+from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, quoted
 
 
@@ -30,6 +30,7 @@ def screen(
     is_covariance: bool = True,
     moments: Sequence[Moment] = (),
     discrete: bool = False,
+    ranges: RangeChecks | None = None,
 ) -> None:
     coverage = session.coverage
     if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
@@ -38,4 +39,4 @@ def screen(
         )
     # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
     screening = Screening(pooled, collinear=not (is_covariance and coverage.is_complete))
-    session.screen([following], screening, moments=moments, discrete=discrete)
+    session.screen([following], screening, moments=moments, ranges=ranges, discrete=discrete)

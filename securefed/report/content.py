@@ -43,10 +43,15 @@ def table_of(section: Section) -> TextTable | None:
 
 
 def flow(result: Result) -> list[str]:
-    """Say how many rows were used and dropped."""
+    """Say how many rows were used, and why the others were not."""
     if result.dropped is None:
         return []
-    return [f"Rows: {result.rows:,} were used, and {result.dropped:,} dropped for missing values."]
+    line = f"Rows: {result.rows:,} were used, and {result.dropped:,} dropped for missing values."
+    if result.left_out:
+        line += f" Another {result.left_out:,} were left out, for the reasons in the notes and warnings."
+    if result.events is not None:
+        line += f" Events: {result.events:,}."
+    return [line]
 
 
 def number(value: float | None, digits: int = 4) -> str:

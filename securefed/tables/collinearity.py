@@ -1,4 +1,4 @@
-"""Finds the columns that others determine."""
+"""Finds the columns that others determine, and the rows that stand out among several columns."""
 
 import numpy as np
 
@@ -11,6 +11,19 @@ SINGULAR = 1e-10
 def correlation(covariance: Matrix) -> Matrix:
     spread = np.sqrt(covariance.diagonal())
     return np.asarray(covariance / np.outer(spread, spread))
+
+
+def leverages(values: Matrix) -> Matrix:
+    """Return each row's leverage among an intercept and these columns, which may be constant or collinear."""
+    centred = values - values[0]
+    centred -= centred.mean(axis=0)
+    scatter = centred.T @ centred
+    spread = np.sqrt(scatter.diagonal())
+    spread[spread == 0] = np.inf
+    sizes, axes = np.linalg.eigh(scatter / np.outer(spread, spread))
+    whitening = axes[:, sizes > SINGULAR] / np.sqrt(sizes[sizes > SINGULAR]) / spread[:, None]
+    whitened = centred @ whitening
+    return np.asarray(np.einsum("ij,ij->i", whitened, whitened) + 1 / len(values))
 
 
 def collinear(covariance: Matrix) -> Flags:

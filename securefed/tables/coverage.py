@@ -53,6 +53,11 @@ class Coverage:
         categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
         return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
 
+    @cached_property
+    def columns_and_levels(self) -> list[tuple[str, int | None]]:
+        """Each variable with None, and then `levels`."""
+        return [*((name, None) for name in self.variables), *self.levels]
+
     @property
     def fewest_sites(self) -> int:
         """That must have a level or subgroup. One site may always lack it, as a small one often does."""
@@ -69,8 +74,9 @@ class Coverage:
         """List every combination of these columns' levels."""
         return list(product(*(range(self.level_count(name)) for name in names))) if names else []
 
-    def name_levels(self, marked: Flags) -> list[str]:
-        return [f"{name} = {self.schema[name].levels[position]}" for name, position in compress(self.levels, marked)]
+    def label(self, name: str, level: int | None) -> str:
+        """Name a column, or one of its levels."""
+        return name if level is None else f"{name} = {self.level_name(name, level)}"
 
     def held_by(self, site: str) -> tuple[str, ...]:
         return tuple(compress(self.variables, self.held[self.study.numbers[site] - 1]))

@@ -27,7 +27,6 @@ from securefed.tables.identifiers import label_kind, names_an_identifier
 from securefed.tables.patients import empty_rows, without_filler, without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
-from securefed.tables.traits import Traits
 
 
 @dataclass(eq=False, repr=False)
@@ -38,7 +37,6 @@ class SiteColumns:
     contents: dict[str, Values | Words] = field(default_factory=dict)
     percentages: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
-    traits: Traits | None = None
 
     def values(self, name: str) -> Values:
         """Return a column that holds no words, or no longer."""
@@ -92,9 +90,7 @@ def open_source(
     return without_summaries(without_filler(table, written) if has_filler else table)
 
 
-def read_columns(
-    table: RawTable, reading: Reading, needed: frozenset[str] = frozenset(), with_traits: bool = False
-) -> SiteColumns:
+def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = frozenset()) -> SiteColumns:
     """Read the chosen columns, with their gaps. Those whose keys are `needed` are never left out unasked."""
     site, read = SiteColumns(len(table.lines)), dict[RawColumn, Any]()
     for column in chosen_columns(table, reading, needed):
@@ -132,8 +128,7 @@ def read_columns(
             site.warnings += declared.unit_warnings(name, content, schema)
             site.warnings += code_warnings(name, content, column.value_labels) if schema.kind == "number" else []
             site.contents[name] = content
-    table = _without_empty_rows(site, table, needed)
-    site.traits = Traits.of(table, site.contents) if with_traits else None
+    _drop_empty_rows(site, table, needed)
     return site
 
 
@@ -238,7 +233,7 @@ def _decimal_mark(name: str, column: Numbers, shown: set[str], delimiter: str | 
     return min(marks)
 
 
-def _without_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> RawTable:
+def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> None:
     """Such rows are no patients with gaps, so they do not count towards `max_dropped`."""
     read = [
         content.recoded([0] * len(content.texts)) if isinstance(content, Words) else content
@@ -246,7 +241,7 @@ def _without_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[st
         if key(name) in needed or not isinstance(content, Words)
     ]
     if not read or not 0 < len(empty := empty_rows(table, read)) < site.rows:
-        return table
+        return
     site.warnings.append(
         f"{len(empty):,} of {site.rows:,} rows have no value in any column that is read, and were left out; the first "
         f"is {table.place(empty[0])}"
@@ -257,4 +252,3 @@ def _without_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[st
             site.contents[name] = replace(content, codes=np.delete(content.codes, empty))
         else:
             site.contents[name] = np.delete(content, empty)
-    return table.without(empty)

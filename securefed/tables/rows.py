@@ -1,8 +1,10 @@
 """A site's rows, as its statistics read them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from securefed.arrays import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
+from securefed.tables.blur import Blur
 from securefed.tables.coverage import Coverage
 from securefed.tables.table import Table
 
@@ -19,40 +22,38 @@ Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
 _CHUNK_CELLS = 1 << 16
 
 
-class Rows:
-    """One site's rows that have no gap in the question's columns: `len(rows)`, and `rows["age"]` as an array.
+class Extremes(NamedTuple):
+    """The squared deviations in one column at one site."""
 
-    A declared level is read as its position among the levels. The other members serve statistics of many columns.
+    first: float
+    """The largest."""
+    second: float
+    other_powers: Matrix
+    """Over all rows but the first, the sums of the deviations' second, fourth and sixth powers."""
+
+
+class Rows:
+    """One site's rows that have no missing value in the question's columns: `len(rows)`, and `rows["age"]` as an array.
+
+    Multiply each row's part of a sum by `rows.weights`, as in `rows.weights @ rows["age"]`. A declared level is read
+    as its position among the levels. The other members serve statistics of many columns.
 
     Attributes:
         columns: The question's columns that this site holds, in the order of `coverage.variables`.
         held: The same, as a mark for each of `coverage.variables`.
         used: Marks these rows in the site's whole table.
-        withheld: How many more complete rows there are, which the policy keeps out.
-        trimmed: How many were set aside as strays.
-        dropped: How many rows of the table have a gap.
-        exposed: By order: the columns through which such products, less an earlier answer's, would show a stray row.
-        usable: For a statistic that keeps gaps: by column, the rows whose values it may use.
     """
 
     def __init__(
-        self,
-        coverage: Coverage,
-        site: str,
-        table: Table,
-        used: Flags,
-        check_holders: Callable[[Indices], None],
-        withheld: int = 0,
-        trimmed: int = 0,
+        self, coverage: Coverage, site: str, table: Table, used: Flags, check_holders: Callable[[Indices], None]
     ) -> None:
         self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
-        self.withheld, self.trimmed, self.usable = withheld, trimmed, dict[str, Flags]()
-        self.dropped = len(used) - int(used.sum()) - withheld - trimmed
         self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
-        self.exposed: dict[int, Flags] = {}
         self._values, self._check_holders = _read_only(self.table.values), check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
+        self._extremes: dict[tuple[str, float | None], Extremes] = {}
+        self.blur = Blur(len(self))
 
     def __len__(self) -> int:
         return len(self._values)
@@ -66,9 +67,47 @@ class Rows:
             )
         return self._values[:, self._order[find(name, self.columns)]]
 
-    def subset(self, kept: Flags) -> "Rows":
+    @property
+    def weights(self) -> Matrix:
+        """Each row's secret weight. Their mean is 1, and where totals are exact each of them is."""
+        return _read_only(self.blur.weights.values)
+
+    @property
+    def effective_rows(self) -> float:
+        """How many rows without weights would give sums as precise as these."""
+        return float(len(self) ** 2 / (self.weights @ self.weights))
+
+    def use_blur(self, blur: Blur) -> None:
+        self.blur = blur
+        for weighted in ("mean", "scatter"):
+            vars(self).pop(weighted, None)
+
+    def subset(self, kept: Flags) -> Rows:
+        """Return some of these rows, without their weights."""
         site = self.coverage.study.site_names[self.number]
         return Rows(self.coverage, site, self.table, kept, self._check_holders)
+
+    def present(self, name: str, among: Flags | slice = slice(None)) -> Matrix:
+        """Return a column's values that are not missing, for a statistic that keeps rows with missing values."""
+        values = self[name][among]
+        return values[~np.isnan(values)] if self.table.has_gaps(name) else values
+
+    def has_levels(self, name: str) -> bool:
+        return self.table.has_levels(name)
+
+    def with_levels(self, among: Flags | slice = slice(None)) -> Matrix:
+        """Return [row, each of `Coverage.columns_and_levels`], with zeros for a column that the site lacks."""
+        return self._with_levels[among]
+
+    @cached_property
+    def _with_levels(self) -> Matrix:
+        if self.held.all() and not self.coverage.levels and self.columns == self.table.columns:
+            return self._values
+        values = np.zeros((len(self), len(self.coverage.columns_and_levels)), order="F")
+        for column, (name, level) in zip(values.T, self.coverage.columns_and_levels, strict=True):
+            if name in self.columns:
+                column[:] = self[name] if level is None else self[name] == level
+        return values
 
     def among(self, names: Sequence[str], levels: Sequence[int]) -> Flags:
         """Mark the rows that have these levels in these columns."""
@@ -79,37 +118,35 @@ class Rows:
 
     @cached_property
     def mean(self) -> Matrix:
+        """The weighted mean of each held column."""
         # Measured from the first row, so that a constant column centres to exactly 0.
         first = self._values[0, self._order]
-        return _read_only(first + sum(chunk.sum(axis=0) for chunk in self.chunks(first)) / len(self))
+        return _read_only(first + sum(weights @ chunk for chunk, weights in self.chunks(first)) / len(self))
 
     @cached_property
     def scatter(self) -> Matrix:
-        """The sums of products of the held columns, about the site's means."""
-        return _read_only(sum(chunk.T @ chunk for chunk in self.chunks(self.mean)))
+        """The weighted sums of products of the held columns, about the site's means."""
+        scaled = (weighted(chunk, np.sqrt(weights)) for chunk, weights in self.chunks(self.mean))
+        return _read_only(sum(chunk.T @ chunk for chunk in scaled))
 
-    @cached_property
-    def extremes(self) -> tuple[Matrix, Matrix]:
-        """Each column's largest squared deviation; and the sums of the other rows' squares, fourth and sixth powers."""
-        top, rests = np.zeros(len(self._order)), np.zeros((3, len(self._order)))
-        for number, (position, mean) in enumerate(zip(self._order, self.mean, strict=True)):
-            column = self._values[:, position]
-            row = max(column.argmin(), column.argmax(), key=lambda row: abs(column[row] - mean))
-            # From the mean of the others, which the extreme value has not pulled towards itself.
-            squares = np.square(column - (mean - (column[row] - mean) / (len(self) - 1)))
-            top[number], squares[row] = squares[row], 0
-            rests[:, number] = squares.sum(), squares @ squares, np.square(squares) @ squares
-        return top, rests
+    def extremes(self, name: str, centre: float | None = None) -> Extremes:
+        """Measure a column from the centre. By default that is the mean of all rows but the farthest."""
+        if (name, centre) not in self._extremes:
+            self._extremes[name, centre] = _extremes_of(self.present(name), centre)
+        return self._extremes[name, centre]
 
     def chunk_rows(self, width: int) -> int:
         return min(len(self), max(1024, _CHUNK_CELLS // max(width, len(self._order))))
 
-    def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[Matrix]:
-        """Yield the centred rows in small chunks. `width` is how many numbers the caller will make of each row."""
-        step = self.chunk_rows(width)
+    def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[tuple[Matrix, Matrix]]:
+        """Yield the centred rows in small chunks, each with its weights.
+
+        `width` is how many numbers the caller will make of each row.
+        """
+        step, weights = self.chunk_rows(width), self.weights
         for start in range(0, len(self), step):
             chunk = self._values[start : start + step, self._order] - centre
-            yield chunk if scale is None else np.divide(chunk, scale, out=chunk)
+            yield chunk if scale is None else np.divide(chunk, scale, out=chunk), weights[start : start + step]
 
     def by_content(self) -> Indices:
         """Return an order of the rows that does not depend on how the table's rows or columns are sorted."""
@@ -138,6 +175,26 @@ class Rows:
     def denominators(self, at: Indices) -> Matrix:
         """Count this site's rows once for each group of cells that the same sites hold."""
         return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
+
+
+def weighted(values: Matrix, weights: Matrix) -> Matrix:
+    """Multiply each row by its weight."""
+    return np.asarray(values * weights[:, None])
+
+
+def _extremes_of(values: Matrix, centre: float | None) -> Extremes:
+    if len(values) < (2 if centre is None else 1):
+        return Extremes(0, 0, np.zeros(3))
+    deviations = values - (values[0] if centre is None else centre)
+    mean = deviations.mean() if centre is None else 0.0
+    row = max(deviations.argmin(), deviations.argmax(), key=lambda row: abs(deviations[row] - mean))
+    if centre is None:
+        # From the mean of the others, which the extreme value has not pulled towards itself.
+        deviations -= mean - (deviations[row] - mean) / (len(values) - 1)
+    squares = np.square(deviations, out=deviations)
+    first, squares[row] = float(squares[row]), 0
+    others = np.array([squares.sum(), squares @ squares, np.square(squares) @ squares])
+    return Extremes(first, float(squares.max()), others)
 
 
 def row_bytes(columns: Sequence[Matrix]) -> Any:

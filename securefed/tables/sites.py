@@ -24,7 +24,7 @@ from securefed.tables.raw import RawTable
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING, as_written
-from securefed.tables.table import IncompleteRowsError, Table
+from securefed.tables.table import FEW_ROWS, IncompleteRowsError, Table
 
 
 class SiteTables:
@@ -69,18 +69,13 @@ class SiteTables:
                 + option("rename")
             )
 
-    def check_gaps(self, columns: Collection[str], fewest_rows: int = 0) -> None:
-        """Warn of the rows that gaps in these columns cost, and name every site that would lose too many.
-
-        A site with fewer than `fewest_rows` sits out whatever its gaps.
-        """
+    def check_gaps(self, columns: Collection[str]) -> None:
+        """Warn of the rows that gaps in these columns cost, and name every site that would lose too many."""
         incomplete = dict[str, IncompleteRowsError]()
         for site, table in self.tables.items():
             try:
                 kept = [name for name in table.columns if name in columns]
-                warnings = table.gap_warnings(
-                    kept, self._reading.max_dropped if len(table.values) >= fewest_rows else 1
-                )
+                warnings = table.gap_warnings(kept, self._reading.max_dropped)
             except IncompleteRowsError as error:
                 incomplete[self._labels[site]] = error
                 continue
@@ -132,14 +127,14 @@ def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Sch
     return SiteTables({"": sites} if is_one else sites, Reading.of(reading), split_by, all_categories=True).schema
 
 
-def read_own_table(site: str, source: Any, reading: Reading, with_traits: bool = True) -> Table:
+def read_own_table(site: str, source: Any, reading: Reading) -> Table:
     """Read the study's columns of one site of a deployment, with their gaps."""
     with concerning(label := label_of(site, source)):
         table = open_source(source, reading)
         for warning in table.warnings:
             warn(f"{label}: " + warning)
         seen = [column.name for column in table.columns]
-        columns = read_columns(table, reading, frozenset(map(key, reading.columns or ())), with_traits)
+        columns = read_columns(table, reading, frozenset(map(key, reading.columns or ())))
         del table
         settle_as_declared(columns)
     check_names(reading, seen)
@@ -150,7 +145,7 @@ def read_own_table(site: str, source: Any, reading: Reading, with_traits: bool =
 
 def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     """Show the site's warnings, and move its columns into one matrix."""
-    held = [name for name in site.contents if not np.isnan(site.values(name)).all()]
+    held = [name for name in site.contents if site.rows < FEW_ROWS or not np.isnan(site.values(name)).all()]
     empty = [f"{name!r} is empty, so this site does not hold it" for name in site.contents if name not in held]
     for warning in [*site.warnings, *empty]:
         warn(f"{label}: " + warning)
@@ -160,7 +155,7 @@ def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     for column, name in zip(matrix.T, held, strict=True):
         column[:] = site.values(name)
         del site.contents[name]
-    return Table(tuple(held), matrix, traits=site.traits)
+    return Table(tuple(held), matrix)
 
 
 def label_of(site: str, source: Any) -> str:

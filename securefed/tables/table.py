@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.federation.schema import Schema
 from securefed.names import key
-from securefed.tables.traits import Traits
 
 Flags = NDArray[np.bool_]
+
+FEW_ROWS = 10
+"""In a table with fewer rows, a column that is mostly or wholly missing, or constant, is no sign of a mistake."""
 
 
 class IncompleteRowsError(InputError):
@@ -43,27 +48,58 @@ class Table:
 
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
-    traits: Traits | None = None
-    """Only a site with a ledger needs them."""
     schema: Schema = field(default_factory=Schema)
     """What the columns that are no plain numbers are."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
 
+    def has_gaps(self, name: str) -> bool:
+        return name in self._with_gaps
+
+    def has_levels(self, name: str) -> bool:
+        """Say whether a column is a category or a flag, and no measurement."""
+        if self.schema.of(name).kind != "number":
+            return True
+        column = self.column(name)
+        return all(((part == 0) | (part == 1) | np.isnan(part)).all() for part in (column[:100], column))
+
     def is_complete(self, columns: Sequence[str]) -> Flags:
         """Mark the rows that have no gap in these columns."""
         complete = np.ones(len(self.values), bool)
-        for name in columns:
+        for name in filter(self.has_gaps, columns):
             complete &= ~np.isnan(self.column(name))
         return complete
+
+    def sorted(self) -> Table:
+        """Return the same table with its rows and columns in an order that depends on their contents alone."""
+        names = sorted(self.columns, key=key)
+        values, hashes = np.empty(self.values.shape, order="F"), np.zeros(len(self.values), np.uint64)
+        for column, name in zip(values.T, names, strict=True):
+            np.add(self.column(name), 0.0, out=column)  # turns -0.0 into 0.0
+            if self.has_gaps(name):
+                column[np.isnan(column)] = np.nan  # NaN has many spellings in bits
+            hashes = pd.util.hash_array(hashes ^ column.view(np.uint64))
+        order = np.argsort(hashes)
+        for column in values.T:
+            column[:] = column[order]
+        return replace(self, columns=tuple(names), values=values)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the values, in their present order."""
+        return hashlib.sha256(np.asfortranarray(self.values).T.data if self.values.size else b"").digest()
+
+    @cached_property
+    def _with_gaps(self) -> frozenset[str]:
+        return frozenset(name for name in self.columns if np.isnan(self.column(name)).any())
 
     def gap_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
         """Say what the rows with a gap in these columns cost, and what is odd about the rest. Raise if too many go."""
         warnings = self._dropped(columns, complete := self.is_complete(columns), max_dropped)
         for name in columns:
             column = self.column(name) if complete.all() else self.column(name)[complete]
-            if len(column) > 1 and self.schema.of(name).kind == "number" and column.min() == column.max():
+            if len(column) >= FEW_ROWS and self.schema.of(name).kind == "number" and column.min() == column.max():
                 warnings.append(
                     f"{name!r} is {column[0]:g} throughout; if that is a code for a missing value, declare it with "
                     + option("missing")
@@ -78,14 +114,14 @@ class Table:
         values = np.empty((int(rows.sum()), len(columns)), order="F")
         for column, name in zip(values.T, columns, strict=True):
             column[:] = self.column(name)[rows]
-        return Table(tuple(columns), values)
+        return Table(tuple(columns), values, self.schema)
 
     def _dropped(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
         if complete.all():
             return []
         gaps = {name: np.isnan(self.column(name)) for name in columns}
         worst_first = sorted((name for name in gaps if gaps[name].any()), key=lambda name: -gaps[name].sum())
-        if (~complete).mean() > max_dropped:
+        if (~complete).mean() > max_dropped and len(complete) >= FEW_ROWS:
             kept = np.zeros_like(complete)
             while (kept := kept | gaps[worst_first[-1]]).mean() <= max_dropped:
                 worst_first.pop()

@@ -9,7 +9,7 @@ from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
 from securefed.arrays import Matrix
 from securefed.errors import RefusalError, quoted
-from securefed.methods.checking.statistics import FitSums
+from securefed.methods.checking.statistics import FitSums, as_from_fewer_rows
 from securefed.methods.covariance import Covariance
 
 _TOO_MUCH = "it would break the rule of released numbers (" + setting("max_release_ratio") + ")"
@@ -24,9 +24,9 @@ class NotCheckedError(Exception):
 def check_possible(session: Session, covariance: Covariance, is_wanted: bool) -> None:
     obstacles = {
         "the check was turned off": not is_wanted,
-        "the study does not allow its sum, as a new one would": not session.allows(FitSums),
+        "the study does not allow its sum": not session.allows(FitSums),
         "a residual needs all the columns, and some sites lack one": not covariance.is_complete,
-        _EXTREME: not session.is_rehearsal and session.dominated(FitSums([[1]], [], [])).any(),
+        _EXTREME: session.dominated(FitSums([[1]], [], [])).any(),
     }
     for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies):
         raise NotCheckedError(obstacle)
@@ -37,7 +37,7 @@ def sum_first_allowed(session: Session, ladder: Sequence[FitSums]) -> tuple[FitS
     if (asked := next(filter(session.may_release, ladder), None)) is None:
         raise NotCheckedError(_TOO_MUCH)
     try:
-        return asked, session.sum(asked).value
+        return asked, as_from_fewer_rows(session.sum(asked).value, 1 + session.scales.blur.typical)
     except RefusalError as refusal:
         if refusal.code not in _REFUSALS:
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -74,22 +75,25 @@ class FitSums(Combined):
         causes, effects = np.array(self.slopes, np.intp).reshape(-1, 2).T
         products = np.zeros((FEATURES * len(tested),) * 2)
         totals, with_residual, derivatives = np.zeros((3, len(tested), FEATURES))
-        (scores, squared_scores), squares = np.zeros((2, len(causes))), np.zeros(len(self.weights))
-        for values in self.chunks(rows, len(self.weights) + len(products)):
-            features, slopes = _features(residuals := values[tested])
-            flat = features.reshape(len(products), values.shape[1])
+        scores, squared_scores, score_variances = np.zeros((3, len(causes)))
+        squares = np.zeros(len(self.weights))
+        for values, weights in self.chunks(rows, len(self.weights) + len(products)):
+            features, slopes = _features(residuals := values[tested], weights)
+            flat = (features * np.sqrt(weights)).reshape(len(products), values.shape[1])
             products += flat @ flat.T
-            totals += features.sum(axis=2)
-            with_residual += (features @ residuals[:, :, None])[:, :, 0]
+            totals += features @ weights
+            with_residual += (features @ (residuals * weights)[:, :, None])[:, :, 0]
             derivatives += slopes
             terms = values[causes] * values[effects]
-            scores += terms.sum(axis=1)
-            squared_scores += np.einsum("ij,ij->i", terms, terms)
-            squares += np.einsum("ij,ij->i", values, values)
+            scores += terms @ weights
+            terms *= terms
+            squared_scores += terms @ weights
+            score_variances += terms @ np.square(weights)
+            squares += np.square(values) @ weights
         blocks = (products - np.outer(totals, totals) / count).reshape(totals.shape * 2).swapaxes(1, 2)
         first, second = np.searchsorted(tested, np.array(self.pairs, np.intp).reshape(-1, 2).T)
         # The larger of the robust and the classical variance, since at a small site the robust one can be near 0.
-        variances = np.maximum(squared_scores, squares[causes] * squares[effects] / count)
+        variances = np.maximum(score_variances, squares[causes] * squares[effects] / rows.effective_rows)
         return {
             "own": blocks[range(len(tested)), range(len(tested))][:, *np.triu_indices(FEATURES)],
             "with residual": with_residual,
@@ -101,10 +105,15 @@ class FitSums(Combined):
         }
 
 
-def _features(residuals: Matrix) -> tuple[Matrix, Matrix]:
-    """Return the features [residual, feature, row], and the sums of their derivatives."""
+def as_from_fewer_rows(sums: Mapping[str, Matrix], inflation: float) -> dict[str, Matrix]:
+    """Scale the features' blurred sums to those of as many unweighted rows as would be equally precise."""
+    return {**sums, **{name: sums[name] / inflation for name in ("own", "with residual", "derivatives", "across")}}
+
+
+def _features(residuals: Matrix, weights: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the features [residual, feature, row], and the weighted sums of their derivatives."""
     wide, bump = np.tanh(residuals / 2), np.exp(-0.5 * residuals * residuals)
     narrow = 2 * wide / (1 + wide * wide)
     derivatives = [1 - wide * wide, 1 - narrow * narrow, -residuals * bump]
     features = np.stack([2 * wide, narrow, bump], axis=1)
-    return features, np.column_stack([derivative.sum(axis=1) for derivative in derivatives])
+    return features, np.column_stack([derivative @ weights for derivative in derivatives])

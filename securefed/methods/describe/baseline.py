@@ -1,23 +1,26 @@
-"""`fed_describe`: two sums of counts, and one of the means that those allow."""
+"""`fed_describe`: a sum of counts, and one of the means that the rules allow."""
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import product
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from securefed.advice import as_keywords, option, setting
+from securefed.advice import as_keywords, option
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
-from securefed.analysis.session import Session
+from securefed.analysis.session import Range, RangeChecks, Session
 from securefed.analysis.wanted import Wanted
+from securefed.arrays import Flags, Matrix
 from securefed.backends import Backend
+from securefed.disclosure.rule import Moment
+from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.federation import policy
-from securefed.methods.describe.hiding import hidden_rows, small_rows, stand_ins
+from securefed.methods.describe.hiding import Counts, hidden_rows, stand_ins
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
-from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans, Support
+from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans
 from securefed.methods.private.noisy_baseline import describe_privately
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import find, listed
@@ -40,7 +43,7 @@ def fed_describe(
 ) -> Baseline:
     """Make a baseline table: each column's counts or its mean and standard deviation, and its gaps.
 
-    A count under the study's `min_differing` is hidden, along with whatever would give it away.
+    A level's count under the study's `min_differing` is hidden, along with whatever would give it away.
 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
@@ -63,11 +66,9 @@ def fed_describe(
             raise InputError(f"site {quoted(lacking)} lacks {by!r}, so its patients are in no arm; leave that site out")
         if isinstance(session, PrivateSession):
             return describe_privately(session, by or None, listed(options.get("columns") or ()))
-        table = _Table(session, by)
+        table = _Table(session, by or None)
         cells = list(table.cells(table.sum_means()))
-        return Baseline(
-            method="describe", by=table.by, arms=table.sizes, cells=cells, **session.facts(table.sizes[EVERYONE])
-        )
+        return Baseline(method="describe", by=table.by, arms=table.sizes, cells=cells, **session.facts())
 
 
 class _Table:
@@ -77,107 +78,118 @@ class _Table:
         policy.check_contributors(
             session.study, coverage.contributors(cells(len(coverage.variables), 1)), coverage.names
         )
-        if not coverage.is_complete:
-            session.caveats.append("Sites hold different columns, so a count of gaps can be a site's row count.")
-        supports = self._count_arms()
-        self._arms = [arm for arm, support in enumerate(supports) if support]
-        names = [coverage.level_name(by, arm) for arm in self._arms] if by else []
-        names = [f"{by} = {name}" if name == EVERYONE else name for name in names]
-        rows = [support.people for support in supports if support]
-        self.sizes = dict(zip(names, rows, strict=False)) | {EVERYONE: sum(rows)}
-        counts = session.open_with(BaselineCounts(by, supports)).value
-        self._columns = {name: own for name, own in zip(coverage.variables, counts, strict=True) if name != by}
-        session.caveats.append("The coordinator saw every count of this table, also those that are hidden.")
+        self._screen()
+        names = [name for name in coverage.variables if name != by]
+        self._numbers = [name for name in names if coverage.schema.of(name).kind == "number"]
+        self._numbers = [name for name in self._numbers if not session.is_binary(name)]
+        asked = BaselineCounts(by, [name for name in names if name not in self._numbers])
+        if objection := session.objection(asked, is_strict=True):
+            raise objection
+        counts = session.sum(asked).value
+        self._columns, self._has_blurred_sizes = (
+            dict(zip(names, counts["columns"], strict=True)),
+            counts["blurred sizes"],
+        )
+        self._arms = [arm for arm, sites in enumerate(session.site_counts.having_part) if sites] if by else [0]
+        self._sizes = whole_numbers(counts["sizes"][self._arms], session.rows)
+        labels = [coverage.level_name(by, arm) for arm in self._arms] if by else []
+        labels = [f"{by} = {label}" if label == EVERYONE else label for label in labels]
+        self.sizes = dict(zip(labels, self._sizes.tolist(), strict=False)) | {EVERYONE: session.rows}
 
     def sum_means(self) -> Means:
         """A mean over everyone is that of its arms, unless some of those may not be summed by themselves."""
-        wanted, coverage = list[tuple[str, list[int], Support]](), self._session.coverage
-        for name, counts in self._columns.items():
-            if not counts["not binary"]:
-                continue
-            people, sites = (counts[what].astype(int).tolist() for what in ("differing", "varying"))
-            by_arm = [(name, [arm], Support(people[arm], sites[arm])) for arm in self._arms if counts["present"][arm]]
-            is_extreme = bool(self.by) and counts["dominated"].any()
-            if all(support.is_enough(coverage) for *_, support in by_arm) and not is_extreme:
-                wanted += by_arm
-                continue
-            if (everyone := Support(sum(people), max(sites))).is_enough(coverage):
-                wanted.append((name, list(range(len(people))), everyone))
-            why = "one value is far from the rest" if is_extreme else "too few people or sites differ in it"
-            self._session.notes.append(f"Means of {name} are hidden, since {why}.")
-        exact = self._session.open_with(BaselineMeans(self.by, wanted)).exact if wanted else []
+        session, asked = self._session, BaselineMeans(self.by, [], [])
+        for name in self._numbers:
+            in_arms = session.objection(BaselineMeans(self.by, [name], []), is_strict=True) if self.by else None
+            overall = session.objection(BaselineMeans(self.by, [], [name]))
+            if overall is None:
+                (asked.by_arm if self.by and in_arms is None else asked.overall).append(name)
+            if objection := overall or in_arms:
+                what = f"The mean of {name} is" if overall else f"The arms' means of {name} are"
+                session.notes.append(f"{what} hidden, by the " + objection.advice + ".")
         totals: dict[tuple[str, int | None], Any] = {}
-        for (name, arms, _), (total, squares) in zip(wanted, exact, strict=True):
-            own = np.array([int(self._columns[name]["present"][arms].sum()), total, squares], object)
-            for arm in (None, *(arms if len(arms) == 1 else ())):
-                totals[name, arm] = totals.get((name, arm), 0) + own
-        return {
-            cell: (float(total / count), math.sqrt(max(squares - total**2 / count, 0) / max(count - 1, 1)))
-            for cell, (count, total, squares) in totals.items()
-        }
+        if asked.columns():
+            exact = session.sum(asked).exact
+            for name, by_arm in zip(asked.columns(), [*exact["by arm"], *exact["overall"]], strict=True):
+                totals[name, None] = by_arm.sum(axis=0)
+                if name in asked.by_arm:
+                    totals |= {(name, arm): sums for arm, sums in enumerate(by_arm) if sums[0]}
+        means, blur = {}, [0.0]
+        for cell, (people, total, squares, noise) in totals.items():
+            scatter = max(squares - total**2 / people, 0)
+            means[cell] = float(total / people), math.sqrt(scatter / max(people - 1, 1))
+            blur.append(float(noise / scatter) if scatter else 0.0)
+        if session.study.is_blurred:
+            self._say_how_blurred(math.sqrt(np.mean(blur[1:] or blur)))
+        return means
 
     def cells(self, means: Means) -> Iterator[Cell]:
-        for name in self._columns:
-            levels, counts, is_thin = self._counts(name)
-            secret = small_rows(counts, self._least) | is_thin
-            hidden = hidden_rows(counts, secret, self._least)
-            labels = [stand_ins(column, secret, hidden, self._least) for column in counts.T]
-            if self.by:
-                counts, labels = np.column_stack([counts, counts.sum(axis=1)]), [*labels, ["hidden"] * len(hidden)]
-            for (row, level), (place, arm) in product(enumerate(levels), enumerate(self.sizes)):
-                key = name, None if arm == EVERYONE else self._arms[place]
-                mean, std = means.get(key, (None, None)) if level is None else (None, None)
-                if hidden[row]:
-                    yield Cell(name, level, arm, None, None, _rough(mean, std), _rough(std, std), labels[place][row])
-                elif level != MISSING or counts[row].any():
-                    count = int(counts[row, place])
-                    yield Cell(name, level, arm, count, 100 * count / max(int(counts[:, place].sum()), 1), mean, std)
+        for name, sums in self._columns.items():
+            missing = np.minimum(whole_numbers(sums["missing by arm"][self._arms], int(sums["missing"])), self._sizes)
+            if name in self._numbers:
+                arms = [*self._arms, None] if self.by else [None]
+                for cell, arm in zip(self._line(name, None, self._sizes - missing), arms, strict=True):
+                    mean, std = means.get((name, arm), (None, None))
+                    yield replace(cell, mean=mean, std=std)
+            else:
+                yield from self._levels(name, sums, self._sizes - missing)
+            if missing.any():
+                yield from self._line(name, MISSING, missing)
 
-    def _counts(self, name: str) -> tuple[list[str | None], Any, Any]:
-        """Return a column's lines of the table, their counts by arm, and which are of too few sites."""
-        sums, coverage = self._columns[name], self._session.coverage
-        if sums["not binary"]:
-            levels, present, sites = [None], sums["present"], np.zeros(1)
-        else:
-            levels, present, sites = list(range(coverage.level_count(name))), sums["levels"].T, sums["level sites"]  # type: ignore[arg-type]
-        names = [None if level is None else coverage.level_name(name, level) for level in levels]
-        counts = np.vstack([present, sums["missing"]])[:, self._arms].astype(int)
-        return [*names, MISSING], counts, np.append((sites > 0) & (sites < coverage.fewest_sites), False)
-
-    def _count_arms(self) -> list[Support | None]:
+    def _screen(self) -> None:
         session, by = self._session, self.by
-        sums = session.open_with(BaselineCounts(by)).value
-        session.note_flow(int(sums["rows"].sum()), int(sums["dropped"]), 0, int(sums["sitting out"]))
-        if 0 < sums["dropped"] < self._least:
-            session.dropped = None
-            session.notes.append(f"Fewer than {self._least} rows were dropped for a gap in {by}.")
-        if withheld := int(sums["withheld"]):
-            session.notes.append(
-                f"In any one column, up to {withheld:,} patients were withheld, so that no sum's rows differ from "
-                f"another's by fewer than {self._least} people. Counts may therefore not add up to their arm's size."
-            )
-        if sums["no arm"]:
-            raise InputError(
-                f"{by!r} has other values than 0 and 1. Arms need levels: name it in " + option("categorical")
-            )
-        supports = [
-            Support(int(rows), int(sites)) if rows else None
-            for rows, sites in zip(sums["rows"], sums["sites"], strict=True)
-        ]
-        for arm, support in enumerate(supports):
-            if support and not support.is_enough(session.coverage):
-                where = f"the arm {session.coverage.level_name(by, arm)!r} of {by!r}" if by else "the table"
-                is_rare = support.people < self._least
-                few = f"{self._least} people" if is_rare else f"{session.coverage.fewest_sites} sites"
+
+        def check_arms(found: Range) -> None:
+            if found.is_not_binary:
                 raise InputError(
-                    f"rule of {'rare values' if is_rare else 'contributors per cell'}: fewer than {few} are in "
-                    f"{where}; merge it with another, or lower "
-                    + setting("min_differing" if is_rare else "min_contributors"),
-                    "rare-values" if is_rare else "few-varying",
+                    f"{by!r} has other values than 0 and 1. Arms need levels: name it in " + option("categorical")
                 )
-        return supports
+
+        numbers = [name for name in session.variables if session.coverage.schema.of(name).kind == "number"]
+        ranges: RangeChecks = {name: check_arms if name == by else None for name in numbers}
+        split = Split((), by) if by else None
+        session.screen(STATISTICS, None, True, [Moment(2)], split, ranges, complete_in=(by,) if by else ())
+
+    def _levels(self, name: str, sums: dict[str, Any], present: Counts) -> Iterator[Cell]:
+        coverage, occurs = self._session.coverage, sums["sites"] > 0
+        counts = np.zeros((len(occurs), len(self._arms)), np.int64)
+        if occurs.any():
+            noisy = sums["levels"][occurs][:, self._arms]
+            counts[occurs] = np.column_stack([whole_numbers(*arm) for arm in zip(noisy.T, present, strict=True)])
+        # With noise in it, a count of 0 may stand for a few people.
+        is_small: Flags = (counts < self._least) & ((counts > 0) | coverage.study.is_blurred)
+        # A level is hidden in every arm, since a table without arms gives its total.
+        secret = occurs & (is_small.any(axis=1) | (sums["sites"] < coverage.fewest_sites))
+        hidden = hidden_rows(counts, secret, self._least)
+        labels = [stand_ins(column, secret, hidden, self._least) for column in counts.T]
+        if self.by:
+            labels.append(["hidden"] * len(hidden))
+        for level, by_arm in enumerate(counts):
+            for cell, label in zip(self._line(name, coverage.level_name(name, level), by_arm), labels, strict=True):
+                yield replace(cell, count=None, percent=None, hidden_as=label[level]) if hidden[level] else cell
+
+    def _line(self, name: str, level: str | None, by_arm: Counts) -> Iterator[Cell]:
+        counts = [*by_arm.tolist(), int(by_arm.sum())] if self.by else by_arm.tolist()
+        for (arm, size), count in zip(self.sizes.items(), counts, strict=True):
+            yield Cell(name, level, arm, count, 100 * count / max(size, 1))
+
+    def _say_how_blurred(self, standard_errors: float) -> None:
+        self._session.notes.append(
+            f"Blurring moves each mean from the pooled one by about {standard_errors:.1g} standard errors, and each "
+            "count within an arm by about 2 people."
+        )
+        if self._has_blurred_sizes:
+            self._session.notes.append(
+                "The arms' sizes are blurred too, since exact ones were released before for nearly the same patients."
+            )
 
 
-def _rough(value: float | None, std: float | None) -> float | None:
-    """All the digits of a mean would give its denominator away."""
-    return round(value, 1 - math.floor(math.log10(std))) if value is not None and std else value
+def whole_numbers(noisy: Matrix, total: int) -> Counts:
+    """Return whole numbers of at least 0 that are near the noisy counts, and add up to their exact total."""
+    if not total:
+        return np.zeros(len(noisy), np.int64)
+    shares = np.maximum(noisy + (total - noisy.sum()) / len(noisy), 0)
+    shares *= total / shares.sum()
+    counts = np.floor(shares + 1e-9).astype(np.int64)
+    counts[np.argsort(counts - shares)[: total - counts.sum()]] += 1
+    return np.asarray(counts)

@@ -8,11 +8,6 @@ from securefed.arrays import Flags
 Counts = NDArray[np.int64]
 
 
-def small_rows(counts: Counts, least: int) -> Flags:
-    """Take [row, arm] counts. A row goes in every arm, since a table without arms gives its total."""
-    return np.asarray(((counts > 0) & (counts < least)).any(axis=1))
-
-
 def hidden_rows(counts: Counts, secret: Flags, least: int) -> Flags:
     """Hide further rows, until each arm's hidden total would be no surprise whatever the secret rows held.
 

@@ -67,7 +67,7 @@ class Baseline(Result):
         *arms, _ = self.arms
         names = [*(f"{self.by} = {arm}" for arm in arms), EVERYONE]
         headings = [f"{name} (n = {rows:,})" for name, rows in zip(names, self.arms.values(), strict=True)]
-        note = "Percentages are of all the rows of their column."
+        note = "Percentages are of the n in the heading, which includes patients with a missing value."
         if any(cell.hidden_as for cell in self.cells):
             note += " Small counts are hidden, and so are others from which they could be worked out."
         if self.disclosure.privacy:

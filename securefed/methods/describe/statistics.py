@@ -1,32 +1,21 @@
-"""What a site sends for a baseline table: the arms' sizes, their counts, and the sums of cells with enough people."""
+"""What a site sends for a baseline table: its counts by arm, and then the sums for the means that the rules allow."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from securefed.analysis.extremes import dominates_part
+from securefed.analysis.counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.subgroups import count_differing
-from securefed.arrays import Flags
+from securefed.arrays import Flags, Matrix
+from securefed.disclosure.rule import Proposal, Survey
 from securefed.encoding import Encoding
-from securefed.errors import InputError
-from securefed.federation.messages import REFUSALS
+from securefed.tables.blur import label_of
 from securefed.tables.coverage import Coverage
-from securefed.tables.rows import Rows, not_allowed
-
-
-class Support(msgspec.Struct, array_like=True):
-    """The people and sites behind a cell, by the last sum. The coordinator passes them on for each site to check."""
-
-    people: int
-    sites: int
-
-    def is_enough(self, coverage: Coverage) -> bool:
-        return self.people >= coverage.study.rules.min_differing and self.sites >= coverage.fewest_sites
+from securefed.tables.rows import Rows
 
 
 class _Baseline(Statistic):
@@ -34,78 +23,92 @@ class _Baseline(Statistic):
 
     by: str | None
 
-    def columns(self) -> list[str]:
-        return [self.by] if self.by else []
-
     def takes_partial_sites(self) -> bool:
         return True
+
+    def subgroups(self) -> tuple[str, ...]:
+        return (self.by,) if self.by else ()
 
     def arms(self, coverage: Coverage) -> int:
         return coverage.level_count(self.by) if self.by else 1
 
-    def _in_arms(self, rows: Rows, supports: list[Support]) -> list[Flags]:
-        if not all(support.is_enough(rows.coverage) for support in supports):
-            raise InputError(REFUSALS["rare-values"], "rare-values")
-        return [rows.among(self.columns(), [arm] * bool(self.by)) for arm in range(self.arms(rows.coverage))]
+    def _in_arms(self, rows: Rows) -> list[Flags]:
+        if self.by is None:
+            return [np.ones(len(rows), bool)]
+        return [rows[self.by] == arm for arm in range(self.arms(rows.coverage))]
+
+    def _labelled(self, what: str) -> str:
+        return f"{what}, by {self.by}" if self.by else what
 
 
 class BaselineCounts(_Baseline):
-    """Asked twice. The arms' sizes come first, since the counts of a tiny arm would be its people's rows."""
-
     name = "baseline counts"
-    encoding = Encoding(2.0**40, 1)
-    is_screening = True
+    encoding = NOISY_COUNTS
 
-    supports: list[Support | None] | None = None
-    """Of each arm, or None for one that is empty."""
+    with_levels: list[str]
+    """The flags and categories. Of the other columns, only the missing values are counted."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
+        exactness = "with noise" if coverage.study.is_blurred else "exactly, however few they are"
         return (
-            "for a baseline table, the size of each arm; then by arm the people at each level and with each gap, and "
-            "the sites that have any. The coordinator sees small counts too, and hides them from the table"
+            "for a baseline table, the size of each arm and each column's missing values; by arm, the people at each "
+            f"level ({exactness}); and the sites that have each level"
         )
 
     def label(self) -> str:
-        what = "the number of rows" if self.supports is None else "counts of each level and gap"
-        return what + f", by {self.by}" * bool(self.by)
+        return self._labelled("counts of each level and of missing values")
 
-    def shape(self, coverage: Coverage) -> Any:
-        arms = np.zeros(self.arms(coverage))
-        if self.supports is None:
-            return {"rows": arms, "sites": arms, **dict.fromkeys(("no arm", "dropped", "withheld", "sitting out"), 0)}
-        if len(self.supports) != len(arms):
-            raise not_allowed("it does not give each arm's size")
-        return [
-            {"levels": np.zeros((len(arms), levels)), "level sites": np.zeros(levels), "not binary": 0}
-            | dict.fromkeys(("present", "missing", "differing", "varying", "dominated"), arms)
-            for levels in map(coverage.level_count, coverage.variables)
-        ]
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        arms, columns = self.arms(coverage), {}
+        for name in coverage.variables:
+            levels = coverage.level_count(name) if name in self.with_levels else 0
+            columns[name] = {
+                "levels": np.zeros((levels, arms)),
+                "sites": np.zeros(levels),
+                "missing": 0,
+                "missing by arm": np.zeros(arms),
+            }
+        columns.pop(self.by or "", None)
+        return {"sizes": np.zeros(arms), "blurred sizes": 0, "columns": list(columns.values())}
 
-    def sitting_out(self, coverage: Coverage) -> Any:
-        return self.shape(coverage) | {"sitting out": 1} if self.supports is None else self.shape(coverage)
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        in_arms, counts = np.array(self._in_arms(rows)), self.shape(rows.coverage)
+        counts["sizes"] = in_arms.sum(axis=1)
+        if self.by:
+            weights = rows.blur.for_exact_number(self.by)
+            counts["sizes"], counts["blurred sizes"] = in_arms @ weights.values, weights.variances.any()
+        for own, name in zip(
+            counts["columns"], (name for name in rows.coverage.variables if name != self.by), strict=True
+        ):
+            values = rows[name] if name in rows.columns else np.full(len(rows), np.nan)
+            own["missing"] = np.isnan(values).sum()
+            own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
+            for level in range(len(own["sites"])):
+                own["sites"][level] = (values == level).any()
+                own["levels"][level] = self._by_arm(rows, in_arms & (values == level), name, level)
+        return counts
 
-    def compute(self, rows: Rows) -> Any:
-        arms = self._in_arms(rows, list(filter(None, self.supports or ())))
-        least = max(rows.coverage.study.rules.min_differing, 1)
-        if self.supports is not None:
-            arms = [arm & bool(support) for arm, support in zip(arms, self.supports, strict=True)]
-            return [_count(rows, name, arms, least) for name in rows.coverage.variables]
-        sizes = np.array([arm.sum() for arm in arms])
-        withheld = rows.withheld + max(
-            int((~np.isnan(rows[name]) & ~usable).sum()) for name, usable in rows.usable.items()
-        )
-        flow = {"dropped": rows.dropped, "withheld": -(-withheld // least) * least, "sitting out": 0}
-        return {"rows": sizes, "sites": sizes > 0, "no arm": sizes.sum() < len(rows), **flow}
+    def _by_arm(self, rows: Rows, marked: Flags, name: str, level: int | None) -> Matrix:
+        """Each table also has the noise of the level's overall count, so that many tables cannot average it away."""
+        overall = np.array([label_of(name, level)], np.uint64)
+        noise = rows.blur.count_noise(overall) / len(marked)
+        if self.by:
+            arms = np.array([label_of(self.by, arm) for arm in range(len(marked))], np.uint64)
+            noise = noise + rows.blur.count_noise(overall + arms)
+        return np.asarray(marked.sum(axis=1) + noise)
 
 
 class BaselineMeans(_Baseline):
+    """For each column and arm: the sums of the weights, of the values, of their squares, and of the blur in them."""
+
     name = "baseline means"
     # Wide enough for the squares of values from 1e-30 to 1e30, since no scale is known.
     encoding = Encoding(2.0**240, 2.0**-260)
 
-    wanted: list[tuple[str, list[int], Support]]
-    """Each column, the arms whose rows are summed together, and the people who differ in it there."""
+    by_arm: list[str]
+    overall: list[str]
+    """The columns that are summed over everyone, since the rules forbid one of their arms."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -115,44 +118,39 @@ class BaselineMeans(_Baseline):
         )
 
     def label(self) -> str:
-        return "sums of numbers and their squares" + f", by {self.by}" * bool(self.by)
+        return self._labelled("sums of numbers and their squares")
 
-    def shape(self, coverage: Coverage) -> Any:
-        for name, arms, _ in self.wanted:
-            if name not in coverage.variables or not (arms and set(arms) <= set(range(self.arms(coverage)))):
-                raise not_allowed("it names an unknown column or arm")
-        return np.zeros((len(self.wanted), 2))
+    def columns(self) -> list[str]:
+        return [*self.by_arm, *self.overall]
 
-    def compute(self, rows: Rows) -> Any:
-        sums = self.shape(rows.coverage).astype(object)
-        in_arms = self._in_arms(rows, [support for _, _, support in self.wanted])
-        for own, (name, arms, _) in zip(sums, self.wanted, strict=True):
-            marked = np.any([in_arms[arm] for arm in arms], axis=0) & rows.usable.get(name, False)
-            if not marked.any():
-                continue
-            # One value that is far out in a single arm would tell which arm its patient is in.
-            if len(arms) < self.arms(rows.coverage) and dominates_part(rows, name, marked):
-                raise InputError(REFUSALS["extreme-value"], "extreme-value")
-            # As fractions, so that a large offset cancels exactly at the coordinator.
-            shifted = (cell := rows[name][marked]) - cell[0]
-            mean = Fraction(cell[0]) + Fraction(shifted.mean())
-            own[:] = len(cell) * mean, Fraction(len(cell) * shifted.var()) + len(cell) * mean**2
+    def moment(self) -> tuple[int, int]:
+        return 2, 1
+
+    def proposal(self, coverage: Coverage, survey: Survey) -> Proposal:
+        return replace(super().proposal(coverage, survey), columns_in_parts=tuple(self.by_arm))
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        return {
+            "by arm": np.zeros((len(self.by_arm), self.arms(coverage), 4)),
+            "overall": np.zeros((len(self.overall), 1, 4)),
+        }
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        sums = {what: zeros.astype(object) for what, zeros in self.shape(rows.coverage).items()}
+        for own, name in zip(sums["by arm"], self.by_arm, strict=True):
+            own[:] = [_sums(rows, name, self.subgroups(), marked) for marked in self._in_arms(rows)]
+        for own, name in zip(sums["overall"], self.overall, strict=True):
+            own[:] = [_sums(rows, name, (), np.ones(len(rows), bool))]
         return sums
 
 
-def _count(rows: Rows, name: str, arms: list[Flags], least: int) -> dict[str, Any]:
-    values = rows[name] if name in rows.columns else np.full(len(rows), np.nan)
-    usable, levels = rows.usable.get(name, np.zeros(len(rows), bool)), range(rows.coverage.level_count(name))
-    cells, has_levels = [values[usable & arm] for arm in arms], np.isin(values[usable], levels).all()
-    counts = np.array([[(cell == level).sum() for level in levels] for cell in cells]) * has_levels
-    differing = np.array([count_differing(cell, least) if len(cell) else 0 for cell in cells])
-    return {
-        "levels": counts,
-        "level sites": counts.any(axis=0),
-        "not binary": not has_levels,
-        "present": np.array([len(cell) for cell in cells]),
-        "missing": np.array([np.isnan(values[arm]).sum() for arm in arms]),
-        "differing": differing,
-        "varying": differing > 0,
-        "dominated": np.array([name in rows.columns and dominates_part(rows, name, usable & arm) for arm in arms]),
-    }
+def _sums(rows: Rows, name: str, by: tuple[str, ...], marked: Flags) -> list[Fraction]:
+    if name not in rows.columns or not (marked := marked & ~np.isnan(rows[name])).any():
+        return [Fraction(0)] * 4
+    weights, variances = (own[marked] for own in rows.blur.weights_of([name, *by]))
+    values = rows[name][marked]
+    shift = np.average(values - values[0], weights=weights)
+    squares = weights * np.square(values - values[0] - shift)
+    # As fractions, so that a large offset cancels exactly at the coordinator.
+    people, mean = Fraction(weights.sum()), Fraction(values[0]) + Fraction(shift)
+    return [people, people * mean, Fraction(squares.sum()) + people * mean**2, Fraction(squares @ variances)]

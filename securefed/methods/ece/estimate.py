@@ -1,6 +1,6 @@
 """`fed_ece`: find or take a graph, work out the adjustment sets, and fit a model with each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -34,6 +34,8 @@ from securefed.methods.ishc.result import Discovery
 from securefed.methods.private import effects as private
 from securefed.methods.private.effects import PrivateFitter
 from securefed.methods.private.moments import PrivateMoments
+from securefed.methods.regression.design import Model
+from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.names import find, listed
@@ -187,7 +189,7 @@ def _pass_on_doubts(session: Session, graph: Any) -> None:
     if isinstance(graph, Discovery) and graph.trimmed:
         session.warnings.append(
             f"the given graph was found without {graph.trimmed:,} stray row{'s' * (graph.trimmed != 1)}, but effects "
-            "do not trim, so any that no site withheld weigh on the estimates; correct them in the tables"
+            "do not trim, so those weigh on the estimates; correct them in the tables"
         )
     judged = given_graph.as_digraph(graph).edges(data="direction") if isinstance(graph, Discovery | nx.DiGraph) else ()
     if edges := [f"{cause} → {effect}" for cause, effect, how in judged if how in ("weak", "open")]:
@@ -201,13 +203,9 @@ def _estimate(
     session: Session, settings: Settings, learned: Learned, fitter: Fitter | PrivateFitter, knowledge: Knowledge | None
 ) -> Effects:
     plan = learned.plan
-    if settings.method == "vote" and session.study.edition == 1:
-        # The sites of such a study are asked just what they always were.
-        learned = replace(
-            learned, plan=replace(plan, pairs=[replace(pair, if_it_had_an_effect=None) for pair in plan.pairs])
-        )
     findings = Findings(session, settings, learned)
-    findings.take(dict(zip(findings.models, fitter.fit(findings.models), strict=True)))
+    fitted = dict(zip(findings.models, fitter.fit(findings.models), strict=True))
+    findings.take(fitted)
     _qualify(session, settings, learned)
     fit = FitCheck(reason="no graph was learned in this analysis")
     if learned.is_new and plan.basis == "learned":
@@ -227,7 +225,7 @@ def _estimate(
         list(plan.held_fixed),
         fit,
     )
-    facts, nodes = session.facts(), plan.nodes
+    facts, nodes = _facts(session, fitted, fitter.has_events, is_averaged or settings.model == "aipw"), plan.nodes
     # A stated graph's nodes are all shown, though only some were read.
     in_order = (nodes, session.variables) if set(session.variables) <= set(nodes) else (session.variables, nodes)
     facts["variables"] = list(dict.fromkeys([*in_order[0], *in_order[1]]))
@@ -242,6 +240,19 @@ def _estimate(
         details=details,
         **facts,
     )
+
+
+def _facts(session: Session, fitted: Mapping[Model, Fit], has_events: bool, sites_may_abstain: bool) -> dict[str, Any]:
+    """Count the patients, sites and events behind the estimates. A site that could not fit a model is left out."""
+    subgroups: dict[tuple[str, str, tuple[str, ...]], list[Fit]] = {}
+    for model, fit in fitted.items():
+        subgroups.setdefault((model.treatment, model.outcome, model.covariates), []).append(fit)
+    fits = max(subgroups.values(), key=lambda fits: sum(fit.rows for fit in fits), default=[])
+    facts = session.facts()
+    if sites_may_abstain and (sites := [fit.sites for fit in fits if fit.sites]):
+        facts = session.facts(min(sum(fit.rows for fit in fits), session.rows), max(sites))
+    events = [fit.events for fit in fits if fit.events is not None]
+    return facts | {"events": round(sum(events)) if has_events and events else None}
 
 
 def _qualify(session: Session, settings: Settings, learned: Learned) -> None:
@@ -260,10 +271,11 @@ def _qualify(session: Session, settings: Settings, learned: Learned) -> None:
                 f"in the graph, {quoted(causes)} affects {settings.by!r}, so the estimates in its subgroups are no "
                 "total effects; split by something that came before the treatment"
             )
-    if session.dropped and plan.basis != "learned" and len({frozenset(pair.columns) for pair in plan.pairs}) > 1:
+    dropped = session.flow.dropped if session.flow else 0
+    if dropped and plan.basis != "learned" and len({frozenset(pair.columns) for pair in plan.pairs}) > 1:
         session.warnings.append(
             f"all these effects are from the rows that are complete in {quoted(session.variables)}, which dropped "
-            f"{session.dropped:,}; asked by itself, each keeps the rows with gaps in columns that it does not use"
+            f"{dropped:,}; asked by itself, each keeps the rows with gaps in columns that it does not use"
         )
     partly_held = {
         name

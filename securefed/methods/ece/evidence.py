@@ -68,15 +68,17 @@ class PooledEvidence:
         return np.asarray((p_values >= self.alpha) + p_values / 2)
 
     def estimate(self, regressions: Sequence[Regression]) -> Estimates:
+        """The variances are those of sampling alone. What blurring adds depends on whether an effect is corrected."""
+        rows = self.covariance.unblurred_rows
         if self.covariance.is_complete:
-            return fit(self.covariance.matrix, self.covariance.rows, regressions)
+            return fit(self.covariance.matrix, rows, regressions)
         slopes, variances, freedom = np.zeros((3, len(regressions)))
         for index, regression in enumerate(regressions):
             weights, errors = self.covariance.regress(
                 regression.outcome, [regression.treatment, *regression.adjustment]
             )
-            slopes[index], variances[index], freedom[index] = weights[0], errors[0], self.covariance.rows - len(weights)
-        return Estimates(slopes, variances, freedom)
+            slopes[index], variances[index], freedom[index] = weights[0], errors[0], rows - len(weights)
+        return Estimates(slopes, variances / self.covariance.inflation, freedom)
 
     @property
     def _sample(self) -> tuple[Matrix, float]:
@@ -113,7 +115,7 @@ class VotedEvidence:
         session, least = self.session, self.session.study.min_contributors
         sums = session.sum(SiteEstimates(session.scales.exponents, list(regressions), self.by_rows)).value
         weights = np.where(sums["sites"] >= least, sums["rows" if self.by_rows else "sites"], np.nan)
-        if (short := sums["sites"] < len(session.study.sites) - session.sitting_out).any():
+        if (short := sums["sites"] < session.sites_taking_part).any():
             pairs = dict.fromkeys(
                 f"{session.variables[regressions[index].treatment]} → {session.variables[regressions[index].outcome]}"
                 for index in pdag.members(short)
@@ -127,4 +129,5 @@ class VotedEvidence:
             )
         if ((sums["sites"] > 0) & np.isnan(weights)).any():
             session.caveats.append(f"The coordinator saw, and withheld, sums of fewer than {least} sites' estimates.")
-        return Estimates(sums["slopes"] / weights, sums["variances"] / weights**2, np.full(len(weights), np.inf))
+        slopes, variances = sums["slopes"] / weights, sums["variances"] / weights**2
+        return Estimates(slopes, variances, np.full(len(weights), np.inf), sums["rows"], sums["sites"])

@@ -6,18 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from securefed.advice import Advice, option
-from securefed.analysis.extremes import Moment
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Range, Session
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.subgroups import Split
-from securefed.errors import InputError, StudyError, quoted, whole_number
+from securefed.disclosure.rule import Moment
+from securefed.disclosure.subgroups import Split
+from securefed.errors import InputError, quoted, whole_number
 from securefed.methods import linear
 from securefed.methods.checking.statistics import FitSums
+from securefed.methods.ece import blurring
 from securefed.methods.ece.evidence import PooledEvidence, VotedEvidence
 from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.regression import Regression
@@ -46,6 +48,8 @@ class Fitter:
     ) -> None:
         self._session, self._settings, self._pairs, self._is_learned = session, settings, pairs, is_learned
         self.categories = [name for name in session.variables if session.coverage.schema.of(name).kind == "category"]
+        outcomes = {outcome for _, outcome in pairs}
+        self._outcome = outcomes.pop() if len(outcomes) == 1 else None
         is_vote = settings.method == "vote"
         self.is_plain = settings.model == "linear" and not (
             settings.by or self.categories or settings.one_sum or (is_vote and settings.errors == "robust")
@@ -70,9 +74,8 @@ class Fitter:
         moments = [Moment(2), *[Moment(3)] * (self.errors == "robust" or is_checked)]
         if settings.method == "vote":
             self._check_voting()
+        outcome = dict.fromkeys([self._outcome] if self._outcome else [])
         if not self.is_plain:
-            if session.study.edition == 1:
-                raise StudyError("this study allows only linear models of numbers; agree on a new study", "not-allowed")
             kinds: list[type[Statistic]] = [SiteFits] if self.in_one_sum else [Steps]
             split = Split(tuple(self._pairs), settings.by, "fits alone" if self.in_one_sum else "adds")
             if settings.model == "aipw":
@@ -87,11 +90,13 @@ class Fitter:
                     f"no one has {first!r}, the reference level of {treatment!r}; declare another one first"
                 )
         elif settings.method == "vote":
-            linear.screen(session, SiteEstimates, is_covariance=False)
+            linear.screen(session, SiteEstimates, is_covariance=False, moments=[Moment(2)], ranges=outcome)
         elif self._whole_sites:
-            session.screen([Scatter], Screening(settings.center == "pooled", False, False), False, moments)
+            session.screen(
+                [Scatter], Screening(settings.center == "pooled", False, False), False, moments, None, outcome
+            )
         else:
-            linear.screen(session, Scatter, pooled=settings.center == "pooled", moments=moments, discrete=is_checked)
+            linear.screen(session, Scatter, settings.center == "pooled", True, moments, is_checked, outcome)
         if settings.center == "pooled" and settings.method != "vote":
             session.caveats.append(
                 "With a covariance about the sites' own means, this one shows how those means spread."
@@ -118,23 +123,31 @@ class Fitter:
         )
         return VotedEvidence(session, settings.alpha, self._beta, settings.site_weights == "rows")
 
+    @property
+    def has_events(self) -> bool:
+        """Whether there is one outcome, and it is binary or a count."""
+        if self._outcome is None:
+            return False
+        return self._settings.model in ("logistic", "poisson", "cox") or self._session.is_binary(self._outcome)
+
     def fit(self, models: Sequence[Model]) -> list[Fit]:
-        session = self._session
+        return blurring.with_remaining_noise(self._session, models, self._fit(models)) if models else []
+
+    def _fit(self, models: Sequence[Model]) -> list[Fit]:
+        session, corrects = self._session, blurring.can_correct(self._session, models)
         if self.is_plain:
-            return self._on_covariance(models, self.evidence) if models else []
+            return self._on_covariance(models, self.evidence, corrects)
         if len(models) > MOST_MODELS:
             raise InputError(f"these are {len(models):,} fits, and the limit is {MOST_MODELS}; ask for fewer at once")
-        if not models:
-            return []
         if self._settings.model == "aipw":
-            return doubly_robust(session, models)
+            return doubly_robust(session, models, corrects)
         if self.in_one_sum:
             session.caveats.append(
                 "With other fits of the same rows, the weighted mean constrains each site's own estimate."
             )
-            return fits.in_one_sum(session, models)
+            return fits.in_one_sum(session, models, corrects)
         self._step_down_for(Steps(session.scales.exponents, list(models), [], last=True, robust=True))
-        return fits.by_newton(session, models, self.errors == "robust")
+        return fits.by_newton(session, models, self.errors == "robust", corrects)
 
     def _choose_sites(self) -> bool:
         """Say whether only the sites that hold every column take part. Otherwise each adds the cells that it holds."""
@@ -142,7 +155,7 @@ class Fitter:
         if session.coverage.is_complete or not self.is_plain:
             return not self.is_plain
         whole = Coverage.of(session.study, session.variables, partial_sites=False).held.any(axis=1).sum()
-        can_choose = session.study.edition > 1 and whole >= session.study.min_contributors
+        can_choose = whole >= session.study.min_contributors
         if can_choose and not (settings.pairwise or self._is_learned or settings.method == "vote"):
             return True
         lacking = session.coverage.names(session.coverage.held.sum(axis=0) < len(session.study.sites))
@@ -187,37 +200,41 @@ class Fitter:
             if name not in self.categories
         }
 
-    def _on_covariance(self, models: Sequence[Model], evidence: PooledEvidence | VotedEvidence) -> list[Fit]:
+    def _on_covariance(
+        self, models: Sequence[Model], evidence: PooledEvidence | VotedEvidence, corrects: bool
+    ) -> list[Fit]:
         session, place = self._session, {name: at for at, name in enumerate(self._session.variables)}
         regressions = [
             Regression(place[model.outcome], place[model.treatment], tuple(place[name] for name in model.covariates))
             for model in models
         ]
-        found, scale = evidence.estimate(regressions), session.scales.scale
-        variances, more = found.variances, [dict[str, float]()] * len(models)
-        if isinstance(evidence, PooledEvidence) and (asked := self._residuals(models, regressions, evidence)):
-            sums = session.sum(asked).value
-            more = [fits.heterogeneity(session, own["q"], own["rank"], 1) if "q" in own else {} for own in sums]
-            if asked.contrasts is not None:
-                variances = np.array([own["meat"] for own in sums]) * session.rows / found.freedom
-        units = [scale[one.outcome] / scale[one.treatment] for one in regressions]
-        return [
-            Fit(
-                [None],
-                np.array([found.slopes[at] * unit]),
-                np.array([[variances[at] * unit**2]]),
-                session.rows,
-                found.freedom[at],
-                classical_errors=np.array([np.sqrt(found.variances[at]) * unit]),
-                **more[at],  # type: ignore[arg-type]
+        found, scale, totals = evidence.estimate(regressions), session.scales.scale, [dict[str, Any]()] * len(models)
+        if isinstance(evidence, PooledEvidence) and (asked := self._residuals(models, regressions, evidence, corrects)):
+            totals = session.sum(asked).value
+        elif found.rows is not None and found.sites is not None:
+            totals = [{"rows": rows, "sites": sites} for rows, sites in zip(found.rows, found.sites, strict=True)]
+        fitted = []
+        for at, (regression, sums) in enumerate(zip(regressions, totals, strict=True)):
+            unit = scale[regression.outcome] / scale[regression.treatment]
+            variance = sums["meat"] * session.rows / found.freedom[at] if "meat" in sums else found.variances[at]
+            fitted.append(
+                Fit(
+                    [None],
+                    (found.slopes[at : at + 1] + sums.get("correction", 0)) * unit,
+                    np.array([[variance * unit**2]]),
+                    int(sums.get("rows", session.rows)),
+                    found.freedom[at],
+                    classical_errors=np.array([np.sqrt(found.variances[at]) * unit]),
+                    **fits.counted(sums, session.rows),
+                    **(fits.heterogeneity(session, sums["q"], sums["rank"], 1) if "q" in sums else {}),
+                )
             )
-            for at, unit in enumerate(units)
-        ]
+        return fitted
 
     def _residuals(
-        self, models: Sequence[Model], regressions: list[Regression], evidence: PooledEvidence
+        self, models: Sequence[Model], regressions: list[Regression], evidence: PooledEvidence, corrects: bool
     ) -> Residuals | None:
-        """Return the sum for robust errors and heterogeneity, or say why there is none."""
+        """Return the sum for robust errors, heterogeneity, events and the correction, or say why there is none."""
         session, covariance = self._session, evidence.covariance
         obstacles = {
             "the study does not allow the sum of residuals": not session.allows(Residuals),
@@ -234,15 +251,17 @@ class Fitter:
             terms = [one.treatment, *one.adjustment]
             inverse = np.linalg.inv(covariance.matrix[np.ix_(terms, terms)])
             coefficients.append((inverse @ covariance.matrix[terms, one.outcome]).tolist())
-            contrasts.append((inverse[0] / covariance.rows).tolist())
+            contrasts.append((inverse[0] / covariance.unblurred_rows).tolist())
         centre = None if session.scales.centre is None else session.scales.centre.tolist()
-        asked = Residuals(session.scales.exponents, list(models), coefficients, contrasts, centre)
+        asked = Residuals(
+            session.scales.exponents, list(models), coefficients, contrasts, True, centre, self.has_events, corrects
+        )
         if not session.may_release(asked):
             self._without_residuals("more would break the rule of released numbers")
             return None
         self._step_down_for(asked)
-        asked.contrasts = contrasts if self.errors == "robust" else None
-        return asked if asked.contrasts or centre is None else None
+        asked.robust = self.errors == "robust"
+        return asked if asked.uses else None
 
     def _without_residuals(self, reason: str) -> None:
         note = Advice("Errors are classical, and heterogeneity was not tested, since ") + reason + "."
@@ -250,9 +269,8 @@ class Fitter:
         self.errors = "classical"
 
     def _step_down_for(self, robust: Statistic) -> None:
-        """A rehearsal goes on, and the session warns."""
         session = self._session
-        if self.errors == "robust" and not session.is_rehearsal and (extreme := session.dominated(robust)).any():
+        if self.errors == "robust" and (extreme := session.dominated(robust)).any():
             self.errors = "classical"
             session.warnings.append(
                 f"errors are classical: one person is so far from the rest in {session.coverage.names(extreme)} that "

@@ -23,6 +23,9 @@ class Estimates:
     slopes: Matrix
     variances: Matrix
     freedom: Matrix
+    rows: Matrix | None = None
+    sites: Matrix | None = None
+    """Both behind each slope, where sites fit alone and may abstain."""
 
 
 def fit(covariance: Matrix, freedom: float, regressions: Sequence[Regression]) -> Estimates:
@@ -30,7 +33,7 @@ def fit(covariance: Matrix, freedom: float, regressions: Sequence[Regression]) -
     groups: dict[tuple[int, tuple[int, ...]], list[int]] = {}
     for index, regression in enumerate(regressions):
         groups.setdefault((regression.treatment, regression.adjustment), []).append(index)
-    found, own = Estimates(*np.full((3, len(regressions)), np.nan)), covariance.diagonal()
+    found, own = Estimates(*(np.full(len(regressions), np.nan) for _ in range(3))), covariance.diagonal()
     for (treatment, adjustment), indices in groups.items():
         # A covariate that is constant in these rows is part of the intercept.
         predictors = [treatment, *(column for column in adjustment if own[column])]

@@ -90,7 +90,7 @@ class EdgeVotes(_Votes):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         skeleton = self._skeleton(rows.coverage)
-        p_values = independence.largest_p_values(_correlation(rows), len(rows), skeleton, self.size or 0)
+        p_values = independence.largest_p_values(_correlation(rows), rows.effective_rows, skeleton, self.size or 0)
         largest = np.array([p_values[edge] for edge in self.edges])
         return {"keep": largest < self.alpha, "voters": ~np.isnan(largest)}
 
@@ -113,7 +113,7 @@ class SetVotes(_Votes):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         candidates = self._candidates(rows.coverage)
-        p_values = np.nan_to_num(independence.candidate_p_values(_correlation(rows), len(rows), candidates))
+        p_values = np.nan_to_num(independence.candidate_p_values(_correlation(rows), rows.effective_rows, candidates))
         return {"votes": p_values >= self.alpha, "p-values": p_values}
 
     def _candidates(self, coverage: Coverage) -> independence.Candidates:
@@ -132,7 +132,7 @@ class SiteEstimates(LinearStatistic):
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        return "for each regression: a slope, its variance, whether it was fitted, and if asked the rows"
+        return "for each regression: a slope, its variance, whether it was fitted, and from how many rows"
 
     def label(self) -> str:
         return "summed estimates and their variances"
@@ -141,9 +141,7 @@ class SiteEstimates(LinearStatistic):
         return "rows" if self.by_rows else "equal"
 
     def shape(self, coverage: Coverage) -> dict[str, Matrix]:
-        return dict.fromkeys(
-            ("sites", "slopes", "variances", *["rows"] * self.by_rows), np.zeros(len(self.regressions))
-        )
+        return dict.fromkeys(("sites", "slopes", "variances", "rows"), np.zeros(len(self.regressions)))
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         _check_same_columns(rows)
@@ -152,12 +150,12 @@ class SiteEstimates(LinearStatistic):
         scale, weight = 2 ** rows.own(self.exponents), float(len(rows) if self.by_rows else 1)
         found = fit(rows.scatter / np.outer(scale, scale), len(rows) - 1, self.regressions)
         fitted = ~np.isnan(found.slopes)
-        statistic = {
+        return {
             "sites": fitted,
+            "rows": len(rows) * fitted,
             "slopes": weight * np.nan_to_num(found.slopes),
             "variances": weight**2 * np.nan_to_num(found.variances),
         }
-        return statistic | {"rows": weight * fitted} if self.by_rows else statistic
 
 
 def _check_same_columns(rows: Rows) -> None:

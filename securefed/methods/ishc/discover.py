@@ -1,12 +1,12 @@
 """`fed_ishc`: the screening, the sums from which a solver finds the graph, and a check of that graph."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from securefed.advice import as_keywords, option
-from securefed.analysis.extremes import Moment
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.screening import Screening
@@ -14,6 +14,7 @@ from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
+from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, check_choice, whole_number
 from securefed.methods import linear
 from securefed.methods.checking.statistics import FitSums
@@ -40,10 +41,6 @@ STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
 }
 METHODS = tuple(STATISTICS_OF)
 _NOTABLE_TRIM = 0.1
-_AFTER_TRIMMING = {
-    "withhold": "withhold them from later analyses too",
-    "refuse": "refuse analyses that do not trim, such as effects, since this study never withholds rows",
-}
 
 
 def fed_ishc(
@@ -107,7 +104,7 @@ def fed_ishc(
 def _screen(session: Session, roles: Roles, method: str, replicates: int) -> None:
     highest = {"tensor": [Moment(4)], "entropy": []}.get(method, [Moment(3, replicates)])
     can_check, has_category = session.allows(FitSums), roles.is_category.any()
-    moments = [Moment(3), *highest, *[Moment(2)] * can_check]
+    moments = [Moment(3), *highest]
     if has_category and method in ("ishc", "hc"):
         raise InputError(
             f"the paper's methods cannot hold the category {session.coverage.names(roles.is_category)} fixed; leave it "
@@ -119,10 +116,10 @@ def _screen(session: Session, roles: Roles, method: str, replicates: int) -> Non
         session.screen(kinds, Screening(False, False, False), False, moments, discrete=can_check)
     else:
         linear.screen(session, CumulantSums, moments=moments, discrete=can_check)
-    if session.study.edition == 1:
-        session.caveats.append(
-            "This study weights the sites' covariances otherwise than an analysis of effects does, and the two "
-            "together can give a site's own away. A new study uses one weighting."
+    if session.study.is_blurred:
+        session.notes.append(
+            f"Blurring moves each weight from the pooled one by about {math.sqrt(session.scales.blur.typical):.1g} "
+            "standard errors, which its own standard error includes, so a faint edge may come or go."
         )
     if session.trimmed is not None:
         _count_trimmed(session, session.trimmed)
@@ -136,8 +133,6 @@ def _count_trimmed(session: Session, trimmed: int) -> None:
             f"trimming set {share:.0%} of the rows aside, which is more than a few strays; the result is about the "
             "rest alone. If the columns have long tails, take logarithms"
         )
-    if trimmed and not session.is_rehearsal and (later := _AFTER_TRIMMING.get(session.study.rules.close_rows)):
-        session.notes.append(f"A site with only a few stray rows will {later}.")
     if trimmed:
         session.caveats.append("Beside a total with the stray rows in it, this one shows something of those rows.")
 

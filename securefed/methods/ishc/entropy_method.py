@@ -28,6 +28,7 @@ class Entropies(Combined):
     """[a, b]: the sums of log cosh u and u·exp(−u²/2), where u is b's standardised residual on a, or a itself."""
 
     name = "entropies"
+    sums_cumulants = True
 
     correlations: list[list[Annotated[float, msgspec.Meta(gt=-1, lt=1)]]]
     """Of the combinations, with 0 on the diagonal."""
@@ -50,13 +51,13 @@ class Entropies(Combined):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         sums, rho = self.shape(rows.coverage), np.array(self.correlations)[:, :, None]
-        for values in self.chunks(rows, len(rho)):
+        for values, weights in self.chunks(rows, len(rho)):
             for a, regressor in enumerate(values):
                 residuals = (values - rho[a] * regressor) / np.sqrt(1 - rho[a] ** 2)
                 size = np.abs(residuals)
                 # log cosh, in a form that cannot overflow.
-                sums["even"][a] += (size + np.log1p(np.exp(-2 * size)) - math.log(2)).sum(axis=1)
-                sums["odd"][a] += (residuals * np.exp(-0.5 * size * size)).sum(axis=1)
+                sums["even"][a] += (size + np.log1p(np.exp(-2 * size)) - math.log(2)) @ weights
+                sums["odd"][a] += (residuals * np.exp(-0.5 * size * size)) @ weights
         return sums
 
 
@@ -91,7 +92,7 @@ def find_order(session: Session, nodes: Nodes, constraints: Constraints) -> tupl
         residuals = np.delete(
             residuals - np.outer(matrix[source] / matrix[source, source], residuals[source]), source, 0
         )
-    return order, 2 * session.rows * own < chdtri(2, GAUSSIAN_LEVEL)
+    return order, 2 * session.rows / nodes.covariance.inflation * own < chdtri(2, GAUSSIAN_LEVEL)
 
 
 def _negentropies(session: Session, nodes: Nodes, residuals: Matrix, matrix: Matrix) -> Matrix:
@@ -99,7 +100,7 @@ def _negentropies(session: Session, nodes: Nodes, residuals: Matrix, matrix: Mat
     rho = correlation(matrix)
     np.fill_diagonal(rho, 0)
     # DirectLiNGAM divides a variance by the rows, and not by the degrees of freedom.
-    weights = nodes.standardised(residuals) * math.sqrt(session.rows / nodes.covariance.rows)
+    weights = nodes.standardised(residuals) * math.sqrt(session.rows / nodes.covariance.unblurred_rows)
     sums = session.sum(Entropies(weights.tolist(), rho.tolist())).value
     even, odd = sums["even"] / session.rows, sums["odd"] / session.rows
     return np.asarray(_EVEN_WEIGHT * (even - _GAUSSIAN_LOG_COSH) ** 2 + _ODD_WEIGHT * odd**2)

@@ -43,7 +43,7 @@ class _Sums:
 
     def covariance(self) -> Covariance:
         freedom = self._rows(2) - self._session.contributors(self._cells[2])
-        values = self._values(2) if self._session.study.edition == 1 else self._totals["order 2"] / freedom
+        values = self._totals["order 2"] / freedom
         return Covariance.checked(self._session, self._matrix(values), self._matrix(freedom))
 
     def cumulant(self, order: int) -> Tensor | Pairs:
@@ -112,7 +112,7 @@ def dominated_third(session: Session) -> Flags:
 def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: CumulantSums | None) -> bool:
     """Where an extreme row forbids fourth cumulants it also misleads third ones, but sways entropies far less."""
     extreme, held = session.dominated(richest), session.coverage.held
-    if session.is_rehearsal or not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
+    if not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
         return False
     # Third cumulants cost far less, and a second run with trimming is likely to follow.
     if entropy_method.obstacle(session, nodes, covariance, times=1 if dominated_third(session).any() else 4):
@@ -124,15 +124,10 @@ def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: 
 
 
 def warn_of_extremes(session: Session, extreme: Flags, released: str) -> None:
-    if session.trimmed:
-        session.notes.append(
-            f"Only {released} could be released, as happens where an earlier answer had the stray rows in it."
-        )
-    else:
-        session.warnings.append(
-            f"one person is so far from the rest in {session.coverage.names(extreme)} that only {released} "
-            "could be released, and that row weighs heavily on the result too; check the value, or take logarithms"
-        )
+    session.warnings.append(
+        f"one person is so far from the rest in {session.coverage.names(extreme)} that only {released} could be "
+        "released, and that row weighs heavily on the result too; check the value, or take logarithms"
+    )
 
 
 def _first_allowed(session: Session, ladder: list[_Asked], spare: int = 0) -> _Asked:
@@ -147,7 +142,7 @@ def _first_allowed(session: Session, ladder: list[_Asked], spare: int = 0) -> _A
             f"Stepped down to {asked.label()}, because " + reduce(lambda a, b: a + " and " + b, obstacles) + "."
         )
     extreme = np.any([session.dominated(richer) for richer in ladder[: ladder.index(asked)]], axis=0)
-    if extreme.any() and not session.is_rehearsal and not session.objection(asked):
+    if extreme.any() and not session.objection(asked):
         warn_of_extremes(session, extreme, asked.label())
     return asked
 
@@ -166,7 +161,5 @@ def _obstacle(session: Session, asked: _Asked, spare: int) -> str | None:
         )
     if not session.may_release(asked, spare * (asked.fourth == "full")):
         return "more would break the rule of released numbers (" + setting("max_release_ratio") + ")"
-    # A rehearsal goes on as it always has, and the session warns.
-    if not session.is_rehearsal and (objection := session.objection(asked)):
-        return _STEPS_DOWN_FOR[objection.code]
-    return None
+    objection = session.objection(asked)
+    return _STEPS_DOWN_FOR.get(objection.code) if objection else None

@@ -8,8 +8,8 @@ import numpy as np
 from securefed.arrays import Indices, Matrix
 from securefed.tables.tensor_cells import Extent
 
-Chunks = Callable[[int], Iterable[Matrix]]
-"""Yields centred rows in chunks, given how many numbers will be made of each row. The first is the longest."""
+Chunks = Callable[[int], Iterable[tuple[Matrix, Matrix]]]
+"""Given how many numbers will be made of each row, yields chunks of centred rows and their weights, longest first."""
 
 
 class PowerSums:
@@ -18,6 +18,8 @@ class PowerSums:
 
     def cumulants(self, at: Indices) -> Matrix:
         order = at.shape[1]
+        if self._rows < order:
+            return np.zeros(len(at))  # so few rows say nothing of a cumulant
         sums = self._all.of(at) if self._extents[order] == "full" else _pair_sums(self._chunks, len(self._scatter), at)
         return third(sums, self._rows) if order == 3 else _fourth(sums, self._scatter, at, self._rows)
 
@@ -51,14 +53,14 @@ class _AllSums:
         self._right = right = np.cumsum([0, *(1 + with_fourth * (size - c) for c in range(size))])
         self._total = np.zeros((left[-1], right[-1]))
         buffer = np.empty((right[-1], 0))
-        for chunk in chunks(right[-1]):
+        for chunk, weights in chunks(right[-1]):
             buffer = buffer if buffer.size else np.empty((right[-1], len(chunk)))
             columns, factors = np.ascontiguousarray(chunk.T), buffer[:, : len(chunk)]
             factors[right[:-1]] = columns
             for c in range(size if with_fourth else 0):
                 np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
             for b in range(size):
-                products = columns[: b + 1] * columns[b]
+                products = columns[: b + 1] * (columns[b] * weights)
                 self._total[left[b] : left[b + 1], right[b] :] += products @ factors[right[b] :].T
 
     def of(self, at: Indices) -> Matrix:
@@ -70,9 +72,9 @@ def _pair_sums(chunks: Chunks, size: int, at: Indices) -> Matrix:
     """Sum the products of powers of two columns."""
     order, first, last = at.shape[1], at[:, 0], at[:, -1]
     total = np.zeros((order, size, size))
-    for chunk in chunks(size):
+    for chunk, weights in chunks(size):
         powers = {1: chunk, 2: chunk * chunk, 3: chunk * chunk * chunk}
         for times in range(1, order):
-            total[times] += powers[times].T @ powers[order - times]
+            total[times] += (powers[times].T * weights) @ powers[order - times]
     times_first = np.minimum((at == first[:, None]).sum(axis=1), order - 1)
     return np.asarray(total[times_first, first, last])

@@ -90,7 +90,7 @@ class Reviewer:
             + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else "")
             + ("; " + option("method", "entropy") + " is less easily misled" if method != "entropy" else ""),
         )
-        products = sums["squared scores"] * session.rows / rows**2
+        products = sums["squared scores"] * session.rows / nodes.covariance.unblurred_rows**2
         errors = self._errors(products) if len(products) == len(self._edges) else self._errors_from(fourth)
         return Review(fit, self._steepness, certainty, is_misfit, errors)
 
@@ -121,7 +121,7 @@ class Reviewer:
         return [FitSums(listed, own, slopes) for own in (pairs, joined) if 0 < len(own) <= _MOST_PAIRS]
 
     def _errors_from(self, fourth: Tensor | None) -> Matrix | None:
-        if fourth is None or self._session.study.edition == 1:  # such a study gives the answers that it always has
+        if fourth is None:
             return None
         causes, residuals = (
             own / self._nodes.spreads(own)[:, None] for own in (self._causes, self._residuals[self._cells[1]])

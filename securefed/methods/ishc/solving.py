@@ -44,7 +44,7 @@ def solve(
     if method == "tensor" and (cumulants := plan.sum_tensors(session, levels.nodes if levels else None, spare)):
         return _by_tensors(session, cumulants, levels, constraints)
     graph = _by_entropy(session, levels, constraints)
-    if method == "entropy" and not session.is_rehearsal and (extreme := plan.dominated_third(session)).any():
+    if method == "entropy" and (extreme := plan.dominated_third(session)).any():
         plan.warn_of_extremes(session, extreme, "the covariance and entropies")
     return graph
 

@@ -27,13 +27,14 @@ class CumulantSums(LinearStatistic):
     # With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
     encoding = Encoding(2.0**50, 2.0**-40)
     accumulates = True
+    sums_cumulants = True
 
     exponents: Exponents
     third: Extent
     fourth: Extent
     replicates: Annotated[int, msgspec.Meta(ge=0, le=MAX_REPLICATES)] = 0
-    whole_sites: bool | msgspec.UnsetType = msgspec.UNSET
-    """Leave out the sites that lack a column. Unset, it does not travel, so stored studies are asked as they were."""
+    whole_sites: bool = False
+    """Leave out the sites that lack a column."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -45,7 +46,7 @@ class CumulantSums(LinearStatistic):
         )
 
     def takes_partial_sites(self) -> bool:
-        return self.whole_sites is not True
+        return not self.whole_sites
 
     def label(self) -> str:
         parts = _higher(self.third, self.fourth)
@@ -90,11 +91,11 @@ class CumulantSums(LinearStatistic):
             (mine, local), values = rows.locate(at), statistic[f"order {order}"]
             statistic[f"rows {order}"] = rows.denominators(at)
             if order == 2:
-                # The same numbers as `Scatter`: under two weightings they would be two equations in the sites' own.
-                values[mine] = scatter[*local.T] * (n / (n - 1) if rows.coverage.study.edition == 1 else 1)
+                # As in `Scatter`: under two weightings they would be two equations in the sites' own.
+                values[mine] = scatter[*local.T]
             elif len(local):
                 values[mine] = higher.cumulants(local)
-        if self.replicates:
+        if self.replicates and n > 2:
             own = _replicates(rows, scale, scatter, self.replicates)
             statistic["replicates"][:, np.outer(rows.held, rows.held)] = own.reshape(self.replicates, -1)
         return statistic
@@ -104,6 +105,7 @@ class AdjustedCumulants(Combined):
     """The scatter of some combinations, or else their higher cumulants. It serves to hold categories fixed."""
 
     name = "adjusted cumulants"
+    sums_cumulants = True
     replicates: ClassVar[int] = 0
 
     third: Extent
@@ -141,8 +143,11 @@ class AdjustedCumulants(Combined):
         return {f"order {order}": np.zeros(len(at)) for order, at in self.by_order().items()}
 
     def compute(self, rows: Rows) -> dict[str, Matrix]:
-        scatter = np.sum([values @ values.T for values in self.chunks(rows, len(self.weights))], axis=0)
-        higher = PowerSums(lambda width: map(np.transpose, self.chunks(rows, width)), scatter, len(rows), self.extents)
+        def chunks(width: int) -> Iterator[tuple[Matrix, Matrix]]:
+            return ((values.T, weights) for values, weights in self.chunks(rows, width))
+
+        scatter = np.sum([(values.T * weights) @ values for values, weights in chunks(len(self.weights))], axis=0)
+        higher = PowerSums(chunks, scatter, len(rows), self.extents)
         return {
             f"order {order}": scatter[*at.T] if order == 2 else higher.cumulants(at)
             for order, at in self.by_order().items()
@@ -174,25 +179,24 @@ def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matri
     """
     products, firsts = np.zeros((count, len(scale), len(scale))), np.zeros((count, len(scale)))
     sizes = np.zeros(count)
-    for fold, rows in _folds(data, scale, count):
-        products[fold] += (rows * rows).T @ rows
-        firsts[fold] += rows.sum(axis=0)
-        sizes[fold] += len(rows)
+    for fold, rows, weights in _folds(data, scale, count):
+        products[fold] += (rows.T * rows.T * weights) @ rows
+        firsts[fold] += weights @ rows
+        sizes[fold] += weights.sum()
     covariance, whole = scatter / len(data), products.sum(axis=0)
     influence = products - sizes[:, None, None] * whole / len(data)
     influence -= covariance.diagonal()[:, None] * firsts[:, None, :] + 2 * covariance * firsts[:, :, None]
     return np.asarray(third(whole, len(data)) / count + influence)
 
 
-def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix]]:
+def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix, Matrix]]:
     """Deal out the rows by a hash of the table: it is secret, yet asking again releases nothing new."""
-    # A study of the first edition keeps the folds that it has released, which depend on the order of the rows.
-    order = np.arange(len(data)) if data.coverage.study.edition == 1 else data.by_content()
+    order = data.by_content()
     digests = sorted(hashlib.sha256(data[name][order].tobytes()).digest() for name in data.columns)
     generator = np.random.default_rng(int.from_bytes(hashlib.sha256(b"".join(digests)).digest()))
     dealt = np.empty(len(data), np.uint8)
     dealt[order] = generator.permutation(np.resize(generator.permutation(count).astype(np.uint8), len(data)))
-    for chunk in data.chunks(data.mean, scale):
+    for chunk, weights in data.chunks(data.mean, scale):
         folds, dealt = dealt[: len(chunk)], dealt[len(chunk) :]
         for fold in range(count):
-            yield fold, chunk[folds == fold]
+            yield fold, chunk[folds == fold], weights[folds == fold]

@@ -39,7 +39,7 @@ def check_settings(settings: Settings) -> None:
 class PrivateFitter:
     """Stands in for `Fitter`."""
 
-    errors, in_one_sum = "classical", False
+    errors, in_one_sum, has_events = "classical", False, False
 
     def __init__(self, session: PrivateSession, settings: Settings, outcomes: Sequence[str]) -> None:
         self._session, self._settings = session, settings

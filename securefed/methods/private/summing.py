@@ -145,7 +145,7 @@ def name_swamped(session: PrivateSession, covariance: NoisyCovariance, names: Se
 
 def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) -> None:
     sites = session.sites_taking_part
-    session.sitting_out = sitting_out = min(max(sitting_out, 0), sites)
+    session.sites_without_rows = sitting_out = min(max(sitting_out, 0), sites)
     small = (
         f"{sitting_out} of the {sites} sites seemed to have fewer than {weights.fewest_rows:,.0f} complete rows, too "
         "few to find their own means at this ε, and added only noise; spend a larger "

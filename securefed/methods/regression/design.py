@@ -11,6 +11,7 @@ import numpy as np
 
 from securefed.arrays import Flags, Matrix, Position
 from securefed.federation.schema import Schema
+from securefed.tables.blur import Weights
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 
@@ -46,6 +47,10 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     def columns(self) -> tuple[str, ...]:
         optional = self.time, self.subgroup and self.subgroup[0]
         return self.treatment, self.outcome, *self.covariates, *filter(None, optional)
+
+    def exact_weights(self, rows: Rows) -> Weights:
+        """Return the weights for its correction and its count of events: all 1, where those may be exact."""
+        return rows.blur.for_exact_number(self.outcome, self.treatment, *([self.time] if self.time else []))
 
     def treatment_terms(self, coverage: Coverage) -> list[Term]:
         return terms_of_column(coverage.schema, self.treatment) if self.arm is None else []
@@ -90,7 +95,8 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         is_chance = self.arm is not None and self.family == "logistic"
         outcome = 1.0 * (rows[self.treatment] == self.arm) if is_chance else rows[self.outcome]
         outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
-        return Sample(self.family, design, outcome, rows[self.time][marked] if self.time else None)
+        time = rows[self.time][marked] if self.time else None
+        return Sample(self.family, design, outcome, rows.weights[marked], marked, time)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,6 +104,9 @@ class Sample:
     family: Family
     design: Matrix
     outcome: Matrix
+    weights: Matrix
+    marked: Flags
+    """Which of the site's rows these are."""
     time: Matrix | None = None
 
 

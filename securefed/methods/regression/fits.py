@@ -26,6 +26,14 @@ class Fit:
     covariance: Matrix
     rows: int
     freedom: float = np.inf
+    sites: int | None = None
+    """That add to it, if that may be fewer than have rows."""
+    events: float | None = None
+    """Of no meaning, unless the outcome is binary or a count."""
+    has_blurred_counts: bool = False
+    """Whether `events`, or the rows of a subgroup or arm, are blurred."""
+    remaining_blur: float | None = None
+    """If it was corrected: the variance that the correction itself has, as a share of the sampling variance."""
     q: float = np.nan
     """Cochran's, with `q_freedom` degrees of freedom; NaN if too few sites could add to it."""
     q_freedom: int = 0
@@ -43,15 +51,16 @@ class Fit:
     """Under privacy, the covariates that the noise hid: each with the levels that it hid, or with none if all."""
 
 
-def by_newton(session: Session, models: Sequence[Model], robust: bool) -> list[Fit]:
+def by_newton(session: Session, models: Sequence[Model], robust: bool, corrects: bool) -> list[Fit]:
     """Fit each model as on the stacked rows."""
-    return [_fit(session, path, robust) for path in solve(session, models, robust)]
+    return [_fit(session, path, robust) for path in solve(session, models, robust, corrects=corrects)]
 
 
-def in_one_sum(session: Session, models: Sequence[Model]) -> list[Fit]:
+def in_one_sum(session: Session, models: Sequence[Model], corrects: bool) -> list[Fit]:
     """Average the sites' own fits, by their precision."""
     fits, least = [], session.study.min_contributors
-    for model, sums in zip(models, session.sum(SiteFits(session.scales.exponents, list(models))).value, strict=True):
+    totals = session.sum(SiteFits(session.scales.exponents, list(models), corrects)).value
+    for model, sums in zip(models, totals, strict=True):
         if sums["sites"] < least:
             raise InputError(
                 f"only {sums['sites']:.0f} sites could fit the {model.family} model of {model.outcome!r} on "
@@ -69,7 +78,7 @@ def in_one_sum(session: Session, models: Sequence[Model]) -> list[Fit]:
         effects = covariance @ sums["weighted"][kept]
         q = max(sums["square"] - effects @ sums["weighted"][kept], 0)
         fits.append(_in_own_units(session, model, kept, effects, covariance, sums | {"q": q}))
-        if (abstained := int(session.coverage.held.any(axis=1).sum() - session.sitting_out - sums["sites"])) > 0:
+        if (abstained := session.sites_taking_part - int(sums["sites"])) > 0:
             session.warnings.append(
                 f"{abstained} of the sites could not fit the model of {model.outcome!r} alone, and abstained"
             )
@@ -82,6 +91,16 @@ def heterogeneity(session: Session, q: float, rank: float, terms: int) -> dict[s
     return {"q": float(q), "q_freedom": round(rank) - terms} if is_enough else {}
 
 
+def counted(sums: Mapping[str, Any], rows: float) -> dict[str, Any]:
+    """Return those fields of a `Fit` that these totals have, on its counts and its correction."""
+    return {
+        "sites": int(sums["sites"]) if "sites" in sums else None,
+        "events": float(sums["events"]) if "events" in sums else None,
+        "has_blurred_counts": bool(sums.get("blurred counts")),
+        "remaining_blur": float(sums["remaining blur"] / rows) if "remaining blur" in sums else None,
+    }
+
+
 def _fit(session: Session, path: Path, robust: bool) -> Fit:
     sums, size = path.sums, len(path.model.treatment_terms(session.coverage))
     classical, more, inflation = path.inverse, dict[str, Any](), 1.0
@@ -92,9 +111,8 @@ def _fit(session: Session, path: Path, robust: bool) -> Fit:
         more = {"freedom": freedom, "classical_errors": np.sqrt(classical.diagonal())[:size][path.kept[:size]]}
     covariance = path.inverse @ unpacked(sums["meat"]) @ path.inverse * inflation if robust else classical
     kept = np.flatnonzero(path.kept[:size])
-    return _in_own_units(
-        session, path.model, path.kept[:size], path.coefficients[kept], covariance[np.ix_(kept, kept)], sums, **more
-    )
+    effects = (path.coefficients[:size] + sums.get("correction", 0))[kept]
+    return _in_own_units(session, path.model, path.kept[:size], effects, covariance[np.ix_(kept, kept)], sums, **more)
 
 
 def _in_own_units(
@@ -113,8 +131,9 @@ def _in_own_units(
         [term.level for term in terms],
         effects * units,
         covariance * np.outer(units, units),
-        int(sums["rows"]),
-        risk=float(sums["events"] / sums["rows"]) if "events" in sums else None,
+        round(float(sums["rows"])),
+        risk=None if model.family == "linear" else float(sums["events"] / sums["rows"]),
+        **counted(sums, sums["rows"]),
         **heterogeneity(session, sums["q"], sums["rank"], len(terms)),
         **more,
     )

@@ -45,6 +45,12 @@ class Path:
         is_exact = self.model.family == "linear"
         return 0 if is_exact else float(np.abs(self._steps[-1]).max(initial=0))
 
+    @property
+    def contrasts(self) -> list[list[float]]:
+        """The treatment's rows of `inverse`."""
+        size = len(self.model.treatment_terms(self._session.coverage))
+        return [row.tolist() for row in self.inverse[:size]]
+
     def take(self, sums: dict[str, Any]) -> None:
         likelihood = float(sums.get("likelihood", -np.inf))
         if self.model.family != "linear" and likelihood < self._reached - 1e-9 * abs(self._reached):
@@ -137,7 +143,9 @@ class Path:
         return quoted(name if at is None else f"{name} = {coverage.level_name(name, at)}" for name, at in marked)
 
 
-def solve(session: Session, models: Sequence[Model], robust: bool, with_errors: bool = True) -> list[Path]:
+def solve(
+    session: Session, models: Sequence[Model], robust: bool, with_errors: bool = True, corrects: bool = False
+) -> list[Path]:
     """Return each model's finished path. With errors, its `sums` have all that `Steps` sends at the last."""
     paths, is_last = [Path(session, model) for model in models], False
     for number in range(_MOST_SUMS):
@@ -145,7 +153,12 @@ def solve(session: Session, models: Sequence[Model], robust: bool, with_errors: 
         asked = [path for path in paths if not number or path.left > _SOLVED or (is_last and with_errors)]
         coefficients = [path.coefficients.tolist() for path in asked] if number else None
         steps = Steps(
-            session.scales.exponents, [path.model for path in asked], coefficients, is_last and with_errors, robust
+            session.scales.exponents,
+            [path.model for path in asked],
+            coefficients,
+            is_last and with_errors,
+            robust,
+            [path.contrasts for path in asked] if is_last and corrects else None,
         )
         for path, sums in zip(asked, session.sum(steps).value, strict=True):
             path.take(sums)

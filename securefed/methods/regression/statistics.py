@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +11,7 @@ import numpy as np
 from securefed.analysis.statistic import Statistic
 from securefed.arrays import Indices, Matrix
 from securefed.encoding import Encoding
+from securefed.methods.regression import correction
 from securefed.methods.regression.design import MAX_TERMS, Model, Sample, Term
 from securefed.methods.regression.likelihoods import Evaluation, evaluate, fit_alone
 from securefed.tables.coverage import Coverage
@@ -20,6 +22,8 @@ MAX_SLOPE = 30
 """Per standard deviation. A steeper model would put all weight on a few patients, whose rows the sums would show."""
 
 Coefficients = list[list[Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]]]
+
+COUNTED = "rows", "sites", "events", "blurred counts"
 
 _STARTING_RIDGE, _NO_RIDGE, _UNDETERMINED = 0.1, 1e-9, 1e-5
 
@@ -89,6 +93,11 @@ class Steps(ModelStatistic, omit_defaults=True):
     last: bool = False
     """Add what is needed at the solution."""
     robust: bool = False
+    contrasts: list[Coefficients] | None = None
+    """To have the effects corrected: for each model, the treatment's rows of the inverse information."""
+
+    def __post_init__(self) -> None:
+        correction.check_count(sum(map(len, self.contrasts or ())))
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -110,7 +119,11 @@ class Steps(ModelStatistic, omit_defaults=True):
         if self.coefficients is None and model.family != "linear":
             del zeros["likelihood"]
         if self.last:
-            zeros |= dict.fromkeys(("rows", "sites", "q", "rank", *["events"] * (model.family != "linear")), 0)
+            zeros |= dict.fromkeys((*COUNTED, "q", "rank"), 0)
+        if self.contrasts is not None:
+            if not self.last or self.coefficients is None or len(self.contrasts) != len(self.models):
+                raise not_allowed("only the last step is corrected, with contrasts for each model")
+            zeros |= correction.zeros(len(self.contrasts[number]))
         return zeros | ({"meat": zeros["information"]} if self.last and self.robust else {})
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
@@ -118,63 +131,110 @@ class Steps(ModelStatistic, omit_defaults=True):
         if self.coefficients is None and sample.family != "linear":
             own, found = fit_alone(sample, _STARTING_RIDGE)
             return {"score": found.score + found.information @ own, "information": found.information[upper]} | (
-                dict.fromkeys(("rows", "sites", "q", "rank", "events"), 0) | {"meat": 0 * upper[0]}
+                dict.fromkeys((*COUNTED, "q", "rank"), 0) | {"meat": 0 * upper[0]}
             )
         given = np.zeros(size) if self.coefficients is None else checked(self.coefficients, number, sample)
         found = evaluate(sample, given)
         sums = {"likelihood": found.likelihood, "score": found.score, "information": found.information[upper]}
         if self.last:
-            sums |= _counts(sample) | {"meat": (found.scores.T @ found.scores)[upper]}
+            sums |= counts(self.models[number], sample, rows) | {"meat": squared(found.scores, sample.weights)[upper]}
             sums |= _disagreement(sample, found, len(self.models[number].treatment_terms(rows.coverage)))
+        if self.contrasts is not None:
+            given_rows = self.contrasts[number]
+            contrasts = np.array(
+                [checked(given_rows, at, replace(sample, family="linear")) for at in range(len(given_rows))]
+            )
+            sums |= correction.of_site(
+                self.models[number], sample, rows, lambda weighted: evaluate(weighted, given).scores @ contrasts.T
+            )
         return sums
 
 
 class Residuals(ModelStatistic, omit_defaults=True):
-    """For linear models that were fitted on a covariance: two numbers each, for the robust error and heterogeneity."""
+    """For linear models that were fitted on a covariance: the robust error, heterogeneity, events and correction."""
 
     name = "residuals"
 
     coefficients: Coefficients
-    contrasts: Coefficients | None
-    """The combination of the terms that leaves the treatment's residual. Without it, errors are classical."""
+    contrasts: Coefficients
+    """For each model, the treatment's row of the inverse information."""
+    robust: bool
     centre: list[float] | None = None
     """Of each variable, if the rows are treated as pooled. Heterogeneity is then not tested."""
+    counts_events: bool = False
+    corrects: bool = False
+
+    def __post_init__(self) -> None:
+        correction.check_count(len(self.models) if self.corrects else 0)
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        return "for each linear effect, one number for its robust error and one for heterogeneity between the sites"
+        return (
+            "for each linear effect, one number for its robust error and one for heterogeneity between the sites; and "
+            "the count of events, if the outcome is binary"
+        )
+
+    @property
+    def uses(self) -> list[str]:
+        wanted = {
+            "robust errors": self.robust,
+            "heterogeneity": self.centre is None,
+            "the count of events": self.counts_events,
+            "the correction": self.corrects,
+        }
+        return [use for use, is_wanted in wanted.items() if is_wanted]
 
     def label(self) -> str:
-        uses = ["robust errors"] * (self.contrasts is not None) + ["heterogeneity"] * (self.centre is None)
-        return f"sums of residuals, for {' and '.join(uses)}"
+        return f"sums of residuals, for {' and '.join(self.uses)}"
 
     def moment(self) -> tuple[int, int]:
-        return (2 if self.contrasts is None else 3), 1
+        return (3 if self.robust else 2), 1
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         if self.models[number].family != "linear":
             raise not_allowed("residuals are for linear models")
-        return dict.fromkeys([*["q", "rank"] * (self.centre is None), *["meat"] * (self.contrasts is not None)], 0)
+        wanted = {"q": self.centre is None, "rank": self.centre is None, "meat": self.robust}
+        wanted |= {"events": self.counts_events, "blurred counts": self.counts_events}
+        zeros: dict[str, Any] = {name: 0 for name, is_wanted in wanted.items() if is_wanted}
+        return zeros | (correction.zeros(1) if self.corrects else {})
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         model, coefficients = self.models[number], checked(self.coefficients, number, sample)
-        scores = (found := evaluate(sample, coefficients)).scores
-        if self.centre is not None:
-            terms, means = model.terms(rows.coverage), dict(zip(rows.columns, rows.own(self.centre), strict=True))
-            terms.append(Term(model.outcome))
-            centre = np.array([means[term.column] for term in terms]) / model.units(
-                rows.coverage, self.exponents, terms
-            )
-            design = sample.design - centre[:-1]
-            scores = design * (sample.outcome - centre[-1] - design @ coefficients)[:, None]
-        influence = 0 * scores[:, 0] if self.contrasts is None else scores @ checked(self.contrasts, number, sample)
-        return {"meat": influence @ influence, **_disagreement(sample, found, 1)}
+        contrast, found = checked(self.contrasts, number, sample), evaluate(sample, coefficients)
+
+        def influence(weighted: Sample) -> Matrix:
+            if self.centre is None:
+                scores = (found if weighted is sample else evaluate(weighted, coefficients)).scores
+            else:
+                scores = self._pooled_scores(model, sample, rows, coefficients)
+            return np.asarray(scores @ contrast)[:, None]
+
+        sums = {"meat": squared(influence(sample), sample.weights)[0, 0], **_disagreement(sample, found, 1)}
+        if self.counts_events:
+            sums |= counts(model, sample, rows)
+        if self.corrects:
+            sums |= correction.of_site(model, sample, rows, influence)
+        return sums
+
+    def _pooled_scores(self, model: Model, sample: Sample, rows: Rows, coefficients: Matrix) -> Matrix:
+        assert self.centre is not None
+        terms = [*model.terms(rows.coverage), Term(model.outcome)]
+        means = dict(zip(rows.columns, rows.own(self.centre), strict=True))
+        centre = np.array([means[term.column] for term in terms]) / model.units(rows.coverage, self.exponents, terms)
+        design = sample.design - centre[:-1]
+        return np.asarray(design * (sample.outcome - centre[-1] - design @ coefficients)[:, None])
 
 
 class SiteFits(ModelStatistic):
     """Each site's own estimate of the treatment's effect, weighted by its precision: a fit in a single sum."""
 
     name = "site fits"
+
+    corrects: bool = False
+    """Where totals are blurred, take each site's estimate from its unweighted rows, and only its precision not."""
+
+    def __post_init__(self) -> None:
+        correction.check_count(len(self.models) if self.corrects else 0)
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -187,9 +247,9 @@ class SiteFits(ModelStatistic):
         return "the sites' estimates, weighted by their precision"
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
-        model, size = self.models[number], len(self.models[number].treatment_terms(coverage))
-        counts = dict.fromkeys(("rows", "sites", "square", "rank", *["events"] * (model.family != "linear")), 0)
-        return counts | {"precision": np.zeros((size, size)), "weighted": np.zeros(size)}
+        size = len(self.models[number].treatment_terms(coverage))
+        numbers = dict.fromkeys((*COUNTED, "square", "rank", *(["remaining blur"] if self.corrects else [])), 0)
+        return numbers | {"precision": np.zeros((size, size)), "weighted": np.zeros(size)}
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         size, count = len(self.models[number].treatment_terms(rows.coverage)), len(sample.outcome)
@@ -199,14 +259,19 @@ class SiteFits(ModelStatistic):
         left = count - 1 - np.linalg.matrix_rank(found.information)
         if is_robust(sample.family):
             inflation = count / max(left, 1) if sample.family == "linear" else 1
-            precision = precision @ _inverse(scores.T @ scores * inflation, tolerance=0)[0] @ precision
+            precision = precision @ _inverse(squared(scores, sample.weights) * inflation, tolerance=0)[0] @ precision
         # An arm without events has an infinite effect. With hardly more rows than terms, a site would seem too precise.
         arms = len(np.unique(sample.design[:, :size], axis=0)) if size > 1 else 2
         if not 0 < rank == arms - 1 or left < rows.coverage.study.rules.min_rows / 2 or np.abs(precision).max() > 1e25:
             return self._zeros(number, rows.coverage)
+        model = self.models[number]
+        sums = counts(model, sample, rows) | {"precision": precision, "rank": rank}
+        if self.corrects:
+            exact = model.exact_weights(rows)
+            coefficients = fit_alone(replace(sample, weights=exact.values[sample.marked]), _NO_RIDGE)[0]
+            sums["remaining blur"] = correction.remaining_blur(sample, scores, exact)
         weighted = precision @ coefficients[:size]
-        square = coefficients[:size] @ weighted
-        return _counts(sample) | {"precision": precision, "weighted": weighted, "square": square, "rank": rank}
+        return sums | {"weighted": weighted, "square": coefficients[:size] @ weighted}
 
 
 def is_robust(family: str) -> bool:
@@ -222,8 +287,21 @@ def checked(coefficients: list[list[float]], number: int, sample: Sample) -> Mat
     return own
 
 
-def _counts(sample: Sample) -> dict[str, Any]:
-    return {"rows": len(sample.outcome), "sites": 1, "events": sample.outcome.sum()}
+def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
+    """Return what `COUNTED` names. Where totals are blurred, the counts are exact unless they would show a person."""
+    used = [rows.blur.for_exact_number(model.subgroup[0])] if model.subgroup else []
+    people = used[0].values[sample.marked].sum() if used else len(sample.outcome)
+    events = 0.0
+    if model.family != "linear" or rows.has_levels(model.outcome):
+        used.append(model.exact_weights(rows))
+        events = float(used[-1].values[sample.marked] @ rows[model.outcome][sample.marked])
+    is_blurred = any(weights.variances.any() for weights in used)
+    return {"rows": people, "sites": 1, "events": events, "blurred counts": is_blurred}
+
+
+def squared(scores: Matrix, weights: Matrix) -> Matrix:
+    """Sum the products of each patient's scores."""
+    return np.asarray((scores.T * weights) @ scores)
 
 
 def _disagreement(sample: Sample, found: Evaluation, size: int) -> dict[str, Any]:
@@ -232,9 +310,15 @@ def _disagreement(sample: Sample, found: Evaluation, size: int) -> dict[str, Any
         return {"q": 0, "rank": 0}
     information, scores = _for_treatment(found, size)
     inverse, rank = _inverse(information)
-    if rank and is_robust(sample.family):
-        inverse = _inverse(scores.T @ scores, tolerance=0)[0]
-    return {"q": scores.sum(axis=0) @ inverse @ scores.sum(axis=0) if rank else 0, "rank": rank}
+    if not rank:
+        return {"q": 0, "rank": 0}
+    # The variance of a weighted score has the squares of the weights in it.
+    total, variance = sample.weights @ scores, squared(scores, np.square(sample.weights))
+    if is_robust(sample.family):
+        inverse = _inverse(variance, tolerance=0)[0]
+    elif variance.any():
+        inverse = inverse * squared(scores, sample.weights).trace() / variance.trace()
+    return {"q": total @ inverse @ total, "rank": rank}
 
 
 def _for_treatment(found: Evaluation, size: int) -> tuple[Matrix, Matrix]:

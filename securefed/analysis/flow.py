@@ -1,0 +1,87 @@
+"""The first sum of every analysis: how many patients and sites it uses, and why it does not use the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.statistic import Statistic
+from securefed.arrays import Flags
+from securefed.disclosure.blurring import TableSecret
+from securefed.disclosure.flow import Flow
+from securefed.disclosure.rule import Survey
+from securefed.encoding import Encoding
+from securefed.federation.policy import FLOW
+from securefed.federation.total import Total
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """What a question makes of each row of one site's table."""
+
+    used: Flags
+    needed: tuple[str, ...] = ()
+    """The columns in which a missing value drops a row."""
+    dropped: int = 0
+    trimmed: int = 0
+    sits_out: bool = False
+
+
+class FlowCounts(Statistic):
+    name = FLOW
+    encoding = Encoding(2.0**50, 1)
+    is_screening = True
+
+    survey: Survey
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        counts = "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of sites"
+        if coverage.study.is_blurred:
+            counts += "; and keyed digests, which show only whether some site's table or column has changed"
+        return counts + ". These cost no budget"
+
+    def label(self) -> str:
+        return "counts of the rows and sites that are used"
+
+    def takes_partial_sites(self) -> bool:
+        return self.survey.partial_sites
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        zeros: dict[str, Any] = dict.fromkeys(("rows", "dropped", "trimmed", "left_out", "sites", "sitting_out"), 0)
+        if coverage.study.is_blurred:
+            by_column = np.zeros(len(coverage.variables))
+            zeros |= {"seed": 0, "fingerprints": by_column, "sole_gaps": by_column}
+        return zeros
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        """Return what a table of just these rows would add. `of_site` is what a site sends."""
+        return self.shape(rows.coverage) | {"rows": len(rows), "sites": len(rows) > 0}
+
+    def of_site(self, rows: Rows, selection: Selection, secret: TableSecret | None) -> dict[str, Any]:
+        counts = self.compute(rows) | {
+            "dropped": selection.dropped,
+            "trimmed": selection.trimmed,
+            "left_out": len(selection.used) - len(rows) - selection.dropped - selection.trimmed,
+            "sitting_out": selection.sits_out,
+        }
+        if secret is None:
+            return counts
+        gaps = {name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_gaps(name)}
+        has_one_gap = np.sum(list(gaps.values()), axis=0) == 1
+        names = rows.coverage.variables
+        return counts | {
+            "seed": secret.seed(),
+            "fingerprints": np.array([secret.fingerprint(rows, name) if name in rows.columns else 0 for name in names]),
+            "sole_gaps": np.array([(gaps[name] & has_one_gap).sum() if name in gaps else 0 for name in names]),
+        }
+
+    def read(self, total: Total) -> Flow:
+        counts: dict[str, Any] = {
+            name: tuple(map(int, value)) if np.ndim(value) else int(value) for name, value in total.value.items()
+        }
+        return Flow(**counts)

@@ -1,0 +1,76 @@
+"""The sum by which a site learns whether a value that stands out among its own rows does so among all the rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.statistic import Statistic
+from securefed.disclosure.extreme_values import own_tail
+from securefed.disclosure.rule import Tail
+from securefed.encoding import Encoding
+from securefed.federation.policy import TAILS
+from securefed.federation.total import Total
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
+
+# A sixth power spans more than any encoding, so each sum of powers is sent as one number in one of three ranges.
+_BANDS = 2.0 ** np.array([-400, 0, 400])
+
+
+class Tails(Statistic):
+    """No site's farthest value is in it, so it does not show how large a dominant value is."""
+
+    name = TAILS
+    encoding = Encoding(2.0**240, 2.0**-260)
+    is_screening = True
+
+    names: tuple[str, ...]
+    partial_sites: bool
+    with_centres: bool
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return (
+            "if a value stands out at some site: that column's sums of powers and, for some analyses, its mean, all "
+            "without each site's farthest value. These cost no budget"
+        )
+
+    def label(self) -> str:
+        return "sums of powers of the columns in which a value stands out"
+
+    def columns(self) -> tuple[str, ...]:
+        return self.names
+
+    def takes_partial_sites(self) -> bool:
+        return self.partial_sites
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        return {
+            "powers": np.zeros((len(self.names), 3, len(_BANDS))),
+            "centres": np.zeros((len(self.names) if self.with_centres else 0, 2)),
+        }
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        sums = self.shape(rows.coverage)
+        for place, name in enumerate(self.names):
+            if name not in rows.columns:
+                continue
+            in_bands = own_tail(rows, name)[:, None] / _BANDS
+            sums["powers"][place] = np.where((in_bands >= 2.0**-200) & (in_bands < 2.0**200), in_bands, 0)
+            values = rows.present(name)
+            if self.with_centres and len(values) > 2:
+                weights = rows.blur.weights_of([name]).values[~np.isnan(rows[name])]
+                weights[np.abs(values - values.mean()).argmax()] = 0
+                sums["centres"][place] = weights @ values, weights.sum()
+        return sums
+
+    def read(self, total: Total, coverage: Coverage) -> tuple[Tail, ...]:
+        centres: list[float | None] = [None] * len(self.names)
+        if self.with_centres:
+            centres = [float(values / weights) if weights else None for values, weights in total.value["centres"]]
+        return tuple(
+            Tail(coverage.variables.index(name), tuple(powers.tolist()), centre)
+            for name, powers, centre in zip(self.names, total.value["powers"] @ _BANDS, centres, strict=True)
+        )

@@ -1,0 +1,82 @@
+"""Looks for counts that exact totals give away: a few people's, or each site's size."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from securefed.analysis.counts import Counts
+from securefed.arrays import Indices
+from securefed.audit.findings import Verdict, verdict
+from securefed.audit.observing import ObservedSum
+from securefed.audit.products import Products, products_in
+from securefed.audit.subtracting import FEWEST_PEOPLE
+from securefed.disclosure.differences import Differences
+from securefed.disclosure.rare_values import RareValues, RareValuesInParts
+from securefed.methods.describe.statistics import BaselineCounts
+
+_MOST_ROWS, _FEW_GUESSES = 4000, 10
+
+
+def check_small_counts(sums: Sequence[ObservedSum]) -> Verdict:
+    counted = [(number, one) for number, one in enumerate(sums, 1) if isinstance(one.asked, Counts | BaselineCounts)]
+    if not counted:
+        return "not applicable", "no people were counted"
+
+    def leaks() -> Iterator[str]:
+        for number, observed in counted:
+            counts = _counts_of_people(observed)
+            # Noise leaves no count a whole number.
+            if len(exact := counts[(counts == np.rint(counts)) & (counts > 0) & (counts < FEWEST_PEOPLE)]):
+                yield f"sum {number} ({observed.statistic}) shows the coordinator a count of exactly {exact[0]:.0f}"
+
+    return verdict(leaks(), f"no count of 1 to {FEWEST_PEOPLE - 1} people was exact")
+
+
+def _counts_of_people(observed: ObservedSum) -> np.ndarray:
+    totals = observed.total.value
+    if isinstance(observed.asked, BaselineCounts):
+        counts = [column["levels"] for column in totals["columns"]]
+    else:
+        counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInParts)]
+        counts += [totals[Differences.name]["pairs"][0]] if Differences.name in totals else []
+    return np.concatenate([[], *map(np.ravel, counts)])
+
+
+def check_site_sizes(sums: Sequence[ObservedSum]) -> Verdict:
+    """About each site's own mean, a flag's sum of squares is a sum of fractions over the sites' sizes."""
+    released = products_in([observed for observed in sums if not observed.study.privacy])
+    tried = [one for one in released if len(one.rows) == 3 and sum(map(len, one.rows)) <= _MOST_ROWS and _flags(one)]
+    if not tried:
+        return (
+            "not applicable",
+            f"no covariance of 0/1 columns came from three sites of up to {_MOST_ROWS:,} rows in all",
+        )
+
+    def leaks() -> Iterator[str]:
+        for products in tried:
+            guesses, true = _sizes_that_fit(products).tolist(), sorted(map(len, products.rows))
+            if true in guesses and len(guesses) < _FEW_GUESSES:
+                yield f"a covariance leaves {len(guesses)} guess(es) at the sites' sizes, among them {true}"
+
+    return verdict(leaks(), "no search for the sites' sizes came down to a few guesses")
+
+
+def _flags(products: Products) -> list[int]:
+    """List the columns whose values within each site differ by 0 or 1."""
+    steps = np.vstack([rows - rows.min(axis=0) for rows in products.rows]) * products.units
+    return [int(column) for column in np.flatnonzero((np.isclose(steps, 0) | np.isclose(steps, 1)).all(axis=0))]
+
+
+def _sizes_that_fit(products: Products) -> Indices:
+    """Try all three sizes that add up to the known total, and keep those whose product clears every denominator."""
+    rows, flags = sum(map(len, products.rows)), _flags(products)
+    smallest, middle = np.mgrid[1 : rows // 3 + 1, 1 : rows // 2 + 1].reshape(2, -1)
+    sizes = np.column_stack([smallest, middle, rows - smallest - middle])
+    sizes = sizes[(np.diff(sizes) >= 0).all(axis=1)]
+    scatter = (products.slices[2] * np.outer(products.units, products.units))[np.ix_(flags, flags)]
+    rounding = 1e-14 * scatter.diagonal().max()
+    for entry in scatter[np.triu_indices(len(flags))]:
+        denominators = np.lcm.reduce(sizes, axis=1)
+        numerators = entry * denominators
+        sizes = sizes[np.abs(numerators - np.rint(numerators)) <= rounding * denominators]
+    return np.asarray(sizes)

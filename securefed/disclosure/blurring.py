@@ -1,0 +1,183 @@
+"""Blurred totals: each row has a secret weight near 1, so that the difference of two totals is mostly noise.
+
+The noise has the shape of the data, needs no bounds, and selects nobody. It is no guarantee. Its size is given in
+*people*: noise of 4 people has the variance of the sum of 4 random people's values, over all sites together.
+
+The logarithm of a weight is a sum of independent Gaussian layers. Each layer has a key of its own, and comes back
+unchanged in every question that has the same key, so that asking many related questions cannot average it away.
+
+    layer           is the same in all questions that    hides
+    each column     read that column                     a changed row; the people in whom two columns differ
+    missing values  lose as many rows to that column     the few people who lack a value in it
+    all rows        read the same rows                   people in third and fourth cumulants; a far value
+    the question    read the same rows and columns       people who stand out only in several columns together
+
+Every key also depends on the site's private key and on every site's table, so any update draws all weights anew.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from securefed.arrays import Matrix
+from securefed.crypto.keyed import keyed_digests
+from securefed.crypto.stream import Stream
+from securefed.disclosure import subgroups
+from securefed.disclosure.exact_numbers import ExactNumbers
+from securefed.disclosure.flow import Flow
+from securefed.disclosure.rule import Survey
+from securefed.federation.messages import packed
+from securefed.names import key
+from securefed.tables.blur import Blur, Labels, Weights
+from securefed.tables.collinearity import leverages
+from securefed.tables.rows import Rows
+from securefed.tables.table import Table
+
+# The noise of each layer, in people.
+_FOR_EACH_LEVEL = 4.0
+"""Of a flag or category, however few people have the level."""
+_FOR_A_MEASUREMENT = 1.5
+"""Times 1 + z², for a row that is z standard deviations from its site's mean."""
+_FOR_A_MISSING_VALUE = 16.0
+"""Divided by the number of rows that are dropped, since those people also hide each other."""
+_FOR_THE_QUESTION = 1.5
+"""Times a row's leverage among the question's columns, and so about this much for each column."""
+
+CUMULANT_VARIANCE = 0.1
+"""The variance that every row's weight has in an analysis of third or fourth cumulants."""
+COUNT_NOISE = 1.5
+"""The standard deviation of the noise that is added to a count of people, over all sites together."""
+_MOST_LOG_VARIANCE = math.log(2)  # a weight's own variance is then 1
+
+_Layer = tuple[object, Matrix | float]
+"""What the layer's key is made from, and its variance for each row."""
+
+
+class TableSecret:
+    """Derives keys from a site's private key and its whole table, whose rows must be in the order of `Table.sorted`."""
+
+    def __init__(self, private_key: bytes, table: Table) -> None:
+        self.table, self._private_key = table, private_key
+
+    def key(self, *purpose: object) -> bytes:
+        """Return a key that stays the same when the table changes."""
+        return hmac.digest(self._private_key, packed(["securefed blurring", *purpose]), "sha256")
+
+    def key_of_table(self, *purpose: object) -> bytes:
+        return self.key(self.table.digest, *purpose)
+
+    def seed(self) -> int:
+        """Return this site's part of `Flow.seed`."""
+        return int.from_bytes(self.key_of_table("seed")[:5])
+
+    def fingerprint(self, rows: Rows, name: str) -> int:
+        """Return this site's part of one of `Flow.fingerprints`. It does not depend on the order of the rows."""
+        return int.from_bytes(self.key("fingerprint", key(name), int(pd.util.hash_array(rows[name]).sum()))[:5])
+
+
+class SecretBlur(Blur):
+    """The weights and noise of one site's rows, in one analysis.
+
+    Args:
+        least_variance: What every row needs to cover a far value.
+    """
+
+    is_on = True
+
+    def __init__(self, rows: Rows, secret: TableSecret, flow: Flow, survey: Survey, least_variance: float) -> None:
+        super().__init__(len(rows))
+        self._rows, self._secret, self._flow, self._survey = rows, secret, flow, survey
+        self._least_variance = max(least_variance, CUMULANT_VARIANCE if survey.has_cumulants else 0)
+        self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
+        self._share = len(rows) / max(flow.rows, len(rows))
+        self.exact_numbers: ExactNumbers | None = None
+
+    @cached_property
+    def weights(self) -> Weights:
+        names = sorted(map(key, self._rows.columns))
+        question = ("question", self._which_rows, names, self._survey.part_columns)
+        layers = [*self._column_layers(self._rows.columns), (question, self._question_variances())]
+        if self._least_variance:
+            layers.append((("all rows", self._which_rows, self._least_variance), math.log1p(self._least_variance)))
+        return self._combined(layers)
+
+    def weights_of(self, names: Sequence[str]) -> Weights:
+        return self._combined(self._column_layers(names))
+
+    def for_exact_number(self, outcome: str, *others: str) -> Weights:
+        assert self.exact_numbers is not None
+        if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others)):
+            return super().for_exact_number(outcome, *others)
+        # A layer of its own, since the others can be estimated from the exact number that was sent earlier.
+        variances = np.max([self._column_variances(name) for name in (outcome, *others[:1])], axis=0)
+        return self._combined([(("nearly exact", self._which_rows), variances)])
+
+    def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
+        # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
+        keys = self._key("count"), self._key("count", self._which_rows)
+        noise = sum(_normal_values()[keyed_digests(one, labels.ravel()) >> np.uint64(48)] for one in keys)
+        return np.asarray(
+            np.reshape(noise, labels.shape) * COUNT_NOISE * math.sqrt((self._share if is_shared else 1) / 2)
+        )
+
+    def _column_layers(self, names: Sequence[str]) -> Iterator[_Layer]:
+        sole_gaps = dict(zip(self._rows.coverage.variables, self._flow.sole_gaps, strict=True))
+        for name in sorted(names, key=key):
+            yield ("column", key(name)), self._column_variances(name)
+        # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
+        for name in sorted(sole_gaps, key=key):
+            if dropped := sole_gaps[name]:
+                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_rows
+
+    def _column_variances(self, name: str) -> Matrix:
+        """These depend on the whole column, and not on the question. Else the noise could be told by how it grows."""
+        table = self._secret.table
+        column = table.column(name)
+        is_present = ~np.isnan(column)
+        values = column if is_present.all() else column[is_present]
+        people = np.zeros(len(column))
+        if len(values) and (table.has_levels(name) or ((values == values.min()) | (values == values.max())).all()):
+            _, level, sizes = np.unique(values, return_inverse=True, return_counts=True)
+            people[is_present] = _FOR_EACH_LEVEL * len(values) / sizes[level]
+        elif len(values):
+            squares = np.square(values - values.mean())
+            people[is_present] = _FOR_A_MEASUREMENT * (1 + squares / (squares.mean() or 1))
+        return people[self._rows.used] / self._flow.all_rows
+
+    def _question_variances(self) -> Matrix:
+        """Leverage is taken within each subgroup or arm, since each is summed by itself."""
+        rows, variances = self._rows, np.zeros(len(self._rows))
+        for marked in subgroups.members(rows, self._survey.part_columns) or [slice(None)]:  # type: ignore[list-item]
+            if len(values := rows.with_levels(marked)):
+                variances[marked] = _FOR_THE_QUESTION * self._share * leverages(values)
+        return variances
+
+    def _combined(self, layers: Iterable[_Layer]) -> Weights:
+        used = self._rows.used
+        logarithms, variances = np.zeros((2, len(self._rows)))
+        for purpose, variance in layers:
+            # One draw for each row of the whole table, so that a row keeps its draw whichever others are dropped.
+            draws = Stream(self._key(purpose)).read(2 * len(used)).view("<u2")
+            logarithms += np.sqrt(variance) * _normal_values()[draws if len(used) == len(variances) else draws[used]]
+            variances += variance
+        capped = np.minimum(variances, _MOST_LOG_VARIANCE)
+        weights = np.exp(logarithms * np.sqrt(capped / np.maximum(variances, 1e-300)) - capped / 2)
+        # With a mean of exactly 1, a weighted sum is still divided by the number of rows.
+        return Weights(weights / weights.mean(), np.expm1(capped))
+
+    def _key(self, *purpose: object) -> bytes:
+        return self._secret.key_of_table(self._flow.seed, *purpose)
+
+
+@cache
+def _normal_values() -> Matrix:
+    """The standard normal distribution's quantiles, to be picked by 16 random bits."""
+    return np.asarray(ndtri((np.arange(2**16) + 0.5) / 2**16))

@@ -1,0 +1,119 @@
+"""The few exact numbers of a blurred analysis: an effect's correction, its count of events, and the arms' sizes.
+
+One such number says nothing of any person. But two of them, on rows that differ by one person, give that person's
+outcome or arm. So a site remembers the rows behind each, and sends a blurred number in its place if the rows now in
+use might differ from those by only a few people. No patient is left out either way.
+
+Each site decides from its own rows and the totals in `Flow`, and adds its share of the noise. If few people differ in
+all, then nearly every site sees few differ, even one whose own table is unchanged. So the other sites still add their
+noise when one site's ledger has been restored from a backup.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from securefed.crypto.keyed import keyed_digests
+from securefed.disclosure.flow import Flow
+from securefed.federation.history import Columns
+from securefed.names import key
+from securefed.tables.rows import Rows
+
+_BUCKETS = 256
+
+
+class _RowSet(msgspec.Struct, frozen=True):
+    """The rows behind one exact number, in a record whose size does not grow with them."""
+
+    columns: Columns
+    """The outcome, and then any treatment and time."""
+    rows: int
+    """At all sites together."""
+    fingerprints: dict[str, int]
+    """Of all the columns that the analysis read. See `Flow`."""
+    buckets: bytes
+    """How many of this site's rows fall into each bucket, modulo 2¹⁶, by a keyed digest of their `columns`."""
+
+
+class ExactNumbers:
+    """Decides, for one answer of one site, which of its numbers may be exact.
+
+    Args:
+        bucket_key: Derived from the site's private key.
+        earlier: Returns what `new_records` held after earlier answers.
+        whole_table: Returns a column by name, for all rows of the table, or None if the site no longer holds it.
+
+    Attributes:
+        new_records: What the ledger must store with the answer.
+    """
+
+    def __init__(
+        self, bucket_key: bytes, earlier: Callable[[], Sequence[bytes]], whole_table: Callable[[str], np.ndarray | None]
+    ) -> None:
+        self._bucket_key, self._read_earlier, self._whole_table = bucket_key, earlier, whole_table
+        self._decided: dict[Columns, bool] = {}
+        self.new_records: list[bytes] = []
+
+    def allow(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
+        """Say whether a number about these columns may be exact. If so, remember its rows."""
+        if columns not in self._decided:
+            self._decided[columns] = self._decide(rows, flow, tuple(map(key, columns)))
+        return self._decided[columns]
+
+    @cached_property
+    def _earlier(self) -> list[_RowSet]:
+        return [msgspec.msgpack.decode(record, type=_RowSet) for record in self._read_earlier()]
+
+    def _decide(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
+        fingerprints = dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
+        now = _RowSet(columns, flow.rows, fingerprints, self._buckets(rows, columns).tobytes())
+        if now in self._earlier:
+            return True
+        if any(self._is_close(rows, now, earlier) for earlier in self._earlier):
+            return False
+        self.new_records.append(msgspec.msgpack.encode(now))
+        return True
+
+    def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
+        least = rows.coverage.study.rules.min_differing
+        if abs(now.rows - earlier.rows) >= least or not self._are_alike(rows, now.columns[0], earlier.columns[0]):
+            return False
+        # If every site has its share of `least` changes, then there are enough in all.
+        changed = self._changed_people(rows, earlier)
+        if changed >= max(least * len(rows) / now.rows, 2):
+            return False
+        shared = now.fingerprints.keys() & earlier.fingerprints.keys()
+        if changed or now.rows != earlier.rows or any(now.fingerprints[n] != earlier.fingerprints[n] for n in shared):
+            return True
+        # The rows are the same. A column may still stand in for one that is nearly equal, as the received treatment
+        # does for the assigned one.
+        pairs = zip(now.columns, earlier.columns, strict=False)
+        return any(name != other and self._are_alike(rows, name, other) for name, other in pairs)
+
+    def _changed_people(self, rows: Rows, earlier: _RowSet) -> int:
+        """Return a lower bound on the people who were added, removed or changed since the earlier number."""
+        if any(self._whole_table(name) is None for name in earlier.columns):
+            return 0
+        change = (self._buckets(rows, earlier.columns) - np.frombuffer(earlier.buckets, "<u2")).view("<i2").astype(int)
+        return int(max(change[change > 0].sum(), -change[change < 0].sum()))
+
+    def _are_alike(self, rows: Rows, name: str, other: str) -> bool:
+        if name == other:
+            return True
+        first, second = self._whole_table(name), self._whole_table(other)
+        if first is None or second is None:
+            return False
+        unequal = int((np.abs(first - second)[rows.used] > 0).sum())
+        return unequal < rows.coverage.study.rules.min_differing and unequal <= len(rows) / 5
+
+    def _buckets(self, rows: Rows, columns: Columns) -> np.ndarray:
+        digests = np.zeros(len(rows), np.uint64)
+        for name in columns:
+            values = self._whole_table(name)
+            assert values is not None
+            digests = keyed_digests(self._bucket_key, digests ^ values[rows.used].view(np.uint64))
+        return np.bincount((digests >> np.uint64(56)).astype(np.intp), minlength=_BUCKETS).astype("<u2")

@@ -1,0 +1,236 @@
+"""The rule of extreme values: no one may be so far from the rest that their row can be read from sums of products.
+
+The sum of x³·y over all rows, divided by that of x⁴, is the y of the person with the most extreme x, with an error of
+sqrt((1 − share) / share) standard deviations. Here share is that person's part of the sum of x⁶. For products of three
+columns it is their part of the sum of x⁴, and for a covariance of x². The setting `max_row_share` limits that share.
+
+A far value also stands out in the difference of two totals, as when it is corrected. So where totals are blurred, all
+rows get weights whose noise is twice that value's part of the sum. If that takes a variance above 1, the sum is
+refused.
+
+A site knows only its own rows. If a value stands out among those, the sites sum rough `Tail`s and then count again.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from securefed.advice import setting
+from securefed.arrays import Flags, Matrix
+from securefed.disclosure import subgroups
+from securefed.disclosure.flow import Flow
+from securefed.disclosure.rule import Moment, Proposal, Rule, Survey, Tail
+from securefed.errors import InputError
+from securefed.tables.blur import label_of
+from securefed.tables.collinearity import leverages
+from securefed.tables.coverage import Coverage
+from securefed.tables.rows import Rows
+
+FAR = 8
+"""In standard deviations of the other rows."""
+_VARIANCES = 2.0 ** np.arange(-7, 0.5, 0.5)
+"""A site names the least of these that covers its far value, and not the value's exact size."""
+_ROUGHNESS = 0.07
+"""The relative noise in a blurred tail, for each unit of the noise in a count."""
+_EXPONENTS = np.arange(1, 4)
+"""Of a squared deviation, for products of two, three and four columns."""
+
+
+class ExtremeValues(Rule):
+    name = "extreme values"
+
+    dominated: list[list[bool]]
+    """By moment of the survey, and by column: whether one person's row could be read through it."""
+    dominated_in_parts: list[bool]
+    """By column: the same, in any subgroup or arm."""
+    in_combination: list[bool]
+    """The columns of a combination in which one person is far from the rest."""
+    variances: list[float]
+    """By column: the variance that all rows' weights need, to cover its farthest value."""
+
+    @classmethod
+    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+        size = len(coverage.variables)
+        return {
+            "dominated": np.zeros((len(survey.moments), size)),
+            "in parts": np.zeros(size),
+            "in combination": np.zeros(size),
+            "variances": np.zeros((size, len(_VARIANCES) if _is_covered(coverage, survey) else 0)),
+        }
+
+    @classmethod
+    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
+        counts = cls.shape(rows.coverage, survey)
+        if not survey.moments:
+            return counts
+        parts = subgroups.members(rows, survey.part_columns)
+        for column, name in _measurements(rows):
+            farthest = _farthest(rows, column, survey, flow)
+            counts["dominated"][:, column] = [_dominates(rows, survey, farthest, moment) for moment in survey.moments]
+            counts["in parts"][column] = any(_dominates_part(rows, name, marked, survey, flow) for marked in parts)
+            if variance := _variance_to_cover(rows, survey, farthest):
+                counts["variances"][column, np.searchsorted(_VARIANCES, variance)] = 1
+        if not survey.keeps_gaps:
+            counts["in combination"] = _far_combination(rows, flow)
+        return counts
+
+    @classmethod
+    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+        needed = (sums["variances"] > 0) * _VARIANCES[: sums["variances"].shape[1]]
+        marks = ((sums[name] > 0).tolist() for name in ("dominated", "in parts", "in combination"))
+        return cls(*marks, needed.max(axis=1, initial=0).tolist())  # type: ignore[call-arg]
+
+    def objection(self, proposal: Proposal) -> InputError | None:
+        coverage, survey, moment = proposal.coverage, proposal.survey, proposal.moment
+        if moment is None or coverage.study.rules.max_row_share == 1:
+            return None
+        marked = self.forbidding(survey, moment)
+        if proposal.rows is not None and proposal.flow is not None:
+            marked |= self._own_rows_forbid(proposal.rows, survey, proposal.flow, moment)
+        if (marked := marked & np.isin(coverage.variables, proposal.columns)).any():
+            return _refusal(f"one person is so far from the rest in {coverage.names(marked)}")
+        if (marked := np.isin(coverage.variables, proposal.columns_in_parts) & self.dominated_in_parts).any():
+            return _refusal(f"in one subgroup or arm, one person is so far from the rest in {coverage.names(marked)}")
+        if any(self.in_combination):
+            names = coverage.names(np.array(self.in_combination))
+            return _refusal(f"one person is so far from the rest in a combination of {names}")
+        return None
+
+    def forbidding(self, survey: Survey, moment: Moment) -> Flags:
+        """Mark the columns through which these products would give one person's row away."""
+        # Fewer parts are safer, so the nearest moment that was counted stands in.
+        counted = [one for one in survey.moments if one.order == moment.order and one.parts >= moment.parts]
+        if not counted:
+            return np.zeros(len(self.variances), bool)
+        return np.array(self.dominated[survey.moments.index(min(counted))])
+
+    def suspects(self, variance: float) -> list[int]:
+        """List the columns whose tails could clear them, given the variance that all rows have in any case."""
+        marked = np.array([*self.dominated, self.dominated_in_parts]).any(axis=0) | (
+            np.array(self.variances) > variance
+        )
+        return [int(column) for column in np.flatnonzero(marked)]
+
+    def _own_rows_forbid(self, rows: Rows, survey: Survey, flow: Flow, moment: Moment) -> Flags:
+        """A site can tell this from its own rows, and so does not take the coordinator's word."""
+        marked = np.zeros(len(rows.held), bool)
+        for column, _ in _measurements(rows):
+            farthest = _farthest(rows, column, survey, flow)
+            is_uncovered = _variance_to_cover(rows, survey, farthest) > max(self.variances)
+            marked[column] = is_uncovered or _dominates(rows, survey, farthest, moment)
+        return marked
+
+
+class _Farthest(NamedTuple):
+    """A site's farthest value in one column, against all other rows that the site knows of."""
+
+    ratios: Matrix
+    """Its second, fourth and sixth power, each divided by the sum of that power over the other rows."""
+    is_far: bool
+
+
+def own_tail(rows: Rows, name: str) -> Matrix:
+    """Return this site's part of a `Tail`'s power sums. The farthest value counts only as much as the next."""
+    extremes = rows.extremes(name)
+    noise = rows.blur.count_noise(np.array([label_of(name, None, "tail")], np.uint64), is_shared=False)
+    return np.asarray((extremes.other_powers + extremes.second**_EXPONENTS) * np.exp(_ROUGHNESS * noise))
+
+
+def _measurements(rows: Rows) -> list[tuple[int, str]]:
+    """List the site's columns that are no flags or categories, which the rule of rare values sees to."""
+    named = enumerate(rows.coverage.variables)
+    return [(column, name) for column, name in named if name in rows.columns and not rows.has_levels(name)]
+
+
+def _farthest(rows: Rows, column: int, survey: Survey, flow: Flow) -> _Farthest:
+    name, tail = rows.coverage.variables[column], _tail_of(survey, column)
+    extremes = rows.extremes(name, tail.centre if tail else None)
+    others, count = extremes.other_powers, len(rows.present(name)) - 1
+    if tail:
+        others, count = others + np.maximum(tail.power_sums - own_tail(rows, name), 0), flow.rows - 1
+    elif count == 0 and needs_centre(survey):
+        return _Farthest(np.full(3, np.inf), True)  # a site's only value may be anywhere
+    if not extremes.first:
+        return _Farthest(np.zeros(3), False)
+    with np.errstate(divide="ignore", over="ignore"):
+        ratios = extremes.first**_EXPONENTS / others
+    return _Farthest(ratios, bool(ratios[0] * count > FAR**2))
+
+
+def needs_centre(survey: Survey) -> bool:
+    return survey.is_pooled or survey.keeps_gaps or bool(survey.part_columns)
+
+
+def _tail_of(survey: Survey, column: int) -> Tail | None:
+    return next((tail for tail in survey.tails if tail.column == column), None)
+
+
+def _is_covered(coverage: Coverage, survey: Survey) -> bool:
+    """A baseline table multiplies no columns, so there a far value shows nothing of the rest of its row."""
+    return coverage.study.is_blurred and not survey.keeps_gaps
+
+
+def _dominates(rows: Rows, survey: Survey, farthest: _Farthest, moment: Moment) -> bool:
+    limit = rows.coverage.study.rules.max_row_share
+    if farthest.ratios[moment.order - 2] * moment.parts * (1 - limit) > limit:
+        return True
+    return _is_covered(rows.coverage, survey) and farthest.is_far and 2 * farthest.ratios[0] > 1
+
+
+def _variance_to_cover(rows: Rows, survey: Survey, farthest: _Farthest) -> float:
+    if not (_is_covered(rows.coverage, survey) and farthest.is_far):
+        return 0
+    return float(min(2 * farthest.ratios[0], 1))
+
+
+def _dominates_part(rows: Rows, name: str, marked: Flags, survey: Survey, flow: Flow) -> bool:
+    """No tail is summed for parts. The other sites are taken to have their share of ordinary people in the part."""
+    rules, sites = rows.coverage.study.rules, len(rows.coverage.study.sites)
+    if not len(values := rows.present(name, marked)):
+        return False
+    tail = _tail_of(survey, rows.coverage.variables.index(name))
+    if tail and tail.centre is not None:
+        centre, ordinary = tail.centre, tail.power_sums[0] / flow.rows
+    else:
+        centre = float(np.median(rows.present(name)))
+        everyone = np.sort(np.square(rows.present(name) - centre))
+        ordinary = everyone[: len(everyone) - min(rules.min_differing, len(everyone) // 10)].mean()
+    elsewhere = ordinary * max(len(values) * (flow.rows / len(rows) - 1), rules.min_differing * (sites - 1))
+    squares, limit = np.square(values - centre), rules.max_row_share
+    return bool(squares.max() * (1 - limit) > limit * (squares.sum() - squares.max() + elsewhere))
+
+
+def _far_combination(rows: Rows, flow: Flow) -> Flags:
+    """Mark the columns of a combination that one person would dominate, if the other sites are like this one.
+
+    A weight in pounds that does not fit the same person's weight in kilograms is an example.
+    """
+    marked, limit = np.zeros(len(rows.held), bool), rows.coverage.study.rules.max_row_share
+    # In a column that is mostly one value, one person alone may differ at this site and many at the others.
+    columns = [column for column, name in _measurements(rows) if len(np.unique(rows[name][:50])) >= 10]
+    if len(columns) < 2 or len(rows) < len(columns) + 10:
+        return marked
+    values = rows.with_levels()[:, columns]
+    leverage = leverages(values)
+    row = int(leverage.argmax())
+    if leverage[row] * (1 - limit) <= limit * (1 - leverage[row]) * flow.rows / len(rows):
+        return marked
+    others = np.delete(values, row, axis=0)
+    spread = others.std(axis=0)
+    distances = (values[row] - others.mean(axis=0)) / spread
+    # A value that is nearly as far out in its own column is judged there, with that column's tail.
+    if 2 * np.square(distances).max() * (1 - limit) <= limit * flow.rows:
+        correlation = np.corrcoef(others, rowvar=False) + 1e-12 * np.eye(len(columns))
+        loadings = np.abs(np.linalg.solve(correlation, distances))
+        marked[columns] = loadings > loadings.max() / 10
+    return marked
+
+
+def _refusal(what: str) -> InputError:
+    return InputError(
+        f"rule of extreme values: {what} that their row could be read from the sums; correct the value, take "
+        "logarithms or leave the column out, or allow it by setting " + setting("max_row_share") + " to 1",
+        "extreme-value",
+    )

@@ -1,0 +1,48 @@
+"""Counts of people that a rule compares with a small limit, sent so that the coordinator does not learn them exactly.
+
+Weights cannot hide a count of 1 from a count of 2, so where totals are blurred these counts get noise added. A count
+within two or three of the limit may therefore fall on either side of it. Whether a count is 0 is known exactly, from
+the number of sites at which it is not.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from securefed.arrays import Indices, Matrix
+from securefed.federation.study import Study
+from securefed.tables.blur import Labels, label_of
+from securefed.tables.rows import Rows
+
+_BEYOND_NOISE = 8
+"""A site counts this far past the limit, so that noise cannot bring a large count below the limit."""
+
+
+def counted_up_to(study: Study, limit: int) -> int:
+    return max(limit, 1) + (_BEYOND_NOISE if study.is_blurred else 0)
+
+
+def zeros(*shape: int) -> Matrix:
+    return np.zeros((2, *shape))
+
+
+def to_send(rows: Rows, people: Any, labels: Labels) -> Matrix:
+    """Take a site's counts of people, and a label for what each one counts. Equal labels get equal noise."""
+    return np.array([people + rows.blur.count_noise(labels), np.greater(people, 0)], float)
+
+
+def read(total: Matrix, limit: int) -> Indices:
+    """Return the counts over all sites, up to the limit."""
+    people, sites = np.rint(total).astype(int)
+    return np.where(sites > 0, np.clip(np.maximum(people, sites), 1, max(limit, 1)), 0)
+
+
+def fewer_than(study: Study, limit: int) -> str:
+    return f"fewer than about {limit}" if study.is_blurred else f"fewer than {limit}"
+
+
+def label_of_part(columns: Sequence[str], levels: Sequence[int]) -> Labels:
+    """Labels are added, so that a cell of a table has one label whichever of its columns is named first."""
+    labels = np.array([label_of(*level) for level in zip(columns, levels, strict=True)], np.uint64)
+    return np.asarray(labels.sum(keepdims=True))
