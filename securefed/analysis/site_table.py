@@ -137,7 +137,7 @@ class SiteTable:
 
     def _rows(self, coverage: Coverage, used: Flags, screened: Screened | None, policy: Policy) -> Rows:
         kept = self._kept[1] if self._kept else None
-        if kept is None or kept.coverage is not coverage or not np.array_equal(kept.used, used):
+        if kept is None or not kept.coverage.is_same(coverage) or not np.array_equal(kept.used, used):
             self._kept = None, Rows(coverage, self._site, self._table, used, policy.check_holders)
         assert self._kept is not None
         blurred_for, rows = self._kept

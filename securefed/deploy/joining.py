@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from securefed.deploy.studies import describe, privacy_so_far
 from securefed.disclosure import small_sites
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.history import Columns
-from securefed.federation.keys import PrivateKeys
+from securefed.federation.keys import PrivateKeys, PublicKeys
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.schema import Schema
 from securefed.federation.study import VALUES, Study
@@ -47,16 +48,16 @@ def participant(
     The table is read at the first question, and read again whenever it has changed. In a private study it is read at
     once, since a file that cannot be cut into cells would otherwise show as a refusal.
     """
-    opened: dict[bytes | None, SiteTable | PrivateTable] = {}
+    # A table that has no digest, such as a pipe, is read once for each participant.
+    opened = _last_read(keys.public) if _has_digest(table) else {}
 
     def data() -> SiteTable | PrivateTable:
-        if (version := _version_of(table)) not in opened:
+        if (version := (study.hash, label_of(keys.name, table), repr(reading), _version_of(table))) not in opened:
             opened.clear()
-            opened[version] = (
-                _open_privately(study, keys.name, table, reading)
-                if study.privacy
-                else _open(study, keys, table, reading)
-            )
+            if study.privacy:
+                opened[version] = _open_privately(study, keys.name, table, reading)
+            else:
+                opened[version] = _open(study, keys, table, reading)
         return opened[version]
 
     if keys.public == study.coordinator:
@@ -118,18 +119,38 @@ def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
         raise InputError(f"{keys.name!r} has no table in this study; leave it out, or use a site's key")
 
 
+@lru_cache(maxsize=8)
+def _last_read(site: PublicKeys) -> dict[object, SiteTable | PrivateTable]:
+    """Return the place in which this process keeps a site's table.
+
+    A program may make a new participant for each step, and the table is then still read only when it has changed.
+    """
+    return {}
+
+
+def _has_digest(table: Any) -> bool:
+    return isinstance(table, pd.DataFrame | np.ndarray) or (is_path(table) and Path(table).is_file())
+
+
 def _version_of(table: Any) -> bytes | None:
-    """Digest a table, since an edit may leave a file's size and time as they were. A pipe can be read only once."""
-    if isinstance(table, pd.DataFrame | np.ndarray):
-        # A list or a dict in a cell has no hash, so such columns go as text.
-        cells = {
-            k: own.astype(str) if own.dtype == object else own for k, (_, own) in enumerate(pd.DataFrame(table).items())
-        }
-        return hashlib.sha256(pd.util.hash_pandas_object(pd.DataFrame(cells, copy=False)).to_numpy().tobytes()).digest()
-    if is_path(table) and not Path(table).is_fifo():
+    """Digest a table, since an edit may leave a file's size and time as they were."""
+    if not _has_digest(table):
+        return None
+    if is_path(table):
         with suppress(OSError), Path(table).open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
-    return None
+        return None
+    frame = pd.DataFrame(table)
+    digest = hashlib.sha256(repr(list(frame.dtypes.items())).encode())
+    digest.update(pd.util.hash_pandas_object(frame.index).to_numpy().data)
+    for _, column in frame.items():
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+            digest.update(np.ascontiguousarray(column).data)
+        else:
+            # A list or a dict in a cell has no hash, so such a column goes as text.
+            cells = column.astype(str) if column.dtype == object else column
+            digest.update(pd.util.hash_pandas_object(cells, index=False).to_numpy().data)
+    return digest.digest()
 
 
 def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:

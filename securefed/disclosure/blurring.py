@@ -22,9 +22,11 @@ import hmac
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from securefed.arrays import Matrix
@@ -118,7 +120,9 @@ class SecretBlur(Blur):
             return super().for_exact_number(outcome, *others)
         # A layer of its own, since the others can be estimated from the exact number that was sent earlier.
         variances = np.max([self._column_variances(name) for name in (outcome, *others[:1])], axis=0)
-        return self._combined([(("nearly exact", self._which_rows), variances)])
+        # Exact numbers about many outcomes amount to a covariance, in which one person is harder to hide.
+        outcomes = self.exact_numbers.exact_outcomes(self._flow, self._rows.coverage.study.rules.min_differing)
+        return self._combined([(("nearly exact", self._which_rows, outcomes), outcomes * variances)])
 
     def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
         # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
@@ -141,32 +145,37 @@ class SecretBlur(Blur):
         """These depend on the whole column, and not on the question. Else the noise could be told by how it grows."""
         table = self._secret.table
         column = table.column(name)
-        is_present = ~np.isnan(column)
-        values = column if is_present.all() else column[is_present]
-        people = np.zeros(len(column))
-        if len(values) and (table.has_levels(name) or ((values == values.min()) | (values == values.max())).all()):
-            _, level, sizes = np.unique(values, return_inverse=True, return_counts=True)
-            people[is_present] = _FOR_EACH_LEVEL * len(values) / sizes[level]
+        is_present = ~np.isnan(column) if table.has_gaps(name) else slice(None)
+        values, people = column[is_present], np.zeros(len(column))
+        if len(values) and (table.has_levels(name) or _has_two_values(values)):
+            level, _ = pd.factorize(values)
+            people[is_present] = (_FOR_EACH_LEVEL * len(values) / np.bincount(level))[level]
         elif len(values):
             squares = np.square(values - values.mean())
-            people[is_present] = _FOR_A_MEASUREMENT * (1 + squares / (squares.mean() or 1))
-        return people[self._rows.used] / self._flow.all_rows
+            people[is_present] = _FOR_A_MEASUREMENT + squares * (_FOR_A_MEASUREMENT / squares.mean())
+        return np.asarray(self._in_use(people) / self._flow.all_rows)
+
+    def _in_use(self, for_whole_table: NDArray[Any]) -> NDArray[Any]:
+        return for_whole_table if len(for_whole_table) == len(self._rows) else for_whole_table[self._rows.used]
 
     def _question_variances(self) -> Matrix:
         """Leverage is taken within each subgroup or arm, since each is summed by itself."""
-        rows, variances = self._rows, np.zeros(len(self._rows))
-        for marked in subgroups.members(rows, self._survey.part_columns) or [slice(None)]:  # type: ignore[list-item]
-            if len(values := rows.with_levels(marked)):
-                variances[marked] = _FOR_THE_QUESTION * self._share * leverages(values)
-        return variances
+        rows = self._rows
+        if not self._survey.part_columns:
+            leverage = rows.leverages(range(len(rows.coverage.columns_and_levels)))
+        else:
+            leverage = np.zeros(len(rows))
+            for marked in subgroups.members(rows, self._survey.part_columns):
+                if marked.any():
+                    leverage[marked] = leverages(rows.with_levels(marked))
+        return _FOR_THE_QUESTION * self._share * leverage
 
     def _combined(self, layers: Iterable[_Layer]) -> Weights:
-        used = self._rows.used
         logarithms, variances = np.zeros((2, len(self._rows)))
         for purpose, variance in layers:
             # One draw for each row of the whole table, so that a row keeps its draw whichever others are dropped.
-            draws = Stream(self._key(purpose)).read(2 * len(used)).view("<u2")
-            logarithms += np.sqrt(variance) * _normal_values()[draws if len(used) == len(variances) else draws[used]]
+            draws = Stream(self._key(purpose)).read(2 * len(self._rows.used)).view("<u2")
+            logarithms += np.sqrt(variance) * _normal_values().take(self._in_use(draws))
             variances += variance
         capped = np.minimum(variances, _MOST_LOG_VARIANCE)
         weights = np.exp(logarithms * np.sqrt(capped / np.maximum(variances, 1e-300)) - capped / 2)
@@ -175,6 +184,10 @@ class SecretBlur(Blur):
 
     def _key(self, *purpose: object) -> bytes:
         return self._secret.key_of_table(self._flow.seed, *purpose)
+
+
+def _has_two_values(values: Matrix) -> bool:
+    return all(((part == part.min()) | (part == part.max())).all() for part in (values[:100], values))
 
 
 @cache

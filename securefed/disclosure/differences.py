@@ -18,7 +18,7 @@ from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.errors import InputError, quoted
 from securefed.tables.blur import Labels, label_of
-from securefed.tables.collinearity import collinear, leverages
+from securefed.tables.collinearity import collinear
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -149,10 +149,9 @@ def _relations(rows: Rows, labels: Labels) -> dict[str, Any]:
     exceptions, in_relation, in_none = np.zeros((3, size))
     is_too_small = len(rows) < is_number.sum() + _SPARE_ROWS
     if is_number.any() and not is_too_small:
-        values = rows.with_levels()[:, :size]
-        values = values if is_number.all() else values[:, is_number]
-        is_alone = leverages(values) > _ALONE
-        others = values[~is_alone] if is_alone.any() else values
+        is_alone = rows.leverages(np.flatnonzero(is_number).tolist()) > _ALONE
+        others = rows.with_levels(~is_alone if is_alone.any() else slice(None))[:, :size]
+        others = others if is_number.all() else others[:, is_number]
         others = others - others[0]
         others -= others.mean(axis=0)
         scatter = others.T @ others

@@ -68,6 +68,10 @@ class ExactNumbers:
     def _earlier(self) -> list[_RowSet]:
         return [msgspec.msgpack.decode(record, type=_RowSet) for record in self._read_earlier()]
 
+    def exact_outcomes(self, flow: Flow, least: int) -> int:
+        """Count the outcomes about which exact numbers were sent from about as many rows."""
+        return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
+
     def _decide(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
         fingerprints = dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
         now = _RowSet(columns, flow.rows, fingerprints, self._buckets(rows, columns).tobytes())
@@ -80,11 +84,15 @@ class ExactNumbers:
 
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
         least = rows.coverage.study.rules.min_differing
-        if abs(now.rows - earlier.rows) >= least or not self._are_alike(rows, now.columns[0], earlier.columns[0]):
+        if abs(now.rows - earlier.rows) >= least:
             return False
-        # If every site has its share of `least` changes, then there are enough in all.
+        # If every site has its share of `least` people who differ, then there are enough in all.
+        share = least * len(rows) / now.rows
+        is_reversed = now.columns[:2] == earlier.columns[1::-1]
+        if not (is_reversed or self._are_alike(rows, share, now.columns[0], earlier.columns[0])):
+            return False
         changed = self._changed_people(rows, earlier)
-        if changed >= max(least * len(rows) / now.rows, 2):
+        if changed >= max(share, 2):
             return False
         shared = now.fingerprints.keys() & earlier.fingerprints.keys()
         if changed or now.rows != earlier.rows or any(now.fingerprints[n] != earlier.fingerprints[n] for n in shared):
@@ -92,7 +100,7 @@ class ExactNumbers:
         # The rows are the same. A column may still stand in for one that is nearly equal, as the received treatment
         # does for the assigned one.
         pairs = zip(now.columns, earlier.columns, strict=False)
-        return any(name != other and self._are_alike(rows, name, other) for name, other in pairs)
+        return any(name != other and self._are_alike(rows, share, name, other) for name, other in pairs)
 
     def _changed_people(self, rows: Rows, earlier: _RowSet) -> int:
         """Return a lower bound on the people who were added, removed or changed since the earlier number."""
@@ -101,14 +109,15 @@ class ExactNumbers:
         change = (self._buckets(rows, earlier.columns) - np.frombuffer(earlier.buckets, "<u2")).view("<i2").astype(int)
         return int(max(change[change > 0].sum(), -change[change < 0].sum()))
 
-    def _are_alike(self, rows: Rows, name: str, other: str) -> bool:
+    def _are_alike(self, rows: Rows, share: float, name: str, other: str) -> bool:
         if name == other:
             return True
         first, second = self._whole_table(name), self._whole_table(other)
         if first is None or second is None:
             return False
-        unequal = int((np.abs(first - second)[rows.used] > 0).sum())
-        return unequal < rows.coverage.study.rules.min_differing and unequal <= len(rows) / 5
+        # In a few rows, any two flags may agree by chance.
+        is_large = len(rows) >= rows.coverage.study.rules.min_differing
+        return is_large and int((np.abs(first - second)[rows.used] > 0).sum()) < share
 
     def _buckets(self, rows: Rows, columns: Columns) -> np.ndarray:
         digests = np.zeros(len(rows), np.uint64)

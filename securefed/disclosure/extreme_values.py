@@ -24,7 +24,6 @@ from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Moment, Proposal, Rule, Survey, Tail
 from securefed.errors import InputError
 from securefed.tables.blur import label_of
-from securefed.tables.collinearity import leverages
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -212,11 +211,11 @@ def _far_combination(rows: Rows, flow: Flow) -> Flags:
     columns = [column for column, name in _measurements(rows) if len(np.unique(rows[name][:50])) >= 10]
     if len(columns) < 2 or len(rows) < len(columns) + 10:
         return marked
-    values = rows.with_levels()[:, columns]
-    leverage = leverages(values)
+    leverage = rows.leverages(columns)
     row = int(leverage.argmax())
     if leverage[row] * (1 - limit) <= limit * (1 - leverage[row]) * flow.rows / len(rows):
         return marked
+    values = rows.with_levels()[:, columns]
     others = np.delete(values, row, axis=0)
     spread = others.std(axis=0)
     distances = (values[row] - others.mean(axis=0)) / spread

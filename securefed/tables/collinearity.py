@@ -22,8 +22,8 @@ def leverages(values: Matrix) -> Matrix:
     spread[spread == 0] = np.inf
     sizes, axes = np.linalg.eigh(scatter / np.outer(spread, spread))
     whitening = axes[:, sizes > SINGULAR] / np.sqrt(sizes[sizes > SINGULAR]) / spread[:, None]
-    whitened = centred @ whitening
-    return np.asarray(np.einsum("ij,ij->i", whitened, whitened) + 1 / len(values))
+    whitened = whitening.T @ centred.T
+    return np.asarray(np.einsum("ij,ij->j", whitened, whitened) + 1 / len(values))
 
 
 def collinear(covariance: Matrix) -> Flags:

@@ -43,6 +43,10 @@ class Coverage:
         held = np.array([[name in own for name in variables] for own in by_site], bool)
         return Coverage(study, variables, held if partial_sites else held & held.all(axis=1, keepdims=True))
 
+    def is_same(self, other: Coverage) -> bool:
+        """Of two coverages in one study."""
+        return self.variables == other.variables and np.array_equal(self.held, other.held)
+
     @property
     def schema(self) -> Schema:
         return self.study.schema

@@ -13,6 +13,7 @@ from securefed.arrays import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
 from securefed.tables.blur import Blur
+from securefed.tables.collinearity import leverages
 from securefed.tables.coverage import Coverage
 from securefed.tables.table import Table
 
@@ -53,6 +54,7 @@ class Rows:
         self._values, self._check_holders = _read_only(self.table.values), check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
         self._extremes: dict[tuple[str, float | None], Extremes] = {}
+        self._leverages: dict[tuple[int, ...], Matrix] = {}
         self.blur = Blur(len(self))
 
     def __len__(self) -> int:
@@ -99,6 +101,13 @@ class Rows:
         """Return [row, each of `Coverage.columns_and_levels`], with zeros for a column that the site lacks."""
         return self._with_levels[among]
 
+    def leverages(self, places: Sequence[int]) -> Matrix:
+        """Return each row's leverage among these places of `Coverage.columns_and_levels`."""
+        if (chosen := tuple(places)) not in self._leverages:
+            values = self._with_levels
+            self._leverages[chosen] = leverages(values if len(chosen) == values.shape[1] else values[:, chosen])
+        return self._leverages[chosen]
+
     @cached_property
     def _with_levels(self) -> Matrix:
         if self.held.all() and not self.coverage.levels and self.columns == self.table.columns:
@@ -126,7 +135,7 @@ class Rows:
     @cached_property
     def scatter(self) -> Matrix:
         """The weighted sums of products of the held columns, about the site's means."""
-        scaled = (weighted(chunk, np.sqrt(weights)) for chunk, weights in self.chunks(self.mean))
+        scaled = (np.multiply(chunk, np.sqrt(weights)[:, None], out=chunk) for chunk, weights in self.chunks(self.mean))
         return _read_only(sum(chunk.T @ chunk for chunk in scaled))
 
     def extremes(self, name: str, centre: float | None = None) -> Extremes:
@@ -175,11 +184,6 @@ class Rows:
     def denominators(self, at: Indices) -> Matrix:
         """Count this site's rows once for each group of cells that the same sites hold."""
         return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
-
-
-def weighted(values: Matrix, weights: Matrix) -> Matrix:
-    """Multiply each row by its weight."""
-    return np.asarray(values * weights[:, None])
 
 
 def _extremes_of(values: Matrix, centre: float | None) -> Extremes:

@@ -82,7 +82,7 @@ class Table:
             hashes = pd.util.hash_array(hashes ^ column.view(np.uint64))
         order = np.argsort(hashes)
         for column in values.T:
-            column[:] = column[order]
+            column[:] = column.take(order)
         return replace(self, columns=tuple(names), values=values)
 
     @cached_property

@@ -79,10 +79,10 @@ class FitSums(Combined):
         squares = np.zeros(len(self.weights))
         for values, weights in self.chunks(rows, len(self.weights) + len(products)):
             features, slopes = _features(residuals := values[tested], weights)
-            flat = (features * np.sqrt(weights)).reshape(len(products), values.shape[1])
-            products += flat @ flat.T
             totals += features @ weights
             with_residual += (features @ (residuals * weights)[:, :, None])[:, :, 0]
+            flat = np.multiply(features, np.sqrt(weights), out=features).reshape(len(products), len(weights))
+            products += flat @ flat.T
             derivatives += slopes
             terms = values[causes] * values[effects]
             scores += terms @ weights
@@ -112,8 +112,13 @@ def as_from_fewer_rows(sums: Mapping[str, Matrix], inflation: float) -> dict[str
 
 def _features(residuals: Matrix, weights: Matrix) -> tuple[Matrix, Matrix]:
     """Return the features [residual, feature, row], and the weighted sums of their derivatives."""
-    wide, bump = np.tanh(residuals / 2), np.exp(-0.5 * residuals * residuals)
-    narrow = 2 * wide / (1 + wide * wide)
-    derivatives = [1 - wide * wide, 1 - narrow * narrow, -residuals * bump]
-    features = np.stack([2 * wide, narrow, bump], axis=1)
-    return features, np.column_stack([derivative @ weights for derivative in derivatives])
+    features = np.empty((len(residuals), FEATURES, len(weights)))
+    wide, narrow, bump = features.swapaxes(0, 1)
+    half = np.tanh(residuals / 2)
+    squared = half * half
+    np.multiply(half, 2, out=wide)
+    np.divide(wide, 1 + squared, out=narrow)
+    np.exp(-0.5 * residuals * residuals, out=bump)
+    people = weights.sum()
+    derivatives = [people - squared @ weights, people - (narrow * narrow) @ weights, -(residuals * bump) @ weights]
+    return features, np.column_stack(derivatives)
