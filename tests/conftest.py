@@ -17,10 +17,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from securefed.deploy.joining import _last_read
 from tests.support import BACKENDS, quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _unread_tables():
+    """Tests share their sites' keys, but each must get the warnings of its own tables."""
+    _last_read.cache_clear()
 
 
 @pytest.fixture(params=BACKENDS, scope="session")

@@ -1,6 +1,9 @@
+import hashlib
+import tempfile
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,9 +12,12 @@ import pytest
 import securefed as sf
 from securefed import deploy
 from securefed.backends.paillier import Paillier
+from securefed.crypto.sealing import SecretIdentity
 from securefed.methods.graphs.simulation import LinearModel
 
 BACKENDS = ["plaintext", "shamir", "paillier", "ckks", "masking", "secagg"]
+
+EXACT = sf.Rules(blur=False)
 
 
 @dataclass(frozen=True)
@@ -121,13 +127,19 @@ def trial(rows=300, sites=4, seed=0):
     return tables
 
 
+def seeded_keys(name, seed=0):
+    """A site's key decides its rows' secret weights, so tests fix it."""
+    secret = hashlib.sha512(f"{name} {seed}".encode()).digest()
+    return sf.PrivateKeys(sf.PublicKeys(name, SecretIdentity(secret).public), secret)
+
+
 class Deployment:
     """Each party's own folder, with its key, the study, its ledger and any table; and one folder to exchange in."""
 
-    def __init__(self, root, backend="shamir", sites="abc", tables=None, **settings):
+    def __init__(self, root, backend="shamir", sites="abc", tables=None, seed=0, **settings):
         self.root, self.exchange, backend = root, root / "exchange", sf.load_backend(backend)
         self.exchange.mkdir()
-        self.keys = {name: sf.PrivateKeys.generate(name) for name in [*sites, "hub"]}
+        self.keys = {name: seeded_keys(name, seed) for name in [*sites, "hub"]}
         if backend.holders == "key holder":
             self.keys["vault"] = sf.PrivateKeys.generate("vault", backend)
         self.others = [name for name in self.keys if name != "hub"]
@@ -212,6 +224,14 @@ def connect(federation, transport):
 def at_once(federation, analysis):
     """Run an analysis with newly started parties, and no folder between them."""
     return analysis(connect(federation, Calls({name: federation.party(name) for name in federation.study.site_names})))
+
+
+def undisturbed(federation, analysis=sf.fed_ishc):
+    """Return the findings of the same sites and tables, with new ledgers and nothing in their way."""
+    with tempfile.TemporaryDirectory() as folder:
+        twin = Deployment(Path(folder), "plaintext", federation.study.site_names)
+        twin.tables = federation.tables
+        return findings(at_once(twin, analysis))
 
 
 def findings(result):

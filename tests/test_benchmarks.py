@@ -34,6 +34,19 @@ def test_accuracy_scripts_write_tables_and_plots(tmp_path, script, options, row)
 
 
 @pytest.mark.slow
+def test_the_attack_reads_a_row_from_exact_totals_and_not_from_blurred_ones(tmp_path):
+    run("histories.py", "--only", "one missing value", "one crossover", "--runs", 30, "--out", tmp_path)
+    for record in json.loads((tmp_path / "histories.json").read_bytes()):
+        # So few runs, with new keys each time, leave the share uncertain by about 0.07.
+        assert record["R²"] > 0.9 if record["level"] == "exact" else record["R²"] < 0.55
+
+
+@pytest.mark.slow
+def test_the_cost_of_blurring_is_measured(tmp_path):
+    assert "| 18 × 13 | cox |" in run("blurring.py", "--only", "effects", "speed", "--quick", "--out", tmp_path)
+
+
+@pytest.mark.slow
 def test_a_measured_sum_reports_its_rounds_and_traffic():
     measured = json.loads(run("measure.py", json.dumps({"kind": "sum", "backend": "shamir", "values": 100_000})))
     assert (measured["rounds"], round(measured["bytes per value per site"])) == (2, 40)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from types import CodeType
 from typing import Any, ClassVar, Self
 
@@ -65,11 +67,12 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     def uses_weights(cls) -> bool:
         """Say whether its totals are blurred, which `check` tells the sites.
 
-        By default that is so if `compute` itself reads `rows.weights` or `rows.scatter`. Override this if it leaves
-        that to another function.
+        By default that is so if `compute` itself reads `rows.weights`, `rows.mean` or `rows.scatter`. Override this
+        if it leaves that to another function.
         """
-        read = set(_names_in(cls.compute.__code__)) - set(cls.__struct_fields__)
-        return bool(read & {"weights", "scatter"})
+        code = cls.compute.__code__
+        read = _attributes_read(code, code.co_varnames[1]) if code.co_argcount > 1 else ()
+        return not {"weights", "mean", "scatter"}.isdisjoint(read)
 
     def columns(self) -> Sequence[str]:
         """Name the columns that it reads. By default it reads those of the analysis."""
@@ -141,12 +144,15 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
             raise not_allowed(f"{error}; those of {cls.name!r} are {takes}") from None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Yield the attributes and global names that a function reads, also in its comprehensions and inner functions."""
-    yield from code.co_names
+def _attributes_read(code: CodeType, variable: str) -> Iterator[str]:
+    """Yield the attributes of one variable that a function reads, also in its comprehensions and inner functions."""
+    for first, second in pairwise(dis.get_instructions(code)):
+        loaded = first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
+        if second.opname == "LOAD_ATTR" and loaded == variable:
+            yield second.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _attributes_read(constant, variable)
 
 
 def _entries(value: Any, path: str) -> Iterator[tuple[str, float]]:

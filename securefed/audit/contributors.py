@@ -11,6 +11,7 @@ from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.subtracting import FEWEST_PEOPLE
 from securefed.errors import quoted
+from securefed.methods.describe.statistics import BaselineCounts
 from securefed.methods.ece.statistics import SiteEstimates
 from securefed.methods.regression.statistics import ModelStatistic
 
@@ -43,7 +44,7 @@ def _thin_cells(name: str, observed: ObservedSum) -> Iterator[str]:
         [rows.spread([pd.Series(rows[name]).nunique() > 1 for name in rows.columns]) for rows in observed.rows.values()]
     )
     for at in observed.asked.cells(coverage):
-        is_counts = observed.asked.is_screening
+        is_counts = observed.asked.is_screening or isinstance(observed.asked, BaselineCounts)
         counts = coverage.contributors(at) if is_counts else varies[:, at].all(axis=2).sum(axis=0)
         if len(thin := np.flatnonzero((counts > 0) & (counts < SAFE_CONTRIBUTORS))):
             columns = quoted(dict.fromkeys(coverage.variables[column] for column in at[thin[0]]))

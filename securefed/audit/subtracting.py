@@ -29,7 +29,7 @@ Cell = tuple[str, ...]
 
 @dataclass(frozen=True, eq=False)
 class _Group:
-    """The sums of some people's values or of their products, in the columns' own units."""
+    """The means of some people's values, or the sums of their products, in the columns' own units."""
 
     name: str
     rows: pd.DataFrame
@@ -69,10 +69,8 @@ def _arms(name: str, observed: ObservedSum) -> Iterator[_Group]:
 
     def group(label: str, people: pd.DataFrame, columns: Sequence[str], totals: np.ndarray) -> _Group:
         present = {key(column): own for column, own in zip(columns, totals, strict=True) if own[0]}
-        released: dict[Cell, float] = {
-            (column,): own[1] / own[0] * people[column].count() for column, own in present.items()
-        }
-        return _Group(f"{name} ({label})", people, released, {(column,): people[column].sum() for column in present})
+        released: dict[Cell, float] = {(column,): own[1] / own[0] for column, own in present.items()}
+        return _Group(f"{name} ({label})", people, released, {(column,): people[column].mean() for column in present})
 
     everyone = np.concatenate([sums["by arm"].sum(axis=1), sums["overall"].sum(axis=1)])
     yield group("a baseline table", rows, asked.columns(), everyone)

@@ -10,7 +10,7 @@ unchanged in every question that has the same key, so that asking many related q
     each column     read that column                     a changed row; the people in whom two columns differ
     missing values  lose as many rows to that column     the few people who lack a value in it
     all rows        read the same rows                   people in third and fourth cumulants; a far value
-    the question    read the same rows and columns       people who stand out only in several columns together
+    the question    read the same rows and columns       people who stand out in several columns together, or in a tail
 
 Every key also depends on the site's private key and on every site's table, so any update draws all weights anew.
 """
@@ -46,12 +46,17 @@ from securefed.tables.table import Table
 # The noise of each layer, in people.
 _FOR_EACH_LEVEL = 4.0
 """Of a flag or category, however few people have the level."""
+_FOR_EACH_ARM = 3.0
+"""More, for the means of a baseline table: one person who changes arms shows in both."""
 _FOR_A_MEASUREMENT = 1.5
 """Times 1 + z², for a row that is z standard deviations from its site's mean."""
 _FOR_A_MISSING_VALUE = 16.0
 """Divided by the number of rows that are dropped, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5
 """Times a row's leverage among the question's columns, and so about this much for each column."""
+_IN_THE_TAIL = 4.0
+"""Under cumulants, a row this many standard deviations out in some column has a weight of variance 1."""
+_MOST_COLUMNS = 12
 
 CUMULANT_VARIANCE = 0.1
 """The variance that every row's weight has in an analysis of third or fourth cumulants."""
@@ -106,13 +111,23 @@ class SecretBlur(Blur):
     def weights(self) -> Weights:
         names = sorted(map(key, self._rows.columns))
         question = ("question", self._which_rows, names, self._survey.part_columns)
-        layers = [*self._column_layers(self._rows.columns), (question, self._question_variances())]
+        # In a wide question, the layers of all its columns together would be far more than any one of them needs.
+        scale = min(_MOST_COLUMNS / len(names), 1)
+        layers = list(self._column_layers(self._rows.columns, scale))
+        if self._survey.has_cumulants:
+            layers.append((question, scale * self._question_variances() + self._tail_variances()))
+        else:
+            layers.append((question, self._question_variances()))
         if self._least_variance:
             layers.append((("all rows", self._which_rows, self._least_variance), math.log1p(self._least_variance)))
         return self._combined(layers)
 
     def weights_of(self, names: Sequence[str]) -> Weights:
-        return self._combined(self._column_layers(names))
+        arms = [name for name in names if name in self._survey.part_columns]
+        of_arms = [
+            (("arms", key(name)), _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._column_variances(name)) for name in arms
+        ]
+        return self._combined([*self._column_layers(names), *of_arms])
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
@@ -132,10 +147,10 @@ class SecretBlur(Blur):
             np.reshape(noise, labels.shape) * COUNT_NOISE * math.sqrt((self._share if is_shared else 1) / 2)
         )
 
-    def _column_layers(self, names: Sequence[str]) -> Iterator[_Layer]:
+    def _column_layers(self, names: Sequence[str], scale: float = 1) -> Iterator[_Layer]:
         sole_gaps = dict(zip(self._rows.coverage.variables, self._flow.sole_gaps, strict=True))
         for name in sorted(names, key=key):
-            yield ("column", key(name)), self._column_variances(name)
+            yield ("column", key(name)), scale * self._column_variances(name)
         # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
         for name in sorted(sole_gaps, key=key):
             if dropped := sole_gaps[name]:
@@ -169,6 +184,16 @@ class SecretBlur(Blur):
                 if marked.any():
                     leverage[marked] = leverages(rows.with_levels(marked))
         return _FOR_THE_QUESTION * self._share * leverage
+
+    def _tail_variances(self) -> Matrix:
+        """A few rows make up most of a sum of sixth powers, so only their noise can hide another such row."""
+        largest = np.zeros(len(self._rows))
+        for name in self._rows.columns:
+            if not self._rows.has_levels(name):
+                squares = np.square(self._rows[name] - self._rows[name].mean())
+                np.maximum(largest, squares / (squares.mean() or 1), out=largest)
+        largest = np.minimum(largest / _IN_THE_TAIL**2, 1)
+        return np.asarray(largest * largest * largest * _MOST_LOG_VARIANCE)
 
     def _combined(self, layers: Iterable[_Layer]) -> Weights:
         logarithms, variances = np.zeros((2, len(self._rows)))

@@ -6,7 +6,7 @@ columns it is their part of the sum of x⁴, and for a covariance of x². The se
 
 A far value also stands out in the difference of two totals, as when it is corrected. So where totals are blurred, all
 rows get weights whose noise is twice that value's part of the sum. If that takes a variance above 1, the sum is
-refused.
+refused. A value is far beyond 8 standard deviations. Fourth cumulants magnify it, and so are refused sooner.
 
 A site knows only its own rows. If a value stands out among those, the sites sum rough `Tail`s and then count again.
 """
@@ -71,8 +71,12 @@ class ExtremeValues(Rule):
             counts["in parts"][column] = any(_dominates_part(rows, name, marked, survey, flow) for marked in parts)
             if variance := _variance_to_cover(rows, survey, farthest):
                 counts["variances"][column, np.searchsorted(_VARIANCES, variance)] = 1
-        if not survey.keeps_gaps:
-            counts["in combination"] = _far_combination(rows, flow)
+        if not survey.keeps_gaps and (combination := _far_combination(rows)):
+            columns, ratio = combination[0], combination[1] / flow.rows
+            limit = rows.coverage.study.rules.max_row_share
+            counts["in combination"][columns] = ratio * (1 - limit) > limit
+            if _is_covered(rows.coverage, survey):
+                counts["variances"][columns[0], np.searchsorted(_VARIANCES, min(2 * ratio, 1))] = 1
         return counts
 
     @classmethod
@@ -175,13 +179,21 @@ def _dominates(rows: Rows, survey: Survey, farthest: _Farthest, moment: Moment) 
     limit = rows.coverage.study.rules.max_row_share
     if farthest.ratios[moment.order - 2] * moment.parts * (1 - limit) > limit:
         return True
-    return _is_covered(rows.coverage, survey) and farthest.is_far and 2 * farthest.ratios[0] > 1
+    return _needed_variance(rows, survey, farthest, moment.order) > 1
+
+
+def _needed_variance(rows: Rows, survey: Survey, farthest: _Farthest, order: int) -> float:
+    if not (_is_covered(rows.coverage, survey) and farthest.is_far):
+        return 0
+    # Under fourth cumulants, the noisy weights of the other rows in the tail supply half of the noise.
+    return float(max(2 * farthest.ratios[0], farthest.ratios[2] if order == 4 else 0))
 
 
 def _variance_to_cover(rows: Rows, survey: Survey, farthest: _Farthest) -> float:
-    if not (_is_covered(rows.coverage, survey) and farthest.is_far):
-        return 0
-    return float(min(2 * farthest.ratios[0], 1))
+    """Return what the highest order needs that this value does not forbid."""
+    if Moment(4) in survey.moments and (variance := _needed_variance(rows, survey, farthest, 4)) <= 1:
+        return variance
+    return min(_needed_variance(rows, survey, farthest, 2), 1)
 
 
 def _dominates_part(rows: Rows, name: str, marked: Flags, survey: Survey, flow: Flow) -> bool:
@@ -201,30 +213,30 @@ def _dominates_part(rows: Rows, name: str, marked: Flags, survey: Survey, flow: 
     return bool(squares.max() * (1 - limit) > limit * (squares.sum() - squares.max() + elsewhere))
 
 
-def _far_combination(rows: Rows, flow: Flow) -> Flags:
-    """Mark the columns of a combination that one person would dominate, if the other sites are like this one.
+def _far_combination(rows: Rows) -> tuple[list[int], float] | None:
+    """If one person is far from the rest only in a combination of columns, return those and the squared distance.
 
-    A weight in pounds that does not fit the same person's weight in kilograms is an example.
+    A weight in pounds that does not fit the same person's weight in kilograms is an example. No tail is summed for a
+    combination: the other sites are taken to be like this one.
     """
-    marked, limit = np.zeros(len(rows.held), bool), rows.coverage.study.rules.max_row_share
     # In a column that is mostly one value, one person alone may differ at this site and many at the others.
     columns = [column for column, name in _measurements(rows) if len(np.unique(rows[name][:50])) >= 10]
-    if len(columns) < 2 or len(rows) < len(columns) + 10:
-        return marked
+    if len(columns) < 2 or len(rows) < 3 * len(columns) + 10:
+        return None
     leverage = rows.leverages(columns)
-    row = int(leverage.argmax())
-    if leverage[row] * (1 - limit) <= limit * (1 - leverage[row]) * flow.rows / len(rows):
-        return marked
+    row, freedom = int(leverage.argmax()), len(rows) - len(columns) - 2
+    # Mahalanobis's distance from the other rows, less what so many columns give by chance.
+    squared_distance = freedom * leverage[row] / max(1 - leverage[row], 1e-15) - 3 * len(columns)
+    if squared_distance <= FAR**2:
+        return None
     values = rows.with_levels()[:, columns]
     others = np.delete(values, row, axis=0)
-    spread = others.std(axis=0)
-    distances = (values[row] - others.mean(axis=0)) / spread
-    # A value that is nearly as far out in its own column is judged there, with that column's tail.
-    if 2 * np.square(distances).max() * (1 - limit) <= limit * flow.rows:
-        correlation = np.corrcoef(others, rowvar=False) + 1e-12 * np.eye(len(columns))
-        loadings = np.abs(np.linalg.solve(correlation, distances))
-        marked[columns] = loadings > loadings.max() / 10
-    return marked
+    distances = (values[row] - others.mean(axis=0)) / others.std(axis=0)
+    if 2 * np.square(distances).max() > squared_distance:
+        return None  # it is nearly as far out in one column, and is judged there with that column's tail
+    correlation = np.corrcoef(others, rowvar=False) + 1e-12 * np.eye(len(columns))
+    loadings = np.abs(np.linalg.solve(correlation, distances))
+    return [columns[at] for at in np.flatnonzero(loadings > loadings.max() / 10)], float(squared_distance)
 
 
 def _refusal(what: str) -> InputError:

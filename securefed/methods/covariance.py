@@ -27,11 +27,11 @@ class Covariance:
     held: Flags
     """[site, variable]: whether the site holds the column."""
     inflation: float = field(default=1.0, kw_only=True)
-    """The factor by which blurring raises the variance of a slope. Tests and errors count fewer rows for it."""
+    """1 plus the variance of the rows' secret weights. Tests count that many times fewer rows."""
 
     @classmethod
     def of_sums(cls, session: Session, matrix: Matrix, freedom: Matrix, held: Flags) -> Covariance:
-        inflation = 1 + session.scales.blur.typical
+        inflation = 1 + session.scales.blur.overall
         return cls(matrix, freedom / inflation, held, inflation=inflation)
 
     @classmethod

@@ -7,7 +7,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import Deployment, findings, from_edges, simulated
+from tests.support import EXACT, Deployment, findings, from_edges, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -32,19 +32,11 @@ def tables():
     ],
 )
 def test_a_deployment_answers_about_some_columns_as_the_rehearsal_does(tmp_path, tables, analysis):
-    federation = Deployment(tmp_path, tables=tables)
+    federation = Deployment(tmp_path, tables=tables, rules=EXACT)
     federation.run()
     deployed = federation.run(analysis)
     assert findings(deployed) == findings(analysis(federation.tables))
     assert deployed.rows == sum(len(table[deployed.variables].dropna()) for table in tables)
-
-
-def test_a_study_without_column_choice_reads_them_all_and_says_so(tmp_path, tables):
-    federation = Deployment(tmp_path, tables=tables, first_edition=True)
-    result = federation.run(partial(sf.fed_ece, treatment="x", outcome="y", adjustment_set=[]))
-    assert result.rows == 520
-    assert "does not let a question choose" in result.notes[0]
-    assert "column choice: here every" in " ".join(deploy.check(federation.study, federation.keys["hub"]))
 
 
 @pytest.mark.slow
@@ -68,7 +60,7 @@ def test_declared_levels_are_read_by_name(tmp_path, tables):
         )
     analysis = partial(sf.fed_ece, treatment="arm", outcome="y", adjustment_set=[])
     coded = analysis([table.assign(arm=table["arm"] != "placebo") for table in tables])
-    federation = Deployment(tmp_path, tables=tables, columns=["x", "y", "arm"], schema=SCHEMA)
+    federation = Deployment(tmp_path, tables=tables, columns=["x", "y", "arm"], schema=SCHEMA, rules=EXACT)
     assert sf.Study.from_json(federation.study.to_json()).hash == federation.study.hash
     assert findings(federation.run(analysis)) == findings(named := analysis(tables, schema=SCHEMA))
     assert named.effects.drop(columns="level").equals(coded.effects.drop(columns="level"))

@@ -14,7 +14,7 @@ from securefed import deploy
 from securefed.audit import record
 from securefed.cli import main
 from securefed.errors import explain
-from tests.support import Deployment, findings, from_edges
+from tests.support import EXACT, Deployment, findings, from_edges
 
 EDGES = [-0.5, 0, 2.5]
 
@@ -29,7 +29,7 @@ def counts(tables, column="y"):
 
 
 def test_it_is_described_answered_and_charged_like_any_other(tmp_path, histogram, tables):
-    federation = Deployment(tmp_path, tables=tables, statistics=["histogram"], methods=[])
+    federation = Deployment(tmp_path, tables=tables, statistics=["histogram"], methods=[], rules=EXACT)
     described = deploy.check(federation.study, federation.keys["a"], federation.tables["a"])
     assert any(line.startswith("  histogram: how many rows lie between") for line in described)
 
@@ -38,6 +38,7 @@ def test_it_is_described_answered_and_charged_like_any_other(tmp_path, histogram
     assert findings(result) == findings(sf.ask(federation.tables, histogram("y", EDGES)))
     uploads = [entry for entry in federation.ledger("a").read().entries if entry.event == "uploaded"]
     assert [(entry.statistic, entry.columns, entry.sums) for entry in uploads] == [
+        ("flow", ("y",), 0),
         ("counts", ("y",), 0),
         ("histogram", ("y",), 1),
     ]
@@ -175,7 +176,10 @@ class Totals(sf.Statistic):
 
 def test_columns_stand_in_the_order_that_was_asked_for(tmp_path, install, tables):
     install("totals", f"{__name__}:Totals")
-    federation, expected = Deployment(tmp_path, tables=tables, statistics=["totals"]), pd.concat(tables).sum()
+    federation, expected = (
+        Deployment(tmp_path, tables=tables, statistics=["totals"], rules=EXACT),
+        pd.concat(tables).sum(),
+    )
     ask = partial(sf.ask, statistic=Totals(), columns=["Z", "x"])
     for result in (ask(tables), federation.run(ask)):
         assert result.to_frame()["total"].tolist() == pytest.approx([expected["z"], expected["x"]])

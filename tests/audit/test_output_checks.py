@@ -44,7 +44,7 @@ def test_a_small_table_comes_back_from_its_moments_unless_the_rules_are_on(sizes
     assert int(report["moments"].detail.split()[0]) >= (30 if sizes[0] == 10 else 10)
     with record() as recording, pytest.raises(sf.InputError, match="released numbers"):
         sf.fed_ishc(tables, min_rows=4)
-    assert {observed.statistic for observed in recording.sums} == {"counts", "screening"}
+    assert {observed.statistic for observed in recording.sums} == {"flow", "counts", "tails", "screening"}
 
 
 @pytest.mark.parametrize("run", [sf.fed_ishc, lambda sites, **rules: sf.fed_ece(sites, "x0", "x1", **rules)])
@@ -52,11 +52,11 @@ def test_one_person_among_5000_comes_back_unless_the_rules_are_on(run):
     tables = [table.assign(rare=0) for table in simulated(size=8, sites=5, rows=1000)[1]]
     tables[3].loc[17, "rare"] = 1
     report = audited(run, tables, min_differing=0)
-    assert failures(report) == {"rare-column", "dominant-row", "contributors"}
+    assert failures(report) == {"rare-column", "dominant-row", "contributors", "small-counts"}
     assert report["rare-column"].detail == "1 row came back through 'rare'"
     with record() as recording, pytest.raises(sf.InputError, match="rare values"):
         run(tables)
-    assert [observed.statistic for observed in recording.sums] == ["counts"]
+    assert [observed.statistic for observed in recording.sums] == ["flow", "counts"]
 
 
 def test_thin_cells_and_row_counts():
@@ -111,7 +111,13 @@ def test_a_failure_shows_what_was_recovered_and_how():
 def test_sums_through_a_folder_are_recorded_once_however_often_they_are_resumed(tmp_path):
     with record() as recording:
         Deployment(tmp_path, "plaintext").run()
-    assert [observed.statistic for observed in recording.sums] == ["counts", "screening", "cumulants", "fit check"]
+    assert [observed.statistic for observed in recording.sums] == [
+        "flow",
+        "counts",
+        "screening",
+        "cumulants",
+        "fit check",
+    ]
     assert (failures(report := recording.audit()), report["recorded"].status) == ({"sums-only"}, "passed")
 
 

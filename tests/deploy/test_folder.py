@@ -10,7 +10,7 @@ from securefed import deploy
 from securefed.federation.envelopes import split
 from securefed.federation.mailbox import Mailbox
 from securefed.federation.messages import Refusal
-from tests.support import Deployment, findings, with_data
+from tests.support import Deployment, findings, undisturbed, with_data
 
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -45,10 +45,10 @@ def test_half_copied_duplicated_stale_and_stray_files_do_no_harm(federation):
             first = len(split(federation.study, data)[0].data)
             for kind, copy in {"again": data, "half": data[:150], "cut": data[:first], "bad": data[:-1] + b"?"}.items():
                 (folder / f"0 {number} {kind}.sfm").write_bytes(copy)
-    assert findings(result) == findings(sf.fed_ishc(federation.tables))
+    assert findings(result) == undisturbed(federation)
     assert [entry.event for entry in federation.ledger("a").read().entries] == [
         "approved",
-        *["uploaded", "replied"] * 4,
+        *["uploaded", "replied"] * 5,
     ]
 
 
@@ -73,7 +73,7 @@ def test_a_timeout_names_who_is_missing_and_shamir_finishes_without_a_holder(fed
     for name in "abc":
         serve(federation, name)
     ask(federation)
-    assert [entry.statistic for entry in federation.ledger("hub").read().entries] == ["", "counts", "screening"]
+    assert [entry.statistic for entry in federation.ledger("hub").read().entries] == ["", "flow", "counts"]
 
 
 def test_a_full_disk_stops_the_site_from_sending(federation, monkeypatch):
@@ -134,7 +134,7 @@ def test_an_operator_can_decline(federation):
     ask(federation)
     shown = []
     serve(federation, "c", confirm=shown.append)
-    assert shown == ["27 numbers of 'counts', to be summed over 'a', 'b', 'c', 'd'"]
+    assert shown == ["13 numbers of 'flow', to be summed over 'a', 'b', 'c', 'd'"]
     with pytest.raises(sf.RefusalError, match="site 'c' refused: its operator declined"):
         sf.fed_ishc(federation.connection())
 
@@ -227,7 +227,7 @@ def test_an_unmounted_folder_loses_nothing(federation):
         sf.fed_ishc(connection)
     away.rename(federation.exchange)
     federation.run()
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 4
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 5
 
 
 def test_a_waiting_site_replaces_a_lost_answer(federation, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import securefed as sf
 from securefed import deploy
 from securefed.deploy import journal, payloads
-from tests.support import Calls, Deployment, connect, findings, with_data
+from tests.support import Calls, Deployment, connect, findings, undisturbed, with_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -35,7 +35,7 @@ def test_bytes_that_a_crash_left_at_the_end_are_ignored(tmp_path):
     federation.step()
     with federation.file("a", "ledger").open("ab") as file:
         file.write(b"\0\0\1\0half a record" * 500)
-    assert findings(federation.run()) == findings(sf.fed_ishc(federation.tables))
+    assert findings(federation.run()) == undisturbed(federation)
     assert b"half a record" not in federation.file("a", "ledger").read_bytes()
 
 
@@ -53,5 +53,5 @@ def test_a_lost_payload_costs_a_restart_and_never_a_wrong_total(tmp_path, party,
         federation.run()
     federation.connection().conclude()
     result = federation.run()
-    assert findings(result) == findings(sf.fed_ishc(federation.tables))
+    assert findings(result) == undisturbed(federation)
     assert result.disclosure.budget.spent == federation.ledger("a").read().budget.spent == 3

@@ -16,7 +16,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from tests.support import BACKENDS, Deployment, findings, quick
+from tests.support import BACKENDS, Deployment, findings, quick, undisturbed
 
 COMMAND = [sys.executable, "-m", "securefed"]
 
@@ -42,8 +42,8 @@ def test_sites_over_a_folder_equal_one_process(tmp_path, name):
             json.loads(subprocess.run([*COMMAND, *asked, *hub], capture_output=True, check=True).stdout)
             for asked in (["discover"], ["effect", "--treatment", "x", "--outcome", "z", "--method", "vote"])
         )
-    assert findings(graph) == findings(sf.fed_ishc(federation.tables))
-    assert findings(effects) == findings(sf.fed_ece(federation.tables, "x", "z", method="vote"))
+    assert findings(graph) == undisturbed(federation)
+    assert findings(effects) == undisturbed(federation, lambda sites: sf.fed_ece(sites, "x", "z", method="vote"))
 
 
 def play_until_killed(federation, victim, moment):
@@ -98,7 +98,7 @@ def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, n
     federation = Deployment(root, quick(name))
     # Frames, since files would be parsed again after every restart.
     federation.tables = {site: pd.read_csv(path) for site, path in federation.tables.items()}
-    expected, kills, finished = findings(sf.fed_ishc(federation.tables, "plaintext")), 0, False
+    expected, kills, finished = undisturbed(federation), 0, False
     while not finished:
         shutil.copytree(root, before_the_step)
         for moment in count():
@@ -108,7 +108,7 @@ def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, n
             entries = federation.ledger("b").read().entries
             uploads = [entry.statistic for entry in entries if entry.event == "uploaded"]
             # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
-            assert uploads == ["counts", "screening", "cumulants", "fit check"] or victim == "hub"
+            assert uploads == ["flow", "counts", "screening", "cumulants", "fit check"] or victim == "hub"
             kills += 1
             shutil.rmtree(root)
             shutil.copytree(before_the_step, root)

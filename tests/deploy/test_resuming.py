@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import deploy
-from tests.support import Calls, Deployment, connect, findings, with_data
+from tests.support import Calls, Deployment, connect, findings, undisturbed, with_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -54,8 +54,8 @@ def test_another_analysis_does_not_throw_away_an_unfinished_one(tmp_path):
     with pytest.raises(sf.StudyError, match=r"another analysis is unfinished.*--restart") as error:
         effect(federation.connection())
     assert [option.name for option in error.value.options] == ["restart"]
-    assert findings(federation.run()) == findings(sf.fed_ishc(federation.tables))
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 4
+    assert findings(federation.run()) == undisturbed(federation)
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 5
 
 
 @pytest.mark.parametrize("restored", ["a", "hub"])
@@ -71,7 +71,7 @@ def test_a_run_that_is_stuck_after_a_restored_ledger_says_to_restart(tmp_path, r
     with pytest.raises(sf.ProtocolError, match=r"restored from a backup.*--restart"):
         federation.run()
     federation.connection().conclude()
-    assert findings(federation.run()) == findings(sf.fed_ishc(federation.tables))
+    assert findings(federation.run()) == undisturbed(federation)
 
 
 def test_changed_data_are_noticed_without_arrays(tmp_path):

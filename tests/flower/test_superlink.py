@@ -13,7 +13,7 @@ import securefed as sf
 from securefed.cli import flower as commands
 from securefed.flower.loopback import flower_environment, local_federation, locked_node
 from securefed.flower.node import flower_command
-from tests.support import Deployment, findings
+from tests.support import Deployment, findings, undisturbed
 
 pytestmark = pytest.mark.superlink
 
@@ -33,8 +33,8 @@ def test_five_sites_equal_one_process_and_run_no_submitted_code(tmp_path, name, 
         app = MARKING.format(folder=str(marks)) + commands._APP
         ran = subprocess.run([sys.executable, "-c", SUBMIT, app, *asked], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
-    expected = sf.fed_ishc(federation.tables) if analysis == "discover" else sf.fed_ece(federation.tables, "x", "z")
-    assert findings(json.loads(ran.stdout)) == findings(expected)
+    expected = sf.fed_ishc if analysis == "discover" else lambda sites: sf.fed_ece(sites, "x", "z")
+    assert findings(json.loads(ran.stdout)) == undisturbed(federation, expected)
     assert [mark.name for mark in marks.iterdir()] == ["superlink"]
 
 

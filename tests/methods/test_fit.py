@@ -223,9 +223,11 @@ def test_a_check_that_did_not_run_says_why(tables, options, reason):
     assert "found" not in set(found.directions["direction"])
 
 
-@pytest.mark.parametrize(("settings", "reason"), [({"max_sums": 2}, "budget"), ({"first_edition": True}, "not allow")])
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"max_sums": 2}, "budget"), ({"methods": [], "statistics": ["cumulants"]}, "not allow")]
+)
 def test_a_study_without_room_for_the_check_still_gives_its_graph(tmp_path, settings, reason):
-    federation = Deployment(tmp_path, "plaintext", **settings)
+    federation = Deployment(tmp_path, "plaintext", seed=1, **settings)
     first, again = federation.run(), at_once(federation, sf.fed_ishc)
     assert (first.fit.passed, reason in first.fit.reason, len(first.edges)) == (None, True, 2)
     assert findings(first) == findings(again)

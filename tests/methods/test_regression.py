@@ -278,9 +278,11 @@ def test_a_very_small_site_sits_out_and_is_counted(analysis):
         analysis(tables).to_frame().select_dtypes(float).to_numpy(), nan_ok=True
     )
     assert "1 of the 4 sites had fewer than 10 complete rows, and sat out" in result.warnings
-    for sites, rule in (([*tables, small[:3]], "refuse"), ([*tables[:2], small[:3]], "sit out")):
-        with pytest.raises(sf.InputError, match="rule of rows per site"):
-            analysis(sites, small_sites=rule)
+    assert (result.rows, result.left_out, result.sites) == (900, 3, 3)
+    with pytest.raises(sf.RefusalError, match="site '3' has fewer than 10 complete rows"):
+        analysis([*tables, small[:3]], small_sites="refuse")
+    with pytest.raises(sf.InputError, match="leaves fewer than 3 sites"):
+        analysis([*tables[:2], small[:3]], small_sites="sit out")
 
 
 def test_a_site_that_lacks_a_covariate_is_left_out_unless_cells_are_asked_for():
@@ -321,8 +323,8 @@ def an_extreme_dose_in_each_subgroup(site, table):
 @pytest.mark.parametrize(
     ("change", "options", "complaint", "check"),
     [
-        (only_one_treated_woman, {"model": "aipw"}, "drug = 1, there are fewer than 10", "contributors"),
-        (women_count_at_one_site, {"model": "logistic"}, "the fit would be their own", "contributors"),
+        (only_one_treated_woman, {"model": "aipw"}, "drug = 1, there are fewer than about 10", "contributors"),
+        (women_count_at_one_site, {"model": "logistic"}, "both vary at fewer than 3", "contributors"),
         (an_extreme_dose_in_each_subgroup, {"adjustment_set": ["dose", "age"]}, "extreme values", "rare-column"),
     ],
 )
@@ -335,7 +337,7 @@ def test_a_subgroup_that_would_give_someone_away_is_refused_on_counts_and_audite
     federation = Deployment(tmp_path, "plaintext", "abcd", tables, columns=columns, categorical={"sex": ["F", "M"]})
     with record() as refused, pytest.raises(sf.InputError, match=complaint):
         at_once(federation, question)
-    assert {observed.statistic for observed in refused.sums} <= {"counts", "screening"}
+    assert {observed.statistic for observed in refused.sums} <= {"flow", "counts", "tails", "screening"}
     for sites, status in ((tables, "failed"), (trial(), "passed")):
         with record() as recording:
             question(sites)
@@ -378,16 +380,6 @@ def test_a_site_refuses_a_model_so_steep_that_it_singles_patients_out():
 
     with pytest.raises(sf.RefusalError, match="so steep"):
         sf.ask(trial(), Steps([0, 0], [Model("logistic", "died", "dose")], [[500.0]]))
-
-
-def test_an_earlier_study_runs_as_before_and_says_what_it_lacks(tmp_path):
-    tables = trial()[:3]
-    federation = Deployment(tmp_path, tables=tables, columns=["drug", "bp", "died"], first_edition=True)
-    result = at_once(federation, partial(ask, backend=None, adjustment_set=[]))
-    assert numbers(result) == pytest.approx(stacked(tables, "linear", "classical", covariates=[]))
-    assert "Errors are classical" in " ".join(result.notes)
-    with pytest.raises(sf.StudyError, match="agree on a new study"):
-        at_once(federation, partial(ask, model="logistic", backend=None, adjustment_set=[]))
 
 
 @pytest.mark.slow

@@ -4,11 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from msgspec.structs import asdict
 
 import securefed as sf
-from securefed.analysis.counts import Screened
 from securefed.analysis.opening import connect_tables
+from securefed.audit import record
 from tests.support import from_edges, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -58,11 +57,21 @@ def test_fewer_rows_than_columns(analyse):
         analyse(tables)
 
 
-def test_rule_of_rows_per_site(analyse, tables):
-    tables[2] = tables[2][:9]
-    with pytest.raises(sf.InputError, match=r"rows per site: site '2'.*min_rows"):
+@pytest.mark.parametrize("blur", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_a_small_site_takes_part(analyse, tables, rows, blur):
+    tables[2] = tables[2][:rows]
+    result = analyse(tables, blur=blur)
+    # Under "vote" it cannot fit by itself, and is then counted as left out.
+    assert result.rows + result.left_out == 900 + rows
+    assert (result.left_out, result.sites) in ((0, 4), (rows, 3)) if result.method == "vote" else result.sites == 4
+
+
+def test_rule_of_small_sites(analyse, tables):
+    tables = [tables[0], *(table[:3] for table in tables[1:])]
+    with pytest.raises(sf.InputError, match=r"small sites: beside the largest site, fewer than 10.*min_rows"):
         analyse(tables)
-    assert analyse(tables, min_rows=9).rows == 909
+    assert analyse(tables, min_rows=9, min_contributors=1).sites
 
 
 def test_rule_of_rare_values(analyse, tables):
@@ -79,20 +88,20 @@ def test_rule_of_released_numbers(analyse):
     assert analyse(tables, max_release_ratio=None).rows == 30
 
 
-SCREENED = {"securefed.screened": asdict(Screened(999, [999] * 3, [30] * 3, [3] * 3, (0, 0, 3), 0))}
-
-
 def test_sites_refuse_thin_cells_whatever_the_coordinator_asks(tables):
-    tables[0], tables[1] = tables[0][["a", "b"]], tables[1][["a", "c"]]
-    params = {"exponents": [0, 0, 0], "centre": None} | SCREENED
+    tables[0], tables[1] = tables[0][["a", "b"]], tables[1][["a", "b"]]
+    params = {"survey": {}}
     with pytest.raises(sf.RefusalError, match="min_contributors"):
-        connect_tables(tables, "shamir").sum({"products": np.zeros(6), "rows": np.zeros(4)}, "scatter", params)
+        connect_tables(tables, "shamir").sum(0, "flow", params)
 
 
 @pytest.mark.parametrize("params", [{}, {"exponents": [0], "centre": None}, {"exponents": [0, 0, 999], "centre": None}])
 def test_sites_refuse_malformed_parameters(tables, params):
+    with record() as recording:
+        sf.fed_ece(connection := connect_tables(tables, "shamir"), "a", "b")
+    screened = {"securefed.screened": recording.sums[-1].params["securefed.screened"]}
     with pytest.raises(sf.RefusalError, match="parameters are not allowed"):
-        connect_tables(tables, "shamir").sum(0, "scatter", params | SCREENED)
+        connection.sum(0, "scatter", params | screened)
 
 
 def test_bad_options_are_named(tables):

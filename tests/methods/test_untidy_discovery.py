@@ -11,9 +11,9 @@ from scipy.stats import chi2
 
 import securefed as sf
 from benchmarks import misfits
-from securefed.analysis.strays import strays
+from securefed.analysis.outliers import outliers
 from securefed.tables.table import Table
-from tests.support import Deployment, at_once, findings, from_edges, simulated
+from tests.support import EXACT, Deployment, at_once, findings, from_edges, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -102,7 +102,7 @@ def test_trimming_finds_the_graph_and_counts_its_rows(scenario):
 
 def marked(values):
     names = tuple(map(str, range(values.shape[1])))
-    return strays(Table(names, values), sf.Schema(), names, np.ones(len(values), bool))
+    return outliers(Table(names, values), sf.Schema(), names, np.ones(len(values), bool))
 
 
 def test_a_stray_is_far_by_mahalanobis_distance_though_not_in_any_column():
@@ -134,84 +134,22 @@ def trimmed(sites):
     return sf.fed_ishc(sites, outliers="trim")
 
 
-def test_trimming_first_keeps_the_stray_out_of_later_answers(tmp_path):
+def test_a_trimmed_answer_does_not_let_a_typo_through_later(tmp_path):
     federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
-    first, again, untrimmed = (at_once(federation, analysis) for analysis in (trimmed, trimmed, sf.fed_ishc))
+    first = at_once(federation, trimmed)
+    assert (first.method, first.trimmed, first.rows, first.left_out) == ("tensor", 1, 1199, 1)
+    with pytest.raises(sf.InputError, match=r"extreme values.*'z'"):
+        at_once(federation, sf.fed_ishc)
+    assert at_once(federation, lambda sites: sf.fed_ece(sites, "x", "y", adjustment_set=[])).rows == 1200
     assert findings(at_once(federation, trimmed)) == findings(first)
-    assert (first.method, first.trimmed, first.rows, untrimmed.rows) == ("tensor", 1, 1199, 1199)
-    assert (findings(again), again.disclosure.budget) == (findings(first), first.disclosure.budget)
 
 
-def test_trimming_later_withholds_more_rows_and_releases_no_cumulants(tmp_path):
+def test_an_effect_after_trimming_uses_every_row_and_says_so(tmp_path):
     federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(3.5))
-    first, later = (at_once(federation, analysis) for analysis in (sf.fed_ishc, trimmed))
-    assert (first.method, later.method, later.trimmed, later.rows) == ("tensor", "entropy", 1, 1190)
-    assert "cumulants" not in str(later.disclosure)
-    assert set(directions(later)) == {("x", "y"), ("y", "z")}
-
-
-@pytest.mark.parametrize("method", ["tensor", "entropy"])
-def test_trimming_later_is_refused_if_the_two_covariances_would_show_the_stray(tmp_path, method):
-    tables = from_edges("xy yz", 2000, noise="uniform")
-    tables[0].loc[7, "z"] += 40 * tables[0]["z"].std()
-    federation = Deployment(tmp_path, "plaintext", tables=tables)
-    first = at_once(federation, lambda sites: sf.fed_ishc(sites, method=method))
-    assert (first.method, first.fit.passed, "far from the rest in 'z'" in first.warnings[0]) == ("entropy", None, True)
-    with pytest.raises(sf.RefusalError, match=r"trimmed and an untrimmed total.*--new-cohort"):
-        at_once(federation, trimmed)
-    federation.ledger("a").approve(federation.study, federation.keys["a"], new_cohort=True)
-    assert set(directions(at_once(federation, trimmed))) == {("x", "y"), ("y", "z")}
-
-
-def with_strays_of_which_one_dwarfs_the_rest():
-    tables = from_edges("xy yz", 4000, noise="uniform")
-    tables[0].loc[:11, "z"] += np.array([90, *[7] * 11]) * tables[0]["z"].std()
-    return tables
-
-
-def test_an_effect_after_trimming_goes_without_strays_that_it_would_show(tmp_path):
-    tables = with_strays_of_which_one_dwarfs_the_rest()
-    federation = Deployment(tmp_path, "plaintext", tables=tables)
     first = at_once(federation, trimmed)
     effects = at_once(federation, lambda sites: sf.fed_ece(sites, "y", "z", graph=first))
-    assert (first.trimmed, effects.rows, "withheld" in " ".join(effects.notes)) == (12, first.rows, True)
-    clean = sf.fed_ece([tables[0][12:], *tables[1:]], "y", "z", "plaintext", graph=first)
-    assert effects.effects["effect"][0] == pytest.approx(clean.effects["effect"][0])
+    assert (first.rows, effects.rows) == (1199, 1200)
     assert "effects do not trim" in effects.warnings[0]
-    assert findings(at_once(federation, trimmed)) == findings(first)
-
-
-def effect_of(treatment, outcome):
-    return lambda sites: sf.fed_ece(sites, treatment, outcome, adjustment_set=[])
-
-
-def test_a_question_on_other_columns_leaves_a_trimmed_answer_as_it_was(tmp_path):
-    federation = Deployment(tmp_path, "plaintext", tables=with_strays_of_which_one_dwarfs_the_rest())
-    first, effects, again = (at_once(federation, analysis) for analysis in (trimmed, effect_of("x", "y"), trimmed))
-    assert (effects.rows, findings(again)) == (12_000, findings(first))
-
-
-def test_a_typo_can_be_trimmed_after_a_question_on_other_columns(tmp_path):
-    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
-    answers = [at_once(federation, analysis) for analysis in (effect_of("x", "y"), trimmed, effect_of("y", "z"))]
-    assert ([answer.rows for answer in answers], answers[1].method) == ([1200, 1190, 1190], "tensor")
-
-
-@pytest.mark.parametrize("earlier", [lambda sites: sf.fed_ishc(sites, method="hc"), effect_of("y", "z")])
-def test_trimming_after_third_powers_releases_no_cumulants_and_changes_no_repeat(tmp_path, earlier):
-    tables = from_edges("xy yz", 2000, noise="uniform")
-    tables[0].loc[7, "z"] = tables[0]["z"].mean() + 12 * tables[0]["z"].std()
-    federation = Deployment(tmp_path, "plaintext", tables=tables, methods=["tensor", "hc", "score"])
-    first, later, again = (at_once(federation, analysis) for analysis in (earlier, trimmed, earlier))
-    assert (later.method, "cumulants" in str(later.disclosure), findings(again)) == ("entropy", False, findings(first))
-
-
-def test_a_study_that_never_withholds_refuses_instead(tmp_path):
-    tables = with_strays_of_which_one_dwarfs_the_rest()
-    federation = Deployment(tmp_path, "plaintext", tables=tables, rules=sf.Rules(close_rows="refuse"))
-    assert "will refuse analyses that do not trim" in at_once(federation, trimmed).notes[1]
-    with pytest.raises(sf.RefusalError, match="trimmed and an untrimmed total"):
-        at_once(federation, sf.fed_ishc)
 
 
 def test_a_typo_that_is_refused_can_then_be_trimmed(tmp_path):
@@ -222,11 +160,10 @@ def test_a_typo_that_is_refused_can_then_be_trimmed(tmp_path):
     assert (set(directions(found)), found.fit.passed) == ({("x", "y"), ("y", "z")}, True)
 
 
-@pytest.mark.parametrize("options", [{"outliers": "trim"}, {"method": "entropy"}])
-def test_a_stored_study_refuses_what_it_never_agreed_to(tmp_path, options):
-    federation = Deployment(tmp_path, "plaintext", first_edition=True, methods=["ishc"])
-    with pytest.raises(sf.SecureFedError, match=r"trimmed|entropies"):
-        at_once(federation, lambda sites: sf.fed_ishc(sites, **options))
+def test_a_study_refuses_a_method_that_it_never_agreed_to(tmp_path):
+    federation = Deployment(tmp_path, "plaintext", methods=["ishc"])
+    with pytest.raises(sf.StudyError, match="entropies"):
+        at_once(federation, lambda sites: sf.fed_ishc(sites, method="entropy"))
     assert federation.ledger("a").read().budget.spent == 0
 
 
@@ -292,7 +229,9 @@ def test_a_category_that_is_only_named_gets_open_edges_and_one_that_is_not_gets_
 
 def test_a_deployment_holds_a_category_fixed_as_a_rehearsal_does(tmp_path):
     levels = {"ward": [*"wxyz"], "sex": ["F", "M"]}
-    federation = Deployment(tmp_path, "plaintext", tables=clinic(200), columns=list(clinic(9)[0]), categorical=levels)
+    federation = Deployment(
+        tmp_path, "plaintext", tables=clinic(200), columns=list(clinic(9)[0]), categorical=levels, rules=EXACT
+    )
     found = at_once(federation, lambda sites: sf.fed_ishc(sites, given=["ward", "sex"]))
     assert found.edges.equals(discover(federation.tables, given=["ward", "sex"]).edges)
 

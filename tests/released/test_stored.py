@@ -1,14 +1,19 @@
-"""What the release stored must open, go on, and guard as it did. See record.py for how the samples were made."""
+"""What the release stored must open, go on, and guard as it did. See record.py for how the samples were made.
+
+A study of arrays goes on where it stopped. A study of tables is approved once more, and its totals are then blurred.
+"""
 
 import json
 import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import securefed as sf
 from securefed import deploy
+from securefed.federation.mailbox import Mailbox
 from tests.released.scenarios import (
     BACKENDS,
     COLUMNS,
@@ -65,16 +70,24 @@ def assert_same(found, expected, where="findings"):
         assert found == (pytest.approx(expected, 1e-9, 1e-12) if isinstance(expected, float) else expected), where
 
 
+def assert_near(found, expected):
+    """Blurred findings are the exact ones, to within their standard errors."""
+    assert (found["rows"], found.get("causal_order")) == (expected["rows"], expected.get("causal_order"))
+    name, number = ("edges", "weight") if "edges" in expected else ("effects", "effect")
+    for ours, theirs in zip(found[name], expected[name], strict=True):
+        assert np.abs(ours[number] - theirs[number]) <= 3 * theirs["std_error"]
+
+
 def assert_nothing_lost(folder, sample, expected):
     stored = FILES[f"{sample}/study.json"]
-    assert folder.study.hash.hex() == expected["hash"]
+    assert (folder.study.earlier or folder.study).hash.hex() == expected["hash"]
     assert folder.study.to_json().encode() == stored == (folder.path / "study.json").read_bytes()
     for name, before in expected["books"].items():
         now, count = folder.book(name), len(before["entries"])
-        assert now | {"entries": now["entries"][:count]} == before, name
-        assert not [entry for entry in now["entries"][count:] if entry["event"].startswith("approved")], name
-    for site, count in folder.uploads().items():
-        assert 0 < count <= expected["uploads"][site], site
+        assert now["entries"][:count] == before["entries"], name
+        assert (now["approved"], now["may_change_cohort"]) == (folder.study.hash.hex(), before["may_change_cohort"])
+        approvals = [entry for entry in now["entries"][count:] if entry["event"].startswith("approved")]
+        assert len(approvals) == bool(folder.study.columns), name
 
 
 def refusal_code(folder, analysis="discovery"):
@@ -83,33 +96,53 @@ def refusal_code(folder, analysis="discovery"):
     return refusal.value.code
 
 
-@pytest.mark.parametrize("sample", [*stops("folder/"), "guards/two-studies"])
-def test_a_study_goes_on_to_the_answer_of_the_release(sample, unpack, tmp_path):
+@pytest.mark.parametrize("sample", stops("folder/values"))
+def test_a_study_of_arrays_goes_on_to_the_answer_of_the_release(sample, unpack, tmp_path):
     expected, folder = unpack(sample), Folder(tmp_path)
     # Whoever's turn it is goes first. After "one-answered" that is left to the coordinator, so it asks again.
     if sample.endswith("-asked"):
         folder.serve()
     assert_same(findings(folder.finish(expected["analysis"])), expected["findings"])
     assert_nothing_lost(folder, sample, expected)
+    assert all(0 < count <= expected["uploads"][site] for site, count in folder.uploads().items())
+
+
+@pytest.mark.parametrize("sample", [name for name in stops("folder/") if "values" not in name])
+def test_a_study_of_tables_goes_on_after_one_approval(sample, unpack, tmp_path):
+    expected, folder = unpack(sample), Folder(tmp_path)
+    before = folder.uploads()
+    folder.approve()
+    assert {site: folder.ledger(site).read().history.spent[folder.study.hash] for site in SITES} == before
+    assert_near(findings(folder.finish(expected["analysis"])), expected["findings"])
+    assert_nothing_lost(folder, sample, expected)
 
 
 def test_the_commands_go_on_with_a_study(unpack, tmp_path, monkeypatch):
     expected = unpack(MID_ANALYSIS)
     monkeypatch.chdir(tmp_path)
-    through, statuses = ["--folder", "exchange", "--once"], []
-    for _ in range(2):
+    through, status = ["--folder", "exchange", "--once"], 3
+    assert run_command("discover", "--study", "study.json", "--key", "hub.key", *through)[0] == 2
+    for party in [*SITES, "hub"]:
+        assert run_command("approve", "study.json", "--key", f"{party}.key")[0] == 0
+    while status == 3:
         for site in SITES:
             assert run_command("serve", "study.json", "--key", f"{site}.key", "--data", f"{site}.csv", *through)[0] == 0
         status, output = run_command("discover", "--study", "study.json", "--key", "hub.key", "--json", *through)
-        statuses.append(status)
-    assert statuses == [3, 0]
-    assert_same(findings(json.loads(output)), expected["findings"])
+    assert_near(findings(json.loads(output)), expected["findings"])
     assert_nothing_lost(Folder(tmp_path), MID_ANALYSIS, expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_site_resends_the_answer_that_was_lost(backend, unpack, tmp_path):
+def test_the_messages_of_a_study_of_tables_can_still_be_opened(backend, unpack, tmp_path):
     unpack(f"folder/discovery-{backend}/02-one-answered")
+    (upload,), folder = tmp_path.glob("exchange/*upload*"), Folder(tmp_path)
+    mailbox = Mailbox(folder.study.for_saved_state(folder.study.earlier.hash), folder.keys("hub"))
+    envelope, _ = mailbox.accept(upload.read_bytes())
+    assert (envelope.sender, bool(mailbox.plaintext(envelope))) == ("north", True)
+
+
+def test_a_site_resends_the_answer_that_was_lost(unpack, tmp_path):
+    unpack("folder/values-shamir/02-one-answered")
     (upload,) = tmp_path.glob("exchange/*upload*")
     sent = upload.read_bytes()
     upload.unlink()
@@ -150,29 +183,19 @@ def test_fewer_sites_get_an_answer_once_a_new_cohort_is_approved(unpack, tmp_pat
     assert without_one_site(tmp_path, new_cohort=True).finish("discovery").causal_order == COLUMNS
 
 
-def test_fewer_sites_get_an_answer_on_other_data(unpack, tmp_path):
+def test_fewer_sites_need_approval_also_on_other_data(unpack, tmp_path):
     unpack("guards/four-sites-discovery")
     folder = without_one_site(tmp_path)
     folder.write_tables(made_up_tables(seed=1))
-    assert folder.finish("discovery").causal_order == COLUMNS
+    assert refusal_code(folder) == "other-cohort"
 
 
 @pytest.mark.parametrize(("sample", "max_sums"), [("no-sum-left", 2), ("one-sum-left", 3)])
 def test_what_was_spent_of_the_budget_stays_spent(sample, max_sums, unpack, tmp_path):
     unpack(f"guards/{sample}")
-    folder = Folder(tmp_path)
-    folder.write_tables(made_up_tables(seed=1))  # an exact repeat releases nothing new, and so may be free
+    (folder := Folder(tmp_path)).approve()
     assert refusal_code(folder) == "budget"
-    assert folder.uploads() == dict.fromkeys(SITES, max_sums)
-
-
-def test_a_table_that_changes_in_the_middle_of_an_analysis_is_refused(unpack, tmp_path):
-    unpack(MID_ANALYSIS)
-    table = tmp_path / "south.csv"
-    table.write_text(table.read_text() + "1.5,2.5,0.5\n")
-    folder = Folder(tmp_path)
-    assert refusal_code(folder) == "data-changed"
-    assert folder.uploads()["south"] == 1
+    assert [folder.ledger(site).read().budget.spent for site in SITES] == [max_sums] * 3
 
 
 def test_the_earlier_of_two_studies_needs_approval_again_and_is_still_spent(unpack, tmp_path):
@@ -222,7 +245,7 @@ def test_a_study_keeps_its_hash_and_text_whether_opened_or_made_again(name):
     )
     # So is a study of values, which has the later messages. Given a ledger or a state, it finds its earlier form.
     for study in [opened] if opened.columns else [opened, made.as_stored(opened.hash)]:
-        assert {"hash": study.hash.hex(), "fingerprint": study.fingerprint} == STUDIES["studies"][name]
+        assert (study.earlier or study).hash.hex() == STUDIES["studies"][name]["hash"]
         assert study.to_json() == text
 
 

@@ -12,7 +12,7 @@ from securefed import deploy
 from securefed.cli import main
 from securefed.tables.reading import Reading
 from securefed.tables.sites import SiteTables
-from tests.support import Deployment, findings, from_edges
+from tests.support import EXACT, Deployment, findings, from_edges
 from tests.tables.support import heard
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -137,7 +137,7 @@ def test_a_deployment_takes_its_levels_from_the_study_alone(tmp_path, tables):
         deploy.check(federation.study, federation.keys["a"], federation.tables["a"])
     with pytest.raises(sf.StudyError, match="never taken from the sites' data"):
         federation.agree("abcd", columns=["x", "sex"], categorical=["sex"])
-    federation.agree("abcd", columns=["x", "y", "sex", "smoker"], categorical={"sex": ["F", "M"]})
+    federation.agree("abcd", columns=["x", "y", "sex", "smoker"], categorical={"sex": ["F", "M"]}, rules=EXACT)
     analysis = partial(sf.fed_ece, treatment="x", outcome="y", adjustment_set=["sex", "smoker"])
     assert findings(federation.run(analysis)) == findings(analysis(federation.tables))
 

@@ -50,7 +50,8 @@ def test_files_name_their_sites(tmp_path):
 
 def test_losing_most_rows_names_only_the_columns_responsible():
     frame = pd.DataFrame({"a": [0.5, None, 2, 3, 1], "b": [None, None, None, 1, 2], "c": [2.5, 1, 7, 3, 4]})
-    with pytest.raises(sf.InputError, match=r"missing values in 'b' leave.*site '0': 2 of 5.*exclude="):
+    frame = pd.concat([frame, frame * 1.7], ignore_index=True)
+    with pytest.raises(sf.InputError, match=r"missing values in 'b' leave.*site '0': 4 of 10.*exclude="):
         read_sites([frame], Reading())
-    with pytest.warns(sf.SecureFedWarning, match="3 of 5 rows were dropped"):
-        assert len(read_sites([frame], Reading(max_dropped=1))["0"].values) == 2
+    with pytest.warns(sf.SecureFedWarning, match="6 of 10 rows were dropped"):
+        assert len(read_sites([frame], Reading(max_dropped=1))["0"].values) == 4

@@ -37,7 +37,7 @@ def sum_first_allowed(session: Session, ladder: Sequence[FitSums]) -> tuple[FitS
     if (asked := next(filter(session.may_release, ladder), None)) is None:
         raise NotCheckedError(_TOO_MUCH)
     try:
-        return asked, as_from_fewer_rows(session.sum(asked).value, 1 + session.scales.blur.typical)
+        return asked, as_from_fewer_rows(session.sum(asked).value, 1 + session.scales.blur.overall)
     except RefusalError as refusal:
         if refusal.code not in _REFUSALS:
             raise

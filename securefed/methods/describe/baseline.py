@@ -101,7 +101,11 @@ class _Table:
         session, asked = self._session, BaselineMeans(self.by, [], [])
         for name in self._numbers:
             in_arms = session.objection(BaselineMeans(self.by, [name], []), is_strict=True) if self.by else None
-            overall = session.objection(BaselineMeans(self.by, [], [name]))
+            over_everyone = BaselineMeans(self.by, [], [name])
+            overall = session.objection(over_everyone, is_strict=True)
+            if overall and overall.code == "extreme-value":
+                # Whoever holds all the tables and asks for exact totals gets this mean, with a warning.
+                overall = session.objection(over_everyone)
             if overall is None:
                 (asked.by_arm if self.by and in_arms is None else asked.overall).append(name)
             if objection := overall or in_arms:

@@ -10,7 +10,7 @@ import numpy as np
 
 from securefed.analysis.counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Matrix
+from securefed.arrays import Flags, Indices, Matrix
 from securefed.disclosure.rule import Proposal, Survey
 from securefed.encoding import Encoding
 from securefed.tables.blur import label_of
@@ -125,6 +125,9 @@ class BaselineMeans(_Baseline):
 
     def moment(self) -> tuple[int, int]:
         return 2, 1
+
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        return [np.flatnonzero(np.isin(coverage.variables, self.columns()))[:, None]]
 
     def proposal(self, coverage: Coverage, survey: Survey) -> Proposal:
         return replace(super().proposal(coverage, survey), columns_in_parts=tuple(self.by_arm))

@@ -147,6 +147,9 @@ def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | Non
     errors = "classical" if graph.mixing is None else "jackknife"
     if review.robust_errors is not None and graph.mixing is None:
         errors, std_errors[among] = "robust", review.robust_errors.T * units_of(session, graph.nodes)
+    if graph.mixing is None:  # the paper's jackknife has the blur in it already
+        # Rows that are far out have noisier weights, and also more say in a slope.
+        std_errors *= math.sqrt((1 + session.scales.blur.typical) / graph.nodes.covariance.inflation)
     for category, effect in pdag.pairs(roles.is_category[:, None] & ~roles.constraints.forbidden & ~roles.is_category):
         assert levels is not None
         node = nodes.index(effect)

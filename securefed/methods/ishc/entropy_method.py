@@ -61,14 +61,10 @@ class Entropies(Combined):
         return sums
 
 
-def obstacle(session: Session, nodes: int, before: Statistic | None, times: int = 1) -> str | None:
-    """Say why the sums could not all be made, if that shows before the first. `before` is one that precedes them.
-
-    Args:
-        times: How often their numbers must fit under the rule of released numbers.
-    """
+def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | None:
+    """Say why the sums could not all be made, if that shows before the first. `before` is one that precedes them."""
     numbers = sum(2 * size**2 for size in range(2, nodes + 1))
-    if not session.may_release(before, times * numbers):
+    if not session.may_release(before, numbers):
         return (
             f"its {numbers:,} numbers would break the rule of released numbers (" + setting("max_release_ratio") + ")"
         )

@@ -114,8 +114,7 @@ def _prefers_entropy(session: Session, richest: _Asked, nodes: int, covariance: 
     extreme, held = session.dominated(richest), session.coverage.held
     if not (extreme.any() and session.allows(Entropies) and held[held.any(axis=1)].all()):
         return False
-    # Third cumulants cost far less, and a second run with trimming is likely to follow.
-    if entropy_method.obstacle(session, nodes, covariance, times=1 if dominated_third(session).any() else 4):
+    if entropy_method.obstacle(session, nodes, covariance):
         return False
     session.notes.append("Stepped down to the entropy method, because " + _STEPS_DOWN_FOR["extreme-value"] + ".")
     if covariance is None or not session.objection(covariance):
