@@ -166,7 +166,7 @@ def speed(rows, repeats):
 
 def main():
     options = parser(__doc__, ["effects", "graphs", "speed"])
-    options.add_argument("--runs", type=int, default=400, help="of each simulated trial")
+    options.add_argument("--runs", type=int, default=100, help="of each simulated trial")
     options.add_argument("--seeds", type=int, default=10, help="of each graph")
     options.add_argument("--data", type=Path, help="the folder that holds indomethacin.csv and ist/")
     asked = options.parse_args()

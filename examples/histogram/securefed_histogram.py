@@ -29,8 +29,8 @@ class Histogram(sf.Statistic):
     @classmethod
     def describe(cls, coverage: sf.Coverage) -> str:
         return (
-            f"how many rows lie between up to {MOST_EDGES} edges in one column. Small counts are released too, and "
-            "many such questions can narrow a value down, though not say whose it is"
+            f"how many rows lie between up to {MOST_EDGES} edges in one column. Weights do not hide a small count, "
+            "and many such questions can narrow a value down, though not say whose it is"
         )
 
     def columns(self) -> list[str]:
@@ -40,7 +40,8 @@ class Histogram(sf.Statistic):
         return np.zeros(len(self.edges) + 1)
 
     def compute(self, rows: sf.Rows) -> np.ndarray:
-        return np.bincount(np.digitize(rows[self.column], self.edges), minlength=len(self.edges) + 1)
+        bins = np.digitize(rows[self.column], self.edges)
+        return np.bincount(bins, rows.weights, minlength=len(self.edges) + 1)
 
     def sensitivity(self) -> float:
         return 1

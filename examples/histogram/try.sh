@@ -16,5 +16,7 @@ trap 'kill $serving' EXIT
 question="histogram --param column=age --param edges=-1,0,1,2"
 securefed ask $question --study study.json --key hub.key --folder exchange --timeout 60 --out deployed.csv
 
-securefed ask $question north.csv south.csv east.csv --out rehearsed.csv > /dev/null
-cmp deployed.csv rehearsed.csv
+# The counts are blurred, and asking again gives the same ones. In one process they are exact.
+securefed ask $question --study study.json --key hub.key --folder exchange --timeout 60 --out again.csv > /dev/null
+cmp deployed.csv again.csv
+securefed ask $question north.csv south.csv east.csv

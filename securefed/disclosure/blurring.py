@@ -139,6 +139,12 @@ class SecretBlur(Blur):
         outcomes = self.exact_numbers.exact_outcomes(self._flow, self._rows.coverage.study.rules.min_differing)
         return self._combined([(("nearly exact", self._which_rows, outcomes), outcomes * variances)])
 
+    def for_exact_count(self, column: str, *others: str) -> Weights:
+        assert self.exact_numbers is not None
+        if self.exact_numbers.is_unchanged(self._rows, self._flow, column):
+            return self._ones()
+        return self.for_exact_number(column, *others)
+
     def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
         # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
         keys = self._key("count"), self._key("count", self._which_rows)

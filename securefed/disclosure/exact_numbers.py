@@ -64,6 +64,11 @@ class ExactNumbers:
             self._decided[columns] = self._decide(rows, flow, tuple(map(key, columns)))
         return self._decided[columns]
 
+    def is_unchanged(self, rows: Rows, flow: Flow, column: str) -> bool:
+        """Say whether the values in use of this column are those behind an earlier exact number about it."""
+        now = key(column), flow.rows, flow.fingerprints[rows.coverage.variables.index(column)]
+        return any(now == (one.columns[0], one.rows, one.fingerprints[one.columns[0]]) for one in self._earlier)
+
     @cached_property
     def _earlier(self) -> list[_RowSet]:
         return [msgspec.msgpack.decode(record, type=_RowSet) for record in self._read_earlier()]

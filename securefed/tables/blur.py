@@ -45,6 +45,10 @@ class Blur:
         """
         return self._ones()
 
+    def for_exact_count(self, column: str, *others: str) -> Weights:
+        """The same, for the counts of a column's levels over all rows. Counts that have not changed stay exact."""
+        return self._ones()
+
     def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
         """Return noise to add to counts of people: this site's share of it, or else all of it."""
         return np.zeros(np.shape(labels))

@@ -49,7 +49,7 @@ def test_a_flower_node_answers_it(tmp_path, histogram, tables, monkeypatch):
     from benchmarks.flower_grid import Grid
     from securefed.flower import FlowerTransport, node
 
-    federation = Deployment(tmp_path, tables=tables, statistics=["histogram"])
+    federation = Deployment(tmp_path, tables=tables, statistics=["histogram"], rules=EXACT)
 
     def locked_node(message, context):
         name = context.node_config["name"]
@@ -64,6 +64,11 @@ def test_a_flower_node_answers_it(tmp_path, histogram, tables, monkeypatch):
     )
     assert sf.ask(connection, histogram("y", EDGES)).to_frame()["rows"].tolist() == counts(tables)
     assert federation.ledger("c").read().budget.spent == 1
+
+
+def test_blurred_it_is_near_the_counts_and_not_equal(histogram, tables):
+    blurred = sf.ask(tables, histogram("y", EDGES), blur=True).to_frame()["rows"]
+    assert 0 < (blurred - counts(tables)).abs().max() < 8
 
 
 def test_the_command_line_reads_its_parameters_and_saves_its_table(tmp_path, histogram, tables, capsys):

@@ -178,12 +178,12 @@ def test_a_follow_up_keeps_every_death(tmp_path):
 
 
 def is_exact(federation, analysis):
-    """Say whether the correction and the counts were, from the totals and not from the result's own words."""
+    """Say whether the correction was, from the totals and not from the result's own words."""
     with record() as recording:
         result = at_once(federation, analysis)
-    events = recording.sums[-1].total.value[0]["events"]
-    assert ("nearly the same patients" in " ".join(result.notes)) == (events != round(events))
-    return events == round(events)
+    remaining = recording.sums[-1].total.value[0]["remaining blur"]
+    assert ("An effect may be" in " ".join(result.notes)) == (remaining > 0)
+    return remaining == 0
 
 
 @pytest.mark.parametrize("is_restored", [False, True])
@@ -218,6 +218,18 @@ def test_which_changes_blur_a_second_correction(tmp_path, column, value, later, 
     assert is_exact(federation, effect())
     federation.tables["b"] = tables[1].assign(**{column: tables[1][column].mask(tables[1].index == person, value)})
     assert is_exact(federation, later) == stays_exact
+
+
+@pytest.mark.parametrize(("column", "stays_exact"), [("age", True), ("died", False)])
+def test_a_correction_blurs_the_count_of_events_only_if_it_changes_that(tmp_path, column, stays_exact):
+    federation = deployed(tmp_path)
+    at_once(federation, effect())
+    table = federation.tables["b"] = federation.tables["b"].copy()
+    table.loc[table.query("died == 0").index[0], column] += 1
+    with record() as recording:
+        at_once(federation, effect())
+    events = recording.sums[-1].total.value[0]["events"]
+    assert (events == pd.concat(federation.tables).died.sum()) == stays_exact
 
 
 def test_the_arm_of_one_new_patient_is_not_in_the_totals(tmp_path):

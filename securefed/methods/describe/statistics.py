@@ -76,7 +76,7 @@ class BaselineCounts(_Baseline):
         in_arms, counts = np.array(self._in_arms(rows)), self.shape(rows.coverage)
         counts["sizes"] = in_arms.sum(axis=1)
         if self.by:
-            weights = rows.blur.for_exact_number(self.by)
+            weights = rows.blur.for_exact_count(self.by)
             counts["sizes"], counts["blurred sizes"] = in_arms @ weights.values, weights.variances.any()
         for own, name in zip(
             counts["columns"], (name for name in rows.coverage.variables if name != self.by), strict=True

@@ -39,7 +39,7 @@ def of_site(model: Model, sample: Sample, rows: Rows, influence_of: Callable[[Sa
     Args:
         influence_of: Returns [row, effect], with the site's own intercept fitted under the sample's weights.
     """
-    exact, influence = model.exact_weights(rows), influence_of(sample)
+    exact, influence = rows.blur.for_exact_number(*model.effect_columns), influence_of(sample)
     unweighted = replace(sample, weights=exact.values[sample.marked])
     correction = unweighted.weights @ influence_of(unweighted) - sample.weights @ influence
     labels = np.array([label_of(model.outcome, effect, repr(model)) for effect in range(len(correction))], np.uint64)

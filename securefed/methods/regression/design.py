@@ -11,7 +11,6 @@ import numpy as np
 
 from securefed.arrays import Flags, Matrix, Position
 from securefed.federation.schema import Schema
-from securefed.tables.blur import Weights
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 
@@ -48,9 +47,10 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         optional = self.time, self.subgroup and self.subgroup[0]
         return self.treatment, self.outcome, *self.covariates, *filter(None, optional)
 
-    def exact_weights(self, rows: Rows) -> Weights:
-        """Return the weights for its correction and its count of events: all 1, where those may be exact."""
-        return rows.blur.for_exact_number(self.outcome, self.treatment, *([self.time] if self.time else []))
+    @property
+    def effect_columns(self) -> tuple[str, ...]:
+        """The outcome, the treatment and any time: what its correction and its count of events are about."""
+        return self.outcome, self.treatment, *([self.time] if self.time else [])
 
     def treatment_terms(self, coverage: Coverage) -> list[Term]:
         return terms_of_column(coverage.schema, self.treatment) if self.arm is None else []

@@ -267,7 +267,7 @@ class SiteFits(ModelStatistic):
         model = self.models[number]
         sums = counts(model, sample, rows) | {"precision": precision, "rank": rank}
         if self.corrects:
-            exact = model.exact_weights(rows)
+            exact = rows.blur.for_exact_number(*model.effect_columns)
             coefficients = fit_alone(replace(sample, weights=exact.values[sample.marked]), _NO_RIDGE)[0]
             sums["remaining blur"] = correction.remaining_blur(sample, scores, exact)
         weighted = precision @ coefficients[:size]
@@ -289,11 +289,12 @@ def checked(coefficients: list[list[float]], number: int, sample: Sample) -> Mat
 
 def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
     """Return what `COUNTED` names. Where totals are blurred, the counts are exact unless they would show a person."""
-    used = [rows.blur.for_exact_number(model.subgroup[0])] if model.subgroup else []
+    used = [rows.blur.for_exact_count(model.subgroup[0])] if model.subgroup else []
     people = used[0].values[sample.marked].sum() if used else len(sample.outcome)
     events = 0.0
     if model.family != "linear" or rows.has_levels(model.outcome):
-        used.append(model.exact_weights(rows))
+        for_events = rows.blur.for_exact_number if model.subgroup else rows.blur.for_exact_count
+        used.append(for_events(*model.effect_columns))
         events = float(used[-1].values[sample.marked] @ rows[model.outcome][sample.marked])
     is_blurred = any(weights.variances.any() for weights in used)
     return {"rows": people, "sites": 1, "events": events, "blurred counts": is_blurred}

@@ -166,7 +166,7 @@ def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
 
 
 def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[str, Any]:
-    secret, for_sizes = sample.weights, rows.blur.for_exact_number(model.treatment)
+    secret, for_sizes = sample.weights, rows.blur.for_exact_count(model.treatment)
     design = centred(sample.design, secret)
     few = np.array([arm.is_unlikely.sum(axis=1) for arm in arms]).T
     labels = [[label_of(model.treatment, arm, f"{what} {model!r}") for arm in model.arms] for what in range(2)]
