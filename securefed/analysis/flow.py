@@ -10,6 +10,7 @@ import numpy as np
 from securefed.analysis.statistic import Statistic
 from securefed.arrays import Flags
 from securefed.disclosure.blurring import TableSecret
+from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Survey
 from securefed.encoding import Encoding
@@ -42,7 +43,9 @@ class FlowCounts(Statistic):
     def describe(cls, coverage: Coverage) -> str:
         counts = "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of sites"
         if coverage.study.is_blurred:
-            counts += "; and keyed digests, which show only whether some site's table or column has changed"
+            counts += (
+                "; and keyed digests, which show only whether some site's table or column has changed, and whether much"
+            )
         return counts + ". These cost no budget"
 
     def label(self) -> str:
@@ -56,20 +59,23 @@ class FlowCounts(Statistic):
         if coverage.study.is_blurred:
             by_column = np.zeros(len(coverage.variables))
             zeros |= {"seed": 0, "fingerprints": by_column, "sole_gaps": by_column}
+            zeros["outdated"] = np.zeros(OUTDATED_SLOTS)
         return zeros
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         """Return what a table of just these rows would add. `of_site` is what a site sends."""
         return self.shape(rows.coverage) | {"rows": len(rows), "sites": len(rows) > 0}
 
-    def of_site(self, rows: Rows, selection: Selection, secret: TableSecret | None) -> dict[str, Any]:
+    def of_site(
+        self, rows: Rows, selection: Selection, secret: TableSecret | None, exact_numbers: ExactNumbers | None
+    ) -> dict[str, Any]:
         counts = self.compute(rows) | {
             "dropped": selection.dropped,
             "trimmed": selection.trimmed,
             "left_out": len(selection.used) - len(rows) - selection.dropped - selection.trimmed,
             "sitting_out": selection.sits_out,
         }
-        if secret is None:
+        if secret is None or exact_numbers is None:
             return counts
         gaps = {name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_gaps(name)}
         has_one_gap = np.sum(list(gaps.values()), axis=0) == 1
@@ -78,10 +84,12 @@ class FlowCounts(Statistic):
             "seed": secret.seed(),
             "fingerprints": np.array([secret.fingerprint(rows, name) if name in rows.columns else 0 for name in names]),
             "sole_gaps": np.array([(gaps[name] & has_one_gap).sum() if name in gaps else 0 for name in names]),
+            "outdated": exact_numbers.outdated(rows),
         }
 
     def read(self, total: Total) -> Flow:
         counts: dict[str, Any] = {
             name: tuple(map(int, value)) if np.ndim(value) else int(value) for name, value in total.value.items()
         }
+        counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
         return Flow(**counts)

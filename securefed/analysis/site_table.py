@@ -93,11 +93,13 @@ class SiteTable:
                 raise objection
 
         exact_numbers = None
-        if self._secret and isinstance(rows.blur, SecretBlur):
-            exact_numbers = ExactNumbers(self._secret.key("buckets"), policy.earlier_exact_numbers, self._column)
+        if self._secret:
+            digest, earlier = self._secret.key_of_table("digest")[:8], policy.earlier_exact_numbers
+            exact_numbers = ExactNumbers(self._secret.key("buckets"), digest, earlier, self._column)
+        if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
-            answer = statistic.of_site(rows, selection, self._secret)
+            answer = statistic.of_site(rows, selection, self._secret, exact_numbers)
         else:
             answer = statistic.compute(rows) if len(rows) else statistic.shape(coverage)
         policy.remember(cohort_of(proposal), exact_numbers.new_records if exact_numbers else ())

@@ -97,8 +97,6 @@ class SecretBlur(Blur):
         least_variance: What every row needs to cover a far value.
     """
 
-    is_on = True
-
     def __init__(self, rows: Rows, secret: TableSecret, flow: Flow, survey: Survey, least_variance: float) -> None:
         super().__init__(len(rows))
         self._rows, self._secret, self._flow, self._survey = rows, secret, flow, survey

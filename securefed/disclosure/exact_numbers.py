@@ -7,11 +7,15 @@ use might differ from those by only a few people. No patient is left out either 
 Each site decides from its own rows and the totals in `Flow`, and adds its share of the noise. If few people differ in
 all, then nearly every site sees few differ, even one whose own table is unchanged. So the other sites still add their
 noise when one site's ledger has been restored from a backup.
+
+A site at which many people have changed tells the others so, in `Flow.outdated`. Else a follow-up at one site alone
+would be blurred by all the sites that saw no change.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import msgspec
@@ -24,6 +28,8 @@ from securefed.names import key
 from securefed.tables.rows import Rows
 
 _BUCKETS = 256
+OUTDATED_SLOTS = 128
+"""If two tags fall into one slot then neither is recognised, and a number is blurred that could have been exact."""
 
 
 class _RowSet(msgspec.Struct, frozen=True):
@@ -37,6 +43,14 @@ class _RowSet(msgspec.Struct, frozen=True):
     """Of all the columns that the analysis read. See `Flow`."""
     buckets: bytes
     """How many of this site's rows fall into each bucket, modulo 2¹⁶, by a keyed digest of their `columns`."""
+    table: bytes
+    """A digest of this site's whole table."""
+
+    @property
+    def tag(self) -> int:
+        """A number of 39 bits that names this record, and is the same at every site."""
+        shared = msgspec.msgpack.encode((self.columns, self.rows, self.fingerprints), order="sorted")
+        return 2**38 + int.from_bytes(hashlib.sha256(shared).digest()) % 2**38
 
 
 class ExactNumbers:
@@ -44,6 +58,7 @@ class ExactNumbers:
 
     Args:
         bucket_key: Derived from the site's private key.
+        table_digest: Changes whenever the site's table does.
         earlier: Returns what `new_records` held after earlier answers.
         whole_table: Returns a column by name, for all rows of the table, or None if the site no longer holds it.
 
@@ -52,8 +67,13 @@ class ExactNumbers:
     """
 
     def __init__(
-        self, bucket_key: bytes, earlier: Callable[[], Sequence[bytes]], whole_table: Callable[[str], np.ndarray | None]
+        self,
+        bucket_key: bytes,
+        table_digest: bytes,
+        earlier: Callable[[], Sequence[bytes]],
+        whole_table: Callable[[str], np.ndarray | None],
     ) -> None:
+        self._table_digest = table_digest
         self._bucket_key, self._read_earlier, self._whole_table = bucket_key, earlier, whole_table
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
@@ -64,6 +84,21 @@ class ExactNumbers:
             self._decided[columns] = self._decide(rows, flow, tuple(map(key, columns)))
         return self._decided[columns]
 
+    def outdated(self, rows: Rows) -> np.ndarray:
+        """Return this site's part of `Flow.outdated`.
+
+        For each outcome, it has the tag of the last record up to which all differ from these rows by enough people.
+        """
+        slots, least = np.zeros(OUTDATED_SLOTS), rows.coverage.study.rules.min_differing
+        for records in self._by_outcome():
+            tag = 0
+            for record in records:
+                if record.table == self._table_digest or self._changed_people(rows, record) < least:
+                    break
+                tag = record.tag
+            slots[tag % OUTDATED_SLOTS] += tag
+        return slots
+
     def is_unchanged(self, rows: Rows, flow: Flow, column: str) -> bool:
         """Say whether the values in use of this column are those behind an earlier exact number about it."""
         now = key(column), flow.rows, flow.fingerprints[rows.coverage.variables.index(column)]
@@ -73,16 +108,28 @@ class ExactNumbers:
     def _earlier(self) -> list[_RowSet]:
         return [msgspec.msgpack.decode(record, type=_RowSet) for record in self._read_earlier()]
 
+    def _by_outcome(self) -> list[list[_RowSet]]:
+        outcomes = dict.fromkeys(record.columns[0] for record in self._earlier)
+        return [[record for record in self._earlier if record.columns[0] == outcome] for outcome in outcomes]
+
+    def _not_outdated(self, flow: Flow) -> Iterator[_RowSet]:
+        for records in self._by_outcome():
+            for record in reversed(records):
+                # Several sites may have sent the same tag.
+                if any(total % record.tag == 0 for total in flow.outdated):
+                    break
+                yield record
+
     def exact_outcomes(self, flow: Flow, least: int) -> int:
         """Count the outcomes about which exact numbers were sent from about as many rows."""
         return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
 
     def _decide(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
         fingerprints = dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
-        now = _RowSet(columns, flow.rows, fingerprints, self._buckets(rows, columns).tobytes())
+        now = _RowSet(columns, flow.rows, fingerprints, self._buckets(rows, columns).tobytes(), self._table_digest)
         if now in self._earlier:
             return True
-        if any(self._is_close(rows, now, earlier) for earlier in self._earlier):
+        if any(self._is_close(rows, now, earlier) for earlier in self._not_outdated(flow)):
             return False
         self.new_records.append(msgspec.msgpack.encode(now))
         return True

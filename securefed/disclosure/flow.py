@@ -26,6 +26,8 @@ class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
     sole_gaps: tuple[int, ...] = ()
     """For each column, the rows that are dropped for its missing values alone."""
+    outdated: tuple[int, ...] = ()
+    """Sums of the tags of earlier exact numbers, since which many people have changed. See `exact_numbers.py`."""
 
     @property
     def all_rows(self) -> int:

@@ -24,8 +24,6 @@ class Weights(NamedTuple):
 class Blur:
     """The weights of a site's rows, and the noise for its counts. In this class every weight is 1, and noise is 0."""
 
-    is_on = False
-
     def __init__(self, rows: int) -> None:
         self._row_count = rows
 

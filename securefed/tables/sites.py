@@ -60,7 +60,7 @@ class SiteTables:
         for site, columns in read.items():
             table = _as_table(self._labels[site], columns, only or reading.columns is not None)
             self.tables[site] = replace(table, columns=tuple(spelling.setdefault(key(n), n) for n in table.columns))
-        _check_held(reading, spelling.values())
+        _check_held(reading, spelling.values(), "is empty at every site; leave it out")
         self.schema = Schema({name: kinds[of] for of, name in spelling.items()})
         self.tables = {site: replace(table, schema=self.schema) for site, table in self.tables.items()}
         for first, second in _near_misses(self.tables.values(), list(spelling.values())):
@@ -139,7 +139,7 @@ def read_own_table(site: str, source: Any, reading: Reading) -> Table:
         settle_as_declared(columns)
     check_names(reading, seen)
     own = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
-    _check_held(reading, own.columns)
+    _check_held(reading, own.columns, "is empty here; export it again, or make a study in which this site lacks it")
     return own
 
 
@@ -211,10 +211,10 @@ def check_names(reading: Reading, seen: list[str]) -> None:
             raise InputError(unknown("column", name, filter(None, seen)))
 
 
-def _check_held(reading: Reading, held: Iterable[str]) -> None:
+def _check_held(reading: Reading, held: Iterable[str], complaint: str) -> None:
     keys = set(map(key, [*held, *reading.exclude]))
     if empty := [name for name in reading.columns or () if key(name) not in keys]:
-        raise InputError(f"the column {quoted(empty)} is empty at every site; leave it out")
+        raise InputError(f"the column {quoted(empty)} {complaint}")
 
 
 def _near_misses(tables: Iterable[Table], names: list[str]) -> list[tuple[str, str]]:

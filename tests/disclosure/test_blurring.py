@@ -220,6 +220,33 @@ def test_which_changes_blur_a_second_correction(tmp_path, column, value, later, 
     assert is_exact(federation, later) == stays_exact
 
 
+def record_deaths(federation, site, count):
+    table = federation.tables[site] = federation.tables[site].copy()
+    table.loc[table.query("died == 0").index[:count], "died"] = 1
+
+
+def test_a_large_update_at_one_site_keeps_the_correction_exact_and_a_repeat_free(tmp_path):
+    federation = deployed(tmp_path)
+    found = [is_exact(federation, effect())]
+    for site, count in (("a", 15), ("b", 12), ("c", 2), ("a", 10), ("a", 1)):
+        record_deaths(federation, site, count)
+        found.append(is_exact(federation, effect()) and is_exact(federation, effect(adjustment_set=[])))
+        first, again = (at_once(federation, effect()) for _ in range(2))
+        assert first.disclosure.budget == again.disclosure.budget
+    assert found == [True, True, True, False, True, False]
+
+
+def test_a_restored_site_cannot_outdate_an_exact_number_that_it_has_forgotten(tmp_path):
+    federation, ledger = deployed(tmp_path), tmp_path / "b" / "b.ledger"
+    assert is_exact(federation, effect())
+    shutil.copy(ledger, tmp_path / "backup")
+    record_deaths(federation, "b", 15)
+    assert is_exact(federation, effect())
+    shutil.copy(tmp_path / "backup", ledger)
+    record_deaths(federation, "b", 1)
+    assert not is_exact(federation, effect())
+
+
 @pytest.mark.parametrize(("column", "stays_exact"), [("age", True), ("died", False)])
 def test_a_correction_blurs_the_count_of_events_only_if_it_changes_that(tmp_path, column, stays_exact):
     federation = deployed(tmp_path)
