@@ -10,11 +10,12 @@ import numpy as np
 from securefed.analysis.outliers import is_heaped
 from securefed.analysis.statistic import Statistic
 from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Survey
+from securefed.disclosure.rule import Rule, Survey
 from securefed.disclosure.rules import RULES, Screened
 from securefed.encoding import Encoding
 from securefed.federation.policy import COUNTS
 from securefed.federation.total import Total
+from securefed.tables.blur import label_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -29,7 +30,7 @@ class Counts(Statistic, omit_defaults=True):
     flow: Flow
     survey: Survey
     ranges: tuple[str, ...] = ()
-    """For each of these columns, add at how many sites it has a value that is negative, 0, positive, or not 0 or 1."""
+    """For each of these columns, add whether it has a value that is negative, 0, positive, or not 0 or 1."""
     discrete: bool = False
     """Add, for each column, at how many sites over a fifth of the people share one value."""
 
@@ -43,6 +44,8 @@ class Counts(Statistic, omit_defaults=True):
         )
 
     def label(self) -> str:
+        if self.survey.scarce is None:
+            return "how many people differ in each column"
         if self.survey.tails:
             return "counts of the sites at which one person dominates a column"
         return "how many people and sites each column varies over"
@@ -56,7 +59,7 @@ class Counts(Statistic, omit_defaults=True):
         return self.survey.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        return {rule.name: zeros for rule in RULES if (zeros := rule.shape(coverage, self.survey))} | {
+        return {rule.name: zeros for rule in self._rules if (zeros := rule.shape(coverage, self.survey))} | {
             "ranges": np.zeros((len(self.ranges), 4)),
             "discrete": np.zeros(len(coverage.variables) if self.discrete else 0),
         }
@@ -66,11 +69,17 @@ class Counts(Statistic, omit_defaults=True):
         counts |= {rule.name: rule.count(rows, self.survey, self.flow) for rule in RULES if rule.name in counts}
         for found, name in zip(counts["ranges"], self.ranges, strict=True):
             values = rows.present(name) if name in rows.columns else np.zeros(0)
-            found[:] = [marks.any() for marks in (values < 0, values == 0, values > 0, (values != 0) & (values != 1))]
+            kinds = values < 0, values == 0, values > 0, (values != 0) & (values != 1)
+            labels = np.array([label_of(name, kind, "range") for kind in range(len(kinds))], np.uint64)
+            found[:] = rows.blur.presence(np.any(kinds, axis=1), labels)
         if self.discrete:
             counts["discrete"] = rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns])
         return counts
 
     def read(self, total: Total, coverage: Coverage) -> Screened:
-        rules = {rule.name: rule.read(total.value.get(rule.name, {}), coverage, self.survey) for rule in RULES}
+        rules = {rule.name: rule.read(total.value.get(rule.name, {}), coverage, self.survey) for rule in self._rules}
         return Screened(self.flow, self.survey, msgspec.to_builtins(rules))
+
+    @property
+    def _rules(self) -> list[type[Rule]]:
+        return [rule for rule in RULES if rule.is_counted_first or self.survey.scarce is not None]

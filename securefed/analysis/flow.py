@@ -9,10 +9,10 @@ import numpy as np
 
 from securefed.analysis.statistic import Statistic
 from securefed.arrays import Flags
-from securefed.disclosure.blurring import TableSecret
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Survey
+from securefed.disclosure.table_secret import TableSecret
 from securefed.encoding import Encoding
 from securefed.federation.policy import FLOW
 from securefed.federation.total import Total

@@ -27,9 +27,11 @@ from securefed.disclosure.blurring import CUMULANT_VARIANCE
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
 from securefed.disclosure.flow import Flow
+from securefed.disclosure.rare_values import RareValues
 from securefed.disclosure.released_numbers import ReleasedNumbers
-from securefed.disclosure.rule import Moment, Proposal, Survey
+from securefed.disclosure.rule import Moment, Proposal, Scarce, Survey
 from securefed.disclosure.rules import Screened, objections
+from securefed.disclosure.small_sites import SmallSites
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.federation.connection import Connection
@@ -120,6 +122,7 @@ class Session:
         ranges: RangeChecks | None = None,
         discrete: bool = False,
         complete_in: Columns | None = None,
+        outcomes: Columns = (),
     ) -> None:
         """Check that the `following` statistics may be asked for; then run the small sums, and refuse bad data.
 
@@ -128,7 +131,7 @@ class Session:
             moments: Those that the method may go on to ask for.
             split: The models that the method will fit, and their subgroups.
             discrete: Find out what `is_discrete` needs.
-            complete_in: See `Survey`.
+            complete_in, outcomes: See `Survey`.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
@@ -144,8 +147,11 @@ class Session:
             any(kind.sums_cumulants for kind in following),
             bool(screening and screening.pooled),
             split,
+            outcomes=outcomes,
         )
-        counts = Counts(self._sum_flow(survey), survey, tuple(ranges or ()), discrete)
+        flow = self._sum_flow(survey)
+        survey = replace(survey, scarce=self._find_scarce(flow, survey) if self.study.is_blurred else Scarce())
+        counts = Counts(flow, survey, tuple(ranges or ()), discrete)
         self._sum_counts(counts, ranges or {})
         self._sum_tails(counts)
         if screening:
@@ -276,6 +282,22 @@ class Session:
         if self.sites_without_rows:
             self.warnings.append(f"{lacking}, and {'sat out' if flow.sitting_out else 'so added nothing'}")
         return flow
+
+    def _find_scarce(self, flow: Flow, survey: Survey) -> Scarce:
+        """Count people, with noise, before sites are counted exactly. A rare value may end the analysis here."""
+        asked, coverage, rules = Counts(flow, survey), self.coverage, self.study.rules
+        screened = asked.read(self._ask(asked), coverage)
+        rare, small = screened.of(RareValues), screened.of(SmallSites)
+        # A constant column is refused later, with its own message.
+        varying = compress(self.variables, rare.differing)
+        needed = tuple(name for name in varying if not survey.keeps_gaps or name in survey.part_columns)
+        if objection := rare.objection(Proposal(coverage=coverage, survey=survey, columns=needed)):
+            raise objection
+        has_few_at_small_sites = small.people_at_small_sites < min(rules.min_rows, rules.min_differing)
+        return Scarce(
+            tuple(place for place, people in enumerate(rare.differing) if 0 < people < rules.min_differing),
+            has_few_at_small_sites and small.larger_sites >= self.study.min_contributors,
+        )
 
     def _sum_counts(self, counts: Counts, checks: RangeChecks) -> None:
         coverage, survey, least = self.coverage, counts.survey, self.study.rules.min_differing

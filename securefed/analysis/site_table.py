@@ -13,14 +13,16 @@ from securefed.analysis.flow import FlowCounts, Selection
 from securefed.analysis.outliers import outliers
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Matrix
+from securefed.arrays import Flags
 from securefed.disclosure import small_sites
-from securefed.disclosure.blurring import SecretBlur, TableSecret
+from securefed.disclosure.blurring import SecretBlur
 from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.extreme_values import ExtremeValues
+from securefed.disclosure.isolated_people import IsolatedPeople
 from securefed.disclosure.rule import Proposal, Survey
 from securefed.disclosure.rules import Screened, objections, unscreened
+from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted, warn
 from securefed.federation.history import Columns
 from securefed.federation.layout import size_of
@@ -28,7 +30,6 @@ from securefed.federation.messages import SCREENED, TRIMMED, Question
 from securefed.federation.policy import Basis, Policy
 from securefed.federation.study import Study
 from securefed.files import concerning
-from securefed.names import key
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.table import Table
@@ -94,8 +95,8 @@ class SiteTable:
 
         exact_numbers = None
         if self._secret:
-            digest, earlier = self._secret.key_of_table("digest")[:8], policy.earlier_exact_numbers
-            exact_numbers = ExactNumbers(self._secret.key("buckets"), digest, earlier, self._column)
+            cleared = screened.of(IsolatedPeople).cleared if screened and screened.totals else []
+            exact_numbers = ExactNumbers(self._secret, policy.earlier_exact_numbers, cleared)
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
@@ -152,10 +153,6 @@ class SiteTable:
             rows.use_blur(SecretBlur(rows, self._secret, *wanted))
             self._kept = wanted, rows
         return rows
-
-    def _column(self, name: str) -> Matrix | None:
-        named = [own for own in self._table.columns if key(own) == key(name)]
-        return self._table.column(named[0]) if named else None
 
     @cached_property
     def _basis(self) -> Basis:

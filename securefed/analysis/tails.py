@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
+from securefed.arrays import Matrix
 from securefed.disclosure.extreme_values import own_tail
 from securefed.disclosure.rule import Tail
 from securefed.encoding import Encoding
 from securefed.federation.policy import TAILS
 from securefed.federation.total import Total
+from securefed.tables.blur import label_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -61,9 +63,7 @@ class Tails(Statistic):
             sums["powers"][place] = np.where((in_bands >= 2.0**-200) & (in_bands < 2.0**200), in_bands, 0)
             values = rows.present(name)
             if self.with_centres and len(values) > 2:
-                weights = rows.blur.weights_of([name]).values[~np.isnan(rows[name])]
-                weights[np.abs(values - values.mean()).argmax()] = 0
-                sums["centres"][place] = weights @ values, weights.sum()
+                sums["centres"][place] = _rough_centre(rows, name, values)
         return sums
 
     def read(self, total: Total, coverage: Coverage) -> tuple[Tail, ...]:
@@ -74,3 +74,14 @@ class Tails(Statistic):
             Tail(coverage.variables.index(name), tuple(powers.tolist()), centre)
             for name, powers, centre in zip(self.names, total.value["powers"] @ _BANDS, centres, strict=True)
         )
+
+
+def _rough_centre(rows: Rows, name: str, values: Matrix) -> Matrix:
+    """Return the sum and the number of all values but the farthest.
+
+    Both have noise of their own, or a baseline table's sum less this one would be the values that are left out here.
+    """
+    others = np.delete(values, np.abs(values - values.mean()).argmax())
+    labels = np.array([label_of(name, place, "centre") for place in range(2)], np.uint64)
+    shift, scale = rows.blur.count_noise(labels, is_shared=False)
+    return np.asarray(np.array([others.sum() + 3 * shift * others.std(), len(others)]) * np.exp(0.07 * scale))

@@ -37,7 +37,7 @@ def _counts_of_people(observed: ObservedSum) -> np.ndarray:
     if isinstance(observed.asked, BaselineCounts):
         counts = [column["levels"] for column in totals["columns"]]
     else:
-        counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInParts)]
+        counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInParts) if rule.name in totals]
         counts += [totals[Differences.name]["pairs"][0]] if Differences.name in totals else []
     return np.concatenate([[], *map(np.ravel, counts)])
 

@@ -18,7 +18,6 @@ Every key also depends on the site's private key and on every site's table, so a
 from __future__ import annotations
 
 import hashlib
-import hmac
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
@@ -29,19 +28,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from securefed.arrays import Matrix
+from securefed.arrays import Flags, Matrix
 from securefed.crypto.keyed import keyed_digests
 from securefed.crypto.stream import Stream
 from securefed.disclosure import subgroups
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Survey
-from securefed.federation.messages import packed
+from securefed.disclosure.table_secret import TableSecret
 from securefed.names import key
 from securefed.tables.blur import Blur, Labels, Weights
 from securefed.tables.collinearity import leverages
 from securefed.tables.rows import Rows
-from securefed.tables.table import Table
 
 # The noise of each layer, in people.
 _FOR_EACH_LEVEL = 4.0
@@ -62,32 +60,12 @@ CUMULANT_VARIANCE = 0.1
 """The variance that every row's weight has in an analysis of third or fourth cumulants."""
 COUNT_NOISE = 1.5
 """The standard deviation of the noise that is added to a count of people, over all sites together."""
+_PRESENCE_BITS = 26
+"""A site's mark has a secret size of up to so many bits, so that the largest mark drowns the others."""
 _MOST_LOG_VARIANCE = math.log(2)  # a weight's own variance is then 1
 
 _Layer = tuple[object, Matrix | float]
 """What the layer's key is made from, and its variance for each row."""
-
-
-class TableSecret:
-    """Derives keys from a site's private key and its whole table, whose rows must be in the order of `Table.sorted`."""
-
-    def __init__(self, private_key: bytes, table: Table) -> None:
-        self.table, self._private_key = table, private_key
-
-    def key(self, *purpose: object) -> bytes:
-        """Return a key that stays the same when the table changes."""
-        return hmac.digest(self._private_key, packed(["securefed blurring", *purpose]), "sha256")
-
-    def key_of_table(self, *purpose: object) -> bytes:
-        return self.key(self.table.digest, *purpose)
-
-    def seed(self) -> int:
-        """Return this site's part of `Flow.seed`."""
-        return int.from_bytes(self.key_of_table("seed")[:5])
-
-    def fingerprint(self, rows: Rows, name: str) -> int:
-        """Return this site's part of one of `Flow.fingerprints`. It does not depend on the order of the rows."""
-        return int.from_bytes(self.key("fingerprint", key(name), int(pd.util.hash_array(rows[name]).sum()))[:5])
 
 
 class SecretBlur(Blur):
@@ -108,7 +86,8 @@ class SecretBlur(Blur):
     @cached_property
     def weights(self) -> Weights:
         names = sorted(map(key, self._rows.columns))
-        question = ("question", self._which_rows, names, self._survey.part_columns)
+        split = self._survey.split
+        question = ("question", self._which_rows, names, self._survey.part_columns, split and split.each_site)
         # In a wide question, the layers of all its columns together would be far more than any one of them needs.
         scale = min(_MOST_COLUMNS / len(names), 1)
         layers = list(self._column_layers(self._rows.columns, scale))
@@ -129,17 +108,19 @@ class SecretBlur(Blur):
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
-        if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others)):
+        if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others), self._subgroups_of(outcome)):
             return super().for_exact_number(outcome, *others)
         # A layer of its own, since the others can be estimated from the exact number that was sent earlier.
         variances = np.max([self._column_variances(name) for name in (outcome, *others[:1])], axis=0)
         # Exact numbers about many outcomes amount to a covariance, in which one person is harder to hide.
         outcomes = self.exact_numbers.exact_outcomes(self._flow, self._rows.coverage.study.rules.min_differing)
-        return self._combined([(("nearly exact", self._which_rows, outcomes), outcomes * variances)])
+        # Half of it is the same in all sets of rows, so that questions on many sets cannot average it away.
+        purposes = [("nearly exact", outcomes, rows) for rows in (None, self._which_rows)]
+        return self._combined((purpose, max(outcomes, 1) * variances / 2) for purpose in purposes)
 
     def for_exact_count(self, column: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
-        if self.exact_numbers.is_unchanged(self._rows, self._flow, column):
+        if not self._subgroups_of(column) and self.exact_numbers.is_unchanged(self._rows, self._flow, column):
             return self._ones()
         return self.for_exact_number(column, *others)
 
@@ -150,6 +131,24 @@ class SecretBlur(Blur):
         return np.asarray(
             np.reshape(noise, labels.shape) * COUNT_NOISE * math.sqrt((self._share if is_shared else 1) / 2)
         )
+
+    def presence(self, marks: Flags, labels: Labels) -> Matrix:
+        digests = keyed_digests(self._key("presence", self._flow.rows), labels.ravel()).reshape(labels.shape)
+        return np.asarray(marks * 2 ** (_PRESENCE_BITS * (digests / 2**64)))
+
+    def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
+        scarce = self._survey.scarce
+        if scarce is None or (scarce.small_sites and len(self._rows) < self._rows.coverage.study.rules.min_rows):
+            return False
+        return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in scarce.places)
+
+    def people_isolated(self, column: str) -> list[float]:
+        assert self.exact_numbers is not None
+        return self.exact_numbers.people_isolated(self._rows, self._flow, column, self._subgroups_of(column))
+
+    def _subgroups_of(self, column: str) -> str | None:
+        """Return the column by whose levels an exact number about this one is split, if any."""
+        return None if column == self._survey.by else self._survey.by
 
     def _column_layers(self, names: Sequence[str], scale: float = 1) -> Iterator[_Layer]:
         sole_gaps = dict(zip(self._rows.coverage.variables, self._flow.sole_gaps, strict=True))

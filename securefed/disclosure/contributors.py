@@ -1,7 +1,7 @@
 """The rule of contributors per cell: enough sites must really add to every released number.
 
 A sum of two shows each site the other's input, and a site at which a column is constant adds 0, which hides nothing.
-The setting is `min_contributors`.
+The setting is `min_contributors`. These counts of sites are exact, and so leave out whatever is `Scarce`.
 """
 
 from __future__ import annotations
@@ -58,12 +58,17 @@ class Contributors(Rule):
     @classmethod
     def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
         coverage, split, size = rows.coverage, survey.split or Split(()), len(rows.held)
-        counts, varies = cls.shape(coverage, survey), differing(rows, slice(None), 1)[:size] > 0
+        counts = cls.shape(coverage, survey)
+        if not rows.blur.counts_as_site():
+            return counts
+        is_counted = np.array([rows.blur.counts_as_site(*place) for place in coverage.columns_and_levels])
+        varies = (differing(rows, slice(None), 1) * is_counted)[:size] > 0
         counts["pairs"] = varies[cells(size, 2)].all(axis=1)
         counts["without a constant"] = varies[rows.held].all()
         counts["levels"][:] = [rows.among([name], [level]).any() for name, level in coverage.levels]
+        counts["levels"] *= is_counted[size:]
         for part, marked in enumerate(subgroups.members(rows, survey.part_columns)):
-            counts["parts"][part], counts["in parts"][part] = marked.any(), differing(rows, marked, 1)
+            counts["parts"][part], counts["in parts"][part] = marked.any(), differing(rows, marked, 1) * is_counted
         for group, by_pair in enumerate(counts["fitting"]):
             marked = rows.among([split.by], [group]) if split.by else np.ones(len(rows), bool)
             if marked.any():

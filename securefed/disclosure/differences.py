@@ -59,7 +59,7 @@ class Differences(Rule):
         for group, levels in enumerate([(), *subgroups.parts_of(coverage, columns)]):
             marked = rows.among(columns, levels) if levels else slice(None)
             labels = own[first] + own[second] + small_counts.label_of_part(columns[: len(levels)], levels)
-            counts["pairs"][:, group] = small_counts.to_send(rows, _disagreeing(rows, marked, most), labels)
+            counts["pairs"][:, group] = small_counts.to_send(rows, _disagreeing(rows, marked, most), labels, most)
         return counts | _relations(rows, own[: len(rows.held)])
 
     @classmethod

@@ -10,24 +10,28 @@ noise when one site's ledger has been restored from a backup.
 
 A site at which many people have changed tells the others so, in `Flow.outdated`. Else a follow-up at one site alone
 would be blurred by all the sites that saw no change.
+
+All that compares two sets of rows. `isolated_people.py` sees to subgroups, and to combinations of more sets.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 
 import msgspec
 import numpy as np
 
-from securefed.crypto.keyed import keyed_digests
+from securefed.arrays import Flags
+from securefed.disclosure import sketches
 from securefed.disclosure.flow import Flow
+from securefed.disclosure.table_secret import TableSecret
 from securefed.federation.history import Columns
 from securefed.names import key
 from securefed.tables.rows import Rows
 
-_BUCKETS = 256
 OUTDATED_SLOTS = 128
 """If two tags fall into one slot then neither is recognised, and a number is blurred that could have been exact."""
 
@@ -41,8 +45,12 @@ class _RowSet(msgspec.Struct, frozen=True):
     """At all sites together."""
     fingerprints: dict[str, int]
     """Of all the columns that the analysis read. See `Flow`."""
-    buckets: bytes
-    """How many of this site's rows fall into each bucket, modulo 2¹⁶, by a keyed digest of their `columns`."""
+    by: str | None
+    """The column by whose levels the number was split, if it was."""
+    buckets: tuple[bytes, ...]
+    """Of this site's values in `columns`: for all the rows in use, and then for each subgroup."""
+    people: tuple[bytes, ...]
+    """Count sketches of the same sets of rows."""
     table: bytes
     """A digest of this site's whole table."""
 
@@ -52,36 +60,32 @@ class _RowSet(msgspec.Struct, frozen=True):
         shared = msgspec.msgpack.encode((self.columns, self.rows, self.fingerprints), order="sorted")
         return 2**38 + int.from_bytes(hashlib.sha256(shared).digest()) % 2**38
 
+    def has_rows_of(self, rows: int, fingerprints: dict[str, int]) -> bool:
+        shared = fingerprints.keys() & self.fingerprints.keys()
+        return rows == self.rows and all(fingerprints[name] == self.fingerprints[name] for name in shared)
+
 
 class ExactNumbers:
     """Decides, for one answer of one site, which of its numbers may be exact.
 
     Args:
-        bucket_key: Derived from the site's private key.
-        table_digest: Changes whenever the site's table does.
         earlier: Returns what `new_records` held after earlier answers.
-        whole_table: Returns a column by name, for all rows of the table, or None if the site no longer holds it.
+        cleared: See `IsolatedPeople`.
 
     Attributes:
         new_records: What the ledger must store with the answer.
     """
 
-    def __init__(
-        self,
-        bucket_key: bytes,
-        table_digest: bytes,
-        earlier: Callable[[], Sequence[bytes]],
-        whole_table: Callable[[str], np.ndarray | None],
-    ) -> None:
-        self._table_digest = table_digest
-        self._bucket_key, self._read_earlier, self._whole_table = bucket_key, earlier, whole_table
+    def __init__(self, secret: TableSecret, earlier: Callable[[], Sequence[bytes]], cleared: Collection[str]) -> None:
+        self._secret, self._read_earlier, self._cleared = secret, earlier, cleared
+        self._table_digest = secret.key_of_table("digest")[:8]
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
 
-    def allow(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
+    def allow(self, rows: Rows, flow: Flow, columns: Columns, by: str | None) -> bool:
         """Say whether a number about these columns may be exact. If so, remember its rows."""
         if columns not in self._decided:
-            self._decided[columns] = self._decide(rows, flow, tuple(map(key, columns)))
+            self._decided[columns] = self._decide(rows, flow, columns, by)
         return self._decided[columns]
 
     def outdated(self, rows: Rows) -> np.ndarray:
@@ -93,11 +97,28 @@ class ExactNumbers:
         for records in self._by_outcome():
             tag = 0
             for record in records:
-                if record.table == self._table_digest or self._changed_people(rows, record) < least:
+                if record.table == self._table_digest or self._changed_people([rows.used], record)[0] < least:
                     break
                 tag = record.tag
             slots[tag % OUTDATED_SLOTS] += tag
         return slots
+
+    def people_isolated(self, rows: Rows, flow: Flow, column: str, by: str | None) -> list[float]:
+        """Count the people whom a new exact number about this column would single out, with the earlier ones.
+
+        The first count is for all the rows in use, and one for each subgroup follows. Those know a person by their
+        whole row, which may have changed elsewhere. So each subgroup has a second count, by the number's own columns.
+        """
+        records = [record for record in self._earlier if record.columns[0] == key(column)]
+        same_rows = [record for record in records if record.has_rows_of(flow.rows, _fingerprints(rows, flow))]
+        if not records or any(by is None or record.by == key(by) for record in same_rows):
+            return []
+        known, sets = [sketch for record in records for sketch in record.people], _sets(rows, by)
+        people = [sketches.people_isolated(sketches.count_sketch(self._secret.people[one]), known) for one in sets]
+        if same_rows:
+            people[0] = 0
+        changes = [self._changed_people(sets, record) for record in records if by and record.by == key(by)]
+        return people + (np.min(changes, axis=0)[1:].tolist() if changes else [])
 
     def is_unchanged(self, rows: Rows, flow: Flow, column: str) -> bool:
         """Say whether the values in use of this column are those behind an earlier exact number about it."""
@@ -124,11 +145,21 @@ class ExactNumbers:
         """Count the outcomes about which exact numbers were sent from about as many rows."""
         return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
 
-    def _decide(self, rows: Rows, flow: Flow, columns: Columns) -> bool:
-        fingerprints = dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
-        now = _RowSet(columns, flow.rows, fingerprints, self._buckets(rows, columns).tobytes(), self._table_digest)
+    def _decide(self, rows: Rows, flow: Flow, columns: Columns, by: str | None) -> bool:
+        sets, values = _sets(rows, by), self._secret.digests_of(columns)
+        now = _RowSet(
+            tuple(map(key, columns)),
+            flow.rows,
+            _fingerprints(rows, flow),
+            by and key(by),
+            tuple(sketches.bucket_counts(values[one]) for one in sets),
+            tuple(sketches.count_sketch(self._secret.people[one]) for one in sets),
+            self._table_digest,
+        )
         if now in self._earlier:
             return True
+        if columns[0] not in self._cleared:
+            return False
         if any(self._is_close(rows, now, earlier) for earlier in self._not_outdated(flow)):
             return False
         self.new_records.append(msgspec.msgpack.encode(now))
@@ -143,38 +174,43 @@ class ExactNumbers:
         is_reversed = now.columns[:2] == earlier.columns[1::-1]
         if not (is_reversed or self._are_alike(rows, share, now.columns[0], earlier.columns[0])):
             return False
-        changed = self._changed_people(rows, earlier)
+        (changed,) = self._changed_people([rows.used], earlier)
         if changed >= max(share, 2):
             return False
-        shared = now.fingerprints.keys() & earlier.fingerprints.keys()
-        if changed or now.rows != earlier.rows or any(now.fingerprints[n] != earlier.fingerprints[n] for n in shared):
+        if changed or not earlier.has_rows_of(now.rows, now.fingerprints):
             return True
         # The rows are the same. A column may still stand in for one that is nearly equal, as the received treatment
         # does for the assigned one.
         pairs = zip(now.columns, earlier.columns, strict=False)
         return any(name != other and self._are_alike(rows, share, name, other) for name, other in pairs)
 
-    def _changed_people(self, rows: Rows, earlier: _RowSet) -> int:
-        """Return a lower bound on the people who were added, removed or changed since the earlier number."""
-        if any(self._whole_table(name) is None for name in earlier.columns):
-            return 0
-        change = (self._buckets(rows, earlier.columns) - np.frombuffer(earlier.buckets, "<u2")).view("<i2").astype(int)
-        return int(max(change[change > 0].sum(), -change[change < 0].sum()))
+    def _changed_people(self, sets: Sequence[Flags], earlier: _RowSet) -> list[int]:
+        """For each set, return a lower bound on the people who were added, removed or changed since the record."""
+        if any(self._secret.column(name) is None for name in earlier.columns):
+            return [0] * len(sets)
+        values = self._secret.digests_of(earlier.columns)
+        then = chain(earlier.buckets, repeat(sketches.bucket_counts(values[:0])))  # a level may have been added since
+        return [sketches.people_changed(sketches.bucket_counts(values[one]), next(then)) for one in sets]
 
     def _are_alike(self, rows: Rows, share: float, name: str, other: str) -> bool:
         if name == other:
             return True
-        first, second = self._whole_table(name), self._whole_table(other)
+        first, second = self._secret.column(name), self._secret.column(other)
         if first is None or second is None:
             return False
         # In a few rows, any two flags may agree by chance.
         is_large = len(rows) >= rows.coverage.study.rules.min_differing
         return is_large and int((np.abs(first - second)[rows.used] > 0).sum()) < share
 
-    def _buckets(self, rows: Rows, columns: Columns) -> np.ndarray:
-        digests = np.zeros(len(rows), np.uint64)
-        for name in columns:
-            values = self._whole_table(name)
-            assert values is not None
-            digests = keyed_digests(self._bucket_key, digests ^ values[rows.used].view(np.uint64))
-        return np.bincount((digests >> np.uint64(56)).astype(np.intp), minlength=_BUCKETS).astype("<u2")
+
+def _fingerprints(rows: Rows, flow: Flow) -> dict[str, int]:
+    return dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
+
+
+def _sets(rows: Rows, by: str | None) -> list[Flags]:
+    """Mark in the site's whole table the rows in use, and then those of each subgroup."""
+    sets = [rows.used]
+    for level in range(rows.coverage.level_count(by)) if by else ():
+        sets.append(rows.used.copy())
+        sets[-1][rows.used] = rows.among([str(by)], [level])
+    return sets

@@ -23,7 +23,7 @@ from securefed.tables.rows import Rows
 
 class RareValues(Rule):
     name = "rare values"
-    binds_exact_rehearsals = True
+    binds_exact_rehearsals = is_counted_first = True
 
     differing: list[int]
     """For each of `Coverage.columns_and_levels`, the people who differ, up to the limit."""
@@ -34,8 +34,13 @@ class RareValues(Rule):
 
     @classmethod
     def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
-        people = differing(rows, slice(None), _most_counted(rows.coverage))
-        return {"people": small_counts.to_send(rows, people, _labels(rows.coverage))}
+        coverage, most = rows.coverage, _most_counted(rows.coverage)
+        people = differing(rows, slice(None), most)
+        if len(rows) < coverage.study.rules.min_rows:
+            # A small site's people may be the only ones who have a level, and yet not differ from each other.
+            has_level = [rows.among([name], [level]).any() for name, level in coverage.levels]
+            people[len(coverage.variables) :] = np.maximum(people[len(coverage.variables) :], has_level)
+        return {"people": small_counts.to_send(rows, people, _labels(coverage), most)}
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
@@ -90,9 +95,12 @@ class RareValuesInParts(Rule):
                 size = len(coverage.variables)
                 has_any = rows.spread([len(rows.present(name, marked)) > 0 for name in rows.columns])
                 people[:size] = np.maximum(people[:size], has_any)
+            # That a part has no one with a rare value would say in which part those people are.
+            people[list(survey.scarce.places if survey.scarce else ())] = 0
             people = np.append(min(marked.sum(), most), people)
-            labels = np.append(np.uint64(0), _labels(coverage)) + small_counts.label_of_part(columns, levels)
-            counts["people"][:, part] = small_counts.to_send(rows, people, labels)
+            labels = np.append(label_of("", None, "size"), _labels(coverage))
+            labels += small_counts.label_of_part(columns, levels)
+            counts["people"][:, part] = small_counts.to_send(rows, people, labels, most)
         return counts
 
     @classmethod

@@ -34,6 +34,15 @@ class Tail(NamedTuple):
     """Roughly the mean over all sites, if the analysis measures from there."""
 
 
+class Scarce(NamedTuple):
+    """What too few people have. An exact count of the sites that have it would count those people, or show them."""
+
+    places: tuple[Position, ...] = ()
+    """In `Coverage.columns_and_levels`."""
+    small_sites: bool = False
+    """Whether the small sites have only a few people in all, and the rules can do without counting those sites."""
+
+
 class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """What an analysis goes on to sum, and so what the rules have to count."""
 
@@ -48,6 +57,9 @@ class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     split: Split | None = None
     tails: tuple[Tail, ...] = ()
     """Of the columns in which a value stood out at its own site."""
+    outcomes: Columns = ()
+    scarce: Scarce | None = None
+    """None until the people have been counted. Sites are counted only after that."""
 
     @property
     def keeps_gaps(self) -> bool:
@@ -57,6 +69,15 @@ class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     def part_columns(self) -> Columns:
         """The columns whose levels cut the rows into parts that are summed separately."""
         return self.split.parts if self.split else ()
+
+    @property
+    def by(self) -> str | None:
+        return self.split.by if self.split else None
+
+    @property
+    def exact_columns(self) -> Columns:
+        """The columns about which the analysis wants exact numbers: corrections, events, and the parts' sizes."""
+        return tuple(dict.fromkeys([*self.outcomes, *self.part_columns]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +118,8 @@ class Rule(msgspec.Struct, forbid_unknown_fields=True):
     name: ClassVar[str]
     binds_exact_rehearsals: ClassVar[bool] = False
     """An exact analysis in one process shows its caller nothing new, so there most rules only warn."""
+    is_counted_first: ClassVar[bool] = False
+    """Whether its totals go into `Scarce`."""
 
     @classmethod
     def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:

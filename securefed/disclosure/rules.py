@@ -12,6 +12,7 @@ from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.differences import Differences
 from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.flow import Flow
+from securefed.disclosure.isolated_people import IsolatedPeople
 from securefed.disclosure.rare_values import RareValues, RareValuesInParts
 from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal, Rule, Survey
@@ -28,6 +29,7 @@ RULES: tuple[type[Rule], ...] = (
     Differences,
     ExtremeValues,
     ReleasedNumbers,
+    IsolatedPeople,
 )
 
 SomeRule = TypeVar("SomeRule", bound=Rule)

@@ -25,7 +25,7 @@ from securefed.tables.rows import Rows
 
 class SmallSites(Rule):
     name = "small sites"
-    binds_exact_rehearsals = True
+    binds_exact_rehearsals = is_counted_first = True
 
     larger_sites: int
     people_at_small_sites: int

@@ -31,6 +31,7 @@ def screen(
     moments: Sequence[Moment] = (),
     discrete: bool = False,
     ranges: RangeChecks | None = None,
+    outcomes: tuple[str, ...] = (),
 ) -> None:
     coverage = session.coverage
     if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
@@ -39,4 +40,4 @@ def screen(
         )
     # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
     screening = Screening(pooled, collinear=not (is_covariance and coverage.is_complete))
-    session.screen([following], screening, moments=moments, ranges=ranges, discrete=discrete)
+    session.screen([following], screening, moments=moments, ranges=ranges, discrete=discrete, outcomes=outcomes)

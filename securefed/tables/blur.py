@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.arrays import Matrix
+from securefed.arrays import Flags, Matrix
 from securefed.names import key
 
 Labels = NDArray[np.uint64]
@@ -44,12 +44,24 @@ class Blur:
         return self._ones()
 
     def for_exact_count(self, column: str, *others: str) -> Weights:
-        """The same, for the counts of a column's levels over all rows. Counts that have not changed stay exact."""
+        """The same, for the counts of a column's levels. Counts over all rows that have not changed stay exact."""
         return self._ones()
 
     def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
         """Return noise to add to counts of people: this site's share of it, or else all of it."""
         return np.zeros(np.shape(labels))
+
+    def presence(self, marks: Flags, labels: Labels) -> Matrix:
+        """Return numbers whose totals say whether any site has each mark. Blurred, they do not say how many sites."""
+        return np.asarray(marks, float)
+
+    def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
+        """Say whether this site adds to exact counts of sites: at all, or for a column or one of its levels."""
+        return True
+
+    def people_isolated(self, column: str) -> list[float]:
+        """See `IsolatedPeople`."""
+        return []
 
     def _ones(self) -> Weights:
         return Weights(np.ones(self._row_count), np.zeros(self._row_count))

@@ -67,8 +67,9 @@ def test_a_flower_node_answers_it(tmp_path, histogram, tables, monkeypatch):
 
 
 def test_blurred_it_is_near_the_counts_and_not_equal(histogram, tables):
-    blurred = sf.ask(tables, histogram("y", EDGES), blur=True).to_frame()["rows"]
-    assert 0 < (blurred - counts(tables)).abs().max() < 8
+    asked = histogram("y", list(range(1, 12)))
+    blurred, exact = (sf.ask(tables, asked, blur=blur).to_frame()["rows"] for blur in (True, False))
+    assert 0 < (blurred - exact).abs().max() < 8
 
 
 def test_the_command_line_reads_its_parameters_and_saves_its_table(tmp_path, histogram, tables, capsys):

@@ -114,6 +114,7 @@ def test_sums_through_a_folder_are_recorded_once_however_often_they_are_resumed(
     assert [observed.statistic for observed in recording.sums] == [
         "flow",
         "counts",
+        "counts",
         "screening",
         "cumulants",
         "fit check",

@@ -38,7 +38,7 @@ def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
     for name in [*SITES, "hub", "vault"]:
         run("approve", "study.json", "--key", f"{name}.key")
     discover = "discover", "--study", "study.json", "--key", "hub.key", "--folder", "box", "--once", "--json"
-    for _ in range(5):
+    for _ in range(6):
         assert "waiting: no answer yet from 'north', 'south', 'east'" in run(*discover, status=3).err
         for site in SITES:
             monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))

@@ -48,7 +48,7 @@ def test_half_copied_duplicated_stale_and_stray_files_do_no_harm(federation):
     assert findings(result) == undisturbed(federation)
     assert [entry.event for entry in federation.ledger("a").read().entries] == [
         "approved",
-        *["uploaded", "replied"] * 5,
+        *["uploaded", "replied"] * 6,
     ]
 
 
@@ -134,7 +134,7 @@ def test_an_operator_can_decline(federation):
     ask(federation)
     shown = []
     serve(federation, "c", confirm=shown.append)
-    assert shown == ["13 numbers of 'flow', to be summed over 'a', 'b', 'c', 'd'"]
+    assert shown == ["141 numbers of 'flow', to be summed over 'a', 'b', 'c', 'd'"]
     with pytest.raises(sf.RefusalError, match="site 'c' refused: its operator declined"):
         sf.fed_ishc(federation.connection())
 
@@ -227,7 +227,7 @@ def test_an_unmounted_folder_loses_nothing(federation):
         sf.fed_ishc(connection)
     away.rename(federation.exchange)
     federation.run()
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 5
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 6
 
 
 def test_a_waiting_site_replaces_a_lost_answer(federation, monkeypatch):

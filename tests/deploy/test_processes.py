@@ -108,7 +108,7 @@ def test_kill_9_at_every_write_then_a_restart_gives_the_right_result(tmp_path, n
             entries = federation.ledger("b").read().entries
             uploads = [entry.statistic for entry in entries if entry.event == "uploaded"]
             # Only a coordinator that dies after it has finished asks again, and then gets the same totals.
-            assert uploads == ["flow", "counts", "screening", "cumulants", "fit check"] or victim == "hub"
+            assert uploads == ["flow", "counts", "counts", "screening", "cumulants", "fit check"] or victim == "hub"
             kills += 1
             shutil.rmtree(root)
             shutil.copytree(before_the_step, root)

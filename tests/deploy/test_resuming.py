@@ -55,7 +55,7 @@ def test_another_analysis_does_not_throw_away_an_unfinished_one(tmp_path):
         effect(federation.connection())
     assert [option.name for option in error.value.options] == ["restart"]
     assert findings(federation.run()) == undisturbed(federation)
-    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 5
+    assert [entry.event for entry in federation.ledger("a").read().entries].count("uploaded") == 6
 
 
 @pytest.mark.parametrize("restored", ["a", "hub"])

@@ -70,7 +70,7 @@ def test_a_column_is_refused_on_counts_alone_and_at_no_cost(tmp_path, tables, ch
     federation = deployed(tmp_path, change(tables))
     with record() as recording, pytest.raises(sf.InputError, match=complaint):
         at_once(federation, effect)
-    assert [observed.statistic for observed in recording.sums] == ["flow", "counts"]
+    assert {observed.statistic for observed in recording.sums} == {"flow", "counts"}
     assert federation.ledger("a").read().budget.spent == 0
 
 
@@ -154,6 +154,7 @@ def test_sites_apply_a_rule_that_the_coordinator_skips(tmp_path, tables, monkeyp
         return [] if any(rule.name == skipped for rule, _ in found) else found
 
     monkeypatch.setattr(session, "objections", careless)
+    monkeypatch.setattr(session.Session, "_find_scarce", lambda *_: session.Scarce())
     federation = deployed(tmp_path, change(tables), rules=sf.Rules(max_release_ratio=0.001 if change is list else 0.5))
     with pytest.raises(sf.RefusalError) as refusal:
         at_once(federation, effect)

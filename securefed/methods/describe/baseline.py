@@ -155,7 +155,7 @@ class _Table:
         session.screen(STATISTICS, None, True, [Moment(2)], split, ranges, complete_in=(by,) if by else ())
 
     def _levels(self, name: str, sums: dict[str, Any], present: Counts) -> Iterator[Cell]:
-        coverage, occurs = self._session.coverage, sums["sites"] > 0
+        coverage, occurs = self._session.coverage, sums["occurs"] > 0
         counts = np.zeros((len(occurs), len(self._arms)), np.int64)
         if occurs.any():
             noisy = sums["levels"][occurs][:, self._arms]

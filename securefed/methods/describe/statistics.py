@@ -65,6 +65,7 @@ class BaselineCounts(_Baseline):
             levels = coverage.level_count(name) if name in self.with_levels else 0
             columns[name] = {
                 "levels": np.zeros((levels, arms)),
+                "occurs": np.zeros(levels),
                 "sites": np.zeros(levels),
                 "missing": 0,
                 "missing by arm": np.zeros(arms),
@@ -85,7 +86,9 @@ class BaselineCounts(_Baseline):
             own["missing"] = np.isnan(values).sum()
             own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
             for level in range(len(own["sites"])):
-                own["sites"][level] = (values == level).any()
+                label = np.array([label_of(name, level, "occurs")], np.uint64)
+                (own["occurs"][level],) = rows.blur.presence((values == level).any(keepdims=True), label)
+                own["sites"][level] = _counts_as_having(rows, name, values, level)
                 own["levels"][level] = self._by_arm(rows, in_arms & (values == level), name, level)
         return counts
 
@@ -97,6 +100,14 @@ class BaselineCounts(_Baseline):
             arms = np.array([label_of(self.by, arm) for arm in range(len(marked))], np.uint64)
             noise = noise + rows.blur.count_noise(overall + arms)
         return np.asarray(marked.sum(axis=1) + noise)
+
+
+def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool:
+    """In a rare flag or level, only the site's commonest level is counted."""
+    people = (values == level).sum()
+    if 2 * people > (~np.isnan(values)).sum():
+        return rows.blur.counts_as_site()
+    return bool(people) and rows.blur.counts_as_site(name) and rows.blur.counts_as_site(name, level)
 
 
 class BaselineMeans(_Baseline):

@@ -75,6 +75,7 @@ class Fitter:
         if settings.method == "vote":
             self._check_voting()
         outcome = dict.fromkeys([self._outcome] if self._outcome else [])
+        outcomes = tuple(dict.fromkeys(name for _, name in self._pairs))
         if not self.is_plain:
             kinds: list[type[Statistic]] = [SiteFits] if self.in_one_sum else [Steps]
             split = Split(tuple(self._pairs), settings.by, "fits alone" if self.in_one_sum else "adds")
@@ -83,20 +84,22 @@ class Fitter:
                     raise InputError("AIPW takes one treatment at a time")
                 kinds, split = [Steps, WeightedOutcomes], Split(split.pairs, split.by, "has every arm")
             checks = self._range_checks()
-            session.screen(kinds, Screening(False, False, False), False, moments, split, checks, is_checked)
+            screening = Screening(False, False, False)
+            session.screen(kinds, screening, False, moments, split, checks, is_checked, outcomes=outcomes)
             for treatment in (treatment for treatment, _ in self._pairs if session.present_levels(treatment)[0]):
                 first = session.coverage.level_name(treatment, 0)
                 raise InputError(
                     f"no one has {first!r}, the reference level of {treatment!r}; declare another one first"
                 )
         elif settings.method == "vote":
-            linear.screen(session, SiteEstimates, is_covariance=False, moments=[Moment(2)], ranges=outcome)
-        elif self._whole_sites:
-            session.screen(
-                [Scatter], Screening(settings.center == "pooled", False, False), False, moments, None, outcome
+            linear.screen(
+                session, SiteEstimates, is_covariance=False, moments=[Moment(2)], ranges=outcome, outcomes=outcomes
             )
+        elif self._whole_sites:
+            screening = Screening(settings.center == "pooled", False, False)
+            session.screen([Scatter], screening, False, moments, ranges=outcome, outcomes=outcomes)
         else:
-            linear.screen(session, Scatter, settings.center == "pooled", True, moments, is_checked, outcome)
+            linear.screen(session, Scatter, settings.center == "pooled", True, moments, is_checked, outcome, outcomes)
         if settings.center == "pooled" and settings.method != "vote":
             session.caveats.append(
                 "With a covariance about the sites' own means, this one shows how those means spread."

@@ -293,8 +293,7 @@ def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
     people = used[0].values[sample.marked].sum() if used else len(sample.outcome)
     events = 0.0
     if model.family != "linear" or rows.has_levels(model.outcome):
-        for_events = rows.blur.for_exact_number if model.subgroup else rows.blur.for_exact_count
-        used.append(for_events(*model.effect_columns))
+        used.append(rows.blur.for_exact_count(*model.effect_columns))
         events = float(used[-1].values[sample.marked] @ rows[model.outcome][sample.marked])
     is_blurred = any(weights.variances.any() for weights in used)
     return {"rows": people, "sites": 1, "events": events, "blurred counts": is_blurred}
