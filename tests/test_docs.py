@@ -68,7 +68,7 @@ def test_the_architecture_page_lists_the_whole_package():
 
 @pytest.mark.parametrize(
     "page",
-    [*PAGES, ROOT / "SECURITY.md", *ROOT.glob("protocols/**/*.md")],
+    [*PAGES, ROOT / "SECURITY.md", ROOT / "CHANGELOG.md", *ROOT.glob("protocols/**/*.md")],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_links_lead_somewhere(page):
