@@ -15,6 +15,7 @@ from securefed.arrays import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
 from securefed.federation.layout import size_of, spans
+from securefed.federation.policy import FLOW
 
 _SAMPLED_CELLS, _SINGLE_CELLS, _MOST_ARRAYS = 256, 16, 40
 _TELLING_BITS = 40
@@ -169,7 +170,9 @@ def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
         return Equation(observed, name, "input", kept if not observed.asked or all(t.is_telling for t in kept) else [])
 
     vectors, name = dict(observed.added()), f"sum {number}" + f" ({observed.statistic})" * bool(observed.asked)
-    arrays = sorted(spans(observed.total._layout), key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
+    # The tags in `Flow.outdated` are made from earlier totals, and are the same whichever site sends one.
+    arrays = [span for span in spans(observed.total._layout) if (observed.statistic, span[0]) != (FLOW, "['outdated']")]
+    arrays = sorted(arrays, key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
     whole = range(size_of(observed.total._layout))
     found = [
         equation(name + path, cells[:: 1 + len(cells) // _SAMPLED_CELLS])

@@ -137,7 +137,8 @@ class _Farthest(NamedTuple):
 def own_tail(rows: Rows, name: str) -> Matrix:
     """Return this site's part of a `Tail`'s power sums. The farthest value counts only as much as the next."""
     extremes = rows.extremes(name)
-    noise = rows.blur.count_noise(np.array([label_of(name, None, "tail")], np.uint64), is_shared=False)
+    labels = np.array([label_of(name, exponent, "tail") for exponent in _EXPONENTS.tolist()], np.uint64)
+    noise = rows.blur.count_noise(labels, is_shared=False)
     return np.asarray((extremes.other_powers + extremes.second**_EXPONENTS) * np.exp(_ROUGHNESS * noise))
 
 

@@ -41,7 +41,7 @@ def test_a_deployment_answers_about_some_columns_as_the_rehearsal_does(tmp_path,
 
 @pytest.mark.slow
 def test_small_questions_do_not_add_up_to_a_release_that_is_too_large(tmp_path):
-    tables = simulated(size=12, density=0.2, rows=30)[1]
+    tables = simulated(size=12, density=0.2, rows=30, noise="uniform")[1]
     federation = Deployment(tmp_path, "plaintext", tables=tables, columns=list(tables[0]))
     generator = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
@@ -276,6 +276,8 @@ def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_
     @given(
         st.integers(0, 2**32), st.lists(st.sampled_from(["admit", "remove", "gaps", "correct"]), min_size=3, max_size=5)
     )
+    @example(1, ["admit"] * 3)  # one site alone tells the others that many of its rows have changed
+    @example(234, ["remove", "admit", "admit"])  # the same tails are summed twice
     def play(seed, changes):
         generator, names = np.random.default_rng(seed), ["age", "dose", "bp", "drug"]
         federation = deployed(tmp_path_factory.mktemp("history"), [table[names] for table in trial(150, 3)], seed=seed)

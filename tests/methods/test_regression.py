@@ -12,7 +12,7 @@ from scipy.special import expit
 
 import securefed as sf
 from securefed.audit import record
-from tests.support import Deployment, at_once, findings, trial
+from tests.support import EXACT, Deployment, at_once, findings, trial
 from tests.tables.support import heard
 
 COVARIATES = ["age", "sex", "ward"]
@@ -133,11 +133,10 @@ def test_every_backend_gives_the_same_bits(backend, model):
 @pytest.mark.parametrize(
     "options", [*({"model": model} for model in OUTCOMES), {"by": "sex"}, {"one_sum": True}], ids=str
 )
-def test_a_deployment_answers_as_the_rehearsal_does_and_a_repeat_is_free(tmp_path, options):
+def test_an_exact_deployment_answers_as_the_rehearsal_does_and_a_repeat_is_free(tmp_path, options):
     tables, levels = trial(), {"sex": ["F", "M"], "ward": ["a", "b", "c"]}
-    federation = Deployment(
-        tmp_path, "plaintext", "abcd", tables, columns=list(tables[0].drop(columns="arm")), categorical=levels
-    )
+    columns = list(tables[0].drop(columns="arm"))
+    federation = Deployment(tmp_path, "plaintext", "abcd", tables, columns=columns, categorical=levels, rules=EXACT)
     first, again = (at_once(federation, partial(ask, **options)) for _ in range(2))
     assert findings(first) == findings(again) == findings(ask(federation.tables, **options))
     assert first.disclosure.budget == again.disclosure.budget
@@ -358,7 +357,7 @@ def test_what_gives_no_estimate_is_refused_in_every_route():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 def test_the_steps_of_all_fits_count_as_equations(tmp_path):
-    tables = trial(rows=30)
+    tables = [table.assign(dose=np.log(table.dose)) for table in trial(rows=30)]  # else one dose is too far out
     federation = Deployment(tmp_path, "plaintext", "abcd", tables, columns=["drug", "died", "age", "dose", "bp"])
 
     def fit_many():
