@@ -269,7 +269,7 @@ HISTORIES = {
     ),
     "one crossover": History(crossover, before=lambda rows: rows.assign(drug=1.0)),
     **{f"a correction of {size} SD": correction(size) for size in (3, 6)},
-    **{f"a far value of {size} SD is corrected": correction(size) for size in (9, 15, 25)},
+    **{f"a far value of {size} SD is corrected": correction(size) for size in (7, 9, 15, 25)},
 }
 
 
