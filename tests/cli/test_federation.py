@@ -60,7 +60,7 @@ def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
         assert "'vault'" in run(*discover, status=3).err
         run("serve", "study.json", "--key", "vault.key", "--folder", "box", "--once")
     assert json.loads(run(*discover).out)["causal_order"] == ["AGE", "dose", "bp"]
-    assert run("ledger", "north.ledger").out.count("uploaded") == 5
+    assert run("ledger", "north.ledger").out.count("uploaded") == 6
     assert "not a ledger" in run("ledger", "north.key", status=2).err
     assert "is the coordinator" in run("serve", "study.json", "--key", "hub.key", "--folder", "box", status=2).err
 
