@@ -15,7 +15,7 @@ from securefed.disclosure.rules import RULES, Screened
 from securefed.encoding import Encoding
 from securefed.federation.policy import COUNTS
 from securefed.federation.total import Total
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -70,8 +70,7 @@ class Counts(Statistic, omit_defaults=True):
         for found, name in zip(counts["ranges"], self.ranges, strict=True):
             values = rows.present(name) if name in rows.columns else np.zeros(0)
             kinds = values < 0, values == 0, values > 0, (values != 0) & (values != 1)
-            labels = np.array([label_of(name, kind, "range") for kind in range(len(kinds))], np.uint64)
-            found[:] = rows.blur.presence(np.any(kinds, axis=1), labels)
+            found[:] = rows.blur.presence(np.any(kinds, axis=1), labels_of(name, range(len(kinds)), "range"))
         if self.discrete:
             counts["discrete"] = rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns])
         return counts

@@ -8,12 +8,12 @@ import numpy as np
 
 from securefed.analysis.statistic import Statistic
 from securefed.arrays import Matrix
-from securefed.disclosure.extreme_values import own_tail
+from securefed.disclosure.extreme_values import ROUGHNESS, own_tail
 from securefed.disclosure.rule import Tail
 from securefed.encoding import Encoding
 from securefed.federation.policy import TAILS
 from securefed.federation.total import Total
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -82,6 +82,5 @@ def _rough_centre(rows: Rows, name: str, values: Matrix) -> Matrix:
     Both have noise of their own, or a baseline table's sum less this one would be the values that are left out here.
     """
     others = np.delete(values, np.abs(values - values.mean()).argmax())
-    labels = np.array([label_of(name, place, "centre") for place in range(2)], np.uint64)
-    shift, scale = rows.blur.count_noise(labels, is_shared=False)
-    return np.asarray(np.array([others.sum() + 3 * shift * others.std(), len(others)]) * np.exp(0.07 * scale))
+    shift, scale = rows.blur.count_noise(labels_of(name, range(2), "centre"), is_shared=False)
+    return np.asarray(np.array([others.sum() + 3 * shift * others.std(), len(others)]) * np.exp(ROUGHNESS * scale))

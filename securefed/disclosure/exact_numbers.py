@@ -11,7 +11,7 @@ noise when one site's ledger has been restored from a backup.
 A site at which many people have changed tells the others so, in `Flow.outdated`. Else a follow-up at one site alone
 would be blurred by all the sites that saw no change.
 
-All that compares two sets of rows. `isolated_people.py` sees to subgroups, and to combinations of more sets.
+These checks compare two sets of rows. `isolated_people.py` checks subgroups, and combinations of three or more sets.
 """
 
 from __future__ import annotations
@@ -106,8 +106,9 @@ class ExactNumbers:
     def people_isolated(self, rows: Rows, flow: Flow, column: str, by: str | None) -> list[float]:
         """Count the people whom a new exact number about this column would single out, with the earlier ones.
 
-        The first count is for all the rows in use, and one for each subgroup follows. Those know a person by their
-        whole row, which may have changed elsewhere. So each subgroup has a second count, by the number's own columns.
+        The first count is for all the rows in use, and one for each subgroup follows. These counts recognise a person
+        by their whole row, so a change in any other column makes that person look new. Each subgroup therefore has a
+        second count, which compares only the columns that the exact number is about.
         """
         records = [record for record in self._earlier if record.columns[0] == key(column)]
         same_rows = [record for record in records if record.has_rows_of(flow.rows, _fingerprints(rows, flow))]

@@ -23,7 +23,7 @@ from securefed.disclosure import subgroups
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Moment, Proposal, Rule, Survey, Tail
 from securefed.errors import InputError
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -31,7 +31,7 @@ FAR = 8
 """In standard deviations of the other rows."""
 _VARIANCES = 2.0 ** np.arange(-7, 0.5, 0.5)
 """A site names the least of these that covers its far value, and not the value's exact size."""
-_ROUGHNESS = 0.07
+ROUGHNESS = 0.07
 """The relative noise in a blurred tail, for each unit of the noise in a count."""
 _EXPONENTS = np.arange(1, 4)
 """Of a squared deviation, for products of two, three and four columns."""
@@ -137,9 +137,8 @@ class _Farthest(NamedTuple):
 def own_tail(rows: Rows, name: str) -> Matrix:
     """Return this site's part of a `Tail`'s power sums. The farthest value counts only as much as the next."""
     extremes = rows.extremes(name)
-    labels = np.array([label_of(name, exponent, "tail") for exponent in _EXPONENTS.tolist()], np.uint64)
-    noise = rows.blur.count_noise(labels, is_shared=False)
-    return np.asarray((extremes.other_powers + extremes.second**_EXPONENTS) * np.exp(_ROUGHNESS * noise))
+    noise = rows.blur.count_noise(labels_of(name, _EXPONENTS.tolist(), "tail"), is_shared=False)
+    return np.asarray((extremes.other_powers + extremes.second**_EXPONENTS) * np.exp(ROUGHNESS * noise))
 
 
 def _measurements(rows: Rows) -> list[tuple[int, str]]:

@@ -1,8 +1,8 @@
 """The rule of isolated people: no combination of exact numbers may be about only a few people.
 
 Suppose that one patient lacks both of two laboratory values. Take the events in four models: with neither value, with
-each, and with both. Any two of the models differ by many people, yet the first and last less the other two leave that
-patient alone. So does a subgroup that gains one patient in a large update.
+each, and with both. Any two of the models differ by many people, yet adding the first and the last and subtracting the
+other two leaves only that patient. A subgroup that gains one patient in a large update isolates that patient too.
 
 This rule refuses nothing. It says which columns may have exact numbers, and `exact_numbers.py` blurs the others.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from securefed.disclosure import small_counts
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -42,7 +42,7 @@ class IsolatedPeople(Rule):
             people = np.zeros(counts["people"].shape[-1])
             isolated = rows.blur.people_isolated(name)
             people[: len(isolated)] = np.minimum(isolated, most)
-            labels = np.array([label_of(name, at, cls.name) for at in range(len(people))], np.uint64)
+            labels = labels_of(name, range(len(people)), cls.name)
             counts["people"][:, place] = small_counts.to_send(rows, people, labels, most)
         return counts
 

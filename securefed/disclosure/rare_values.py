@@ -95,7 +95,7 @@ class RareValuesInParts(Rule):
                 size = len(coverage.variables)
                 has_any = rows.spread([len(rows.present(name, marked)) > 0 for name in rows.columns])
                 people[:size] = np.maximum(people[:size], has_any)
-            # That a part has no one with a rare value would say in which part those people are.
+            # An exact 0 for a rare value in one subgroup or arm would show that its people are in the others.
             people[list(survey.scarce.places if survey.scarce else ())] = 0
             people = np.append(min(marked.sum(), most), people)
             labels = np.append(label_of("", None, "size"), _labels(coverage))

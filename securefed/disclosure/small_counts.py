@@ -17,7 +17,7 @@ from securefed.tables.rows import Rows
 _BEYOND_NOISE = 8
 """A site counts this far past the limit, so that noise cannot bring a large count below the limit."""
 _SURPLUS = 5
-"""For each unit of the noise in a count."""
+"""The secret surplus of a count that was cut off, as a multiple of the noise in a count. See `to_send`."""
 
 
 def counted_up_to(study: Study, limit: int) -> int:

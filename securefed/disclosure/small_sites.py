@@ -18,7 +18,7 @@ from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.errors import InputError, quoted
 from securefed.federation.study import Study
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -38,7 +38,7 @@ class SmallSites(Rule):
     @classmethod
     def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
         is_larger = len(rows) >= rows.coverage.study.rules.min_rows
-        people, label = np.array([0 if is_larger else len(rows)]), np.array([label_of("", None, cls.name)], np.uint64)
+        people, label = np.array([0 if is_larger else len(rows)]), labels_of("", [None], cls.name)
         return {"larger sites": is_larger, "people": small_counts.to_send(rows, people, label)}
 
     @classmethod

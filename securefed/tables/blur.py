@@ -1,7 +1,7 @@
 """What a statistic may ask of the blurring. This class leaves totals exact; `disclosure/` has the one that blurs."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -69,3 +69,7 @@ class Blur:
 
 def label_of(column: str, level: int | None, purpose: str = "") -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.sha256(repr((key(column), level, purpose)).encode()).digest()[:8]))
+
+
+def labels_of(column: str, levels: Iterable[int | None], purpose: str = "") -> Labels:
+    return np.array([label_of(column, level, purpose) for level in levels], np.uint64)

@@ -67,8 +67,9 @@ def test_a_flower_node_answers_it(tmp_path, histogram, tables, monkeypatch):
 
 
 def test_blurred_it_is_near_the_counts_and_not_equal(histogram, tables):
-    asked = histogram("y", list(range(1, 12)))
-    blurred, exact = (sf.ask(tables, asked, blur=blur).to_frame()["rows"] for blur in (True, False))
+    edges = list(range(1, 12))
+    blurred = sf.ask(tables, histogram("y", edges), blur=True).to_frame()["rows"]
+    exact, _ = np.histogram(np.concatenate([table["y"].dropna() for table in tables]), [-np.inf, *edges, np.inf])
     assert 0 < (blurred - exact).abs().max() < 8
 
 

@@ -70,7 +70,8 @@ def test_a_column_is_refused_on_counts_alone_and_at_no_cost(tmp_path, tables, ch
     federation = deployed(tmp_path, change(tables))
     with record() as recording, pytest.raises(sf.InputError, match=complaint):
         at_once(federation, effect)
-    assert {observed.statistic for observed in recording.sums} == {"flow", "counts"}
+    # A rare value is refused after the counts of people, and anything else after the counts of sites.
+    assert [observed.statistic for observed in recording.sums] in (["flow", "counts"], ["flow", "counts", "counts"])
     assert federation.ledger("a").read().budget.spent == 0
 
 

@@ -13,7 +13,7 @@ from securefed.analysis.statistic import Statistic
 from securefed.arrays import Flags, Indices, Matrix
 from securefed.disclosure.rule import Proposal, Survey
 from securefed.encoding import Encoding
-from securefed.tables.blur import label_of
+from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -86,7 +86,7 @@ class BaselineCounts(_Baseline):
             own["missing"] = np.isnan(values).sum()
             own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
             for level in range(len(own["sites"])):
-                label = np.array([label_of(name, level, "occurs")], np.uint64)
+                label = labels_of(name, [level], "occurs")
                 (own["occurs"][level],) = rows.blur.presence((values == level).any(keepdims=True), label)
                 own["sites"][level] = _counts_as_having(rows, name, values, level)
                 own["levels"][level] = self._by_arm(rows, in_arms & (values == level), name, level)
@@ -94,16 +94,19 @@ class BaselineCounts(_Baseline):
 
     def _by_arm(self, rows: Rows, marked: Flags, name: str, level: int | None) -> Matrix:
         """Each table also has the noise of the level's overall count, so that many tables cannot average it away."""
-        overall = np.array([label_of(name, level)], np.uint64)
+        overall = labels_of(name, [level])
         noise = rows.blur.count_noise(overall) / len(marked)
         if self.by:
-            arms = np.array([label_of(self.by, arm) for arm in range(len(marked))], np.uint64)
+            arms = labels_of(self.by, range(len(marked)))
             noise = noise + rows.blur.count_noise(overall + arms)
         return np.asarray(marked.sum(axis=1) + noise)
 
 
 def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool:
-    """In a rare flag or level, only the site's commonest level is counted."""
+    """Say whether this site adds to the exact count of the sites that have a level.
+
+    If the flag or level is rare, it does so only when most of its people have that level.
+    """
     people = (values == level).sum()
     if 2 * people > (~np.isnan(values)).sum():
         return rows.blur.counts_as_site()
