@@ -9,18 +9,23 @@ from functools import partial
 from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 
-ROUNDS = 14
-"""If the views are alike, all C(28, 14) orders of the two sides' scores are equally likely, and one is an alarm."""
+ROUNDS, EXCEPTIONS = 20, 3
+"""A score separates two inputs if every run on the other input scores above all but 3 of the runs on the usual one.
+
+The exceptions allow for rare events, such as a carry between two words, that a score did not meet while it learned.
+If the views are alike, all C(40, 20) orders of the scores are equally likely, and C(23, 3) of them are an alarm.
+"""
 
 Runs = Callable[[int], Opened]
 
 
 def separates(score: Callable[[Opened], float], usual: Runs, other: Runs) -> bool:
-    """Say whether every run on the other inputs scores above every usual one. A sound backend ends it at once."""
-    highest, lowest = -math.inf, math.inf
+    """Say whether the runs on the other inputs score above the usual ones. A sound backend ends it in a few rounds."""
+    usual_scores, lowest_other = [], math.inf
     for number in range(ROUNDS):
-        highest, lowest = max(highest, score(usual(number))), min(lowest, score(other(number)))
-        if highest >= lowest:
+        usual_scores.append(score(usual(number)))
+        lowest_other = min(lowest_other, score(other(number)))
+        if sum(one >= lowest_other for one in usual_scores) > EXCEPTIONS:
             return False
     return True
 

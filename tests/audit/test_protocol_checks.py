@@ -1,4 +1,5 @@
-from itertools import product
+from itertools import combinations, product
+from math import comb
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.audit import audit_backend
+from securefed.audit import audit_backend, games
 from securefed.audit.protocol_checks import _CHECKS, _Bench
 from securefed.audit.relations import Span
 from tests.audit import leaky_backends as leaky
@@ -128,6 +129,20 @@ def test_a_span_holds_exactly_the_combinations_of_its_rows(modulus, rows):
     combinations = {tuple(multiples @ rows % modulus) for multiples in product(range(modulus), repeat=len(rows))}
     span = Span(rows.tolist(), modulus)
     assert {row for row in product(range(modulus), repeat=3) if row in span} == combinations
+
+
+@pytest.mark.parametrize(("rare_events", "is_alarm"), [(0, True), (3, True), (4, False)])
+def test_a_few_rare_events_on_the_usual_input_do_not_hide_a_leak(rare_events, is_alarm):
+    assert games.separates(float, lambda run: run < rare_events, lambda run: True) == is_alarm
+
+
+def test_the_stated_share_of_all_orders_is_a_false_alarm(monkeypatch):
+    monkeypatch.setattr(games, "ROUNDS", 7)
+    alarms = 0
+    for usual in combinations(range(14), 7):
+        other = [score for score in range(14) if score not in usual]
+        alarms += games.separates(float, usual.__getitem__, other.__getitem__)
+    assert alarms == comb(7 + games.EXCEPTIONS, games.EXCEPTIONS)
 
 
 def test_a_coalition_must_be_made_of_parties():
