@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed.audit import record
 from securefed.disclosure import sketches
+from securefed.disclosure.blurring import SecretBlur
 from tests.disclosure.test_blurring import deployed, effect
 from tests.support import at_once
 
@@ -76,6 +77,25 @@ def test_two_definitions_of_a_subgroup_do_not_isolate_the_patient_in_whom_they_d
     tables[1].loc[0, "tobacco"] = 1 - tables[1].loc[0, "smoker"]
     federation = deployed(tmp_path, tables)
     assert [has_exact_events(federation, effect(by=by)) for by in ("smoker", "tobacco", "smoker")] == [1, 0, 1]
+
+
+def test_questions_on_many_sets_of_rows_cannot_average_away_the_noise_of_an_effect(tmp_path, monkeypatch):
+    tables = patients([2000, 500, 300])
+    tables[0].loc[1998, "crp"], tables[0].loc[1999, "bp"] = np.nan, np.nan
+    federation, weigh, noises = deployed(tmp_path, tables), SecretBlur.for_exact_number, {}
+    assert has_exact_events(federation, effect())
+
+    def note_the_first_sites_noise(blur, *columns):
+        weights, used = weigh(blur, *columns), blur._rows.used
+        if len(used) == 2000:
+            noises[used.tobytes()] = pd.Series(np.log(weights.values), np.flatnonzero(used))
+        return weights
+
+    monkeypatch.setattr(SecretBlur, "for_exact_number", note_the_first_sites_noise)
+    for covariate in ("crp", "bp"):
+        assert not has_exact_events(federation, effect(adjustment_set=[covariate]))
+    with_crp, with_bp = noises.values()
+    assert with_crp.corr(with_bp) == pytest.approx(0.5, abs=0.1)
 
 
 @given(st.integers(0, 2**32), st.integers(0, 3))
