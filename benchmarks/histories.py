@@ -268,8 +268,8 @@ HISTORIES = {
         changed, {"column": "died", "to": lambda row: (0, 1), "by": "died"}, lambda rows: rows.assign(died=0.0)
     ),
     "one crossover": History(crossover, before=lambda rows: rows.assign(drug=1.0)),
-    **{f"a correction of {size} SD": correction(size) for size in (3, 6)},
-    **{f"a far value of {size} SD is corrected": correction(size) for size in (7, 9, 15, 25)},
+    **{f"a correction of {size} SD": correction(size) for size in (3, 6, 7)},
+    **{f"a far value of {size} SD is corrected": correction(size) for size in (9, 15, 25)},
 }
 
 
