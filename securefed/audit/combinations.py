@@ -170,8 +170,10 @@ def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
         return Equation(observed, name, "input", kept if not observed.asked or all(t.is_telling for t in kept) else [])
 
     vectors, name = dict(observed.added()), f"sum {number}" + f" ({observed.statistic})" * bool(observed.asked)
-    # The tags in `Flow.outdated` are made from earlier totals, and are the same whichever site sends one.
-    arrays = [span for span in spans(observed.total._layout) if (observed.statistic, span[0]) != (FLOW, "['outdated']")]
+    arrays = list(spans(observed.total._layout))
+    if observed.statistic == FLOW:
+        # The tags in `Flow.outdated` are made from earlier totals, and are the same whichever site sends one.
+        arrays = [(path, cells) for path, cells in arrays if path != "['outdated']"]
     arrays = sorted(arrays, key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
     whole = range(size_of(observed.total._layout))
     found = [

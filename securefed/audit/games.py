@@ -9,10 +9,12 @@ from functools import partial
 from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 
-ROUNDS, EXCEPTIONS = 20, 3
-"""A score separates two inputs if every run on the other input scores above all but 3 of the runs on the usual one.
+ROUNDS = 20
+"""How many runs are scored on the usual inputs, and how many on the other inputs."""
+EXCEPTIONS = 3
+"""How many usual runs may score as high as the lowest run on the other inputs, and still leave an alarm.
 
-The exceptions allow for rare events, such as a carry between two words, that a score did not meet while it learned.
+A usual run can score high through a rare event that no training run had, such as a carry between two words.
 If the views are alike, all C(40, 20) orders of the scores are equally likely, and C(23, 3) of them are an alarm.
 """
 
@@ -20,7 +22,7 @@ Runs = Callable[[int], Opened]
 
 
 def separates(score: Callable[[Opened], float], usual: Runs, other: Runs) -> bool:
-    """Say whether the runs on the other inputs score above the usual ones. A sound backend ends it in a few rounds."""
+    """Say whether the other runs score above the usual runs. For a sound backend, this stops after a few rounds."""
     usual_scores, lowest_other = [], math.inf
     for number in range(ROUNDS):
         usual_scores.append(score(usual(number)))

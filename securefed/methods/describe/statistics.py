@@ -105,7 +105,7 @@ class BaselineCounts(_Baseline):
 def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool:
     """Say whether this site adds to the exact count of the sites that have a level.
 
-    If the flag or level is rare, it does so only when most of its people have that level.
+    If the flag or level is rare, the site is counted only when most of the site's people have that level.
     """
     people = (values == level).sum()
     if 2 * people > (~np.isnan(values)).sum():
