@@ -49,7 +49,7 @@ def check(total, inputs, tolerance):
 
 def meter(aggregator, seconds, sent):
     """Charge each party's CPU time and bytes to its role and phase."""
-    from securefed.transports.memory import Record
+    from securefed.protocol.transports.memory import Record
 
     def receive(party, original, message):
         role = "sites" if party.name in aggregator.study.site_names else "key holder"

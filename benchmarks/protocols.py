@@ -255,7 +255,7 @@ def imports(asked):
         }
         for name, modules in {
             "securefed": "securefed",
-            "all that secure_sum loads": "securefed.rehearsal.aggregator",
+            "all that secure_sum loads": "securefed.aggregator.summing",
             "numpy and cryptography": "numpy, cryptography",
             "with its ciphers": floor,
         }.items()

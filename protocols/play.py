@@ -3,9 +3,9 @@
 import sys
 
 import securefed as sf
-from securefed.federation import messages
-from securefed.federation.envelopes import split
-from securefed.federation.mailbox import Mailbox
+from securefed.protocol import messages
+from securefed.protocol.envelopes import split
+from securefed.protocol.mailbox import Mailbox
 
 INPUTS = {"north": [1.5, -2], "south": [0.25, 40], "west": [100, 0]}
 

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from securefed.version import __version__
 
 if TYPE_CHECKING:
+    from securefed.aggregator.summing import SecureAggregator, secure_sum
     from securefed.analysis.opening import ask, open_session
-    from securefed.analysis.result import Result
-    from securefed.analysis.sections import TableSection
     from securefed.analysis.statistic import Statistic
+    from securefed.arithmetic.encoding import Encoding
     from securefed.backends import available_backends, load_backend
-    from securefed.encoding import Encoding
     from securefed.errors import (
         CohortError,
         InputError,
@@ -23,15 +22,6 @@ if TYPE_CHECKING:
         StudyError,
         WaitingError,
     )
-    from securefed.federation.connection import Connection, Transport
-    from securefed.federation.coordinator import Coordinator
-    from securefed.federation.holder import KeyHolder
-    from securefed.federation.keys import PrivateKeys, PublicKeys
-    from securefed.federation.rules import Rules
-    from securefed.federation.schema import Column, Schema
-    from securefed.federation.site import Site
-    from securefed.federation.study import Study
-    from securefed.federation.total import Total
     from securefed.methods.describe.baseline import fed_describe
     from securefed.methods.describe.result import Baseline
     from securefed.methods.ece.estimate import fed_ece
@@ -42,26 +32,36 @@ if TYPE_CHECKING:
     from securefed.methods.loading import load_result
     from securefed.methods.private.forecast import forecast_noise
     from securefed.privacy.guarantee import Privacy
-    from securefed.rehearsal.aggregator import SecureAggregator, secure_sum
-    from securefed.report.export import save_report
+    from securefed.protocol.connection import Connection, Transport
+    from securefed.protocol.coordinator import Coordinator
+    from securefed.protocol.holder import KeyHolder
+    from securefed.protocol.keys import PrivateKeys, PublicKeys
+    from securefed.protocol.rules import Rules
+    from securefed.protocol.schema import Column, Schema
+    from securefed.protocol.site import Site
+    from securefed.protocol.study import Study
+    from securefed.protocol.total import Total
+    from securefed.protocol.transports.memory import MemoryTransport
+    from securefed.results.export import save_report
+    from securefed.results.result import Result
+    from securefed.results.sections import TableSection
     from securefed.tables.coverage import Coverage
     from securefed.tables.rows import Rows
     from securefed.tables.sites import draft_schema
-    from securefed.transports.memory import MemoryTransport
 
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
 _HOMES = {
-    "rehearsal.aggregator": ("SecureAggregator", "secure_sum"),
+    "aggregator.summing": ("SecureAggregator", "secure_sum"),
     "tables.coverage": ("Coverage",),
     "analysis.opening": ("ask", "open_session"),
-    "analysis.result": ("Result",),
+    "results.result": ("Result",),
     "tables.rows": ("Rows",),
-    "analysis.sections": ("TableSection",),
+    "results.sections": ("TableSection",),
     "analysis.statistic": ("Statistic",),
     "backends": ("available_backends", "load_backend"),
     "methods.describe.baseline": ("fed_describe",),
     "methods.describe.result": ("Baseline",),
-    "report.export": ("save_report",),
+    "results.export": ("save_report",),
     "methods.ece.estimate": ("fed_ece",),
     "methods.ece.result": ("Effects",),
     "methods.ishc.discover": ("fed_ishc",),
@@ -70,7 +70,7 @@ _HOMES = {
     "methods.loading": ("load_result",),
     "methods.private.forecast": ("forecast_noise",),
     "privacy.guarantee": ("Privacy",),
-    "encoding": ("Encoding",),
+    "arithmetic.encoding": ("Encoding",),
     "errors": (
         "CohortError",
         "InputError",
@@ -82,17 +82,17 @@ _HOMES = {
         "StudyError",
         "WaitingError",
     ),
-    "federation.connection": ("Connection", "Transport"),
-    "federation.coordinator": ("Coordinator",),
-    "federation.holder": ("KeyHolder",),
-    "federation.keys": ("PrivateKeys", "PublicKeys"),
-    "federation.rules": ("Rules",),
-    "federation.schema": ("Column", "Schema"),
-    "federation.site": ("Site",),
-    "federation.study": ("Study",),
-    "federation.total": ("Total",),
+    "protocol.connection": ("Connection", "Transport"),
+    "protocol.coordinator": ("Coordinator",),
+    "protocol.holder": ("KeyHolder",),
+    "protocol.keys": ("PrivateKeys", "PublicKeys"),
+    "protocol.rules": ("Rules",),
+    "protocol.schema": ("Column", "Schema"),
+    "protocol.site": ("Site",),
+    "protocol.study": ("Study",),
+    "protocol.total": ("Total",),
     "tables.sites": ("draft_schema",),
-    "transports.memory": ("MemoryTransport",),
+    "protocol.transports.memory": ("MemoryTransport",),
 }
 
 __all__ = [

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from securefed.aggregator.summing import SecureAggregator
 from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
 from securefed.errors import CohortError, ProtocolError, RefusalError
-from securefed.rehearsal.aggregator import SecureAggregator
 
 __all__ = ["CHECKS", "check_backend"]
 

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from pathlib import Path
 
-from securefed.advice import Advice, Option, setting
+from securefed.option_text import Advice, Option, setting
 
 
 class SecureFedError(Exception):

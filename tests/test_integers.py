@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from securefed import ProtocolError
-from securefed.integers import Integers
+from securefed.arithmetic.integers import Integers
 
 
 def wrapped(value, bits):
@@ -59,7 +59,7 @@ def test_a_far_lower_bit_breaks_a_rounding_tie(top):
 
 @pytest.mark.parametrize("bits", [57, 119, 300])
 def test_stretches_join_up(bits, monkeypatch):
-    monkeypatch.setattr("securefed.integers._BLOCK", 16)
+    monkeypatch.setattr("securefed.arithmetic.integers._BLOCK", 16)
     generator, half = random.Random(bits), 2 ** (bits - 1)
     rows = [[generator.randrange(-half, half) for _ in range(50)] for _ in range(3)]
     expected = [(sum(column) + half) % 2**bits - half for column in zip(*rows, strict=True)]

@@ -9,12 +9,12 @@ import numpy as np
 
 from securefed.analysis.outliers import is_heaped
 from securefed.analysis.statistic import Statistic
+from securefed.arithmetic.encoding import Encoding
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Rule, Survey
 from securefed.disclosure.rules import RULES, Screened
-from securefed.encoding import Encoding
-from securefed.federation.messages import COUNTS
-from securefed.federation.total import Total
+from securefed.protocol.messages import COUNTS
+from securefed.protocol.total import Total
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Survey
 from securefed.disclosure.table_secret import TableSecret
-from securefed.encoding import Encoding
-from securefed.federation.messages import FLOW
-from securefed.federation.total import Total
+from securefed.protocol.messages import FLOW
+from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 

@@ -17,9 +17,9 @@ from securefed.disclosure.rare_values import RareValues
 from securefed.disclosure.rule import Proposal, Scarce
 from securefed.disclosure.rules import Screened, unscreened
 from securefed.disclosure.small_sites import SmallSites
-from securefed.federation.evidence import CheckedTotal
-from securefed.federation.messages import COUNTS, FLOW, SCREENED, TRIMMED, Question, packed
-from securefed.federation.study import Study
+from securefed.protocol.evidence import CheckedTotal
+from securefed.protocol.messages import COUNTS, FLOW, SCREENED, TRIMMED, Question, packed
+from securefed.protocol.study import Study
 from securefed.tables.coverage import Coverage
 
 

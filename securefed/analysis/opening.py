@@ -5,23 +5,23 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from securefed.advice import Advice
+from securefed.aggregator.in_process import Rehearsal
+from securefed.analysis.column_selection import Wanted, unreadable
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import BUILT_IN, OPENING, check_definition, load_statistic
 from securefed.analysis.rehearsing import Kinds, rehearse, rehearse_privately
-from securefed.analysis.result import Result
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.wanted import Wanted, unreadable
 from securefed.backends import Backend
 from securefed.errors import InputError, StudyError, quoted, require, warn
-from securefed.federation.connection import Connection
-from securefed.federation.history import Columns
-from securefed.federation.study import PRIVATE_STATISTICS, Study
 from securefed.names import find, key, listed
+from securefed.option_text import Advice
 from securefed.privacy.guarantee import Privacy
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol.connection import Connection
+from securefed.protocol.history import Columns
+from securefed.protocol.study import PRIVATE_STATISTICS, Study
+from securefed.results.result import Result
 
 
 def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, **options: Any) -> Result:

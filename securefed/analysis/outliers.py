@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from securefed.arrays import Flags, Matrix
-from securefed.federation.schema import Schema
+from securefed.array_types import Flags, Matrix
+from securefed.protocol.schema import Schema
 from securefed.tables.table import Table
 
 _CHANCE = 1e-6

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import Advice, Option, option
+from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import check_version
 from securefed.analysis.screening import Scales
 from securefed.analysis.session import Session
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.errors import InputError, RefusalError, StudyError, quoted, require
-from securefed.federation import policy
-from securefed.federation.connection import Connection
-from securefed.federation.history import Columns
-from securefed.federation.messages import COLUMNS
-from securefed.federation.rules import Rules
-from securefed.federation.study import Study
-from securefed.federation.total import Total
+from securefed.option_text import Advice, Option, option
 from securefed.privacy.guarantee import Guarantee, Privacy
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol import policy
+from securefed.protocol.connection import Connection
+from securefed.protocol.history import Columns
+from securefed.protocol.messages import COLUMNS
+from securefed.protocol.rules import Rules
+from securefed.protocol.study import Study
+from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.statistic import Statistic
-from securefed.encoding import Encoding
-from securefed.federation.messages import Question
-from securefed.federation.policy import Basis, Policy
-from securefed.federation.study import Study
+from securefed.arithmetic.encoding import Encoding
+from securefed.protocol.messages import Question
+from securefed.protocol.policy import Basis, Policy
+from securefed.protocol.study import Study
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.table import Table

@@ -7,9 +7,9 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from securefed.analysis.statistic import Statistic
-from securefed.encoding import Encoding
+from securefed.arithmetic.encoding import Encoding
 from securefed.errors import StudyError, quoted, unknown
-from securefed.federation.study import VALUES, Study
+from securefed.protocol.study import VALUES, Study
 
 ENTRY_POINT_GROUP = "securefed.statistics"
 

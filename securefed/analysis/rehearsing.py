@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from securefed.advice import option
+from securefed.aggregator.in_process import Rehearsal
+from securefed.analysis.column_selection import Wanted, unreadable
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.site_table import SiteTable
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.wanted import Wanted, unreadable
 from securefed.backends import Backend, load_backend
 from securefed.errors import StudyError, unknown
-from securefed.federation.data import Source
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import Question
-from securefed.federation.rules import Rules
-from securefed.federation.schema import Column
-from securefed.federation.site import Site
-from securefed.federation.study import Study
 from securefed.names import find, key
+from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol.data import Source
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.messages import Question
+from securefed.protocol.rules import Rules
+from securefed.protocol.schema import Column
+from securefed.protocol.site import Site
+from securefed.protocol.study import Study
 from securefed.tables.cellwise import read_cellwise
 from securefed.tables.reading import Reading
 from securefed.tables.sites import SiteTables, check_names, open_sites

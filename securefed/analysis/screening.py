@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Matrix
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags, Matrix
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.subgroups import Split
-from securefed.encoding import Encoding
 from securefed.errors import InputError, quoted
-from securefed.federation.total import Total
+from securefed.protocol.total import Total
 from securefed.tables.collinearity import collinear
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

@@ -13,17 +13,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from securefed import progress
-from securefed.advice import setting
+from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.counts import Counts
 from securefed.analysis.flow import FlowCounts
 from securefed.analysis.grounds import find_scarce
 from securefed.analysis.registry import BUILT_IN, check_version
-from securefed.analysis.result import Result
 from securefed.analysis.screening import Scales, Screening, check_enough_rows, check_fittable, constant_columns
-from securefed.analysis.sections import Finding
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.tails import Tails
-from securefed.arrays import Flags, Indices
+from securefed.arithmetic.nested import layout_of, size_of
+from securefed.array_types import Flags, Indices
 from securefed.disclosure.blurring import CUMULANT_VARIANCE
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
@@ -33,13 +32,14 @@ from securefed.disclosure.rule import Moment, Proposal, Scarce, Survey
 from securefed.disclosure.rules import Screened, objections
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
-from securefed.federation.connection import Connection
-from securefed.federation.disclosure import Disclosure, Release
-from securefed.federation.history import Columns
-from securefed.federation.layout import layout_of, size_of
-from securefed.federation.messages import COLUMNS, RESTS_ON, SCREENED, TRIMMED
-from securefed.federation.total import Total
-from securefed.rehearsal.parties import Rehearsal
+from securefed.option_text import setting
+from securefed.protocol.connection import Connection
+from securefed.protocol.disclosure import Disclosure, Release
+from securefed.protocol.history import Columns
+from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TRIMMED
+from securefed.protocol.total import Total
+from securefed.results.result import Result
+from securefed.results.sections import Finding
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells
 

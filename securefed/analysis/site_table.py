@@ -14,7 +14,8 @@ from securefed.analysis.grounds import Grounds
 from securefed.analysis.outliers import outliers
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags
+from securefed.arithmetic.nested import size_of
+from securefed.array_types import Flags
 from securefed.disclosure import small_sites
 from securefed.disclosure.blurring import SecretBlur
 from securefed.disclosure.cohorts import cohort_of
@@ -25,12 +26,11 @@ from securefed.disclosure.rule import Proposal, Survey
 from securefed.disclosure.rules import Screened, objections, unscreened
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted, warn
-from securefed.federation.history import Columns
-from securefed.federation.layout import size_of
-from securefed.federation.messages import SCREENED, TRIMMED, Question
-from securefed.federation.policy import Basis, Policy
-from securefed.federation.study import Study
 from securefed.files import concerning
+from securefed.protocol.history import Columns
+from securefed.protocol.messages import SCREENED, TRIMMED, Question
+from securefed.protocol.policy import Basis, Policy
+from securefed.protocol.study import Study
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.table import Table

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Self
 import msgspec
 import numpy as np
 
-from securefed.analysis.sections import TableSection
-from securefed.arrays import Indices
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Indices
 from securefed.disclosure.rule import Moment, Proposal, Survey
-from securefed.encoding import Encoding
-from securefed.federation.messages import COLUMNS, RESTS_ON, SCREENED, TAILS, TRIMMED, plain_params
-from securefed.federation.schema import ColumnKind
-from securefed.federation.total import Total
+from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TAILS, TRIMMED, plain_params
+from securefed.protocol.schema import ColumnKind
+from securefed.protocol.total import Total
+from securefed.results.sections import TableSection
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.tensor_cells import cells

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Matrix
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Matrix
 from securefed.disclosure.extreme_values import ROUGHNESS, own_tail
 from securefed.disclosure.rule import Tail
-from securefed.encoding import Encoding
-from securefed.federation.messages import TAILS
-from securefed.federation.total import Total
+from securefed.protocol.messages import TAILS
+from securefed.protocol.total import Total
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

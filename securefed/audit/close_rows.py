@@ -13,7 +13,7 @@ from securefed.analysis.counts import Counts
 from securefed.analysis.flow import FlowCounts
 from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.screening import Screening
-from securefed.arrays import Indices, Matrix
+from securefed.array_types import Indices, Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.subtracting import FEWEST_PEOPLE, differences

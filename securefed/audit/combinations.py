@@ -11,11 +11,11 @@ from itertools import combinations, pairwise
 import networkx as nx
 import numpy as np
 
-from securefed.arrays import Matrix
+from securefed.arithmetic.nested import size_of, spans
+from securefed.array_types import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
-from securefed.federation.layout import size_of, spans
-from securefed.federation.messages import FLOW
+from securefed.protocol.messages import FLOW
 
 _SAMPLED_CELLS, _SINGLE_CELLS, _MOST_ARRAYS = 256, 16, 40
 _TELLING_BITS = 40

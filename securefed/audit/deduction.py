@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import view_of, word_count
 from securefed.audit.deviating import Play
 from securefed.audit.recovery import guesses
 from securefed.audit.relations import elements_of, own_primes, residues_of
@@ -24,7 +25,6 @@ from securefed.backends.shamir import Shamir
 from securefed.crypto.field import Field
 from securefed.crypto.stream import SEED_BYTES, apply_masks
 from securefed.errors import ProtocolError
-from securefed.integers import view_of, word_count
 
 _RING = 2**32
 _SPARE_POSITIONS = 40

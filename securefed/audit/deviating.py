@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from securefed.arithmetic.nested import ArrayLayout
 from securefed.audit.stage import BOUND, Stage
 from securefed.backends import Integers
 from securefed.errors import SecureFedError
-from securefed.federation import confirmations
-from securefed.federation.envelopes import Body, Envelope, Kind, split
-from securefed.federation.layout import ArrayLayout
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.messages import Ask, Collect, Confirm, Confirmed, Question, Reply, Share, Uploaded
-from securefed.federation.study import VALUES
-from securefed.federation.watching import watching
+from securefed.protocol import confirmations
+from securefed.protocol.envelopes import Body, Envelope, Kind, split
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Question, Reply, Share, Uploaded
+from securefed.protocol.study import VALUES
+from securefed.protocol.watching import watching
 
 Names = tuple[str, ...]
 

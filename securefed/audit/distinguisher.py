@@ -8,13 +8,13 @@ from itertools import combinations, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import word_count, words_of
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.games import Game
 from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened
 from securefed.backends import Integers, Job
 from securefed.errors import SecureFedError, quoted
-from securefed.integers import word_count, words_of
 
 FALSE_ALARM = 1e-7
 """Of one long sum, over all its bits and coalitions."""

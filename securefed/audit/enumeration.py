@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import Buffer
 from securefed.audit.findings import Verdict
 from securefed.audit.stage import Stage
 from securefed.audit.views import Coalition, Opened, View
@@ -19,7 +20,6 @@ from securefed.backends.masking import Masking
 from securefed.backends.shamir import Shamir
 from securefed.crypto.field import Field
 from securefed.errors import quoted
-from securefed.integers import Buffer
 
 _MOST_CASES = 2_000_000
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from securefed.analysis.counts import Counts
-from securefed.arrays import Indices
+from securefed.array_types import Indices
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.products import Products, products_in

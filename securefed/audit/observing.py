@@ -10,18 +10,18 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.encoding import Encoding
+from securefed.arithmetic.nested import flatten
 from securefed.backends import Integers, Job
-from securefed.encoding import Encoding
 from securefed.errors import quoted
-from securefed.federation.envelopes import Header, Kind
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import flatten
-from securefed.federation.messages import Question
-from securefed.federation.study import Study
-from securefed.federation.total import Total
-from securefed.federation.watching import Answered, Contributed, Event, Finished, watching
 from securefed.names import key
-from securefed.transports.memory import Record
+from securefed.protocol.envelopes import Header, Kind
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.messages import Question
+from securefed.protocol.study import Study
+from securefed.protocol.total import Total
+from securefed.protocol.transports.memory import Record
+from securefed.protocol.watching import Answered, Contributed, Event, Finished, watching
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
-from securefed.arrays import Flags, Indices
+from securefed.array_types import Flags, Indices
 from securefed.audit import reconstruction
 from securefed.audit.close_rows import check_close_rows
 from securefed.audit.combinations import System
@@ -19,8 +19,8 @@ from securefed.audit.recovery import recoveries
 from securefed.audit.recurring import nearly_isolated
 from securefed.audit.views import Opened, safe_coalitions
 from securefed.errors import quoted
-from securefed.federation.data import digest_of_arrays
 from securefed.methods.ece import statistics as ece
+from securefed.protocol.data import digest_of_arrays
 
 Sums = Sequence[ObservedSum]
 

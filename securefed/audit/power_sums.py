@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 

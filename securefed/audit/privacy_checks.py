@@ -16,22 +16,22 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, log_ndtr, ndtri
 
+from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.private_table import PrivateStatistic, PrivateTable
-from securefed.arrays import Matrix
+from securefed.arithmetic.nested import flatten, layout_of
+from securefed.array_types import Matrix
 from securefed.audit.findings import Finding, Report
 from securefed.deploy import Ledger, Participant
 from securefed.errors import require, whole_number
-from securefed.federation.answer import Answer
-from securefed.federation.connection import Connection
-from securefed.federation.layout import flatten, layout_of
-from securefed.federation.messages import Question
-from securefed.federation.policy import Policy
-from securefed.federation.study import MAX_SITES, Study
-from securefed.federation.watching import Contributed, Event, watching
 from securefed.methods.private.moments import PrivateMoments
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.privacy.guarantee import Privacy
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol.answer import Answer
+from securefed.protocol.connection import Connection
+from securefed.protocol.messages import Question
+from securefed.protocol.policy import Policy
+from securefed.protocol.study import MAX_SITES, Study
+from securefed.protocol.watching import Contributed, Event, watching
 from securefed.tables.coverage import Coverage
 from securefed.tables.table import Table
 

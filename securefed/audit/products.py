@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.audit.observing import ObservedSum
 from securefed.methods.ece.statistics import Scatter
 from securefed.methods.ishc.cumulants import assemble

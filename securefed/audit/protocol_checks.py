@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from securefed import progress
+from securefed.aggregator.in_process import KEY_HOLDER
 from securefed.audit import attacks
 from securefed.audit.distinguisher import LongSum, distinguish
 from securefed.audit.entropy import check_entropy
@@ -34,9 +35,8 @@ from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
 from securefed.crypto.pairs import NONCE_BYTES
 from securefed.errors import InputError, SecureFedError, explain, quoted, whole_number
-from securefed.federation.connection import Connection
-from securefed.federation.envelopes import split
-from securefed.rehearsal.parties import KEY_HOLDER
+from securefed.protocol.connection import Connection
+from securefed.protocol.envelopes import split
 
 _LENGTH, _MEDIUM, _LONG = 6, 2**12 + 300, 2**16 + 300
 

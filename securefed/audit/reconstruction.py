@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.products import Products, products_in

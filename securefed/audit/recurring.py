@@ -12,9 +12,9 @@ from itertools import combinations
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from securefed.arrays import Matrix
+from securefed.arithmetic.nested import size_of, spans
+from securefed.array_types import Matrix
 from securefed.audit.observing import ObservedSum
-from securefed.federation.layout import size_of, spans
 
 _RECOVERED = 0.25
 _TELLING_BITS = 14

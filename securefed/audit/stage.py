@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from securefed.aggregator.in_process import Rehearsal
+from securefed.arithmetic.encoding import Encoding
 from securefed.audit.observing import ObservedSum, observing
 from securefed.backends import Backend
-from securefed.encoding import Encoding
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.study import VALUES
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.study import VALUES
 
 BOUND = 2**62
 WHOLE_NUMBERS, NARROW, DEFAULT = Encoding(BOUND, 1), Encoding(2**20, 1), Encoding()

@@ -9,10 +9,10 @@ from itertools import combinations
 
 from securefed.audit.observing import ObservedSum
 from securefed.backends import Backend, Job
-from securefed.federation import messages
-from securefed.federation.envelopes import Kind, split
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.study import Study
+from securefed.protocol import messages
+from securefed.protocol.envelopes import Kind, split
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.study import Study
 
 Coalition = tuple[str, ...]
 

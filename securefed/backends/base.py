@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self
 
+from securefed.arithmetic.integers import Buffer, Integers, word_count
 from securefed.backends.agreement import Agreement, Committee, agree, most_colluders
 from securefed.crypto.stream import new_seed
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer, Integers, word_count
 
 
 @dataclass(frozen=True)

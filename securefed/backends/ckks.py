@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import Buffer, Integers
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto import ckks
 from securefed.crypto.stream import apply_masks
-from securefed.integers import Buffer, Integers
 
 
 @dataclass(frozen=True)

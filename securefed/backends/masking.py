@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from securefed.arithmetic.integers import Buffer, Integers, view_of
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.stream import apply_masks
-from securefed.integers import Buffer, Integers, view_of
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from securefed.arithmetic.integers import Buffer, Integers
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto import paillier
 from securefed.crypto.stream import Stream
 from securefed.errors import StudyError, whole_number
-from securefed.integers import Buffer, Integers
 
 _GUARD_BITS = 32  # left empty in each plaintext, so that the key holder can tell noise from a total
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from securefed.arithmetic.integers import Buffer, Integers
 from securefed.backends.base import Backend, Job, Upload
-from securefed.integers import Buffer, Integers
 
 
 @dataclass(frozen=True)

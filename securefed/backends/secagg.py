@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.advice import setting
+from securefed.arithmetic.integers import Buffer, Integers, add_words, buffer_of, view_of, words_of
 from securefed.backends.agreement import USUAL_COLLUSION, Agreement, Committee, agree, most_colluders
 from securefed.backends.base import Backend, Job, Upload
 from securefed.backends.topology import (
@@ -26,7 +26,7 @@ from securefed.backends.topology import (
 from securefed.crypto.field import Field
 from securefed.crypto.stream import SEED_BYTES, apply_masks
 from securefed.errors import CohortError, ProtocolError, StudyError
-from securefed.integers import Buffer, Integers, add_words, buffer_of, view_of, words_of
+from securefed.option_text import setting
 
 _USUAL_DROPOUT = 0.1
 # A seed is eight words of 31 bits, so that each is an element of the field in which it is shared.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from securefed.arithmetic.integers import Buffer, Integers, buffer_of
 from securefed.backends.base import Backend, Job, Upload
 from securefed.crypto.field import Field
 from securefed.errors import ProtocolError, StudyError, whole_number
-from securefed.integers import Buffer, Integers, buffer_of
 
 
 @dataclass(frozen=True)

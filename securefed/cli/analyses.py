@@ -371,8 +371,8 @@ def _connect(context: Context) -> sf.Connection:
 
 def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
     """Before any work is done or anything released."""
-    from securefed.report.export import writer_for
-    from securefed.report.replacing import check_replaceable
+    from securefed.results.export import writer_for
+    from securefed.results.replacing import check_replaceable
 
     for path in params["out"] or ():
         writer_for(path, has_graph="statistic" not in params and ("by" not in params or "treatment" in params))
@@ -391,7 +391,7 @@ def _check_outputs(params: dict[str, Any], inputs: list[Path]) -> None:
 
 def _present(result: "sf.Result", params: dict[str, Any]) -> None:
     from securefed.cli.results import show_result
-    from securefed.report import export
+    from securefed.results import export
 
     # The result has cost budget, so neither a file that cannot be written nor a closed pipe may lose it.
     try:

@@ -12,7 +12,7 @@ from securefed.cli import options as o
 from securefed.cli import privacy as p
 from securefed.cli.terminal import progress_bar, say, show_table
 from securefed.crypto.sealing import fingerprint
-from securefed.federation.study import DEFAULT_MAX_SUMS
+from securefed.protocol.study import DEFAULT_MAX_SUMS
 
 StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file.", show_default=False)]
 KeyFile = Annotated[

@@ -1,7 +1,9 @@
 """Prints a result, section by section."""
 
-from securefed.analysis.result import Result
-from securefed.analysis.sections import (
+from securefed.cli.terminal import as_flags, heading, say, show_table
+from securefed.results.content import flow, table_of
+from securefed.results.result import Result
+from securefed.results.sections import (
     DiagnosticsSection,
     DisclosureSection,
     EstimatesSection,
@@ -10,8 +12,6 @@ from securefed.analysis.sections import (
     Section,
     TableSection,
 )
-from securefed.cli.terminal import as_flags, heading, say, show_table
-from securefed.report.content import flow, table_of
 
 _MOST_ROWS = 200
 

@@ -9,9 +9,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from securefed import progress
-from securefed.advice import Advice
 from securefed.errors import RefusalError, SecureFedError, WaitingError, explain
-from securefed.report.content import printable
+from securefed.option_text import Advice
+from securefed.results.content import printable
 
 
 def console(stderr: bool = False) -> Console:

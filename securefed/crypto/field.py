@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import Buffer, Integers
 from securefed.crypto.stream import draw_below
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer, Integers
 
 Residues = NDArray[np.uint32]  # indexed [prime, value]
 

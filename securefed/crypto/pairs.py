@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from securefed.integers import Buffer
+from securefed.arithmetic.integers import Buffer
 
 NONCE_BYTES, TAG_BYTES = 12, 16
 

@@ -7,9 +7,9 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
+from securefed.arithmetic.integers import Buffer
 from securefed.crypto.pairs import PairKey
 from securefed.errors import MessageError, StudyError
-from securefed.integers import Buffer
 
 KEY_BYTES = 64  # a signing key, then a sealing key
 SIGNATURE_BYTES = 64

@@ -8,8 +8,8 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from securefed.arithmetic.integers import Buffer, Integers, Words, combined
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer, Integers, Words, combined
 
 SEED_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))

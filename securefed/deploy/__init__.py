@@ -7,8 +7,8 @@ from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.deploy.resumable import ResumableConnection
 from securefed.deploy.serving import serve_folder
-from securefed.federation.data import Data
-from securefed.transports.folder import FolderTransport
+from securefed.protocol.data import Data
+from securefed.protocol.transports.folder import FolderTransport
 
 if TYPE_CHECKING:
     from securefed.deploy.joining import check, participant

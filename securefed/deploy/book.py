@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from securefed.deploy.payloads import Payloads
-from securefed.federation.disclosure import Budget
-from securefed.federation.history import Charge, History
-from securefed.federation.keys import PublicKeys
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
+from securefed.protocol.disclosure import Budget
+from securefed.protocol.history import Charge, History
+from securefed.protocol.keys import PublicKeys
 
 UPLOADED, ASKED, RECEIVED, CARRIED_OVER = "uploaded", "asked", "received", "carried over"
 

@@ -20,14 +20,14 @@ from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe, privacy_so_far
 from securefed.disclosure import small_sites
 from securefed.errors import InputError, quoted, warn
-from securefed.federation.history import Columns
-from securefed.federation.keys import PrivateKeys, PublicKeys
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.schema import Schema
-from securefed.federation.study import VALUES, Study
 from securefed.files import concerning
 from securefed.names import find, key
 from securefed.privacy.guarantee import PrivacyBudget
+from securefed.protocol.history import Columns
+from securefed.protocol.keys import PrivateKeys, PublicKeys
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.schema import Schema
+from securefed.protocol.study import VALUES, Study
 from securefed.tables.cellwise import read_cellwise
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading

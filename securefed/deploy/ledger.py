@@ -13,17 +13,17 @@ from typing import Any
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
-from securefed.advice import Advice, Option
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
 from securefed.deploy.book import CARRIED_OVER, Approval, Book, Entry, Record
 from securefed.deploy.journal import Journal
 from securefed.errors import InputError, StudyError
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.study import Study
 from securefed.files import PathLike, concerning, read_bytes
 from securefed.migrations import ledgers as earlier_ledgers
+from securefed.option_text import Advice, Option
 from securefed.privacy.guarantee import Privacy
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.study import Study
 
 _MAGIC = b"securefed ledger\n"
 _VERSION_1, _VERSION_2, _NEWEST = (_MAGIC + bytes([version]) for version in (1, 2, 3))

@@ -8,25 +8,25 @@ from dataclasses import replace
 
 import msgspec
 
+from securefed.arithmetic.integers import Buffer
 from securefed.deploy.book import UPLOADED, Book, Entry
 from securefed.deploy.ledger import Ledger
 from securefed.errors import InputError, OutOfStepError, ProtocolError, quoted, warn
-from securefed.federation import messages
-from securefed.federation.answer import Answer
-from securefed.federation.data import Data, Source
-from securefed.federation.envelopes import Body, Header, Kind
-from securefed.federation.history import Charge
-from securefed.federation.holder import Holder, KeyHolder, open_request
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.messages import RUN_BYTES, Collect, Confirm, Lost, Payload, Question, Request
-from securefed.federation.policy import Policy, data_changed
-from securefed.federation.private_policy import policy_for
-from securefed.federation.site import Site
-from securefed.federation.study import Study
-from securefed.integers import Buffer
 from securefed.migrations import uploads as earlier_uploads
 from securefed.privacy.accounting import epsilon_of
+from securefed.protocol import messages
+from securefed.protocol.answer import Answer
+from securefed.protocol.data import Data, Source
+from securefed.protocol.envelopes import Body, Header, Kind
+from securefed.protocol.history import Charge
+from securefed.protocol.holder import Holder, KeyHolder, open_request
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import RUN_BYTES, Collect, Confirm, Lost, Payload, Question, Request
+from securefed.protocol.policy import Policy, data_changed
+from securefed.protocol.private_policy import policy_for
+from securefed.protocol.site import Site
+from securefed.protocol.study import Study
 
 # A payload's name is its run, then one of these.
 _ANSWER, _SHARES, _WITNESS, _PART = b"answer", b"shares", b"witness", b"part"

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from securefed.arithmetic.nested import layout_of
 from securefed.deploy.book import ASKED, RECEIVED, Book, Entry
 from securefed.deploy.ledger import Ledger, holding
 from securefed.errors import (
@@ -22,19 +23,18 @@ from securefed.errors import (
     quoted,
     warn,
 )
-from securefed.federation import messages
-from securefed.federation.connection import Connection, Transport
-from securefed.federation.coordinator import Coordinator
-from securefed.federation.disclosure import Budget
-from securefed.federation.flows import PART_BYTES
-from securefed.federation.history import Columns
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.layout import layout_of
-from securefed.federation.messages import Question
-from securefed.federation.private_policy import policy_for
-from securefed.federation.study import VALUES, Study
-from securefed.federation.total import Total
 from securefed.privacy.guarantee import PrivacyBudget
+from securefed.protocol import messages
+from securefed.protocol.connection import Connection, Transport
+from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.disclosure import Budget
+from securefed.protocol.flows import PART_BYTES
+from securefed.protocol.history import Columns
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.messages import Question
+from securefed.protocol.private_policy import policy_for
+from securefed.protocol.study import VALUES, Study
+from securefed.protocol.total import Total
 
 # The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
 _UNDER_WAY, _FINISHED = b"sum", b" finished"

@@ -9,11 +9,6 @@ from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
 from securefed.deploy.book import Book
 from securefed.errors import StudyError, quoted, unknown
-from securefed.federation.disclosure import BLURRED, against_deviation, conditions_of_privacy
-from securefed.federation.keys import PublicKeys
-from securefed.federation.rules import Rules
-from securefed.federation.schema import Schema
-from securefed.federation.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
 from securefed.methods import linear
 from securefed.methods.describe import baseline
 from securefed.methods.ece import estimate
@@ -23,6 +18,11 @@ from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import key, listed, tidy
 from securefed.privacy.accounting import epsilon_of
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
+from securefed.protocol.disclosure import BLURRED, against_deviation, conditions_of_privacy
+from securefed.protocol.keys import PublicKeys
+from securefed.protocol.rules import Rules
+from securefed.protocol.schema import Schema
+from securefed.protocol.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
 from securefed.tables.coverage import Coverage
 
 DEFAULT_METHODS = ("tensor", "score")

@@ -28,7 +28,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.crypto.keyed import keyed_digests
 from securefed.crypto.stream import Stream
 from securefed.disclosure import subgroups

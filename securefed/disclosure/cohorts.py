@@ -9,8 +9,8 @@ from itertools import compress
 
 from securefed.disclosure.rule import Proposal, Rule
 from securefed.errors import InputError
-from securefed.federation.policy import ALLOW_ANOTHER
 from securefed.names import key
+from securefed.protocol.policy import ALLOW_ANOTHER
 
 
 class SameCohort(Rule):

@@ -11,14 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from securefed.advice import option
-from securefed.arrays import Flags, Indices
+from securefed.array_types import Flags, Indices
 from securefed.disclosure import subgroups
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rare_values import differing
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
+from securefed.option_text import option
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells, symmetric

@@ -24,12 +24,12 @@ from itertools import chain, repeat
 import msgspec
 import numpy as np
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.disclosure import sketches
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.table_secret import TableSecret
-from securefed.federation.history import Columns
 from securefed.names import key
+from securefed.protocol.history import Columns
 from securefed.tables.rows import Rows
 
 OUTDATED_SLOTS = 128

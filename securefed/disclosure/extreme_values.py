@@ -17,12 +17,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from securefed.advice import setting
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.disclosure import subgroups
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Moment, Proposal, Rule, Survey, Tail
 from securefed.errors import InputError
+from securefed.option_text import setting
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from securefed.advice import option, setting
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.disclosure import small_counts, subgroups
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.errors import InputError, quoted
+from securefed.option_text import option, setting
 from securefed.tables.blur import Labels, label_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

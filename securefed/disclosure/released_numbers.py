@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.errors import InputError, quoted
+from securefed.option_text import option
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells

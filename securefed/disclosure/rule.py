@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
-from securefed.arrays import Indices, Position
+from securefed.array_types import Indices, Position
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError
-from securefed.federation.history import Columns
+from securefed.protocol.history import Columns
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 

@@ -18,7 +18,7 @@ from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.disclosure.small_sites import SmallSites
 from securefed.errors import InputError
-from securefed.federation.messages import REFUSALS, UNSCREENED
+from securefed.protocol.messages import REFUSALS, UNSCREENED
 
 RULES: tuple[type[Rule], ...] = (
     SameCohort,

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from securefed.arrays import Indices, Matrix
-from securefed.federation.study import Study
+from securefed.array_types import Indices, Matrix
+from securefed.protocol.study import Study
 from securefed.tables.blur import Labels, label_of
 from securefed.tables.rows import Rows
 

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from securefed.advice import option, setting
 from securefed.disclosure import small_counts
 from securefed.disclosure.flow import Flow
 from securefed.disclosure.rule import Proposal, Rule, Survey
 from securefed.errors import InputError, quoted
-from securefed.federation.study import Study
+from securefed.option_text import option, setting
+from securefed.protocol.study import Study
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

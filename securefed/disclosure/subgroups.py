@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

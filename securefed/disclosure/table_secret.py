@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.crypto.keyed import keyed_digests
-from securefed.federation.messages import packed
 from securefed.names import key
+from securefed.protocol.messages import packed
 from securefed.tables.rows import Rows
 from securefed.tables.table import Table
 

@@ -12,15 +12,15 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from securefed.errors import CohortError, MessageError, RefusalError, StudyError, quoted
-from securefed.federation.coordinator import Coordinator
-from securefed.federation.messages import NO_INPUT
-from securefed.federation.models import LEAST_CONSTANT
-from securefed.federation.stages import refusal_of
 from securefed.flower import scaling
-from securefed.flower.forms import FAULTS, Form, hash_of_task
 from securefed.flower.mod import WANTED
 from securefed.flower.records import log, packed
-from securefed.flower.roll import Roll
+from securefed.flower.reply_layout import FAULTS, Form, hash_of_task
+from securefed.flower.training_transport import Roll
+from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.messages import NO_INPUT
+from securefed.protocol.models import LEAST_CONSTANT
+from securefed.protocol.stages import refusal_of
 
 _LARGE = np.float64(LEAST_CONSTANT)
 

@@ -12,15 +12,15 @@ from flwr.common.constant import ErrorCode
 from securefed.deploy.ledger import ledger_of
 from securefed.deploy.party import Participant
 from securefed.errors import InputError, SecureFedError, StudyError
-from securefed.federation import site_secret
-from securefed.federation.data import Update
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.messages import Question
-from securefed.federation.study import Study
-from securefed.flower import legacy, scaling
-from securefed.flower.forms import FaultyReplyError, hash_of, hash_of_task, read_reply
+from securefed.flower import numpy_client, scaling
 from securefed.flower.records import RECORD, STATUS, answer, log, not_set_up, packed, unpacked
-from securefed.flower.roll import HELLO
+from securefed.flower.reply_layout import FaultyReplyError, hash_of, hash_of_task, read_reply
+from securefed.flower.training_transport import HELLO
+from securefed.protocol import site_secret
+from securefed.protocol.data import Update
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.messages import Question
+from securefed.protocol.study import Study
 
 WANTED = "securefed.wanted"
 _KEPT, _IS_LEGACY = "securefed.kept.", "securefed.legacy"
@@ -112,17 +112,17 @@ class _Training(Update):
     def _call_app(self, weight_key: str) -> RecordDict:
         message, state, task = self._message, self._context.state, self._task
         asked = RecordDict({name: record for name, record in message.content.items() if not name.startswith(RECORD)})
-        message.content = legacy.instruction(asked, task) if _IS_LEGACY in state else asked
+        message.content = numpy_client.instruction(asked, task) if _IS_LEGACY in state else asked
         try:
             reply = self._app(message, self._context)
         except KeyError as error:
-            if _IS_LEGACY in state or not legacy.is_wanted(error, task):
+            if _IS_LEGACY in state or not numpy_client.is_wanted(error, task):
                 raise
             state[_IS_LEGACY], message.content = ConfigRecord(), asked
             return self._call_app(weight_key)
         if reply.has_error():
             raise InputError(f"the app replied with an error: {reply.error.reason}", "failed")
-        return legacy.result(reply.content, asked, task, weight_key)
+        return numpy_client.result(reply.content, asked, task, weight_key)
 
 
 def _configured(context: Context, setting: str) -> Path:

@@ -21,10 +21,10 @@ from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.party import Participant
 from securefed.errors import StudyError
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.study import Study
 from securefed.files import make_folder
 from securefed.flower.records import answer
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.study import Study
 
 _SETTINGS = "SECUREFED_NODE"
 _TESTED_FLOWER = "1.42."

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.crypto.stream import Stream, new_seed
-from securefed.federation.envelopes import HEADER
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.models import LEAST_CONSTANT
-from securefed.federation.site_secret import open_secret
-from securefed.federation.study import Study
+from securefed.protocol.envelopes import HEADER
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.models import LEAST_CONSTANT
+from securefed.protocol.site_secret import open_secret
+from securefed.protocol.study import Study
 
 SECRET = "securefed.secret"
 _SPREAD = 16

@@ -22,15 +22,15 @@ from securefed.errors import (
     warn,
     whole_number,
 )
-from securefed.federation.coordinator import Coordinator
-from securefed.federation.keys import PrivateKeys
-from securefed.federation.study import VALUES, Study
 from securefed.flower import wrapping
 from securefed.flower.averaging import Averaging, InconsistentError, Mean
-from securefed.flower.forms import Form
 from securefed.flower.records import RECORD, log
-from securefed.flower.roll import Roll
+from securefed.flower.reply_layout import Form
+from securefed.flower.training_transport import Roll
 from securefed.names import listed
+from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.study import VALUES, Study
 
 _PART_BYTES = 2**28  # each part is two more trips, which take tens of seconds
 _PAUSE_SECONDS = 0.5

@@ -9,9 +9,9 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, quoted
-from securefed.federation.awaiting import Patience
-from securefed.federation.study import Study
 from securefed.flower.records import PROBLEMS, RECORD, STATUS, log, packed, unpacked
+from securefed.protocol.awaiting import Patience
+from securefed.protocol.study import Study
 
 POLL_SECONDS = 0.2
 _MOST_TRIES = 3

@@ -16,8 +16,8 @@ import numpy as np
 
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Indices, Matrix
-from securefed.encoding import Encoding
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.covariance import Covariance
 from securefed.methods.regression.design import Term

@@ -10,7 +10,7 @@ import numpy as np
 
 from securefed.analysis.screening import collinear_columns
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.tables.collinearity import SINGULAR, collinear, correlation
 
 _LEAST_EIGENVALUE = 1e-4

@@ -1,12 +1,12 @@
 """Opens saved results."""
 
-from securefed.analysis.result import NEWEST_VERSION, Result, StoredResult
 from securefed.errors import InputError
-from securefed.federation.documents import read_document
 from securefed.files import PathLike, concerning, read_bytes
 from securefed.methods.describe.result import StoredBaseline
 from securefed.methods.ece.result import StoredEffects
 from securefed.methods.ishc.result import StoredDiscovery
+from securefed.protocol.documents import read_document
+from securefed.results.result import NEWEST_VERSION, Result, StoredResult
 
 _KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline
 

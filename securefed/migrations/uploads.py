@@ -7,9 +7,9 @@ alone. It cannot decrypt for a key holder, and under masking it forgets its own 
 from collections.abc import Iterable
 from contextlib import suppress
 
+from securefed.arithmetic.integers import Buffer
 from securefed.backends import Backend, Job
 from securefed.errors import ProtocolError
-from securefed.integers import Buffer
 from securefed.migrations.messages import Keys, Roster, is_of_earlier_release, open_message
 
 

@@ -8,10 +8,10 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any
 
-from securefed.advice import option, setting
 from securefed.backends import Backend
 from securefed.backends.plaintext import Plaintext
 from securefed.errors import StudyError, require, whole_number
+from securefed.option_text import option, setting
 from securefed.privacy.accounting import ROUNDING, cost_of, epsilon_of
 from securefed.privacy.mechanism import LEAST_COST
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from securefed.arithmetic.encoding import Encoding
+from securefed.arithmetic.integers import Integers
 from securefed.crypto.stream import Stream
-from securefed.encoding import Encoding
-from securefed.integers import Integers
 from securefed.privacy.sampler import MOST_SCALE, REACH, discrete_gaussian
 
 LEAST_COST = 1e-15

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.errors import warn
-from securefed.federation.schema import Column
 from securefed.files import concerning
 from securefed.names import key
+from securefed.option_text import option
+from securefed.protocol.schema import Column
 from securefed.tables import declared
 from securefed.tables.codes import code_warnings
 from securefed.tables.columns import Words, level_key, without_codes

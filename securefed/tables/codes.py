@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from securefed.advice import option
+from securefed.option_text import option
 from securefed.tables.raw import Values
 
 _LIKE_A_CODE = re.compile(r"-?(9+[6-9]?|88+|77+|66+)(\.9+)?|-[1-9]")

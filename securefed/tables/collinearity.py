@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 
 # Below this eigenvalue of a correlation matrix, rounding error would decide the graph.
 SINGULAR = 1e-10

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.advice import option
 from securefed.errors import InputError
 from securefed.names import key
+from securefed.option_text import option
 from securefed.tables.raw import Flags, RawColumn, RawTable, Values
 from securefed.tables.spelling import DATE, MISSING, TRUTH, as_written, is_number
 

@@ -9,12 +9,12 @@ from itertools import compress, product
 
 import numpy as np
 
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
-from securefed.federation import policy
-from securefed.federation.schema import Schema
-from securefed.federation.study import Study
 from securefed.names import find, listed
+from securefed.protocol import policy
+from securefed.protocol.schema import Schema
+from securefed.protocol.study import Study
 from securefed.tables.tensor_cells import cells
 
 MAX_VARIABLES = 300

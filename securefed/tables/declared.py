@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted
-from securefed.federation.schema import Column
 from securefed.names import key
+from securefed.option_text import option
+from securefed.protocol.schema import Column
 from securefed.tables.columns import NONE, Words, level_key, read_words
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.spelling import TRUTH, as_written

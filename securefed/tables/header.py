@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted
+from securefed.option_text import option
 from securefed.tables.grid import Grid
 from securefed.tables.spelling import as_written, is_blank, is_label, is_number
 

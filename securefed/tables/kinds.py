@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted, warn
-from securefed.federation.schema import Column
 from securefed.names import key
+from securefed.option_text import option
+from securefed.protocol.schema import Column
 from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
 from securefed.tables.identifiers import label_kind, names_an_identifier
 from securefed.tables.raw import Values

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
+from securefed.option_text import option
 from securefed.tables import declared
 from securefed.tables.codes import code_warnings
 from securefed.tables.columns import MAX_LEVELS, Numbers, Words, level_key, read_column, read_words

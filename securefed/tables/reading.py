@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
-from securefed.advice import setting
 from securefed.errors import InputError, StudyError, unknown
-from securefed.federation.schema import Schema
 from securefed.names import key, listed
+from securefed.option_text import setting
+from securefed.protocol.schema import Schema
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
 from securefed.tables.blur import Blur

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from securefed import progress
-from securefed.advice import option
+from securefed.aggregator.per_site import by_site
 from securefed.errors import InputError, quoted, unknown, warn
-from securefed.federation.schema import Schema
-from securefed.federation.study import MAX_SITES
 from securefed.files import concerning
 from securefed.names import find, key
-from securefed.rehearsal.per_site import by_site
+from securefed.option_text import option
+from securefed.protocol.schema import Schema
+from securefed.protocol.study import MAX_SITES
 from securefed.tables.columns import Words
 from securefed.tables.kinds import settle_as_declared, settle_kinds
 from securefed.tables.raw import RawTable

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted
-from securefed.federation.schema import Schema
 from securefed.names import key
+from securefed.option_text import option
+from securefed.protocol.schema import Schema
 
 Flags = NDArray[np.bool_]
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from securefed.arrays import Indices, Matrix
+from securefed.array_types import Indices, Matrix
 
 Extent = Literal["full", "pairs", "none"]
 """Which cells of a tensor are summed: all, those of at most two variables, or none."""

@@ -11,8 +11,8 @@ import clevercsv
 import pandas as pd
 import pyarrow as pa
 
-from securefed.advice import option
 from securefed.errors import InputError
+from securefed.option_text import option
 from securefed.tables.grid import HEAD_ROWS, MAX_COLUMNS, Grid, check_size
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

@@ -12,9 +12,9 @@ from zipfile import BadZipFile, ZipFile
 import pandas as pd
 import python_calamine as calamine
 
-from securefed.advice import option
 from securefed.errors import InputError, quoted, unknown
 from securefed.files import MAX_FILE_BYTES
+from securefed.option_text import option
 from securefed.tables.grid import HEAD_ROWS, Grid, check_size
 from securefed.tables.spelling import as_written, is_blank, is_number
 

@@ -17,9 +17,9 @@ from securefed.audit.recovery import recoveries
 from securefed.audit.views import Opened
 from securefed.backends import Job
 from securefed.backends.topology import Ring, chosen_ring, drawn_ring, smallest_committee
-from securefed.federation.envelopes import split
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.messages import Collect, Reply, Uploaded
+from securefed.protocol.envelopes import split
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import Collect, Reply, Uploaded
 from tests.support import Parties, slow
 
 SECAGG = sf.load_backend("secagg")

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from securefed.arithmetic.integers import Integers
 from securefed.crypto.field import Field, _float_mod
 from securefed.crypto.stream import Stream
-from securefed.integers import Integers
 
 
 @given(st.integers(2, 600), st.randoms(use_true_random=False))

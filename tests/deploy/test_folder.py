@@ -7,9 +7,9 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from securefed.federation.envelopes import split
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.messages import Refusal
+from securefed.protocol.envelopes import split
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import Refusal
 from tests.support import Deployment, findings, undisturbed, with_data
 
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed.analysis.opening import connect_tables
 from securefed.audit import record
-from securefed.federation.evidence import _polynomial
-from securefed.federation.messages import Proof
+from securefed.protocol.evidence import _polynomial
+from securefed.protocol.messages import Proof
 from tests.support import Calls, Deployment, connect, from_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -112,7 +112,7 @@ def test_a_site_with_an_earlier_study_does_not_deal_the_secret(tmp_path):
 
 
 def test_a_lost_hello_does_not_leave_a_site_out_for_good(tmp_path, monkeypatch):
-    monkeypatch.setattr("securefed.flower.roll._HELLO_AGAIN", 0)
+    monkeypatch.setattr("securefed.flower.training_transport._HELLO_AGAIN", 0)
     training, faults = Training(tmp_path, min_sites=3), ["lose"] * 2
     training.grid.fault = lambda site, message: faults.pop() if faults and site == 3 else None
     training.run(rounds=5)

@@ -10,11 +10,11 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from securefed.federation.confirmations import is_confirmation_needed
-from securefed.federation.envelopes import Header, Kind
-from securefed.federation.mailbox import Mailbox
-from securefed.federation.messages import Ask
 from securefed.migrations import open_message
+from securefed.protocol.confirmations import is_confirmation_needed
+from securefed.protocol.envelopes import Header, Kind
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import Ask
 from tests.formats.interrupted import ARCHIVE, SCENARIOS, STOPS, Federation, values_of
 
 with tarfile.open(ARCHIVE) as archive:

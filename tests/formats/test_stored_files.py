@@ -9,7 +9,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from securefed.federation.envelopes import Header
+from securefed.protocol.envelopes import Header
 from tests.released.scenarios import Folder
 
 HERE = Path(__file__).parent

@@ -6,9 +6,9 @@ import pytest
 import securefed as sf
 from securefed.audit import audit_privacy, record
 from securefed.audit.privacy_checks import epsilon_at_least
-from securefed.federation.private_policy import PrivatePolicy
 from securefed.methods.private import box, moments
 from securefed.privacy.mechanism import Mechanism
+from securefed.protocol.private_policy import PrivatePolicy
 from tests.privacy.support import DELTA, covering
 from tests.support import simulated, slow
 

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.private_table import PrivateTable
-from securefed.federation.layout import flatten, layout_of
-from securefed.federation.messages import Question
-from securefed.federation.policy import Policy
+from securefed.arithmetic.nested import flatten, layout_of
 from securefed.methods.private import moments
 from securefed.methods.private.box import UNIT
 from securefed.methods.private.moments import PrivateMoments, complete_rows
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
-from securefed.rehearsal.parties import Rehearsal
+from securefed.protocol.messages import Question
+from securefed.protocol.policy import Policy
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 from securefed.tables.table import Table

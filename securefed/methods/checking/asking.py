@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from securefed.advice import Advice, setting
-from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.errors import RefusalError, quoted
 from securefed.methods.checking.statistics import FitSums, as_from_fewer_rows
 from securefed.methods.covariance import Covariance
+from securefed.option_text import Advice, setting
+from securefed.results.sections import FitCheck
 
 _TOO_MUCH = "it would break the rule of released numbers (" + setting("max_release_ratio") + ")"
 _EXTREME = "its sums would show an extreme row (" + setting("max_row_share") + ")"

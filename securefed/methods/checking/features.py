@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import chdtri, expit
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.methods.checking.statistics import FEATURES, FitSums
 
 LEVEL = 1e-3

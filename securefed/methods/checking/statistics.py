@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.arrays import Matrix, Position
+from securefed.array_types import Matrix, Position
 from securefed.methods.combinations import Combined
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.advice import as_keywords, option
+from securefed.analysis.column_selection import Wanted
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.session import Range, RangeChecks, Session
-from securefed.analysis.wanted import Wanted
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.backends import Backend
 from securefed.disclosure.rule import Moment
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
-from securefed.federation import policy
 from securefed.methods.describe.hiding import Counts, hidden_rows, stand_ins
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans
 from securefed.methods.private.noisy_baseline import describe_privately
 from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import find, listed
+from securefed.option_text import as_keywords, option
 from securefed.privacy.guarantee import Privacy
+from securefed.protocol import policy
 from securefed.tables.tensor_cells import cells
 
 STATISTICS = (BaselineCounts, BaselineMeans)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 
 Counts = NDArray[np.int64]
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from securefed.analysis.result import Result, StoredResult
-from securefed.analysis.sections import TableSection
+from securefed.results.result import Result, StoredResult
+from securefed.results.sections import TableSection
 
 EVERYONE, MISSING = "all", "(missing)"
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from securefed.analysis.counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.disclosure.rule import Proposal, Survey
-from securefed.encoding import Encoding
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.methods.ece.counting import count_dags
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError

@@ -7,10 +7,10 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
-from securefed.advice import option
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError
+from securefed.option_text import option
 
 MAX_CONSTRAINED_PART = 14
 

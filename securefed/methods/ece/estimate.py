@@ -7,14 +7,11 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from securefed.advice import Advice, as_keywords, option
+from securefed.analysis.column_selection import Wanted
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
-from securefed.analysis.result import Result
-from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
 from securefed.errors import InputError, quoted
 from securefed.methods import linear
@@ -39,7 +36,10 @@ from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.names import find, listed
+from securefed.option_text import Advice, as_keywords, option
 from securefed.privacy.guarantee import Privacy
+from securefed.results.result import Result
+from securefed.results.sections import FitCheck
 
 _ON_SUMS = (Scatter, Residuals, Steps, SiteFits, WeightedOutcomes, FitSums)
 STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import Advice, option
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Range, Session
 from securefed.analysis.statistic import Statistic
@@ -31,6 +30,7 @@ from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
+from securefed.option_text import Advice, option
 from securefed.tables.coverage import Coverage
 
 MOST_RESIDUALS, MOST_MODELS = 500, 200

@@ -7,13 +7,13 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from securefed.analysis.result import Result
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.names import find, listed
+from securefed.results.result import Result
 from securefed.tables.edge_lists import read_edges
 from securefed.tables.reader import is_path
 

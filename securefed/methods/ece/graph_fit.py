@@ -5,15 +5,15 @@ from itertools import product
 
 import numpy as np
 
-from securefed.advice import Advice, option
-from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.methods.checking import asking, features
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import MAX_WEIGHTS, Nodes
 from securefed.methods.ece.adjustment import parent_choices
 from securefed.methods.graphs import pdag
+from securefed.option_text import Advice, option
+from securefed.results.sections import FitCheck
 
 Family = tuple[int, frozenset[int]]
 """A node and its parents."""

@@ -7,10 +7,10 @@ from itertools import chain, combinations, islice
 import numpy as np
 from scipy.special import ndtr
 
-from securefed.advice import option, setting
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.order_search import TooDenseError
+from securefed.option_text import option, setting
 from securefed.tables.collinearity import SINGULAR
 
 MAX_SETS_PER_LAYER = 200_000

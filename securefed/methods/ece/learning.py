@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from securefed.advice import Advice, option
 from securefed.analysis.session import Session
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
 from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance
@@ -24,6 +23,7 @@ from securefed.methods.graphs.order_search import TooDenseError
 from securefed.methods.regression.design import Model, Term
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
+from securefed.option_text import Advice, option
 
 _TIERS = Advice("tiers in knowledge=", "--tier")
 

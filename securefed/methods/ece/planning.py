@@ -10,14 +10,14 @@ from typing import Literal
 import networkx as nx
 import numpy as np
 
-from securefed.advice import option
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.errors import InputError, quoted, unknown
 from securefed.methods.ece import given_graph
 from securefed.methods.ece.adjustment import Possibilities, possibilities
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.names import find, key
+from securefed.option_text import option
 
 Names = tuple[str, ...]
 

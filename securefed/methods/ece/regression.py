@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from securefed.arrays import Matrix, Position
+from securefed.array_types import Matrix, Position
 from securefed.tables.collinearity import SINGULAR, correlation
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed import progress
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.covariance import Covariance
 from securefed.methods.ece.adjustment import possibilities
 from securefed.methods.ece.regression import Regression, fit

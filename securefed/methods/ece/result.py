@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from securefed.analysis import sections
-from securefed.analysis.result import Result, StoredResult, finite
-from securefed.analysis.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
+from securefed.results import sections
+from securefed.results.result import Result, StoredResult, finite
+from securefed.results.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
 
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]

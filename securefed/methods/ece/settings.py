@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from numbers import Real
 
-from securefed.advice import option
 from securefed.errors import InputError, check_choice, whole_number
 from securefed.methods.ece.adjustment import ESTIMATORS
 from securefed.methods.regression.statistics import is_robust
+from securefed.option_text import option
 
 METHODS = ("score", "pc", "vote")
 MODELS = ("linear", "logistic", "poisson", "cox", "aipw")

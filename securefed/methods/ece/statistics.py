@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from securefed.arrays import Flags, Indices, Matrix, Position
-from securefed.encoding import Encoding
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags, Indices, Matrix, Position
 from securefed.methods.ece import independence
 from securefed.methods.ece.regression import Regression, fit
 from securefed.methods.linear import LinearStatistic

@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 
 from securefed import progress
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.methods.covariance import Covariance
 from securefed.methods.ece.evidence import Evidence
 from securefed.methods.ece.independence import separating_candidates

@@ -11,8 +11,6 @@ from msgspec.structs import replace
 from scipy.linalg import block_diag
 from scipy.special import chdtrc, stdtr, stdtrit
 
-from securefed.analysis.result import finite
-from securefed.analysis.sections import Estimate
 from securefed.analysis.session import Session
 from securefed.methods.ece.learning import Learned
 from securefed.methods.ece.planning import Names, Pair
@@ -22,6 +20,8 @@ from securefed.methods.ece.wording import RATIOS, Wording
 from securefed.methods.regression import sensitivity
 from securefed.methods.regression.design import Model, column_or_levels
 from securefed.methods.regression.fits import Fit
+from securefed.results.result import finite
+from securefed.results.sections import Estimate
 
 _SITES_DIFFER = 0.001
 

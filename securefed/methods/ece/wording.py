@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from securefed.analysis.sections import Estimate
 from securefed.methods.ece.planning import Pair
 from securefed.methods.ece.result import Conclusion
 from securefed.methods.ece.settings import Settings
 from securefed.methods.graphs.knowledge import Knowledge
 from securefed.names import listed
+from securefed.results.sections import Estimate
 from securefed.tables.coverage import Coverage
 
 RATIOS = ("logistic", "poisson", "cox")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 from securefed.errors import InputError
 from securefed.methods.graphs import pdag
 from securefed.names import find, listed

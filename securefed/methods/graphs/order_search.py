@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.graphs.knowledge import Constraints
 

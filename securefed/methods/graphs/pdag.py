@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 import numpy as np
 
-from securefed.arrays import Flags
+from securefed.array_types import Flags
 
 
 def directed(graph: Flags) -> Flags:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 
 _NOISE: dict[str, Callable[[np.random.Generator, tuple[int, int]], Matrix]] = {
     "exponential": lambda generator, shape: generator.exponential(5, shape),

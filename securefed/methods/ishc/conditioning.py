@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.combinations import Nodes, scaled_terms, terms_of
 from securefed.methods.graphs.knowledge import Constraints, Knowledge

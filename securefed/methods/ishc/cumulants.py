@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from securefed.arrays import Indices, Matrix
+from securefed.array_types import Indices, Matrix
 from securefed.methods.covariance import Covariance
 from securefed.tables.tensor_cells import Extent, cells, symmetric
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from securefed.advice import Advice, option
-from securefed.analysis.sections import Direction, FitCheck
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc.conditioning import Roles
 from securefed.methods.ishc.review import Review
+from securefed.option_text import Advice, option
+from securefed.results.sections import Direction, FitCheck
 
 SURE = 0.95
 _NEARLY_COMPLETE, _FEWEST_FOR_THAT = 0.7, 6

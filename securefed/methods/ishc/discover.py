@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import as_keywords, option
+from securefed.analysis.column_selection import Wanted
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.screening import Screening
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.wanted import Wanted
 from securefed.backends import Backend
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, check_choice, whole_number
@@ -30,6 +29,7 @@ from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants,
 from securefed.methods.private import discovery as private
 from securefed.methods.private.moments import PrivateMoments
 from securefed.names import listed
+from securefed.option_text import as_keywords, option
 from securefed.privacy.guarantee import Privacy
 
 _BY_ANY_NOISE = CumulantSums, AdjustedCumulants, Entropies, FitSums

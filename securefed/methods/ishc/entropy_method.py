@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 from scipy.special import chdtri
 
-from securefed.advice import setting
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.combinations import Combined, Nodes
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source
+from securefed.option_text import setting
 from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows

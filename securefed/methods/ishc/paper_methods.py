@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.graphs.knowledge import Constraints
 
 # The test has little power on small samples, and failing to reject is no reason to discard a large effect.

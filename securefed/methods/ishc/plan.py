@@ -5,16 +5,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from securefed.advice import option, setting
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
-from securefed.federation.policy import has_enough_holders
+from securefed.array_types import Flags, Matrix
 from securefed.methods.combinations import Nodes
 from securefed.methods.covariance import Covariance
 from securefed.methods.ishc import entropy_method
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, assemble
 from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.statistics import MAX_CELLS, AdjustedCumulants, CumulantSums
+from securefed.option_text import option, setting
+from securefed.protocol.policy import has_enough_holders
 from securefed.tables.tensor_cells import Extent, symmetric
 
 _Asked = TypeVar("_Asked", CumulantSums, AdjustedCumulants)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from securefed.arrays import Indices, Matrix
+from securefed.array_types import Indices, Matrix
 from securefed.tables.tensor_cells import Extent
 
 Chunks = Callable[[int], Iterable[tuple[Matrix, Matrix]]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.methods.covariance import Covariance
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.tables.collinearity import correlation

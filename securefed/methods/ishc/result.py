@@ -11,10 +11,10 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from securefed.analysis.result import Result, StoredResult, finite
-from securefed.analysis.sections import Direction, Edge, FitCheck, GraphSection
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.methods.ishc.directions import Judgement, Judgements
+from securefed.results.result import Result, StoredResult, finite
+from securefed.results.sections import Direction, Edge, FitCheck, GraphSection
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -8,16 +8,16 @@ from itertools import combinations
 import numpy as np
 from scipy.special import chdtri
 
-from securefed.advice import option
-from securefed.analysis.sections import FitCheck
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.checking import asking, features
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import MAX_WEIGHTS, Nodes
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc.cumulants import Tensor
+from securefed.option_text import option
+from securefed.results.sections import FitCheck
 from securefed.tables.collinearity import correlation
 
 _MOST_PAIRS = 20_000

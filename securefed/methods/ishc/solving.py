@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.advice import Advice, option
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.checking.statistics import FitSums
 from securefed.methods.combinations import Nodes
@@ -18,6 +17,7 @@ from securefed.methods.ishc.conditioning import Levels
 from securefed.methods.ishc.cumulants import Cumulants, Tensor
 from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.sources import unsettled
+from securefed.option_text import Advice, option
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc.pruning import Fit

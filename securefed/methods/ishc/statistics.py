@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 import msgspec
 import numpy as np
 
-from securefed.arrays import Indices, Matrix
-from securefed.encoding import Encoding
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Indices, Matrix
 from securefed.methods.combinations import Combined
 from securefed.methods.ishc.power_sums import PowerSums, third
 from securefed.methods.linear import LinearStatistic

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.arrays import Matrix
-from securefed.federation.schema import Column, Schema
+from securefed.array_types import Matrix
 from securefed.methods.regression.design import Term, terms_of_column
+from securefed.protocol.schema import Column, Schema
 
 UNIT = 2**13
 """A term is rounded to a whole number of these parts of 1, so that its products add up exactly."""

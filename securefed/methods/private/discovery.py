@@ -9,10 +9,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtrc
 
-from securefed.advice import option
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
-from securefed.analysis.sections import FitCheck
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc import directions, tensor_method
@@ -22,6 +20,8 @@ from securefed.methods.ishc.directions import Judgement, Judgements
 from securefed.methods.ishc.pruning import Fit
 from securefed.methods.ishc.result import Discovery, total_effects
 from securefed.methods.private.summing import LESS_NOISE, Moments, name_swamped, sum_moments
+from securefed.option_text import option
+from securefed.results.sections import FitCheck
 from securefed.tables.tensor_cells import cells
 
 _DECISIVE = 2 * math.log(200)

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from securefed.advice import option
 from securefed.analysis.private_session import check_spending
 from securefed.backends import Backend, load_backend
 from securefed.errors import InputError, require, warn, whole_number
-from securefed.federation.schema import Schema
-from securefed.federation.study import MAX_SITES, Study
 from securefed.methods.private.box import Box
 from securefed.methods.private.moments import Weights
 from securefed.methods.private.tallies import OF_A_NUMBER, TallyWeights
 from securefed.names import find, listed
+from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
+from securefed.protocol.schema import Schema
+from securefed.protocol.study import MAX_SITES, Study
 
 _HEADINGS = ["analysis", "quantity", "noise", "sampling error", "rows that a site needs"]
 _Line = tuple[str, str, float, float]

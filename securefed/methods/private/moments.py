@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.private_table import PrivateStatistic
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.crypto.stream import Stream, new_seed
 from securefed.errors import InputError
-from securefed.federation.study import PRIVATE_MOMENTS
 from securefed.methods.private.box import SLACK, UNIT, Box, weighted
 from securefed.privacy.mechanism import Mechanism
 from securefed.privacy.sampler import discrete_gaussian
+from securefed.protocol.study import PRIVATE_MOMENTS
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cell_count, cells, symmetric

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from securefed.advice import setting
 from securefed.analysis.private_session import PrivateSession
-from securefed.arrays import Matrix
-from securefed.federation.schema import Column
+from securefed.array_types import Matrix
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.private.box import half_range
 from securefed.methods.private.summing import CLEAR
 from securefed.methods.private.tallies import OF_A_NUMBER, PrivateTallies, TallyWeights
 from securefed.names import key
+from securefed.option_text import setting
+from securefed.protocol.schema import Column
 
 
 def describe_privately(session: PrivateSession, by: str | None, first: Sequence[str]) -> Baseline:

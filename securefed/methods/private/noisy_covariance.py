@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.covariance import Covariance
 
 _LEAST_SIGNAL = 3.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from securefed.arrays import Flags, Indices, Matrix
+from securefed.array_types import Flags, Indices, Matrix
 from securefed.methods.ece import independence
 from securefed.methods.ece.evidence import PooledEvidence
 from securefed.methods.ece.independence import Candidates

@@ -10,13 +10,13 @@ from itertools import compress
 
 import numpy as np
 
-from securefed.advice import option, setting
 from securefed.analysis.private_session import PrivateSession
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.errors import quoted
 from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
 from securefed.methods.private.noisy_covariance import NoisyCovariance
 from securefed.methods.regression.design import Term, column_or_levels
+from securefed.option_text import option, setting
 
 CLEAR = 4.0
 """In standard deviations of the noise: the size from which a number is taken to be more than noise."""

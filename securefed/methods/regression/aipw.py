@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from securefed.analysis.session import Session
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit, counted, heterogeneity

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from securefed.arrays import Flags, Matrix, Position
-from securefed.federation.schema import Schema
+from securefed.array_types import Flags, Matrix, Position
+from securefed.protocol.schema import Schema
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from securefed.advice import option
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.regression.design import Model
 from securefed.methods.regression.newton import Path, solve, unpacked
 from securefed.methods.regression.statistics import SiteFits
+from securefed.option_text import option
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.methods.regression.design import Sample
 
 _WIDEST = 600

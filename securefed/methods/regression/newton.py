@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.session import Session
-from securefed.arrays import Flags, Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.design import MAX_TERMS, Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps

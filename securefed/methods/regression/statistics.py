@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
-from securefed.arrays import Indices, Matrix
-from securefed.encoding import Encoding
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Indices, Matrix
 from securefed.methods.regression import correction
 from securefed.methods.regression.design import MAX_TERMS, Model, Sample, Term
 from securefed.methods.regression.likelihoods import Evaluation, evaluate, fit_alone

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.arrays import Matrix
+from securefed.array_types import Matrix
 from securefed.methods.regression import correction
 from securefed.methods.regression.design import Model, Sample
 from securefed.methods.regression.likelihoods import centred, evaluate

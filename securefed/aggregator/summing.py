@@ -1,0 +1,173 @@
+"""Secure sums in one call, with every party in this process."""
+
+from collections.abc import Collection, Iterable, Mapping
+from threading import Lock
+from typing import Any, Self
+
+from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.per_site import by_site, is_keyed
+from securefed.arithmetic.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
+from securefed.arithmetic.nested import Layout, layout_of, leaves, size_of
+from securefed.backends import Backend, load_backend
+from securefed.backends.shamir import is_slow
+from securefed.errors import InputError, quoted, unknown, warn
+from securefed.option_text import option
+from securefed.privacy.guarantee import Privacy
+from securefed.protocol.models import model_encoding
+from securefed.protocol.policy import check_cohort
+from securefed.protocol.study import VALUES, Study, ordered
+from securefed.protocol.total import Total
+from securefed.protocol.transports.memory import Record
+
+PerSite = Mapping[Any, Any] | Iterable[Any]
+
+_PART_BYTES = 2**22  # rounds are cheap in one process, and small parts stay in the processor's cache
+
+
+class SecureAggregator:
+    """Makes keys once, for many sums among the same sites.
+
+    Args:
+        sites: The sites' names.
+        backend: "shamir", "secagg", "masking", "paillier", "ckks", "plaintext", an installed one, or a `Backend`.
+        bound: The largest size of a weighted value. Anything larger is refused, never clipped.
+        resolution: The grid's step is the largest power of two that is at most this.
+        min_contributors: The fewest sites whose total may be released.
+        min_sites: The fewest sites that must give an input. The default is all.
+        record: Keep every message in `transcript`.
+        privacy: Add noise, within this budget for all the aggregator's sums; `shares` says how many those are. The
+            grid then follows from the sensitivity, and a value past `bound` is clipped.
+        backend_options: Such as `threshold=` for Shamir and `key_bits=` for Paillier.
+    """
+
+    def __init__(
+        self,
+        sites: Iterable[Any],
+        backend: str | Backend = "shamir",
+        *,
+        bound: float = DEFAULT_BOUND,
+        resolution: float = DEFAULT_RESOLUTION,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        record: bool = False,
+        privacy: Privacy | None = None,
+        **backend_options: Any,
+    ) -> None:
+        self._set_up(
+            sites,
+            load_backend(backend, **backend_options),
+            statistics={VALUES: Encoding(bound, resolution)},
+            min_contributors=min_contributors,
+            min_sites=min_sites,
+            record=record,
+            privacy=privacy,
+        )
+
+    @classmethod
+    def for_models(
+        cls,
+        sites: Iterable[Any],
+        backend: str | Backend = "secagg",
+        *,
+        bound: float | None = None,
+        resolution: float | None = None,
+        min_contributors: int = 3,
+        min_sites: int | None = None,
+        record: bool = False,
+        privacy: Privacy | None = None,
+        **backend_options: Any,
+    ) -> Self:
+        """Return an aggregator for rounds of training. It sends 8 bytes per parameter, and survives dropouts.
+
+        Each sum may have other contributors than the last, so give it new inputs each time. The first input with
+        any weight is the template, from which constants such as -inf are taken. `privacy` is refused.
+        """
+        sites, aggregator = ordered("sites", sites), cls.__new__(cls)
+        aggregator._set_up(
+            sites,
+            load_backend(backend, **backend_options),
+            statistics={VALUES: model_encoding(len(sites), bound, resolution)},
+            part_bytes=2 * _PART_BYTES,  # a part of a model has three jobs, and so costs more
+            models=True,
+            min_contributors=min_contributors,
+            min_sites=min_sites,
+            record=record,
+            privacy=privacy,
+        )
+        return aggregator
+
+    def _set_up(self, sites: Iterable[Any], backend: Backend, part_bytes: int = _PART_BYTES, **settings: Any) -> None:
+        names = [str(site) for site in ordered("sites", sites)]
+        self._connection, self._lock = Rehearsal(names, backend, part_bytes=part_bytes, **settings), Lock()
+        self._connection.agree_keys()
+
+    @property
+    def study(self) -> Study:
+        return self._connection.study
+
+    @property
+    def transcript(self) -> list[Record]:
+        """Every message so far, if `record` was set."""
+        return self._connection.transport.transcript
+
+    def sum(self, inputs: PerSite, weights: PerSite | None = None, *, dropouts: Collection[str] = ()) -> Total:
+        """Return the sum of weight × input over the sites.
+
+        Args:
+            inputs: By site name, or in the sites' order: an array or scalar, or a list or dict of them.
+            weights: By site name, or in the sites' order. Only their total is released.
+            dropouts: For rehearsals: parties that go silent once the inputs are uploaded.
+        """
+        named = by_site(inputs, "inputs", self.study.site_names)
+        weighted = {} if weights is None else by_site(weights, "weights", list(named))
+        silent = set(map(str, dropouts)) if isinstance(dropouts, list | tuple | set) else {str(dropouts)}
+        _check_names(named, self.study.site_names)
+        _check_names(silent, list(self.study.numbers)[1:])
+        if weights is not None and (unmatched := named.keys() ^ weighted.keys()):
+            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
+        in_order = [site for site in self.study.site_names if site in named]
+        if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
+            raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
+        check_cohort(self.study, list(named), None)
+        length, sites = size_of(_common_layout(named)), len(self.study.sites)
+        if is_slow(self.study.backend, sites, length):
+            warn(f"shamir is slow for {sites} sites × {length:,} values; " + option("backend", "secagg") + " is not")
+        with self._lock:
+            if self.study.models:
+                self._connection.coordinator.new_run()
+            self._connection.transport.dropouts = silent
+            return self._connection.add(named, None if weights is None else weighted)
+
+    def new_run(self) -> None:
+        """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
+        with self._lock:
+            self._connection.coordinator.new_run()
+            for site in self._connection.sites.values():
+                site._state.had_examples.clear()
+
+
+def secure_sum(
+    inputs: PerSite, backend: str | Backend = "shamir", weights: PerSite | None = None, **options: Any
+) -> Total:
+    """Add one input per site so that only the sum is seen. The options are those of `SecureAggregator`."""
+    named = by_site(inputs, "inputs")
+    return SecureAggregator(named, backend, **options).sum(named, weights)
+
+
+def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
+    if strangers := sorted(set(names).difference(known)):
+        raise InputError(unknown("site", strangers[0], known))
+
+
+def _common_layout(inputs: Mapping[str, Any]) -> Layout:
+    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
+    first = site = next(iter(inputs))
+    try:
+        layout = layout_of(inputs[first])
+        for site in inputs:
+            for _ in leaves(inputs[site], layout):
+                pass
+    except InputError as error:
+        compared = f" differs from site {first!r}" if error.code == "layout" else ""
+        raise InputError(f"site {site!r}{compared}: {error}", error.code) from None
+    return layout

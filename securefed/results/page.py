@@ -1,0 +1,120 @@
+"""One self-contained HTML page, and the fragment that a notebook shows."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from securefed.results import forest, picture
+from securefed.results.content import TextTable, flow, printable, table_of
+from securefed.results.result import Result
+from securefed.results.sections import EstimatesSection, FitCheck, GraphSection, TableSection
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1d242b; max-width: 1100px; margin: 2em auto; padding: 0 1em; }
+h1 { margin-bottom: 0; } h2 { margin-top: 1.6em; border-bottom: 1px solid #d9dee3; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid #edf0f3; }
+figure { margin: 1em 0; overflow-x: auto; } li, p { overflow-wrap: anywhere; }
+small, figcaption, h1 + p { color: #59636e; }
+.conclusions { font-weight: 600; list-style: none; padding: 0; }
+.warnings { background: #fff6dd; border-left: 4px solid #d9a400; padding: .6em 1em .6em 2em; }
+@media print { img { min-width: 0 !important; } }
+"""
+_NOTEBOOK_ROWS = 50
+
+
+def page(results: Sequence[Result]) -> str:
+    """The findings come first, for co-authors. What each analysis released follows, for the privacy officer."""
+    is_one = len(results) == 1
+    title = results[0].title if is_one else "Report"
+    parts = [
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
+        f"<title>{escape(printable(title))}</title><style>{_STYLE}</style></head><body>",
+        _tag("h1", title),
+    ]
+    headings = [[] if is_one else [f"{number}. {_heading(result)}"] for number, result in enumerate(results, 1)]
+    for result, heading in zip(results, headings, strict=True):
+        parts += [*(_tag("h2", text) for text in heading), fragment(result, None)]
+    for title, lines in (("What was disclosed", lambda result: result.disclosure.lines()), ("This run", _facts)):
+        parts.append(_tag("h2", title))
+        for result, heading in zip(results, headings, strict=True):
+            parts += [*(_tag("h3", text) for text in heading), _list(lines(result))]
+    return "\n".join([*parts, "</body></html>\n"])
+
+
+def fragment(result: Result, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
+    # What was asked about comes before the graph that led to it.
+    sections = sorted(result.sections, key=lambda section: isinstance(section, GraphSection))
+    parts = [
+        _tag("p", result.subtitle),
+        _list(result.warnings, ' class="warnings"'),
+        _list([*flow(result), *result.notes]),
+    ]
+    for section in sections:
+        if isinstance(section, EstimatesSection):
+            parts += [_list(section.conclusions[:most_rows], ' class="conclusions"'), _list(section.about)]
+            if drawing := forest.draw(section):
+                parts.append(_figure(drawing, "A forest plot of the estimates", forest.legend(section)))
+        elif isinstance(section, GraphSection) and (section.order or section.edges):
+            parts += [] if section.order else [_tag("h3", "Graph")]
+            parts.append(_figure(picture.draw(section, "svg"), "The causal graph", picture.legend(section)))
+        elif isinstance(section, FitCheck):
+            parts += [_tag("p", line) for line in section.lines()]
+        elif isinstance(section, TableSection) and section.title:
+            parts.append(_tag("h3", section.title))
+        if table := table_of(section):
+            parts += _table(table, most_rows)
+    return "\n".join(parts)
+
+
+def _heading(result: Result) -> str:
+    for section in result.sections:
+        if isinstance(section, EstimatesSection) and len({(row.treatment, row.outcome) for row in section.rows}) == 1:
+            return f"{section.rows[0].treatment} on {section.rows[0].outcome}: {section.scale}"
+    return result.title
+
+
+def _facts(result: Result) -> list[str]:
+    disclosure = result.disclosure
+    facts = {
+        "Date": disclosure.date,
+        "Command": disclosure.command,
+        "Sites": ", ".join(disclosure.contributors),
+        "Backend": disclosure.backend,
+        "Study hash": disclosure.study_hash,
+        "Versions": disclosure.versions,
+    }
+    return [f"{name}: {fact}" for name, fact in facts.items() if fact]
+
+
+def _table(table: TextTable, most_rows: int | None) -> list[str]:
+    headings, rows, footnote = table
+    if most_rows is not None and len(rows) > most_rows:
+        footnote = f"The first {most_rows} of {len(rows):,} rows. {footnote}"
+    return [
+        f"<table><tr>{''.join(_tag('th', heading) for heading in headings)}</tr>",
+        *(f"<tr>{''.join(_tag('td', cell) for cell in row)}</tr>" for row in rows[:most_rows]),
+        f"</table><p>{_tag('small', footnote)}</p>",
+    ]
+
+
+def _figure(drawing: bytes, what: str, caption: str) -> str:
+    # As an image, the drawing can neither run anything nor restyle a notebook.
+    source = "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+    # It may shrink to fit the page, but only while its labels stay legible.
+    style = f"max-width: 100%; min-width: {0.7 * float(re.findall(rb'width=.([0-9.]+)pt', drawing)[0]):.0f}pt"
+    return f'<figure><img alt="{what}" style="{style}" src="{source}">{_tag("figcaption", caption)}</figure>'
+
+
+def _tag(name: str, text: str) -> str:
+    # Notebooks typeset what stands between dollar signs, unless they are in different elements.
+    return f"<{name}>{escape(printable(text)).replace('$', '<span>$</span>')}</{name}>"
+
+
+def _list(items: Iterable[str], attributes: str = "") -> str:
+    inner = "".join(_tag("li", item) for item in items)
+    return f"<ul{attributes}>{inner}</ul>" if inner else ""
