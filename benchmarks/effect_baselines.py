@@ -6,13 +6,13 @@ The baselines need each site's own graph and estimates, which the package never 
 import networkx as nx
 import numpy as np
 
-from securefed.methods.covariance import Covariance
 from securefed.methods.ece import structure
 from securefed.methods.ece.adjustment import possibilities
 from securefed.methods.ece.evidence import PooledEvidence
-from securefed.methods.ece.regression import Regression, fit
+from securefed.methods.ece.least_squares import Regression, fit
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.methods.linear.covariance import Covariance
 
 ESTIMATORS = {"L": "local", "O": "optimal"}
 

@@ -26,11 +26,11 @@ if TYPE_CHECKING:
     from securefed.methods.describe.result import Baseline
     from securefed.methods.ece.estimate import fed_ece
     from securefed.methods.ece.result import Effects
+    from securefed.methods.forecast import forecast_noise
     from securefed.methods.graphs.knowledge import Knowledge
     from securefed.methods.ishc.discover import fed_ishc
     from securefed.methods.ishc.result import Discovery
     from securefed.methods.loading import load_result
-    from securefed.methods.private.forecast import forecast_noise
     from securefed.privacy.guarantee import Privacy
     from securefed.protocol.connection import Connection, Transport
     from securefed.protocol.coordinator import Coordinator
@@ -68,7 +68,7 @@ _HOMES = {
     "methods.ishc.result": ("Discovery",),
     "methods.graphs.knowledge": ("Knowledge",),
     "methods.loading": ("load_result",),
-    "methods.private.forecast": ("forecast_noise",),
+    "methods.forecast": ("forecast_noise",),
     "privacy.guarantee": ("Privacy",),
     "arithmetic.encoding": ("Encoding",),
     "errors": (

@@ -7,10 +7,10 @@ from typing import Any
 
 from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.column_selection import Wanted, unreadable
+from securefed.analysis.in_process import Kinds, rehearse, rehearse_privately
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import BUILT_IN, OPENING, check_definition, load_statistic
-from securefed.analysis.rehearsing import Kinds, rehearse, rehearse_privately
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend

@@ -11,7 +11,7 @@ import numpy as np
 from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import check_version
-from securefed.analysis.screening import Scales
+from securefed.analysis.screening.scales import Scales
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import InputError, RefusalError, StudyError, quoted, require

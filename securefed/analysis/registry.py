@@ -15,14 +15,14 @@ ENTRY_POINT_GROUP = "securefed.statistics"
 
 # Found as an installed one is, so that this layer depends on no method.
 BUILT_IN = {
-    "flow": "securefed.analysis.flow:FlowCounts",
-    "counts": "securefed.analysis.counts:Counts",
-    "tails": "securefed.analysis.tails:Tails",
-    "screening": "securefed.analysis.screening:Screening",
+    "flow": "securefed.analysis.screening.patient_flow:FlowCounts",
+    "counts": "securefed.analysis.screening.rule_counts:Counts",
+    "tails": "securefed.analysis.screening.tails:Tails",
+    "screening": "securefed.analysis.screening.scales:Screening",
     "cumulants": "securefed.methods.ishc.statistics:CumulantSums",
     "adjusted cumulants": "securefed.methods.ishc.statistics:AdjustedCumulants",
     "entropies": "securefed.methods.ishc.entropy_method:Entropies",
-    "fit check": "securefed.methods.checking.statistics:FitSums",
+    "fit check": "securefed.methods.fit_check.statistics:FitSums",
     "scatter": "securefed.methods.ece.statistics:Scatter",
     "edge votes": "securefed.methods.ece.statistics:EdgeVotes",
     "separating-set votes": "securefed.methods.ece.statistics:SetVotes",
@@ -33,8 +33,8 @@ BUILT_IN = {
     "weighted outcomes": "securefed.methods.regression.weighting:WeightedOutcomes",
     "baseline counts": "securefed.methods.describe.statistics:BaselineCounts",
     "baseline means": "securefed.methods.describe.statistics:BaselineMeans",
-    "private moments": "securefed.methods.private.moments:PrivateMoments",
-    "private baseline": "securefed.methods.private.tallies:PrivateTallies",
+    "private moments": "securefed.methods.noisy.statistic:PrivateMoments",
+    "private baseline": "securefed.methods.describe.private_statistic:PrivateTallies",
 }
 
 OPENING = "flow", "counts", "tails", "screening"

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from securefed import progress
 from securefed.aggregator.in_process import Rehearsal
-from securefed.analysis.counts import Counts
-from securefed.analysis.flow import FlowCounts
-from securefed.analysis.grounds import find_scarce
 from securefed.analysis.registry import BUILT_IN, check_version
-from securefed.analysis.screening import Scales, Screening, check_enough_rows, check_fittable, constant_columns
+from securefed.analysis.screening.claims import find_scarce
+from securefed.analysis.screening.patient_flow import FlowCounts
+from securefed.analysis.screening.rule_counts import Counts
+from securefed.analysis.screening.scales import Scales, Screening, check_enough_rows, check_fittable, constant_columns
+from securefed.analysis.screening.tails import Tails
 from securefed.analysis.statistic import Statistic
-from securefed.analysis.tails import Tails
 from securefed.arithmetic.nested import layout_of, size_of
 from securefed.array_types import Flags, Indices
 from securefed.disclosure.blurring import CUMULANT_VARIANCE

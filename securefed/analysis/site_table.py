@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.counts import Counts
-from securefed.analysis.flow import FlowCounts, Selection
-from securefed.analysis.grounds import Grounds
 from securefed.analysis.outliers import outliers
 from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.screening.claims import Grounds
+from securefed.analysis.screening.patient_flow import FlowCounts, Selection
+from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.nested import size_of
 from securefed.array_types import Flags

@@ -9,10 +9,10 @@ from itertools import chain, combinations, islice
 import numpy as np
 import pandas as pd
 
-from securefed.analysis.counts import Counts
-from securefed.analysis.flow import FlowCounts
 from securefed.analysis.registry import BUILT_IN
-from securefed.analysis.screening import Screening
+from securefed.analysis.screening.patient_flow import FlowCounts
+from securefed.analysis.screening.rule_counts import Counts
+from securefed.analysis.screening.scales import Screening
 from securefed.array_types import Indices, Matrix
 from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum

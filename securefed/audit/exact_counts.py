@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from securefed.analysis.counts import Counts
+from securefed.analysis.screening.rule_counts import Counts
 from securefed.array_types import Indices
 from securefed.audit.findings import Verdict, verdict
 from securefed.audit.observing import ObservedSum

@@ -23,8 +23,8 @@ from securefed.array_types import Matrix
 from securefed.audit.findings import Finding, Report
 from securefed.deploy import Ledger, Participant
 from securefed.errors import require, whole_number
-from securefed.methods.private.moments import PrivateMoments
-from securefed.methods.private.tallies import PrivateTallies
+from securefed.methods.describe.private_statistic import PrivateTallies
+from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.answer import Answer
 from securefed.protocol.connection import Connection

@@ -10,8 +10,8 @@ from securefed.audit.observing import ObservedSum
 from securefed.methods.ece.statistics import Scatter
 from securefed.methods.ishc.cumulants import assemble
 from securefed.methods.ishc.statistics import CumulantSums
-from securefed.methods.private.box import UNIT
-from securefed.methods.private.moments import PrivateMoments, complete_rows
+from securefed.methods.noisy.box import UNIT
+from securefed.methods.noisy.statistic import PrivateMoments, complete_rows
 from securefed.tables.tensor_cells import cells, symmetric
 
 

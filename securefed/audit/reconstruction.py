@@ -11,7 +11,7 @@ from securefed.audit.findings import Verdict, shown, verdict
 from securefed.audit.observing import ObservedSum
 from securefed.audit.products import Products, products_in
 from securefed.methods.describe.statistics import BaselineMeans
-from securefed.methods.regression.likelihoods import centred
+from securefed.methods.regression.families import centred
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
 from securefed.names import key

@@ -9,12 +9,12 @@ from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
 from securefed.deploy.book import Book
 from securefed.errors import StudyError, quoted, unknown
-from securefed.methods import linear
 from securefed.methods.describe import baseline
+from securefed.methods.describe.private_statistic import PrivateTallies
 from securefed.methods.ece import estimate
 from securefed.methods.ishc import discover
-from securefed.methods.private.moments import PrivateMoments
-from securefed.methods.private.tallies import PrivateTallies
+from securefed.methods.linear import statistic as linear
+from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.names import key, listed, tidy
 from securefed.privacy.accounting import epsilon_of
 from securefed.privacy.guarantee import Privacy, PrivacyBudget

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed import deploy
 from securefed.audit import record
-from securefed.methods.regression.design import Sample
-from securefed.methods.regression.likelihoods import evaluate, fit_alone
+from securefed.methods.regression.families import evaluate, fit_alone
+from securefed.methods.regression.model import Sample
 from tests.support import EXACT, Deployment, at_once, findings, from_edges, slow, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

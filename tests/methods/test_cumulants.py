@@ -9,12 +9,12 @@ from scipy.stats import kstat
 import securefed as sf
 from securefed.analysis.opening import connect_tables
 from securefed.analysis.session import Session
-from securefed.methods import linear
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc import plan
 from securefed.methods.ishc.cumulants import Pairs, Tensor
 from securefed.methods.ishc.pruning import prune
 from securefed.methods.ishc.statistics import CumulantSums
+from securefed.methods.linear import statistic as linear
 from securefed.tables.tensor_cells import cell_count, cells
 from tests.support import simulated
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import securefed as sf
 from benchmarks import misfits
 from securefed.analysis.opening import connect_tables
-from securefed.methods.checking.statistics import FitSums
+from securefed.methods.fit_check.statistics import FitSums
 from tests.support import Deployment, at_once, findings, from_edges, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -374,7 +374,7 @@ def test_the_steps_of_all_fits_count_as_equations(tmp_path):
 
 
 def test_a_site_refuses_a_model_so_steep_that_it_singles_patients_out():
-    from securefed.methods.regression.design import Model
+    from securefed.methods.regression.model import Model
     from securefed.methods.regression.statistics import Steps
 
     with pytest.raises(sf.RefusalError, match="so steep"):

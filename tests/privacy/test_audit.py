@@ -6,7 +6,8 @@ import pytest
 import securefed as sf
 from securefed.audit import audit_privacy, record
 from securefed.audit.privacy_checks import epsilon_at_least
-from securefed.methods.private import box, moments
+from securefed.methods.noisy import box
+from securefed.methods.noisy import statistic as moments
 from securefed.privacy.mechanism import Mechanism
 from securefed.protocol.private_policy import PrivatePolicy
 from tests.privacy.support import DELTA, covering

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed import deploy
 from securefed.audit import record
-from securefed.methods.private.tallies import PrivateTallies
+from securefed.methods.describe.private_statistic import PrivateTallies
 from securefed.privacy.accounting import cost_of
 from tests.privacy.support import DELTA
 from tests.support import Calls, Deployment, at_once, connect, from_edges, with_data

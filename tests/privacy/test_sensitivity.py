@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from securefed.aggregator.in_process import Rehearsal
 from securefed.analysis.private_table import PrivateTable
 from securefed.arithmetic.nested import flatten, layout_of
-from securefed.methods.private import moments
-from securefed.methods.private.box import UNIT
-from securefed.methods.private.moments import PrivateMoments, complete_rows
-from securefed.methods.private.tallies import PrivateTallies
+from securefed.methods.describe.private_statistic import PrivateTallies
+from securefed.methods.noisy import statistic as moments
+from securefed.methods.noisy.box import UNIT
+from securefed.methods.noisy.statistic import PrivateMoments, complete_rows
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
 from securefed.protocol.messages import Question

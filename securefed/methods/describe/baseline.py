@@ -17,10 +17,10 @@ from securefed.disclosure.rule import Moment
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.methods.describe.hiding import Counts, hidden_rows, stand_ins
+from securefed.methods.describe.private import describe_privately
+from securefed.methods.describe.private_statistic import PrivateTallies
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
 from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans
-from securefed.methods.private.noisy_baseline import describe_privately
-from securefed.methods.private.tallies import PrivateTallies
 from securefed.names import find, listed
 from securefed.option_text import as_keywords, option
 from securefed.privacy.guarantee import Privacy

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.counts import NOISY_COUNTS
+from securefed.analysis.screening.rule_counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix

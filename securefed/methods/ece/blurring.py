@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from securefed.analysis.session import Session
 from securefed.methods.regression.correction import MOST_CORRECTED
-from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
 
 
 def can_correct(session: Session, models: Sequence[Model]) -> bool:

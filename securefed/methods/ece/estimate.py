@@ -14,25 +14,24 @@ from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
 from securefed.errors import InputError, quoted
-from securefed.methods import linear
-from securefed.methods.checking.statistics import FitSums
-from securefed.methods.ece import given_graph, graph_fit, planning
+from securefed.methods.ece import given_graph, graph_fit, planning, private
 from securefed.methods.ece.fitting import Fitter
 from securefed.methods.ece.learning import Learned, Learner
 from securefed.methods.ece.planning import Plan, StatedGraph
+from securefed.methods.ece.private import PrivateFitter
 from securefed.methods.ece.result import Details, Effects, effects_frame
 from securefed.methods.ece.settings import Settings
 from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteEstimates
 from securefed.methods.ece.tabulating import Findings
 from securefed.methods.ece.wording import Wording, scale_of
+from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Knowledge, named_in
 from securefed.methods.ishc.result import Discovery
-from securefed.methods.private import effects as private
-from securefed.methods.private.effects import PrivateFitter
-from securefed.methods.private.moments import PrivateMoments
-from securefed.methods.regression.design import Model
+from securefed.methods.linear import statistic as linear
+from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.names import find, listed

@@ -11,12 +11,12 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
-from securefed.methods.covariance import Covariance
 from securefed.methods.ece import independence
 from securefed.methods.ece.independence import Candidates
-from securefed.methods.ece.regression import Estimates, Regression, fit
+from securefed.methods.ece.least_squares import Estimates, Regression, fit
 from securefed.methods.ece.statistics import EdgeVotes, Scatter, SetVotes, SiteEstimates
 from securefed.methods.graphs import pdag
+from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import option
 from securefed.tables.collinearity import correlation
 from securefed.tables.tensor_cells import cells, symmetric

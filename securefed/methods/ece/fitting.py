@@ -10,24 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.screening import Screening
+from securefed.analysis.screening.scales import Screening
 from securefed.analysis.session import Range, Session
 from securefed.analysis.statistic import Statistic
 from securefed.disclosure.rule import Moment
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted, whole_number
-from securefed.methods import linear
-from securefed.methods.checking.statistics import FitSums
 from securefed.methods.ece import blurring
 from securefed.methods.ece.evidence import PooledEvidence, VotedEvidence
 from securefed.methods.ece.learning import Learned, Learner
-from securefed.methods.ece.regression import Regression
+from securefed.methods.ece.least_squares import Regression
 from securefed.methods.ece.settings import Settings, check_level
 from securefed.methods.ece.statistics import Scatter, SiteEstimates
+from securefed.methods.fit_check.statistics import FitSums
+from securefed.methods.linear import statistic as linear
 from securefed.methods.regression import fits
 from securefed.methods.regression.aipw import doubly_robust
-from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
 from securefed.option_text import Advice, option

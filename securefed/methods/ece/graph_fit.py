@@ -7,11 +7,11 @@ import numpy as np
 
 from securefed.analysis.session import Session
 from securefed.array_types import Flags
-from securefed.methods.checking import asking, features
-from securefed.methods.checking.statistics import FitSums
-from securefed.methods.combinations import MAX_WEIGHTS, Nodes
 from securefed.methods.ece.adjustment import parent_choices
+from securefed.methods.fit_check import asking, features
+from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
+from securefed.methods.linear.combinations import MAX_WEIGHTS, Nodes
 from securefed.option_text import Advice, option
 from securefed.results.sections import FitCheck
 

@@ -10,17 +10,17 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
-from securefed.methods.combinations import Nodes
-from securefed.methods.covariance import Covariance
 from securefed.methods.ece import planning, resampling, structure
 from securefed.methods.ece.evidence import Evidence, PooledEvidence
+from securefed.methods.ece.least_squares import Regression, fit
 from securefed.methods.ece.planning import Pair, Plan
-from securefed.methods.ece.regression import Regression, fit
 from securefed.methods.ece.settings import Settings
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.graphs.order_search import TooDenseError
-from securefed.methods.regression.design import Model, Term
+from securefed.methods.linear.combinations import Nodes
+from securefed.methods.linear.covariance import Covariance
+from securefed.methods.regression.model import Model, Term
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
 from securefed.option_text import Advice, option

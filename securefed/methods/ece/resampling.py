@@ -11,11 +11,11 @@ import numpy as np
 
 from securefed import progress
 from securefed.array_types import Flags, Matrix
-from securefed.methods.covariance import Covariance
 from securefed.methods.ece.adjustment import possibilities
-from securefed.methods.ece.regression import Regression, fit
+from securefed.methods.ece.least_squares import Regression, fit
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.methods.linear.covariance import Covariance
 
 RESAMPLES, MOST_VARIABLES, MOST_PAIRS, MOST_WORK = 80, 20, 50, 500
 """By default there are so many resamples, and none beyond these sizes, at which they take a second or two."""

@@ -9,8 +9,8 @@ import numpy as np
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix, Position
 from securefed.methods.ece import independence
-from securefed.methods.ece.regression import Regression, fit
-from securefed.methods.linear import LinearStatistic
+from securefed.methods.ece.least_squares import Regression, fit
+from securefed.methods.linear.statistic import LinearStatistic
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import cell_count, cells

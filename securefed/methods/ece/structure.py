@@ -11,12 +11,12 @@ import numpy as np
 
 from securefed import progress
 from securefed.array_types import Flags
-from securefed.methods.covariance import Covariance
 from securefed.methods.ece.evidence import Evidence
 from securefed.methods.ece.independence import separating_candidates
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.graphs.order_search import MAX_WORK, OrderSearch, TooDenseError
+from securefed.methods.linear.covariance import Covariance
 from securefed.tables.collinearity import correlation
 
 Triple = tuple[int, int, int]

@@ -18,8 +18,8 @@ from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
 from securefed.methods.ece.settings import Settings
 from securefed.methods.ece.wording import RATIOS, Wording
 from securefed.methods.regression import sensitivity
-from securefed.methods.regression.design import Model, column_or_levels
 from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model, column_or_levels
 from securefed.results.result import finite
 from securefed.results.sections import Estimate
 

@@ -11,10 +11,10 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
-from securefed.methods.combinations import Nodes, scaled_terms, terms_of
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.ishc.statistics import AdjustedCumulants
-from securefed.methods.regression.design import MAX_TERMS, Term
+from securefed.methods.linear.combinations import Nodes, scaled_terms, terms_of
+from securefed.methods.regression.model import MAX_TERMS, Term
 from securefed.names import find
 from securefed.tables.tensor_cells import cells, symmetric
 

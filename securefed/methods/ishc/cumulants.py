@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from securefed.array_types import Indices, Matrix
-from securefed.methods.covariance import Covariance
+from securefed.methods.linear.covariance import Covariance
 from securefed.tables.tensor_cells import Extent, cells, symmetric
 
 

@@ -9,25 +9,24 @@ import numpy as np
 from securefed.analysis.column_selection import Wanted
 from securefed.analysis.opening import is_private, session_on
 from securefed.analysis.private_session import PrivateSession
-from securefed.analysis.screening import Screening
+from securefed.analysis.screening.scales import Screening
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, check_choice, whole_number
-from securefed.methods import linear
-from securefed.methods.checking.statistics import FitSums
+from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Knowledge, named_in
-from securefed.methods.ishc import directions, plan
+from securefed.methods.ishc import directions, plan, private
 from securefed.methods.ishc.conditioning import Levels, Roles
 from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.result import Discovery, total_effects
 from securefed.methods.ishc.review import Reviewer
 from securefed.methods.ishc.solving import Graph, solve, units_of
 from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants, CumulantSums
-from securefed.methods.private import discovery as private
-from securefed.methods.private.moments import PrivateMoments
+from securefed.methods.linear import statistic as linear
+from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.names import listed
 from securefed.option_text import as_keywords, option
 from securefed.privacy.guarantee import Privacy

@@ -12,9 +12,9 @@ from scipy.special import chdtri
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.array_types import Flags, Matrix
-from securefed.methods.combinations import Combined, Nodes
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source
+from securefed.methods.linear.combinations import Combined, Nodes
 from securefed.option_text import setting
 from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage

@@ -7,12 +7,12 @@ import numpy as np
 
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
-from securefed.methods.combinations import Nodes
-from securefed.methods.covariance import Covariance
 from securefed.methods.ishc import entropy_method
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, assemble
 from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.statistics import MAX_CELLS, AdjustedCumulants, CumulantSums
+from securefed.methods.linear.combinations import Nodes
+from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import option, setting
 from securefed.protocol.policy import has_enough_holders
 from securefed.tables.tensor_cells import Extent, symmetric

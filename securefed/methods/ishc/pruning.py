@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.array_types import Matrix
-from securefed.methods.covariance import Covariance
 from securefed.methods.graphs.knowledge import Constraints
+from securefed.methods.linear.covariance import Covariance
 from securefed.tables.collinearity import correlation
 
 

@@ -11,11 +11,11 @@ from scipy.special import chdtri
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
-from securefed.methods.checking import asking, features
-from securefed.methods.checking.statistics import FitSums
-from securefed.methods.combinations import MAX_WEIGHTS, Nodes
+from securefed.methods.fit_check import asking, features
+from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc.cumulants import Tensor
+from securefed.methods.linear.combinations import MAX_WEIGHTS, Nodes
 from securefed.option_text import option
 from securefed.results.sections import FitCheck
 from securefed.tables.collinearity import correlation

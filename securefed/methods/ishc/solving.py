@@ -8,8 +8,7 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
-from securefed.methods.checking.statistics import FitSums
-from securefed.methods.combinations import Nodes
+from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc import entropy_method, paper_methods, plan, tensor_method
@@ -17,6 +16,7 @@ from securefed.methods.ishc.conditioning import Levels
 from securefed.methods.ishc.cumulants import Cumulants, Tensor
 from securefed.methods.ishc.pruning import Fit, prune
 from securefed.methods.ishc.sources import unsettled
+from securefed.methods.linear.combinations import Nodes
 from securefed.option_text import Advice, option
 
 

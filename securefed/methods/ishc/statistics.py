@@ -9,9 +9,9 @@ import numpy as np
 
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices, Matrix
-from securefed.methods.combinations import Combined
 from securefed.methods.ishc.power_sums import PowerSums, third
-from securefed.methods.linear import LinearStatistic
+from securefed.methods.linear.combinations import Combined
+from securefed.methods.linear.statistic import LinearStatistic
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import Extent, cell_count, cells

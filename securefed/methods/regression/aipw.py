@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
-from securefed.methods.regression.design import Model
 from securefed.methods.regression.fits import Fit, counted, heterogeneity
+from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Path, solve
 from securefed.methods.regression.weighting import Slopes, WeightedOutcomes
 

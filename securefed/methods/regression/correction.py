@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from securefed.array_types import Matrix
-from securefed.methods.regression.design import Model, Sample
+from securefed.methods.regression.model import Model, Sample
 from securefed.tables.blur import Weights, labels_of
 from securefed.tables.rows import Rows
 

@@ -11,7 +11,7 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
-from securefed.methods.regression.design import Model
+from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Path, solve, unpacked
 from securefed.methods.regression.statistics import SiteFits
 from securefed.option_text import option

@@ -11,7 +11,7 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError, quoted
-from securefed.methods.regression.design import MAX_TERMS, Model
+from securefed.methods.regression.model import MAX_TERMS, Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps
 
 _MOST_SUMS = 12

@@ -12,8 +12,8 @@ from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices, Matrix
 from securefed.methods.regression import correction
-from securefed.methods.regression.design import MAX_TERMS, Model, Sample, Term
-from securefed.methods.regression.likelihoods import Evaluation, evaluate, fit_alone
+from securefed.methods.regression.families import Evaluation, evaluate, fit_alone
+from securefed.methods.regression.model import MAX_TERMS, Model, Sample, Term
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import cells

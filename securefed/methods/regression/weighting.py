@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from securefed.array_types import Matrix
 from securefed.methods.regression import correction
-from securefed.methods.regression.design import Model, Sample
-from securefed.methods.regression.likelihoods import centred, evaluate
+from securefed.methods.regression.families import centred, evaluate
+from securefed.methods.regression.model import Model, Sample
 from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, checked, counts, squared
 from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage

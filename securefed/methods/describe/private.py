@@ -7,10 +7,10 @@ import numpy as np
 
 from securefed.analysis.private_session import PrivateSession
 from securefed.array_types import Matrix
+from securefed.methods.describe.private_statistic import OF_A_NUMBER, PrivateTallies, TallyWeights
 from securefed.methods.describe.result import EVERYONE, MISSING, Baseline, Cell
-from securefed.methods.private.box import half_range
-from securefed.methods.private.summing import CLEAR
-from securefed.methods.private.tallies import OF_A_NUMBER, PrivateTallies, TallyWeights
+from securefed.methods.noisy.box import half_range
+from securefed.methods.noisy.moments import CLEAR
 from securefed.names import key
 from securefed.option_text import setting
 from securefed.protocol.schema import Column

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import RefusalError, quoted
-from securefed.methods.checking.statistics import FitSums, as_from_fewer_rows
-from securefed.methods.covariance import Covariance
+from securefed.methods.fit_check.statistics import FitSums, as_from_fewer_rows
+from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import Advice, setting
 from securefed.results.sections import FitCheck
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.private_table import PrivateStatistic
-from securefed.methods.private.box import SLACK, UNIT, scaled, weighted
+from securefed.methods.noisy.box import SLACK, UNIT, scaled, weighted
 from securefed.protocol.study import PRIVATE_BASELINE
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed

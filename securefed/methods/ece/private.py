@@ -11,11 +11,11 @@ from securefed.analysis.private_session import PrivateSession, refuse_exact_only
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.ece.learning import Learned, Learner
+from securefed.methods.ece.noisy_tests import NoisyEvidence
 from securefed.methods.ece.settings import Settings
-from securefed.methods.private.noisy_tests import NoisyEvidence
-from securefed.methods.private.summing import CLEAR, LESS_NOISE, Moments, name_swamped, sum_moments
-from securefed.methods.regression.design import Model
+from securefed.methods.noisy.moments import CLEAR, LESS_NOISE, Moments, name_swamped, sum_moments
 from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
 from securefed.option_text import option
 from securefed.protocol.schema import Column
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from securefed.analysis.screening import Screening
+from securefed.analysis.screening.scales import Screening
 from securefed.analysis.session import RangeChecks, Session
 from securefed.analysis.statistic import Statistic
 from securefed.disclosure.rule import Moment

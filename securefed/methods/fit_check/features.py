@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import chdtri, expit
 
 from securefed.array_types import Matrix
-from securefed.methods.checking.statistics import FEATURES, FitSums
+from securefed.methods.fit_check.statistics import FEATURES, FitSums
 
 LEVEL = 1e-3
 # A mix of the features that varies in fewer than about this many rows has no Gaussian mean, and is damped.

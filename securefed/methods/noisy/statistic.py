@@ -14,7 +14,7 @@ from securefed.analysis.private_table import PrivateStatistic
 from securefed.array_types import Flags, Matrix
 from securefed.crypto.stream import Stream, new_seed
 from securefed.errors import InputError
-from securefed.methods.private.box import SLACK, UNIT, Box, weighted
+from securefed.methods.noisy.box import SLACK, UNIT, Box, weighted
 from securefed.privacy.mechanism import Mechanism
 from securefed.privacy.sampler import discrete_gaussian
 from securefed.protocol.study import PRIVATE_MOMENTS

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from securefed.analysis.screening import collinear_columns
+from securefed.analysis.screening.scales import collinear_columns
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.tables.collinearity import SINGULAR, collinear, correlation

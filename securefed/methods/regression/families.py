@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from securefed.array_types import Matrix
-from securefed.methods.regression.design import Sample
+from securefed.methods.regression.model import Sample
 
 _WIDEST = 600
 """Linear predictors are kept this close to the largest, so that their exponentials do not vanish."""

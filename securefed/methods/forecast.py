@@ -10,9 +10,9 @@ import pandas as pd
 from securefed.analysis.private_session import check_spending
 from securefed.backends import Backend, load_backend
 from securefed.errors import InputError, require, warn, whole_number
-from securefed.methods.private.box import Box
-from securefed.methods.private.moments import Weights
-from securefed.methods.private.tallies import OF_A_NUMBER, TallyWeights
+from securefed.methods.describe.private_statistic import OF_A_NUMBER, TallyWeights
+from securefed.methods.noisy.box import Box
+from securefed.methods.noisy.statistic import Weights
 from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
-from securefed.methods.covariance import Covariance
+from securefed.methods.linear.covariance import Covariance
 
 _LEAST_SIGNAL = 3.0
 """In standard deviations of the noise: what a combination's variance is raised to if the noise left it smaller."""

@@ -9,9 +9,9 @@ from itertools import compress
 import msgspec
 from msgspec.structs import replace
 
-from securefed.analysis.counts import Counts
-from securefed.analysis.flow import FlowCounts
-from securefed.analysis.tails import Tails
+from securefed.analysis.screening.patient_flow import FlowCounts
+from securefed.analysis.screening.rule_counts import Counts
+from securefed.analysis.screening.tails import Tails
 from securefed.disclosure.extreme_values import needs_centre
 from securefed.disclosure.rare_values import RareValues
 from securefed.disclosure.rule import Proposal, Scarce

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from securefed.array_types import Matrix, Position
-from securefed.methods.combinations import Combined
+from securefed.methods.linear.combinations import Combined
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 

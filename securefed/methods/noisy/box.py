@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.array_types import Matrix
-from securefed.methods.regression.design import Term, terms_of_column
+from securefed.methods.regression.model import Term, terms_of_column
 from securefed.protocol.schema import Column, Schema
 
 UNIT = 2**13

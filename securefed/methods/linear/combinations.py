@@ -19,8 +19,8 @@ from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
-from securefed.methods.covariance import Covariance
-from securefed.methods.regression.design import Term
+from securefed.methods.linear.covariance import Covariance
+from securefed.methods.regression.model import Term
 from securefed.methods.regression.statistics import ModelStatistic
 from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage

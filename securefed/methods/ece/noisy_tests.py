@@ -12,7 +12,7 @@ from securefed.methods.ece import independence
 from securefed.methods.ece.evidence import PooledEvidence
 from securefed.methods.ece.independence import Candidates
 from securefed.methods.graphs import pdag
-from securefed.methods.private.noisy_covariance import NoisyCovariance
+from securefed.methods.noisy.covariance import NoisyCovariance
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ import numpy as np
 from securefed.analysis.private_session import PrivateSession
 from securefed.array_types import Matrix
 from securefed.errors import quoted
-from securefed.methods.private.moments import SITE_WEIGHT, PrivateMoments, Weights
-from securefed.methods.private.noisy_covariance import NoisyCovariance
-from securefed.methods.regression.design import Term, column_or_levels
+from securefed.methods.noisy.covariance import NoisyCovariance
+from securefed.methods.noisy.statistic import SITE_WEIGHT, PrivateMoments, Weights
+from securefed.methods.regression.model import Term, column_or_levels
 from securefed.option_text import option, setting
 
 CLEAR = 4.0

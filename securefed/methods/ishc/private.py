@@ -19,7 +19,7 @@ from securefed.methods.ishc.cumulants import Cumulants, assemble
 from securefed.methods.ishc.directions import Judgement, Judgements
 from securefed.methods.ishc.pruning import Fit
 from securefed.methods.ishc.result import Discovery, total_effects
-from securefed.methods.private.summing import LESS_NOISE, Moments, name_swamped, sum_moments
+from securefed.methods.noisy.moments import LESS_NOISE, Moments, name_swamped, sum_moments
 from securefed.option_text import option
 from securefed.results.sections import FitCheck
 from securefed.tables.tensor_cells import cells

@@ -1,0 +1,1 @@
+"""The small sums that open every analysis, and on which the disclosure rules rest."""
