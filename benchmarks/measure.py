@@ -49,13 +49,13 @@ def check(total, inputs, tolerance):
 
 def meter(aggregator, seconds, sent):
     """Charge each party's CPU time and bytes to its role and phase."""
-    from securefed.protocol.transports.memory import Record
+    from securefed.protocol.transports.in_memory import RecordedMessage
 
     def receive(party, original, message):
         role = "sites" if party.name in aggregator.study.site_names else "key holder"
         start = time.process_time()
         answer = original(message)
-        seconds[f"{role} {Record('', '', answer).kind}"] += time.process_time() - start
+        seconds[f"{role} {RecordedMessage('', '', answer).kind}"] += time.process_time() - start
         sent.update({role: len(answer), "coordinator": len(message), "exchanges": party.name == "0" or role != "sites"})
         return answer
 

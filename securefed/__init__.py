@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from securefed.protocol.site import Site
     from securefed.protocol.study import Study
     from securefed.protocol.total import Total
-    from securefed.protocol.transports.memory import MemoryTransport
+    from securefed.protocol.transports.in_memory import MemoryTransport
     from securefed.results.export import save_report
     from securefed.results.result import Result
     from securefed.results.sections import TableSection
@@ -92,7 +92,7 @@ _HOMES = {
     "protocol.study": ("Study",),
     "protocol.total": ("Total",),
     "tables.sites": ("draft_schema",),
-    "protocol.transports.memory": ("MemoryTransport",),
+    "protocol.transports.in_memory": ("MemoryTransport",),
 }
 
 __all__ = [

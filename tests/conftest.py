@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from securefed.deploy.joining import _last_read
+from securefed.deploy.table_participant import _last_read
 from tests.support import BACKENDS, quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import audit
-from securefed.protocol.models import WIDE, model_encoding
+from securefed.protocol.trained_models import WIDE, model_encoding
 from tests.support import exact_total
 
 EXAMPLES = [1_000_000, 3, 250_000]
@@ -109,7 +109,7 @@ def test_a_site_that_had_no_examples_cannot_show_its_count_by_joining_in():
 
 @pytest.mark.parametrize("name", ["secagg", "shamir", "masking", "ckks"])
 def test_holders_count_the_sites_with_examples_too(monkeypatch, name):
-    monkeypatch.setattr("securefed.protocol.stages.check_examples", lambda *_: None)
+    monkeypatch.setattr("securefed.protocol.coordinator.stages.check_examples", lambda *_: None)
     with pytest.raises(sf.CohortError, match="only 2 of the sites"):
         sf.SecureAggregator.for_models(range(3), name).sum([1.0] * 3, [0, 7, 1], dropouts=["1"] * (name == "shamir"))
 

@@ -9,20 +9,19 @@ from securefed.backends import Backend, load_backend
 from securefed.errors import InputError, RefusalError, SecureFedError, StudyError, quoted
 from securefed.protocol.answer import as_number
 from securefed.protocol.connection import Connection
-from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.flows import PART_BYTES
+from securefed.protocol.coordinator import PART_BYTES, Coordinator
 from securefed.protocol.holder import KeyHolder
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.site import Site
 from securefed.protocol.study import VALUES, Study, check_roster
 from securefed.protocol.total import Total
-from securefed.protocol.transports.memory import MemoryTransport
+from securefed.protocol.transports.in_memory import MemoryTransport
 
 COORDINATOR = "coordinator"
 KEY_HOLDER = "key holder"
 
 
-class Rehearsal(Connection):
+class InProcessConnection(Connection):
     """Makes keys and a study, and joins the same parties as a deployment has by the in-memory transport.
 
     Args:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from threading import Lock
 from typing import Any, Self
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.aggregator.per_site import by_site, is_keyed
 from securefed.arithmetic.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.arithmetic.nested import Layout, layout_of, leaves, size_of
@@ -13,11 +13,11 @@ from securefed.backends.shamir import is_slow
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
-from securefed.protocol.models import model_encoding
 from securefed.protocol.policy import check_cohort
 from securefed.protocol.study import VALUES, Study, ordered
 from securefed.protocol.total import Total
-from securefed.protocol.transports.memory import Record
+from securefed.protocol.trained_models import model_encoding
+from securefed.protocol.transports.in_memory import RecordedMessage
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
 
@@ -98,7 +98,7 @@ class SecureAggregator:
 
     def _set_up(self, sites: Iterable[Any], backend: Backend, part_bytes: int = _PART_BYTES, **settings: Any) -> None:
         names = [str(site) for site in ordered("sites", sites)]
-        self._connection, self._lock = Rehearsal(names, backend, part_bytes=part_bytes, **settings), Lock()
+        self._connection, self._lock = InProcessConnection(names, backend, part_bytes=part_bytes, **settings), Lock()
         self._connection.agree_keys()
 
     @property
@@ -106,7 +106,7 @@ class SecureAggregator:
         return self._connection.study
 
     @property
-    def transcript(self) -> list[Record]:
+    def transcript(self) -> list[RecordedMessage]:
         """Every message so far, if `record` was set."""
         return self._connection.transport.transcript
 

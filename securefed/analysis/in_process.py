@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.column_selection import Wanted, unreadable
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
@@ -32,7 +32,7 @@ Kinds = Sequence[type[Statistic]]
 
 def rehearse(
     sites: Any, backend: str | Backend | None, options: dict[str, Any], wanted: Wanted, statistics: Kinds
-) -> tuple[Rehearsal, list[str]]:
+) -> tuple[InProcessConnection, list[str]]:
     """Also return the columns that were left out for their kind."""
     backend, checked_rules, reading, options = _sorted_out(backend, {"blur": False} | options)
     is_narrow = wanted.only_named and reading.columns is None
@@ -52,7 +52,7 @@ def rehearse(
     tables = {
         site: table.select([name for name in table.columns if name in held]) for site, table in read.tables.items()
     }
-    rehearsal = Rehearsal(
+    rehearsal = InProcessConnection(
         list(tables),
         backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
@@ -73,7 +73,7 @@ def rehearse_privately(
     wanted: Wanted,
     statistics: Kinds,
     privacy: Privacy,
-) -> tuple[Rehearsal, list[str]]:
+) -> tuple[InProcessConnection, list[str]]:
     """Which columns are read, and as what, follows from the tables' headers and the declarations alone."""
     if options.get("blur"):
         raise StudyError("differential privacy takes the place of blurring; leave " + option("blur") + " out")
@@ -94,7 +94,7 @@ def rehearse_privately(
         held = [name for at, name in enumerate(held) if at in picked or reading.columns is not None]
     reading.schema.check_bounded(held)
     tables = {site: read_cellwise(label, table, held, reading) for site, label, table in opened}
-    rehearsal = Rehearsal(
+    rehearsal = InProcessConnection(
         list(tables),
         backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.column_selection import Wanted, unreadable
 from securefed.analysis.in_process import Kinds, rehearse, rehearse_privately
 from securefed.analysis.private_session import PrivateSession, refuse_exact_only
@@ -100,7 +100,9 @@ def is_private(sites: Any, privacy: Privacy | None) -> bool:
     return bool(privacy or (isinstance(sites, Connection) and sites.study.privacy))
 
 
-def connect_tables(sites: Any, backend: str | Backend | None, options: dict[str, Any] | None = None) -> Rehearsal:
+def connect_tables(
+    sites: Any, backend: str | Backend | None, options: dict[str, Any] | None = None
+) -> InProcessConnection:
     """Read each site's table, and make a federation of them in this process, for the built-in statistics."""
     statistics = [load_statistic(name) for name in BUILT_IN if name not in PRIVATE_STATISTICS]
     return rehearse(sites, backend, options or {}, Wanted(kinds=("number", "binary")), statistics)[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import check_version
 from securefed.analysis.screening.scales import Scales
@@ -76,7 +76,7 @@ class PrivateSession(Session):
         facts = super().facts(rows, sites)
         guarantee = dataclasses.replace(Guarantee.of(self._budget, self._cost), budget=self._connection.privacy_budget)
         caveats = facts["disclosure"].caveats
-        if isinstance(self._connection, Rehearsal):
+        if isinstance(self._connection, InProcessConnection):
             guarantee = dataclasses.replace(guarantee, budget=None)
             caveats += ("A rehearsal keeps no budget: each run draws new noise, and spends as much again.",)
         disclosure = dataclasses.replace(facts["disclosure"], rules=(), caveats=caveats, privacy=guarantee)
@@ -87,7 +87,7 @@ class PrivateSession(Session):
             self.study.encoding(check_version(self.study, type(statistic)).name)
             return self._ask(statistic)
         except RefusalError as refusal:
-            if refusal.code != "privacy-budget" or isinstance(self._connection, Rehearsal):
+            if refusal.code != "privacy-budget" or isinstance(self._connection, InProcessConnection):
                 raise
             count = f". By the coordinator's count, {self._connection.privacy_budget}"
             raise RefusalError(refusal.advice + count, refusal.code, refusal.site) from None

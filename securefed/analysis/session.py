@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from securefed import progress
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.registry import BUILT_IN, check_version
 from securefed.analysis.screening.claims import find_scarce
 from securefed.analysis.screening.patient_flow import FlowCounts
@@ -34,9 +34,9 @@ from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import setting
 from securefed.protocol.connection import Connection
-from securefed.protocol.disclosure import Disclosure, Release
 from securefed.protocol.history import Columns
 from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TRIMMED
+from securefed.protocol.released import Disclosure, Release
 from securefed.protocol.total import Total
 from securefed.results.result import Result
 from securefed.results.sections import Finding
@@ -86,7 +86,7 @@ class Session:
         self._is_trimmed = False
         self._numbers = 0
         """Released so far, as the rule of released numbers counts them."""
-        self._is_exact_rehearsal = isinstance(connection, Rehearsal) and not self.study.is_blurred
+        self._is_exact_rehearsal = isinstance(connection, InProcessConnection) and not self.study.is_blurred
 
     @property
     def scales(self) -> Scales:

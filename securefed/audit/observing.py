@@ -20,7 +20,7 @@ from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.messages import Question
 from securefed.protocol.study import Study
 from securefed.protocol.total import Total
-from securefed.protocol.transports.memory import Record
+from securefed.protocol.transports.in_memory import RecordedMessage
 from securefed.protocol.watching import Answered, Contributed, Event, Finished, watching
 
 
@@ -36,7 +36,7 @@ class ObservedSum:
     inputs: Mapping[str, Sequence[Integers]]
     tables: Mapping[str, Any]
     """For a statistic of tables, the `Table` of the rows that each site used."""
-    transcript: Sequence[Record]
+    transcript: Sequence[RecordedMessage]
     total: Total
     asked: Any = None
     """For a statistic of tables, the `Statistic` with its parameters."""
@@ -176,7 +176,10 @@ def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedS
         [
             record
             for one in parts.exchanges
-            for record in (Record(hub, one.keys.name, bytes(one.request)), Record(one.keys.name, hub, one.answer))
+            for record in (
+                RecordedMessage(hub, one.keys.name, bytes(one.request)),
+                RecordedMessage(one.keys.name, hub, one.answer),
+            )
         ],
         finished.total,
         parts.asked,

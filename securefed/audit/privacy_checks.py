@@ -16,7 +16,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, log_ndtr, ndtri
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.private_table import PrivateStatistic, PrivateTable
 from securefed.arithmetic.nested import flatten, layout_of
 from securefed.array_types import Matrix
@@ -89,7 +89,7 @@ def epsilon_at_least(without: Matrix, with_row: Matrix, delta: float) -> float:
 
 def _play_sums(claim: Privacy, names: list[str]) -> Worlds:
     """Each number of a long sum gets noise of its own, and so is a trial."""
-    rehearsal = Rehearsal(names, "masking", privacy=replace(claim, sensitivity=1))
+    rehearsal = InProcessConnection(names, "masking", privacy=replace(claim, sensitivity=1))
     zeros, planted = np.zeros(2 * _TRIALS_OF_SUMS), np.repeat([0.0, 1.0], _TRIALS_OF_SUMS)
     with _colluding(rehearsal.study) as their_noise:
         total = rehearsal.add({name: planted if name == names[0] else zeros for name in names})
@@ -162,9 +162,11 @@ class _Calls:
         return (self._party(name).respond(request) for name, request in requests.items())
 
 
-def _of_tables(claim: Privacy, names: list[str], statistic: PrivateStatistic, schema: dict[str, Any]) -> Rehearsal:
+def _of_tables(
+    claim: Privacy, names: list[str], statistic: PrivateStatistic, schema: dict[str, Any]
+) -> InProcessConnection:
     columns, allowed = dict.fromkeys(names, tuple(schema)), {statistic.name: statistic.encoding}
-    return Rehearsal(names, "masking", privacy=claim, statistics=allowed, columns=columns, schema=schema)
+    return InProcessConnection(names, "masking", privacy=claim, statistics=allowed, columns=columns, schema=schema)
 
 
 def _honest(study: Study) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.arithmetic.encoding import Encoding
 from securefed.audit.observing import ObservedSum, observing
 from securefed.backends import Backend
@@ -29,7 +29,7 @@ class Stage:
         encoding: Encoding = WHOLE_NUMBERS,
         **settings: Any,
     ) -> None:
-        self.rehearsal = Rehearsal(
+        self.rehearsal = InProcessConnection(
             sites, backend, keys=keys, statistics={VALUES: encoding}, part_bytes=2**30, **settings
         )
         self.backend, self.sites, self.study, self.keys = backend, sites, self.rehearsal.study, self.rehearsal.keys

@@ -11,11 +11,11 @@ from securefed.protocol.data import Data
 from securefed.protocol.transports.folder import FolderTransport
 
 if TYPE_CHECKING:
-    from securefed.deploy.joining import check, participant
     from securefed.deploy.studies import causal_study
+    from securefed.deploy.table_participant import check, participant
 
 # These need pandas and SciPy, for which a node that trains would otherwise wait at every message.
-_FOR_TABLES = {"check": "joining", "participant": "joining", "causal_study": "studies"}
+_FOR_TABLES = {"check": "table_participant", "participant": "table_participant", "causal_study": "studies"}
 
 __all__ = [
     "Data",

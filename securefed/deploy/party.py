@@ -9,8 +9,9 @@ from dataclasses import replace
 import msgspec
 
 from securefed.arithmetic.integers import Buffer
-from securefed.deploy.book import UPLOADED, Book, Entry
 from securefed.deploy.ledger import Ledger
+from securefed.deploy.ledger.contents import LedgerContents
+from securefed.deploy.ledger.records import UPLOADED, Entry
 from securefed.errors import InputError, OutOfStepError, ProtocolError, quoted, warn
 from securefed.migrations import uploads as earlier_uploads
 from securefed.privacy.accounting import epsilon_of
@@ -67,8 +68,8 @@ class Participant:
         name = run + _ANSWER + envelope.question + said
         with self._ledger.editing(self.study, self.keys) as book:
             try:
-                if (answer := book.kept.get(name)) is None:
-                    answer = book.kept[name] = self._answer(book, message, request)
+                if (answer := book.payloads.get(name)) is None:
+                    answer = book.payloads[name] = self._answer(book, message, request)
                     _forget_earlier_sums(book, run, envelope.question)
                 return answer
             except ProtocolError as error:
@@ -83,9 +84,9 @@ class Participant:
             self.last_error = error
             return self._mailbox.write(self.study.coordinator.name, Header.of(message).question, Lost())
 
-    def _answer(self, book: Book, message: bytes, request: Request) -> bytes:
+    def _answer(self, book: LedgerContents, message: bytes, request: Request) -> bytes:
         study, question, run = self.study, request.question, request.question.run
-        state = book.kept.get(run + _SHARES) or book.states.get(study.hash + run)
+        state = book.payloads.get(run + _SHARES) or book.states.get(study.hash + run)
         policy = policy_for(study, self.keys, book.history, book.may_change_cohort)
         party: Holder
         if self.keys.public == study.key_holder:
@@ -104,19 +105,19 @@ class Participant:
             charge.cohort = tuple(sorted(request.contributors))
         elif site.last_error is None:
             event, charge = (UPLOADED, site.charge) if question.is_new else ("uploaded a part", charge)
-            book.kept.update(site.witness)
+            book.payloads.update(site.witness)
         else:
             event, self.last_error = f"refused ({messages.code_of(site.last_error)})", site.last_error
         self._record(book, party, Entry.of(event, charge, hashlib.sha256(answer).digest()))
         return answer
 
-    def _record(self, book: Book, party: Holder, entry: Entry) -> None:
+    def _record(self, book: LedgerContents, party: Holder, entry: Entry) -> None:
         run = entry.run
         book.add(entry)
         book.states[self.study.hash + run] = party._save_run(run, with_shares=False)
-        book.kept.discard(run + _SHARES)
+        book.payloads.discard(run + _SHARES)
         if party._has_own_shares(run):
-            book.kept[run + _SHARES] = party._save_run(run, with_shares=True)
+            book.payloads[run + _SHARES] = party._save_run(run, with_shares=True)
 
 
 class _Witness(msgspec.Struct):
@@ -137,7 +138,9 @@ class _LedgerSite(Site):
     charge: Charge
     _may_borrow = True  # all parts go to disk at once
 
-    def __init__(self, owner: Participant, book: Book, policy: Policy, state: bytes | None, run: bytes) -> None:
+    def __init__(
+        self, owner: Participant, book: LedgerContents, policy: Policy, state: bytes | None, run: bytes
+    ) -> None:
         super().__init__(policy.study, owner.keys, state=state)
         self._owner, self._book, self._policy, self._run = owner, book, policy, run
         self._needs_witness = False
@@ -166,17 +169,17 @@ class _LedgerSite(Site):
             self.witness = {name: messages.packed(_Witness(question, charge.answer))}
 
     def _keep(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
-        for name in [name for name in self._book.kept if name.startswith(self._run + _PART)]:
-            del self._book.kept[name]
+        for name in [name for name in self._book.payloads if name.startswith(self._run + _PART)]:
+            del self._book.payloads[name]
         for name, part in parts.items():
-            self._book.kept.set_large(self._run + _PART + name, self._mailbox.save(_Part(part())))
+            self._book.payloads.set_large(self._run + _PART + name, self._mailbox.save(_Part(part())))
 
     def _kept(self, name: bytes) -> list[Payload] | None:
-        saved = self._book.kept.get(self._run + _PART + name)
+        saved = self._book.payloads.get(self._run + _PART + name)
         return None if saved is None else self._mailbox.restore(saved, _Part).vectors
 
     def _interrupted_input(self, question: Question) -> bytes | None:
-        study, kept = self.study, self._book.kept
+        study, kept = self.study, self._book.payloads
         if not study.privacy or study.columns or question.parts > 1:
             return None  # the ledger's history has the noisy answers about tables
         payloads = filter(None, (kept.get(name) for name in kept if name.startswith(self._run)))
@@ -188,7 +191,7 @@ class _LedgerSite(Site):
         def answer(question: Question) -> bytes:
             return self._policy.digest_of(Answer(self.study, question, *data.answer(question, self._policy)))
 
-        kept = self._book.kept
+        kept = self._book.payloads
         for stored in filter(None, (kept.get(name) for name in kept if name.startswith(run + _WITNESS))):
             witness = msgspec.msgpack.decode(stored, type=_Witness)
             if (now := answer(witness.question)) == witness.answer:
@@ -201,13 +204,13 @@ class _LedgerSite(Site):
             )
 
 
-def _forget_earlier_sums(book: Book, run: bytes, question: bytes) -> None:
+def _forget_earlier_sums(book: LedgerContents, run: bytes, question: bytes) -> None:
     """Keep the payloads of the latest sum of each of the latest runs."""
-    runs = list(dict.fromkeys(name[:RUN_BYTES] for name in reversed(list(book.kept))))[:_RUNS_KEPT]
-    for name in list(book.kept):
+    runs = list(dict.fromkeys(name[:RUN_BYTES] for name in reversed(list(book.payloads))))[:_RUNS_KEPT]
+    for name in list(book.payloads):
         is_superseded = name.startswith(run + _ANSWER) and not name.startswith(run + _ANSWER + question)
         if is_superseded or name[:RUN_BYTES] not in runs:
-            del book.kept[name]
+            del book.payloads[name]
 
 
 def _digest(parts: Iterable[Buffer]) -> bytes:

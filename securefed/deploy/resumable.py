@@ -9,8 +9,10 @@ from typing import Any
 from filelock import FileLock
 
 from securefed.arithmetic.nested import layout_of
-from securefed.deploy.book import ASKED, RECEIVED, Book, Entry
-from securefed.deploy.ledger import Ledger, holding
+from securefed.deploy.ledger import Ledger
+from securefed.deploy.ledger.contents import LedgerContents
+from securefed.deploy.ledger.ledger import holding
+from securefed.deploy.ledger.records import ASKED, RECEIVED, Entry
 from securefed.errors import (
     RESTART,
     CohortError,
@@ -26,13 +28,12 @@ from securefed.errors import (
 from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol import messages
 from securefed.protocol.connection import Connection, Transport
-from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.disclosure import Budget
-from securefed.protocol.flows import PART_BYTES
+from securefed.protocol.coordinator import PART_BYTES, Coordinator
 from securefed.protocol.history import Columns
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.messages import Question
 from securefed.protocol.private_policy import policy_for
+from securefed.protocol.released import Budget
 from securefed.protocol.study import VALUES, Study
 from securefed.protocol.total import Total
 
@@ -136,7 +137,7 @@ class ResumableConnection(Connection):
                 self._restore(book)
             # A slip in one command must not throw away the analysis that another left unfinished.
             if error is None or self.coordinator.question in (None, self._awaited):
-                book.kept.clear()
+                book.payloads.clear()
         self._has_finished_one |= error is None and self._run is not None
         self._run = self._awaited = None
 
@@ -147,51 +148,51 @@ class ResumableConnection(Connection):
             "wait for it to end, or stop it",
         )
 
-    def _restore(self, book: Book) -> None:
+    def _restore(self, book: LedgerContents) -> None:
         self.coordinator = self._restored(book, _UNDER_WAY)
 
-    def _restored(self, book: Book, name: bytes) -> Coordinator:
-        state = self._payload(book, name) if name in book.kept else book.states.get(self.study.hash)
+    def _restored(self, book: LedgerContents, name: bytes) -> Coordinator:
+        state = self._payload(book, name) if name in book.payloads else book.states.get(self.study.hash)
         coordinator = Coordinator(
-            self.study, self._keys, state=state if book.kept else None, part_bytes=self.coordinator.part_bytes
+            self.study, self._keys, state=state if book.payloads else None, part_bytes=self.coordinator.part_bytes
         )
         for part in _parts_of(book, question.number if (question := coordinator.question) else 0):
             coordinator._shelve(self._payload(book, part))
         return coordinator
 
-    def _store(self, book: Book, number: int) -> None:
+    def _store(self, book: LedgerContents, number: int) -> None:
         """Keep the sum under way, which had this number. Each of its other parts is written when it changes."""
         question = self.coordinator.question
         assert question is not None
-        book.kept[_UNDER_WAY] = self.coordinator._save_without_shelf()
+        book.payloads[_UNDER_WAY] = self.coordinator._save_without_shelf()
         shelved = {_PART + b"%d " % question.number + name: save for name, save in self.coordinator._shelved()}
         for name in _parts_of(book, number):
             if name not in shelved:
-                del book.kept[name]
+                del book.payloads[name]
         for name, save in shelved.items():
-            if name not in book.kept:
-                book.kept.set_large(name, save())
+            if name not in book.payloads:
+                book.payloads.set_large(name, save())
 
-    def _join(self, book: Book) -> None:
+    def _join(self, book: LedgerContents) -> None:
         """Go on in this connection's run, or in an unfinished one. Otherwise start another."""
         if self._restart:
-            book.kept.clear()
+            book.payloads.clear()
         self._restart = False
         self._restore(book)
         if self._run == self.coordinator.run:
             return
-        if _UNDER_WAY not in book.kept:
+        if _UNDER_WAY not in book.payloads:
             # A run of its own, whose numbers not even a ledger from a backup can repeat.
-            book.kept.clear()
+            book.payloads.clear()
             self.coordinator.new_run()
             if self._has_finished_one:
-                book.kept[_FOLLOWS_ANOTHER] = b""
+                book.payloads[_FOLLOWS_ANOTHER] = b""
         elif self._run is not None:
             self._run = self._awaited = None
             raise self._unfinished(book)
         self._run, self._given, self._resumed_from = self.coordinator.run, [], ""
 
-    def _replay(self, book: Book, name: bytes) -> Total | None:
+    def _replay(self, book: LedgerContents, name: bytes) -> Total | None:
         """Return a total that the analysis made before it was interrupted, if that is what the caller has come to."""
         if (question := self.coordinator.question) is None:
             return None
@@ -199,13 +200,13 @@ class ResumableConnection(Connection):
             # The caller has gone back to repeat some steps. Only the latest such total belongs with the open sum.
             del self._given[-1 - self._given[::-1].index(name) :]
         self._was_interrupted = False
-        if (finished := _finished(name, self._given.count(name))) not in book.kept:
+        if (finished := _finished(name, self._given.count(name))) not in book.payloads:
             return None
         (replay := self._restored(book, finished)).advance()
         self._resumed_from = _start_of(question, book)
         return replay.total
 
-    def _take_up(self, book: Book, name: bytes, *asked: Any) -> None:
+    def _take_up(self, book: LedgerContents, name: bytes, *asked: Any) -> None:
         """Resume the sum under way if it is this one, or else start this one."""
         question = self.coordinator.question
         if question is None or _name_of(question) != name:
@@ -238,35 +239,35 @@ class ResumableConnection(Connection):
                 self._store(book, question.number)
                 self._awaited = self.coordinator.question
                 return
-            while _finished(name, self._given.count(name)) in book.kept:
+            while _finished(name, self._given.count(name)) in book.payloads:
                 self._given.append(name)
-            book.kept[_finished(name, self._given.count(name))] = before
-            book.kept.discard(_UNDER_WAY)
+            book.payloads[_finished(name, self._given.count(name))] = before
+            book.payloads.discard(_UNDER_WAY)
             book.states[self.study.hash] = self.coordinator.save()
             book.add(self._entry(book, RECEIVED, self.coordinator.total))
 
-    def _entry(self, book: Book, event: str, total: Total | None = None) -> Entry:
+    def _entry(self, book: LedgerContents, event: str, total: Total | None = None) -> Entry:
         question = self.coordinator.question or self._awaited
         assert question is not None
         policy = policy_for(self.study, self._keys, book.history)
         return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
 
-    def _payload(self, book: Book, name: bytes) -> bytes:
-        if (payload := book.kept.get(name)) is None:
+    def _payload(self, book: LedgerContents, name: bytes) -> bytes:
+        if (payload := book.payloads.get(name)) is None:
             raise out_of_step(f"a sum that it made is missing from {self._ledger.path}.payloads")
         return payload
 
-    def _make_way(self, book: Book) -> None:
+    def _make_way(self, book: LedgerContents) -> None:
         """Refuse to displace an unfinished analysis, unless a program has to pass through its earlier ones first."""
-        if _FOLLOWS_ANOTHER not in book.kept or self._has_finished_one:
+        if _FOLLOWS_ANOTHER not in book.payloads or self._has_finished_one:
             raise self._unfinished(book)
-        book.kept.discard(_FOLLOWS_ANOTHER)
+        book.payloads.discard(_FOLLOWS_ANOTHER)
         warn(
             "an unfinished analysis was given up, since its program had run others before it; to resume several "
             "together, put them inside `with connection.analysis():`"
         )
 
-    def _unfinished(self, book: Book) -> StudyError:
+    def _unfinished(self, book: LedgerContents) -> StudyError:
         question = self.coordinator.question
         assert question is not None
         about = f" on {quoted(question.columns)}" if question.columns else ""
@@ -283,13 +284,13 @@ def _can_be_mended(error: SecureFedError) -> bool:
     return isinstance(error, WaitingError | MessageError | StudyError) or error.code in ("io", "out-of-step")
 
 
-def _start_of(question: Question, book: Book) -> str:
+def _start_of(question: Question, book: LedgerContents) -> str:
     """Return when the question's run began. A coordinator's ledger of version 1 names no runs, so there it is near."""
     return book.history.first_of_run.get(question.run, book.entries[-1]).time
 
 
-def _parts_of(book: Book, number: int) -> list[bytes]:
-    return [name for name in book.kept if name.startswith(_PART + b"%d " % number)]
+def _parts_of(book: LedgerContents, number: int) -> list[bytes]:
+    return [name for name in book.payloads if name.startswith(_PART + b"%d " % number)]
 
 
 def _name(*asked: Any) -> bytes:

@@ -9,9 +9,9 @@ from securefed import progress
 from securefed.deploy.party import Participant
 from securefed.errors import CohortError, MessageError, OutOfStepError, ProtocolError, explain, quoted, warn
 from securefed.files import PathLike
-from securefed.protocol.awaiting import is_request
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.transports.folder import POLL_SECONDS, Folder
+from securefed.protocol.transports.waiting import is_request
 
 _IF_STUCK = "; if the analysis is stuck, as after a ledger was restored, its coordinator must run it with --restart"
 

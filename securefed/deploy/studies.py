@@ -7,7 +7,7 @@ from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.registry import BUILT_IN, OPENING, check_version, load_statistic
 from securefed.analysis.statistic import Statistic
 from securefed.backends.shamir import is_slow
-from securefed.deploy.book import Book
+from securefed.deploy.ledger.contents import LedgerContents
 from securefed.errors import StudyError, quoted, unknown
 from securefed.methods.describe import baseline
 from securefed.methods.describe.private_statistic import PrivateTallies
@@ -18,8 +18,8 @@ from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.names import key, listed, tidy
 from securefed.privacy.accounting import epsilon_of
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
-from securefed.protocol.disclosure import BLURRED, against_deviation, conditions_of_privacy
 from securefed.protocol.keys import PublicKeys
+from securefed.protocol.released import BLURRED, against_deviation, conditions_of_privacy
 from securefed.protocol.rules import Rules
 from securefed.protocol.schema import Schema
 from securefed.protocol.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
@@ -122,7 +122,7 @@ def describe(study: Study) -> list[str]:
     return [*lines, "Rules: " + ", ".join(f"{name} {value}" for name, value in rules.items())]
 
 
-def privacy_so_far(book: Book, budget: PrivacyBudget) -> list[str]:
+def privacy_so_far(book: LedgerContents, budget: PrivacyBudget) -> list[str]:
     exact = f"This ledger also has {book.exact_sums:,} exact sums, which no guarantee covers."
     return [f"Privacy budget, over all this ledger's studies: {budget}.", *[exact] * bool(book.exact_sums)]
 

@@ -18,9 +18,9 @@ from securefed.flower.records import log, packed
 from securefed.flower.reply_layout import FAULTS, Form, hash_of_task
 from securefed.flower.training_transport import Roll
 from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.coordinator.stages import refusal_of
 from securefed.protocol.messages import NO_INPUT
-from securefed.protocol.models import LEAST_CONSTANT
-from securefed.protocol.stages import refusal_of
+from securefed.protocol.trained_models import LEAST_CONSTANT
 
 _LARGE = np.float64(LEAST_CONSTANT)
 

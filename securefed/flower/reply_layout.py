@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
 from securefed.errors import InputError, quoted
-from securefed.protocol.models import LEAST_CONSTANT
+from securefed.protocol.trained_models import LEAST_CONSTANT
 
 Shape = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 

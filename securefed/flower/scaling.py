@@ -15,9 +15,9 @@ from securefed.crypto.stream import Stream, new_seed
 from securefed.protocol.envelopes import HEADER
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.models import LEAST_CONSTANT
 from securefed.protocol.site_secret import open_secret
 from securefed.protocol.study import Study
+from securefed.protocol.trained_models import LEAST_CONSTANT
 
 SECRET = "securefed.secret"
 _SPREAD = 16

@@ -9,8 +9,8 @@ from securefed import progress
 from securefed.errors import MessageError, RefusalError, SecureFedError, quoted
 from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.disclosure import Budget
 from securefed.protocol.history import Columns
+from securefed.protocol.released import Budget
 from securefed.protocol.study import VALUES, Study
 from securefed.protocol.total import Total
 

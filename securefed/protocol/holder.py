@@ -7,17 +7,17 @@ import msgspec
 from securefed.errors import MessageError, OutOfStepError, StudyError
 from securefed.migrations import states as earlier_states
 from securefed.protocol import confirmations, messages
+from securefed.protocol.coordinator.schedules import schedule_of
 from securefed.protocol.envelopes import Body, Envelope, Kind
-from securefed.protocol.flows import flow_of
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Collect, Confirm, Confirmed, Payload, Question, Reply, Share
 from securefed.protocol.policy import check_cohort, check_examples
 from securefed.protocol.study import Study
-from securefed.protocol.watching import Answered, tell
+from securefed.protocol.watching import Answered, notify
 
 
-class Run(msgspec.Struct, array_like=True):
+class RunProgress(msgspec.Struct, array_like=True):
     """How far a party has come in one run."""
 
     asked: int = 0
@@ -42,7 +42,7 @@ class Run(msgspec.Struct, array_like=True):
 
 class _State(Body):
     kind = Kind.STATE
-    runs: dict[bytes, Run] = msgspec.field(default_factory=dict)
+    runs: dict[bytes, RunProgress] = msgspec.field(default_factory=dict)
     uploads: int = 0
     parts: dict[bytes, list[Payload]] = msgspec.field(default_factory=dict)
     """In a saved site: the long answer that it is sending."""
@@ -58,14 +58,14 @@ class Holder:
     def __init__(self, study: Study, keys: PrivateKeys, state: bytes | None = None) -> None:
         self._mailbox = Mailbox(study, keys)
         self._state = _State() if state is None else self._mailbox.restore(state, _State, earlier_states.of_party)
-        self._flow = flow_of(study)
+        self._schedule = schedule_of(study)
         self.study, self.keys, self.name = study, keys, keys.name
 
     def receive(self, message: bytes) -> bytes:
         """Take a message from the coordinator, and return the answer to it."""
         envelope, relayed = self._mailbox.accept(message)
         answer = self._answer(open_request(self._mailbox, envelope), envelope, relayed)
-        tell(Answered(self.keys, message, answer))
+        notify(Answered(self.keys, message, answer))
         return answer
 
     def save(self) -> bytes:
@@ -77,11 +77,11 @@ class Holder:
 
     def _save_run(self, run: bytes, with_shares: bool) -> bytes:
         """Return the state of one run alone, which does not grow with the number of runs."""
-        progress = self._state.runs.get(run, Run())
+        progress = self._state.runs.get(run, RunProgress())
         return self._mailbox.save(_State({run: progress if with_shares else _without_shares(progress)}))
 
     def _has_own_shares(self, run: bytes) -> bool:
-        return bool(self._state.runs.get(run, Run()).own_shares)
+        return bool(self._state.runs.get(run, RunProgress()).own_shares)
 
     def _answer(self, request: messages.Request, envelope: Envelope, relayed: list[Envelope]) -> bytes:
         if self.name not in self.study.holders or not isinstance(request, Confirm | Collect):
@@ -92,20 +92,20 @@ class Holder:
     def _confirm(self, request: Confirm) -> Confirmed:
         """Commit to one list of contributors for the whole run, and say so to the other holders."""
         name, contributors = request.question.run, request.contributors
-        run = self._state.runs.get(name, Run())
+        run = self._state.runs.get(name, RunProgress())
         self._check_list(request.question, contributors, run)
         self._state.runs[name] = msgspec.structs.replace(run, cohort=contributors)
         return Confirmed(confirmations.confirm(self._mailbox, name, contributors))
 
     def _reply(self, request: Collect, envelope: Envelope, relayed: list[Envelope]) -> Reply:
         study, question, contributors = self.study, request.question, request.contributors
-        run, jobs = self._state.runs.get(question.run, Run()), question.jobs(study)
+        run, jobs = self._state.runs.get(question.run, RunProgress()), question.jobs(study)
         messages.check_shares(relayed, envelope, [(dealer, self.name) for dealer in contributors])
         if run.has_replied(question) or question.number < run.asked:
             raise self._replayed(question)
         self._check_list(question, contributors, run)
         shares = {share.sender: self._mailbox.open(share, Share) for share in relayed}
-        if self.name in contributors and self._flow.keeps_own_share:
+        if self.name in contributors and self._schedule.keeps_own_share:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
             if envelope.question + request.own_upload != run.upload:
                 raise OutOfStepError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
@@ -133,7 +133,7 @@ class Holder:
         self._has_replied(question)
         return Reply(replies)
 
-    def _check_list(self, question: Question, contributors: tuple[str, ...], run: Run) -> None:
+    def _check_list(self, question: Question, contributors: tuple[str, ...], run: RunProgress) -> None:
         study = self.study
         if contributors != study.in_order(contributors) or not set(contributors) <= set(question.asked(study)):
             raise MessageError("the coordinator's request does not fit the study's roster", "unexpected")
@@ -160,7 +160,7 @@ def open_request(mailbox: Mailbox, envelope: Envelope) -> messages.Request:
     return request
 
 
-def _without_shares(run: Run) -> Run:
+def _without_shares(run: RunProgress) -> RunProgress:
     return msgspec.structs.replace(run, own_shares=[], upload=b"")
 
 

@@ -18,8 +18,8 @@ from securefed.backends import Job
 from securefed.errors import InputError, MessageError, SecureFedError
 from securefed.privacy.mechanism import LEAST_COST, Mechanism
 from securefed.protocol.envelopes import Body, Carrier, Envelope, Kind
-from securefed.protocol.models import LEAST_CONSTANT, WIDE, Index, Marks
 from securefed.protocol.study import Study
+from securefed.protocol.trained_models import LEAST_CONSTANT, WIDE, Index, Marks
 
 RUN_BYTES = 16
 COLUMNS = "securefed.columns"

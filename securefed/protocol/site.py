@@ -19,12 +19,12 @@ from securefed.protocol.answer import Answer, RepeatedAnswer
 from securefed.protocol.data import Data, Function, Source, Update
 from securefed.protocol.envelopes import Envelope
 from securefed.protocol.history import Charge
-from securefed.protocol.holder import Holder, Run
+from securefed.protocol.holder import Holder, RunProgress
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.messages import Ask, Payload, Question, Refusal, Share, Uploaded
 from securefed.protocol.private_policy import policy_for
 from securefed.protocol.study import VALUES, Study
-from securefed.protocol.watching import Contributed, tell
+from securefed.protocol.watching import Contributed, notify
 
 # Each part of an answer is labelled: by whether the site is idle, and then by a random name for the whole answer.
 _IDLE, _NAME_BYTES = b"idle", 16
@@ -89,9 +89,9 @@ class Site(Holder):
             return super()._answer(request, envelope, relayed)
         question = request.question
         messages.check_shares(relayed, envelope, [])
-        if self.name not in question.asked(self.study) or (question.repeats and not self._flow.may_start_again):
+        if self.name not in question.asked(self.study) or (question.repeats and not self._schedule.may_start_again):
             raise MessageError(f"the question from {envelope.sender!r} is not for {self.name!r}", "unexpected")
-        run = self._state.runs.setdefault(question.run, Run())
+        run = self._state.runs.setdefault(question.run, RunProgress())
         if run.was_asked(question):
             raise self._replayed(question)
         run.asked, run.asked_part, self.last_error = question.number, question.part, None
@@ -133,7 +133,7 @@ class Site(Holder):
         """Return the noisy input that went into this sum before an upgrade, if it is known."""
         return None
 
-    def _upload(self, ask: Ask, envelope: Envelope, run: Run) -> bytes:
+    def _upload(self, ask: Ask, envelope: Envelope, run: RunProgress) -> bytes:
         study, question, jobs = self.study, ask.question, ask.question.jobs(self.study)
         if question.is_new:
             self._policy.checked_total = self._checked_total(ask)
@@ -143,7 +143,7 @@ class Site(Holder):
             encoded = [view_of(data, job.length, job.bits) for data, job in zip(kept[1:], jobs, strict=True)]
         else:
             raise InputError("the earlier parts of this sum were not answered here", messages.NO_INPUT)
-        tell(Contributed(self.name, question, encoded, source))
+        notify(Contributed(self.name, question, encoded, source))
         uploads = [
             study.backend.upload(self._seeded(job, envelope.question, index), self.name, integers)
             for index, (job, integers) in enumerate(zip(jobs, encoded, strict=True))
@@ -161,14 +161,14 @@ class Site(Holder):
         own_shares, sealed_shares = self._deal_shares(uploads, envelope.question, body.is_idle)
         first = self._mailbox.seal(envelope.sender, envelope.question, body, sealed_shares)
         run.own_shares, run.upload, run.is_idle = own_shares, envelope.question + first.stamp, body.is_idle
-        if question.parts > 1 and question.is_last_part and not self._flow.may_start_again:
+        if question.parts > 1 and question.is_last_part and not self._schedule.may_start_again:
             self._keep({})
         return b"".join([*first.pieces, *sealed_shares])
 
     def _deal_shares(self, uploads: list[Upload], question: bytes, is_idle: bool) -> tuple[list[Payload], list[bytes]]:
         """Return the shares that this site keeps, and the pieces of the envelopes that hold the others."""
         shares = {holder: [upload.shares.get(holder, b"") for upload in uploads] for holder in self.study.holders}
-        own = shares.pop(self.name, []) if self._flow.keeps_own_share else []
+        own = shares.pop(self.name, []) if self._schedule.keeps_own_share else []
         pieces: list[bytes] = []
         for holder, held in shares.items():
             # Even an empty share shows its holder that this site contributed, unless the site's own reply does.
@@ -190,7 +190,7 @@ class Site(Holder):
             self._verified = ask.evidence, evidence.verify(self._mailbox, secret, ask.evidence)
         return self._verified[1]
 
-    def _first_part(self, question: Question, run: Run) -> tuple[list[Integers], bytes, Source]:
+    def _first_part(self, question: Question, run: RunProgress) -> tuple[list[Integers], bytes, Source]:
         """Put a new question to the policy, which charges for all its parts at once."""
         source, state = cache(lambda: self._source(question)), self._state
         is_paid_for = question.is_resumed and run.paid_for == question.number

@@ -27,9 +27,9 @@ from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import grid_for
 from securefed.protocol.documents import Stored, read_with, write_document
 from securefed.protocol.keys import PublicKeys
-from securefed.protocol.models import model_encoding
 from securefed.protocol.rules import Rules
 from securefed.protocol.schema import Column, Schema
+from securefed.protocol.trained_models import model_encoding
 
 VALUES = "values"
 """The statistic that stands for whatever a site offers."""

@@ -17,8 +17,8 @@ from securefed.arithmetic.nested import Layout, leaves, rebuild, size_of, sizes_
 from securefed.arithmetic.tensors import shaped_like
 from securefed.errors import InputError
 from securefed.privacy.guarantee import Guarantee
-from securefed.protocol.disclosure import Disclosure, Release
 from securefed.protocol.messages import Payload, Question, Vector
+from securefed.protocol.released import Disclosure, Release
 from securefed.protocol.study import Study
 
 

@@ -42,7 +42,7 @@ Event = Contributed | Answered | Finished
 _watchers: list[Callable[[Event], None]] = []
 
 
-def tell(event: Event) -> None:
+def notify(event: Event) -> None:
     for watcher in tuple(_watchers):
         watcher(event)
 

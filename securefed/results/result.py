@@ -11,7 +11,7 @@ import pandas as pd
 
 from securefed.errors import InputError
 from securefed.files import PathLike
-from securefed.protocol.disclosure import Disclosure
+from securefed.protocol.released import Disclosure
 from securefed.results.sections import (
     DiagnosticsSection,
     DisclosureSection,

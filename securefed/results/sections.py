@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from securefed.protocol.disclosure import Disclosure
+from securefed.protocol.released import Disclosure
 
 _MOST_PAIRS = 20
 

@@ -7,7 +7,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
-from securefed.deploy import journal, payloads
+from securefed.deploy.ledger import journal, payloads
 from tests.support import Calls, Deployment, connect, findings, undisturbed, with_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")

@@ -32,7 +32,7 @@ def test_a_ledger_of_version_1_is_converted_with_its_entries_and_its_last_answer
     study, keys = sf.Study.load(HERE / "study-1.json"), sf.PrivateKeys.load(HERE / "private-keys-1.json")
     assert keys.public == sf.PublicKeys.load(HERE / "public-keys-1.json")
     ledger = deploy.Ledger(shutil.copy(HERE / "ledger-1.bin", tmp_path))
-    assert list(ledger.read().kept.values()) == [(HERE / "upload-1.sfm").read_bytes()]
+    assert list(ledger.read().payloads.values()) == [(HERE / "upload-1.sfm").read_bytes()]
     assert Header.of((HERE / "ask-1.sfm").read_bytes()).study == study.earlier.hash
     ledger.approve(study, keys)
     assert [(entry.event, entry.statistic, entry.sums) for entry in ledger.read().entries] == [

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import deploy
-from securefed.deploy.joining import _open_privately
+from securefed.deploy.table_participant import _open_privately
 from tests.privacy.support import DELTA
 from tests.support import Parties
 

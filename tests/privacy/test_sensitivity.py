@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from securefed.aggregator.in_process import Rehearsal
+from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.private_table import PrivateTable
 from securefed.arithmetic.nested import flatten, layout_of
 from securefed.methods.describe.private_statistic import PrivateTallies
@@ -37,7 +37,7 @@ def federation(kinds):
     schema = {f"x{at}": KINDS[kind][0] for at, kind in enumerate(kinds)}
     statistics = {kind.name: kind.encoding for kind in (PrivateMoments, PrivateTallies)}
     columns = dict.fromkeys("abc", tuple(schema))
-    return Rehearsal(
+    return InProcessConnection(
         list("abc"), "masking", privacy=Privacy(1, DELTA), statistics=statistics, columns=columns, schema=schema
     )
 

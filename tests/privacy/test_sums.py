@@ -48,7 +48,7 @@ def test_the_fewest_contributors_still_add_enough_noise(backend):
 
 
 def test_the_parts_of_a_long_sum_have_independent_noise(monkeypatch):
-    monkeypatch.setattr("securefed.protocol.flows.Flow.count_parts", lambda *_: 3)
+    monkeypatch.setattr("securefed.protocol.coordinator.schedules.Schedule.count_parts", lambda *_: 3)
     total = sf.secure_sum([np.zeros(3000)] * 3, privacy=budget())
     assert len(set(total.value)) > 2990
 

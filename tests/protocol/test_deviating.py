@@ -17,7 +17,7 @@ from securefed.backends import Job
 from securefed.backends.agreement import Committee
 from securefed.backends.altering import altered
 from securefed.protocol import confirmations, holder, messages
-from securefed.protocol.holder import Holder, Run
+from securefed.protocol.holder import Holder, RunProgress
 from securefed.protocol.site import Site
 from tests.audit.deviation_leaks import UnpaddedCKKS, UnpaddedPaillier
 from tests.support import quick, slow
@@ -144,7 +144,7 @@ WITHOUT = {
     "min_sites at the holders": [(holder, "check_cohort", ignore)],
     "shares that are bound to their question": [(messages, "check_shares", ignore)],
     "seeds that are bound to their study": [(Site, "_seeded", unbound_seeds)],
-    "one answer to each question": [(Run, "has_replied", ignore), (Run, "was_asked", ignore)],
+    "one answer to each question": [(RunProgress, "has_replied", ignore), (RunProgress, "was_asked", ignore)],
 }
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from securefed.errors import SecureFedError, StudyError, warn
 from securefed.files import PathLike, read_bytes, write_atomically
-from securefed.protocol.awaiting import Awaited, Patience
 from securefed.protocol.envelopes import HEADER, MAGIC, Header, split
-from securefed.protocol.outbox import Outbox
 from securefed.protocol.study import Study
+from securefed.protocol.transports.outbox import Outbox
+from securefed.protocol.transports.waiting import Awaited, Patience
 
 POLL_SECONDS = 0.1
 _SUFFIX = ".sfm"

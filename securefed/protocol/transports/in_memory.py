@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from securefed.protocol.awaiting import is_for_a_holder
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.holder import Holder
+from securefed.protocol.transports.waiting import is_for_a_holder
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordedMessage:
     """One message, as it was carried."""
 
     sender: str
@@ -35,7 +35,7 @@ class MemoryTransport:
         parties = list(parties.values() if isinstance(parties, Mapping) else parties)
         self.parties = {party.name: party for party in parties}
         self.record = record
-        self.transcript: list[Record] = []
+        self.transcript: list[RecordedMessage] = []
         self.offline: set[str] = set()
         self.dropouts: set[str] = set()
 
@@ -44,14 +44,14 @@ class MemoryTransport:
             if name in self.offline or name not in self.parties:
                 continue
             party = self.parties[name]
-            request = Record(party.study.coordinator.name, name, requests[name])
+            request = RecordedMessage(party.study.coordinator.name, name, requests[name])
             if name in self.dropouts and is_for_a_holder(request.data):
                 continue
             self._note(request)
             answer = party.receive(request.data)
-            self._note(Record(name, request.sender, answer))
+            self._note(RecordedMessage(name, request.sender, answer))
             yield answer
 
-    def _note(self, record: Record) -> None:
+    def _note(self, record: RecordedMessage) -> None:
         if self.record:
             self.transcript.append(record)

@@ -23,19 +23,19 @@ from securefed.errors import (
 )
 from securefed.migrations import states as earlier_states
 from securefed.protocol import messages
+from securefed.protocol.coordinator.schedules import PART_BYTES, schedule_of
+from securefed.protocol.coordinator.stages import STAGES, Stage
+from securefed.protocol.coordinator.state import CoordinatorState, ShelvedPart, Tally
 from securefed.protocol.envelopes import Envelope, Kind
-from securefed.protocol.flows import PART_BYTES, flow_of
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import ANSWERS, Evidence, Lost, Question
-from securefed.protocol.models import Marks
-from securefed.protocol.outbox import Outbox
 from securefed.protocol.policy import check_cohort
-from securefed.protocol.stages import STAGES, Stage
 from securefed.protocol.study import VALUES, Study, ordered
-from securefed.protocol.tally import CoordinatorState, ShelvedPart, Tally
 from securefed.protocol.total import Total, total_of
-from securefed.protocol.watching import Finished, tell
+from securefed.protocol.trained_models import Marks
+from securefed.protocol.transports.outbox import Outbox
+from securefed.protocol.watching import Finished, notify
 
 _EVIDENCE_KEPT = 32  # an analysis adds up to five, and one may run inside another
 
@@ -111,7 +111,7 @@ class Coordinator:
         question = replace(question, marks=self._marks(question, like, constants))
         question.mechanism(study)  # so that what cannot be private is refused here, by name
         if not question.is_checked(study):  # a total that sites check goes back to them in one message
-            question = replace(question, parts=flow_of(study).count_parts(question, self.part_bytes))
+            question = replace(question, parts=schedule_of(study).count_parts(question, self.part_bytes))
         state.current, state.stage, state.shelf = Tally.of(study, question, question.invited, {}), Kind.ASK, {}
         state.number, state.excuses, state.excused = question.number, excuse, {}
         self._total, self._lost = None, set()
@@ -247,4 +247,4 @@ class Coordinator:
             state.evidence.pop(self._total._name, None)
             state.evidence[self._total._name] = Evidence(first.question, bytes(totals[0][0]), proofs)
             state.evidence = dict(list(state.evidence.items())[-_EVIDENCE_KEPT:])
-        tell(Finished(study, self.keys, parts[-1].question, self._total))
+        notify(Finished(study, self.keys, parts[-1].question, self._total))

@@ -7,59 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from securefed.deploy.payloads import Payloads
+from securefed.deploy.ledger.payloads import Payloads
+from securefed.deploy.ledger.records import ASKED, CARRIED_OVER, RECEIVED, UPLOADED, Approval, Entry, Record
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
-from securefed.protocol.disclosure import Budget
-from securefed.protocol.history import Charge, History
+from securefed.protocol.history import History
 from securefed.protocol.keys import PublicKeys
-
-UPLOADED, ASKED, RECEIVED, CARRIED_OVER = "uploaded", "asked", "received", "carried over"
-
-
-class Entry(Charge, kw_only=True):
-    """One line of a ledger: what happened, and to which question."""
-
-    event: str
-    message: bytes = b""
-    """SHA-256 of the bytes that were sent."""
-    carried_from: bytes = b""
-    """The earlier form of the study, whose spending this entry carries over."""
-
-    @classmethod
-    def of(cls, event: str, charge: Charge, message: bytes = b"") -> Entry:
-        return cls(event=event, message=message, **msgspec.structs.asdict(charge))
+from securefed.protocol.released import Budget
 
 
-class Approval(msgspec.Struct, frozen=True, omit_defaults=True):
-    study: bytes
-    may_change_cohort: bool = False
-    max_sums: int | None = None
-    privacy: tuple[float, float] | None = None
-    """The ε and δ of the latest private study that was approved."""
-    colluders: int = 0
-    """Those that it allows for."""
-
-
-class Record(msgspec.Struct, omit_defaults=True):
-    """The changes of one step, which reach the disk together or not at all."""
-
-    owner: PublicKeys | None = None
-    approval: Approval | None = None
-    entries: list[Entry] = []
-    states: dict[bytes, bytes] = {}
-    payloads: dict[bytes, bytes | None] = {}
-
-    def followed_by(self, later: Record) -> Record:
-        return Record(
-            later.owner or self.owner,
-            later.approval or self.approval,
-            self.entries + later.entries,
-            self.states | later.states,
-            self.payloads | later.payloads,
-        )
-
-
-class Book:
+class LedgerContents:
     """A ledger's contents.
 
     Attributes:
@@ -73,7 +29,7 @@ class Book:
         self.entries: list[Entry] = []
         self.history = History()
         self.states: ChainMap[bytes, bytes] = ChainMap({}, {})  # the first holds what is not yet recorded
-        self.kept = Payloads(payload_folder)
+        self.payloads = Payloads(payload_folder)
         self._unrecorded = Record()
 
     @property
@@ -111,19 +67,21 @@ class Book:
 
     def changes(self) -> Record:
         """Return what has changed since the last record."""
-        return msgspec.structs.replace(self._unrecorded, states=dict(self.states.maps[0]), payloads=self.kept.changes)
+        return msgspec.structs.replace(
+            self._unrecorded, states=dict(self.states.maps[0]), payloads=self.payloads.changes
+        )
 
     def mark_recorded(self) -> None:
         self.states.maps[1].update(self.states.maps[0])
         self.states.maps[0], self._unrecorded = {}, Record()
-        self.kept.tidy()
+        self.payloads.tidy()
 
     def replay(self, record: Record) -> None:
         self.approval = record.approval or self.approval
         for entry in record.entries:
             self._take(entry)
         self.states.maps[1].update(record.states)
-        self.kept.replay(record.payloads)
+        self.payloads.replay(record.payloads)
 
     def _take(self, entry: Entry) -> None:
         if entry.event in (UPLOADED, ASKED, RECEIVED):

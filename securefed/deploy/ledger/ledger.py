@@ -14,8 +14,9 @@ import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
 from securefed.crypto.sealing import SIGNATURE_BYTES, fingerprint
-from securefed.deploy.book import CARRIED_OVER, Approval, Book, Entry, Record
-from securefed.deploy.journal import Journal
+from securefed.deploy.ledger.contents import LedgerContents
+from securefed.deploy.ledger.journal import Journal
+from securefed.deploy.ledger.records import CARRIED_OVER, Approval, Entry, Record
 from securefed.errors import InputError, StudyError
 from securefed.files import PathLike, concerning, read_bytes
 from securefed.migrations import ledgers as earlier_ledgers
@@ -32,7 +33,7 @@ _LOCK_SECONDS = 600
 
 @dataclass
 class _Opened:
-    book: Book
+    book: LedgerContents
     journal: Journal
     is_new: bool = False
     """The file has yet to be made, or to be replaced by one of the present version."""
@@ -64,7 +65,7 @@ class Ledger:
             if book.approved != study.hash:
                 if not new_budget:
                     _check_privacy(book, study)
-                book.kept.clear()
+                book.payloads.clear()
             _carry_over(book, study)
             promise = book.approval.privacy, book.approval.colluders
             if study.privacy:
@@ -72,16 +73,16 @@ class Ledger:
             book.approve(Approval(study.hash, new_cohort, study.max_sums, *promise))
             book.add(Entry(event="approved, also for a new cohort" if new_cohort else "approved", study=study.hash))
 
-    def read(self) -> Book:
+    def read(self) -> LedgerContents:
         """Read the whole file, and check its signature."""
         return self._open().book
 
-    def check(self, study: Study, keys: PrivateKeys) -> Book:
+    def check(self, study: Study, keys: PrivateKeys) -> LedgerContents:
         """Raise unless these keys have approved this study."""
         return _approving(study, self._own(keys).book)
 
     @contextmanager
-    def editing(self, study: Study, keys: PrivateKeys) -> Iterator[Book]:
+    def editing(self, study: Study, keys: PrivateKeys) -> Iterator[LedgerContents]:
         """Yield the book, and put its changes on disk before the caller can send anything."""
         with self._changing(keys) as book:
             if _approving(study, book).approval.max_sums != study.max_sums:  # version 1 did not record it
@@ -89,12 +90,12 @@ class Ledger:
             yield book
 
     @contextmanager
-    def _changing(self, keys: PrivateKeys, may_be_new: bool = False) -> Iterator[Book]:
+    def _changing(self, keys: PrivateKeys, may_be_new: bool = False) -> Iterator[LedgerContents]:
         # Two processes of one party could otherwise give two different answers to one question.
         busy = f"{self.path} cannot be locked; stop any other process that uses it"
         with holding(FileLock(f"{self.path}.lock", _LOCK_SECONDS), busy):
             if may_be_new and not self.path.exists():
-                opened = _Opened(Book(keys.public, self._payload_folder), self._journal(), is_new=True)
+                opened = _Opened(LedgerContents(keys.public, self._payload_folder), self._journal(), is_new=True)
             else:
                 opened = self._own(keys)
             # Until the changes are on disk, no one else may be handed this book.
@@ -110,7 +111,7 @@ class Ledger:
         if (record := opened.book.changes()) == Record():
             return
         try:
-            opened.book.kept.write()
+            opened.book.payloads.write()
         except InputError as error:
             raise InputError(f"{self.path} cannot be written, since {error}", "io") from None
         if opened.is_new:
@@ -162,7 +163,7 @@ class Ledger:
             return None
         if first.owner is None or not journal.is_signed_by(first.owner.verifier):
             return None
-        book = Book(first.owner, self._payload_folder)
+        book = LedgerContents(first.owner, self._payload_folder)
         for record in records:
             book.replay(record)
         if start == _NEWEST:
@@ -179,9 +180,9 @@ class Ledger:
             return None
         if record.owner is None or not record.owner.verifier.signed(hashlib.sha256(signed).digest(), signature):
             return None
-        book = Book(record.owner, self._payload_folder)
+        book = LedgerContents(record.owner, self._payload_folder)
         book.replay(record)
-        book.kept.update(payloads)
+        book.payloads.update(payloads)
         return _Opened(book, self._journal(), is_new=True, converted=record)
 
     def _journal(self) -> Journal:
@@ -215,14 +216,14 @@ def _as_record(contents: dict[str, Any]) -> Record:
     return msgspec.convert(contents, Record, builtin_types=(bytes,))
 
 
-def _carry_over(book: Book, study: Study) -> None:
+def _carry_over(book: LedgerContents, study: Study) -> None:
     """A study that an earlier release knew by another hash gets no new budget."""
     earlier = study.earlier_hash
     if (spent := book.history.spent[earlier]) and not book.history.spent[study.hash]:
         book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent, carried_from=earlier))
 
 
-def _check_privacy(book: Book, study: Study) -> None:
+def _check_privacy(book: LedgerContents, study: Study) -> None:
     """A promise to the patients must not end by a routine approval."""
     if not (book.approval.privacy and book.history.cost):
         return
@@ -241,7 +242,7 @@ def _check_privacy(book: Book, study: Study) -> None:
     )
 
 
-def _approving(study: Study, book: Book) -> Book:
+def _approving(study: Study, book: LedgerContents) -> LedgerContents:
     if book.approved == study.hash:
         return book
     if book.approved == study.earlier_hash:

@@ -18,12 +18,12 @@ from securefed.crypto.pairs import TAG_BYTES
 from securefed.errors import CohortError, MessageError, ProtocolError, RefusalError, quoted
 from securefed.protocol import evidence, messages
 from securefed.protocol.confirmations import is_confirmation_needed, tags_for
+from securefed.protocol.coordinator.schedules import schedule_of
+from securefed.protocol.coordinator.state import CoordinatorState, Tally
 from securefed.protocol.envelopes import Body, Envelope, Kind
-from securefed.protocol.flows import flow_of
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Refusal, Reply, Uploaded
 from securefed.protocol.policy import check_cohort, check_examples
-from securefed.protocol.tally import CoordinatorState, Tally
 
 Contents = tuple[Body, Sequence[Buffer]]
 """A request's body, and the envelopes that are relayed with it."""
@@ -36,7 +36,7 @@ class Stage(ABC):
 
     def __init__(self, mailbox: Mailbox, state: CoordinatorState, tally: Tally) -> None:
         self._mailbox, self._study, self._state, self.tally = mailbox, mailbox.study, state, tally
-        self._flow = flow_of(self._study)
+        self._schedule = schedule_of(self._study)
 
     @property
     @abstractmethod
@@ -113,7 +113,7 @@ class Uploading(Stage):
             return
         messages.check_parts(self.tally.question.jobs(self._study), site, upload.summands, upload.notes)
         try:
-            self.tally.add_summands(self._study, self._flow.for_backend(upload.summands))
+            self.tally.add_summands(self._study, self._schedule.for_backend(upload.summands))
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
         self.tally.keep_upload(envelope, upload, relayed)
@@ -140,11 +140,11 @@ class Uploading(Stage):
 
     def close(self) -> None:
         self.tally.contributors = self._study.in_order(self.tally.notes)
-        self._go_on_with_part(self._flow.after_uploads(self._state, self.tally))
+        self._go_on_with_part(self._schedule.after_uploads(self._state, self.tally))
 
     def _check_shares(self, envelope: Envelope, shares: list[Envelope]) -> None:
         site = envelope.sender
-        holders = [holder for holder in self._study.holders if holder != site or not self._flow.keeps_own_share]
+        holders = [holder for holder in self._study.holders if holder != site or not self._schedule.keeps_own_share]
         messages.check_shares(shares, envelope, [(site, holder) for holder in holders])
         if len(shares) < len(holders) and not self._study.needs_every_reply:
             raise MessageError(f"the upload of site {site!r} is malformed: it lacks a holder's share")
@@ -204,7 +204,7 @@ class Opening(Stage):
         body = Collect(
             tally.question,
             contributors,
-            self._flow.for_holders(tally.summed or []),
+            self._schedule.for_holders(tally.summed or []),
             tally.stamps.get(party, b""),
             tags_for(self._study, party, self._state.confirmations),
         )
@@ -227,7 +227,7 @@ class Opening(Stage):
         state.current = None  # replies that do not fit together end the sum
         state.shelf[question.part] = self.tally.finished(self._study)
         if not question.is_last_part:
-            self._go_on_with_part(self._flow.after_opening(state, self.tally))
+            self._go_on_with_part(self._schedule.after_opening(state, self.tally))
 
 
 STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Uploading, Confirming, Opening)}

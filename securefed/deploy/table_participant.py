@@ -14,8 +14,8 @@ import pandas as pd
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.site_table import SiteTable
-from securefed.deploy.book import Book
 from securefed.deploy.ledger import Ledger
+from securefed.deploy.ledger.contents import LedgerContents
 from securefed.deploy.party import Participant
 from securefed.deploy.studies import describe, privacy_so_far
 from securefed.disclosure import small_sites
@@ -86,7 +86,7 @@ def check(
         f"securefed {__version__} fits: it loads the study and its backend.",
     ]
     if study.privacy and ledger:
-        book = ledger.read() if ledger.path.exists() else Book(keys.public, ledger.path)
+        book = ledger.read() if ledger.path.exists() else LedgerContents(keys.public, ledger.path)
         lines += privacy_so_far(book, PrivacyBudget.of(study.privacy, book.history.cost))
     if study.privacy and table is not None:
         read = _open_privately(study, keys.name, table, reading).table

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from securefed.arithmetic.nested import size_of
+from securefed.protocol.coordinator.state import CoordinatorState, Tally
 from securefed.protocol.messages import Question
 from securefed.protocol.study import Study
-from securefed.protocol.tally import CoordinatorState, Tally
 
 PART_BYTES = 2**25
 _ROUND_BYTES = 2**30  # the coordinator may have to hold every site's shares
@@ -21,7 +21,7 @@ _SHORTEST_PART = 1024
 _ENVELOPE_BYTES = 130
 
 
-class Flow(ABC):
+class Schedule(ABC):
     keeps_own_share: ClassVar[bool]
     """Whether a site keeps the share that it deals to itself. Otherwise that travels like any other."""
     may_start_again: ClassVar[bool]
@@ -60,7 +60,7 @@ class Flow(ABC):
         """Return the part that follows, in the same way."""
 
 
-class PartByPart(Flow):
+class PartByPart(Schedule):
     """Each part is uploaded and opened before the next, so every contributor is needed until the last."""
 
     keeps_own_share = True
@@ -82,7 +82,7 @@ class PartByPart(Flow):
         return opened.next_part(self._study)
 
 
-class UploadsFirst(Flow):
+class UploadsFirst(Schedule):
     """All parts are uploaded before any is opened, so a site may leave between two. Holders get only short keys."""
 
     keeps_own_share = False
@@ -112,5 +112,5 @@ class UploadsFirst(Flow):
         return state.shelf.pop(opened.question.part + 1)
 
 
-def flow_of(study: Study) -> Flow:
+def schedule_of(study: Study) -> Schedule:
     return UploadsFirst(study) if study.backend.holders_unmask else PartByPart(study)

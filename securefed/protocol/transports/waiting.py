@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.messages import ANSWERS
-from securefed.protocol.outbox import Outbox
 from securefed.protocol.study import Study
+from securefed.protocol.transports.outbox import Outbox
 
 
 def is_request(message: bytes) -> bool:
