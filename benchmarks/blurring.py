@@ -3,7 +3,7 @@
     python benchmarks/blurring.py --quick
     python benchmarks/blurring.py --data DIR
 
-DIR holds indomethacin.csv, and ist/ with one file for each country as in docs/trial.md.
+DIR holds indomethacin.csv, and ist/ with one file for each country as in docs/tutorials/trial.md.
 """
 
 import time
@@ -124,7 +124,7 @@ def effects(runs, folder):
 
 
 def graphs(seeds):
-    """The cases of the accuracy tables in docs/discovery.md, exact and blurred."""
+    """The cases of the accuracy tables in docs/reference/discovery-accuracy.md, exact and blurred."""
     records = []
 
     def score(name, truth, tables, **options):

@@ -11,30 +11,62 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUNNABLE_BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+ANY_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose_of(page):
+    return ANY_BLOCK.sub("", page.read_text("utf-8"))
+
+
+def links_in(page):
+    """Yield the file that each link leads to, and the link's anchor or an empty string."""
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        yield target.resolve(), anchor
+
+
+def anchors_in(page):
+    """List the anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def runner_for(language, code):
+    if language == "sh":
+        return ["sh", "-e"]
+    if "def test_" in code:
+        return [sys.executable, "-m", "pytest"]
+    return [sys.executable]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="the examples use a POSIX shell")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
+    "page", [page for page in PAGES if RUNNABLE_BLOCK.search(page.read_text("utf-8"))], ids=page_id
 )
 def test_the_examples_run(page, tmp_path, request):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    blocks = BLOCK.findall(page.read_text("utf-8"))
+    blocks = RUNNABLE_BLOCK.findall(page.read_text("utf-8"))
+    all_code = "".join(code for _, code in blocks)
     if page.name == "trial.md":
         shutil.copytree(request.getfixturevalue("shared") / "data/ist", tmp_path, dirs_exist_ok=True)
-    elif not any("demo --write" in code for _, code in blocks):
+    elif ".csv" in all_code and "demo --write" not in all_code:
         blocks.insert(0, ("sh", "securefed demo --write ."))
+    script = tmp_path / "test_example.py"
     for language, code in blocks:
-        (script := tmp_path / "test_example.py").write_text(code, "utf-8")
-        runner = ["sh", "-e"] if language == "sh" else [sys.executable, *["-m", "pytest"] * ("def test_" in code)]
-        ran = subprocess.run(
-            [*runner, script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400
-        )
+        script.write_text(code, "utf-8")
+        command = [*runner_for(language, code), script]
+        ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
         assert ran.returncode == 0, code + ran.stdout + ran.stderr
-        assert all(printed in ran.stdout for printed in re.findall(r"print\(.*\)  # (\[.*)", code))
+        # A comment after print() that starts with a bracket states the output.
+        for stated_output in re.findall(r"print\(.*\)  # (\[.*)", code):
+            assert stated_output in ran.stdout
 
 
 def test_the_own_transport_example():
@@ -45,7 +77,7 @@ def test_the_own_transport_example():
 def test_every_export_exists_and_is_documented(module):
     if module == ".flower":
         pytest.importorskip("flwr")
-    package, manual = import_module(f"securefed{module}"), (ROOT / "docs/api.md").read_text("utf-8")
+    package, manual = import_module(f"securefed{module}"), (ROOT / "docs/reference/api.md").read_text("utf-8")
     assert [name for name in package.__all__ if getattr(package, name) and not re.search(rf"`{name}\b", manual)] == []
 
 
@@ -67,12 +99,10 @@ def test_the_architecture_page_lists_the_whole_package():
 
 
 @pytest.mark.parametrize(
-    "page",
-    [*PAGES, ROOT / "SECURITY.md", ROOT / "CHANGELOG.md", *ROOT.glob("protocols/**/*.md")],
-    ids=lambda page: str(page.relative_to(ROOT)),
+    "page", [*PAGES, ROOT / "SECURITY.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("protocols/**/*.md"))], ids=page_id
 )
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / path if path else page
-        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for target, anchor in links_in(page):
+        assert target.exists()
+        if anchor:
+            assert anchor in anchors_in(target), target

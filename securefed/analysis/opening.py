@@ -30,7 +30,7 @@ def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
         backend: "shamir" by default. A connection's study has its own.
-        options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
+        options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     if not isinstance(statistic, Statistic):
         raise InputError(f"ask takes an instance of a securefed.Statistic, with its parameters, not {statistic!r}")

@@ -14,7 +14,7 @@ class _Section(msgspec.Struct, frozen=True, tag_field="section", omit_defaults=T
 
 
 Direction = Literal["found", "weak", "misfit", "unchecked", "stated", "open"]
-"""What a discovered edge's direction rests on: see docs/discovery.md."""
+"""What a discovered edge's direction rests on: see docs/reference/discovery.md."""
 
 
 class Edge(msgspec.Struct, frozen=True, omit_defaults=True):

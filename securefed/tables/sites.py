@@ -121,7 +121,7 @@ def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Sch
 
     Args:
         sites: One table, or several as `fed_ece` takes them.
-        reading: How to read the tables: see docs/tables.md.
+        reading: How to read the tables: see docs/how-to/prepare-tables.md.
     """
     is_one = split_by is None and (is_path(sites) or hasattr(sites, "columns"))
     return SiteTables({"": sites} if is_one else sites, Reading.of(reading), split_by, all_categories=True).schema

@@ -113,7 +113,7 @@ def test_too_many_holders_of_packed_shares_learn_an_input():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [leaky.SaltedHashInTheNote, leaky.SeedFromACounter])
-@pytest.mark.xfail(strict=True, reason="docs/auditing.md lists the kinds that the audit cannot see")
+@pytest.mark.xfail(strict=True, reason="docs/reference/audit-checks.md lists the kinds that the audit cannot see")
 def test_leaks_that_look_random(kind):
     assert not audit_backend(kind()).passed
 

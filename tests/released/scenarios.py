@@ -80,7 +80,7 @@ def _sum_values(connection):
 
 
 class Folder:
-    """A study whose parties keep their files side by side, as docs/deployment.md has them."""
+    """A study whose parties keep their files side by side, as docs/how-to/deploy.md has them."""
 
     def __init__(self, path, study="study.json"):
         self.path, self.study = path, sf.Study.load(path / study)

@@ -50,7 +50,7 @@ def fed_describe(
         by: The column whose levels are the arms.
         backend: "shamir" by default. A connection's study has its own.
         privacy: What it may spend under differential privacy. Nothing is then hidden, and every number has noise.
-        options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
+        options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     if not isinstance(by, str | None):
         raise InputError(option("by") + f" takes the name of one column, not {by!r}")

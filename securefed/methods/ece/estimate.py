@@ -106,8 +106,8 @@ def fed_ece(
         unobserved: Nodes of `graph` that were not measured. Those that are in no table count as such anyway.
         resamples: For the overall intervals of a learned graph. By default 80, or none if the graph is large.
         check_fit: False saves the sum that checks a learned graph against the data.
-        privacy: What a linear model may spend under differential privacy. See docs/privacy.md.
-        options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
+        privacy: What a linear model may spend under differential privacy. See docs/how-to/differential-privacy.md.
+        options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     arguments = locals()
     settings = Settings(**{field.name: arguments[field.name] for field in fields(Settings)})

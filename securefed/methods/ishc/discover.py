@@ -66,8 +66,8 @@ def fed_ishc(
         given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
         outliers: "keep", or "trim" to have each site set its stray rows aside.
         check_fit: False saves a sum, and leaves the fit and the directions unchecked.
-        privacy: What it may spend under differential privacy. See docs/privacy.md.
-        options: How to read the tables, the disclosure rules, and the backend's options: see docs/api.md.
+        privacy: What it may spend under differential privacy. See docs/how-to/differential-privacy.md.
+        options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     check_choice("method", method, METHODS)
     check_choice("outliers", outliers, ("keep", "trim"))

@@ -1,4 +1,4 @@
-"""FedISHC and FedHC (Chen et al., AAAI 2026). docs/discovery.md lists where the paper is silent or wrong.
+"""FedISHC and FedHC (Chen et al., AAAI 2026). For the paper's errors, see docs/reference/discovery-algorithms.md.
 
 A cumulant matrix holds cum(a, a, b) at [a, b]. The solver carries a stack of them: the whole sample's first, then
 one without each replicate, so that every quantity that it derives has jackknife replicates too.
