@@ -22,7 +22,7 @@ from securefed.protocol.rules import Rules
 from securefed.protocol.schema import Column
 from securefed.protocol.site import Site
 from securefed.protocol.study import Study
-from securefed.tables.cellwise import read_cellwise
+from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reading import Reading
 from securefed.tables.sites import SiteTables, check_names, open_sites
 from securefed.tables.table import Table
@@ -40,15 +40,15 @@ def rehearse(
     reading = replace(reading, exclude=[*reading.exclude, *left_out])
     if is_narrow and not wanted.narrow:
         reading = replace(reading, columns=wanted.named)
-    keeps_gaps = any(kind.keeps_gaps for kind in statistics)
-    read = SiteTables(sites, reading, options.pop("split_by", None), wanted.named, keeps_gaps, is_narrow)
+    keeps_incomplete_rows = any(kind.keeps_incomplete_rows for kind in statistics)
+    read = SiteTables(sites, reading, options.pop("split_by", None), wanted.named, keeps_incomplete_rows, is_narrow)
     left_out += unreadable(read.schema, wanted, reading.columns)
     held = [name for name in read.schema if name not in left_out]
     if wanted.narrow:
         picked = wanted.narrow(held, list(read.seen))
         held = [name for name in held if name in picked or not is_narrow]
-    if not keeps_gaps:
-        read.check_gaps(held)
+    if not keeps_incomplete_rows:
+        read.check_missing_values(held)
     tables = {
         site: table.select([name for name in table.columns if name in held]) for site, table in read.tables.items()
     }
@@ -80,7 +80,7 @@ def rehearse_privately(
     backend, rules, reading, options = _sorted_out(backend, options | {"blur": True})
     refuse_rules(rules)
     reading = replace(reading, schema=reading.schema.with_bounds(privacy.bounds))
-    opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, cellwise=True))
+    opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, is_private=True))
     spellings = {key(column.name): column.name for *_, table in opened[::-1] for column in table.columns if column.name}
     seen = list(dict.fromkeys(spellings[key(c.name)] for *_, table in opened for c in table.columns if c.name))
     check_names(reading, seen)
@@ -93,7 +93,7 @@ def rehearse_privately(
         picked = {find(name, held) for name in (wanted.narrow(held, seen) if wanted.narrow else wanted.named)}
         held = [name for at, name in enumerate(held) if at in picked or reading.columns is not None]
     reading.schema.check_bounded(held)
-    tables = {site: read_cellwise(label, table, held, reading) for site, label, table in opened}
+    tables = {site: read_for_private_study(label, table, held, reading) for site, label, table in opened}
     rehearsal = InProcessConnection(
         list(tables),
         backend,

@@ -82,7 +82,7 @@ def session_on(
         levels = {name: session.coverage.schema[name].levels for name in coded}
         levels = {name: own for name, own in levels.items() if own != ("0", "1")}
         said = "; ".join(f"{name} is 1 for {own[1]} and 0 for {own[0]}" for name, own in levels.items() if own)
-        session.notes += [f"{said}."] if said and not any(kind.keeps_gaps for kind in statistics) else []
+        session.notes += [f"{said}."] if said and not any(kind.keeps_incomplete_rows for kind in statistics) else []
     try:
         with connection.analysis():
             yield session

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from securefed import progress
 from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.registry import BUILT_IN, check_version
-from securefed.analysis.screening.claims import find_scarce
+from securefed.analysis.screening.claims import find_too_rare
 from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import Scales, Screening, check_enough_rows, check_fittable, constant_columns
@@ -26,9 +26,9 @@ from securefed.array_types import Flags, Indices
 from securefed.disclosure.blurring import CUMULANT_VARIANCE
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
-from securefed.disclosure.flow import Flow
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.released_numbers import ReleasedNumbers
-from securefed.disclosure.rule import Moment, Proposal, Scarce, Survey
+from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal, TooRare
 from securefed.disclosure.rules import Screened, objections
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
@@ -74,7 +74,7 @@ class Session:
         self.notes: list[str] = []
         self.caveats: list[str] = []
         self.command, self.is_open = "", True
-        self.flow: Flow | None = None
+        self.flow: PatientFlow | None = None
         self.sites_without_rows = 0
         """Of the sites that hold the columns."""
         self._released: list[Release] = []
@@ -131,7 +131,7 @@ class Session:
             moments: Those that the method may go on to ask for.
             split: The models that the method will fit, and their subgroups.
             discrete: Find out what `is_discrete` needs.
-            complete_in, outcomes: See `Survey`.
+            complete_in, outcomes: See `AnalysisPlan`.
         """
         self.coverage = coverage = Coverage.of(self.study, self.variables, partial_sites)
         for kind in following:
@@ -140,7 +140,7 @@ class Session:
         if complete_in is None:
             Coverage.of(self.study, self.variables).check_pairs()  # which names just the columns that are lacking
             coverage.check_pairs()
-        survey = Survey(
+        plan = AnalysisPlan(
             partial_sites,
             complete_in,
             tuple(dict.fromkeys([Moment(2), *moments])) if moments and self.study.rules.max_row_share < 1 else (),
@@ -149,9 +149,9 @@ class Session:
             split,
             outcomes=outcomes,
         )
-        flow = self._sum_flow(survey)
-        survey = replace(survey, scarce=self._find_scarce(flow, survey) if self.study.is_blurred else Scarce())
-        counts = Counts(flow, survey, tuple(ranges or ()), discrete)
+        flow = self._sum_flow(plan)
+        plan = replace(plan, too_rare=self._find_too_rare(flow, plan) if self.study.is_blurred else TooRare())
+        counts = Counts(flow, plan, tuple(ranges or ()), discrete)
         self._sum_counts(counts, ranges or {})
         self._sum_tails(counts)
         if screening:
@@ -160,7 +160,7 @@ class Session:
         # Programs find the method's own sums from the second entry on, however many the screening took.
         what, numbers = zip(*((release.what, release.numbers) for release in self._released), strict=True)
         self._released = [Release("; ".join(what), sum(numbers), self.variables)]
-        self._note_coverage(survey)
+        self._note_coverage(plan)
 
     def sum(self, statistic: Statistic) -> Total:
         """Return the sites' total of a statistic. The screening's sums come before the first."""
@@ -196,7 +196,7 @@ class Session:
         With `is_strict`, a rule counts even where an exact rehearsal would only warn of it.
         """
         for rule, objection in objections(self._proposal(statistic), self._screened):
-            if is_strict or rule.binds_exact_rehearsals or not self._is_exact_rehearsal:
+            if is_strict or rule.is_always_enforced or not self._is_exact_rehearsal:
                 return objection
         return None
 
@@ -205,7 +205,7 @@ class Session:
         moment = statistic.moment()
         if self._screened is None or moment is None or self._is_exact_rehearsal:
             return np.zeros(len(self.variables), bool)
-        return self._screened.of(ExtremeValues).forbidding(self._screened.survey, Moment(*moment))
+        return self._screened.of(ExtremeValues).dominated_columns(self._screened.plan, Moment(*moment))
 
     def allows(self, kind: type[Statistic]) -> bool:
         return kind.name in self.study.statistics
@@ -261,8 +261,8 @@ class Session:
             ),
         }
 
-    def _sum_flow(self, survey: Survey) -> Flow:
-        asked, least = FlowCounts(survey), self.study.min_contributors
+    def _sum_flow(self, plan: AnalysisPlan) -> PatientFlow:
+        asked, least = FlowCounts(plan), self.study.min_contributors
         self.flow = flow = asked.read(self._ask(asked))
         sites = int(self.coverage.held.any(axis=1).sum())
         self.sites_without_rows = sites - flow.sites
@@ -283,12 +283,12 @@ class Session:
             self.warnings.append(f"{lacking}, and {'sat out' if flow.sitting_out else 'so added nothing'}")
         return flow
 
-    def _find_scarce(self, flow: Flow, survey: Survey) -> Scarce:
-        asked = Counts(flow, survey)
-        return find_scarce(asked.read(self._ask(asked), self.coverage), self.coverage)
+    def _find_too_rare(self, flow: PatientFlow, plan: AnalysisPlan) -> TooRare:
+        asked = Counts(flow, plan)
+        return find_too_rare(asked.read(self._ask(asked), self.coverage), self.coverage)
 
     def _sum_counts(self, counts: Counts, checks: RangeChecks) -> None:
-        coverage, survey, least = self.coverage, counts.survey, self.study.rules.min_differing
+        coverage, plan, least = self.coverage, counts.plan, self.study.rules.min_differing
         total = self._ask(counts)
         self._screened = counts.read(total, coverage)
         if counts.discrete:
@@ -298,45 +298,47 @@ class Session:
             self._ranges[name] = Range(*(sites > 0).tolist())
             if check:
                 check(self._ranges[name])
-        if survey.split:
-            check_fittable(coverage, survey.split, self.site_counts)
-        if not survey.keeps_gaps:
+        if plan.split:
+            check_fittable(coverage, plan.split, self.site_counts)
+        if not plan.keeps_incomplete_rows:
             self._numbers += len(self.variables) if least else 0  # the people who differ; the rest are counts of sites
             # Pooled, a column that differs only between sites is of use, but no one in it differs from their site.
-            if (constant := np.equal(self.site_counts.varying, 0)).any() and (least or not survey.is_pooled):
+            if (constant := np.equal(self.site_counts.varying, 0)).any() and (least or not plan.is_pooled):
                 raise constant_columns(coverage, constant, " within every site")
-            check_enough_rows(coverage, self.rows, survey.is_pooled)
+            check_enough_rows(coverage, self.rows, plan.is_pooled)
             self._enforce(None)
 
     def _sum_tails(self, counts: Counts) -> None:
         """Where a value stands out at its own site, find out whether it does among all the rows."""
         assert self._screened is not None
-        survey = counts.survey
-        suspects = self._screened.of(ExtremeValues).suspects(CUMULANT_VARIANCE if survey.has_cumulants else 0)
-        candidates = (Tails((self.variables[at],), survey.partial_sites, needs_centre(survey)) for at in suspects)
+        plan = counts.plan
+        suspects = self._screened.of(ExtremeValues).columns_needing_tails(
+            CUMULANT_VARIANCE if plan.has_cumulants else 0
+        )
+        candidates = (Tails((self.variables[at],), plan.partial_sites, needs_centre(plan)) for at in suspects)
         if names := tuple(one.names[0] for one in candidates if not self.objection(one)):
-            asked = Tails(names, survey.partial_sites, needs_centre(survey))
-            counts = replace(counts, survey=replace(survey, tails=asked.read(self._ask(asked), self.coverage)))
+            asked = Tails(names, plan.partial_sites, needs_centre(plan))
+            counts = replace(counts, plan=replace(plan, tails=asked.read(self._ask(asked), self.coverage)))
             self._screened = counts.read(self._ask(counts), self.coverage)
 
-    def _note_coverage(self, survey: Survey) -> None:
+    def _note_coverage(self, plan: AnalysisPlan) -> None:
         coverage = self.coverage
         if not coverage.held[coverage.held.any(axis=1)].all():
             self.caveats.append("Sites hold different columns, so the row counts per cell can give a site's row count.")
         if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
             lacking = [name for name in self.variables if any(name not in self.study.columns[site] for site in idle)]
             self.warnings.append(f"site {quoted(idle)} lacks {quoted(lacking)}, and so added nothing")
-        if survey.keeps_gaps:
+        if plan.keeps_incomplete_rows:
             return
         if (fewest := coverage.contributors(cells(len(self.variables), 2)).min()) < 3:
             self.caveats.append(f"Some released cells come from {'one site alone' if fewest == 1 else 'two sites'}.")
-        if levels := [coverage.label(*level) for level in self.site_counts.thin_levels(coverage, 3)]:
+        if levels := [coverage.label(*level) for level in self.site_counts.levels_at_few_sites(coverage, 3)]:
             self.caveats.append(f"The numbers of {quoted(levels)} come from one or two sites alone.")
 
     def _enforce(self, statistic: Statistic | None) -> None:
         """Run the rules on a statistic, or on what the counts alone show."""
         for rule, objection in objections(self._proposal(statistic), self._screened):
-            if rule.binds_exact_rehearsals or not self._is_exact_rehearsal:
+            if rule.is_always_enforced or not self._is_exact_rehearsal:
                 raise objection
             warning = "a deployment would refuse or step down here, by the " + objection.advice
             if warning not in self.warnings:
@@ -344,11 +346,11 @@ class Session:
 
     def _proposal(self, statistic: Statistic | None) -> Proposal:
         assert self._screened is not None
-        coverage, survey = self.coverage, self._screened.survey
+        coverage, plan = self.coverage, self._screened.plan
         if statistic is None:
-            return Proposal(coverage=coverage, survey=survey, columns=self.variables)
-        proposal = statistic.proposal(coverage, survey)
-        if statistic.is_screening or statistic.keeps_gaps:
+            return Proposal(coverage=coverage, plan=plan, columns=self.variables)
+        proposal = statistic.proposal(coverage, plan)
+        if statistic.is_screening or statistic.keeps_incomplete_rows:
             return proposal
         return dataclasses.replace(
             proposal,
@@ -369,7 +371,7 @@ class Session:
             self._numbers += numbers
         total = self._connection.sum(like, statistic.name, params)
         self._latest_opening_sum = total._name or self._latest_opening_sum
-        read = self.variables if statistic.is_screening or statistic.keeps_gaps else statistic.columns()
+        read = self.variables if statistic.is_screening or statistic.keeps_incomplete_rows else statistic.columns()
         self._released.append(Release(statistic.label(), numbers, tuple(read or self.variables)))
         self._note_own_statistic(statistic)
         progress.report("solving")

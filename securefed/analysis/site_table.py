@@ -22,7 +22,7 @@ from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.isolated_people import IsolatedPeople
-from securefed.disclosure.rule import Proposal, Survey
+from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.disclosure.rules import Screened, objections, unscreened
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted, warn
@@ -86,17 +86,17 @@ class SiteTable:
         coverage = Coverage.of(self._study, question.columns, statistic.takes_partial_sites())
         coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
         policy.check_holders(coverage.held.sum(axis=0))
-        self.latest, (survey, screened) = None, _screened(question, statistic)
+        self.latest, (plan, screened) = None, _screened(question, statistic)
         if screened is not None:
             self._grounds.check(question, screened, policy.checked_total)
-            if not coverage.is_same(Coverage.of(self._study, question.columns, survey.partial_sites)):
+            if not coverage.is_same(Coverage.of(self._study, question.columns, plan.partial_sites)):
                 raise unscreened()
-        selection = self._select(coverage, survey, TRIMMED in question.params)
+        selection = self._select(coverage, plan, TRIMMED in question.params)
         rows = self._rows(coverage, selection.used, screened, policy)
 
-        proposal = _proposal(question, statistic, rows, survey, screened, policy)
+        proposal = _proposal(question, statistic, rows, plan, screened, policy)
         for rule, objection in objections(proposal, screened if screened and screened.totals else None):
-            if rule.binds_exact_rehearsals or not self._is_exact_rehearsal:
+            if rule.is_always_enforced or not self._is_exact_rehearsal:
                 raise objection
 
         exact_numbers = None
@@ -117,7 +117,7 @@ class SiteTable:
         """Warn, once, of the rows that these columns' gaps cost. Raise if they cost too many."""
         if self._label is not None and columns not in self._examined:
             with concerning(self._label):
-                warnings = self._table.gap_warnings(columns, self._max_dropped)
+                warnings = self._table.missing_value_warnings(columns, self._max_dropped)
             self._examined.add(columns)
             for warning in warnings:
                 warn(f"{self._label}: " + warning)
@@ -125,13 +125,13 @@ class SiteTable:
     def complete_rows(self) -> int:
         return int(self._table.is_complete(self._table.columns).sum())
 
-    def _select(self, coverage: Coverage, survey: Survey, is_trimmed: bool) -> Selection:
+    def _select(self, coverage: Coverage, plan: AnalysisPlan, is_trimmed: bool) -> Selection:
         """Only missing values and outliers decide which rows are used. Earlier answers never do."""
         table, held = self._table, coverage.held_by(self._site)
-        needed, nobody = held if survey.complete_in is None else survey.complete_in, np.zeros(len(table.values), bool)
+        needed, nobody = held if plan.complete_in is None else plan.complete_in, np.zeros(len(table.values), bool)
         if not (held and set(needed) <= set(held)):
             return Selection(nobody)
-        if is_trimmed and survey.keeps_gaps:
+        if is_trimmed and plan.keeps_incomplete_rows:
             raise not_allowed("rows cannot be trimmed for a statistic that keeps those with missing values")
         complete = table.is_complete(needed)
         if is_trimmed and held not in self._outliers:
@@ -140,7 +140,7 @@ class SiteTable:
         selection = Selection(complete & ~trimmed, needed, int((~complete).sum()), int(trimmed.sum()))
         if not small_sites.takes_part(self._study, self._site, int(selection.used.sum()), held):
             return replace(selection, used=nobody, sits_out=True)
-        if not survey.keeps_gaps:
+        if not plan.keeps_incomplete_rows:
             self.examine(held)
         return selection
 
@@ -153,7 +153,7 @@ class SiteTable:
         if self._secret is None or screened is None or not len(rows):
             return rows
         variance = max(screened.of(ExtremeValues).variances, default=0) if screened.totals else 0
-        if blurred_for != (wanted := (screened.flow, screened.survey, variance)):
+        if blurred_for != (wanted := (screened.flow, screened.plan, variance)):
             rows.use_blur(SecretBlur(rows, self._secret, *wanted))
             self._kept = wanted, rows
         return rows
@@ -163,28 +163,28 @@ class SiteTable:
         return Basis((self._table if self._study.is_blurred else self._table.sorted()).digest)
 
 
-def _screened(question: Question, statistic: Statistic) -> tuple[Survey, Screened | None]:
+def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, Screened | None]:
     """Return what the analysis has announced, and the totals that its earlier sums gave."""
     if isinstance(statistic, FlowCounts):
-        return statistic.survey, None
+        return statistic.plan, None
     if isinstance(statistic, Counts):
-        return statistic.survey, Screened(statistic.flow, statistic.survey)
+        return statistic.plan, Screened(statistic.flow, statistic.plan)
     try:
         screened = msgspec.convert(question.params.get(SCREENED), Screened)
     except msgspec.ValidationError:
         raise unscreened() from None
-    if not (screened.totals and statistic.is_announced_by(screened.survey)):
+    if not (screened.totals and statistic.is_announced_by(screened.plan)):
         raise unscreened()
-    return screened.survey, screened
+    return screened.plan, screened
 
 
 def _proposal(
-    question: Question, statistic: Statistic, rows: Rows, survey: Survey, screened: Screened | None, policy: Policy
+    question: Question, statistic: Statistic, rows: Rows, plan: AnalysisPlan, screened: Screened | None, policy: Policy
 ) -> Proposal:
     """Add to the statistic's proposal what only the site knows."""
     return replace(
-        statistic.proposal(rows.coverage, survey),
-        numbers=0 if statistic.is_screening or statistic.keeps_gaps else size_of(question.layout),
+        statistic.proposal(rows.coverage, plan),
+        numbers=0 if statistic.is_screening or statistic.keeps_incomplete_rows else size_of(question.layout),
         largest_releases=policy.largest_releases(statistic.name) if statistic.accumulates else {},
         rows=rows if len(rows) else None,
         flow=screened.flow if screened else None,

@@ -13,7 +13,7 @@ import numpy as np
 
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices
-from securefed.disclosure.rule import Moment, Proposal, Survey
+from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal
 from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TAILS, TRIMMED, plain_params
 from securefed.protocol.schema import ColumnKind
 from securefed.protocol.total import Total
@@ -44,7 +44,7 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Whether answers on different columns are parts of one larger whole, whose size the rules must then limit."""
     counted_with: ClassVar[tuple[str, ...]] = ()
     """If each answer is further equations in the same rows: the statistics whose numbers add up over the study."""
-    keeps_gaps: ClassVar[bool] = False
+    keeps_incomplete_rows: ClassVar[bool] = False
     """Whether each column's sums use all the rows that have that column, as in a baseline table."""
     sums_cumulants: ClassVar[bool] = False
     """Whether it may release so many numbers of each column that all rows need heavier blurring."""
@@ -111,24 +111,24 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         """Name how it weights the sites, if its parameters give a choice. The same rows are summed under only one."""
         return ""
 
-    def proposal(self, coverage: Coverage, survey: Survey) -> Proposal:
+    def proposal(self, coverage: Coverage, plan: AnalysisPlan) -> Proposal:
         """Describe this sum to the disclosure rules."""
         moment, weighting = self.moment(), self.weighting()
         return Proposal(
             coverage=coverage,
-            survey=survey,
-            columns=tuple(self.columns()) if survey.keeps_gaps else coverage.variables,
-            columns_in_parts=tuple(self.columns()) if self.subgroups() else (),
+            plan=plan,
+            columns=tuple(self.columns()) if plan.keeps_incomplete_rows else coverage.variables,
+            columns_in_strata=tuple(self.columns()) if self.subgroups() else (),
             cells=self.cells(coverage),
             moment=Moment(*moment) if moment else None,
             weighting=(self.name, weighting) if weighting else None,
         )
 
-    def is_announced_by(self, survey: Survey) -> bool:
+    def is_announced_by(self, plan: AnalysisPlan) -> bool:
         """Say whether the analysis's counts and weights were made for a sum like this one."""
-        if self.subgroups() not in ((), survey.part_columns) or (self.sums_cumulants and not survey.has_cumulants):
+        if self.subgroups() not in ((), plan.strata_columns) or (self.sums_cumulants and not plan.has_cumulants):
             return False
-        return self.name == TAILS or self.keeps_gaps == survey.keeps_gaps
+        return self.name == TAILS or self.keeps_incomplete_rows == plan.keeps_incomplete_rows
 
     def params(self) -> dict[str, Any]:
         """Return the parameters as they travel."""

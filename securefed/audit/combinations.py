@@ -172,7 +172,7 @@ def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
     vectors, name = dict(observed.added()), f"sum {number}" + f" ({observed.statistic})" * bool(observed.asked)
     arrays = list(spans(observed.total._layout))
     if observed.statistic == FLOW:
-        # The tags in `Flow.outdated` are made from earlier totals, and are the same whichever site sends one.
+        # The tags in `PatientFlow.outdated` are made from earlier totals, and are the same whichever site sends one.
         arrays = [(path, cells) for path, cells in arrays if path != "['outdated']"]
     arrays = sorted(arrays, key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
     whole = range(size_of(observed.total._layout))

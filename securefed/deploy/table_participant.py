@@ -28,10 +28,10 @@ from securefed.protocol.keys import PrivateKeys, PublicKeys
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.schema import Schema
 from securefed.protocol.study import VALUES, Study
-from securefed.tables.cellwise import read_cellwise
+from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
-from securefed.tables.sites import check_names, label_of, open_sites, read_own_table
+from securefed.tables.sites import check_names, open_sites, read_own_table, table_label
 from securefed.version import __version__
 
 
@@ -52,7 +52,7 @@ def participant(
     opened = _last_read(keys.public) if _has_digest(table) else {}
 
     def data() -> SiteTable | PrivateTable:
-        if (version := (study.hash, label_of(keys.name, table), repr(reading), _version_of(table))) not in opened:
+        if (version := (study.hash, table_label(keys.name, table), repr(reading), _version_of(table))) not in opened:
             opened.clear()
             if study.privacy:
                 opened[version] = _open_privately(study, keys.name, table, reading)
@@ -92,7 +92,7 @@ def check(
         read = _open_privately(study, keys.name, table, reading).table
         if empty := [name for name in read.columns if not read.is_complete([name]).any()]:
             raise InputError(
-                f"{label_of(keys.name, table)}: no cell of {quoted(empty)} can be used; correct the column"
+                f"{table_label(keys.name, table)}: no cell of {quoted(empty)} can be used; correct the column"
             )
         lines.append(_fits(int(read.is_complete(read.columns).sum()), read.columns))
     elif table is not None:
@@ -163,10 +163,10 @@ def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:
 
 def _open_privately(study: Study, site: str, source: Any, options: dict[str, Any]) -> PrivateTable:
     reading, columns = _reading(study, site, options), study.columns[site]
-    ((_, label, cells),) = open_sites({site: source}, reading, None, {*map(key, columns)}, cellwise=True)
+    ((_, label, cells),) = open_sites({site: source}, reading, None, {*map(key, columns)}, is_private=True)
     with concerning(label):
         check_names(reading, [column.name for column in cells.columns])
-    return PrivateTable(study, site, read_cellwise(label, cells, columns, reading))
+    return PrivateTable(study, site, read_for_private_study(label, cells, columns, reading))
 
 
 def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> SiteTable:
@@ -174,4 +174,4 @@ def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any])
     reading, columns = _reading(study, site, options), study.columns[site]
     table = read_own_table(site, source, reading)
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
-    return SiteTable(study, site, table, keys.identity, label_of(site, source), reading.max_dropped)
+    return SiteTable(study, site, table, keys.identity, table_label(site, source), reading.max_dropped)

@@ -33,12 +33,12 @@ from securefed.crypto.keyed import keyed_digests
 from securefed.crypto.stream import Stream
 from securefed.disclosure import subgroups
 from securefed.disclosure.exact_numbers import ExactNumbers
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
 from securefed.names import key
-from securefed.tables.blur import Blur, Labels, Weights
 from securefed.tables.collinearity import leverages
+from securefed.tables.noise import Blur, NoiseLabels, Weights
 from securefed.tables.rows import Rows
 
 # The noise of each layer, in people.
@@ -75,10 +75,12 @@ class SecretBlur(Blur):
         least_variance: What every row needs to cover a far value.
     """
 
-    def __init__(self, rows: Rows, secret: TableSecret, flow: Flow, survey: Survey, least_variance: float) -> None:
+    def __init__(
+        self, rows: Rows, secret: TableSecret, flow: PatientFlow, plan: AnalysisPlan, least_variance: float
+    ) -> None:
         super().__init__(len(rows))
-        self._rows, self._secret, self._flow, self._survey = rows, secret, flow, survey
-        self._least_variance = max(least_variance, CUMULANT_VARIANCE if survey.has_cumulants else 0)
+        self._rows, self._secret, self._flow, self._plan = rows, secret, flow, plan
+        self._least_variance = max(least_variance, CUMULANT_VARIANCE if plan.has_cumulants else 0)
         self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
         self._share = len(rows) / max(flow.rows, len(rows))
         self.exact_numbers: ExactNumbers | None = None
@@ -86,12 +88,12 @@ class SecretBlur(Blur):
     @cached_property
     def weights(self) -> Weights:
         names = sorted(map(key, self._rows.columns))
-        split = self._survey.split
-        question = ("question", self._which_rows, names, self._survey.part_columns, split and split.each_site)
+        split = self._plan.split
+        question = ("question", self._which_rows, names, self._plan.strata_columns, split and split.each_site)
         # In a wide question, the layers of all its columns together would be far more than any one of them needs.
         scale = min(_MOST_COLUMNS / len(names), 1)
         layers = list(self._column_layers(self._rows.columns, scale))
-        if self._survey.has_cumulants:
+        if self._plan.has_cumulants:
             layers.append((question, scale * self._question_variances() + self._tail_variances()))
         else:
             layers.append((question, self._question_variances()))
@@ -100,7 +102,7 @@ class SecretBlur(Blur):
         return self._combined(layers)
 
     def weights_of(self, names: Sequence[str]) -> Weights:
-        arms = [name for name in names if name in self._survey.part_columns]
+        arms = [name for name in names if name in self._plan.strata_columns]
         of_arms = [
             (("arms", key(name)), _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._column_variances(name)) for name in arms
         ]
@@ -124,7 +126,7 @@ class SecretBlur(Blur):
             return self._ones()
         return self.for_exact_number(column, *others)
 
-    def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
+    def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
         # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
         keys = self._key("count"), self._key("count", self._which_rows)
         noise = sum(_normal_values()[keyed_digests(one, labels.ravel()) >> np.uint64(48)] for one in keys)
@@ -132,15 +134,15 @@ class SecretBlur(Blur):
             np.reshape(noise, labels.shape) * COUNT_NOISE * math.sqrt((self._share if is_shared else 1) / 2)
         )
 
-    def presence(self, marks: Flags, labels: Labels) -> Matrix:
+    def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
         digests = keyed_digests(self._key("presence", self._flow.rows), labels.ravel()).reshape(labels.shape)
         return np.asarray(marks * 2 ** (_PRESENCE_BITS * (digests / 2**64)))
 
     def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
-        scarce = self._survey.scarce
-        if scarce is None or (scarce.small_sites and len(self._rows) < self._rows.coverage.study.rules.min_rows):
+        too_rare = self._plan.too_rare
+        if too_rare is None or (too_rare.small_sites and len(self._rows) < self._rows.coverage.study.rules.min_rows):
             return False
-        return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in scarce.places)
+        return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
 
     def people_isolated(self, column: str) -> list[float]:
         assert self.exact_numbers is not None
@@ -148,22 +150,22 @@ class SecretBlur(Blur):
 
     def _subgroups_of(self, column: str) -> str | None:
         """Return the column by whose levels an exact number about this one is split, if any."""
-        return None if column == self._survey.by else self._survey.by
+        return None if column == self._plan.by else self._plan.by
 
     def _column_layers(self, names: Sequence[str], scale: float = 1) -> Iterator[_Layer]:
-        sole_gaps = dict(zip(self._rows.coverage.variables, self._flow.sole_gaps, strict=True))
+        dropped_only_for = dict(zip(self._rows.coverage.variables, self._flow.dropped_only_for, strict=True))
         for name in sorted(names, key=key):
             yield ("column", key(name)), scale * self._column_variances(name)
         # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
-        for name in sorted(sole_gaps, key=key):
-            if dropped := sole_gaps[name]:
+        for name in sorted(dropped_only_for, key=key):
+            if dropped := dropped_only_for[name]:
                 yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_rows
 
     def _column_variances(self, name: str) -> Matrix:
         """These depend on the whole column, and not on the question. Else the noise could be told by how it grows."""
         table = self._secret.table
         column = table.column(name)
-        is_present = ~np.isnan(column) if table.has_gaps(name) else slice(None)
+        is_present = ~np.isnan(column) if table.has_missing(name) else slice(None)
         values, people = column[is_present], np.zeros(len(column))
         if len(values) and (table.has_levels(name) or _has_two_values(values)):
             level, _ = pd.factorize(values)
@@ -179,11 +181,11 @@ class SecretBlur(Blur):
     def _question_variances(self) -> Matrix:
         """Leverage is taken within each subgroup or arm, since each is summed by itself."""
         rows = self._rows
-        if not self._survey.part_columns:
+        if not self._plan.strata_columns:
             leverage = rows.leverages(range(len(rows.coverage.columns_and_levels)))
         else:
             leverage = np.zeros(len(rows))
-            for marked in subgroups.members(rows, self._survey.part_columns):
+            for marked in subgroups.members(rows, self._plan.strata_columns):
                 if marked.any():
                     leverage[marked] = leverages(rows.with_levels(marked))
         return _FOR_THE_QUESTION * self._share * leverage

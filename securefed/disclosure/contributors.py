@@ -1,7 +1,7 @@
 """The rule of contributors per cell: enough sites must really add to every released number.
 
 A sum of two shows each site the other's input, and a site at which a column is constant adds 0, which hides nothing.
-The setting is `min_contributors`. These counts of sites are exact, and so leave out whatever is `Scarce`.
+The setting is `min_contributors`. These counts of sites are exact, and so leave out whatever is `TooRare`.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from securefed.array_types import Flags, Indices
 from securefed.disclosure import subgroups
-from securefed.disclosure.flow import Flow
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rare_values import differing
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
@@ -35,17 +36,17 @@ class Contributors(Rule):
     """The sites at which every column that they hold varies."""
     having_level: list[int]
     """For each of `Coverage.levels`, the sites that have it."""
-    having_part: list[int]
+    having_stratum: list[int] = msgspec.field(name="having_part")
     """For each part, the sites that have people in it."""
-    varying_in_parts: list[list[int]]
+    varying_in_strata: list[list[int]] = msgspec.field(name="varying_in_parts")
     """By part, for each of `Coverage.columns_and_levels`."""
     fitting: list[list[int]]
     """By subgroup, and treatment and outcome: the sites that would add to the fit, or -1 if the subgroup is empty."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
-        parts, split = len(subgroups.parts_of(coverage, survey.part_columns)), survey.split or Split(())
-        arms = coverage.level_count(split.parts[-1]) if split.each_site == "has every arm" else 1
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
+        parts, split = len(subgroups.strata_of(coverage, plan.strata_columns)), plan.split or Split(())
+        arms = coverage.level_count(split.strata_columns[-1]) if split.each_site == "has every arm" else 1
         return {
             "pairs": np.zeros(len(cells(len(coverage.variables), 2))),
             "without a constant": 0,
@@ -56,9 +57,9 @@ class Contributors(Rule):
         }
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
-        coverage, split, size = rows.coverage, survey.split or Split(()), len(rows.held)
-        counts = cls.shape(coverage, survey)
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
+        coverage, split, size = rows.coverage, plan.split or Split(()), len(rows.held)
+        counts = cls.shape(coverage, plan)
         if not rows.blur.counts_as_site():
             return counts
         is_counted = np.array([rows.blur.counts_as_site(*place) for place in coverage.columns_and_levels])
@@ -67,7 +68,7 @@ class Contributors(Rule):
         counts["without a constant"] = varies[rows.held].all()
         counts["levels"][:] = [rows.among([name], [level]).any() for name, level in coverage.levels]
         counts["levels"] *= is_counted[size:]
-        for part, marked in enumerate(subgroups.members(rows, survey.part_columns)):
+        for part, marked in enumerate(subgroups.members(rows, plan.strata_columns)):
             counts["parts"][part], counts["in parts"][part] = marked.any(), differing(rows, marked, 1) * is_counted
         for group, by_pair in enumerate(counts["fitting"]):
             marked = rows.among([split.by], [group]) if split.by else np.ones(len(rows), bool)
@@ -77,7 +78,7 @@ class Contributors(Rule):
         return counts
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         size = len(coverage.variables)
         pairs = symmetric(size, cells(size, 2), sums["pairs"]).astype(int)
         first, second = map(int, np.unravel_index(pairs.argmin(), pairs.shape))
@@ -91,8 +92,8 @@ class Contributors(Rule):
             [],
         )
         standing = 1
-        if survey.split and survey.split.each_site == "has every arm":
-            standing = len(rule.present_levels(coverage, survey.split.parts[-1]))
+        if plan.split and plan.split.each_site == "has every arm":
+            standing = len(rule.present_levels(coverage, plan.split.strata_columns[-1]))
         sites = sums["fitting"].astype(int)
         rule.fitting = np.where(sites.any(axis=2), sites[:, :, standing], -1).tolist()
         return rule
@@ -105,7 +106,7 @@ class Contributors(Rule):
         counted = zip(coverage.levels, self.having_level, strict=True)
         return [level for (column, level), sites in counted if column == name and sites] or [0, 1]
 
-    def thin_levels(self, coverage: Coverage, least: int) -> dict[tuple[str, int], int]:
+    def levels_at_few_sites(self, coverage: Coverage, least: int) -> dict[tuple[str, int], int]:
         """Return the levels that occur at fewer than this many sites, each with its number of sites."""
         counted = zip(coverage.levels, self.having_level, strict=True)
         return {level: sites for level, sites in counted if 0 < sites < least}
@@ -121,15 +122,15 @@ class Contributors(Rule):
     def _over_all_rows(self, proposal: Proposal) -> InputError | None:
         coverage, names = proposal.coverage, proposal.coverage.variables
         # A baseline table multiplies no columns, and one site may lack a value there as it may lack a level.
-        least = coverage.fewest_sites if proposal.survey.keeps_gaps else coverage.study.min_contributors
+        least = coverage.fewest_sites if proposal.plan.keeps_incomplete_rows else coverage.study.min_contributors
         thin = {name: sites for name, sites in zip(names, self.varying, strict=True) if sites < least}
         thin = {name: sites for name, sites in thin.items() if name in proposal.columns}
-        levels = self.thin_levels(coverage, coverage.fewest_sites)
+        levels = self.levels_at_few_sites(coverage, coverage.fewest_sites)
         levels = {level: sites for level, sites in levels.items() if level[0] in proposal.columns}
         first, second, together = self.thinnest
         if levels:
             return _refusal(f"{quoted(coverage.label(*level) for level in levels)} occurs", least, *levels.values())
-        if proposal.survey.keeps_gaps:
+        if proposal.plan.keeps_incomplete_rows:
             return _refusal(f"{quoted(thin)} varies", least, *thin.values()) if thin else None
         if thin:
             return _refusal(f"{quoted(thin)} varies", least, together)
@@ -147,19 +148,19 @@ class Contributors(Rule):
         return int(np.where((np.diff(at) != 0).sum(axis=1) > 1, bounds, self.thinnest[2]).min())
 
     def _in_parts(self, proposal: Proposal) -> InputError | None:
-        coverage, split, least = proposal.coverage, proposal.survey.split, proposal.coverage.fewest_sites
+        coverage, split, least = proposal.coverage, proposal.plan.split, proposal.coverage.fewest_sites
         if split is None:
             return None
         for where, (treatment, outcome), sites in self.fits(coverage, split):
             if sites < least:
                 return _refusal(f"{where}{treatment!r} and {outcome!r} both vary", least, sites)
-        parts = subgroups.parts_of(coverage, split.parts)
-        for levels, having, varying in zip(parts, self.having_part, self.varying_in_parts, strict=True):
-            where = subgroups.among(coverage, split.parts, levels)
+        parts = subgroups.strata_of(coverage, split.strata_columns)
+        for levels, having, varying in zip(parts, self.having_stratum, self.varying_in_strata, strict=True):
+            where = subgroups.among(coverage, split.strata_columns, levels)
             if 0 < having < least:
                 return _refusal(f"{where}there are people", least, having)
             for (name, level), sites in zip(coverage.columns_and_levels, varying, strict=True):
-                if name in proposal.columns_in_parts and 0 < sites < least:
+                if name in proposal.columns_in_strata and 0 < sites < least:
                     return _refusal(f"{where}{coverage.label(name, level)!r} varies", least, sites)
         return None
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.disclosure import small_counts, subgroups
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import setting
-from securefed.tables.blur import Labels, label_of
 from securefed.tables.collinearity import collinear
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
 
 _ALONE = 1 - 1e-6
@@ -37,10 +37,10 @@ class Differences(Rule):
     """The columns that obey an exact linear relation for all but a few people."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
-        if survey.keeps_gaps:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
+        if plan.keeps_incomplete_rows:
             return {}
-        groups, size = 1 + len(subgroups.parts_of(coverage, survey.part_columns)), len(coverage.variables)
+        groups, size = 1 + len(subgroups.strata_of(coverage, plan.strata_columns)), len(coverage.variables)
         return {
             "pairs": small_counts.zeros(groups, len(_pairs(coverage)[0])),
             "exceptions": small_counts.zeros(size),
@@ -48,23 +48,23 @@ class Differences(Rule):
         }
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
-        if survey.keeps_gaps:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
+        if plan.keeps_incomplete_rows:
             return {}
-        coverage, columns = rows.coverage, survey.part_columns
+        coverage, columns = rows.coverage, plan.strata_columns
         most = small_counts.counted_up_to(coverage.study, coverage.study.rules.min_differing)
-        own = np.array([label_of(name, level, "pair") for name, level in coverage.columns_and_levels], np.uint64)
+        own = np.array([noise_label(name, level, "pair") for name, level in coverage.columns_and_levels], np.uint64)
         first, second = _pairs(coverage)
-        counts = cls.shape(coverage, survey)
-        for group, levels in enumerate([(), *subgroups.parts_of(coverage, columns)]):
+        counts = cls.shape(coverage, plan)
+        for group, levels in enumerate([(), *subgroups.strata_of(coverage, columns)]):
             marked = rows.among(columns, levels) if levels else slice(None)
-            labels = own[first] + own[second] + small_counts.label_of_part(columns[: len(levels)], levels)
+            labels = own[first] + own[second] + small_counts.label_of_stratum(columns[: len(levels)], levels)
             counts["pairs"][:, group] = small_counts.to_send(rows, _disagreeing(rows, marked, most), labels, most)
         return counts | _relations(rows, own[: len(rows.held)])
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
-        if survey.keeps_gaps:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
+        if plan.keeps_incomplete_rows:
             return cls([], [])
         least, (first, second) = coverage.study.rules.min_differing, _pairs(coverage)
         people = small_counts.read(sums["pairs"], least)
@@ -76,11 +76,11 @@ class Differences(Rule):
         return cls(close, related.tolist() if len(related) > 1 else [])
 
     def objection(self, proposal: Proposal) -> InputError | None:
-        coverage, columns = proposal.coverage, proposal.survey.part_columns
-        parts = subgroups.parts_of(coverage, columns)
+        coverage, columns = proposal.coverage, proposal.plan.strata_columns
+        parts = subgroups.strata_of(coverage, columns)
         for group, *pair in self.close_pairs:
             named = [coverage.columns_and_levels[place] for place in pair]
-            if {name for name, _ in named} <= set(proposal.columns_in_parts if group else proposal.columns):
+            if {name for name, _ in named} <= set(proposal.columns_in_strata if group else proposal.columns):
                 where = subgroups.among(coverage, columns, parts[group - 1]) if group else ""
                 first, second = (coverage.label(*one) for one in named)
                 return _refusal(coverage, f"{where}{first!r} and {second!r} say the same")
@@ -142,7 +142,7 @@ def _off_the_usual(values: Matrix, first: Indices, second: Indices) -> Indices:
     return np.asarray(np.minimum(*counts))
 
 
-def _relations(rows: Rows, labels: Labels) -> dict[str, Any]:
+def _relations(rows: Rows, labels: NoiseLabels) -> dict[str, Any]:
     """Find the columns that are collinear once the people who alone vary in some direction are left out."""
     coverage, size = rows.coverage, len(rows.held)
     is_number = rows.held & [coverage.schema.of(name).kind != "category" for name in coverage.variables]

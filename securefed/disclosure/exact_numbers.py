@@ -4,11 +4,13 @@ One such number says nothing of any person. But two of them, on rows that differ
 outcome or arm. So a site remembers the rows behind each, and sends a blurred number in its place if the rows now in
 use might differ from those by only a few people. No patient is left out either way.
 
-Each site decides from its own rows and the totals in `Flow`, and adds its share of the noise. If few people differ in
+Each site decides from its own rows and the totals in `PatientFlow`, and adds its share of the noise.
+If few people differ in
 all, then nearly every site sees few differ, even one whose own table is unchanged. So the other sites still add their
 noise when one site's ledger has been restored from a backup.
 
-A site at which many people have changed tells the others so, in `Flow.outdated`. Else a follow-up at one site alone
+A site at which many people have changed tells the others so, in `PatientFlow.outdated`.
+Else a follow-up at one site alone
 would be blurred by all the sites that saw no change.
 
 These checks compare two sets of rows. `isolated_people.py` checks subgroups, and combinations of three or more sets.
@@ -26,7 +28,7 @@ import numpy as np
 
 from securefed.array_types import Flags
 from securefed.disclosure import sketches
-from securefed.disclosure.flow import Flow
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.table_secret import TableSecret
 from securefed.names import key
 from securefed.protocol.history import Columns
@@ -44,7 +46,7 @@ class _RowSet(msgspec.Struct, frozen=True):
     rows: int
     """At all sites together."""
     fingerprints: dict[str, int]
-    """Of all the columns that the analysis read. See `Flow`."""
+    """Of all the columns that the analysis read. See `PatientFlow`."""
     by: str | None
     """The column by whose levels the number was split, if it was."""
     buckets: tuple[bytes, ...]
@@ -82,14 +84,14 @@ class ExactNumbers:
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
 
-    def allow(self, rows: Rows, flow: Flow, columns: Columns, by: str | None) -> bool:
+    def allow(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         """Say whether a number about these columns may be exact. If so, remember its rows."""
         if columns not in self._decided:
             self._decided[columns] = self._decide(rows, flow, columns, by)
         return self._decided[columns]
 
     def outdated(self, rows: Rows) -> np.ndarray:
-        """Return this site's part of `Flow.outdated`.
+        """Return this site's part of `PatientFlow.outdated`.
 
         For each outcome, it has the tag of the last record up to which all differ from these rows by enough people.
         """
@@ -103,7 +105,7 @@ class ExactNumbers:
             slots[tag % OUTDATED_SLOTS] += tag
         return slots
 
-    def people_isolated(self, rows: Rows, flow: Flow, column: str, by: str | None) -> list[float]:
+    def people_isolated(self, rows: Rows, flow: PatientFlow, column: str, by: str | None) -> list[float]:
         """Count the people whom a new exact number about this column would single out, with the earlier ones.
 
         The first count is for all the rows in use, and one for each subgroup follows. These counts recognise a person
@@ -121,7 +123,7 @@ class ExactNumbers:
         changes = [self._changed_people(sets, record) for record in records if by and record.by == key(by)]
         return people + (np.min(changes, axis=0)[1:].tolist() if changes else [])
 
-    def is_unchanged(self, rows: Rows, flow: Flow, column: str) -> bool:
+    def is_unchanged(self, rows: Rows, flow: PatientFlow, column: str) -> bool:
         """Say whether the values in use of this column are those behind an earlier exact number about it."""
         now = key(column), flow.rows, flow.fingerprints[rows.coverage.variables.index(column)]
         return any(now == (one.columns[0], one.rows, one.fingerprints[one.columns[0]]) for one in self._earlier)
@@ -134,7 +136,7 @@ class ExactNumbers:
         outcomes = dict.fromkeys(record.columns[0] for record in self._earlier)
         return [[record for record in self._earlier if record.columns[0] == outcome] for outcome in outcomes]
 
-    def _not_outdated(self, flow: Flow) -> Iterator[_RowSet]:
+    def _not_outdated(self, flow: PatientFlow) -> Iterator[_RowSet]:
         for records in self._by_outcome():
             for record in reversed(records):
                 # Several sites may have sent the same tag.
@@ -142,11 +144,11 @@ class ExactNumbers:
                     break
                 yield record
 
-    def exact_outcomes(self, flow: Flow, least: int) -> int:
+    def exact_outcomes(self, flow: PatientFlow, least: int) -> int:
         """Count the outcomes about which exact numbers were sent from about as many rows."""
         return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
 
-    def _decide(self, rows: Rows, flow: Flow, columns: Columns, by: str | None) -> bool:
+    def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         sets, values = _sets(rows, by), self._secret.digests_of(columns)
         now = _RowSet(
             tuple(map(key, columns)),
@@ -204,7 +206,7 @@ class ExactNumbers:
         return is_large and int((np.abs(first - second)[rows.used] > 0).sum()) < share
 
 
-def _fingerprints(rows: Rows, flow: Flow) -> dict[str, int]:
+def _fingerprints(rows: Rows, flow: PatientFlow) -> dict[str, int]:
     return dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
 
 

@@ -15,16 +15,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
 from securefed.disclosure import subgroups
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Moment, Proposal, Rule, Survey, Tail
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal, Rule, Tail
 from securefed.errors import InputError
 from securefed.option_text import setting
-from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
 
 FAR = 8
@@ -41,8 +42,8 @@ class ExtremeValues(Rule):
     name = "extreme values"
 
     dominated: list[list[bool]]
-    """By moment of the survey, and by column: whether one person's row could be read through it."""
-    dominated_in_parts: list[bool]
+    """By moment of the plan, and by column: whether one person's row could be read through it."""
+    dominated_in_strata: list[bool] = msgspec.field(name="dominated_in_parts")
     """By column: the same, in any subgroup or arm."""
     in_combination: list[bool]
     """The columns of a combination in which one person is far from the rest."""
@@ -50,79 +51,79 @@ class ExtremeValues(Rule):
     """By column: the variance that all rows' weights need, to cover its farthest value."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         size = len(coverage.variables)
         return {
-            "dominated": np.zeros((len(survey.moments), size)),
+            "dominated": np.zeros((len(plan.moments), size)),
             "in parts": np.zeros(size),
             "in combination": np.zeros(size),
-            "variances": np.zeros((size, len(_VARIANCES) if _is_covered(coverage, survey) else 0)),
+            "variances": np.zeros((size, len(_VARIANCES) if _is_covered(coverage, plan) else 0)),
         }
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
-        counts = cls.shape(rows.coverage, survey)
-        if not survey.moments:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
+        counts = cls.shape(rows.coverage, plan)
+        if not plan.moments:
             return counts
-        parts = subgroups.members(rows, survey.part_columns)
+        parts = subgroups.members(rows, plan.strata_columns)
         for column, name in _measurements(rows):
-            farthest = _farthest(rows, column, survey, flow)
-            counts["dominated"][:, column] = [_dominates(rows, survey, farthest, moment) for moment in survey.moments]
-            counts["in parts"][column] = any(_dominates_part(rows, name, marked, survey, flow) for marked in parts)
-            if variance := _variance_to_cover(rows, survey, farthest):
+            farthest = _farthest(rows, column, plan, flow)
+            counts["dominated"][:, column] = [_dominates(rows, plan, farthest, moment) for moment in plan.moments]
+            counts["in parts"][column] = any(_dominates_part(rows, name, marked, plan, flow) for marked in parts)
+            if variance := _variance_to_cover(rows, plan, farthest):
                 counts["variances"][column, np.searchsorted(_VARIANCES, variance)] = 1
-        if not survey.keeps_gaps and (combination := _far_combination(rows)):
+        if not plan.keeps_incomplete_rows and (combination := _far_combination(rows)):
             columns, ratio = combination[0], combination[1] / flow.rows
             limit = rows.coverage.study.rules.max_row_share
             counts["in combination"][columns] = ratio * (1 - limit) > limit
-            if _is_covered(rows.coverage, survey):
+            if _is_covered(rows.coverage, plan):
                 counts["variances"][columns[0], np.searchsorted(_VARIANCES, min(2 * ratio, 1))] = 1
         return counts
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         needed = (sums["variances"] > 0) * _VARIANCES[: sums["variances"].shape[1]]
         marks = ((sums[name] > 0).tolist() for name in ("dominated", "in parts", "in combination"))
         return cls(*marks, needed.max(axis=1, initial=0).tolist())  # type: ignore[call-arg]
 
     def objection(self, proposal: Proposal) -> InputError | None:
-        coverage, survey, moment = proposal.coverage, proposal.survey, proposal.moment
+        coverage, plan, moment = proposal.coverage, proposal.plan, proposal.moment
         if moment is None or coverage.study.rules.max_row_share == 1:
             return None
-        marked = self.forbidding(survey, moment)
+        marked = self.dominated_columns(plan, moment)
         if proposal.rows is not None and proposal.flow is not None:
-            marked |= self._own_rows_forbid(proposal.rows, survey, proposal.flow, moment)
+            marked |= self._own_rows_forbid(proposal.rows, plan, proposal.flow, moment)
         if (marked := marked & np.isin(coverage.variables, proposal.columns)).any():
             return _refusal(f"one person is so far from the rest in {coverage.names(marked)}")
-        if (marked := np.isin(coverage.variables, proposal.columns_in_parts) & self.dominated_in_parts).any():
+        if (marked := np.isin(coverage.variables, proposal.columns_in_strata) & self.dominated_in_strata).any():
             return _refusal(f"in one subgroup or arm, one person is so far from the rest in {coverage.names(marked)}")
         if any(self.in_combination):
             names = coverage.names(np.array(self.in_combination))
             return _refusal(f"one person is so far from the rest in a combination of {names}")
         return None
 
-    def forbidding(self, survey: Survey, moment: Moment) -> Flags:
+    def dominated_columns(self, plan: AnalysisPlan, moment: Moment) -> Flags:
         """Mark the columns through which these products would give one person's row away."""
         # Fewer parts are safer, so the nearest moment that was counted stands in.
-        counted = [one for one in survey.moments if one.order == moment.order and one.parts >= moment.parts]
+        counted = [one for one in plan.moments if one.order == moment.order and one.parts >= moment.parts]
         if not counted:
             return np.zeros(len(self.variances), bool)
-        return np.array(self.dominated[survey.moments.index(min(counted))])
+        return np.array(self.dominated[plan.moments.index(min(counted))])
 
-    def suspects(self, variance: float) -> list[int]:
+    def columns_needing_tails(self, variance: float) -> list[int]:
         """List the columns whose tails could clear them, given the variance that all rows have in any case."""
-        marked = np.array([*self.dominated, self.dominated_in_parts]).any(axis=0) | (
+        marked = np.array([*self.dominated, self.dominated_in_strata]).any(axis=0) | (
             np.array(self.variances) > variance
         )
         return [int(column) for column in np.flatnonzero(marked)]
 
-    def _own_rows_forbid(self, rows: Rows, survey: Survey, flow: Flow, moment: Moment) -> Flags:
+    def _own_rows_forbid(self, rows: Rows, plan: AnalysisPlan, flow: PatientFlow, moment: Moment) -> Flags:
         """A site can tell this from its own rows, and so does not take the coordinator's word."""
         marked = np.zeros(len(rows.held), bool)
         for column, _ in _measurements(rows):
-            farthest = _farthest(rows, column, survey, flow)
-            is_uncovered = _variance_to_cover(rows, survey, farthest) > max(self.variances)
-            marked[column] = is_uncovered or _dominates(rows, survey, farthest, moment)
+            farthest = _farthest(rows, column, plan, flow)
+            is_uncovered = _variance_to_cover(rows, plan, farthest) > max(self.variances)
+            marked[column] = is_uncovered or _dominates(rows, plan, farthest, moment)
         return marked
 
 
@@ -137,7 +138,7 @@ class _Farthest(NamedTuple):
 def own_tail(rows: Rows, name: str) -> Matrix:
     """Return this site's part of a `Tail`'s power sums. The farthest value counts only as much as the next."""
     extremes = rows.extremes(name)
-    noise = rows.blur.count_noise(labels_of(name, _EXPONENTS.tolist(), "tail"), is_shared=False)
+    noise = rows.blur.count_noise(noise_labels(name, _EXPONENTS.tolist(), "tail"), is_shared=False)
     return np.asarray((extremes.other_powers + extremes.second**_EXPONENTS) * np.exp(ROUGHNESS * noise))
 
 
@@ -147,13 +148,13 @@ def _measurements(rows: Rows) -> list[tuple[int, str]]:
     return [(column, name) for column, name in named if name in rows.columns and not rows.has_levels(name)]
 
 
-def _farthest(rows: Rows, column: int, survey: Survey, flow: Flow) -> _Farthest:
-    name, tail = rows.coverage.variables[column], _tail_of(survey, column)
+def _farthest(rows: Rows, column: int, plan: AnalysisPlan, flow: PatientFlow) -> _Farthest:
+    name, tail = rows.coverage.variables[column], _tail_of(plan, column)
     extremes = rows.extremes(name, tail.centre if tail else None)
     others, count = extremes.other_powers, len(rows.present(name)) - 1
     if tail:
         others, count = others + np.maximum(tail.power_sums - own_tail(rows, name), 0), flow.rows - 1
-    elif count == 0 and needs_centre(survey):
+    elif count == 0 and needs_centre(plan):
         return _Farthest(np.full(3, np.inf), True)  # a site's only value may be anywhere
     if not extremes.first:
         return _Farthest(np.zeros(3), False)
@@ -162,46 +163,46 @@ def _farthest(rows: Rows, column: int, survey: Survey, flow: Flow) -> _Farthest:
     return _Farthest(ratios, bool(ratios[0] * count > FAR**2))
 
 
-def needs_centre(survey: Survey) -> bool:
-    return survey.is_pooled or survey.keeps_gaps or bool(survey.part_columns)
+def needs_centre(plan: AnalysisPlan) -> bool:
+    return plan.is_pooled or plan.keeps_incomplete_rows or bool(plan.strata_columns)
 
 
-def _tail_of(survey: Survey, column: int) -> Tail | None:
-    return next((tail for tail in survey.tails if tail.column == column), None)
+def _tail_of(plan: AnalysisPlan, column: int) -> Tail | None:
+    return next((tail for tail in plan.tails if tail.column == column), None)
 
 
-def _is_covered(coverage: Coverage, survey: Survey) -> bool:
+def _is_covered(coverage: Coverage, plan: AnalysisPlan) -> bool:
     """A baseline table multiplies no columns, so there a far value shows nothing of the rest of its row."""
-    return coverage.study.is_blurred and not survey.keeps_gaps
+    return coverage.study.is_blurred and not plan.keeps_incomplete_rows
 
 
-def _dominates(rows: Rows, survey: Survey, farthest: _Farthest, moment: Moment) -> bool:
+def _dominates(rows: Rows, plan: AnalysisPlan, farthest: _Farthest, moment: Moment) -> bool:
     limit = rows.coverage.study.rules.max_row_share
     if farthest.ratios[moment.order - 2] * moment.parts * (1 - limit) > limit:
         return True
-    return _needed_variance(rows, survey, farthest, moment.order) > 1
+    return _needed_variance(rows, plan, farthest, moment.order) > 1
 
 
-def _needed_variance(rows: Rows, survey: Survey, farthest: _Farthest, order: int) -> float:
-    if not (_is_covered(rows.coverage, survey) and farthest.is_far):
+def _needed_variance(rows: Rows, plan: AnalysisPlan, farthest: _Farthest, order: int) -> float:
+    if not (_is_covered(rows.coverage, plan) and farthest.is_far):
         return 0
     # Under fourth cumulants, the noisy weights of the other rows in the tail supply half of the noise.
     return float(max(2 * farthest.ratios[0], farthest.ratios[2] if order == 4 else 0))
 
 
-def _variance_to_cover(rows: Rows, survey: Survey, farthest: _Farthest) -> float:
+def _variance_to_cover(rows: Rows, plan: AnalysisPlan, farthest: _Farthest) -> float:
     """Return what the highest order needs that this value does not forbid."""
-    if Moment(4) in survey.moments and (variance := _needed_variance(rows, survey, farthest, 4)) <= 1:
+    if Moment(4) in plan.moments and (variance := _needed_variance(rows, plan, farthest, 4)) <= 1:
         return variance
-    return min(_needed_variance(rows, survey, farthest, 2), 1)
+    return min(_needed_variance(rows, plan, farthest, 2), 1)
 
 
-def _dominates_part(rows: Rows, name: str, marked: Flags, survey: Survey, flow: Flow) -> bool:
+def _dominates_part(rows: Rows, name: str, marked: Flags, plan: AnalysisPlan, flow: PatientFlow) -> bool:
     """No tail is summed for parts. The other sites are taken to have their share of ordinary people in the part."""
     rules, sites = rows.coverage.study.rules, len(rows.coverage.study.sites)
     if not len(values := rows.present(name, marked)):
         return False
-    tail = _tail_of(survey, rows.coverage.variables.index(name))
+    tail = _tail_of(plan, rows.coverage.variables.index(name))
     if tail and tail.centre is not None:
         centre, ordinary = tail.centre, tail.power_sums[0] / flow.rows
     else:

@@ -12,28 +12,28 @@ import numpy as np
 
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.disclosure import small_counts, subgroups
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
-from securefed.tables.blur import Labels, label_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
 
 
 class RareValues(Rule):
     name = "rare values"
-    binds_exact_rehearsals = is_counted_first = True
+    is_always_enforced = is_counted_first = True
 
     differing: list[int]
     """For each of `Coverage.columns_and_levels`, the people who differ, up to the limit."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         return {"people": small_counts.zeros(len(coverage.columns_and_levels))}
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         coverage, most = rows.coverage, _most_counted(rows.coverage)
         people = differing(rows, slice(None), most)
         if len(rows) < coverage.study.rules.min_rows:
@@ -43,7 +43,7 @@ class RareValues(Rule):
         return {"people": small_counts.to_send(rows, people, _labels(coverage), most)}
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         return cls(small_counts.read(sums["people"], coverage.study.rules.min_differing).tolist())
 
     def objection(self, proposal: Proposal) -> InputError | None:
@@ -71,7 +71,7 @@ class RareValues(Rule):
         )
 
 
-class RareValuesInParts(Rule):
+class RareValuesInStrata(Rule):
     name = "rare values in parts"
 
     sizes: list[int]
@@ -79,40 +79,42 @@ class RareValuesInParts(Rule):
     differing: list[list[int]]
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
-        parts = len(subgroups.parts_of(coverage, survey.part_columns))
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
+        parts = len(subgroups.strata_of(coverage, plan.strata_columns))
         return {"people": small_counts.zeros(parts, 1 + len(coverage.columns_and_levels))}
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
-        coverage, columns, most = rows.coverage, survey.part_columns, _most_counted(rows.coverage)
-        counts = cls.shape(coverage, survey)
-        for part, levels in enumerate(subgroups.parts_of(coverage, columns)):
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
+        coverage, columns, most = rows.coverage, plan.strata_columns, _most_counted(rows.coverage)
+        counts = cls.shape(coverage, plan)
+        for part, levels in enumerate(subgroups.strata_of(coverage, columns)):
             marked = rows.among(columns, levels)
             people = differing(rows, marked, most)
-            if survey.keeps_gaps:
+            if plan.keeps_incomplete_rows:
                 # Beside missing values, one person can be all that a part has of a column, and differ from no one.
                 size = len(coverage.variables)
                 has_any = rows.spread([len(rows.present(name, marked)) > 0 for name in rows.columns])
                 people[:size] = np.maximum(people[:size], has_any)
             # An exact 0 for a rare value in one subgroup or arm would show that its people are in the others.
-            people[list(survey.scarce.places if survey.scarce else ())] = 0
+            people[list(plan.too_rare.places if plan.too_rare else ())] = 0
             people = np.append(min(marked.sum(), most), people)
-            labels = np.append(label_of("", None, "size"), _labels(coverage))
-            labels += small_counts.label_of_part(columns, levels)
+            labels = np.append(noise_label("", None, "size"), _labels(coverage))
+            labels += small_counts.label_of_stratum(columns, levels)
             counts["people"][:, part] = small_counts.to_send(rows, people, labels, most)
         return counts
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         people = small_counts.read(sums["people"], coverage.study.rules.min_differing)
         return cls(people[:, 0].tolist(), people[:, 1:].tolist())
 
     def objection(self, proposal: Proposal) -> InputError | None:
-        coverage, columns = proposal.coverage, proposal.survey.part_columns
+        coverage, columns = proposal.coverage, proposal.plan.strata_columns
         least = coverage.study.rules.min_differing
         few = small_counts.fewer_than(coverage.study, least)
-        for levels, size, counts in zip(subgroups.parts_of(coverage, columns), self.sizes, self.differing, strict=True):
+        for levels, size, counts in zip(
+            subgroups.strata_of(coverage, columns), self.sizes, self.differing, strict=True
+        ):
             where = subgroups.among(coverage, columns, levels)
             if 0 < size < least:
                 return InputError(
@@ -121,7 +123,7 @@ class RareValuesInParts(Rule):
                     "rare-values",
                 )
             for (name, level), people in zip(coverage.columns_and_levels, counts, strict=True):
-                if name in proposal.columns_in_parts and 0 < people < least:
+                if name in proposal.columns_in_strata and 0 < people < least:
                     return InputError(
                         f"rule of rare values: {where}{few} people differ from the rest in "
                         f"{coverage.label(name, level)!r}, and the sums could give their rows away; leave that out, "
@@ -150,5 +152,5 @@ def _most_counted(coverage: Coverage) -> int:
     return small_counts.counted_up_to(coverage.study, coverage.study.rules.min_differing)
 
 
-def _labels(coverage: Coverage) -> Labels:
-    return np.array([label_of(name, level, "differing") for name, level in coverage.columns_and_levels], np.uint64)
+def _labels(coverage: Coverage) -> NoiseLabels:
+    return np.array([noise_label(name, level, "differing") for name, level in coverage.columns_and_levels], np.uint64)

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.tables.coverage import Coverage
@@ -22,21 +22,21 @@ from securefed.tables.tensor_cells import cells
 
 class ReleasedNumbers(Rule):
     name = "released numbers"
-    binds_exact_rehearsals = True
+    is_always_enforced = True
 
     column_rows: list[int]
     """By column, the rows in use at the sites that hold it."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         return {"rows": coverage.denominators(cells(len(coverage.variables), 1))[0]}
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         return {"rows": rows.denominators(cells(len(rows.held), 1))}
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         groups = coverage.denominators(cells(len(coverage.variables), 1))[1]
         return cls(sums["rows"][groups].astype(int).tolist())
 

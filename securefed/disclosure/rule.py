@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import msgspec
 
 from securefed.array_types import Indices, Position
-from securefed.disclosure.flow import Flow
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError
 from securefed.protocol.history import Columns
@@ -34,7 +34,7 @@ class Tail(NamedTuple):
     """Roughly the mean over all sites, if the analysis measures from there."""
 
 
-class Scarce(NamedTuple):
+class TooRare(NamedTuple):
     """What too few people have. An exact count of the sites that have it would count those people, or show them."""
 
     places: tuple[Position, ...] = ()
@@ -43,7 +43,7 @@ class Scarce(NamedTuple):
     """Whether the small sites have only a few people in all, and the rules can do without counting those sites."""
 
 
-class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class AnalysisPlan(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """What an analysis goes on to sum, and so what the rules have to count."""
 
     partial_sites: bool = True
@@ -58,17 +58,17 @@ class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     tails: tuple[Tail, ...] = ()
     """Of the columns in which a value stood out at its own site."""
     outcomes: Columns = ()
-    scarce: Scarce | None = None
+    too_rare: TooRare | None = msgspec.field(default=None, name="scarce")
     """None until the people have been counted. Sites are counted only after that."""
 
     @property
-    def keeps_gaps(self) -> bool:
+    def keeps_incomplete_rows(self) -> bool:
         return self.complete_in is not None
 
     @property
-    def part_columns(self) -> Columns:
+    def strata_columns(self) -> Columns:
         """The columns whose levels cut the rows into parts that are summed separately."""
-        return self.split.parts if self.split else ()
+        return self.split.strata_columns if self.split else ()
 
     @property
     def by(self) -> str | None:
@@ -77,7 +77,7 @@ class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     @property
     def exact_columns(self) -> Columns:
         """The columns about which the analysis wants exact numbers: corrections, events, and the parts' sizes."""
-        return tuple(dict.fromkeys([*self.outcomes, *self.part_columns]))
+        return tuple(dict.fromkeys([*self.outcomes, *self.strata_columns]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +85,10 @@ class Proposal:
     """A sum that is about to be made, as the rules see it."""
 
     coverage: Coverage
-    survey: Survey = field(default_factory=Survey)
+    plan: AnalysisPlan = field(default_factory=AnalysisPlan)
     columns: Columns = ()
     """The columns that it sums over all the rows."""
-    columns_in_parts: Columns = ()
+    columns_in_strata: Columns = ()
     """The columns that it sums in each subgroup or arm."""
     cells: Sequence[Indices] = ()
     moment: Moment | None = None
@@ -101,39 +101,44 @@ class Proposal:
 
     # Only a site knows the rest.
     rows: Rows | None = None
-    flow: Flow | None = None
+    flow: PatientFlow | None = None
     earlier_equations: Mapping[Columns, int] = field(default_factory=dict)
     """By choice of columns, the numbers that the study's earlier fits have released."""
     earlier_cohort: Mapping[str, str] = field(default_factory=dict)
     """The sites and weightings with which this site was last summed. See `cohorts.py`."""
 
 
-class Rule(msgspec.Struct, forbid_unknown_fields=True):
-    """One disclosure rule. An instance holds the totals on which the rule rests.
+class ScreeningCount(msgspec.Struct, forbid_unknown_fields=True):
+    """Something that the sites count before an analysis. An instance holds what the totals showed.
 
     Each site sends `count`, and the coordinator makes the instance with `read`. It passes that on with every later
-    question, and each site checks it against the total. So they all run the same `objection`.
+    question, and each site checks it against the total.
     """
 
     name: ClassVar[str]
-    binds_exact_rehearsals: ClassVar[bool] = False
-    """An exact analysis in one process shows its caller nothing new, so there most rules only warn."""
     is_counted_first: ClassVar[bool] = False
-    """Whether its totals go into `Scarce`."""
+    """Whether its totals go into `TooRare`."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         """Return zeros in the structure of `count`'s result."""
         return {}
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         """Return one site's counts."""
         return {}
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         return cls()
+
+
+class Rule(ScreeningCount):
+    """One disclosure rule: the counts on which it rests, and the check that refuses a sum."""
+
+    is_always_enforced: ClassVar[bool] = False
+    """An exact analysis in one process shows its caller nothing new, so there most rules only warn."""
 
     def objection(self, proposal: Proposal) -> InputError | None:
         """Return why the sum may not be made, if it may not."""

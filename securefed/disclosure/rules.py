@@ -11,11 +11,11 @@ from securefed.disclosure.cohorts import SameCohort
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.differences import Differences
 from securefed.disclosure.extreme_values import ExtremeValues
-from securefed.disclosure.flow import Flow
 from securefed.disclosure.isolated_people import IsolatedPeople
-from securefed.disclosure.rare_values import RareValues, RareValuesInParts
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rare_values import RareValues, RareValuesInStrata
 from securefed.disclosure.released_numbers import ReleasedNumbers
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule, ScreeningCount
 from securefed.disclosure.small_sites import SmallSites
 from securefed.errors import InputError
 from securefed.protocol.messages import REFUSALS, UNSCREENED
@@ -25,25 +25,26 @@ RULES: tuple[type[Rule], ...] = (
     RareValues,
     SmallSites,
     Contributors,
-    RareValuesInParts,
+    RareValuesInStrata,
     Differences,
     ExtremeValues,
     ReleasedNumbers,
-    IsolatedPeople,
 )
 
-SomeRule = TypeVar("SomeRule", bound=Rule)
+SCREENING_COUNTS: tuple[type[ScreeningCount], ...] = (*RULES, IsolatedPeople)
+
+SomeCount = TypeVar("SomeCount", bound=ScreeningCount)
 
 
 class Screened(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What the opening sums of an analysis have found so far. Each later question carries it to the sites."""
 
-    flow: Flow
-    survey: Survey
+    flow: PatientFlow
+    plan: AnalysisPlan = msgspec.field(name="survey")
     totals: dict[str, Any] | None = None
     """By each rule's name, once the rules' counts have been summed."""
 
-    def of(self, rule: type[SomeRule]) -> SomeRule:
+    def of(self, rule: type[SomeCount]) -> SomeCount:
         try:
             return msgspec.convert((self.totals or {})[rule.name], rule)
         except (KeyError, msgspec.ValidationError):

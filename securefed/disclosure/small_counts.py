@@ -11,7 +11,7 @@ import numpy as np
 
 from securefed.array_types import Indices, Matrix
 from securefed.protocol.study import Study
-from securefed.tables.blur import Labels, label_of
+from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
 
 _BEYOND_NOISE = 8
@@ -28,7 +28,7 @@ def zeros(*shape: int) -> Matrix:
     return np.zeros((2, *shape))
 
 
-def to_send(rows: Rows, people: Any, labels: Labels, most: int | None = None) -> Matrix:
+def to_send(rows: Rows, people: Any, labels: NoiseLabels, most: int | None = None) -> Matrix:
     """Take a site's counts of people, and a label for what each one counts. Equal labels get equal noise.
 
     A count that was cut off at `most` gets a secret surplus. Else the coordinator would know the large sites' parts,
@@ -36,7 +36,7 @@ def to_send(rows: Rows, people: Any, labels: Labels, most: int | None = None) ->
     """
     sent = people + rows.blur.count_noise(labels)
     if most is not None:
-        surplus = label_of("", None, "surplus")
+        surplus = noise_label("", None, "surplus")
         own, common = (rows.blur.count_noise(one, is_shared=False) for one in (labels ^ surplus, np.array([surplus])))
         sent += np.greater_equal(people, most) * _SURPLUS * (np.abs(own) + np.abs(common))
     return np.array([sent, rows.blur.presence(np.greater(people, 0), labels)])
@@ -52,7 +52,7 @@ def fewer_than(study: Study, limit: int) -> str:
     return f"fewer than about {limit}" if study.is_blurred else f"fewer than {limit}"
 
 
-def label_of_part(columns: Sequence[str], levels: Sequence[int]) -> Labels:
-    """Labels are added, so that a cell of a table has one label whichever of its columns is named first."""
-    labels = np.array([label_of(*level) for level in zip(columns, levels, strict=True)], np.uint64)
+def label_of_stratum(columns: Sequence[str], levels: Sequence[int]) -> NoiseLabels:
+    """NoiseLabels are added, so that a cell of a table has one label whichever of its columns is named first."""
+    labels = np.array([noise_label(*level) for level in zip(columns, levels, strict=True)], np.uint64)
     return np.asarray(labels.sum(keepdims=True))

@@ -13,36 +13,36 @@ from typing import Any, Self
 import numpy as np
 
 from securefed.disclosure import small_counts
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Proposal, Rule, Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
 from securefed.protocol.study import Study
-from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
 
 
 class SmallSites(Rule):
     name = "small sites"
-    binds_exact_rehearsals = is_counted_first = True
+    is_always_enforced = is_counted_first = True
 
     larger_sites: int
     people_at_small_sites: int
     """Up to twice `min_rows`."""
 
     @classmethod
-    def shape(cls, coverage: Coverage, survey: Survey) -> dict[str, Any]:
+    def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         return {"larger sites": 0, "people": small_counts.zeros(1)}
 
     @classmethod
-    def count(cls, rows: Rows, survey: Survey, flow: Flow) -> dict[str, Any]:
+    def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         is_larger = len(rows) >= rows.coverage.study.rules.min_rows
-        people, label = np.array([0 if is_larger else len(rows)]), labels_of("", [None], cls.name)
+        people, label = np.array([0 if is_larger else len(rows)]), noise_labels("", [None], cls.name)
         return {"larger sites": is_larger, "people": small_counts.to_send(rows, people, label)}
 
     @classmethod
-    def read(cls, sums: dict[str, Any], coverage: Coverage, survey: Survey) -> Self:
+    def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         (people,) = small_counts.read(sums["people"], 2 * coverage.study.rules.min_rows)
         return cls(int(sums["larger sites"]), int(people))
 

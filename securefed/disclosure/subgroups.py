@@ -25,7 +25,7 @@ class Split(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     each_site: Literal["adds", "fits alone", "has every arm"] = "adds"
 
     @property
-    def parts(self) -> tuple[str, ...]:
+    def strata_columns(self) -> tuple[str, ...]:
         """The columns whose levels cut the rows into separately summed parts."""
         columns = [self.by] if self.by else []
         if self.each_site == "has every arm":
@@ -33,7 +33,7 @@ class Split(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return tuple(columns)
 
 
-def parts_of(coverage: Coverage, columns: Sequence[str]) -> list[tuple[int, ...]]:
+def strata_of(coverage: Coverage, columns: Sequence[str]) -> list[tuple[int, ...]]:
     """List each part, as its level in each of the columns. Without columns there are no parts."""
     parts = coverage.subgroups(columns)
     if len(parts) > MAX_PARTS:
@@ -43,7 +43,7 @@ def parts_of(coverage: Coverage, columns: Sequence[str]) -> list[tuple[int, ...]
 
 def members(rows: Rows, columns: Sequence[str]) -> list[Flags]:
     """Mark a site's rows of each part."""
-    return [rows.among(columns, levels) for levels in parts_of(rows.coverage, columns)]
+    return [rows.among(columns, levels) for levels in strata_of(rows.coverage, columns)]
 
 
 def among(coverage: Coverage, columns: Sequence[str], levels: Sequence[int]) -> str:

@@ -29,11 +29,11 @@ class TableSecret:
         return self.key(self.table.digest, *purpose)
 
     def seed(self) -> int:
-        """Return this site's part of `Flow.seed`."""
+        """Return this site's part of `PatientFlow.seed`."""
         return int.from_bytes(self.key_of_table("seed")[:5])
 
     def fingerprint(self, rows: Rows, name: str) -> int:
-        """Return this site's part of one of `Flow.fingerprints`. It does not depend on the order of the rows."""
+        """Return this site's part of one of `PatientFlow.fingerprints`. It does not depend on the order of the rows."""
         return int.from_bytes(self.key("fingerprint", key(name), int(pd.util.hash_array(rows[name]).sum()))[:5])
 
     def column(self, name: str) -> Matrix | None:

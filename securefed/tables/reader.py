@@ -50,11 +50,11 @@ def is_path(source: object) -> bool:
 
 
 def open_source(
-    source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = (), cellwise: bool = False
+    source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = (), is_private: bool = False
 ) -> RawTable:
     """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns.
 
-    With `cellwise`, return every row below the header, and decide nothing about a column's text.
+    With `is_private`, return every row below the header, and decide nothing about a column's text.
     """
     named = {*map(key, [*reading.named, *reading.rename]), *needed}
 
@@ -62,13 +62,13 @@ def open_source(
         return key(name) in named
 
     if is_path(source):
-        grid = read_grid(Path(source), reading.sheet, reading.encoding, is_named if cellwise and named else None)
+        grid = read_grid(Path(source), reading.sheet, reading.encoding, is_named if is_private and named else None)
     else:
         grid = Grid(_as_frame(source))
     has_filler, captions = grid.lengths is not None, list[Any]()
     indexed = {name for name in grid.frame.index.names if name not in grid.frame.columns}
     if has_filler:
-        grid, captions = below_header(grid, is_named, by_names=cellwise)
+        grid, captions = below_header(grid, is_named, by_names=is_private)
     else:
         grid = replace(grid, frame=_with_named_index(grid.frame, count_rows=is_path(source)))
     check_size(*grid.frame.shape)
@@ -80,12 +80,12 @@ def open_source(
     del grid  # so that each column's text is freed once it has been read
     for name, as_written in zip(names, written, strict=True):
         keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
-        column = RawColumn.of_each(name, waiting.pop()) if cellwise else RawColumn.of(name, waiting.pop(), keep_text)
+        column = RawColumn.of_each(name, waiting.pop()) if is_private else RawColumn.of(name, waiting.pop(), keep_text)
         of_numbers = {code: label for code, label in labels.get(as_written, {}).items() if not isinstance(code, str)}
         table.columns.append(replace(column, value_labels=of_numbers, is_index=as_written in indexed))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
-    if cellwise:
+    if is_private:
         return table
     return without_summaries(without_filler(table, written) if has_filler else table)
 

@@ -1,4 +1,10 @@
-"""How to read a site's table."""
+"""The options with which a site's table is read.
+
+`Reading` is their one declaration. Every function that reads tables takes its fields as keywords, and the command
+line makes a flag of each. To add an option, add a field here and use it in the code that reads.
+
+The command line imports this module for `--help`, so it must import neither pandas nor NumPy.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -10,73 +16,81 @@ from securefed.names import key, listed
 from securefed.option_text import setting
 from securefed.protocol.schema import Schema
 
+ALL_COLUMNS = "*"
+"""The key of `Reading.missing` whose codes apply to every column."""
+
+
+def _about(help_text: str, *, set_by_study: bool = False) -> dict[str, Any]:
+    """Return a field's metadata. In a deployment the study decides some options, and a site may not give those."""
+    return {"help": help_text, "set_by_study": set_by_study}
+
 
 @dataclass(frozen=True)
 class Reading:
-    """The options with which a table is read.
+    """The options with which a table is read. Each field's `metadata["help"]` says what the option does.
 
-    Args:
-        columns: Use only these, by their names after renaming. A site need not hold them all.
-        exclude: Leave these out.
-        rename: Old name to new name.
-        missing: Further codes for a missing value: a list for all columns, or a dict of lists by column, where
-            the key "*" stands for all.
-        decimal: "." or ",", for a file in which 1.234 or 1,234 could mean either.
-        sheet: The Excel sheet, for a workbook with several tables.
-        max_dropped: The largest share of a site's rows that may be dropped as incomplete.
-        schema: What the columns are. In a deployment, the study says.
-        encoding: Of a text file, such as "gbk". UTF-8, UTF-16 and Windows-1252 need none.
-        categorical: The columns whose values are levels; or each with its levels, of which the first is the reference.
+    Options name columns as they are called after `rename`. Two options take more than one form:
+
+        missing=[-9, 999]                       codes for all columns
+        missing={"chol": [0], "*": [-9]}        codes for one column, and for all
+        categorical=["ward"]                    the levels are found in the data
+        categorical={"ward": ["A", "B", "C"]}   the levels are given, and the first is the reference
     """
 
-    columns: Sequence[str] | None = None
-    exclude: Sequence[str] = ()
-    rename: Mapping[str, str] = field(default_factory=dict)
-    missing: Iterable[Any] | Mapping[str, Any] = ()
-    decimal: str | None = None
-    sheet: str | None = None
-    max_dropped: float = 0.5
-    schema: Schema = field(default_factory=Schema)
-    encoding: str | None = None
-    categorical: Sequence[str] | Mapping[str, Sequence[Any] | None] = ()
+    columns: Sequence[str] | None = field(
+        default=None, metadata=_about("Use only these columns, of which a site may lack some.", set_by_study=True)
+    )
+    exclude: Sequence[str] = field(default=(), metadata=_about("Leave these columns out."))
+    rename: Mapping[str, str] = field(
+        default_factory=dict, metadata=_about("Give a column a new name, by which the other options then call it.")
+    )
+    missing: Iterable[Any] | Mapping[str, Any] = field(
+        default=(), metadata=_about("Read this code, such as 999, as a missing value in all columns or in one.")
+    )
+    decimal: str | None = field(
+        default=None, metadata=_about("The decimal mark, '.' or ',', for a file in which 1,234 could be read two ways.")
+    )
+    sheet: str | None = field(default=None, metadata=_about("The sheet to read from a workbook that has several."))
+    max_dropped: float = field(
+        default=0.5, metadata=_about("The largest share of a site's rows that may be dropped for missing values.")
+    )
+    schema: Schema = field(
+        default_factory=Schema, metadata=_about("Each column's kind, levels, unit and bounds.", set_by_study=True)
+    )
+    encoding: str | None = field(
+        default=None,
+        metadata=_about("A text file's encoding, such as gbk, if it is not UTF-8, UTF-16 or Windows-1252."),
+    )
+    categorical: Sequence[str] | Mapping[str, Sequence[Any] | None] = field(
+        default=(),
+        metadata=_about(
+            "Read these columns as categories; if you list a column's levels, the first is the reference.",
+            set_by_study=True,
+        ),
+    )
 
     def __post_init__(self) -> None:
-        if self.columns is not None:
-            object.__setattr__(self, "columns", listed(self.columns))
-        object.__setattr__(self, "exclude", listed(self.exclude))
-        levels = self.categorical if isinstance(self.categorical, Mapping) else dict.fromkeys(listed(self.categorical))
-        object.__setattr__(self, "categorical", list(levels))
-        object.__setattr__(
-            self, "schema", Schema(self.schema).with_levels({n: of for n, of in levels.items() if of is not None})
-        )
-        codes = self.missing if isinstance(self.missing, Mapping) else {"*": self.missing}
-        object.__setattr__(self, "missing", {name: listed(listing) for name, listing in codes.items()})
-        if not isinstance(self.rename, Mapping):
-            raise InputError("rename must map old names to new ones, such as {'cholest': 'chol'}")
-        try:
-            "".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, TypeError, ValueError):
-            raise InputError(f"{self.encoding!r} is no known encoding; give a name such as 'gbk' or 'cp1251'") from None
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
-        if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):
-            raise InputError(setting("max_dropped") + f" must be a share from 0 to 1, not {self.max_dropped!r}")
+        self._normalise()
+        self._check()
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Reading":
+        """Make a `Reading` from a caller's keywords. If one is misspelt, the error suggests the nearest option."""
         known = [option.name for option in fields(cls)]
-        if strangers := [name for name in options if name not in known]:
-            raise StudyError(unknown("option", strangers[0], known))
+        for name in options:
+            if name not in known:
+                raise StudyError(unknown("option", name, known))
         return cls(**options)
 
     @property
     def codes(self) -> Mapping[str, list[Any]]:
+        """The codes for a missing value, by column or `ALL_COLUMNS`."""
         assert isinstance(self.missing, Mapping)
         return self.missing
 
     @property
     def named(self) -> list[str]:
-        """The columns that the options are about, by their names after renaming."""
+        """Every column that some option names."""
         return [
             *(self.columns or ()),
             *self.exclude,
@@ -87,7 +101,41 @@ class Reading:
         ]
 
     def has_levels(self, column: str) -> bool:
+        """Say whether the options declare this column to be a category or binary."""
         return bool(self.schema.of(column).levels) or key(column) in map(key, self.categorical)
 
     def codes_for(self, column: str) -> list[str]:
-        return [str(code) for name, codes in self.codes.items() if key(name) in ("*", key(column)) for code in codes]
+        """List the codes that stand for a missing value in this column."""
+        found: list[str] = []
+        for name, codes in self.codes.items():
+            if key(name) in (ALL_COLUMNS, key(column)):
+                found += map(str, codes)
+        return found
+
+    def _normalise(self) -> None:
+        """Bring each option into one form. Levels that were given in `categorical` move into `schema`."""
+        if self.columns is not None:
+            object.__setattr__(self, "columns", listed(self.columns))
+        object.__setattr__(self, "exclude", listed(self.exclude))
+
+        categorical = self.categorical
+        if not isinstance(categorical, Mapping):
+            categorical = dict.fromkeys(listed(categorical))
+        given_levels = {name: levels for name, levels in categorical.items() if levels is not None}
+        object.__setattr__(self, "categorical", list(categorical))
+        object.__setattr__(self, "schema", Schema(self.schema).with_levels(given_levels))
+
+        missing = self.missing if isinstance(self.missing, Mapping) else {ALL_COLUMNS: self.missing}
+        object.__setattr__(self, "missing", {name: listed(codes) for name, codes in missing.items()})
+
+    def _check(self) -> None:
+        if not isinstance(self.rename, Mapping):
+            raise InputError("rename must map old names to new ones, such as {'cholest': 'chol'}")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"{self.encoding!r} is no known encoding; give a name such as 'gbk' or 'cp1251'") from None
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):
+            raise InputError(setting("max_dropped") + f" must be a share from 0 to 1, not {self.max_dropped!r}")

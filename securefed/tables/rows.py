@@ -12,9 +12,9 @@ import numpy as np
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
-from securefed.tables.blur import Blur
 from securefed.tables.collinearity import leverages
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import Blur
 from securefed.tables.table import Table
 
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
@@ -92,7 +92,7 @@ class Rows:
     def present(self, name: str, among: Flags | slice = slice(None)) -> Matrix:
         """Return a column's values that are not missing, for a statistic that keeps rows with missing values."""
         values = self[name][among]
-        return values[~np.isnan(values)] if self.table.has_gaps(name) else values
+        return values[~np.isnan(values)] if self.table.has_missing(name) else values
 
     def has_levels(self, name: str) -> bool:
         return self.table.has_levels(name)

@@ -69,13 +69,13 @@ class SiteTables:
                 + option("rename")
             )
 
-    def check_gaps(self, columns: Collection[str]) -> None:
+    def check_missing_values(self, columns: Collection[str]) -> None:
         """Warn of the rows that gaps in these columns cost, and name every site that would lose too many."""
         incomplete = dict[str, IncompleteRowsError]()
         for site, table in self.tables.items():
             try:
                 kept = [name for name in table.columns if name in columns]
-                warnings = table.gap_warnings(kept, self._reading.max_dropped)
+                warnings = table.missing_value_warnings(kept, self._reading.max_dropped)
             except IncompleteRowsError as error:
                 incomplete[self._labels[site]] = error
                 continue
@@ -98,15 +98,15 @@ class SiteTables:
 
 
 def open_sites(
-    sites: Any, reading: Reading, split_by: str | None, needed: Collection[str], cellwise: bool = False
+    sites: Any, reading: Reading, split_by: str | None, needed: Collection[str], is_private: bool = False
 ) -> Iterator[tuple[str, str, RawTable]]:
     """Yield each site's name, what messages call its table, and that table's cells."""
     sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
     for done, (name, source) in enumerate(sources.items()):
-        label = label_of(name, source)
+        label = table_label(name, source)
         progress.report(f"reading {label}", done, len(sources))
         with concerning(label):
-            table = open_source(source, reading, split_by, needed, cellwise)
+            table = open_source(source, reading, split_by, needed, is_private)
             parts = {name: table} if split_by is None else _split(table, split_by)
         for warning in table.warnings:
             warn(f"{label}: " + warning)
@@ -129,7 +129,7 @@ def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Sch
 
 def read_own_table(site: str, source: Any, reading: Reading) -> Table:
     """Read the study's columns of one site of a deployment, with their gaps."""
-    with concerning(label := label_of(site, source)):
+    with concerning(label := table_label(site, source)):
         table = open_source(source, reading)
         for warning in table.warnings:
             warn(f"{label}: " + warning)
@@ -158,7 +158,7 @@ def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     return Table(tuple(held), matrix)
 
 
-def label_of(site: str, source: Any) -> str:
+def table_label(site: str, source: Any) -> str:
     """Say what messages call a site's table."""
     return str(source) if is_path(source) else f"site {site!r}" if site else "the table"
 

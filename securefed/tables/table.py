@@ -54,8 +54,8 @@ class Table:
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
 
-    def has_gaps(self, name: str) -> bool:
-        return name in self._with_gaps
+    def has_missing(self, name: str) -> bool:
+        return name in self._columns_with_missing
 
     def has_levels(self, name: str) -> bool:
         """Say whether a column is a category or a flag, and no measurement."""
@@ -67,7 +67,7 @@ class Table:
     def is_complete(self, columns: Sequence[str]) -> Flags:
         """Mark the rows that have no gap in these columns."""
         complete = np.ones(len(self.values), bool)
-        for name in filter(self.has_gaps, columns):
+        for name in filter(self.has_missing, columns):
             complete &= ~np.isnan(self.column(name))
         return complete
 
@@ -77,7 +77,7 @@ class Table:
         values, hashes = np.empty(self.values.shape, order="F"), np.zeros(len(self.values), np.uint64)
         for column, name in zip(values.T, names, strict=True):
             np.add(self.column(name), 0.0, out=column)  # turns -0.0 into 0.0
-            if self.has_gaps(name):
+            if self.has_missing(name):
                 column[np.isnan(column)] = np.nan  # NaN has many spellings in bits
             hashes = pd.util.hash_array(hashes ^ column.view(np.uint64))
         order = np.argsort(hashes)
@@ -91,10 +91,10 @@ class Table:
         return hashlib.sha256(np.asfortranarray(self.values).T.data if self.values.size else b"").digest()
 
     @cached_property
-    def _with_gaps(self) -> frozenset[str]:
+    def _columns_with_missing(self) -> frozenset[str]:
         return frozenset(name for name in self.columns if np.isnan(self.column(name)).any())
 
-    def gap_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
+    def missing_value_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
         """Say what the rows with a gap in these columns cost, and what is odd about the rest. Raise if too many go."""
         warnings = self._dropped(columns, complete := self.is_complete(columns), max_dropped)
         for name in columns:

@@ -156,7 +156,7 @@ def test_sites_apply_a_rule_that_the_coordinator_skips(tmp_path, tables, monkeyp
 
     monkeypatch.setattr(session, "objections", careless)
     if change is rare:
-        monkeypatch.setattr(session, "find_scarce", lambda *_: session.Scarce())
+        monkeypatch.setattr(session, "find_too_rare", lambda *_: session.TooRare())
     federation = deployed(tmp_path, change(tables), rules=sf.Rules(max_release_ratio=0.001 if change is list else 0.5))
     with pytest.raises(sf.RefusalError) as refusal:
         at_once(federation, effect)

@@ -23,7 +23,7 @@ def read(source, **options):
 def read_sites(sites, reading, **options):
     """Return each site's complete rows."""
     read = SiteTables(sites, reading, **options)
-    read.check_gaps(list(read.schema))
+    read.check_missing_values(list(read.schema))
     return {
         site: replace(table, values=table.values[table.is_complete(table.columns)])
         for site, table in read.tables.items()

@@ -14,7 +14,7 @@ from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.tails import Tails
 from securefed.disclosure.extreme_values import needs_centre
 from securefed.disclosure.rare_values import RareValues
-from securefed.disclosure.rule import Proposal, Scarce
+from securefed.disclosure.rule import Proposal, TooRare
 from securefed.disclosure.rules import Screened, unscreened
 from securefed.disclosure.small_sites import SmallSites
 from securefed.protocol.evidence import CheckedTotal
@@ -40,17 +40,17 @@ class Grounds:
             raise unscreened()
 
 
-def find_scarce(screened: Screened, coverage: Coverage) -> Scarce:
+def find_too_rare(screened: Screened, coverage: Coverage) -> TooRare:
     """Read the noisy counts of people, which come before sites are counted exactly. Raise if a value is too rare."""
-    study, survey = coverage.study, screened.survey
+    study, plan = coverage.study, screened.plan
     rare, small = screened.of(RareValues), screened.of(SmallSites)
     # A constant column is refused later, with its own message.
     varying = compress(coverage.variables, rare.differing)
-    needed = tuple(name for name in varying if not survey.keeps_gaps or name in survey.part_columns)
-    if objection := rare.objection(Proposal(coverage=coverage, survey=survey, columns=needed)):
+    needed = tuple(name for name in varying if not plan.keeps_incomplete_rows or name in plan.strata_columns)
+    if objection := rare.objection(Proposal(coverage=coverage, plan=plan, columns=needed)):
         raise objection
     has_few_at_small_sites = small.people_at_small_sites < min(study.rules.min_rows, study.rules.min_differing)
-    return Scarce(
+    return TooRare(
         tuple(place for place, people in enumerate(rare.differing) if 0 < people < study.rules.min_differing),
         has_few_at_small_sites and small.larger_sites >= study.min_contributors,
     )
@@ -61,23 +61,23 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     if question.statistic == FLOW:
         flow_counts = FlowCounts.from_params(question.params)
         flow = flow_counts.read(total)
-        coverage = Coverage.of(study, question.columns, flow_counts.survey.partial_sites)
+        coverage = Coverage.of(study, question.columns, flow_counts.plan.partial_sites)
         if flow.sites < min(study.min_contributors, coverage.held.any(axis=1).sum()):
             raise unscreened()
         # Under blurring, people are counted first.
-        return Screened(flow, replace(flow_counts.survey, tails=(), scarce=None if study.is_blurred else Scarce()))
+        return Screened(flow, replace(flow_counts.plan, tails=(), too_rare=None if study.is_blurred else TooRare()))
     if question.statistic == COUNTS:
         counts = Counts.from_params(question.params)
-        coverage = Coverage.of(study, question.columns, counts.survey.partial_sites)
+        coverage = Coverage.of(study, question.columns, counts.plan.partial_sites)
         screened = counts.read(total, coverage)
-        if counts.survey.scarce is None:
-            return Screened(counts.flow, replace(counts.survey, scarce=find_scarce(screened, coverage)))
+        if counts.plan.too_rare is None:
+            return Screened(counts.flow, replace(counts.plan, too_rare=find_too_rare(screened, coverage)))
         return screened
     tails, before = Tails.from_params(question.params), msgspec.convert(question.params[SCREENED], Screened)
-    if tails.with_centres != needs_centre(before.survey):
+    if tails.with_centres != needs_centre(before.plan):
         raise unscreened()
     coverage = Coverage.of(study, question.columns, tails.partial_sites)
-    return Screened(before.flow, replace(before.survey, tails=tails.read(total, coverage)))
+    return Screened(before.flow, replace(before.plan, tails=tails.read(total, coverage)))
 
 
 def _rows_read(question: Question) -> tuple[tuple[str, ...], bool]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Survey
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
 from securefed.protocol.messages import FLOW
 from securefed.protocol.total import Total
@@ -37,7 +38,7 @@ class FlowCounts(Statistic):
     encoding = Encoding(2.0**50, 1)
     is_screening = True
 
-    survey: Survey
+    plan: AnalysisPlan = msgspec.field(name="survey")
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -52,7 +53,7 @@ class FlowCounts(Statistic):
         return "counts of the rows and sites that are used"
 
     def takes_partial_sites(self) -> bool:
-        return self.survey.partial_sites
+        return self.plan.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         zeros: dict[str, Any] = dict.fromkeys(("rows", "dropped", "trimmed", "left_out", "sites", "sitting_out"), 0)
@@ -77,7 +78,9 @@ class FlowCounts(Statistic):
         }
         if secret is None or exact_numbers is None:
             return counts
-        gaps = {name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_gaps(name)}
+        gaps = {
+            name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_missing(name)
+        }
         has_one_gap = np.sum(list(gaps.values()), axis=0) == 1
         names = rows.coverage.variables
         return counts | {
@@ -87,9 +90,9 @@ class FlowCounts(Statistic):
             "outdated": exact_numbers.outdated(rows),
         }
 
-    def read(self, total: Total) -> Flow:
+    def read(self, total: Total) -> PatientFlow:
         counts: dict[str, Any] = {
             name: tuple(map(int, value)) if np.ndim(value) else int(value) for name, value in total.value.items()
         }
         counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
-        return Flow(**counts)
+        return msgspec.convert(counts, PatientFlow)

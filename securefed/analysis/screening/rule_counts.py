@@ -10,13 +10,13 @@ import numpy as np
 from securefed.analysis.outliers import is_heaped
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
-from securefed.disclosure.flow import Flow
-from securefed.disclosure.rule import Rule, Survey
-from securefed.disclosure.rules import RULES, Screened
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.rule import AnalysisPlan, ScreeningCount
+from securefed.disclosure.rules import SCREENING_COUNTS, Screened
 from securefed.protocol.messages import COUNTS
 from securefed.protocol.total import Total
-from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
 
 NOISY_COUNTS = Encoding(2.0**40, 2.0**-16)
@@ -27,8 +27,8 @@ class Counts(Statistic, omit_defaults=True):
     encoding = NOISY_COUNTS
     is_screening = True
 
-    flow: Flow
-    survey: Survey
+    flow: PatientFlow
+    plan: AnalysisPlan = msgspec.field(name="survey")
     ranges: tuple[str, ...] = ()
     """For each of these columns, add whether it has a value that is negative, 0, positive, or not 0 or 1."""
     discrete: bool = False
@@ -44,41 +44,41 @@ class Counts(Statistic, omit_defaults=True):
         )
 
     def label(self) -> str:
-        if self.survey.scarce is None:
+        if self.plan.too_rare is None:
             return "how many people differ in each column"
-        if self.survey.tails:
+        if self.plan.tails:
             return "counts of the sites at which one person dominates a column"
         return "how many people and sites each column varies over"
 
     def columns(self) -> tuple[str, ...]:
-        split = self.survey.split
-        fitted = [name for pair in (*split.pairs, split.parts) for name in pair] if split else []
+        split = self.plan.split
+        fitted = [name for pair in (*split.pairs, split.strata_columns) for name in pair] if split else []
         return tuple(dict.fromkeys([*self.ranges, *fitted]))
 
     def takes_partial_sites(self) -> bool:
-        return self.survey.partial_sites
+        return self.plan.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        return {rule.name: zeros for rule in self._rules if (zeros := rule.shape(coverage, self.survey))} | {
+        return {rule.name: zeros for rule in self._rules if (zeros := rule.shape(coverage, self.plan))} | {
             "ranges": np.zeros((len(self.ranges), 4)),
             "discrete": np.zeros(len(coverage.variables) if self.discrete else 0),
         }
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         counts = self.shape(rows.coverage)
-        counts |= {rule.name: rule.count(rows, self.survey, self.flow) for rule in RULES if rule.name in counts}
+        counts |= {rule.name: rule.count(rows, self.plan, self.flow) for rule in self._rules if rule.name in counts}
         for found, name in zip(counts["ranges"], self.ranges, strict=True):
             values = rows.present(name) if name in rows.columns else np.zeros(0)
             kinds = values < 0, values == 0, values > 0, (values != 0) & (values != 1)
-            found[:] = rows.blur.presence(np.any(kinds, axis=1), labels_of(name, range(len(kinds)), "range"))
+            found[:] = rows.blur.presence(np.any(kinds, axis=1), noise_labels(name, range(len(kinds)), "range"))
         if self.discrete:
             counts["discrete"] = rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns])
         return counts
 
     def read(self, total: Total, coverage: Coverage) -> Screened:
-        rules = {rule.name: rule.read(total.value.get(rule.name, {}), coverage, self.survey) for rule in self._rules}
-        return Screened(self.flow, self.survey, msgspec.to_builtins(rules))
+        rules = {rule.name: rule.read(total.value.get(rule.name, {}), coverage, self.plan) for rule in self._rules}
+        return Screened(self.flow, self.plan, msgspec.to_builtins(rules))
 
     @property
-    def _rules(self) -> list[type[Rule]]:
-        return [rule for rule in RULES if rule.is_counted_first or self.survey.scarce is not None]
+    def _rules(self) -> list[type[ScreeningCount]]:
+        return [rule for rule in SCREENING_COUNTS if rule.is_counted_first or self.plan.too_rare is not None]

@@ -13,8 +13,8 @@ from securefed.disclosure.extreme_values import ROUGHNESS, own_tail
 from securefed.disclosure.rule import Tail
 from securefed.protocol.messages import TAILS
 from securefed.protocol.total import Total
-from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
 
 # A sixth power spans more than any encoding, so each sum of powers is sent as one number in one of three ranges.
@@ -83,5 +83,5 @@ def _rough_centre(rows: Rows, name: str, values: Matrix) -> Matrix:
     Both have noise of their own, or a baseline table's sum less this one would be the values that are left out here.
     """
     others = np.delete(values, np.abs(values - values.mean()).argmax())
-    shift, scale = rows.blur.count_noise(labels_of(name, range(2), "centre"), is_shared=False)
+    shift, scale = rows.blur.count_noise(noise_labels(name, range(2), "centre"), is_shared=False)
     return np.asarray(np.array([others.sum() + 3 * shift * others.std(), len(others)]) * np.exp(ROUGHNESS * scale))

@@ -90,7 +90,7 @@ class _Table:
             dict(zip(names, counts["columns"], strict=True)),
             counts["blurred sizes"],
         )
-        self._arms = [arm for arm, sites in enumerate(session.site_counts.having_part) if sites] if by else [0]
+        self._arms = [arm for arm, sites in enumerate(session.site_counts.having_stratum) if sites] if by else [0]
         self._sizes = whole_numbers(counts["sizes"][self._arms], session.rows)
         labels = [coverage.level_name(by, arm) for arm in self._arms] if by else []
         labels = [f"{by} = {label}" if label == EVERYONE else label for label in labels]

@@ -47,8 +47,10 @@ def describe_privately(session: PrivateSession, by: str | None, first: Sequence[
             for arm, at in arms.items()
         }
         by_arm[EVERYONE].say_if_clipped()
-        has_gaps = any(own.has_gaps for own in by_arm.values())
-        cells += (cell for line in zip(*(own.cells(has_gaps) for own in by_arm.values()), strict=True) for cell in line)
+        has_missing = any(own.has_missing for own in by_arm.values())
+        cells += (
+            cell for line in zip(*(own.cells(has_missing) for own in by_arm.values()), strict=True) for cell in line
+        )
     counted = {arm: _count(sum(sizes[own] for own in at)) for arm, at in arms.items()}
     return Baseline(method="describe", by=by, arms=counted, cells=cells, **session.facts())
 
@@ -66,7 +68,7 @@ class _Arm:
         self._gaps_at = 2 if self._declared.bounds else -1
 
     @property
-    def has_gaps(self) -> bool:
+    def has_missing(self) -> bool:
         return bool(self._sums[self._gaps_at] > CLEAR / 2 * self._noise[self._gaps_at])
 
     def cells(self, with_gaps: bool) -> Iterator[Cell]:

@@ -35,7 +35,7 @@ class TallyWeights:
 
 class PrivateTallies(PrivateStatistic):
     name = PRIVATE_BASELINE
-    keeps_gaps = True
+    keeps_incomplete_rows = True
 
     by: str | None = None
 

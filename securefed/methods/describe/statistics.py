@@ -12,14 +12,14 @@ from securefed.analysis.screening.rule_counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix
-from securefed.disclosure.rule import Proposal, Survey
-from securefed.tables.blur import labels_of
+from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
 
 
 class _Baseline(Statistic):
-    keeps_gaps = True
+    keeps_incomplete_rows = True
 
     by: str | None
 
@@ -86,7 +86,7 @@ class BaselineCounts(_Baseline):
             own["missing"] = np.isnan(values).sum()
             own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
             for level in range(len(own["sites"])):
-                label = labels_of(name, [level], "occurs")
+                label = noise_labels(name, [level], "occurs")
                 (own["occurs"][level],) = rows.blur.presence((values == level).any(keepdims=True), label)
                 own["sites"][level] = _counts_as_having(rows, name, values, level)
                 own["levels"][level] = self._by_arm(rows, in_arms & (values == level), name, level)
@@ -94,10 +94,10 @@ class BaselineCounts(_Baseline):
 
     def _by_arm(self, rows: Rows, marked: Flags, name: str, level: int | None) -> Matrix:
         """Each table also has the noise of the level's overall count, so that many tables cannot average it away."""
-        overall = labels_of(name, [level])
+        overall = noise_labels(name, [level])
         noise = rows.blur.count_noise(overall) / len(marked)
         if self.by:
-            arms = labels_of(self.by, range(len(marked)))
+            arms = noise_labels(self.by, range(len(marked)))
             noise = noise + rows.blur.count_noise(overall + arms)
         return np.asarray(marked.sum(axis=1) + noise)
 
@@ -143,8 +143,8 @@ class BaselineMeans(_Baseline):
     def cells(self, coverage: Coverage) -> list[Indices]:
         return [np.flatnonzero(np.isin(coverage.variables, self.columns()))[:, None]]
 
-    def proposal(self, coverage: Coverage, survey: Survey) -> Proposal:
-        return replace(super().proposal(coverage, survey), columns_in_parts=tuple(self.by_arm))
+    def proposal(self, coverage: Coverage, plan: AnalysisPlan) -> Proposal:
+        return replace(super().proposal(coverage, plan), columns_in_strata=tuple(self.by_arm))
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         return {

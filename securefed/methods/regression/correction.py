@@ -15,7 +15,7 @@ import numpy as np
 
 from securefed.array_types import Matrix
 from securefed.methods.regression.model import Model, Sample
-from securefed.tables.blur import Weights, labels_of
+from securefed.tables.noise import Weights, noise_labels
 from securefed.tables.rows import Rows
 
 MOST_CORRECTED = 24
@@ -42,7 +42,7 @@ def of_site(model: Model, sample: Sample, rows: Rows, influence_of: Callable[[Sa
     exact, influence = rows.blur.for_exact_number(*model.effect_columns), influence_of(sample)
     unweighted = replace(sample, weights=exact.values[sample.marked])
     correction = unweighted.weights @ influence_of(unweighted) - sample.weights @ influence
-    labels = labels_of(model.outcome, range(len(correction)), repr(model))
+    labels = noise_labels(model.outcome, range(len(correction)), repr(model))
     jitter = _JITTER * np.sqrt(np.square(influence).mean(axis=0)) * rows.blur.count_noise(labels)
     return {"correction": correction + jitter, "remaining blur": remaining_blur(sample, influence, exact)}
 

@@ -19,8 +19,8 @@ from securefed.methods.regression import correction
 from securefed.methods.regression.families import centred, evaluate
 from securefed.methods.regression.model import Model, Sample
 from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, checked, counts, squared
-from securefed.tables.blur import labels_of
 from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows, not_allowed
 
 LEAST_CHANCE, UNLIKELY = 0.02, 0.1
@@ -169,7 +169,7 @@ def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[s
     secret, for_sizes = sample.weights, rows.blur.for_exact_count(model.treatment)
     design = centred(sample.design, secret)
     few = np.array([arm.is_unlikely.sum(axis=1) for arm in arms]).T
-    labels = [labels_of(model.treatment, model.arms, f"{what} {model!r}") for what in range(2)]
+    labels = [noise_labels(model.treatment, model.arms, f"{what} {model!r}") for what in range(2)]
     # Most sites have no such patient, and add no noise. So each site that has one adds all the noise.
     few += (few > 0) * rows.blur.count_noise(np.array(labels, np.uint64), is_shared=False)
     sums = counts(model, sample, rows)

@@ -27,7 +27,7 @@ _FLAG = Column("binary", ("no", "yes"))
 _NOTABLY_CLIPPED = 0.05
 
 
-def read_cellwise(label: str, table: RawTable, names: Sequence[str], reading: Reading) -> Table:
+def read_for_private_study(label: str, table: RawTable, names: Sequence[str], reading: Reading) -> Table:
     """Return those of the named columns that the table has, and give its warnings. Values are not yet clipped."""
     spelling, everyone = {key(name): name for name in names}, np.arange(len(table.lines))
     table = table.take(~np.all([column.is_blank(everyone) for column in table.columns], axis=0))

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from securefed.array_types import Flags, Matrix
 from securefed.names import key
 
-Labels = NDArray[np.uint64]
-"""Each names what a count is of. See `label_of`."""
+NoiseLabels = NDArray[np.uint64]
+"""Each names what a count is of. See `noise_label`."""
 
 
 class Weights(NamedTuple):
@@ -47,11 +47,11 @@ class Blur:
         """The same, for the counts of a column's levels. Counts over all rows that have not changed stay exact."""
         return self._ones()
 
-    def count_noise(self, labels: Labels, is_shared: bool = True) -> Matrix:
+    def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
         """Return noise to add to counts of people: this site's share of it, or else all of it."""
         return np.zeros(np.shape(labels))
 
-    def presence(self, marks: Flags, labels: Labels) -> Matrix:
+    def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
         """Return numbers whose totals say whether any site has each mark. Blurred, they do not say how many sites."""
         return np.asarray(marks, float)
 
@@ -67,9 +67,9 @@ class Blur:
         return Weights(np.ones(self._row_count), np.zeros(self._row_count))
 
 
-def label_of(column: str, level: int | None, purpose: str = "") -> np.uint64:
+def noise_label(column: str, level: int | None, purpose: str = "") -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.sha256(repr((key(column), level, purpose)).encode()).digest()[:8]))
 
 
-def labels_of(column: str, levels: Iterable[int | None], purpose: str = "") -> Labels:
-    return np.array([label_of(column, level, purpose) for level in levels], np.uint64)
+def noise_labels(column: str, levels: Iterable[int | None], purpose: str = "") -> NoiseLabels:
+    return np.array([noise_label(column, level, purpose) for level in levels], np.uint64)

@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Exact counts of the patients and sites in an analysis. Every row of every table is in one of the first four."""
 
     rows: int
@@ -24,7 +24,7 @@ class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The sum of keyed digests of the sites' tables. When one table changes, every site draws new weights."""
     fingerprints: tuple[int, ...] = ()
     """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
-    sole_gaps: tuple[int, ...] = ()
+    dropped_only_for: tuple[int, ...] = msgspec.field(default=(), name="sole_gaps")
     """For each column, the rows that are dropped for its missing values alone."""
     outdated: tuple[int, ...] = ()
     """Sums of the tags of earlier exact numbers, since which many people have changed. See `exact_numbers.py`."""
