@@ -11,6 +11,7 @@ import securefed as sf
 from securefed import deploy
 from securefed.protocol.envelopes import Header
 from tests.released.scenarios import Folder
+from tests.released.support import assert_result_opens_whole
 
 HERE = Path(__file__).parent
 
@@ -25,7 +26,7 @@ HERE = Path(__file__).parent
     ],
 )
 def test_results_open_whole(name):
-    assert sf.load_result(HERE / name).to_dict() == json.loads((HERE / name).read_bytes())
+    assert_result_opens_whole(HERE / name)
 
 
 def test_a_ledger_of_version_1_is_converted_with_its_entries_and_its_last_answer(tmp_path):

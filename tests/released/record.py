@@ -1,7 +1,7 @@
-"""Writes surface.json and samples.tar.xz. Run it only ever against the released commit, aba6af9.
+"""Writes samples.tar.xz, with the files that release 0.1 (commit aba6af9) stored.
 
-They say what that release offered and what it stored, so later code must fit them and they are never regenerated.
-The script is kept to show how they were made, and refuses to replace either. The keys in the samples protect nothing.
+Later code must open these files, so they are never regenerated. The script is kept to show how they were made, and
+refuses to replace them. Their keys protect nothing. With that release installed, it was run as:
 
     python -m tests.released.record
 """
@@ -14,12 +14,10 @@ import subprocess
 import tarfile
 import tempfile
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 
 import securefed as sf
 from securefed import deploy
-from tests.released import surface
 from tests.released.scenarios import (
     BACKENDS,
     COLUMNS,
@@ -41,29 +39,8 @@ def main():
     package = Path(sf.__file__).parent
     if subprocess.run(["git", "diff", "--quiet", RELEASE, "--", ".", "../pyproject.toml"], cwd=package).returncode:
         raise SystemExit(f"the securefed that was imported is not that of {RELEASE}")
-    for name, record in (("surface.json", record_surface), ("samples.tar.xz", record_samples)):
-        if not (HERE / name).exists():
-            with tempfile.TemporaryDirectory() as scratch:
-                (HERE / name).write_bytes(record(Path(scratch)))
-
-
-def record_surface(scratch):
-    plugin = import_module(surface.entry_points()["pytest11"]["securefed"])
-    parts = {
-        "library": surface.describe_library(scratch),
-        **{f"backend {name}": surface.describe_backend(name) for name in BACKENDS},
-        "flower": surface.describe_flower(),
-        "fixture": surface.describe_fixture(plugin.leakage_audit.__wrapped__()),
-        "commands": surface.describe_commands(),
-        "json output": surface.describe_json_output(scratch),
-        "entry points": surface.describe_entry_points(),
-    }
-    # One line for each name.
-    blocks = [
-        f'"{part}": {{\n' + ",\n".join(f'  "{name}": {json.dumps(facts)}' for name, facts in names.items()) + "\n}"
-        for part, names in parts.items()
-    ]
-    return ("{\n" + ",\n".join(blocks) + "\n}\n").encode()
+    with tempfile.TemporaryDirectory() as scratch, (HERE / "samples.tar.xz").open("xb") as file:
+        file.write(record_samples(Path(scratch)))
 
 
 def record_samples(scratch):

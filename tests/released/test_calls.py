@@ -11,7 +11,7 @@ import securefed as sf
 from securefed import audit, conformance, deploy
 from securefed.backends import Backend, Integers, Upload
 from tests.released.scenarios import COLUMNS, SITES, made_up_tables
-from tests.released.surface import run_command
+from tests.released.support import run_command
 
 TABLES = {site: table.dropna() for site, table in made_up_tables().items()}
 ROWS = sum(map(len, TABLES.values()))
@@ -83,12 +83,36 @@ def test_the_keywords_for_rules(analyse, keyword, met, unmet):
 
 def test_the_keywords_for_shamir():
     options = {"threshold": 2, "packing": 2}
-    with audit.record() as recording:
-        sf.secure_sum([1, 2, 3], **options)
-        sf.SecureAggregator(SITES, **options).sum([1, 2, 3])
-        sf.fed_ishc(TABLES, **options)
-        sf.fed_ece(TABLES, "dose", "bp", **options)
-    assert {(made.study.backend.threshold, made.study.backend.packing) for made in recording.sums} == {(2, 2)}
+    assert sf.SecureAggregator(SITES, **options).study.backend == sf.load_backend("shamir", **options)
+    for call in (
+        partial(sf.secure_sum, [1, 2, 3]),
+        partial(sf.fed_ishc, TABLES),
+        partial(sf.fed_ece, TABLES, "dose", "bp"),
+    ):
+        call(**options)
+        # Only the backend knows that three sites cannot meet these, so each keyword has reached it.
+        for keyword in options:
+            with pytest.raises(sf.StudyError, match=keyword):
+                call(**options | {keyword: 4})
+
+
+def test_the_keywords_for_secagg():
+    options = {"collusion": 0.1, "dropout": 0.1}
+    assert sf.SecureAggregator(SITES, "secagg", **options).study.backend == sf.load_backend("secagg", **options)
+
+
+def test_the_keywords_of_the_methods():
+    knowledge = sf.Knowledge(tiers=[["age"], ["dose", "bp"]], forbidden=[("bp", "dose")], required=[("dose", "bp")])
+    shared = {"knowledge": knowledge, "check_fit": False}
+    assert sf.fed_ishc(TABLES, given=["age"], outliers="keep", replicates=12, **shared).causal_order == COLUMNS
+    for keywords in (
+        {"estimator": "local", "center": "pooled", "restarts": 2, "resamples": 20, "confidence": 0.9, **shared},
+        {"method": "vote", "alpha": 0.05, "beta": 0.4, "site_weights": "rows", "max_depth": 1},
+        {"graph": [("age", "dose"), ("age", "bp"), ("dose", "bp"), ("diet", "bp")], "unobserved": ["diet"]},
+        {"adjustment_set": ["age"], "model": "linear", "errors": "classical", "time": None, "by": None},
+        {"adjustment_set": ["age"], "one_sum": False, "pairwise": False},
+    ):
+        assert sf.fed_ece(TABLES, "dose", "bp", **keywords).rows == ROWS
 
 
 def test_the_keyword_for_paillier(leakage_audit):
@@ -112,10 +136,10 @@ def test_the_fixture_passes_on_the_keywords_of_the_audit(leakage_audit):
 
 
 def test_the_keywords_of_a_sum():
-    with audit.record() as recording:
-        total = sf.secure_sum([1.2, 2.0], bound=4, resolution=0.5, min_contributors=2, min_sites=2, record=True)
-    assert total.value == 3.0
-    assert recording.sums[0].study.statistics["values"] == sf.Encoding(4, 0.5)
+    options = {"bound": 4, "resolution": 0.5, "min_contributors": 2, "min_sites": 2, "record": True}
+    assert sf.secure_sum([1.2, 2.0], **options).value == 3.0
+    with pytest.raises(sf.RefusalError):
+        sf.secure_sum([1.2, 5.0], **options)
 
 
 def test_the_keywords_of_a_causal_study():
@@ -166,7 +190,7 @@ def use_the_ledger_of_another(folder):
     ledger.approve(study, KEYS["south"])
 
 
-# Each class's own code is in surface.json, and those that a ledger guards with are in test_stored.py.
+# The codes with which a ledger refuses are in test_stored.py.
 CODES = [
     (sf.RefusalError, "not-finite", lambda _: sf.secure_sum([1, 2, float("nan")])),
     (sf.InputError, "not-real", lambda _: sf.secure_sum([1, 2, 3j])),

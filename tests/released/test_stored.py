@@ -1,12 +1,10 @@
-"""What the release stored must open, go on, and guard as it did. See record.py for how the samples were made.
+"""What release 0.1 stored must open, go on, and guard as it did. See record.py for how the samples were made.
 
 A study of arrays asks again for the sum that was under way. A study of tables is approved once more, and blurred.
 """
 
 import json
-import tarfile
-from importlib.util import find_spec
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,11 +23,9 @@ from tests.released.scenarios import (
     made_up_tables,
     studies_with_options,
 )
-from tests.released.surface import run_command
+from tests.released.support import assert_result_opens_whole, assert_same, read_archive, run_command, unpack_sample
 
-with tarfile.open(Path(__file__).with_name("samples.tar.xz")) as archive:
-    FILES = {member.name: archive.extractfile(member).read() for member in archive}
-
+FILES = read_archive("samples.tar.xz")
 STUDIES = json.loads(FILES["studies/expected.json"])
 # The first sum has been uploaded and the second has not.
 MID_ANALYSIS = "folder/discovery-shamir/07-asked"
@@ -42,32 +38,7 @@ def stops(prefix):
 @pytest.fixture
 def unpack(tmp_path):
     """Copy a sample to `tmp_path`, and return what the release said of it."""
-
-    def unpack_sample(sample):
-        if "ckks" in sample and not find_spec("tenseal"):
-            pytest.skip("needs tenseal")
-        (tmp_path / "exchange").mkdir()
-        for name, content in FILES.items():
-            if name.startswith(f"{sample}/"):
-                (path := tmp_path / name.removeprefix(f"{sample}/")).touch(0o600)
-                path.write_bytes(content)
-        return json.loads(FILES[f"{sample}/expected.json"])
-
-    return unpack_sample
-
-
-def assert_same(found, expected, where="findings"):
-    """Later releases may add keys. The last digits of a float depend on the machine's BLAS."""
-    if isinstance(expected, dict):
-        for key in expected:
-            assert key in found, where
-            assert_same(found[key], expected[key], f"{where}.{key}")
-    elif isinstance(expected, list):
-        assert len(found) == len(expected), where
-        for index, pair in enumerate(zip(found, expected, strict=True)):
-            assert_same(*pair, f"{where}[{index}]")
-    else:
-        assert found == (pytest.approx(expected, 1e-9, 1e-12) if isinstance(expected, float) else expected), where
+    return partial(unpack_sample, FILES, folder=tmp_path)
 
 
 def assert_near(found, expected):
@@ -281,4 +252,4 @@ def test_keys_keep_their_fingerprint_and_text(name, unpack, tmp_path):
 @pytest.mark.parametrize("name", [name for name in FILES if name.startswith("results/")])
 def test_a_result_opens_whole(name, tmp_path):
     (path := tmp_path / "result.json").write_bytes(FILES[name])
-    assert sf.load_result(path).to_dict() == json.loads(FILES[name])
+    assert_result_opens_whole(path)

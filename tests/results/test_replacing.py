@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import securefed as sf
-from tests.released.surface import run_command
+from tests.released.support import run_command
 from tests.support import Deployment, from_edges
 
 ENDINGS = [".json", ".csv", ".html", ".graphml", ".dot", ".png", ".svg"]
