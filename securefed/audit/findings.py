@@ -10,7 +10,7 @@ from typing import Any, Literal
 from securefed.errors import InputError, unknown
 
 Status = Literal["passed", "failed", "not applicable", "not examined"]
-Verdict = tuple[Status, str]
+Outcome = tuple[Status, str]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def shown(numbers: Iterable[float]) -> str:
     return f"[{', '.join(first[:4])}{', …' * (len(first) > 4)}]"
 
 
-def verdict(leaks: Iterable[str], otherwise: str) -> Verdict:
+def outcome_of(leaks: Iterable[str], otherwise: str) -> Outcome:
     """Fail with the first few leaks, if there are any."""
     found = list(dict.fromkeys(leaks))
     if not found:

@@ -7,16 +7,16 @@ import numpy as np
 from scipy.linalg import null_space
 
 from securefed.array_types import Flags, Indices
-from securefed.audit import reconstruction
-from securefed.audit.close_rows import check_close_rows
-from securefed.audit.combinations import System
-from securefed.audit.contributors import SAFE_CONTRIBUTORS, check_contributors
-from securefed.audit.exact_counts import check_site_sizes, check_small_counts
-from securefed.audit.findings import Verdict, verdict
+from securefed.audit.findings import Outcome, outcome_of
 from securefed.audit.observing import ObservedSum
-from securefed.audit.power_sums import check_power_sums
+from securefed.audit.output_attacks import reconstruction
+from securefed.audit.output_attacks.close_rows import check_close_rows
+from securefed.audit.output_attacks.combinations import System
+from securefed.audit.output_attacks.contributors import SAFE_CONTRIBUTORS, check_contributors
+from securefed.audit.output_attacks.exact_counts import check_site_sizes, check_small_counts
+from securefed.audit.output_attacks.power_sums import check_power_sums
+from securefed.audit.output_attacks.recurring import nearly_isolated
 from securefed.audit.recovery import recoveries
-from securefed.audit.recurring import nearly_isolated
 from securefed.audit.views import Opened, safe_coalitions
 from securefed.errors import quoted
 from securefed.methods.ece import statistics as ece
@@ -25,7 +25,7 @@ from securefed.protocol.data import digest_of_arrays
 Sums = Sequence[ObservedSum]
 
 
-def _sums_only(sums: Sums) -> Verdict:
+def _sums_only(sums: Sums) -> Outcome:
     def leaks(observed: ObservedSum) -> Iterator[str]:
         for total, first, *rest in zip(observed.released, *map(observed.values, observed.inputs), strict=True):
             if sum(rest, first).to_bytes() != total.to_bytes():
@@ -33,19 +33,21 @@ def _sums_only(sums: Sums) -> Verdict:
         for part in observed.parts or [observed]:
             yield from recoveries(Opened(part), safe_coalitions(observed.study, most=2))
 
-    return verdict(
+    return outcome_of(
         (leak for observed in sums for leak in leaks(observed)),
         "each release equals the sum of the inputs, and large allowed coalitions recovered none of those",
     )
 
 
-def _isolation(sums: Sums) -> Verdict:
+def _isolation(sums: Sums) -> Outcome:
     system = System(sums)
     leaks = list(system.isolated()) or nearly_isolated(sums)
-    return verdict(leaks, f"{len(system.equations)} equations from {len(sums)} sums determine no input, even roughly")
+    return outcome_of(
+        leaks, f"{len(system.equations)} equations from {len(sums)} sums determine no input, even roughly"
+    )
 
 
-def _weightings(sums: Sums) -> Verdict:
+def _weightings(sums: Sums) -> Outcome:
     def of_tables() -> Iterator[str]:
         first: dict[object, tuple[int, str]] = {}
         for number, observed in enumerate(sums, start=1):
@@ -58,10 +60,10 @@ def _weightings(sums: Sums) -> Verdict:
                         f"{weighting!r}, so they are two equations in them"
                     )
 
-    return verdict([*System(sums).reweighted(), *of_tables()], "inputs that recur keep their proportions")
+    return outcome_of([*System(sums).reweighted(), *of_tables()], "inputs that recur keep their proportions")
 
 
-def _row_counts(sums: Sums) -> Verdict:
+def _row_counts(sums: Sums) -> Outcome:
     equations: dict[bytes, tuple[tuple[str, ...], list[Flags]]] = {}
     for observed in sums:
         for at in _cells(observed):
@@ -76,13 +78,13 @@ def _row_counts(sums: Sums) -> Verdict:
         for name, known in zip(names, _determined(np.unique(rows, axis=0)), strict=True)
         if known
     ]
-    return verdict(
+    return outcome_of(
         [f"the denominators give the row count of {quoted(dict.fromkeys(exposed))}"] if exposed else [],
         "the denominators leave every site's row count open",
     )
 
 
-def _unanimity(sums: Sums) -> Verdict:
+def _unanimity(sums: Sums) -> Outcome:
     unanimous, cast = 0, 0
     for observed in sums:
         if isinstance(observed.asked, ece.EdgeVotes | ece.SetVotes):
@@ -91,12 +93,12 @@ def _unanimity(sums: Sums) -> Verdict:
             unanimous, cast = unanimous + int(((votes == 0) | (votes == voters)).sum()), cast + len(votes)
     if not cast:
         return "not applicable", "no votes were summed"
-    return verdict(
+    return outcome_of(
         [f"{unanimous} of {cast} votes were unanimous"] if unanimous else [], f"none of {cast} votes was unanimous"
     )
 
 
-def _sensitivity(sums: Sums) -> Verdict:
+def _sensitivity(sums: Sums) -> Outcome:
     stated = [(observed, limit) for observed in sums if observed.asked and (limit := observed.asked.sensitivity())]
     if not stated:
         return "not applicable", "no statistic states how far one row can move it"
@@ -109,7 +111,7 @@ def _sensitivity(sums: Sums) -> Verdict:
             if (moved := max(np.linalg.norm(whole - rest) for rest in without)) > limit * (1 + 1e-9):
                 yield f"one row moves {observed.statistic!r} by {moved:.3g}, where it states {limit:g}"
 
-    return verdict((leak for pair in stated for leak in leaks(*pair)), "no extreme or sampled row moved one further")
+    return outcome_of((leak for pair in stated for leak in leaks(*pair)), "no extreme or sampled row moved one further")
 
 
 def _cells(observed: ObservedSum) -> list[Indices]:
@@ -122,10 +124,10 @@ def _determined(equations: Any) -> Flags:
     return np.asarray((null_space(np.asarray(equations, float)) ** 2).sum(axis=1) < 1e-12)
 
 
-def _if_exact(check: Callable[[Sums], Verdict]) -> Callable[[Sums], Verdict]:
+def _if_exact(check: Callable[[Sums], Outcome]) -> Callable[[Sums], Outcome]:
     """A check of how sums are put together says nothing of those with noise, which `audit_privacy` tests."""
 
-    def run(sums: Sums) -> Verdict:
+    def run(sums: Sums) -> Outcome:
         exact = [observed for observed in sums if not observed.study.privacy]
         return check(exact) if exact else ("not applicable", "every sum is private")
 

@@ -21,15 +21,15 @@ import numpy as np
 
 from securefed import progress
 from securefed.aggregator.in_process import KEY_HOLDER
-from securefed.audit import attacks
-from securefed.audit.distinguisher import LongSum, distinguish
-from securefed.audit.entropy import check_entropy
-from securefed.audit.enumeration import compare_distributions
-from securefed.audit.findings import Finding, Report, Verdict, verdict
-from securefed.audit.games import Game
+from securefed.audit.findings import Finding, Outcome, Report, outcome_of
+from securefed.audit.protocol_attacks import scenarios
+from securefed.audit.protocol_attacks.distinguisher import LongSum, distinguish
+from securefed.audit.protocol_attacks.entropy import check_entropy
+from securefed.audit.protocol_attacks.enumeration import compare_distributions
+from securefed.audit.protocol_attacks.federation import BOUND, DEFAULT, NARROW, Federation
+from securefed.audit.protocol_attacks.games import Game
+from securefed.audit.protocol_attacks.relations import find_relations
 from securefed.audit.recovery import guesses, recoveries
-from securefed.audit.relations import find_relations
-from securefed.audit.stage import BOUND, DEFAULT, NARROW, Stage
 from securefed.audit.views import Opened, safe_coalitions
 from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
@@ -52,7 +52,7 @@ def audit_backend(
             largest coalition that the backend should withstand.
         options: The backend's.
     """
-    bench = _Bench(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
+    bench = _BackendAudit(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
     findings = []
     for done, (check, claim, run) in enumerate(_CHECKS):
         progress.report(f"checking: {claim}", done, len(_CHECKS))
@@ -63,7 +63,7 @@ def audit_backend(
     return Report(f"the {bench.backend.name} backend with {sites} sites", tuple(findings))
 
 
-class _Bench(Stage):
+class _BackendAudit(Federation):
     """One federation, on which each check runs its own sums."""
 
     def __init__(self, backend: Backend, sites: int, coalitions: Sequence[Sequence[str]] | None) -> None:
@@ -100,7 +100,7 @@ class _Bench(Stage):
     def random_inputs(self) -> list[list[int]]:
         return [[BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
 
-    def planted_values(self) -> Verdict:
+    def planted_values(self) -> Outcome:
         inputs = self.random_inputs()
         with _capturing() as log:
             observed = self.run(inputs)
@@ -120,7 +120,7 @@ class _Bench(Stage):
             places |= opened.seen_by(coalition)[0].everything()
         planted = [*inputs[-2], *inputs[-1], refused[-1][0]]
         forms = [form for value in planted for form in _spellings(value)]
-        return verdict(
+        return outcome_of(
             [
                 *(
                     f"a planted value stands in {name}"
@@ -152,50 +152,50 @@ class _Bench(Stage):
             ):
                 yield f"{len(found):,} of {inputs.shape[1]:,} values stand in {name}, from position {found[0]:,} on"
 
-    def distributions(self) -> Verdict:
+    def distributions(self) -> Outcome:
         return compare_distributions(self, self.coalitions)
 
-    def classifier(self) -> Verdict:
+    def classifier(self) -> Outcome:
         return distinguish(self.games, self.long_sums, self.coalitions)
 
-    def relations(self) -> Verdict:
+    def relations(self) -> Outcome:
         return find_relations(self.games, self.coalitions)
 
-    def entropy(self) -> Verdict:
+    def entropy(self) -> Outcome:
         return check_entropy(self.long_sums[0], self.coalitions)
 
-    def recovery(self) -> Verdict:
+    def recovery(self) -> Outcome:
         runs = [Opened(self.run(self.random_inputs())), *(game.usual(0) for game in self.games)]
-        return verdict(
+        return outcome_of(
             (leak for opened in runs for leak in recoveries(opened, self.coalitions, thorough=True)),
             f"none of {len(self.coalitions)} did, such as {quoted(self.coalitions[0])}",
         )
 
-    def partial_sums(self) -> Verdict:
-        return attacks.check_partial_sums(self, self._given_coalitions)
+    def partial_sums(self) -> Outcome:
+        return scenarios.check_partial_sums(self, self._given_coalitions)
 
-    def freshness(self) -> Verdict:
-        stage, inputs, runs = (
+    def freshness(self) -> Outcome:
+        federation, inputs, runs = (
             self.with_encoding(DEFAULT),
             np.random.default_rng().normal(size=(len(self.sites), _LENGTH)),
             [],
         )
         for _ in range(2):
             with _seeded_globals():
-                observed = stage.run(inputs)
+                observed = federation.run(inputs)
             parts = Opened(observed).seen_by(tuple(self.keys))[0].protected()
             for record in observed.transcript:
-                for envelope in split(stage.study, record.data):
+                for envelope in split(federation.study, record.data):
                     name = f"the nonce of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
                     parts[name] = hashlib.sha256(envelope.stamp[:NONCE_BYTES]).digest()
             runs.append({name: _blocks(data) for name, data in parts.items() if len(data) >= 16})
         earlier = set().union(*runs[0].values())
-        return verdict(
+        return outcome_of(
             (f"{name} repeats" for name, blocks in runs[1].items() if 2 * len(blocks & earlier) > len(blocks)),
             f"{len(runs[1])} parts were new in a second run with the same inputs and keys",
         )
 
-    def releases(self) -> Verdict:
+    def releases(self) -> Outcome:
         runs = []
         for inputs in _equal_total_inputs(len(self.sites), 30):
             # With the same masks, a key holder's reply may depend on nothing but the total.
@@ -212,7 +212,7 @@ class _Bench(Stage):
             return "failed", "the key holder's replies differ, so they say more than the total"
         return "passed", "the results and the key holder's replies are identical"
 
-    def secret_keys(self) -> Verdict:
+    def secret_keys(self) -> Outcome:
         observed = self.run(self.random_inputs())
         view = Opened(observed).seen_by(tuple(self.keys))[0]
         public = [party.identity + party.backend_key for party in self.study.parties]
@@ -233,12 +233,14 @@ class _Bench(Stage):
         tried = guesses(replace(view, secret=view.job.public_key), victim) if self.secret else ()
         if any(guess.to_bytes() == observed.inputs[victim][0].to_bytes() for _, guess in tried):
             leaks.append("the public key decrypts")
-        return verdict(leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages")
+        return outcome_of(
+            leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages"
+        )
 
-    def sizes(self) -> Verdict:
+    def sizes(self) -> Outcome:
         cases = [[[value] * _LENGTH] * len(self.sites) for value in (0, BOUND, -BOUND)] + [self.random_inputs()]
         first, *others = (self.run(inputs).transcript for inputs in cases)
-        return verdict(
+        return outcome_of(
             (
                 f"the {a.kind} from {a.sender!r} has {len(a.data)} or {len(b.data)} bytes"
                 for other in others
@@ -249,21 +251,25 @@ class _Bench(Stage):
         )
 
 
-_CHECKS: tuple[tuple[str, str, Callable[[_Bench], Verdict]], ...] = (
-    ("planted", "no planted value is in a view, a log or an error", _Bench.planted_values),
-    ("enumeration", "in a tiny field, inputs with equal sums give identically distributed views", _Bench.distributions),
-    ("distinguisher", "no bit of a view tells inputs with equal sums apart", _Bench.classifier),
-    ("relations", "no linear combination of a view says more than the total", _Bench.relations),
-    ("entropy", "no mask or seed is short of randomness", _Bench.entropy),
-    ("coalition", "a coalition under the stated limit recovers no input", _Bench.recovery),
-    ("partial-sums", "no coalition of any size learns a sum of fewer sites", _Bench.partial_sums),
-    ("dropouts", "sites that drop out at any step leave only a total", attacks.check_dropouts),
-    ("late-upload", "an upload that is left out of the sum stays hidden", attacks.check_late_uploads),
-    ("deviation", "a coordinator that deviates learns one total at most", attacks.check_deviations),
-    ("freshness", "no share, nonce or ciphertext repeats across runs", _Bench.freshness),
-    ("release", "equal totals give identical releases", _Bench.releases),
-    ("keys", "no secret key travels", _Bench.secret_keys),
-    ("sizes", "message sizes do not depend on the data", _Bench.sizes),
+_CHECKS: tuple[tuple[str, str, Callable[[_BackendAudit], Outcome]], ...] = (
+    ("planted", "no planted value is in a view, a log or an error", _BackendAudit.planted_values),
+    (
+        "enumeration",
+        "in a tiny field, inputs with equal sums give identically distributed views",
+        _BackendAudit.distributions,
+    ),
+    ("distinguisher", "no bit of a view tells inputs with equal sums apart", _BackendAudit.classifier),
+    ("relations", "no linear combination of a view says more than the total", _BackendAudit.relations),
+    ("entropy", "no mask or seed is short of randomness", _BackendAudit.entropy),
+    ("coalition", "a coalition under the stated limit recovers no input", _BackendAudit.recovery),
+    ("partial-sums", "no coalition of any size learns a sum of fewer sites", _BackendAudit.partial_sums),
+    ("dropouts", "sites that drop out at any step leave only a total", scenarios.check_dropouts),
+    ("late-upload", "an upload that is left out of the sum stays hidden", scenarios.check_late_uploads),
+    ("deviation", "a coordinator that deviates learns one total at most", scenarios.check_deviations),
+    ("freshness", "no share, nonce or ciphertext repeats across runs", _BackendAudit.freshness),
+    ("release", "equal totals give identical releases", _BackendAudit.releases),
+    ("keys", "no secret key travels", _BackendAudit.secret_keys),
+    ("sizes", "message sizes do not depend on the data", _BackendAudit.sizes),
 )
 
 

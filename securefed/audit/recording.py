@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from securefed.audit.findings import Finding, Report, verdict
+from securefed.audit.findings import Finding, Report, outcome_of
 from securefed.audit.observing import ObservedSum, observing
 from securefed.errors import InputError
 
@@ -26,7 +26,7 @@ class Recording:
                 f"no sum was recorded, so nothing can be audited{''.join(f' ({why})' for why in self.missed[:1])}; "
                 "run the coordinator and the sites in this process, inside the block"
             )
-        status, detail = verdict(self.missed, "the coordinator and every site were in this process")
+        status, detail = outcome_of(self.missed, "the coordinator and every site were in this process")
         findings = (
             Finding("recorded", "every sum was seen whole", "not examined" if self.missed else status, detail),
             *(Finding(check, claim, *run(self.sums)) for check, claim, run in CHECKS),

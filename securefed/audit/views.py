@@ -106,7 +106,7 @@ class Opened:
             for view in self.whole
         ]
 
-    def parts(self, coalition: Coalition) -> dict[str, tuple[Job, bytes]]:
+    def pieces(self, coalition: Coalition) -> dict[str, tuple[Job, bytes]]:
         """Return all that the coalition knows, of the values and of the weight."""
         return {
             name + suffix: (view.job, data)

@@ -6,8 +6,8 @@ import pytest
 
 import securefed as sf
 from securefed.audit import record
-from securefed.audit.power_sums import check_power_sums
-from securefed.audit.recurring import nearly_isolated
+from securefed.audit.output_attacks.power_sums import check_power_sums
+from securefed.audit.output_attacks.recurring import nearly_isolated
 from tests.audit import deviation_leaks, pipelines, unseen, unseen_deviations
 from tests.support import Deployment, Parties, from_edges, simulated
 

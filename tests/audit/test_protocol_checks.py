@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.audit import audit_backend, games, protocol_checks
-from securefed.audit.protocol_checks import _CHECKS, _Bench
-from securefed.audit.relations import Span
+from securefed.audit import audit_backend, protocol_checks
+from securefed.audit.protocol_attacks import games
+from securefed.audit.protocol_attacks.relations import Span
+from securefed.audit.protocol_checks import _CHECKS, _BackendAudit
 from tests.audit import deviation_leaks, unseen, unseen_deviations
 from tests.audit import leaky_backends as leaky
 from tests.support import quick
@@ -28,7 +29,7 @@ def run_check(name, backend, coalition=None):
     """One check takes seconds, and a whole audit ten times as long."""
     (check,) = (run for check, _, run in _CHECKS if check == name)
     assert sf.secure_sum([[1, 2], [3, 4], [5, -7.5]], backend, [1, 2, 3]).value.tolist() == [22, -12.5]
-    return check(_Bench(sf.load_backend(backend), 5, coalition and [coalition]))[0]
+    return check(_BackendAudit(sf.load_backend(backend), 5, coalition and [coalition]))[0]
 
 
 CAUGHT_BY = {
@@ -108,7 +109,7 @@ def test_each_leaky_backend_trips_its_check(check, kind):
 @pytest.mark.slow
 def test_too_many_holders_of_packed_shares_learn_an_input():
     coalitions = [[f"site {k}" for k in range(1, size + 1)] for size in (4, 5)]
-    assert _Bench(sf.load_backend("shamir", packing=2), 7, coalitions).recovery()[0] == "failed"
+    assert _BackendAudit(sf.load_backend("shamir", packing=2), 7, coalitions).recovery()[0] == "failed"
 
 
 @pytest.mark.slow
@@ -166,7 +167,7 @@ def test_a_report_with_a_check_that_could_not_run_does_not_pass(monkeypatch):
     def stops(bench):
         raise sf.ProtocolError("too wide")
 
-    monkeypatch.setattr(protocol_checks, "_CHECKS", [("sizes", "", _Bench.sizes), ("stops", "", stops)])
+    monkeypatch.setattr(protocol_checks, "_CHECKS", [("sizes", "", _BackendAudit.sizes), ("stops", "", stops)])
     report = audit_backend("masking")
     assert ([finding.status for finding in report.findings], report.passed) == (["passed", "not examined"], False)
     with pytest.raises(AssertionError, match="too wide"):

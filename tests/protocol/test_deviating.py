@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import deploy
-from securefed.audit.deduction import leak, learned
-from securefed.audit.deviating import Play
-from securefed.audit.stage import Stage
+from securefed.audit.protocol_attacks.deduction import leak, learned
+from securefed.audit.protocol_attacks.federation import Federation
+from securefed.audit.protocol_attacks.scripted_sum import ScriptedSum
 from securefed.backends import Job
 from securefed.backends.agreement import Committee
 from securefed.backends.altering import altered
@@ -28,7 +28,7 @@ SECURE = ["shamir", "masking", "secagg", "ckks"]
 
 @cache
 def keys_of(name, sites):
-    return Stage(quick(name), [f"site {number}" for number in range(sites)]).keys
+    return Federation(quick(name), [f"site {number}" for number in range(sites)]).keys
 
 
 class Cheat:
@@ -38,16 +38,16 @@ class Cheat:
         self.random = generator = random.Random(seed)
         sites = tuple(f"site {number}" for number in range(generator.choice([4, 5, 5, 6, 7])))
         settings = {"min_sites": generator.choice([3, len(sites) - 1, len(sites) - 1, len(sites)])}
-        stage = Stage(backend, sites, keys_of(backend.name, len(sites)), **settings)
+        stage = Federation(backend, sites, keys_of(backend.name, len(sites)), **settings)
         self.colluders = tuple(generator.sample(sites, stage.study.colluders if generator.random() < 0.75 else 0))
         self.coalition = ("coordinator", *self.colluders)
         self.honest_holders = [name for name in stage.study.holders if name not in self.colluders]
         self.invited = self.some(sites, stage.study.min_sites) if generator.random() < 0.15 else sites
         self.flaky = generator.sample(sites, 2) if with_dropouts else ()
 
-        first = Play(stage, self.colluders, invited=() if self.invited == sites else self.invited)
+        first = ScriptedSum(stage, self.colluders, invited=() if self.invited == sites else self.invited)
         again = generator.choice([stage, stage.with_settings(**settings, max_sums=99)])
-        second = Play(again, self.colluders, generator.choice([first.question, None]), first.question.invited)
+        second = ScriptedSum(again, self.colluders, generator.choice([first.question, None]), first.question.invited)
         self.plays = [first, second]
         for play in self.plays:
             play.ask(asked := tuple(self.still_there(self.invited)))
@@ -200,11 +200,11 @@ def test_no_two_groups_of_honest_holders_can_open_different_lists(sites, data, n
 @pytest.mark.parametrize("has_ledger", [False, True])
 def test_a_decryption_that_fails_is_the_key_holders_one_reply(tmp_path, has_ledger):
     """Whether it fails depends on the total, so further tries would search for that of a second list."""
-    stage = Stage(quick("paillier"), list("abcd"), min_sites=3)
+    stage = Federation(quick("paillier"), list("abcd"), min_sites=3)
     if has_ledger:
         (ledger := deploy.Ledger(tmp_path / "ledger")).approve(stage.study, keys := stage.keys["key holder"])
         stage.rehearsal.transport.parties["key holder"] = deploy.Participant(stage.study, keys, ledger)
-    play = Play(stage)
+    play = ScriptedSum(stage)
     play.ask("abcd")
     play.collect(["key holder"], tuple("abc"), summands_of="a")
     for contributors in "abcd", "abc":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 
-from securefed.audit.stage import Stage
+from securefed.audit.protocol_attacks.federation import Federation
 from securefed.audit.views import Coalition, Opened
 
 ROUNDS = 20
@@ -35,8 +35,8 @@ def separates(score: Callable[[Opened], float], usual: Runs, other: Runs) -> boo
 class Repeated:
     """Runs of one sum, made as they are needed."""
 
-    def __init__(self, stage: Stage, inputs: object, weights: Sequence[Fraction] | None = None) -> None:
-        self._play, self.made = partial(stage.run, inputs, weights), list[Opened]()
+    def __init__(self, federation: Federation, inputs: object, weights: Sequence[Fraction] | None = None) -> None:
+        self._play, self.made = partial(federation.run, inputs, weights), list[Opened]()
 
     def __call__(self, number: int) -> Opened:
         while len(self.made) <= number:
@@ -47,21 +47,21 @@ class Repeated:
 class Game:
     """Short sums of random inputs that fill the encoding, and of others with the same total."""
 
-    def __init__(self, stage: Stage, length: int, weighted: bool) -> None:
-        self.stage, self._weighted = stage, weighted
-        self._reach = int(Fraction(stage.encoding.bound) / stage.encoding.step) // 4
+    def __init__(self, federation: Federation, length: int, weighted: bool) -> None:
+        self.federation, self._weighted = federation, weighted
+        self._reach = int(Fraction(federation.encoding.bound) / federation.encoding.step) // 4
         # In steps of the grid. The last number of each site makes its weight.
-        self._steps = [[self._draw() for _ in range(length + 1)] for _ in stage.sites]
+        self._steps = [[self._draw() for _ in range(length + 1)] for _ in federation.sites]
         self.training, self.usual = self._repeated(self._steps), self._repeated(self._steps)
         self._others: dict[tuple[int, ...], Repeated] = {}
 
     def __str__(self) -> str:
-        bits = self.stage.study.job(self.stage.encoding, 0).bits
+        bits = self.federation.study.job(self.federation.encoding, 0).bits
         return f"{'weighted ' * self._weighted}sums of {bits} bits"
 
     def is_won_by(self, coalition: Coalition, score: Callable[[Opened], float]) -> bool:
         """Say whether a score, which has seen only `training` runs, shows that the others' inputs have moved."""
-        honest = tuple(number for number, site in enumerate(self.stage.sites) if site not in coalition)
+        honest = tuple(number for number, site in enumerate(self.federation.sites) if site not in coalition)
         if honest not in self._others:
             steps = [list(own) for own in self._steps]
             for giver, taker in zip(honest, [*honest[1:], honest[0]], strict=True):
@@ -76,6 +76,6 @@ class Game:
 
     def _repeated(self, steps: list[list[int]]) -> Repeated:
         weights = [2**20 + Fraction(own[-1], 2**100) if self._weighted else Fraction(1) for own in steps]
-        step = self.stage.encoding.step
+        step = self.federation.encoding.step
         inputs = [[count * step / weight for count in own[:-1]] for own, weight in zip(steps, weights, strict=True)]
-        return Repeated(self.stage, inputs, weights if self._weighted else None)
+        return Repeated(self.federation, inputs, weights if self._weighted else None)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.arithmetic.integers import Buffer
-from securefed.audit.findings import Verdict
-from securefed.audit.stage import Stage
+from securefed.audit.findings import Outcome
+from securefed.audit.protocol_attacks.federation import Federation
 from securefed.audit.views import Coalition, Opened, View
 from securefed.backends import Backend, Integers, Job
 from securefed.backends.altering import altered
@@ -44,8 +44,8 @@ class _Script:
         return np.zeros(length, np.int64) if place is None else np.arange(length) // self.modulus**place % self.modulus
 
 
-def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verdict:
-    backend, sites = stage.backend, stage.sites
+def compare_distributions(federation: Federation, coalitions: Sequence[Coalition]) -> Outcome:
+    backend, sites = federation.backend, federation.sites
     if not isinstance(backend, Shamir | Masking):
         return "not applicable", "only shamir and masking have a ring that can be made tiny"
     if isinstance(backend, Shamir) and backend.packing > 1:
@@ -54,15 +54,17 @@ def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verd
     modulus, cases = prime if isinstance(backend, Shamir) else 4, 0
     for coalition in coalitions[:: max(len(coalitions) - 1, 1)]:  # each takes seconds, so the first and the last
         first, second = [site for site in sites if site not in coalition][-2:]
-        cases = modulus ** _play(stage, coalition, {}, modulus, 1)[1].free
+        cases = modulus ** _play(federation, coalition, {}, modulus, 1)[1].free
         if cases > _MOST_CASES:
             return "not applicable", f"{cases:,} cases are too many; audit with fewer sites"
-        view, script = _play(stage, coalition, {}, modulus, cases)
+        view, script = _play(federation, coalition, {}, modulus, cases)
         if any(data not in script.seeds and len(data) % cases for data in view.protected().values()):
             return "not applicable", "it sends more than seeds and shares"
-        reference = _views(stage, coalition, {}, modulus, cases)
+        reference = _views(federation, coalition, {}, modulus, cases)
         for shift in (1, 2):
-            if not np.array_equal(reference, _views(stage, coalition, {first: shift, second: -shift}, modulus, cases)):
+            if not np.array_equal(
+                reference, _views(federation, coalition, {first: shift, second: -shift}, modulus, cases)
+            ):
                 return (
                     "failed",
                     f"{quoted(coalition)} see another distribution when {shift} moves from {second!r} to {first!r}",
@@ -71,9 +73,9 @@ def compare_distributions(stage: Stage, coalitions: Sequence[Coalition]) -> Verd
 
 
 def _play(
-    stage: Stage, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+    federation: Federation, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
 ) -> tuple[View, _Script]:
-    backend, script = stage.backend, _Script(modulus)
+    backend, script = federation.backend, _Script(modulus)
     own, bits = type(backend), 3 if isinstance(backend, Shamir) else 2
 
     class TinyField(Field):
@@ -103,14 +105,14 @@ def _play(
         condense=lambda *_: {},
         finish=lambda _, job, *__: Integers.zeros(job.length, job.bits),
     )
-    return Opened(stage.with_backend(variant).run([[0]] * len(stage.sites))).seen_by(coalition)[0], script
+    return Opened(federation.with_backend(variant).run([[0]] * len(federation.sites))).seen_by(coalition)[0], script
 
 
 def _views(
-    stage: Stage, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
+    federation: Federation, coalition: Coalition, inputs: Mapping[str, int], modulus: int, cases: int
 ) -> NDArray[np.int64]:
     """Return the coalition's view in each case as a column, in sorted order."""
-    view, script = _play(stage, coalition, inputs, modulus, cases)
+    view, script = _play(federation, coalition, inputs, modulus, cases)
     rows = np.array(
         [
             script.expand(data, cases) if data in script.seeds else np.frombuffer(data, np.uint8)[:: len(data) // cases]

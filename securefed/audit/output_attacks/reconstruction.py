@@ -7,9 +7,9 @@ from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
 from securefed.array_types import Matrix
-from securefed.audit.findings import Verdict, shown, verdict
+from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
-from securefed.audit.products import Products, products_in
+from securefed.audit.output_attacks.products import Products, products_in
 from securefed.methods.describe.statistics import BaselineMeans
 from securefed.methods.regression.families import centred
 from securefed.methods.regression.newton import unpacked
@@ -23,14 +23,14 @@ _ATTEMPTS = 8
 _MOST_WORK = 5e7  # rows × columns³
 
 
-def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
+def through_rare_columns(sums: Sequence[ObservedSum]) -> Outcome:
     """If one person alone differs in a column, its products with the other columns are that person's row."""
     released = products_in(sums)
     fitted = [observed for observed in sums if isinstance(observed.asked, Steps)]
     if not (released or fitted):
         return "not applicable", "no covariance was released"
     if through_fits := [leak for observed in fitted for leak in _through_information(observed)]:
-        return verdict(dict.fromkeys(through_fits), "")
+        return outcome_of(dict.fromkeys(through_fits), "")
 
     def leaks(products: Products) -> Iterator[str]:
         scatter = products.slices[2]
@@ -46,7 +46,7 @@ def through_rare_columns(sums: Sequence[ObservedSum]) -> Verdict:
                     ):
                         yield f"1 row came back through {name!r}"
 
-    return verdict(
+    return outcome_of(
         (leak for products in released for leak in leaks(products)), "0 rows came back, from trying each column"
     )
 
@@ -68,13 +68,13 @@ def _through_information(observed: ObservedSum) -> Iterator[str]:
                     yield f"1 row came back through {term.column!r}, in a fit of {model.outcome!r}"
 
 
-def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
+def through_extreme_values(sums: Sequence[ObservedSum]) -> Outcome:
     """If one person dominates a column's powers, their products with the other columns are that person's row."""
     released, tables = products_in(sums), [one for one in sums if isinstance(one.asked, BaselineMeans)]
     if not (released or tables):
         return "not applicable", "no covariance or baseline table was released"
     if through_spreads := [leak for observed in tables for leak in _through_spread(observed)]:
-        return verdict(through_spreads, "")
+        return outcome_of(through_spreads, "")
 
     def leaks(released: Products) -> Iterator[str]:
         rows = np.nan_to_num(np.vstack(released.rows or [0 * released.units]))
@@ -89,7 +89,7 @@ def through_extreme_values(sums: Sequence[ObservedSum]) -> Verdict:
                     row = shown(guess * released.units)
                     yield f"products of {order} columns with {name} give one person's row, less the means: {row}"
 
-    return verdict(
+    return outcome_of(
         (leak for products in released for leak in leaks(products)),
         "0 rows came back, from trying each column, and the differences of nearly equal columns",
     )
@@ -117,7 +117,7 @@ def _contractions(released: Products) -> Iterator[tuple[str, Matrix, int, Matrix
         yield f"{names[a]!r} − {names[b]!r}", scales[a] - scales[b], 2, scatter @ (scales[a] - scales[b])
 
 
-def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
+def from_moments(sums: Sequence[ObservedSum]) -> Outcome:
     """Solve the equations that the covariance and the third-order tensor put on the rows."""
     released = [products for products in products_in(sums) if products.moments and products.rows]
     if not released:
@@ -134,7 +134,7 @@ def from_moments(sums: Sequence[ObservedSum]) -> Verdict:
             )
         elif count := _count_recovered(*products.moments, truth):
             leaks.append(f"{count} of {rows} rows came back")
-    return verdict(leaks, "0 rows came back; solving is tried wherever the equations are as many as the unknowns")
+    return outcome_of(leaks, "0 rows came back; solving is tried wherever the equations are as many as the unknowns")
 
 
 def _count_recovered(second: Matrix, third: Matrix, truth: Matrix) -> int:

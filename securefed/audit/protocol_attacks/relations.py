@@ -15,8 +15,8 @@ import gmpy2
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.audit.findings import Verdict, verdict
-from securefed.audit.games import Game
+from securefed.audit.findings import Outcome, outcome_of
+from securefed.audit.protocol_attacks.games import Game
 from securefed.audit.views import Coalition, Opened
 from securefed.backends import Backend, Integers, Job
 from securefed.backends.shamir import Shamir
@@ -41,7 +41,7 @@ class _Reading:
         return f"modulo 2^{self.modulus.bit_length() - 1}" if is_power_of_two else "modulo the backend's prime"
 
 
-def find_relations(games: Sequence[Game], coalitions: Sequence[Coalition]) -> Verdict:
+def find_relations(games: Sequence[Game], coalitions: Sequence[Coalition]) -> Outcome:
     sizes: list[int] = []
 
     def leaks() -> Iterator[str]:
@@ -62,7 +62,9 @@ def find_relations(games: Sequence[Game], coalitions: Sequence[Coalition]) -> Ve
 
     found = list(leaks())
     cut = f", of which only the first {_MOST_NUMBERS} were tried" * (max(sizes) > _MOST_NUMBERS)
-    return verdict(found, f"none, in {' and '.join(map(str, games))}, among up to {max(sizes)} numbers of a view{cut}")
+    return outcome_of(
+        found, f"none, in {' and '.join(map(str, games))}, among up to {max(sizes)} numbers of a view{cut}"
+    )
 
 
 class _Search:
@@ -71,7 +73,7 @@ class _Search:
 
         @cache
         def read(opened: Opened) -> dict[str, Sequence[int]]:
-            return {name: reading.numbers(*part) for name, part in opened.parts(coalition).items()}
+            return {name: reading.numbers(*part) for name, part in opened.pieces(coalition).items()}
 
         self._read = read
         self.parts = {name: len(numbers) for name, numbers in read(game.training(0)).items() if numbers}
@@ -118,7 +120,7 @@ class Span:
 
 
 def _readings(game: Game) -> Iterator[_Reading]:
-    backend, bits = game.stage.backend, game.training(0).whole[0].job.bits
+    backend, bits = game.federation.backend, game.training(0).whole[0].job.bits
     if isinstance(backend, Shamir):
         yield _Reading(Field.holding(bits).primes[0], partial(residues_of, backend.packing))
     ring = 2 ** min(bits, 32)

@@ -14,9 +14,9 @@ from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import Screening
 from securefed.array_types import Indices, Matrix
-from securefed.audit.findings import Verdict, shown, verdict
+from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
-from securefed.audit.subtracting import FEWEST_PEOPLE, differences
+from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE, differences
 from securefed.errors import quoted
 from securefed.names import key
 from securefed.tables.rows import Rows
@@ -33,16 +33,16 @@ class _Answer:
     rows: pd.DataFrame
 
 
-def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
+def check_close_rows(sums: Sequence[ObservedSum]) -> Outcome:
     if leaks := list(_through_noise(sums)):
-        return verdict(leaks, "")
+        return outcome_of(leaks, "")
     answers: dict[object, _Answer] = {}
     for number, observed in enumerate(sums, start=1):
         if observed.tables and not isinstance(observed.asked, FlowCounts | Counts) and _is_exact(observed):
             contents = tuple((rows := observed.stacked).columns), len(rows), int(_hashes(rows).sum())
             answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))
     if leaks := list(_close_questions(sums)):
-        return verdict(leaks, "")
+        return outcome_of(leaks, "")
     pairs = combinations(answers.values(), 2)
     shared = {tuple(name for name in first.rows if name in second.rows) for first, second in pairs} - {()}
     choices = [*sorted(shared, key=len, reverse=True), *{(name,) for names in shared for name in names} - shared]
@@ -50,9 +50,9 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Verdict:
     for columns in choices[:_MOST_CHOICES]:
         family = [answer for answer in answers.values() if set(columns) <= set(answer.rows)]
         if leaks := list(_few_people(family, list(columns), is_all_shared=columns in shared)):
-            return verdict(leaks, "")
+            return outcome_of(leaks, "")
     if leaks := list(differences(sums)):
-        return verdict(leaks, "")
+        return outcome_of(leaks, "")
     if not any(observed.tables for observed in sums):
         return "not applicable", "no statistic of tables was summed"
     if not answers:

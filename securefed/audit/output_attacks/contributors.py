@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from securefed.analysis.registry import BUILT_IN
-from securefed.audit.findings import Verdict, shown, verdict
+from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
-from securefed.audit.subtracting import FEWEST_PEOPLE
+from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE
 from securefed.errors import quoted
 from securefed.methods.describe.statistics import BaselineCounts
 from securefed.methods.ece.statistics import SiteEstimates
@@ -20,7 +20,7 @@ _SMALL_COUNT = 20
 _NEGLIGIBLE = 0.005
 
 
-def check_contributors(sums: Sequence[ObservedSum]) -> Verdict:
+def check_contributors(sums: Sequence[ObservedSum]) -> Outcome:
     def leaks(name: str, observed: ObservedSum) -> Iterator[str]:
         if (weighted := sum(map(bool, observed.weights.values()))) < SAFE_CONTRIBUTORS:
             yield f"{name} has {weighted} contributor(s)"
@@ -31,7 +31,7 @@ def check_contributors(sums: Sequence[ObservedSum]) -> Verdict:
         if not (observed.asked and observed.statistic in BUILT_IN):
             yield from _thin_entries(name, observed)
 
-    return verdict(
+    return outcome_of(
         (leak for k, observed in enumerate(sums, 1) for leak in leaks(f"sum {k} ({observed.statistic})", observed)),
         f"at least {SAFE_CONTRIBUTORS} sites add to every number, apart from small counts, and none drowns the others",
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from securefed.arithmetic.nested import ArrayLayout
-from securefed.audit.stage import BOUND, Stage
+from securefed.audit.protocol_attacks.federation import BOUND, Federation
 from securefed.backends import Integers
 from securefed.errors import SecureFedError
 from securefed.protocol import confirmations
@@ -32,7 +32,7 @@ class Opening:
     replies: dict[str, bytes] = field(default_factory=dict)
 
 
-class Play:
+class ScriptedSum:
     """Sends any request to any party, and keeps all that was sent. A party's refusal is no error.
 
     Args:
@@ -42,13 +42,13 @@ class Play:
     """
 
     def __init__(
-        self, stage: Stage, colluders: Names = (), question: Question | None = None, invited: Names = ()
+        self, federation: Federation, colluders: Names = (), question: Question | None = None, invited: Names = ()
     ) -> None:
-        self.study, self.colluders = stage.study, colluders
-        self._parties = stage.rehearsal.transport.parties
-        self._mailboxes = {name: Mailbox(self.study, keys) for name, keys in stage.keys.items()}
+        self.study, self.colluders = federation.study, colluders
+        self._parties = federation.rehearsal.transport.parties
+        self._mailboxes = {name: Mailbox(self.study, keys) for name, keys in federation.keys.items()}
         self._hub = self._mailboxes[self.study.coordinator.name]
-        self._sites, self.keys = stage.rehearsal.sites, stage.keys
+        self._sites, self.keys = federation.rehearsal.sites, federation.keys
         length = 100 + 8 * len(self._sites) ** 2  # well over the number of vectors that a coalition can hold
         self.question = question or Question(
             os.urandom(16), 1, VALUES, {}, ArrayLayout((length,)), False, os.urandom(16), invited

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from securefed.array_types import Flags, Indices, Matrix
-from securefed.audit.findings import Verdict, shown, verdict
+from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
 
 _MOST_SITES, _MOST_CELLS, _MOST_TRIED = 12, 200_000, 3000
@@ -15,7 +15,7 @@ _TOLERANCE, _LEAST_SPREAD = 1e-5, 1e-3
 _ZERO = 1e4  # stands for the logarithm of 0, and is far from any other
 
 
-def check_power_sums(sums: Sequence[ObservedSum]) -> Verdict:
+def check_power_sums(sums: Sequence[ObservedSum]) -> Outcome:
     by_cohort: dict[tuple[str, ...], list[Matrix]] = defaultdict(list)
     for observed in sums:
         if len(observed.inputs) <= _MOST_SITES:
@@ -23,7 +23,7 @@ def check_power_sums(sums: Sequence[ObservedSum]) -> Verdict:
             added = np.array([added for _, added in observed.added()]).T
             by_cohort[tuple(observed.inputs)] += [weights, added] if np.ptp(weights) else [added]
     leaks = (leak for cells in by_cohort.values() for leak in _leaks(np.vstack(cells)[:_MOST_CELLS]))
-    return verdict(leaks, "no number of each site's is summed in as many powers as there are sites")
+    return outcome_of(leaks, "no number of each site's is summed in as many powers as there are sites")
 
 
 def _leaks(cells: Matrix) -> Iterator[str]:

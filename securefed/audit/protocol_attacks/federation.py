@@ -18,7 +18,7 @@ BOUND = 2**62
 WHOLE_NUMBERS, NARROW, DEFAULT = Encoding(BOUND, 1), Encoding(2**20, 1), Encoding()
 
 
-class Stage:
+class Federation:
     """A rehearsal with one encoding."""
 
     def __init__(
@@ -35,16 +35,16 @@ class Stage:
         self.backend, self.sites, self.study, self.keys = backend, sites, self.rehearsal.study, self.rehearsal.keys
         self.encoding = encoding
 
-    def with_backend(self, variant: Backend) -> Stage:
+    def with_backend(self, variant: Backend) -> Federation:
         """Return the same parties, running a variant of the backend."""
-        return Stage(variant, self.sites, self.keys, self.encoding)
+        return Federation(variant, self.sites, self.keys, self.encoding)
 
-    def with_encoding(self, encoding: Encoding) -> Stage:
-        return Stage(self.backend, self.sites, self.keys, encoding)
+    def with_encoding(self, encoding: Encoding) -> Federation:
+        return Federation(self.backend, self.sites, self.keys, encoding)
 
-    def with_settings(self, **settings: Any) -> Stage:
+    def with_settings(self, **settings: Any) -> Federation:
         """Return the same parties, in a study with other rules."""
-        return Stage(self.backend, self.sites, self.keys, self.encoding, **settings)
+        return Federation(self.backend, self.sites, self.keys, self.encoding, **settings)
 
     def run(self, inputs: Any, weights: Sequence[Any] | None = None) -> ObservedSum:
         """Take a vector, and perhaps a weight, for each site."""

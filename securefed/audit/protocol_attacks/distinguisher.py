@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.arithmetic.integers import word_count, words_of
-from securefed.audit.findings import Verdict, verdict
-from securefed.audit.games import Game
-from securefed.audit.stage import Stage
+from securefed.audit.findings import Outcome, outcome_of
+from securefed.audit.protocol_attacks.federation import Federation
+from securefed.audit.protocol_attacks.games import Game
 from securefed.audit.views import Coalition, Opened
 from securefed.backends import Integers, Job
 from securefed.errors import SecureFedError, quoted
@@ -30,16 +30,16 @@ Bits = NDArray[np.uint8]
 class LongSum:
     """One sum in which a coin decides, for each site and position, which of two values it holds."""
 
-    def __init__(self, stage: Stage, length: int, values: tuple[float, float]) -> None:
-        self.stage, self.length = stage, length
-        self.coins = np.random.default_rng().integers(2, size=(len(stage.sites), length))
-        self.opened = Opened(stage.run(np.array(values)[self.coins]))
+    def __init__(self, federation: Federation, length: int, values: tuple[float, float]) -> None:
+        self.federation, self.length = federation, length
+        self.coins = np.random.default_rng().integers(2, size=(len(federation.sites), length))
+        self.opened = Opened(federation.run(np.array(values)[self.coins]))
 
     def __str__(self) -> str:
         return f"{self.length:,} values of {self.opened.whole[0].job.bits} bits"
 
 
-def distinguish(games: Sequence[Game], long_sums: Sequence[LongSum], coalitions: Sequence[Coalition]) -> Verdict:
+def distinguish(games: Sequence[Game], long_sums: Sequence[LongSum], coalitions: Sequence[Coalition]) -> Outcome:
     def leaks() -> Iterator[str]:
         for game in games:
             yield from filter(None, (_by_steady_bits(game, coalition) for coalition in coalitions))
@@ -47,15 +47,15 @@ def distinguish(games: Sequence[Game], long_sums: Sequence[LongSum], coalitions:
             yield from _by_position(long_sum, coalitions)
 
     tried = "; ".join(map(str, [*games, *long_sums]))
-    return verdict(leaks(), f"no bit of a view, nor a high bit of two parts' sum or difference, told, in: {tried}")
+    return outcome_of(leaks(), f"no bit of a view, nor a high bit of two parts' sum or difference, told, in: {tried}")
 
 
 def _by_steady_bits(game: Game, coalition: Coalition) -> str | None:
     """Learn which bits hardly ever change on one input, and see whether they do on another."""
-    names = list(game.training(0).parts(coalition))
+    names = list(game.training(0).pieces(coalition))
 
     def bits(opened: Opened) -> Bits:
-        parts = opened.parts(coalition)
+        parts = opened.pieces(coalition)
         return np.array([_ends(parts[name][1] if name in parts else b"") for name in names], np.uint8)
 
     if not names:
@@ -82,12 +82,12 @@ def _by_position(long_sum: LongSum, coalitions: Sequence[Coalition]) -> Iterator
 
     So for a sound backend, a bit's agreement with them is a sum of fair coin flips, which Hoeffding's bound limits.
     """
-    length, sites = long_sum.length, long_sum.stage.sites
+    length, sites = long_sum.length, long_sum.federation.sites
     sample = np.linspace(0, length - 1, min(length, _SAMPLE)).astype(int)
     for positions in (sample, np.arange(length)[-_TAIL:]):
         coins, agreements, trials = long_sum.coins[:, positions].astype(np.float32), {}, []
         for coalition in coalitions:
-            parts = long_sum.opened.parts(coalition)
+            parts = long_sum.opened.pieces(coalition)
             for names in [*((name,) for name in parts), *combinations(parts, 2)]:
                 if names not in agreements:
                     bits = _features([parts[name] for name in names], positions)

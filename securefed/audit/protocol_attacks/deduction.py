@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.arithmetic.integers import view_of, word_count
-from securefed.audit.deviating import Play
+from securefed.audit.protocol_attacks.relations import elements_of, own_primes, residues_of
+from securefed.audit.protocol_attacks.scripted_sum import ScriptedSum
 from securefed.audit.recovery import guesses
-from securefed.audit.relations import elements_of, own_primes, residues_of
 from securefed.audit.views import Coalition, View
 from securefed.backends import Integers, Job
 from securefed.backends.secagg import SecAgg
@@ -41,7 +41,7 @@ Reader = Callable[[Job, bytes], Sequence[int]]
 Vector = NDArray[Any]
 
 
-def leak(plays: Sequence[Play], coalition: Coalition) -> str | None:
+def leak(plays: Sequence[ScriptedSum], coalition: Coalition) -> str | None:
     """Describe what the coalition learns beyond one total of each play, over at least `min_sites` sites."""
     colluders = len(set(coalition) & set(plays[0].study.site_names))
     for combinations in _by_reading(plays, coalition):
@@ -56,12 +56,12 @@ def leak(plays: Sequence[Play], coalition: Coalition) -> str | None:
     return None
 
 
-def learned(plays: Sequence[Play], coalition: Coalition) -> list[Combination]:
+def learned(plays: Sequence[ScriptedSum], coalition: Coalition) -> list[Combination]:
     """Return a basis of the combinations that the coalition learns, modulo a power of two."""
     return next(_by_reading(plays, coalition))
 
 
-def _by_reading(plays: Sequence[Play], coalition: Coalition) -> Iterator[list[Combination]]:
+def _by_reading(plays: Sequence[ScriptedSum], coalition: Coalition) -> Iterator[list[Combination]]:
     job, backend = plays[0].job, plays[0].backend
     parts = {part for play in plays for part in _parts(play, coalition)}
     if isinstance(backend, SecAgg):
@@ -87,7 +87,7 @@ def _by_reading(plays: Sequence[Play], coalition: Coalition) -> Iterator[list[Co
         yield _relations(known, {unknown: _residues(prime, own.to_ints()) for unknown, own in unknowns.items()}, prime)
 
 
-def _parts(play: Play, coalition: Coalition) -> Iterator[bytes]:
+def _parts(play: ScriptedSum, coalition: Coalition) -> Iterator[bytes]:
     """Yield the bytes that the coalition's members sent, or could open."""
     view = _view(play, coalition)
     yield from (*view.summands.values(), *view.notes.values())
@@ -100,7 +100,7 @@ def _parts(play: Play, coalition: Coalition) -> Iterator[bytes]:
         yield from play.pair_seeds_of(site)
 
 
-def _view(play: Play, coalition: Coalition) -> View:
+def _view(play: ScriptedSum, coalition: Coalition) -> View:
     has_coordinator = play.study.coordinator.name in coalition
     secret = b"".join(play.keys[name].backend_secret for name in coalition)
     view = View(play.backend, play.job, secret=secret, members=coalition)
@@ -115,7 +115,7 @@ def _view(play: Play, coalition: Coalition) -> View:
 
 
 def _replies(
-    play: Play, view: View, contributors: Sequence[str], summed: bytes, received: dict[str, bytes]
+    play: ScriptedSum, view: View, contributors: Sequence[str], summed: bytes, received: dict[str, bytes]
 ) -> dict[str, bytes]:
     """Return the replies that the coalition has received, with those that its members can make."""
     replies = dict(received) if play.study.coordinator.name in view.members else {}
@@ -126,7 +126,7 @@ def _replies(
     return replies
 
 
-def _worked_out(play: Play, coalition: Coalition) -> Iterator[Integers]:
+def _worked_out(play: ScriptedSum, coalition: Coalition) -> Iterator[Integers]:
     """Yield what the backend's own code makes of the coalition's view, in every way that it can be put together."""
     view, backend = _view(play, coalition), play.backend
     for site in play.inputs:
@@ -145,7 +145,7 @@ def _worked_out(play: Play, coalition: Coalition) -> Iterator[Integers]:
                 yield backend.finish(play.job, added, notes, replies)
 
 
-def _with_shared_seeds(plays: Sequence[Play], backend: SecAgg, parts: set[bytes]) -> set[bytes]:
+def _with_shared_seeds(plays: Sequence[ScriptedSum], backend: SecAgg, parts: set[bytes]) -> set[bytes]:
     """Replace the shares of seeds, wherever they stand in the parts, by the seeds of which there are enough."""
     needed = backend.replies_needed(len(plays[0].job.sites))
     pieces = {part: {part[at : at + SEED_BYTES] for at in range(0, len(part), SEED_BYTES)} for part in parts}

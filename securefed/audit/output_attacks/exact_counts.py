@@ -6,10 +6,10 @@ import numpy as np
 
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.array_types import Indices
-from securefed.audit.findings import Verdict, verdict
+from securefed.audit.findings import Outcome, outcome_of
 from securefed.audit.observing import ObservedSum
-from securefed.audit.products import Products, products_in
-from securefed.audit.subtracting import FEWEST_PEOPLE
+from securefed.audit.output_attacks.products import Products, products_in
+from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE
 from securefed.disclosure.differences import Differences
 from securefed.disclosure.rare_values import RareValues, RareValuesInParts
 from securefed.methods.describe.statistics import BaselineCounts
@@ -17,7 +17,7 @@ from securefed.methods.describe.statistics import BaselineCounts
 _MOST_ROWS, _FEW_GUESSES = 4000, 10
 
 
-def check_small_counts(sums: Sequence[ObservedSum]) -> Verdict:
+def check_small_counts(sums: Sequence[ObservedSum]) -> Outcome:
     counted = [(number, one) for number, one in enumerate(sums, 1) if isinstance(one.asked, Counts | BaselineCounts)]
     if not counted:
         return "not applicable", "no people were counted"
@@ -29,7 +29,7 @@ def check_small_counts(sums: Sequence[ObservedSum]) -> Verdict:
             if len(exact := counts[(counts == np.rint(counts)) & (counts > 0) & (counts < FEWEST_PEOPLE)]):
                 yield f"sum {number} ({observed.statistic}) shows the coordinator a count of exactly {exact[0]:.0f}"
 
-    return verdict(leaks(), f"no count of 1 to {FEWEST_PEOPLE - 1} people was exact")
+    return outcome_of(leaks(), f"no count of 1 to {FEWEST_PEOPLE - 1} people was exact")
 
 
 def _counts_of_people(observed: ObservedSum) -> np.ndarray:
@@ -42,7 +42,7 @@ def _counts_of_people(observed: ObservedSum) -> np.ndarray:
     return np.concatenate([[], *map(np.ravel, counts)])
 
 
-def check_site_sizes(sums: Sequence[ObservedSum]) -> Verdict:
+def check_site_sizes(sums: Sequence[ObservedSum]) -> Outcome:
     """About each site's own mean, a flag's sum of squares is a sum of fractions over the sites' sizes."""
     released = products_in([observed for observed in sums if not observed.study.privacy])
     tried = [one for one in released if len(one.rows) == 3 and sum(map(len, one.rows)) <= _MOST_ROWS and _flags(one)]
@@ -58,7 +58,7 @@ def check_site_sizes(sums: Sequence[ObservedSum]) -> Verdict:
             if true in guesses and len(guesses) < _FEW_GUESSES:
                 yield f"a covariance leaves {len(guesses)} guess(es) at the sites' sizes, among them {true}"
 
-    return verdict(leaks(), "no search for the sites' sizes came down to a few guesses")
+    return outcome_of(leaks(), "no search for the sites' sizes came down to a few guesses")
 
 
 def _flags(products: Products) -> list[int]:

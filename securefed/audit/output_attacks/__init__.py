@@ -1,0 +1,1 @@
+"""Attacks on the totals that a pipeline released. `output_checks.py` lists them."""
