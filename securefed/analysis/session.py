@@ -39,7 +39,7 @@ from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TRIMMED
 from securefed.protocol.released import Disclosure, Release
 from securefed.protocol.total import Total
 from securefed.results.result import Result
-from securefed.results.sections import Finding
+from securefed.results.sections import ContentSection
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells
 
@@ -232,9 +232,9 @@ class Session:
         """Say whether a column has levels, or at most sites has few values or a heap on one, such as a floor."""
         return self.coverage.schema.of(name).kind != "number" or name in self._discrete
 
-    def result(self, method: str, *findings: Finding) -> Result:
+    def result(self, method: str, *findings: ContentSection) -> Result:
         """Return a result that holds these sections, and all that the session has released and noted."""
-        return Result(method=method, findings=findings, **self.facts())
+        return Result(method=method, extra_sections=findings, **self.facts())
 
     def facts(self, rows: int | None = None, sites: int | None = None) -> dict[str, Any]:
         """Return the fields that every result has.

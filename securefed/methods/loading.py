@@ -6,7 +6,7 @@ from securefed.methods.describe.result import StoredBaseline
 from securefed.methods.ece.result import StoredEffects
 from securefed.methods.ishc.result import StoredDiscovery
 from securefed.protocol.documents import read_document
-from securefed.results.result import NEWEST_VERSION, Result, StoredResult
+from securefed.results.result import FORMAT_VERSION, Result, StoredResult
 
 _KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline
 
@@ -14,8 +14,8 @@ _KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline
 def load_result(path: PathLike) -> Result:
     """Open a JSON file that `save`, `--out` or `--json` wrote, as the kind of result that it was."""
     with concerning(path):
-        stored: StoredResult = read_document("result", NEWEST_VERSION, read_bytes(path), _KINDS)  # type: ignore[arg-type]
+        stored: StoredResult = read_document("result", FORMAT_VERSION, read_bytes(path), _KINDS)  # type: ignore[arg-type]
         try:
-            return stored.result()
+            return stored.to_result()
         except ValueError as error:
             raise InputError(f"the result file is damaged: {error}") from None

@@ -1,1 +1,5 @@
-"""Files, pictures and pages, made from a result's `to_dict()`. Names stay text in all of them."""
+"""What every analysis returns, and the files, pictures and pages that are made from it.
+
+A result is a list of sections (`sections.py`). The writers know only those sections, so they serve every method.
+Names of columns and sites come from users, and every writer keeps them as plain text.
+"""

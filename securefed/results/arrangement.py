@@ -17,7 +17,7 @@ _LAYER_HEIGHT, _GAP, _BEND_WIDTH, _ROW_WIDTH = 58, 9, 2, 700
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Each node's position in points, with y growing downwards."""
+    """Where a graph's nodes and edges are drawn, in typographic points, with y growing downwards."""
 
     nodes: dict[str, Point]
     routes: list[list[Point]]
@@ -25,6 +25,7 @@ class Arrangement:
 
 
 def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Arrangement:
+    """Lay out nodes of these widths, in the manner of Sugiyama: an edge gets a bend in each layer that it crosses."""
     level = _levels([name for name in widths if any(name in (e.source, e.target) for e in edges)], edges)
     chains: list[list[Hashable]] = []
     for number, edge in enumerate(edges):
@@ -39,7 +40,8 @@ def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Arrangement:
     for sweep in range(40):
         side = 1 if sweep % 2 else -1
         for layer in layers[::-side]:
-            # Early sweeps look one way, which untangles; late ones look both ways, which straightens.
+            # Early sweeps follow the neighbours in one adjacent layer, which removes crossings.
+            # Later sweeps follow both adjacent layers, which straightens the edges.
             near = {
                 node: [other for other in links[node] if sweep >= 24 or level[other] == level[node] + side]
                 for node in layer
@@ -57,6 +59,7 @@ def arrange(widths: Mapping[str, float], edges: Sequence[Edge]) -> Arrangement:
 
 
 def _levels(names: list[str], edges: Sequence[Edge]) -> dict[Hashable, int]:
+    """Return each node's layer, counted from the top."""
     graph = nx.DiGraph([(edge.source, edge.target) for edge in edges if edge.is_directed])
     graph.add_nodes_from(names)
     order = list(nx.topological_sort(graph))
@@ -70,7 +73,7 @@ def _levels(names: list[str], edges: Sequence[Edge]) -> dict[Hashable, int]:
 
 
 def _spread(wanted: list[float], widths: list[float]) -> list[float]:
-    """Return the positions nearest to those wanted, in the same order, at which nothing overlaps."""
+    """Place a layer's nodes as near to their wanted positions as they can be without overlapping or changing order."""
     offsets = np.cumsum(np.add(widths, _GAP)) - np.divide(widths, 2)
     return list(isotonic_regression(wanted - offsets).x + offsets)
 

@@ -1,4 +1,4 @@
-"""A section's table as text, which the terminal and the page both show."""
+"""Lays a section out as a table of text, which the terminal and the HTML page both show."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,14 +6,13 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from securefed.errors import plain_spaces
-from securefed.results.result import Result
-from securefed.results.sections import Edge, EstimatesSection, GraphSection, Section, TableSection
+from securefed.results.sections import Edge, Estimate, EstimatesSection, GraphSection, Section, TableSection
 
 _DIRECTIONS = {
     "found": "A percentage is the chance that the direction is right, if the model holds.",
-    "misfit": "Misfit: the model fails at one of its ends.",
-    "open": "Open: one end is discrete, so it could run either way.",
-    "stated": "Stated: by you, and not by the data.",
+    "misfit": "Misfit: the model does not fit at one end of the edge.",
+    "open": "Open: one end is discrete, so the edge could run either way.",
+    "stated": "Stated: you gave the direction, and the data did not.",
 }
 
 
@@ -24,34 +23,18 @@ class TextTable(NamedTuple):
 
 
 def table_of(section: Section) -> TextTable | None:
+    """Return the section's table, or None if it has none."""
     match section:
         case GraphSection(order=list()):
             return _weighted_edges(section)
         case GraphSection() if any(edge.share is not None for edge in section.edges):
-            rows = [
-                [f"{e.source} {'→' if e.is_directed else '–'} {e.target}", f"{e.share or 0:.0%}"] for e in section.edges
-            ]
-            return TextTable(
-                ["edge", "share of resamples"], rows, "How often the two were joined when the graph was learned again."
-            )
+            return _resampled_edges(section)
         case EstimatesSection():
             return _estimates(section)
         case TableSection():
             rows = [[cell if isinstance(cell, str) else _cell(cell) for cell in row] for row in section.rows]
             return TextTable(section.headings, rows, section.note)
     return None
-
-
-def flow(result: Result) -> list[str]:
-    """Say how many rows were used, and why the others were not."""
-    if result.dropped is None:
-        return []
-    line = f"Rows: {result.rows:,} were used, and {result.dropped:,} dropped for missing values."
-    if result.left_out:
-        line += f" Another {result.left_out:,} were left out, for the reasons in the notes and warnings."
-    if result.events is not None:
-        line += f" Events: {result.events:,}."
-    return [line]
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -64,38 +47,61 @@ def printable(text: str) -> str:
 
 
 def without_controls(text: str) -> str:
-    """Keep all else as it was written: every kind of space, and the joiners that Persian and Indic scripts need."""
+    """Spell out control characters, but keep every kind of space, and the joiners of Persian and Indic scripts."""
 
     def is_kept(char: str) -> bool:
         return char.isprintable() or char in "\u200c\u200d" or plain_spaces(char) == " "
 
-    return text if text.isprintable() else "".join(char if is_kept(char) else ascii(char)[1:-1] for char in text)
+    if text.isprintable():
+        return text
+    return "".join(char if is_kept(char) else ascii(char)[1:-1] for char in text)
 
 
 def kept_apart(names: Sequence[str], spell: Callable[[str], str]) -> dict[str, str]:
-    """Spell each name, and number those that would come out alike. A name that needs no change never gets a number."""
+    """Return a distinct label for each name.
+
+    `spell` may shorten or escape a name, and so give two names the same label. The label then gets a number, as in
+    "age (2)". A name that `spell` leaves unchanged is always its own label.
+    """
     spelled = {name: name for name in names if spell(name) == name}
     taken = set(spelled)
     for name in (name for name in names if name not in spelled):
         choices = chain([spell(name)], (f"{spell(name)} ({number})" for number in count(2)))
-        taken.add(spelled.setdefault(name, next(choice for choice in choices if choice not in taken)))
+        spelled[name] = next(choice for choice in choices if choice not in taken)
+        taken.add(spelled[name])
     return {name: spelled[name] for name in names}
 
 
 def _cell(value: float | None) -> str:
-    """A count keeps all its digits."""
-    return f"{int(value):,}" if value is not None and abs(value) < 1e15 and value == int(value) else number(value, 6)
+    """Write a whole number with all its digits, and any other number with six."""
+    if value is not None and abs(value) < 1e15 and value == int(value):
+        return f"{int(value):,}"
+    return number(value, 6)
 
 
 def on_scale(section: EstimatesSection, value: float | None) -> float | None:
-    """Turn a logarithm into its ratio, if that is the section's scale."""
-    return value if value is None or section.scale == "effect" else math.exp(min(value, 700))
+    """Return an effect as it is shown: a difference as it is, and the logarithm of a ratio as that ratio."""
+    if value is None or section.scale == "effect":
+        return value
+    return math.exp(min(value, 700))
+
+
+def _resampled_edges(graph: GraphSection) -> TextTable:
+    rows = []
+    for edge in graph.edges:
+        link = "→" if edge.is_directed else "–"
+        rows.append([f"{edge.source} {link} {edge.target}", f"{edge.share or 0:.0%}"])
+    footnote = "How often an edge joined the two variables when the graph was learned again from resampled data."
+    return TextTable(["edge", "share of resamples"], rows, footnote)
 
 
 def _weighted_edges(graph: GraphSection) -> TextTable:
     headings = ["cause", "effect", "weight", "std. error"]
     rows = [[edge.source, edge.target, number(edge.weight), number(edge.std_error, 2)] for edge in graph.edges]
-    notes = [f"Standard errors are {graph.errors + ', and ' if graph.errors else ''}conditional on the graph."]
+    if graph.errors:
+        notes = [f"Standard errors are {graph.errors}, and conditional on the graph."]
+    else:
+        notes = ["Standard errors are conditional on the graph."]
     if kinds := {edge.direction for edge in graph.edges if edge.direction}:
         headings.append("direction")
         rows = [[*row, _direction(edge)] for row, edge in zip(rows, graph.edges, strict=True)]
@@ -113,47 +119,73 @@ def _direction(edge: Edge) -> str:
 
 
 def _estimates(section: EstimatesSection) -> TextTable:
-    def span(low: float | None, high: float | None) -> str:
-        ends = [number(on_scale(section, end)) for end in (low, high)]
-        return ends[0] if low is None and high is None else " to ".join(ends)
-
-    rows, level = section.rows, f"{100 * section.confidence:g}%"
+    """Give each estimate a row, and leave out the columns that are empty in every row."""
     has_overall = any(
-        row.overall_low is not None and (row.overall_low, row.overall_high) != (row.ci_low, row.ci_high) for row in rows
+        row.overall_low is not None and (row.overall_low, row.overall_high) != (row.ci_low, row.ci_high)
+        for row in section.rows
     )
-    is_fitted = [row.std_error != 0 for row in rows]
-    optional = {
-        "level": [row.level or "" for row in rows],
-        section.scale: ["not detected" if row.is_undetected else number(on_scale(section, row.effect)) for row in rows],
-        f"overall {level} interval": [span(row.overall_low, row.overall_high) * has_overall for row in rows],
-        f"{level} interval" + ", given the graph" * has_overall: [
-            span(row.ci_low, row.ci_high) * (not row.is_undetected) for row in rows
-        ],
-        "std. error": [
-            number(row.std_error, 2) * (section.scale == "effect" and not row.is_undetected) for row in rows
-        ],
-        "p": ["" if row.p_value is None else "<0.001" if row.p_value < 0.001 else f"{row.p_value:.3f}" for row in rows],
-        "rows": [f"{row.rows:,}" if row.rows and row.subgroup else "" for row in rows],
-        "E-value (limit)": [f"{row.e_value:.3g} ({number(row.e_value_ci, 3)})" if row.e_value else "" for row in rows],
-        "robustness": ["" if row.robustness_value is None else f"{row.robustness_value:.1%}" for row in rows],
-        section.counted: [f"{row.multiplicity:,}" for row in rows],
-        "adjusted for": [
-            (", ".join(row.adjustment_set) or "nothing") * fitted for row, fitted in zip(rows, is_fitted, strict=True)
-        ],
+    rows = [_estimate_cells(section, row, has_overall) for row in section.rows]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
+    if all(row.multiplicity == 1 for row in section.rows) and section.counted in headings:
+        headings.remove(section.counted)
+
+    notes = []
+    if has_overall:
+        notes.append(
+            "The overall interval covers every value that the graph allows. It also covers the uncertainty of the "
+            "graph itself, unless a note says otherwise."
+        )
+    intervals = "The other intervals" if has_overall else "Intervals"
+    notes.append(f"{intervals} and p-values are conditional on the graph or adjustment set being right.")
+    if "E-value (limit)" in headings:
+        notes.append(
+            "To explain the estimate away, a hidden confounder needs a risk ratio of at least the E-value with both "
+            "treatment and outcome. The value in brackets is the same for the end of the interval nearer to no effect."
+        )
+    if "robustness" in headings:
+        notes.append(
+            "To explain the estimate away, a hidden confounder must account for the share under robustness of the "
+            "unexplained variance of both treatment and outcome."
+        )
+    return TextTable(headings, [[row[heading] for heading in headings] for row in rows], " ".join(notes))
+
+
+def _estimate_cells(section: EstimatesSection, row: Estimate, has_overall: bool) -> dict[str, str]:
+    """Return one estimate's cells by their headings. A cell that does not apply is empty."""
+    interval = f"{100 * section.confidence:g}% interval"
+    effect, own_interval, std_error = "not detected", "", ""
+    if not row.is_undetected:
+        effect = number(on_scale(section, row.effect))
+        own_interval = _interval(section, row.ci_low, row.ci_high)
+        if section.scale == "effect":
+            std_error = number(row.std_error, 2)
+
+    cells = {"treatment": row.treatment, "outcome": row.outcome, "level": row.level or "", section.scale: effect}
+    if has_overall:
+        cells[f"overall {interval}"] = _interval(section, row.overall_low, row.overall_high)
+        cells[f"{interval}, given the graph"] = own_interval
+    else:
+        cells[interval] = own_interval
+    was_fitted = row.std_error != 0  # an effect that the graph sets to 0 comes from no regression
+    adjusted_for = ", ".join(row.adjustment_set) or "nothing"
+    return cells | {
+        "std. error": std_error,
+        "p": _p_value(row.p_value),
+        "rows": f"{row.rows:,}" if row.rows and row.subgroup else "",
+        "E-value (limit)": f"{row.e_value:.3g} ({number(row.e_value_ci, 3)})" if row.e_value else "",
+        "robustness": "" if row.robustness_value is None else f"{row.robustness_value:.1%}",
+        section.counted: f"{row.multiplicity:,}",
+        "adjusted for": adjusted_for if was_fitted else "",
     }
-    if all(row.multiplicity == 1 for row in rows):
-        del optional[section.counted]
-    columns = {"treatment": [row.treatment for row in rows], "outcome": [row.outcome for row in rows]}
-    columns |= {heading: cells for heading, cells in optional.items() if any(cells)}
-    notes = {
-        f"overall {level} interval": "The overall interval holds every value that the graph allows, and the graph's "
-        "own uncertainty unless a note says otherwise.",
-        "treatment": ("The other intervals" if has_overall else "Intervals")
-        + " and p-values are conditional on the graph or adjustment set being right.",
-        "E-value (limit)": "To explain the estimate (or its interval) away, a hidden confounder needs a risk ratio of "
-        "the E-value with both treatment and outcome.",
-        "robustness": "To explain the estimate away, a hidden confounder must account for that share of the "
-        "unexplained variance of both.",
-    }
-    footnote = " ".join(note for heading, note in notes.items() if heading in columns)
-    return TextTable(list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)], footnote)
+
+
+def _interval(section: EstimatesSection, low: float | None, high: float | None) -> str:
+    if low is None and high is None:
+        return number(None)
+    return f"{number(on_scale(section, low))} to {number(on_scale(section, high))}"
+
+
+def _p_value(p_value: float | None) -> str:
+    if p_value is None:
+        return ""
+    return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"

@@ -6,26 +6,20 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import networkx as nx
-
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
-from securefed.names import listed
 from securefed.results.content import kept_apart, without_controls
+from securefed.results.presentable import Presentable
 from securefed.results.replacing import check_replaceable
-from securefed.results.result import Result
 from securefed.results.sections import Edge, EstimatesSection, GraphSection, TableSection
 from securefed.tables.edge_lists import FORMULA_STARTS
 
 
-def save(result: Result, path: PathLike) -> None:
+def save(result: Presentable, path: PathLike) -> None:
     _write(path, Path(path).suffix.lower(), writer_for(path)(result))
 
 
-def save_report(results: Sequence[Result], path: PathLike) -> None:
-    """Write one page of several results, such as a baseline table and two effects, with all that they disclosed."""
-    if not (results := listed(results)) or not all(isinstance(result, Result) for result in results):
-        raise InputError("a report takes one or more results, as the analyses or load_result return them")
+def save_page(results: Sequence[Presentable], path: PathLike) -> None:
     _write(path, ".html", as_html(*results))
 
 
@@ -34,69 +28,93 @@ def _write(path: PathLike, ending: str, contents: bytes) -> None:
     write_atomically(path, contents)
 
 
-def writer_for(path: PathLike, has_graph: bool = True) -> Callable[[Result], bytes]:
-    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
+def writer_for(path: PathLike, has_graph: bool = True) -> Callable[[Presentable], bytes]:
+    """Return the writer for this file name's ending. Call it before an analysis, to refuse a bad name early."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in _WRITERS:
         raise InputError(f"{path}: {unknown('ending', suffix, _WRITERS)}")
     if not has_graph and suffix not in (".json", ".csv", ".html"):
         raise InputError(f"{path}: this result will have no graph; save it as .json, .csv or .html")
     return _WRITERS[suffix]
 
 
-def as_json(result: Result) -> bytes:
+def as_json(result: Presentable) -> bytes:
     return (json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n").encode()
 
 
-def _csv(result: Result) -> bytes:
-    """Write the graph's edges, or for a result without a graph its estimates or table."""
-    rows: list[Sequence[object]]
-    estimates = [section for section in result.sections if isinstance(section, EstimatesSection)]
-    if (
-        any(row.adjustment_set for section in estimates for row in section.rows)
-        and not result.section(GraphSection).edges
-    ):
-        frame = result.to_frame().dropna(axis=1, how="all")
-        frame["adjustment_set"] = frame["adjustment_set"].map(", ".join)
-        rows = [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
-    elif any(isinstance(section, GraphSection) for section in result.sections):
-        extra = _columns(graph := result.section(GraphSection))
-        rows = [["from", "to", *extra]]
-        rows += [[edge.source, edge.target, *map(_attributes(graph, edge).get, extra)] for edge in graph.arcs]
-    else:
-        table = result.section(TableSection)
-        rows = [table.headings, *table.rows]
+def _csv(result: Presentable) -> bytes:
+    """Write the graph's edges or, for a result without a graph, its estimates or its table."""
     text = io.StringIO()
-    csv.writer(text).writerows(
-        ["'" + cell if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
-        for row in rows
-    )
+    writer = csv.writer(text)
+    for row in _csv_rows(result):
+        writer.writerow(map(_not_a_formula, row))
     # Excel needs the byte order mark to read anything but ASCII as UTF-8.
     return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
 
 
-def _columns(graph: GraphSection) -> list[str]:
+def _csv_rows(result: Presentable) -> list[Sequence[object]]:
+    """Return the headings, and then the rows."""
+    if not any(isinstance(section, GraphSection) for section in result.sections):
+        table = result.section(TableSection)
+        return [table.headings, *table.rows]
+    graph = result.section(GraphSection)
+    estimates = [row for section in result.sections if isinstance(section, EstimatesSection) for row in section.rows]
+    if not graph.edges and any(row.adjustment_set for row in estimates):
+        frame = result.to_frame().dropna(axis=1, how="all")
+        frame["adjustment_set"] = frame["adjustment_set"].map(", ".join)
+        return [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
+    names = _attribute_names(graph)
+    rows: list[Sequence[object]] = [["from", "to", *names]]
+    for edge in graph.arcs:
+        rows.append([edge.source, edge.target, *map(_attributes(graph, edge).get, names)])
+    return rows
+
+
+def _not_a_formula(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and cell.startswith(FORMULA_STARTS):
+        return "'" + cell
+    return cell
+
+
+def _attribute_names(graph: GraphSection) -> list[str]:
+    """List what an exported graph says of each edge."""
     has_directions = any(edge.direction for edge in graph.edges)
-    columns = ["weight", "std_error"] * bool(graph.order) + ["direction", "certainty"] * has_directions
-    return columns + ["misfit"] * bool(has_directions or graph.misfits)
+    names = []
+    if graph.order:
+        names += ["weight", "std_error"]
+    if has_directions:
+        names += ["direction", "certainty"]
+    if has_directions or graph.misfits:
+        names.append("misfit")
+    return names
 
 
 def _attributes(graph: GraphSection, edge: Edge) -> dict[str, object]:
-    values = {name: graph.is_misfit(edge) if name == "misfit" else getattr(edge, name) for name in _columns(graph)}
-    return {name: value for name, value in values.items() if value is not None}
+    attributes = {}
+    for name in _attribute_names(graph):
+        value = graph.is_misfit(edge) if name == "misfit" else getattr(edge, name)
+        if value is not None:
+            attributes[name] = value
+    return attributes
 
 
-def _graphml(result: Result) -> bytes:
-    section, graph, output = result.section(GraphSection), nx.DiGraph(), io.BytesIO()
+def _graphml(result: Presentable) -> bytes:
+    import networkx as nx
+
+    section = result.section(GraphSection)
+    graph, output = nx.DiGraph(), io.BytesIO()
     names = kept_apart(section.nodes, without_controls)
     graph.add_nodes_from(names.values())
     for edge in section.arcs:
         graph.add_edge(names[edge.source], names[edge.target], **_attributes(section, edge))
-    if section.misfits:  # also those that no edge joins
+    if section.misfits:  # listed for the whole graph, since a pair may fail without an edge between them
         graph.graph["misfits"] = json.dumps([[names[a], names[b]] for a, b in section.misfits], ensure_ascii=False)
     nx.write_graphml(graph, output)
     return output.getvalue()
 
 
-def _dot(result: Result) -> bytes:
+def _dot(result: Presentable) -> bytes:
     section = result.section(GraphSection)
     names = kept_apart(section.nodes, without_controls)
 
@@ -106,10 +124,16 @@ def _dot(result: Result) -> bytes:
 
     lines = [f"  {quote(name)};" for name in section.nodes]
     for edge in section.edges:
-        looks = [] if edge.weight is None else [f'label="{edge.weight:.3g}"']
-        looks += ["dir=none"] * (not edge.is_directed) + ["style=dotted"] * edge.is_doubtful
-        looks += ["color=red"] * section.is_misfit(edge)
-        look = f" [{', '.join(looks)}]" if looks else ""
+        styles = []
+        if edge.weight is not None:
+            styles.append(f'label="{edge.weight:.3g}"')
+        if not edge.is_directed:
+            styles.append("dir=none")
+        if edge.is_doubtful:
+            styles.append("style=dotted")
+        if section.is_misfit(edge):
+            styles.append("color=red")
+        look = f" [{', '.join(styles)}]" if styles else ""
         lines.append(f"  {quote(edge.source)} -> {quote(edge.target)}{look};")
     for a, b in section.unjoined_misfits:
         lines.append(
@@ -118,26 +142,32 @@ def _dot(result: Result) -> bytes:
     return "\n".join(["digraph {", *lines, "}\n"]).encode()
 
 
-# Matplotlib takes a second to import, so these three load it only when they are called.
-def _png(result: Result) -> bytes:
+# Matplotlib takes a second to import, so the functions below load it only when they are called.
+def _png(result: Presentable) -> bytes:
     from securefed.results.picture import draw
 
     return draw(result.section(GraphSection), "png")
 
 
-def _svg(result: Result) -> bytes:
+def _svg(result: Presentable) -> bytes:
     from securefed.results.picture import draw
 
     return draw(result.section(GraphSection), "svg")
 
 
-def as_html(*results: Result) -> bytes:
+def as_html(*results: Presentable) -> bytes:
     from securefed.results.page import page
 
     return page(results).encode()
 
 
-_WRITERS: dict[str, Callable[[Result], bytes]] = {
+def for_notebook(result: Presentable) -> str:
+    from securefed.results.page import fragment
+
+    return fragment(result)
+
+
+_WRITERS: dict[str, Callable[[Presentable], bytes]] = {
     ".json": as_json,
     ".csv": _csv,
     ".graphml": _graphml,

@@ -19,7 +19,10 @@ _OVERALL, _CONDITIONAL = "#a9c4e4", "#1f5fa8"
 
 
 def draw(section: EstimatesSection) -> bytes | None:
-    """Return SVG, or None if there are too many estimates to take in. Units differ, so each pair has its own axis."""
+    """Return the plot as SVG, or None if there are no estimates or too many to take in.
+
+    Each pair of a treatment and an outcome gets its own axis, because their units differ.
+    """
     drawn = [
         row for row in section.rows if row.effect is not None and not (row.is_undetected and row.overall_low is None)
     ]
@@ -31,8 +34,9 @@ def draw(section: EstimatesSection) -> bytes | None:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG viewer brings its own fonts
         figure, top = Figure((_WIDTH, height)), height
         for rows in panels:
-            top -= (own := _ROW_HEIGHT * len(rows))
-            _panel(figure.add_axes((0, top / height, 1, own / height)), section, rows)
+            panel_height = _ROW_HEIGHT * len(rows)
+            top -= panel_height
+            _panel(figure.add_axes((0, top / height, 1, panel_height / height)), section, rows)
             top -= _AXIS_HEIGHT
         figure.savefig(output, format="svg", bbox_inches="tight", metadata=NO_METADATA)
     return output.getvalue()
@@ -42,17 +46,17 @@ def legend(section: EstimatesSection) -> str:
     has_overall = any(
         row.overall_low not in (None, row.ci_low) or row.overall_high not in (None, row.ci_high) for row in section.rows
     )
-    bars = (
-        "Pale bars are the overall intervals, and lines those given the graph"
-        if has_overall
-        else "Lines are the intervals"
-    )
+    bars = "Lines are the intervals"
+    if has_overall:
+        bars = "Pale bars are the overall intervals, and lines the intervals given the graph"
     return f"{bars}, at {100 * section.confidence:g}%. The dashed line is no effect."
 
 
 def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
     def at(*values: float | None) -> list[float]:
-        return [shown for value in values if (shown := on_scale(section, value)) is not None]
+        """Return where these effects lie on the axis, without any that are unknown."""
+        places = (on_scale(section, value) for value in values)
+        return [place for place in places if place is not None]
 
     axes.axvline(*at(0), color="#59636e", linestyle="dashed", linewidth=0.8)
     for place, row in enumerate(rows):
@@ -72,17 +76,7 @@ def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
         value = "not detected" if row.is_undetected else number(on_scale(section, row.effect), 3)
         text = f"{value} ({number(ends[0], 3)} to {number(ends[1], 3)})"
         axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center")
-    labels = [
-        row.level
-        or (
-            ""
-            if len(rows) == 1
-            else f"given {', '.join(row.adjustment_set) or 'nothing'}"
-            if row.std_error
-            else "no path"
-        )
-        for row in rows
-    ]
+    labels = [_row_label(row, is_only_row=len(rows) == 1) for row in rows]
     axes.set_yticks(range(len(rows)), [printable(label)[:40] for label in labels])
     axes.set(
         ylim=(len(rows) - 0.5, -0.5),
@@ -94,8 +88,19 @@ def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
     if section.scale != "effect":
         axes.set_xscale("log")
         low, high = axes.get_xlim()
-        axes.xaxis.set_major_locator(
-            MaxNLocator(6) if high < 4 * low else LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
-        )
+        if high < 4 * low:
+            axes.xaxis.set_major_locator(MaxNLocator(6))
+        else:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+
+
+def _row_label(row: Estimate, is_only_row: bool) -> str:
+    if row.level:
+        return row.level
+    if is_only_row:
+        return ""
+    if not row.std_error:
+        return "no path"
+    return f"given {', '.join(row.adjustment_set) or 'nothing'}"

@@ -2,12 +2,12 @@
 
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from securefed.results import forest, picture
-from securefed.results.content import TextTable, flow, printable, table_of
-from securefed.results.result import Result
+from securefed.results.content import TextTable, printable, table_of
+from securefed.results.presentable import Presentable
 from securefed.results.sections import EstimatesSection, FitCheck, GraphSection, TableSection
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -25,8 +25,8 @@ small, figcaption, h1 + p { color: #59636e; }
 _NOTEBOOK_ROWS = 50
 
 
-def page(results: Sequence[Result]) -> str:
-    """The findings come first, for co-authors. What each analysis released follows, for the privacy officer."""
+def page(results: Sequence[Presentable]) -> str:
+    """Return a whole page. The results come first, for co-authors, and then what was disclosed, for privacy officers."""
     is_one = len(results) == 1
     title = results[0].title if is_one else "Report"
     parts = [
@@ -36,31 +36,39 @@ def page(results: Sequence[Result]) -> str:
         f"<title>{escape(printable(title))}</title><style>{_STYLE}</style></head><body>",
         _tag("h1", title),
     ]
-    headings = [[] if is_one else [f"{number}. {_heading(result)}"] for number, result in enumerate(results, 1)]
-    for result, heading in zip(results, headings, strict=True):
-        parts += [*(_tag("h2", text) for text in heading), fragment(result, None)]
-    for title, lines in (("What was disclosed", lambda result: result.disclosure.lines()), ("This run", _facts)):
-        parts.append(_tag("h2", title))
-        for result, heading in zip(results, headings, strict=True):
-            parts += [*(_tag("h3", text) for text in heading), _list(lines(result))]
+
+    def add_for_each_result(heading_tag: str, contents: Callable[[Presentable], str]) -> None:
+        for number, result in enumerate(results, 1):
+            if not is_one:
+                parts.append(_tag(heading_tag, f"{number}. {_heading(result)}"))
+            parts.append(contents(result))
+
+    add_for_each_result("h2", lambda result: fragment(result, most_rows=None))
+    parts.append(_tag("h2", "What was disclosed"))
+    add_for_each_result("h3", lambda result: _list(result.disclosure.lines()))
+    parts.append(_tag("h2", "This run"))
+    add_for_each_result("h3", lambda result: _list(_facts(result)))
     return "\n".join([*parts, "</body></html>\n"])
 
 
-def fragment(result: Result, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
-    # What was asked about comes before the graph that led to it.
+def fragment(result: Presentable, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
+    """Return one result as HTML, with its tables cut to `most_rows`."""
+    # The estimates come before the graph that led to them.
     sections = sorted(result.sections, key=lambda section: isinstance(section, GraphSection))
     parts = [
         _tag("p", result.subtitle),
         _list(result.warnings, ' class="warnings"'),
-        _list([*flow(result), *result.notes]),
+        _list([*result.patient_flow, *result.notes]),
     ]
     for section in sections:
         if isinstance(section, EstimatesSection):
             parts += [_list(section.conclusions[:most_rows], ' class="conclusions"'), _list(section.about)]
-            if drawing := forest.draw(section):
+            drawing = forest.draw(section)
+            if drawing:
                 parts.append(_figure(drawing, "A forest plot of the estimates", forest.legend(section)))
         elif isinstance(section, GraphSection) and (section.order or section.edges):
-            parts += [] if section.order else [_tag("h3", "Graph")]
+            if not section.order:  # beside estimates, the graph needs a heading of its own
+                parts.append(_tag("h3", "Graph"))
             parts.append(_figure(picture.draw(section, "svg"), "The causal graph", picture.legend(section)))
         elif isinstance(section, FitCheck):
             parts += [_tag("p", line) for line in section.lines()]
@@ -71,14 +79,14 @@ def fragment(result: Result, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
     return "\n".join(parts)
 
 
-def _heading(result: Result) -> str:
+def _heading(result: Presentable) -> str:
     for section in result.sections:
         if isinstance(section, EstimatesSection) and len({(row.treatment, row.outcome) for row in section.rows}) == 1:
             return f"{section.rows[0].treatment} on {section.rows[0].outcome}: {section.scale}"
     return result.title
 
 
-def _facts(result: Result) -> list[str]:
+def _facts(result: Presentable) -> list[str]:
     disclosure = result.disclosure
     facts = {
         "Date": disclosure.date,
@@ -105,8 +113,9 @@ def _table(table: TextTable, most_rows: int | None) -> list[str]:
 def _figure(drawing: bytes, what: str, caption: str) -> str:
     # As an image, the drawing can neither run anything nor restyle a notebook.
     source = "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
-    # It may shrink to fit the page, but only while its labels stay legible.
-    style = f"max-width: 100%; min-width: {0.7 * float(re.findall(rb'width=.([0-9.]+)pt', drawing)[0]):.0f}pt"
+    # The drawing may shrink to fit the page, but only so far that its labels stay legible.
+    width = float(re.findall(rb"width=.([0-9.]+)pt", drawing)[0])
+    style = f"max-width: 100%; min-width: {0.7 * width:.0f}pt"
     return f'<figure><img alt="{what}" style="{style}" src="{source}">{_tag("figcaption", caption)}</figure>'
 
 

@@ -21,13 +21,13 @@ from securefed.results.arrangement import Point, arrange
 from securefed.results.content import kept_apart, printable
 from securefed.results.sections import Edge, GraphSection
 
-_MOST_ARROWS = 160  # beyond this they hide each other, and a matrix reads better
+_MOST_ARROWS = 160  # more arrows hide each other, and a matrix reads better
 _LONGEST_LABEL, _FONT_SIZE, _NODE_HEIGHT = 32, 10, 20
 _POSITIVE, _NEGATIVE, _PLAIN, _OPEN = "#1f5fa8", "#c4501b", "#3c4650", "#8a6fb3"
 _BAND: dict[str, Any] = {"color": "#f9c4d3", "linewidth": 5, "zorder": 0}
 _PURPLE = "Purple edges have no known direction."
 NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-# Without the first two, a name such as $x^$ would be typeset as mathematics.
+# Without the first two settings, a name such as $x^$ would be typeset as mathematics.
 STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -48,9 +48,9 @@ def draw(graph: GraphSection, kind: Literal["svg", "png"]) -> bytes:
         metadata = NO_METADATA if kind == "svg" else None
         dpi = min(150, 8000 / max(figure.get_size_inches()))
         figure.savefig(output, format=kind, dpi=dpi, bbox_inches="tight", metadata=metadata)
-    lacking = {chr(int(code)) for one in caught for code in re.findall(r"^Glyph (\d+)", str(one.message))}
-    # An SVG viewer brings its own fonts.
-    if kind == "png" and (names := [name for name, label in labels.items() if lacking.intersection(label)]):
+    lacking = {chr(int(code)) for warning in caught for code in re.findall(r"^Glyph (\d+)", str(warning.message))}
+    names = [name for name, label in labels.items() if lacking.intersection(label)]
+    if names and kind == "png":  # an SVG viewer brings its own fonts
         warn(f"the picture's font lacks characters of {quoted(names)}, which show as boxes; save it as .svg or .html")
     return output.getvalue()
 
@@ -63,11 +63,16 @@ def legend(graph: GraphSection) -> str:
 
 
 def _doubts(graph: GraphSection, is_matrix: bool) -> list[str]:
-    """These stand in the picture itself, which may travel without its page."""
+    """Explain the marks of doubt. The text goes into the picture itself, which may be shared without its page."""
     doubtful, misfit = ("A dot", "A pink cross") if is_matrix else ("A dotted arrow", "A pink band")
-    sentences = [f"{doubtful}: the direction is in doubt."] * any(edge.is_doubtful for edge in graph.edges)
-    sentences += [_PURPLE] * any(edge.direction == "open" for edge in graph.edges)
-    return sentences + [f"{misfit}: the model does not fit that pair."] * bool(graph.misfits)
+    sentences = []
+    if any(edge.is_doubtful for edge in graph.edges):
+        sentences.append(f"{doubtful}: the direction is in doubt.")
+    if any(edge.direction == "open" for edge in graph.edges):
+        sentences.append(_PURPLE)
+    if graph.misfits:
+        sentences.append(f"{misfit}: the model does not fit that pair.")
+    return sentences
 
 
 def _label(name: str) -> str:
@@ -76,8 +81,10 @@ def _label(name: str) -> str:
 
 
 def _colour(edge: Edge) -> str:
-    if edge.weight is None or not edge.is_directed:
-        return _PLAIN if edge.is_directed else _OPEN
+    if not edge.is_directed:
+        return _OPEN
+    if edge.weight is None:
+        return _PLAIN
     return _POSITIVE if edge.weight > 0 else _NEGATIVE
 
 
@@ -130,7 +137,10 @@ def _draw_edge(axes: Axes, edge: Edge, route: list[Point], is_misfit: bool) -> N
     for (x0, y0), (x1, y1) in pairwise(route):
         points += [(x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2 - 4), (x1, y1)]
     path = Path(points, [Path.MOVETO] + [Path.CURVE4] * (len(points) - 1))
-    style, dashes = ("-|>", "dotted" if edge.is_doubtful else "solid") if edge.is_directed else ("-", "dashed")
+    style, dashes = "-", "dashed"
+    if edge.is_directed:
+        style = "-|>"
+        dashes = "dotted" if edge.is_doubtful else "solid"
     if is_misfit:
         axes.add_patch(FancyArrowPatch(path=path, arrowstyle="-", **_BAND))
     axes.add_patch(

@@ -1,6 +1,7 @@
-"""An output replaces only an earlier output of its own format, and so never a key, a ledger, a study or a table.
+"""Keeps an output from overwriting a key, a ledger, a study or a table.
 
-Files are told apart by their contents, since a site's table or key may have any name.
+An output may replace only an earlier output of the same format. That is recognised by the file's first bytes and not
+by its name, since a site's table or key may have any name.
 """
 
 import codecs
@@ -29,7 +30,7 @@ def check_replaceable(path: PathLike, ending: str, contents: bytes = b"") -> Non
     Args:
         ending: The format of the new output, such as ".html".
         contents: The new output, if it is known. A user's own statistic chooses its headings, so its earlier CSV file
-            is recognised by having the same ones.
+            is recognised by having the same headings.
     """
     path = Path(path)
     if not path.exists():

@@ -1,21 +1,26 @@
-"""What every analysis returns, and the one schema by which that is written and read."""
+"""What every analysis returns, and the layout of its JSON file."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 import pandas as pd
 
 from securefed.errors import InputError
 from securefed.files import PathLike
+from securefed.names import listed
 from securefed.protocol.released import Disclosure
+from securefed.results import export
+from securefed.results.presentable import SomeSection
+from securefed.results.remarks import counted
 from securefed.results.sections import (
+    ContentSection,
     DiagnosticsSection,
     DisclosureSection,
-    Finding,
     GraphSection,
     Section,
     TableSection,
@@ -24,13 +29,11 @@ from securefed.results.sections import (
 if TYPE_CHECKING:
     import networkx as nx
 
-NEWEST_VERSION = 2
-
-SomeSection = TypeVar("SomeSection", bound=Section)
+FORMAT_VERSION = 2
 
 
 class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="kind", tag="sections"):
-    """A result's file. Kinds of result that programs read by their own keys add those in a subclass."""
+    """A result as its JSON file has it. Each built-in method adds its own keys in a subclass."""
 
     method: str
     variables: list[str]
@@ -38,17 +41,17 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     warnings: list[str]
     notes: list[str]
     disclosure: Disclosure
-    findings: tuple[Finding, ...] = msgspec.field(default=(), name="sections")
+    extra_sections: tuple[ContentSection, ...] = msgspec.field(default=(), name="sections")
     dropped: int | None = None
     left_out: int | None = None
     sites: int | None = None
     events: int | None = None
 
-    def common(self) -> dict[str, Any]:
+    def common_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
 
-    def result(self) -> Result:
-        return Result(**self.common())
+    def to_result(self) -> Result:
+        return Result(**self.common_fields())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -62,20 +65,20 @@ class Result:
     rows: int
     """How many rows were used, at all sites together."""
     warnings: list[str]
-    """Reasons to doubt the result. What concerns one site's table is shown to that site, and is not kept here."""
+    """Reasons to doubt the result. A warning about one site's table is shown only at that site."""
     notes: list[str]
     """What was done differently from the usual, and why."""
     disclosure: Disclosure
-    findings: tuple[Finding, ...] = ()
-    """Tables, graphs and estimates, beyond any that a subclass has attributes for."""
+    extra_sections: tuple[ContentSection, ...] = ()
+    """The tables of a user's own analysis. The built-in methods make their sections from their own attributes."""
     dropped: int | None = None
     """How many rows were not used because of missing values. None under differential privacy."""
     left_out: int | None = None
-    """How many rows were not used for any other reason: trimmed, or at a site that could add nothing."""
+    """How many rows were not used for another reason: they were outliers, or their site could not take part."""
     sites: int | None = None
     """How many sites have rows in the result."""
     events: int | None = None
-    """For the effect on one outcome that is binary or a count: how many events the rows in use have."""
+    """How many events the rows in use have. None unless there is a single outcome that is binary or a count."""
 
     @property
     def title(self) -> str:
@@ -83,14 +86,26 @@ class Result:
 
     @property
     def subtitle(self) -> str:
-        variables = f"{len(self.variables)} variable{'s' * (len(self.variables) != 1)}"
-        return f"{variables}, {self.rows:,} rows at {self.sites or len(self.disclosure.contributors)} sites"
+        sites = self.sites or len(self.disclosure.contributors)
+        return f"{counted(len(self.variables), 'variable')}, {self.rows:,} rows at {sites} sites"
+
+    @property
+    def patient_flow(self) -> list[str]:
+        """A line that says how many rows were used, and why the others were not. Empty under differential privacy."""
+        if self.dropped is None:
+            return []
+        line = f"Rows: {self.rows:,} were used, and {self.dropped:,} dropped for missing values."
+        if self.left_out:
+            line += f" Another {self.left_out:,} were left out, for the reasons in the notes and warnings."
+        if self.events is not None:
+            line += f" Events: {self.events:,}."
+        return [line]
 
     @property
     def sections(self) -> tuple[Section, ...]:
-        """All that a report shows."""
+        """Everything that a report shows, in order."""
         diagnostics = DiagnosticsSection(self.warnings, self.notes)
-        return diagnostics, *self._own_sections(), *self.findings, DisclosureSection(self.disclosure)
+        return diagnostics, *self._own_sections(), *self.extra_sections, DisclosureSection(self.disclosure)
 
     def section(self, kind: type[SomeSection]) -> SomeSection:
         """Return the first section of this kind."""
@@ -108,7 +123,8 @@ class Result:
         """Return the graph, with undirected edges in both directions."""
         import networkx as nx
 
-        section, graph = self.section(GraphSection), nx.DiGraph()
+        section = self.section(GraphSection)
+        graph = nx.DiGraph()
         graph.add_nodes_from(section.nodes)
         graph.add_edges_from((edge.source, edge.target) for edge in section.arcs)
         return graph
@@ -117,26 +133,14 @@ class Result:
         """Return the whole result as plain JSON values."""
         stored = self._stored(**{name: getattr(self, name) for name in StoredResult.__struct_fields__})
         document = msgspec.json.decode(msgspec.json.encode(stored, enc_hook=_plain))
-        # What an earlier file did not have, it does not get back.
-        for part in (document["disclosure"], *document["disclosure"]["released"]):
-            for name in ("budget", "rules", "date", "command", "columns", "privacy"):
-                if not part.get(name, True):
-                    del part[name]
-        # The lowest version that can hold it, so that an earlier release opens it if it can.
-        is_version_1 = self._fits_version_1() and not (self.findings or self.disclosure.privacy)
-        return {"format": "securefed result", "version": 1 if is_version_1 else NEWEST_VERSION, **document}
+        return {"format": "securefed result", "version": FORMAT_VERSION, **document}
 
     def save(self, path: PathLike) -> None:
         """Write .json, which `load_result` opens; .csv; an .html report; or a graph as .graphml, .dot, .png or .svg."""
-        from securefed.results.export import save
-
-        save(self, path)
+        export.save(self, path)
 
     def __repr__(self) -> str:
         return f"<Result of {self.method}: {self.subtitle}>"
-
-    def _fits_version_1(self) -> bool:
-        return False
 
     def _own_sections(self) -> tuple[Section, ...]:
         return ()
@@ -145,15 +149,22 @@ class Result:
         return StoredResult(**common)
 
     def _repr_html_(self) -> str:
-        from securefed.results.page import fragment
+        return export.for_notebook(self)
 
-        return fragment(self)
+
+def save_report(results: Sequence[Result], path: PathLike) -> None:
+    """Write one HTML page of several results, such as a baseline table and two effects, and of what they disclosed."""
+    results = listed(results)
+    if not results or not all(isinstance(result, Result) for result in results):
+        raise InputError("a report takes one or more results, as the analyses or load_result return them")
+    export.save_page(results, path)
 
 
 def finite(number: float) -> float | None:
-    """Sections, like JSON, have None where arrays have NaN."""
+    """Return the number, or None in place of NaN and infinity, which sections and JSON cannot hold."""
     return float(number) if math.isfinite(number) else None
 
 
 def _plain(value: Any) -> Any:
+    """Turn a subclass of str, or a NumPy value, into a type that JSON has."""
     return str(value) if isinstance(value, str) else value.tolist()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from securefed.protocol.released import Disclosure
+from securefed.results.remarks import counted
 
 _MOST_PAIRS = 20
 
@@ -14,7 +15,15 @@ class _Section(msgspec.Struct, frozen=True, tag_field="section", omit_defaults=T
 
 
 Direction = Literal["found", "weak", "misfit", "unchecked", "stated", "open"]
-"""What a discovered edge's direction rests on: see docs/reference/discovery.md."""
+"""What a discovered edge's direction rests on.
+
+- found: the fit check supports it.
+- weak: the data hardly tell it from the reverse.
+- misfit: the model does not fit at one of the edge's ends.
+- unchecked: the search chose it, and the fit check did not run.
+- stated: the user gave it.
+- open: one end is discrete, so the data cannot tell.
+"""
 
 
 class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,7 +33,7 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
     weight: float | None = None
     std_error: float | None = None
     share: float | None = None
-    """Of the resamples whose graph has it, in either direction."""
+    """The share of the resampled graphs that have this edge, in either direction."""
     direction: Direction | None = None
     certainty: float | None = None
     """The chance that the direction is right, if the model holds."""
@@ -35,18 +44,20 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class GraphSection(_Section, frozen=True, tag="graph"):
+    """A causal graph."""
+
     nodes: list[str]
     edges: list[Edge]
     order: list[str] | None = None
-    """The causal order, if the method finds one. Its edges then have weights."""
+    """The causal order, if the method finds one. Such a method also gives each edge a weight."""
     marked: list[str] = []
-    """The nodes that were asked about."""
+    """The treatments and outcomes, which a picture highlights."""
     misfits: list[tuple[str, str]] = []
-    """The pairs, joined or not, that failed the fit check."""
+    """The pairs of nodes that failed the fit check, whether or not an edge joins them."""
     errors: str = ""
-    """The kind of the standard errors."""
+    """The kind of the standard errors: "robust", "classical" or "jackknife"."""
     unplaced: list[str] = []
-    """The nodes whose place in the order neither the data nor the user gave."""
+    """The nodes whose place in `order` is arbitrary, because neither the data nor the user decided it."""
 
     @property
     def arcs(self) -> list[Edge]:
@@ -64,38 +75,48 @@ class GraphSection(_Section, frozen=True, tag="graph"):
 
 
 class FitCheck(_Section, frozen=True, tag="fit"):
-    """Whether the data look as a linear model with the graph that was found has them."""
+    """Whether the data agree with a linear model that has the discovered graph."""
 
     passed: bool | None = None
     """None if the check did not run."""
     pairs: list[tuple[str, str]] = []
-    """Those for which the model does not hold, worst first."""
+    """The pairs of variables for which the model does not hold, worst first."""
     disagreeing: list[tuple[str, str]] = []
-    """Those of them that are edges whose weight differs between the sites."""
+    """The pairs among `pairs` that are edges whose weight differs between the sites."""
     tested: int = 0
     """How many pairs were tested for independence."""
     reason: str = "the result was made without the check"
-    """Why it did not run."""
+    """Why the check did not run, if it did not."""
 
     def lines(self) -> list[str]:
-        """Say what it found. That it did not run is among a result's notes."""
+        """Say what the check found. If it did not run there are no lines, and the result's notes say why."""
         if self.passed:
-            return [
-                f"Fit check: passed, on {self.tested:,} pair{'s' * (self.tested != 1)}. That does not prove the graph."
-            ]
-        pairs = [f"{a} and {b}" + " (the sites disagree)" * ((a, b) in self.disagreeing) for a, b in self.pairs]
-        more = f"; and {len(pairs) - _MOST_PAIRS:,} more" * (len(pairs) > _MOST_PAIRS)
-        return [f"Fit check: failed for {'; '.join(pairs[:_MOST_PAIRS])}{more}."] * bool(pairs)
+            return [f"Fit check: passed, on {counted(self.tested, 'pair')}. That does not prove the graph."]
+        if not self.pairs:
+            return []
+        shown = []
+        for first, second in self.pairs[:_MOST_PAIRS]:
+            if (first, second) in self.disagreeing:
+                shown.append(f"{first} and {second} (the sites disagree)")
+            else:
+                shown.append(f"{first} and {second}")
+        if len(self.pairs) > _MOST_PAIRS:
+            shown.append(f"and {len(self.pairs) - _MOST_PAIRS:,} more")
+        return [f"Fit check: failed for {'; '.join(shown)}."]
 
 
 class Estimate(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One value of an effect. A number is None where it could not be estimated."""
+    """One row of a table of effects. A number is None where it could not be estimated.
+
+    A graph with undirected edges can allow several values for one effect, and each of them has its own row.
+    """
 
     treatment: str
     outcome: str
     effect: float | None
     std_error: float | None
     multiplicity: int
+    """How many of the graph's possible parent sets, or DAGs, give this value."""
     adjustment_set: tuple[str, ...]
     ci_low: float | None
     ci_high: float | None
@@ -111,20 +132,22 @@ class Estimate(msgspec.Struct, frozen=True, omit_defaults=True):
     overall_high: float | None = None
     e_value: float | None = None
     e_value_ci: float | None = None
-    """Of the interval's end that is nearer to no effect."""
+    """The E-value of the end of the confidence interval that is nearer to no effect."""
     robustness_value: float | None = None
     is_undetected: bool = False
-    """Whether this 0 only says that a learned graph has no path."""
+    """True if the effect is 0 only because a learned graph has no causal path, which does not prove it absent."""
 
 
 class EstimatesSection(_Section, frozen=True, tag="estimates"):
+    """Estimated effects, with the question that they answer and the conclusions in words."""
+
     rows: list[Estimate]
     confidence: float
     counted: str
-    """What `multiplicity` counts."""
+    """What the rows' `multiplicity` counts: "parent sets" or "DAGs"."""
     conclusions: list[str] = []
     scale: str = "effect"
-    """Or the name of a ratio, whose logarithms the effects then are."""
+    """Either "effect" for a difference, or a name such as "odds ratio". For a ratio, the effects are its logarithms."""
     about: list[str] = []
 
 
@@ -151,11 +174,11 @@ class DisclosureSection(_Section, frozen=True, tag="disclosure"):
     disclosure: Disclosure
 
 
-Finding = GraphSection | EstimatesSection | TableSection
-Section = Finding | FitCheck | DiagnosticsSection | DisclosureSection
+ContentSection = GraphSection | EstimatesSection | TableSection
+Section = ContentSection | FitCheck | DiagnosticsSection | DisclosureSection
 
 
 def _plain(cell: Any) -> Any:
-    """Turn NumPy's scalars into Python's, and whatever else is no number into text."""
+    """Turn NumPy's scalars into Python's, and anything else that is not a number into text."""
     cell = cell.item() if hasattr(cell, "item") else cell
     return cell if cell is None or type(cell) in (int, float) else str(cell)

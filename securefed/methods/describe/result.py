@@ -86,8 +86,8 @@ class StoredBaseline(StoredResult, tag=Baseline.kind):
     arms: dict[str, int]
     cells: list[Cell]
 
-    def result(self) -> Baseline:
-        return Baseline(**self.common(), by=self.by, arms=self.arms, cells=self.cells)
+    def to_result(self) -> Baseline:
+        return Baseline(**self.common_fields(), by=self.by, arms=self.arms, cells=self.cells)
 
 
 def _shown(cell: Cell) -> str:

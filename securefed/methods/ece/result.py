@@ -149,9 +149,6 @@ class Effects(Result):
     def __repr__(self) -> str:
         return f"<Effects by {self.method}: {len(self.conclusions)} pairs, {len(self.effects)} possible effects>"
 
-    def _fits_version_1(self) -> bool:
-        return self.model == "linear" and bool(self.effects["level"].isna().all())
-
     def _own_sections(self) -> tuple[Section, ...]:
         details, shares = self.details, self.edge_shares
         edges = [
@@ -213,9 +210,9 @@ class StoredEffects(StoredResult, tag=Effects.kind):
     conclusions: list[Conclusion]
     details: Details | None = None
 
-    def result(self) -> Effects:
+    def to_result(self) -> Effects:
         return Effects(
-            **self.common(),
+            **self.common_fields(),
             estimator=self.estimator,
             confidence=self.confidence,
             directed=self.graph.directed,

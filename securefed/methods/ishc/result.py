@@ -102,9 +102,6 @@ class Discovery(Result):
             for cause, effect, weight, error in rows
         ]
 
-    def _fits_version_1(self) -> bool:
-        return not np.isnan(self.adjacency_matrix).any()
-
     def _own_sections(self) -> tuple[GraphSection, FitCheck]:
         edges = [
             Edge(e.cause, e.effect, e.direction != "open", e.weight, e.std_error, None, e.direction, e.certainty)
@@ -146,7 +143,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
     trimmed: int | None = None
     unplaced: tuple[str, ...] = ()
 
-    def result(self) -> Discovery:
+    def to_result(self) -> Discovery:
         size, place = len(self.variables), self.variables.index
         if sorted(self.causal_order) != sorted(self.variables):
             raise ValueError("the causal order does not list the variables")
@@ -156,7 +153,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
             weights[cell], std_errors[cell] = np.array([edge.weight, edge.std_error], float)
         mixing = np.reshape(np.array(self.mixing_matrix, float), (size, size))
         return Discovery(
-            **self.common(),
+            **self.common_fields(),
             causal_order=self.causal_order,
             adjacency_matrix=weights,
             std_errors=std_errors,
