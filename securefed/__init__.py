@@ -42,8 +42,7 @@ if TYPE_CHECKING:
     from securefed.protocol.study import Study
     from securefed.protocol.total import Total
     from securefed.protocol.transports.in_memory import MemoryTransport
-    from securefed.results.export import save_report
-    from securefed.results.result import Result
+    from securefed.results.result import Result, save_report
     from securefed.results.sections import TableSection
     from securefed.tables.coverage import Coverage
     from securefed.tables.rows import Rows
@@ -54,14 +53,13 @@ _HOMES = {
     "aggregator.summing": ("SecureAggregator", "secure_sum"),
     "tables.coverage": ("Coverage",),
     "analysis.opening": ("ask", "open_session"),
-    "results.result": ("Result",),
     "tables.rows": ("Rows",),
     "results.sections": ("TableSection",),
     "analysis.statistic": ("Statistic",),
     "backends": ("available_backends", "load_backend"),
     "methods.describe.baseline": ("fed_describe",),
     "methods.describe.result": ("Baseline",),
-    "results.export": ("save_report",),
+    "results.result": ("Result", "save_report"),
     "methods.ece.estimate": ("fed_ece",),
     "methods.ece.result": ("Effects",),
     "methods.ishc.discover": ("fed_ishc",),

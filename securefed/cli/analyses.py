@@ -403,4 +403,4 @@ def _present(result: "sf.Result", params: dict[str, Any]) -> None:
         for path in params["out"] or ():
             export.save(result, path)
         if params["report"]:
-            export.save_report([result], params["report"])
+            export.save_page([result], params["report"])

@@ -1,7 +1,7 @@
 """Prints a result, section by section."""
 
 from securefed.cli.terminal import as_flags, heading, say, show_table
-from securefed.results.content import flow, table_of
+from securefed.results.content import table_of
 from securefed.results.result import Result
 from securefed.results.sections import (
     DiagnosticsSection,
@@ -21,7 +21,7 @@ def show_result(result: Result) -> None:
     for section in result.sections:
         match section:
             case DiagnosticsSection():
-                say(*flow(result), *map(as_flags, section.notes), "")  # the warnings have gone to standard error
+                say(*result.patient_flow, *map(as_flags, section.notes), "")  # the warnings have gone to standard error
             case GraphSection(order=list(order)):
                 placed = ", ".join(name for name in order if name not in section.unplaced) or "none"
                 unplaced = f"; the data give no place for {', '.join(section.unplaced)}" * bool(section.unplaced)

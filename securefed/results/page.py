@@ -26,7 +26,7 @@ _NOTEBOOK_ROWS = 50
 
 
 def page(results: Sequence[Presentable]) -> str:
-    """Return a whole page. The results come first, for co-authors, and then what was disclosed, for privacy officers."""
+    """Return a whole page. The results come first, for co-authors. What was disclosed follows, for auditors."""
     is_one = len(results) == 1
     title = results[0].title if is_one else "Report"
     parts = [

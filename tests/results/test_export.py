@@ -46,7 +46,7 @@ def test_json_loads_again_whole(result, tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"version": 1', '"version": 3', "version 3"), ('"method"', '"way"', "damaged"), ("{", "", "damaged")],
+    [('"version": 2', '"version": 3', "version 3"), ('"method"', '"way"', "damaged"), ("{", "", "damaged")],
 )
 def test_damaged_results_are_refused(result, tmp_path, old, new, message):
     path = saved(result, tmp_path / "result.json")
