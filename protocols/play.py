@@ -6,6 +6,7 @@ import securefed as sf
 from securefed.protocol import messages
 from securefed.protocol.envelopes import split
 from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.question import Question
 
 INPUTS = {"north": [1.5, -2], "south": [0.25, 40], "west": [100, 0]}
 
@@ -46,7 +47,7 @@ def play(backend: str) -> None:
 
 
 def brief(field: object) -> str:
-    if isinstance(field, messages.Question):
+    if isinstance(field, Question):
         return f"{field.statistic}#{field.number}"
     if isinstance(field, list | tuple):
         return ",".join(map(brief, field))

@@ -36,17 +36,17 @@ if TYPE_CHECKING:
     from securefed.protocol.coordinator import Coordinator
     from securefed.protocol.holder import KeyHolder
     from securefed.protocol.keys import PrivateKeys, PublicKeys
-    from securefed.protocol.rules import Rules
-    from securefed.protocol.schema import Column, Schema
     from securefed.protocol.site import Site
-    from securefed.protocol.study import Study
     from securefed.protocol.total import Total
     from securefed.protocol.transports.in_memory import MemoryTransport
     from securefed.results.result import Result, save_report
     from securefed.results.sections import TableSection
     from securefed.tables.coverage import Coverage
     from securefed.tables.rows import Rows
+    from securefed.tables.rule_settings import Rules
+    from securefed.tables.schema import Column, Schema
     from securefed.tables.sites import draft_schema
+    from securefed.tables.study import Study
 
 # Each name loads on first use, so that a secure sum never waits for pandas, SciPy or NetworkX.
 _HOMES = {
@@ -84,10 +84,10 @@ _HOMES = {
     "protocol.coordinator": ("Coordinator",),
     "protocol.holder": ("KeyHolder",),
     "protocol.keys": ("PrivateKeys", "PublicKeys"),
-    "protocol.rules": ("Rules",),
-    "protocol.schema": ("Column", "Schema"),
+    "tables.rule_settings": ("Rules",),
+    "tables.schema": ("Column", "Schema"),
     "protocol.site": ("Site",),
-    "protocol.study": ("Study",),
+    "tables.study": ("Study",),
     "protocol.total": ("Total",),
     "tables.sites": ("draft_schema",),
     "protocol.transports.in_memory": ("MemoryTransport",),

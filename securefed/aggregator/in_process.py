@@ -13,7 +13,7 @@ from securefed.protocol.coordinator import PART_BYTES, Coordinator
 from securefed.protocol.holder import KeyHolder
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.site import Site
-from securefed.protocol.study import VALUES, Study, check_roster
+from securefed.protocol.study import VALUES, BaseStudy, check_roster
 from securefed.protocol.total import Total
 from securefed.protocol.transports.in_memory import MemoryTransport
 
@@ -36,8 +36,9 @@ class InProcessConnection(Connection):
         self,
         names: Sequence[str],
         backend: str | Backend,
-        make_site: Callable[[Study, PrivateKeys], Site] = Site,
+        make_site: Callable[[Any, PrivateKeys], Site] = Site,
         *,
+        study_class: type[BaseStudy] = BaseStudy,
         keys: Mapping[str, PrivateKeys] | None = None,
         record: bool = False,
         part_bytes: int = PART_BYTES,
@@ -48,7 +49,7 @@ class InProcessConnection(Connection):
         check_roster(names, min_contributors)
         self.keys = keys = keys or _generate_keys(names, backend)
         holder = keys.get(KEY_HOLDER)
-        study = Study(
+        study = study_class(
             [keys[name].public for name in names],
             keys[COORDINATOR].public,
             holder.public if holder else None,

@@ -13,8 +13,8 @@ from securefed.backends.shamir import is_slow
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
-from securefed.protocol.policy import check_cohort
-from securefed.protocol.study import VALUES, Study, ordered
+from securefed.protocol.cohort import check_cohort
+from securefed.protocol.study import VALUES, BaseStudy, ordered
 from securefed.protocol.total import Total
 from securefed.protocol.trained_models import model_encoding
 from securefed.protocol.transports.in_memory import RecordedMessage
@@ -102,7 +102,7 @@ class SecureAggregator:
         self._connection.agree_keys()
 
     @property
-    def study(self) -> Study:
+    def study(self) -> BaseStudy:
         return self._connection.study
 
     @property

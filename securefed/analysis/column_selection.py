@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from securefed.names import key, listed
-from securefed.protocol.schema import Schema
+from securefed.tables.schema import Schema
 
 
 @dataclass(frozen=True)

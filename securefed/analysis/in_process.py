@@ -17,14 +17,14 @@ from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.data import Source
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Question
-from securefed.protocol.rules import Rules
-from securefed.protocol.schema import Column
+from securefed.protocol.question import Question
 from securefed.protocol.site import Site
-from securefed.protocol.study import Study
 from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reading import Reading
+from securefed.tables.rule_settings import Rules
+from securefed.tables.schema import Column
 from securefed.tables.sites import SiteTables, check_names, open_sites
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 Kinds = Sequence[type[Statistic]]
@@ -56,6 +56,7 @@ def rehearse(
         list(tables),
         backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        study_class=Study,
         statistics={kind.name: kind.encoding for kind in statistics},
         versions={kind.name: kind.version for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
@@ -98,6 +99,7 @@ def rehearse_privately(
         list(tables),
         backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        study_class=Study,
         statistics={kind.name: kind.encoding for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
         schema={name: reading.schema[name] for name in held},

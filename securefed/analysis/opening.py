@@ -19,9 +19,9 @@ from securefed.names import find, key, listed
 from securefed.option_text import Advice
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.connection import Connection
-from securefed.protocol.history import Columns
-from securefed.protocol.study import PRIVATE_STATISTICS, Study
 from securefed.results.result import Result
+from securefed.tables.questions import PRIVATE_STATISTICS, Columns
+from securefed.tables.study import Study
 
 
 def ask(sites: Any, statistic: Statistic, backend: str | Backend | None = None, **options: Any) -> Result:
@@ -64,14 +64,14 @@ def session_on(
             {Advice(f"the statistic {s.name!r}"): not issubclass(s, PrivateStatistic) for s in statistics}
         )
     if isinstance(sites, Connection):
-        connection, (columns, left_out) = sites, _choose(sites.study, backend, dict(options), wanted)
+        connection, (columns, left_out) = sites, _choose(Study.of(sites.study), backend, dict(options), wanted)
     else:
         connection, left_out = (
             rehearse_privately(sites, backend, options, wanted, statistics, privacy)
             if private
             else rehearse(sites, backend, options, wanted, [*map(load_statistic, OPENING), *statistics])
         )
-        columns = tuple(connection.study.holding)
+        columns = tuple(Study.of(connection.study).holding)
     if wanted.in_given_order and not private:
         given = [key(name) for name in (*listed(options.get("columns") or ()), *wanted.named, *columns)]
         columns = tuple(sorted(columns, key=lambda name: given.index(key(name))))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from securefed.array_types import Flags, Matrix
-from securefed.protocol.schema import Schema
+from securefed.tables.schema import Schema
 from securefed.tables.table import Table
 
 _CHANCE = 1e-6

@@ -17,14 +17,13 @@ from securefed.array_types import Matrix
 from securefed.errors import InputError, RefusalError, StudyError, quoted, require
 from securefed.option_text import Advice, Option, option
 from securefed.privacy.guarantee import Guarantee, Privacy
-from securefed.protocol import policy
 from securefed.protocol.connection import Connection
-from securefed.protocol.history import Columns
-from securefed.protocol.messages import COLUMNS
-from securefed.protocol.rules import Rules
-from securefed.protocol.study import Study
 from securefed.protocol.total import Total
+from securefed.tables.cell_contributors import check_contributors
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import COLUMNS, Columns
+from securefed.tables.rule_settings import Rules
+from securefed.tables.study import Study
 from securefed.tables.tensor_cells import cells
 
 
@@ -47,7 +46,7 @@ class PrivateSession(Session):
         self.coverage = coverage = Coverage.of(self.study, self.variables, statistic.takes_partial_sites())
         holders = coverage.contributors(cells(len(self.variables), 1))
         everywhere = np.asarray(Coverage.of(self.study, self.variables).held.all(axis=0))
-        policy.check_contributors(self.study, holders, lambda short: coverage.names(short & ~everywhere))
+        check_contributors(self.study, holders, lambda short: coverage.names(short & ~everywhere))
         if idle := [site for site in self.study.site_names if not coverage.held_by(site)]:
             self.warnings.append(f"site {quoted(idle)} lacks {coverage.names(~everywhere)}, and so added only noise")
         total, params = self._afforded(statistic), statistic.params() | {COLUMNS: self.variables}

@@ -1,6 +1,7 @@
 """A site's side of a private analysis. Unlike `SiteTable` it applies no rule to its rows, and so refuses for none."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ import numpy as np
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
-from securefed.protocol.messages import Question
-from securefed.protocol.policy import Basis, Policy
-from securefed.protocol.study import Study
+from securefed.protocol.data import AnswerContext
+from securefed.protocol.policy import DataDigests
+from securefed.protocol.question import Question
+from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import columns_of
 from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 
@@ -50,19 +54,21 @@ class PrivateTable:
         self._study, self._site, self.table = study, site, table
         self.latest: tuple[Statistic, Rows] | None = None
 
-    def basis(self, question: Question) -> Basis:
-        return Basis(b"")
+    def digests(self, question: Question) -> DataDigests:
+        return DataDigests(b"")
 
-    def answer(self, question: Question, policy: Policy) -> tuple[Any, None]:
+    def answer(self, question: Question, context: AnswerContext | None = None) -> tuple[Any, None]:
         statistic = check_version(self._study, load_statistic(question.statistic)).from_params(question.params)
-        if not (isinstance(statistic, PrivateStatistic) and set(question.columns) <= set(self._study.holding)):
+        if not (isinstance(statistic, PrivateStatistic) and set(columns_of(question)) <= set(self._study.holding)):
             raise not_allowed("it is not private, or names a column that is not in the study")
-        coverage = Coverage.of(self._study, question.columns, statistic.takes_partial_sites())
+        coverage = Coverage.of(self._study, columns_of(question), statistic.takes_partial_sites())
         coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
-        policy.check_holders(coverage.held.sum(axis=0))
+        check_holders(self._study, coverage.held.sum(axis=0))
         self.latest, zeros = None, statistic.shape(coverage)
         if not coverage.held_by(self._site):
             return zeros, None
-        rows = Rows(coverage, self._site, self.table, np.ones(len(self.table.values), bool), policy.check_holders)
+        rows = Rows(
+            coverage, self._site, self.table, np.ones(len(self.table.values), bool), partial(check_holders, self._study)
+        )
         self.latest = statistic, rows
         return statistic.compute(rows), None

@@ -9,7 +9,8 @@ from pkgutil import resolve_name
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.errors import StudyError, quoted, unknown
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.study import VALUES
+from securefed.tables.study import Study
 
 ENTRY_POINT_GROUP = "securefed.statistics"
 

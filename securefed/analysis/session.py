@@ -31,16 +31,18 @@ from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal, TooRare
 from securefed.disclosure.rules import Screened, objections
 from securefed.disclosure.subgroups import Split
+from securefed.disclosure.table_history import largest_releases
 from securefed.errors import InputError, quoted
 from securefed.option_text import setting
 from securefed.protocol.connection import Connection
-from securefed.protocol.history import Columns
-from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TRIMMED
+from securefed.protocol.question import RESTS_ON
 from securefed.protocol.released import Disclosure, Release
 from securefed.protocol.total import Total
 from securefed.results.result import Result
 from securefed.results.sections import ContentSection
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import COLUMNS, SCREENED, TRIMMED, Columns
+from securefed.tables.study import Study
 from securefed.tables.tensor_cells import cells
 
 
@@ -67,7 +69,7 @@ class Session:
     """
 
     def __init__(self, connection: Connection, columns: Columns = ()) -> None:
-        self._connection, self.study = connection, connection.study
+        self._connection, self.study = connection, Study.of(connection.study)
         self.coverage = Coverage.of(self.study, columns)
         self.variables = self.coverage.variables
         self.warnings: list[str] = []
@@ -187,7 +189,7 @@ class Session:
     def can_afford(self, kind: type[Statistic], sums: int) -> bool:
         """Say whether the budget has so many sums left. Those that were made of these columns before may be free."""
         budget, most = self._connection.budget, self.study.max_sums
-        is_repeat = self.variables in self._connection.largest_releases(kind.name)
+        is_repeat = self.variables in largest_releases(self._connection.history, self.study.hash, kind.name)
         return is_repeat or most is None or sums <= (most if budget is None else budget.left)
 
     def objection(self, statistic: Statistic, is_strict: bool = False) -> InputError | None:
@@ -355,7 +357,9 @@ class Session:
         return dataclasses.replace(
             proposal,
             numbers=self._numbers + size_of(layout_of(statistic.shape(coverage))),
-            largest_releases=self._connection.largest_releases(statistic.name) if statistic.accumulates else {},
+            largest_releases=largest_releases(self._connection.history, self.study.hash, statistic.name)
+            if statistic.accumulates
+            else {},
         )
 
     def _ask(self, statistic: Statistic) -> Total:

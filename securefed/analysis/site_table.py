@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -24,15 +24,18 @@ from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.isolated_people import IsolatedPeople
 from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.disclosure.rules import Screened, objections, unscreened
+from securefed.disclosure.table_history import EarlierAnswers
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted, warn
 from securefed.files import concerning
-from securefed.protocol.history import Columns
-from securefed.protocol.messages import SCREENED, TRIMMED, Question
-from securefed.protocol.policy import Basis, Policy
-from securefed.protocol.study import Study
+from securefed.protocol.data import AnswerContext
+from securefed.protocol.policy import DataDigests
+from securefed.protocol.question import Question
+from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import SCREENED, TRIMMED, Columns, columns_of
 from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 
@@ -75,26 +78,27 @@ class SiteTable:
         self._grounds = Grounds(study)
         self._outliers: dict[Columns, Flags] = {}
 
-    def basis(self, question: Question) -> Basis:
-        return self._basis
+    def digests(self, question: Question) -> DataDigests:
+        return self._digests
 
-    def answer(self, question: Question, policy: Policy) -> tuple[Any, None]:
+    def answer(self, question: Question, context: AnswerContext) -> tuple[Any, None]:
+        earlier = EarlierAnswers(context)
         kind = self._statistics.get(question.statistic) or load_statistic(question.statistic)
         statistic = check_version(self._study, kind).from_params(question.params)
-        if not set(question.columns) <= set(self._study.holding):
+        if not set(columns_of(question)) <= set(self._study.holding):
             raise not_allowed("it names a column that is not in the study")
-        coverage = Coverage.of(self._study, question.columns, statistic.takes_partial_sites())
+        coverage = Coverage.of(self._study, columns_of(question), statistic.takes_partial_sites())
         coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
-        policy.check_holders(coverage.held.sum(axis=0))
+        check_holders(self._study, coverage.held.sum(axis=0))
         self.latest, (plan, screened) = None, _screened(question, statistic)
         if screened is not None:
-            self._grounds.check(question, screened, policy.checked_total)
-            if not coverage.is_same(Coverage.of(self._study, question.columns, plan.partial_sites)):
+            self._grounds.check(question, screened, context.checked_total)
+            if not coverage.is_same(Coverage.of(self._study, columns_of(question), plan.partial_sites)):
                 raise unscreened()
         selection = self._select(coverage, plan, TRIMMED in question.params)
-        rows = self._rows(coverage, selection.used, screened, policy)
+        rows = self._rows(coverage, selection.used, screened)
 
-        proposal = _proposal(question, statistic, rows, plan, screened, policy)
+        proposal = _proposal(question, statistic, rows, plan, screened, earlier)
         for rule, objection in objections(proposal, screened if screened and screened.totals else None):
             if rule.is_always_enforced or not self._is_exact_rehearsal:
                 raise objection
@@ -102,14 +106,14 @@ class SiteTable:
         exact_numbers = None
         if self._secret:
             cleared = screened.of(IsolatedPeople).cleared if screened and screened.totals else []
-            exact_numbers = ExactNumbers(self._secret, policy.earlier_exact_numbers, cleared)
+            exact_numbers = ExactNumbers(self._secret, earlier.exact_numbers, cleared)
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
             answer = statistic.of_site(rows, selection, self._secret, exact_numbers)
         else:
             answer = statistic.compute(rows) if len(rows) else statistic.shape(coverage)
-        policy.remember(cohort_of(proposal), exact_numbers.new_records if exact_numbers else ())
+        earlier.remember(cohort_of(proposal), exact_numbers.new_records if exact_numbers else ())
         self.latest = (statistic, rows) if len(rows) else None
         return answer, None
 
@@ -144,10 +148,10 @@ class SiteTable:
             self.examine(held)
         return selection
 
-    def _rows(self, coverage: Coverage, used: Flags, screened: Screened | None, policy: Policy) -> Rows:
+    def _rows(self, coverage: Coverage, used: Flags, screened: Screened | None) -> Rows:
         kept = self._kept[1] if self._kept else None
         if kept is None or not kept.coverage.is_same(coverage) or not np.array_equal(kept.used, used):
-            self._kept = None, Rows(coverage, self._site, self._table, used, policy.check_holders)
+            self._kept = None, Rows(coverage, self._site, self._table, used, partial(check_holders, self._study))
         assert self._kept is not None
         blurred_for, rows = self._kept
         if self._secret is None or screened is None or not len(rows):
@@ -159,8 +163,8 @@ class SiteTable:
         return rows
 
     @cached_property
-    def _basis(self) -> Basis:
-        return Basis((self._table if self._study.is_blurred else self._table.sorted()).digest)
+    def _digests(self) -> DataDigests:
+        return DataDigests((self._table if self._study.is_blurred else self._table.sorted()).digest)
 
 
 def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, Screened | None]:
@@ -179,15 +183,20 @@ def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, S
 
 
 def _proposal(
-    question: Question, statistic: Statistic, rows: Rows, plan: AnalysisPlan, screened: Screened | None, policy: Policy
+    question: Question,
+    statistic: Statistic,
+    rows: Rows,
+    plan: AnalysisPlan,
+    screened: Screened | None,
+    earlier: EarlierAnswers,
 ) -> Proposal:
     """Add to the statistic's proposal what only the site knows."""
     return replace(
         statistic.proposal(rows.coverage, plan),
         numbers=0 if statistic.is_screening or statistic.keeps_incomplete_rows else size_of(question.layout),
-        largest_releases=policy.largest_releases(statistic.name) if statistic.accumulates else {},
+        largest_releases=earlier.largest_releases(statistic.name) if statistic.accumulates else {},
         rows=rows if len(rows) else None,
         flow=screened.flow if screened else None,
-        earlier_equations=policy.earlier_equations(question, statistic.counted_with),
-        earlier_cohort=policy.earlier_cohort(),
+        earlier_equations=earlier.equations(statistic.counted_with),
+        earlier_cohort=earlier.cohort(),
     )

@@ -14,12 +14,13 @@ import numpy as np
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices
 from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal
-from securefed.protocol.messages import COLUMNS, RESTS_ON, SCREENED, TAILS, TRIMMED, plain_params
-from securefed.protocol.schema import ColumnKind
+from securefed.protocol.question import RESTS_ON, plain_params
 from securefed.protocol.total import Total
 from securefed.results.sections import TableSection
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import COLUMNS, SCREENED, TAILS, TRIMMED
 from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.schema import ColumnKind
 from securefed.tables.tensor_cells import cells
 
 _OWN_PARAMETERS = (COLUMNS, RESTS_ON, SCREENED, TRIMMED)  # of the question, and not of its statistic

@@ -17,8 +17,8 @@ from securefed.errors import quoted
 from securefed.names import key
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Question
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.total import Total
 from securefed.protocol.transports.in_memory import RecordedMessage
 from securefed.protocol.watching import Answered, Contributed, Event, Finished, watching
@@ -28,7 +28,7 @@ from securefed.protocol.watching import Answered, Contributed, Event, Finished, 
 class ObservedSum:
     """Everything about one sum, as only an audit may see it."""
 
-    study: Study
+    study: BaseStudy
     keys: Mapping[str, PrivateKeys]
     statistic: str
     params: Mapping[str, Any]

@@ -28,11 +28,11 @@ from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.answer import Answer
 from securefed.protocol.connection import Connection
-from securefed.protocol.messages import Question
-from securefed.protocol.policy import Policy
-from securefed.protocol.study import MAX_SITES, Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import MAX_SITES
 from securefed.protocol.watching import Contributed, Event, watching
 from securefed.tables.coverage import Coverage
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 FALSE_ALARM = 1e-6
@@ -89,9 +89,9 @@ def epsilon_at_least(without: Matrix, with_row: Matrix, delta: float) -> float:
 
 def _play_sums(claim: Privacy, names: list[str]) -> Worlds:
     """Each number of a long sum gets noise of its own, and so is a trial."""
-    rehearsal = InProcessConnection(names, "masking", privacy=replace(claim, sensitivity=1))
+    rehearsal = InProcessConnection(names, "masking", study_class=Study, privacy=replace(claim, sensitivity=1))
     zeros, planted = np.zeros(2 * _TRIALS_OF_SUMS), np.repeat([0.0, 1.0], _TRIALS_OF_SUMS)
-    with _colluding(rehearsal.study) as their_noise:
+    with _colluding(Study.of(rehearsal.study)) as their_noise:
         total = rehearsal.add({name: planted if name == names[0] else zeros for name in names})
     without, with_row = np.split(total.value - sum(their_noise), 2)
     return without, with_row
@@ -102,14 +102,14 @@ def _play_extreme_row(claim: Privacy, names: list[str]) -> Worlds:
     columns, generator = ("a", "b"), np.random.default_rng(0)
     statistic = PrivateMoments(claim.cost, "", third=True)
     rehearsal = _of_tables(claim, names, statistic, {name: {"bounds": (-1, 1)} for name in columns})
-    study, policy = rehearsal.study, Policy(rehearsal.study, rehearsal.keys[names[0]])
+    study = Study.of(rehearsal.study)
     layout = layout_of(statistic.shape(Coverage.of(study)))
     question = Question(b"", 1, statistic.name, statistic.params(), layout, False)
     enough = round(3 * statistic.weights(Coverage.of(study)).fewest_rows)
     ordinary = generator.uniform(-1, -0.9, (enough, 2))  # at the far corner from the row that is planted
 
     def values(rows: Any) -> Any:
-        return PrivateTable(study, names[0], Table(columns, rows)).answer(question, policy)[0]
+        return PrivateTable(study, names[0], Table(columns, rows)).answer(question)[0]
 
     def upload(answer: Any) -> Matrix:
         return study.encoding(statistic.name).decode(Answer(study, question, answer, None).part(0)[0])
@@ -131,7 +131,7 @@ def _play_retries(claim: Privacy, names: list[str]) -> Worlds:
     statistic, levels = PrivateTallies(claim.cost, "", "arm"), [*map(str, range(_LEVELS))]
     schema = {name: {"kind": "category", "levels": levels} for name in ("arm", "level")}
     rehearsal = _of_tables(claim, names, statistic, schema)
-    study, planted = rehearsal.study, np.argwhere(np.ones((_LEVELS // 2, _LEVELS))).astype(float)
+    study, planted = Study.of(rehearsal.study), np.argwhere(np.ones((_LEVELS // 2, _LEVELS))).astype(float)
     like, views = statistic.shape(Coverage.of(study)), []
     with TemporaryDirectory() as folder:
         ledgers = {name: Ledger(Path(folder, name)) for name in names}
@@ -166,7 +166,9 @@ def _of_tables(
     claim: Privacy, names: list[str], statistic: PrivateStatistic, schema: dict[str, Any]
 ) -> InProcessConnection:
     columns, allowed = dict.fromkeys(names, tuple(schema)), {statistic.name: statistic.encoding}
-    return InProcessConnection(names, "masking", privacy=claim, statistics=allowed, columns=columns, schema=schema)
+    return InProcessConnection(
+        names, "masking", study_class=Study, privacy=claim, statistics=allowed, columns=columns, schema=schema
+    )
 
 
 def _honest(study: Study) -> int:

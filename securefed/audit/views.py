@@ -12,7 +12,7 @@ from securefed.backends import Backend, Job
 from securefed.protocol import messages
 from securefed.protocol.envelopes import Kind, split
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 
 Coalition = tuple[str, ...]
 
@@ -115,7 +115,7 @@ class Opened:
         }
 
 
-def safe_coalitions(study: Study, most: int = MOST_COALITIONS) -> list[Coalition]:
+def safe_coalitions(study: BaseStudy, most: int = MOST_COALITIONS) -> list[Coalition]:
     """Return the largest coalitions that should learn no input. Two sites stay out, or the total would tell."""
     sites = study.site_names
     size = max(min(len(sites) - 2, study.backend.colluders_withstood(len(sites))), 0)

@@ -334,7 +334,7 @@ def _analyse(analysis: Callable[..., Any], context: Context, **arguments: Any) -
         arguments["knowledge"] = sf.Knowledge(*knowledge)
     sites = _connect(context) if any(params[name] for name in ("study", "key", "folder", "flower")) else files
     options = o.keywords(params, "backend", "threshold", "split_by", *o.READING, *o.RULES)
-    if privacy := p.privacy_of(params, sites.study if isinstance(sites, sf.Connection) else None):
+    if privacy := p.privacy_of(params, sf.Study.of(sites.study) if isinstance(sites, sf.Connection) else None):
         options["privacy"] = privacy
     with progress_bar():
         result = analysis(sites, **arguments, **options)

@@ -83,7 +83,8 @@ def audit(
                 names = options.get("columns") or list(options["privacy"].bounds or options.get("schema", ()))
                 sf.fed_ece(tables, names, names, chosen, method, **options)
             elif method in EFFECT_METHODS:
-                names = list((connection := connect_tables(tables, chosen, options)).study.holding)
+                connection = connect_tables(tables, chosen, options)
+                names = list(sf.Study.of(connection.study).holding)
                 sf.fed_ece(connection, names, names, method=method)
             else:
                 sf.fed_ishc(tables, chosen, method, **options)

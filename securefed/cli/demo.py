@@ -60,7 +60,7 @@ def demo(
         received[record.recipient] += len(record.data)
     show_table(
         ["party", "bytes received", "could read"],
-        [(name, f"{size:,}", _sees(connection.study, name)) for name, size in received.items()],
+        [(name, f"{size:,}", _sees(sf.Study.of(connection.study), name)) for name, size in received.items()],
     )
     say("", *found.disclosure.lines())
     if write is not None:

@@ -12,10 +12,10 @@ from securefed.arithmetic.integers import Buffer
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.ledger.contents import LedgerContents
 from securefed.deploy.ledger.records import UPLOADED, Entry
+from securefed.disclosure.table_policy import ledger_policy
 from securefed.errors import InputError, OutOfStepError, ProtocolError, quoted, warn
 from securefed.migrations import uploads as earlier_uploads
 from securefed.privacy.accounting import epsilon_of
-from securefed.protocol import messages
 from securefed.protocol.answer import Answer
 from securefed.protocol.data import Data, Source
 from securefed.protocol.envelopes import Body, Header, Kind
@@ -23,11 +23,13 @@ from securefed.protocol.history import Charge
 from securefed.protocol.holder import Holder, KeyHolder, open_request
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import RUN_BYTES, Collect, Confirm, Lost, Payload, Question, Request
+from securefed.protocol.messages import Collect, Confirm, Lost, Payload, Request
 from securefed.protocol.policy import Policy, data_changed
-from securefed.protocol.private_policy import policy_for
+from securefed.protocol.question import RUN_BYTES, Question, packed
+from securefed.protocol.refusals import code_of
 from securefed.protocol.site import Site
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
+from securefed.tables.study import is_of_tables
 
 # A payload's name is its run, then one of these.
 _ANSWER, _SHARES, _WITNESS, _PART = b"answer", b"shares", b"witness", b"part"
@@ -47,7 +49,7 @@ class Participant:
 
     def __init__(
         self,
-        study: Study,
+        study: BaseStudy,
         keys: PrivateKeys,
         ledger: Ledger,
         data: Callable[[], Source] = Data,
@@ -87,7 +89,7 @@ class Participant:
     def _answer(self, book: LedgerContents, message: bytes, request: Request) -> bytes:
         study, question, run = self.study, request.question, request.question.run
         state = book.payloads.get(run + _SHARES) or book.states.get(study.hash + run)
-        policy = policy_for(study, self.keys, book.history, book.may_change_cohort)
+        policy = ledger_policy(study, self.keys, book.history, book.may_change_cohort)
         party: Holder
         if self.keys.public == study.key_holder:
             party = KeyHolder(study, self.keys, state=state)
@@ -107,7 +109,7 @@ class Participant:
             event, charge = (UPLOADED, site.charge) if question.is_new else ("uploaded a part", charge)
             book.payloads.update(site.witness)
         else:
-            event, self.last_error = f"refused ({messages.code_of(site.last_error)})", site.last_error
+            event, self.last_error = f"refused ({code_of(site.last_error, study.refusals)})", site.last_error
         self._record(book, party, Entry.of(event, charge, hashlib.sha256(answer).digest()))
         return answer
 
@@ -155,9 +157,11 @@ class _LedgerSite(Site):
                 self._check_witnesses(data, question.run)
         return data
 
-    def _release(self, question: Question, charge: Charge) -> None:
+    def _before_release(self, question: Question, charge: Charge) -> None:
         with_whom = quoted(charge.cohort) or f"at least {self.study.min_sites} sites"
-        about = f" on {quoted(charge.columns)}" if 0 < len(charge.columns) < len(self.study.holding) else ""
+        about = ""
+        if is_of_tables(self.study) and 0 < len(charge.columns) < len(self.study.holding):
+            about = f" on {quoted(charge.columns)}"
         price = f", at ε = {epsilon_of(charge.cost, privacy.delta):.3g}" if (privacy := self.study.privacy) else ""
         if not self._owner._confirm(
             f"{charge.numbers:,} numbers of {charge.statistic!r}{about}, to be summed over {with_whom}{price}"
@@ -166,21 +170,21 @@ class _LedgerSite(Site):
         self.charge = charge
         if self._needs_witness:
             name = question.run + _WITNESS + question.statistic.encode()
-            self.witness = {name: messages.packed(_Witness(question, charge.answer))}
+            self.witness = {name: packed(_Witness(question, charge.answer))}
 
-    def _keep(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
+    def _store_parts(self, parts: dict[bytes, Callable[[], list[Payload]]]) -> None:
         for name in [name for name in self._book.payloads if name.startswith(self._run + _PART)]:
             del self._book.payloads[name]
         for name, part in parts.items():
             self._book.payloads.set_large(self._run + _PART + name, self._mailbox.save(_Part(part())))
 
-    def _kept(self, name: bytes) -> list[Payload] | None:
+    def _stored_part(self, name: bytes) -> list[Payload] | None:
         saved = self._book.payloads.get(self._run + _PART + name)
         return None if saved is None else self._mailbox.restore(saved, _Part).vectors
 
     def _interrupted_input(self, question: Question) -> bytes | None:
         study, kept = self.study, self._book.payloads
-        if not study.privacy or study.columns or question.parts > 1:
+        if not study.privacy or is_of_tables(study) or question.parts > 1:
             return None  # the ledger's history has the noisy answers about tables
         payloads = filter(None, (kept.get(name) for name in kept if name.startswith(self._run)))
         return earlier_uploads.input_of(payloads, study, self.keys, study.backend, question.jobs(study)[0])
@@ -189,7 +193,7 @@ class _LedgerSite(Site):
         """Without `arrays` there are no data to compare, so compare what the functions make of them."""
 
         def answer(question: Question) -> bytes:
-            return self._policy.digest_of(Answer(self.study, question, *data.answer(question, self._policy)))
+            return self._policy.digest_of(Answer(self.study, question, *data.answer(question)))
 
         kept = self._book.payloads
         for stored in filter(None, (kept.get(name) for name in kept if name.startswith(run + _WITNESS))):

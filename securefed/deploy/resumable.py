@@ -13,6 +13,7 @@ from securefed.deploy.ledger import Ledger
 from securefed.deploy.ledger.contents import LedgerContents
 from securefed.deploy.ledger.ledger import holding
 from securefed.deploy.ledger.records import ASKED, RECEIVED, Entry
+from securefed.disclosure.table_policy import ledger_policy
 from securefed.errors import (
     RESTART,
     CohortError,
@@ -26,16 +27,16 @@ from securefed.errors import (
     warn,
 )
 from securefed.privacy.guarantee import PrivacyBudget
-from securefed.protocol import messages
 from securefed.protocol.connection import Connection, Transport
 from securefed.protocol.coordinator import PART_BYTES, Coordinator
-from securefed.protocol.history import Columns
+from securefed.protocol.history import History
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Question
 from securefed.protocol.private_policy import policy_for
+from securefed.protocol.question import Question, packed, plain_params
 from securefed.protocol.released import Budget
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.study import VALUES, BaseStudy
 from securefed.protocol.total import Total
+from securefed.tables.questions import columns_of
 
 # The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
 _UNDER_WAY, _FINISHED = b"sum", b" finished"
@@ -56,7 +57,7 @@ class ResumableConnection(Connection):
 
     def __init__(
         self,
-        study: Study,
+        study: BaseStudy,
         keys: PrivateKeys,
         transport: Transport,
         ledger: Ledger,
@@ -86,13 +87,14 @@ class ResumableConnection(Connection):
         return self._ledger.check(self.study, self._keys).privacy_budget if self.study.privacy else None
 
     def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
-        question = Question(b"", 1, statistic, messages.plain_params(params), layout_of(like), False)
+        question = Question(b"", 1, statistic, plain_params(params), layout_of(like), False)
         asked = policy_for(self.study, self._keys).digest(question.content(self.study))
         first = self._ledger.check(self.study, self._keys).history.first_asked.get(asked)
         return first.time if first and first.run != self._run else ""
 
-    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
-        return self._ledger.check(self.study, self._keys).history.largest.get((self.study.hash, statistic), {})
+    @property
+    def history(self) -> History:
+        return self._ledger.check(self.study, self._keys).history
 
     @property
     def caveats(self) -> tuple[str, ...]:
@@ -116,7 +118,7 @@ class ResumableConnection(Connection):
     def sum(
         self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
     ) -> Total:
-        name = _name(str(statistic), messages.plain_params(params or {}), layout_of(like), bool(weighted))
+        name = _name(str(statistic), plain_params(params or {}), layout_of(like), bool(weighted))
         with self._alone():
             with self._ledger.editing(self.study, self._keys) as book:
                 self._join(book)
@@ -249,7 +251,7 @@ class ResumableConnection(Connection):
     def _entry(self, book: LedgerContents, event: str, total: Total | None = None) -> Entry:
         question = self.coordinator.question or self._awaited
         assert question is not None
-        policy = policy_for(self.study, self._keys, book.history)
+        policy = ledger_policy(self.study, self._keys, book.history)
         return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
 
     def _payload(self, book: LedgerContents, name: bytes) -> bytes:
@@ -270,7 +272,7 @@ class ResumableConnection(Connection):
     def _unfinished(self, book: LedgerContents) -> StudyError:
         question = self.coordinator.question
         assert question is not None
-        about = f" on {quoted(question.columns)}" if question.columns else ""
+        about = f" on {quoted(columns_of(question))}" if columns_of(question) else ""
         return StudyError(
             "another analysis is unfinished, and a coordinator runs one at a time: it began at "
             f"{_start_of(question, book)}, and waits for a sum of {question.statistic!r}{about}; "
@@ -294,7 +296,7 @@ def _parts_of(book: LedgerContents, number: int) -> list[bytes]:
 
 
 def _name(*asked: Any) -> bytes:
-    return hashlib.sha256(messages.packed(asked)).digest()
+    return hashlib.sha256(packed(asked)).digest()
 
 
 def _name_of(question: Question) -> bytes:

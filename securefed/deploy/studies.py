@@ -19,11 +19,12 @@ from securefed.names import key, listed, tidy
 from securefed.privacy.accounting import epsilon_of
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
 from securefed.protocol.keys import PublicKeys
-from securefed.protocol.released import BLURRED, against_deviation, conditions_of_privacy
-from securefed.protocol.rules import Rules
-from securefed.protocol.schema import Schema
-from securefed.protocol.study import DEFAULT_MAX_SUMS, VALUES, Study, ordered
+from securefed.protocol.released import against_deviation, conditions_of_privacy
+from securefed.protocol.study import DEFAULT_MAX_SUMS, VALUES, ordered
 from securefed.tables.coverage import Coverage
+from securefed.tables.rule_settings import Rules
+from securefed.tables.schema import Schema
+from securefed.tables.study import BLURRED, Study
 
 DEFAULT_METHODS = ("tensor", "score")
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | {"describe": baseline.STATISTICS}

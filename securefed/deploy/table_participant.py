@@ -23,15 +23,16 @@ from securefed.errors import InputError, quoted, warn
 from securefed.files import concerning
 from securefed.names import find, key
 from securefed.privacy.guarantee import PrivacyBudget
-from securefed.protocol.history import Columns
 from securefed.protocol.keys import PrivateKeys, PublicKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.schema import Schema
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.study import VALUES
 from securefed.tables.private_reader import read_for_private_study
+from securefed.tables.questions import Columns
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
+from securefed.tables.schema import Schema
 from securefed.tables.sites import check_names, open_sites, read_own_table, table_label
+from securefed.tables.study import Study
 from securefed.version import __version__
 
 

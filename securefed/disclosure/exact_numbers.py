@@ -31,7 +31,7 @@ from securefed.disclosure import sketches
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.table_secret import TableSecret
 from securefed.names import key
-from securefed.protocol.history import Columns
+from securefed.tables.questions import Columns
 from securefed.tables.rows import Rows
 
 OUTDATED_SLOTS = 128

@@ -12,8 +12,8 @@ from securefed.array_types import Indices, Position
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError
-from securefed.protocol.history import Columns
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import Columns
 from securefed.tables.rows import Rows
 
 

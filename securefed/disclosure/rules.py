@@ -18,7 +18,7 @@ from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule, ScreeningCount
 from securefed.disclosure.small_sites import SmallSites
 from securefed.errors import InputError
-from securefed.protocol.messages import REFUSALS, UNSCREENED
+from securefed.tables.questions import TABLE_REFUSALS, UNSCREENED
 
 RULES: tuple[type[Rule], ...] = (
     SameCohort,
@@ -65,4 +65,4 @@ def objections(proposal: Proposal, screened: Screened | None) -> Iterator[tuple[
 
 
 def unscreened() -> InputError:
-    return InputError(REFUSALS[UNSCREENED], UNSCREENED)
+    return InputError(TABLE_REFUSALS[UNSCREENED], UNSCREENED)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from securefed.array_types import Indices, Matrix
-from securefed.protocol.study import Study
 from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
+from securefed.tables.study import Study
 
 _BEYOND_NOISE = 8
 """A site counts this far past the limit, so that noise cannot bring a large count below the limit."""

@@ -17,10 +17,10 @@ from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
-from securefed.protocol.study import Study
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows
+from securefed.tables.study import Study
 
 
 class SmallSites(Rule):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from securefed.array_types import Matrix
 from securefed.crypto.keyed import keyed_digests
 from securefed.names import key
-from securefed.protocol.messages import packed
+from securefed.protocol.question import packed
 from securefed.tables.rows import Rows
 from securefed.tables.table import Table
 

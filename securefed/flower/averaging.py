@@ -18,8 +18,7 @@ from securefed.flower.records import log, packed
 from securefed.flower.reply_layout import FAULTS, Form, hash_of_task
 from securefed.flower.training_transport import Roll
 from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.coordinator.stages import refusal_of
-from securefed.protocol.messages import NO_INPUT
+from securefed.protocol.refusals import NO_INPUT, refusal_of
 from securefed.protocol.trained_models import LEAST_CONSTANT
 
 _LARGE = np.float64(LEAST_CONSTANT)
@@ -136,7 +135,11 @@ class Averaging:
 
     def _causes(self) -> dict[str, RefusalError | MessageError]:
         """Return why each party that gave a reason did not take part."""
-        refused = {site: refusal_of(site, code) for site, code in self._coordinator.excused.items() if code != NO_INPUT}
+        refused = {
+            site: refusal_of(site, code, self._coordinator.study.refusals)
+            for site, code in self._coordinator.excused.items()
+            if code != NO_INPUT
+        }
         return dict([*sorted(self._roll.rejections.items()), *sorted(refused.items())])
 
     def _forms(self) -> dict[str, Form]:

@@ -19,8 +19,9 @@ from securefed.flower.training_transport import HELLO
 from securefed.protocol import site_secret
 from securefed.protocol.data import Update
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Question
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
+from securefed.tables.study import Study
 
 WANTED = "securefed.wanted"
 _KEPT, _IS_LEGACY = "securefed.kept.", "securefed.legacy"
@@ -71,7 +72,7 @@ class _Training(Update):
         self.said: dict[str, Any] = {}
         """What the server is told of the reply, beside the sum."""
 
-    def train(self, study: Study, question: Question) -> tuple[Any, Any]:
+    def train(self, study: BaseStudy, question: Question) -> tuple[Any, Any]:
         content, params = self._message.content, question.params
         wanted: Any = content.config_records[WANTED]
         metrics, weight_key = params["metrics"], str(params["weight"])

@@ -24,7 +24,7 @@ from securefed.errors import StudyError
 from securefed.files import make_folder
 from securefed.flower.records import answer
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.study import Study
+from securefed.tables.study import Study
 
 _SETTINGS = "SECUREFED_NODE"
 _TESTED_FLOWER = "1.42."

@@ -16,7 +16,7 @@ from securefed.protocol.envelopes import HEADER
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.site_secret import open_secret
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.trained_models import LEAST_CONSTANT
 
 SECRET = "securefed.secret"
@@ -24,11 +24,11 @@ _SPREAD = 16
 LEAST_FACTOR = _SPREAD**-2
 
 
-def is_needed(study: Study) -> bool:
+def is_needed(study: BaseStudy) -> bool:
     return study.min_sites < len(study.sites)
 
 
-def is_of(study: Study, dealt: Mapping[str, bytes]) -> bool:
+def is_of(study: BaseStudy, dealt: Mapping[str, bytes]) -> bool:
     """Say whether a node dealt for this study, and not for one that it replaced."""
     return all(study.hash in dealt.get(site, b"")[: HEADER.size] for site in study.site_names)
 
@@ -45,7 +45,7 @@ def dithered(array: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array + shift * (size - np.nextafter(size, 0)))
 
 
-def factor(study: Study, keys: PrivateKeys, dealer: object, sealed: bytes, run: bytes) -> float:
+def factor(study: BaseStudy, keys: PrivateKeys, dealer: object, sealed: bytes, run: bytes) -> float:
     """Return one number that stays for the study, which many rounds cannot average out, times one for this round."""
     secret = open_secret(Mailbox(study, keys), sealed, dealer)
     fixed, fresh = (int.from_bytes(hmac.digest(secret, label, "sha256")[:8]) / 2**64 for label in (b"", run))

@@ -30,7 +30,8 @@ from securefed.flower.training_transport import Roll
 from securefed.names import listed
 from securefed.protocol.coordinator import Coordinator
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.study import VALUES
+from securefed.tables.study import Study
 
 _PART_BYTES = 2**28  # each part is two more trips, which take tens of seconds
 _PAUSE_SECONDS = 0.5

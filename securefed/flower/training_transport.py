@@ -16,9 +16,9 @@ from securefed.flower.records import RECORD, STATUS, log, packed, unpacked
 from securefed.flower.scaling import SECRET, is_of
 from securefed.flower.transport import POLL_SECONDS, FlowerTransport
 from securefed.protocol.envelopes import Kind
-from securefed.protocol.study import Study
 from securefed.protocol.transports.outbox import Outbox
 from securefed.protocol.transports.waiting import Patience
+from securefed.tables.study import Study
 
 HELLO = "securefed.hello"
 _LEAST_GRACE, _HELLO_AGAIN = 5.0, 60.0  # seconds

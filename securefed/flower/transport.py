@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, quoted
 from securefed.flower.records import PROBLEMS, RECORD, STATUS, log, packed, unpacked
-from securefed.protocol.study import Study
 from securefed.protocol.transports.waiting import Patience
+from securefed.tables.study import Study
 
 POLL_SECONDS = 0.2
 _MOST_TRIES = 3

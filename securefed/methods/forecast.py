@@ -17,8 +17,9 @@ from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
-from securefed.protocol.schema import Schema
-from securefed.protocol.study import MAX_SITES, Study
+from securefed.protocol.study import MAX_SITES
+from securefed.tables.schema import Schema
+from securefed.tables.study import Study
 
 _HEADINGS = ["analysis", "quantity", "noise", "sampling error", "rows that a site needs"]
 _Line = tuple[str, str, float, float]

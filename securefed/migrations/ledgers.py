@@ -4,7 +4,7 @@ Every approval, charge and refusal is kept. Version 2 also held digests of each 
 any more, and which are dropped.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -70,6 +70,26 @@ def mark_interrupted(records: list[Contents]) -> list[Contents]:
     else:
         last["was_interrupted"] = True  # arrays are free only on the same data, so a finished sum shows nothing new
     return records
+
+
+class ChargedSum(Protocol):
+    """The fields of a `Charge` that identify its sum."""
+
+    statistic: str
+    cohort: tuple[str, ...]
+    run: bytes
+
+
+def repeats_interrupted_sum(interrupted: ChargedSum, asked: ChargedSum, is_resumed: bool) -> bool:
+    """Say whether a question asks for the statistic whose sum an upgrade interrupted, among the same sites.
+
+    If sites may be absent, the question must also resume that sum in the same run. A quorum of holders then confirms
+    the contributors, and every quorum includes a holder who would remember having opened another list.
+    """
+    if (interrupted.statistic, interrupted.cohort) != (asked.statistic, asked.cohort):
+        return False
+    needs_every_site = bool(asked.cohort)
+    return needs_every_site or (is_resumed and interrupted.run == asked.run)
 
 
 class _Cohort(msgspec.Struct):

@@ -19,6 +19,12 @@ class EarlierStudy(NamedTuple):
     is_unchanged: bool
     """Whether its sites release just what they did, so that its hash and its approvals stand."""
 
+    def hash_after_conversion(self, version: int, converted: object) -> bytes:
+        """Return the converted study's hash. If conversion changed the study, the new hash also covers the old one."""
+        if self.is_unchanged:
+            return self.hash
+        return hashlib.sha256(msgspec.msgpack.encode((version, converted, self.hash), order="sorted")).digest()
+
 
 # The layout of versions 1 and 2, from which their hashes are computed. A field at its default was left out.
 

@@ -18,8 +18,8 @@ from securefed.arithmetic.nested import ArrayLayout, Flat, flat, flatten, leaves
 from securefed.crypto.stream import new_seed
 from securefed.errors import InputError, warn
 from securefed.files import concerning
-from securefed.protocol.messages import Question
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 
 _MOST_COPIED_BYTES = 2**28
 _BLOCK = 2**17
@@ -31,7 +31,7 @@ class Answer:
     In a private study it adds the site's noise, so that no path leads from the data to an upload without it.
     """
 
-    def __init__(self, study: Study, question: Question, values: Any, weight: Any) -> None:
+    def __init__(self, study: BaseStudy, question: Question, values: Any, weight: Any) -> None:
         if question.weighted != (weight is not None):
             raise InputError("a weight must be offered if, and only if, the sum is weighted", "weight")
         self._study, self._question = study, question
@@ -136,7 +136,7 @@ class Answer:
 class RepeatedAnswer(Answer):
     """Gives again what `to_bytes` returned, noise and all."""
 
-    def __init__(self, study: Study, question: Question, earlier: bytes) -> None:
+    def __init__(self, study: BaseStudy, question: Question, earlier: bytes) -> None:
         (self._vector,) = question.vectors(study)
         self._whole = view_of(earlier, self._vector.length, self._vector.encoding.bits(len(study.sites)))
         self._question, self._arrays, self._first_part, self.weight = question, [], [], Fraction(1)

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from securefed.crypto.pairs import TAG_BYTES
 from securefed.errors import CohortError
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Question, packed
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question, packed
+from securefed.protocol.study import BaseStudy
 
 
-def is_confirmation_needed(study: Study, question: Question, contributors: Sequence[str]) -> bool:
+def is_confirmation_needed(study: BaseStudy, question: Question, contributors: Sequence[str]) -> bool:
     """If every site that was asked has contributed, then the question itself fixes the list.
 
     A resumed question always needs a confirmation, since some holders may have opened another list before the upgrade.
@@ -27,7 +27,7 @@ def confirm(mailbox: Mailbox, run: bytes, contributors: Sequence[str]) -> bytes:
     return b"".join(mailbox.pair_key(holder).tag(statement) for holder in mailbox.study.holders)
 
 
-def tags_for(study: Study, holder: str, confirmations: Mapping[str, bytes]) -> dict[str, bytes]:
+def tags_for(study: BaseStudy, holder: str, confirmations: Mapping[str, bytes]) -> dict[str, bytes]:
     """Pick one holder's tags out of all the confirmations."""
     start = TAG_BYTES * study.holders.index(holder) if confirmations else 0
     return {sender: tags[start : start + TAG_BYTES] for sender, tags in confirmations.items()}
@@ -45,5 +45,5 @@ def check_confirmed(mailbox: Mailbox, run: bytes, contributors: Sequence[str], t
         )
 
 
-def _statement(study: Study, sender: str, run: bytes, contributors: Sequence[str]) -> bytes:
+def _statement(study: BaseStudy, sender: str, run: bytes, contributors: Sequence[str]) -> bytes:
     return b"confirm" + study.hash + packed((sender, run, contributors))

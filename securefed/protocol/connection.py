@@ -9,9 +9,9 @@ from securefed import progress
 from securefed.errors import MessageError, RefusalError, SecureFedError, quoted
 from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.history import Columns
+from securefed.protocol.history import History
 from securefed.protocol.released import Budget
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.study import VALUES, BaseStudy
 from securefed.protocol.total import Total
 
 
@@ -30,7 +30,7 @@ class Connection:
         self._cost = 0.0
 
     @property
-    def study(self) -> Study:
+    def study(self) -> BaseStudy:
         return self.coordinator.study
 
     def sum(
@@ -62,9 +62,10 @@ class Connection:
         """Say when an earlier analysis asked this very question, if a ledger knows that one did."""
         return ""
 
-    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
-        """The most numbers of this statistic that the study has released at once, for each choice of columns."""
-        return {}
+    @property
+    def history(self) -> History | None:
+        """The coordinator's record of its earlier sums. Only a connection with a ledger has one."""
+        return None
 
     @contextmanager
     def analysis(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""What a site answers from."""
+"""The data from which a site computes its answers."""
 
 from __future__ import annotations
 
@@ -14,104 +14,135 @@ from numpy.typing import NDArray
 from securefed.arithmetic.nested import flatten
 from securefed.errors import InputError
 from securefed.protocol.answer import as_number
-from securefed.protocol.messages import NO_INPUT, Question, packed
-from securefed.protocol.policy import Basis, Policy
-from securefed.protocol.study import VALUES, Study
+from securefed.protocol.evidence import CheckedTotal
+from securefed.protocol.history import Charge
+from securefed.protocol.policy import DataDigests, Policy
+from securefed.protocol.question import Question, packed
+from securefed.protocol.refusals import FAILED, NO_INPUT
+from securefed.protocol.study import VALUES, BaseStudy
 
 Function = Callable[[Mapping[str, Any]], Any]
 """Computes a site's arrays from the question's public parameters."""
 
-
-_MOST_COLUMNS, _TELLING_VALUES = 300, 10
+_MOST_VECTORS = 300  # a wider matrix is digested as a whole
+_LEAST_DISTINCT_VALUES = 10
 _LONGEST_BLOCK = 2**24
 
 
+@dataclass(frozen=True)
+class AnswerContext:
+    """What a source may consult while it answers one question."""
+
+    policy: Policy
+    """Has the study, the site's keys, and the history of the site's earlier answers."""
+    charge: Charge
+    """What the ledger will record of this answer. A source may add to it."""
+    checked_total: CheckedTotal | None
+    """The earlier total on which the question depends. The site has verified it against all sites' proofs."""
+
+
 class Source(Protocol):
-    """A site's data: `Data`, or a table."""
+    """Anything from which a site can answer questions, such as `Data` or `Update`."""
 
-    def basis(self, question: Question) -> Basis: ...
+    def digests(self, question: Question) -> DataDigests:
+        """Return the digests by which the policy recognises these data again."""
 
-    def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
-        """Return the values, and their weight or None."""
+    def answer(self, question: Question, context: AnswerContext) -> tuple[Any, Any]:
+        """Return the values, and their weight or None. Raise to refuse the question."""
 
 
 @dataclass(frozen=True, repr=False)
 class Data:
-    """What a site answers from: functions for named statistics, or values with their weight."""
+    """A site's data, given either as functions that compute named statistics or as values with their weight."""
 
     statistics: Mapping[str, Function] = field(default_factory=dict)
     arrays: Iterable[Any] = ()
-    """What the functions read, by which a ledger recognises the same data again. Without them, a `Participant`
-    notices a change by calling the functions again for the earlier questions of the analysis."""
+    """The arrays that the functions read, by which a ledger recognises the same data again. Without them, a
+    `Participant` detects changed data by calling the functions again for the earlier questions of the analysis."""
     values: Any = None
     weight: Any = None
 
-    def basis(self, question: Question) -> Basis:
-        offered = () if self.values is None else flatten(self.values, question.layout)
-        # A long vector is cut up, so that its digest takes bounded memory.
-        arrays = [*self.arrays, *(block for array in offered for block in _blocks(array))]
+    def digests(self, question: Question) -> DataDigests:
+        arrays = list(self.arrays)
+        if self.values is not None:
+            for array in flatten(self.values, question.layout):
+                arrays += _blocks(array)
         if self.statistics:
-            return Basis(digest_of_arrays(arrays), parts=tuple(_telling_columns(arrays)))
-        weighted = None if self.values is None else self._weighted(arrays, question)
-        return Basis(digest_of_arrays(arrays), is_fixed=False, weighted=weighted)
+            return DataDigests(digest_of_arrays(arrays), vectors=tuple(_digests_of_vectors(arrays)))
+        weighted = None if self.values is None else self._values_and_weight(arrays, question)
+        return DataDigests(digest_of_arrays(arrays), is_fixed=False, weighted=weighted)
 
-    def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
+    def answer(self, question: Question, context: AnswerContext | None = None) -> tuple[Any, Any]:
         if question.statistic in self.statistics:
             return self.statistics[question.statistic](question.params), None
         if question.statistic != VALUES:
-            raise InputError(f"it has no function for the statistic {question.statistic!r}", "failed")
+            raise InputError(
+                f"this site has no function for the statistic {question.statistic!r}; give it one in statistics=",
+                FAILED,
+            )
         if self.values is None:
-            raise InputError("no values were offered for this question", NO_INPUT)
+            raise InputError("no values were offered for this question; call offer() before it is asked", NO_INPUT)
         return self.values, self.weight
 
-    def _weighted(self, arrays: list[Any], question: Question) -> tuple[bytes, bytes] | None:
-        values, seen = hashlib.sha256(), set[float]()
+    def _values_and_weight(self, arrays: list[Any], question: Question) -> tuple[bytes, bytes] | None:
+        """Return a digest of the values and their weight as text, or None if another weight could reveal nothing."""
+        digest = hashlib.sha256()
+        some_nonzero_values: set[float] = set()
         for array in arrays:
-            values.update((flat := np.ascontiguousarray(array, float).reshape(-1) + 0.0).data)
-            seen.update(flat[np.flatnonzero(flat)[:100]].tolist())
-        if not seen:
-            return None  # zeros are zeros under any weight
-        if len(seen) == 1:  # a lone number, such as an accuracy, can recur by chance in another round
-            values.update(packed(question.params))
-        return values.digest(), str(1 if self.weight is None else as_number(self.weight)).encode()
+            flat = np.ascontiguousarray(array, float).reshape(-1) + 0.0  # adding 0.0 turns -0.0 into 0.0
+            digest.update(flat.data)
+            some_nonzero_values.update(flat[np.flatnonzero(flat)[:100]].tolist())
+        if not some_nonzero_values:
+            return None  # zeros stay zeros under any weight
+        if len(some_nonzero_values) == 1:
+            # A single number, such as an accuracy, can recur by chance. So it counts only under the same parameters.
+            digest.update(packed(question.params))
+        weight = 1 if self.weight is None else as_number(self.weight)
+        return digest.digest(), str(weight).encode()
 
 
 class Update(ABC):
-    """A model after a round of training.
+    """A source that answers by training a model for one round.
 
-    Rounds are meant to differ in their sites, and a model that has converged gives the same update again. So the
-    ledger does not refuse that, and only warns the site's operator.
+    The sites that take part may differ from round to round, and a model that has converged gives the same update
+    again. So the policy does not refuse the same update with another cohort, and only warns the site's operator.
     """
 
     digest = b""
-    """Of the update, once it is trained."""
+    """A digest of the update, which `train` sets."""
 
     @abstractmethod
-    def train(self, study: Study, question: Question) -> tuple[Any, Any]:
-        """Return the values, and their weight."""
+    def train(self, study: BaseStudy, question: Question) -> tuple[Any, Any]:
+        """Return the trained values, and their weight."""
 
-    def basis(self, question: Question) -> Basis:
-        return Basis(self.digest, is_fixed=False, is_update=True)
+    def digests(self, question: Question) -> DataDigests:
+        return DataDigests(self.digest, is_fixed=False, is_update=True)
 
-    def answer(self, question: Question, policy: Policy) -> tuple[Any, Any]:
-        return self.train(policy.study, question)
-
-
-def _telling_columns(arrays: Iterable[Any]) -> Iterator[bytes]:
-    """Digest each column that has enough different values for other data not to share it by chance."""
-    for array in map(np.asarray, arrays):
-        for column in array.T if array.ndim == 2 and array.shape[1] <= _MOST_COLUMNS else [array]:
-            if len(np.unique(column)) >= _TELLING_VALUES:
-                yield digest_of_arrays([column])
+    def answer(self, question: Question, context: AnswerContext) -> tuple[Any, Any]:
+        return self.train(context.policy.study, question)
 
 
 def digest_of_arrays(arrays: Iterable[Any]) -> bytes:
-    """Sorted, so that saving a table with its rows or columns in another order does not make it new data."""
+    """Digest arrays whatever their order and the order of their values, so that shuffled data do not count as new."""
     digests = (hashlib.sha256(np.sort(np.asarray(array, float), axis=None).data).digest() for array in arrays)
     return b"".join(sorted(hashlib.sha256(digest).digest() for digest in digests))
 
 
+def _digests_of_vectors(arrays: Iterable[Any]) -> Iterator[bytes]:
+    """Digest each vector `matrix[:, j]`, and each other array whole.
+
+    A vector with few distinct values is skipped, since unrelated data could have the same values by chance.
+    """
+    for array in map(np.asarray, arrays):
+        is_narrow_matrix = array.ndim == 2 and array.shape[1] <= _MOST_VECTORS
+        vectors = array.T if is_narrow_matrix else [array]
+        for vector in vectors:
+            if len(np.unique(vector)) >= _LEAST_DISTINCT_VALUES:
+                yield digest_of_arrays([vector])
+
+
 def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
+    """Cut up a long array, so that digesting it takes a bounded amount of memory."""
     if array.size <= _LONGEST_BLOCK:
         return [array]
     return np.split(array.reshape(-1), range(_LONGEST_BLOCK, array.size, _LONGEST_BLOCK))

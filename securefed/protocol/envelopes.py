@@ -17,7 +17,7 @@ import msgspec
 from securefed.arithmetic.integers import Buffer
 from securefed.crypto.pairs import NONCE_BYTES, TAG_BYTES
 from securefed.errors import MessageError
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 
 MAGIC, VERSION = b"SFED", 3
 HEADER = struct.Struct(">4sBB32s32sHHII")
@@ -74,7 +74,7 @@ class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
         return [msgspec.msgpack.encode(self)]
 
 
-class Carrier(Body):
+class BodyWithPayloads(Body):
     """A body whose first field is a short list of payloads. Long ones go to the cipher without being copied."""
 
     def encoded(self) -> list[Buffer]:
@@ -111,12 +111,12 @@ class Sealed(NamedTuple):
     stamp: bytes
 
 
-def split(study: Study, message: bytes) -> list[Envelope]:
+def split(study: BaseStudy, message: bytes) -> list[Envelope]:
     """Cut a message into envelopes of this study. None of them is authenticated yet."""
     return list(cut(study, message))
 
 
-def cut(study: Study, message: bytes) -> Iterator[Envelope]:
+def cut(study: BaseStudy, message: bytes) -> Iterator[Envelope]:
     if not isinstance(message, bytes | bytearray | memoryview):
         raise MessageError(f"a message is bytes, not {type(message).__name__}")
     if (size := memoryview(message).nbytes) > study.max_message_bytes:
@@ -133,7 +133,7 @@ def cut(study: Study, message: bytes) -> Iterator[Envelope]:
     raise MessageError("the message holds more envelopes than the study has sites")
 
 
-def first_of(study: Study, data: memoryview) -> Envelope:
+def first_of(study: BaseStudy, data: memoryview) -> Envelope:
     if len(data) < HEADER.size and data[: len(MAGIC)] == MAGIC[: len(data)]:
         raise MessageError("the message is truncated; send it again", "truncated")
     if data[: len(MAGIC)] != MAGIC:

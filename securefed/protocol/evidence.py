@@ -20,7 +20,10 @@ from securefed.arithmetic.integers import Integers, view_of, word_count
 from securefed.crypto.pairs import TAG_BYTES
 from securefed.errors import InputError
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import FLOW, REFUSALS, Evidence, Proof, Question
+from securefed.protocol.messages import Evidence, Proof
+from securefed.protocol.question import Question
+from securefed.protocol.refusals import REFUSALS
+from securefed.protocol.study import BaseStudy, ProofKind
 from securefed.protocol.total import Total, total_of
 
 _PRIME, _NUMBER_BYTES = 2**521 - 1, 66
@@ -33,13 +36,13 @@ class CheckedTotal(NamedTuple):
     total: Total
 
 
-def needs_secret(question: Question) -> bool:
-    return question.statistic != FLOW
+def needs_secret(study: BaseStudy, question: Question) -> bool:
+    return study.proof_kind(question.statistic) is not ProofKind.MASKED_INPUT
 
 
 def prove(mailbox: Mailbox, secret: bytes, question: Question, integers: Integers) -> Proof:
     question_hash = question.hash()
-    if needs_secret(question):
+    if needs_secret(mailbox.study, question):
         return Proof(_masked_mac(mailbox, secret, question_hash, integers))
     masked = _masked_input(mailbox, question_hash, integers)
     statement = _statement(mailbox, mailbox.name, question_hash, masked)
@@ -58,7 +61,7 @@ def verify(mailbox: Mailbox, secret: bytes, evidence: Evidence) -> CheckedTotal:
     study, question = mailbox.study, evidence.question
     job = question.jobs(study)[0]
     total = view_of(evidence.total, job.length, job.bits)
-    if needs_secret(question):
+    if needs_secret(mailbox.study, question):
         is_proved = _fits_macs(secret, evidence, total)
     else:
         is_proved = len(evidence.proofs) == len(study.sites) and _fits_masked_inputs(mailbox, evidence, total)

@@ -1,112 +1,92 @@
-"""What a party remembers of the sums in which it took part. A ledger stores it, and the policy consults it."""
+"""What a party remembers of its earlier sums. A ledger stores this history, and the policy consults it."""
 
 from collections import Counter
 from datetime import UTC, datetime
 
 import msgspec
 
-Columns = tuple[str, ...]
-
 
 class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What one answer cost, and what later decisions need to know of it. The digests are keyed by the party's key."""
+    """The record of one answer: what it cost, and what later decisions need to know about it.
+
+    All digests of data are keyed with the party's private key, so a reader of the ledger cannot test a guess at them.
+    Three fields are filled in and read only by `disclosure/table_policy.py` and `disclosure/table_history.py`.
+    """
 
     study: bytes
     sums: int = 0
-    """Taken from the budget: 1, or 0 for numbers that were released before."""
+    """What the answer took from the budget of `max_sums`: 1, or 0 if it was free or repeated an earlier answer."""
     statistic: str = ""
     numbers: int = 0
-    columns: Columns = ()
-    """The columns that the question named."""
+    """How many numbers the answer holds."""
+    columns: tuple[str, ...] = ()
+    """For a table: the columns that the question named."""
     cohort: tuple[str, ...] = ()
-    """Who it was summed with; empty where the study leaves that open. Then any column that fewer sites hold."""
+    """The sites with which the answer is summed. Empty if sites may be absent, so that they are not known yet."""
     run: bytes = b""
     data: bytes = b""
     """A digest of the data behind the answer."""
     question: bytes = b""
     """A digest of what was asked, which is the same in every run."""
     answer: bytes = b""
-    """A digest of the numbers that were given."""
+    """A digest of the numbers that were sent."""
     table_cohort: dict[str, str] = {}
-    """For a table: what is new or has changed among the sites and weightings with which it is summed."""
+    """For a table: the partner sites and weightings of this answer that are new, or differ from earlier answers'."""
     exact_numbers: tuple[bytes, ...] = ()
-    """For a blurred table: a record of the rows behind each new exact number, sealed to the site."""
+    """For a table: a record of the rows behind each new unblurred number, sealed so that only the site can read it."""
     weighted: tuple[bytes, bytes] | None = None
-    """For offered values: a digest of them, and one of their weight."""
-    parts: tuple[bytes, ...] = ()
-    """For data that are no table: a digest of each column."""
+    """For offered values: a digest of the values, and a digest of the values together with their weight."""
+    vector_digests: tuple[bytes, ...] = msgspec.field(default=(), name="parts")
+    """A digest of each vector in the data, by which a subset of the same data is recognised."""
     cost: float = 0
-    """Taken from the privacy budget."""
+    """What the answer took from the privacy budget."""
     noisy_answer: bytes = b""
-    """In a private study of tables: the numbers that were given, sealed to the site."""
+    """The noisy numbers themselves, sealed to the site, if the site must send them again when it is asked again."""
     has_examples: dict[str, bool] = {}
-    """In a round of training or evaluation, by the name of that task."""
+    """In training: whether the site had any examples, under the name of the task, such as training or evaluation."""
     was_interrupted: bool = False
-    """Its sum may have been under way at an upgrade, and is then asked again."""
+    """Whether the sum may have been under way when securefed was upgraded. Such a sum is asked again."""
     time: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 
 class History:
-    """Charges, indexed so that no decision takes longer as they pile up."""
+    """A party's charges, indexed so that a decision takes no longer as they pile up."""
 
     def __init__(self) -> None:
         self.spent: Counter[bytes] = Counter()
-        """The sums that are spent, by study."""
+        """How many sums are spent, by the study's hash."""
+        self.cost = 0.0
+        """The privacy cost of all answers in all studies. A new study does not bring a new privacy budget."""
         self.answers: dict[bytes, set[bytes]] = {}
-        """The digests of the answers that were given, by question."""
+        """The digests of the answers that were sent, by the question's digest."""
+        self.first_asked: dict[bytes, Charge] = {}
+        """The first charge for each question, by the question's digest."""
         self.first_of_run: dict[bytes, Charge] = {}
         self.cohorts: dict[tuple[str, bytes], dict[tuple[str, ...], str]] = {}
-        """By statistic and data: each cohort and when it was first answered, with the latest used last."""
-        self.largest: dict[tuple[bytes, str], dict[Columns, int]] = {}
-        """By study and statistic: the most numbers in one answer, for each choice of columns."""
-        self.numbers: dict[tuple[bytes, str], Counter[Columns]] = {}
-        """By study and statistic: the numbers in all answers together, for each choice of columns."""
+        """By statistic and digest of data: each cohort, with the time of its first use. The latest used comes last."""
         self.weights: dict[bytes, bytes] = {}
-        """The digest of the latest weight, by that of the values."""
-        self.table_cohort: dict[str, str] = {}
-        self.exact_numbers: list[bytes] = []
-        """Both as in `Charge`, over all studies."""
-        self.cost = 0.0
-        """Of all private answers. A new study does not bring a new budget."""
-        self.noisy_answers: dict[bytes, bytes] = {}
-        self.first_asked: dict[bytes, Charge] = {}
-        """Both by question."""
+        """By the digest of offered values: the digest of the weight with which they were last summed."""
         self.had_examples: dict[bytes, dict[str, bool]] = {}
-        """By study, and then by task: whether the site had any in its latest round."""
+        """By study and then by task: whether the site had any examples in its latest round."""
         self.interrupted: Charge | None = None
-        """The sum that an upgrade may have interrupted, until its statistic is summed again."""
+        """The sum that an upgrade may have interrupted. It is forgotten once its statistic is summed again."""
 
     def add(self, charge: Charge) -> None:
         self.spent[charge.study] += charge.sums
         self.cost += charge.cost
-        self.first_asked.setdefault(charge.question, charge)
-        if charge.noisy_answer:
-            self.noisy_answers[charge.question] = charge.noisy_answer
         answers = self.answers.setdefault(charge.question, set())
         if charge.answer:
             answers.add(charge.answer)
+        self.first_asked.setdefault(charge.question, charge)
+        self.first_of_run.setdefault(charge.run, charge)
+        for data in (charge.data, *charge.vector_digests):
+            cohorts = self.cohorts.setdefault((charge.statistic, data), {})
+            cohorts[charge.cohort] = cohorts.pop(charge.cohort, charge.time)  # moves the cohort to the end
+        if charge.weighted:
+            values, weight = charge.weighted
+            self.weights[values] = weight
         self.had_examples.setdefault(charge.study, {}).update(charge.has_examples)
         if charge.was_interrupted:
             self.interrupted = charge
         elif self.interrupted and self.interrupted.statistic == charge.statistic:
             self.interrupted = None
-        self.first_of_run.setdefault(charge.run, charge)
-        for data in (charge.data, *charge.parts):
-            known = self.cohorts.setdefault((charge.statistic, data), {})
-            known[charge.cohort] = known.pop(charge.cohort, charge.time)
-        if charge.weighted:
-            self.weights[charge.weighted[0]] = charge.weighted[1]
-        self.table_cohort |= charge.table_cohort
-        self.exact_numbers += charge.exact_numbers
-        self.numbers.setdefault((charge.study, charge.statistic), Counter())[charge.columns] += (
-            charge.numbers * charge.sums
-        )
-        largest = self.largest.setdefault((charge.study, charge.statistic), {})
-        largest[charge.columns] = max(charge.numbers, largest.get(charge.columns, 0))
-
-    def carry_over(self, earlier: bytes, study: bytes) -> None:
-        """Count the numbers that an earlier form of a study released towards the limits of its present form."""
-        for (of, statistic), numbers in list(self.numbers.items()):
-            if of == earlier:
-                self.numbers.setdefault((study, statistic), Counter()).update(numbers)
-                self.largest[study, statistic] = self.largest[of, statistic] | self.largest.get((study, statistic), {})

@@ -7,13 +7,13 @@ import msgspec
 from securefed.errors import MessageError, OutOfStepError, StudyError
 from securefed.migrations import states as earlier_states
 from securefed.protocol import confirmations, messages
-from securefed.protocol.coordinator.schedules import schedule_of
+from securefed.protocol.cohort import check_cohort, check_examples
 from securefed.protocol.envelopes import Body, Envelope, Kind
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Collect, Confirm, Confirmed, Payload, Question, Reply, Share
-from securefed.protocol.policy import check_cohort, check_examples
-from securefed.protocol.study import Study
+from securefed.protocol.messages import Collect, Confirm, Confirmed, Payload, Reply, Share
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.watching import Answered, notify
 
 
@@ -55,10 +55,9 @@ class _State(Body):
 class Holder:
     """Replies once to each sum, and keeps to one list of contributors in each run."""
 
-    def __init__(self, study: Study, keys: PrivateKeys, state: bytes | None = None) -> None:
+    def __init__(self, study: BaseStudy, keys: PrivateKeys, state: bytes | None = None) -> None:
         self._mailbox = Mailbox(study, keys)
         self._state = _State() if state is None else self._mailbox.restore(state, _State, earlier_states.of_party)
-        self._schedule = schedule_of(study)
         self.study, self.keys, self.name = study, keys, keys.name
 
     def receive(self, message: bytes) -> bytes:
@@ -105,7 +104,7 @@ class Holder:
             raise self._replayed(question)
         self._check_list(question, contributors, run)
         shares = {share.sender: self._mailbox.open(share, Share) for share in relayed}
-        if self.name in contributors and self._schedule.keeps_own_share:
+        if self.name in contributors and self.study.sites_keep_own_share:
             # A site that was restored and asked again holds a share of another polynomial than the others do.
             if envelope.question + request.own_upload != run.upload:
                 raise OutOfStepError(f"{self.name!r} has no record of the upload in this sum; ask again", "unexpected")
@@ -115,7 +114,7 @@ class Holder:
         if confirmations.is_confirmation_needed(study, question, contributors):
             confirmations.check_confirmed(self._mailbox, question.run, contributors, request.confirmations)
 
-        messages.check_parts(jobs, envelope.sender, request.summed, *(share.shares for share in shares.values()))
+        messages.check_one_per_job(jobs, envelope.sender, request.summed, *(share.shares for share in shares.values()))
         # Even a failure to decrypt says something of the total, and so counts as this holder's one reply.
         self._state.runs[question.run] = msgspec.structs.replace(
             _without_shares(run), replied=question.number, replied_part=question.part, cohort=contributors
@@ -130,7 +129,7 @@ class Holder:
             )
             for index, job in enumerate(jobs)
         ]
-        self._has_replied(question)
+        self._after_reply(question)
         return Reply(replies)
 
     def _check_list(self, question: Question, contributors: tuple[str, ...], run: RunProgress) -> None:
@@ -145,7 +144,7 @@ class Holder:
             raise MessageError("the coordinator names a contributor, and relays no share of it", "altered")
         check_examples(self.study, contributors, {site for site, share in shares.items() if share.is_idle})
 
-    def _has_replied(self, question: Question) -> None:
+    def _after_reply(self, question: Question) -> None:
         """Called after each reply."""
 
     def _replayed(self, question: Question) -> MessageError:
@@ -167,7 +166,7 @@ def _without_shares(run: RunProgress) -> RunProgress:
 class KeyHolder(Holder):
     """Decrypts totals, and removes the pads of their contributors."""
 
-    def __init__(self, study: Study, keys: PrivateKeys, *, state: bytes | None = None) -> None:
+    def __init__(self, study: BaseStudy, keys: PrivateKeys, *, state: bytes | None = None) -> None:
         super().__init__(study, keys, state)
         if keys.public != study.key_holder:
             raise StudyError(f"{keys.name!r} is not the key holder of this study")

@@ -14,7 +14,7 @@ from securefed.migrations import messages as earlier_messages
 from securefed.protocol import envelopes
 from securefed.protocol.envelopes import HEADER, MAGIC, VERSION, Body, Envelope, Kind, Sealed
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.study import MAX_MESSAGE_BYTES, Study
+from securefed.protocol.study import MAX_MESSAGE_BYTES, BaseStudy
 
 SomeBody = TypeVar("SomeBody", bound=Body)
 
@@ -22,8 +22,9 @@ SomeBody = TypeVar("SomeBody", bound=Body)
 class Mailbox:
     """Writes and reads envelopes as one party of a study."""
 
-    def __init__(self, study: Study, keys: PrivateKeys) -> None:
-        require("a party's study", study, Study)
+    def __init__(self, study: BaseStudy, keys: PrivateKeys) -> None:
+        if not isinstance(study, BaseStudy):
+            raise StudyError(f"a party's study must be of type Study, not {type(study).__name__}; use Study.load(path)")
         require("a party's keys", keys, PrivateKeys)
         if keys.name not in study.numbers:
             raise StudyError(f"{keys.name!r} is not a party of this study")

@@ -1,7 +1,7 @@
-"""Whether a site may answer a question, given its budget and all that it has answered.
+"""Decides whether a site may answer a question, given its budget and its earlier answers.
 
-The rules on what a table's totals may show are in `disclosure/`. The functions below `Policy` need facts that no
-single site has. The coordinator applies them first, and the sites or holders again.
+A secure sum hides each input within one total. It does not stop the coordinator from asking twice with a small
+change, such as one site fewer or another weight, and subtracting the two totals. The policy refuses such questions.
 """
 
 from __future__ import annotations
@@ -9,296 +9,253 @@ from __future__ import annotations
 import hashlib
 import hmac
 import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 from securefed.arithmetic.integers import Buffer, Integers
 from securefed.arithmetic.nested import size_of
-from securefed.errors import CohortError, InputError, quoted
-from securefed.option_text import Advice, option, setting
+from securefed.errors import InputError, quoted
+from securefed.migrations.ledgers import repeats_interrupted_sum
+from securefed.option_text import Advice
 from securefed.protocol.answer import Answer
-from securefed.protocol.evidence import CheckedTotal
-from securefed.protocol.history import Charge, Columns, History
+from securefed.protocol.history import Charge, History
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import NO_EXAMPLES, OPENING_STATISTICS, REFUSALS, Question, packed
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question, packed
+from securefed.protocol.refusals import DATA_CHANGED, NEW_EXAMPLES, NO_EXAMPLES, REFUSALS
+from securefed.protocol.study import BaseStudy
 
 _log = logging.getLogger("securefed")
 
 ALLOW_ANOTHER = Advice("approve the study with ") + Advice("new_cohort=True", "--new-cohort") + " to allow it"
-_SEALED_AS = b"securefed exact numbers"
+"""The advice that ends each refusal of another cohort or weight."""
 
 
 @dataclass(frozen=True)
-class Basis:
-    """Digests of the data from which a site answers, by which it recognises them again. See `Charge`."""
+class DataDigests:
+    """Digests of the data behind an answer, by which the policy recognises the same data in a later question."""
 
-    data: bytes
+    whole: bytes
     is_fixed: bool = True
-    """Whether they must stay the same through a run. Offered values are new for each sum."""
-    parts: tuple[bytes, ...] = ()
+    """Whether the data must stay the same throughout a run. Offered values need not: they are new for each sum."""
+    vectors: tuple[bytes, ...] = ()
+    """A digest of each vector in the data, so that a subset of the same data is recognised too."""
     weighted: tuple[bytes, bytes] | None = None
+    """For offered values: a digest of the values, and their weight as text."""
     is_update: bool = False
-    """See `Update`."""
+    """Whether the data are a newly trained model. See `data.Update`."""
 
 
 class Policy:
-    """Decides whether one site may answer a question, given all that it has answered.
+    """One party's check of each question, and its reckoning of what each answer costs.
 
     Args:
-        history: From the site's ledger. Without one, a site knows only how often it has answered.
-        may_change_cohort: The operator allows the same data to be summed among other sites, or with another weight.
-
-    Attributes:
-        checked_total: The earlier total on which the present question rests, once the site has verified it.
+        history: The earlier answers in the party's ledger. Without a history, only the budget is checked.
+        may_change_cohort: Whether the operator allows the same data to be summed among other sites, or with another
+            weight.
     """
 
     def __init__(
-        self,
-        study: Study,
-        keys: PrivateKeys,
-        history: History | None = None,
-        may_change_cohort: bool = False,
+        self, study: BaseStudy, keys: PrivateKeys, history: History | None = None, may_change_cohort: bool = False
     ) -> None:
-        self.study, self._keys = study, keys
-        self.checked_total: CheckedTotal | None = None
-        self._history, self._may_change_cohort = history, may_change_cohort
-        self._table_cohort, self._exact_numbers = dict[str, str](), tuple[bytes, ...]()
+        self.study = study
+        self.keys = keys
+        self.history = history
+        self.may_change_cohort = may_change_cohort
 
     def charge(
         self,
         question: Question,
         uploads: int,
-        basis: Callable[[], Basis],
-        compute: Callable[[], Answer],
+        digests: Callable[[], DataDigests],
+        compute: Callable[[Charge], Answer],
         cost_so_far: float = 0,
     ) -> tuple[Charge, Answer]:
-        """Return the answer and its charge, or raise. The data are read only once the question itself has passed.
+        """Return the charge for a question and the site's answer, or raise to refuse the question.
 
-        `uploads` and `cost_so_far` are what a site without a history has spent.
+        Args:
+            uploads: How many sums the site has answered. It is used only if there is no history.
+            digests, compute: Read the site's data. They are called as late as possible, so that a question that is
+                refused in any case costs no work.
+            cost_so_far: What the site has spent of a privacy budget. It too is used only if there is no history.
         """
-        study, history = self.study, self._history
-        study.encoding(question.statistic)
-        charge = self.outline(question)
+        self.study.check_allows(question.statistic)
+        history = self.history
         if history is None:
             self._check_budget(uploads)
+            charge = self.outline(question)
             charge.sums = 1
-            return charge, compute()
+            return charge, compute(charge)
 
-        charge.question = self.digest(question.content(study))
-        # With an open cohort, the same numbers could go into another total.
-        released = history.answers.get(charge.question, set()) if charge.cohort else set()
-        is_paid_for = self._was_interrupted(question, charge)
-        # Arrays must also be the same as before. Tables cannot be compared, since the earlier release digested them
-        # in another way.
-        if is_paid_for and history.interrupted and not study.columns:
-            is_paid_for = history.interrupted.data == self._data_digest(basis())
-        if not (released or is_paid_for):
-            self._check_budget(history.spent[study.hash])
-        if not (data := basis()).is_update:
-            self._check_data(charge, data, history, is_paid_for)
-        charge.answer = self.digest_of(answer := compute())
-        charge.table_cohort, charge.exact_numbers = self._table_cohort, self._exact_numbers
-        if data.is_update:
-            self._note_update(charge, basis(), history)
-        if charge.answer not in released and not is_paid_for:
+        charge = self._outline_with_digest(question)
+        is_paid_for = self._repeats_interrupted_sum(question, charge) and self._has_data_of_interrupted_sum(digests)
+        # Sending the same numbers again is free. But if sites may be absent, they could go into a different total.
+        free_answers = history.answers.get(charge.question, set()) if charge.cohort else set()
+        if not (free_answers or is_paid_for):
+            self._check_budget(history.spent[self.study.hash])
+
+        answer = self._check_data_and_compute(charge, digests, compute, history, is_paid_for)
+        if charge.answer not in free_answers and not is_paid_for:
             self._check_budget(history.spent[self.study.hash])
             charge.sums = self._price(question)
         return charge, answer
 
     def estimate(self, question: Question, total: Iterable[Integers] | None) -> Charge:
-        """Return what the sites charged, as the coordinator reckons it when it asks and again when it has the total.
+        """Return the coordinator's estimate of what the sites charged for a question.
 
-        A new question costs a sum. An old one costs another if its total is new, for then some site's answer was.
+        The coordinator calls this twice: without a total when it asks, and again when it has the total. A new question
+        is charged at the first call. A repeated question is charged at the second, and only if its total is new, since
+        some site's answer must then have been new.
         """
-        charge, history = self.outline(question), self._history or History()
-        charge.question = self.digest(question.content(self.study))
-        released = history.answers.get(charge.question) if charge.cohort else None
+        charge = self._outline_with_digest(question)
+        earlier_totals = None
+        if self.history and charge.cohort:
+            earlier_totals = self.history.answers.get(charge.question)
         if total is None:
-            charge.sums = self._price(question) * (released is None and not self._was_interrupted(question, charge))
+            is_charged = earlier_totals is None and not self._repeats_interrupted_sum(question, charge)
         else:
             charge.answer = self.digest_of(total)
-            charge.sums = self._price(question) * (bool(released) and charge.answer not in (released or ()))
+            is_charged = bool(earlier_totals and charge.answer not in earlier_totals)
+        if is_charged:
+            charge.sums = self._price(question)
         return charge
 
     def outline(self, question: Question) -> Charge:
-        """Return what a record says of a question, whether or not it is answered."""
+        """Return a charge that describes the question and costs nothing, as the ledger records even for a refusal."""
+        study = self.study
+        needs_every_site = study.min_sites == len(study.sites)
         return Charge(
-            study=self.study.hash,
+            study=study.hash,
             statistic=question.statistic,
             numbers=size_of(question.layout),
-            columns=question.columns,
-            cohort=self._cohort(),
+            cohort=tuple(sorted(study.site_names)) if needs_every_site else (),
             run=question.run,
         )
 
-    def check_holders(self, counts: NDArray[np.intp]) -> None:
-        """Take the number of sites behind each cell."""
-        if not has_enough_holders(self.study, counts):
-            raise InputError("a cell has fewer sites than " + setting("min_contributors"), "too-few-holders")
-
     def check_examples_as_before(self, task: str, has_examples: bool, remembered: Mapping[str, bool]) -> None:
-        """A site whose examples go, or come, would change the totals by its own count and update.
+        """Refuse a round of training if the site has lost all its examples, or gained its first, since its last round.
 
-        `remembered` is what a site without a history knows of its earlier rounds.
+        The totals of the two rounds would then differ by this site's own count of examples and its own update.
+
+        Args:
+            remembered: Whether the site had examples in its last round, by task. Used only if there is no history.
         """
-        earlier = self._history.had_examples.get(self.study.hash, {}) if self._history else remembered
-        if earlier.get(task, has_examples) == has_examples or self._may_change_cohort:
+        earlier = self.history.had_examples.get(self.study.hash, {}) if self.history else remembered
+        if earlier.get(task, has_examples) == has_examples or self.may_change_cohort:
             return
         if not has_examples:
             raise InputError(REFUSALS[NO_EXAMPLES], NO_EXAMPLES)
-        if self.study.min_sites == len(self.study.sites):  # elsewhere it is like a site that was absent
-            raise InputError(REFUSALS["new-examples"], "new-examples")
+        # Where sites may be absent, a site that gains examples is no different from one that comes back online.
+        if self.study.min_sites == len(self.study.sites):
+            raise InputError(REFUSALS[NEW_EXAMPLES], NEW_EXAMPLES)
 
-    def earlier_cohort(self) -> Mapping[str, str]:
-        """Return the sites and weightings with which the site's table must be summed again."""
-        return self._history.table_cohort if self._history and not self._may_change_cohort else {}
+    def digest(self, *pieces: Buffer) -> bytes:
+        """Return a digest under the party's private key, so that a reader of the ledger cannot test a guess."""
+        return self._digest(pieces)
 
-    def earlier_exact_numbers(self) -> list[bytes]:
-        sealed = self._history.exact_numbers if self._history else []
-        return [self._keys.signer.open(record, _SEALED_AS) for record in sealed]
+    def digest_of(self, vectors: Iterable[Integers]) -> bytes:
+        """Return the keyed digest of an answer or a total."""
+        return self._digest(vector.to_buffer() for vector in vectors)
 
-    def remember(self, cohort: Mapping[str, str], exact_numbers: Iterable[bytes]) -> None:
-        """Have the ledger record these with the answer that is being made from a table."""
-        if self._history is not None:
-            known = self._history.table_cohort
-            self._table_cohort = {what: sites for what, sites in cohort.items() if known.get(what) != sites}
-            self._exact_numbers = tuple(self._keys.public.verifier.seal(record, _SEALED_AS) for record in exact_numbers)
+    def _digest(self, pieces: Iterable[Buffer]) -> bytes:
+        digests = [hashlib.sha256(piece).digest() for piece in pieces]
+        return hmac.digest(self.keys.identity, packed(["securefed digest", *digests]), "sha256")[:16]
 
-    def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
-        return self._history.largest.get((self.study.hash, statistic), {}) if self._history else {}
+    def _data_digest(self, digests: DataDigests) -> bytes:
+        return hmac.digest(self.keys.identity, b"securefed data" + digests.whole, "sha256")
 
-    def earlier_equations(self, question: Question, statistics: Iterable[str]) -> Mapping[Columns, int]:
-        """Count the numbers of these statistics that the study has released, unless this question adds none."""
-        if self._history is None or self.digest(question.content(self.study)) in self._history.answers:
-            return {}
-        return sum((self._history.numbers.get((self.study.hash, name), Counter()) for name in statistics), Counter())
+    def _outline_with_digest(self, question: Question) -> Charge:
+        charge = self.outline(question)
+        charge.question = self.digest(question.content(self.study))
+        return charge
 
-    def digest(self, *parts: Buffer) -> bytes:
-        """Keyed, so that whoever reads a ledger cannot test a guess at the data."""
-        return self._digest(parts)
-
-    def digest_of(self, answer: Iterable[Integers]) -> bytes:
-        return self._digest(part.to_buffer() for part in answer)
-
-    def _digest(self, parts: Iterable[Buffer]) -> bytes:
-        digests = [hashlib.sha256(part).digest() for part in parts]
-        return hmac.digest(self._keys.identity, packed(["securefed digest", *digests]), "sha256")[:16]
+    # The budget
 
     def _price(self, question: Question) -> int:
-        """The opening sums cost no budget, so that a refusal by the rules costs none."""
-        return int(not (self.study.columns and question.statistic in OPENING_STATISTICS))
+        """Return how many of the study's `max_sums` a new answer to this question takes."""
+        return 1
 
     def _check_budget(self, spent: int) -> None:
         if self.study.max_sums is not None and spent >= self.study.max_sums:
-            raise InputError(f"the study's budget of max_sums={self.study.max_sums} is spent", "budget")
-
-    def _was_interrupted(self, question: Question, charge: Charge) -> bool:
-        """Say whether this is the statistic whose sum was under way at an upgrade, among the same sites.
-
-        Where sites may be absent it must be resumed in the same run. A quorum then confirms the contributors, and any
-        quorum includes a holder who would remember having opened another list.
-        """
-        earlier = self._history.interrupted if self._history else None
-        if earlier is None or (earlier.statistic, earlier.cohort) != (charge.statistic, charge.cohort):
-            return False
-        return bool(charge.cohort) or (question.is_resumed and earlier.run == charge.run)
-
-    def _check_data(self, charge: Charge, basis: Basis, history: History, is_repeat: bool) -> None:
-        charge.data = self._data_digest(basis)
-        if basis.is_fixed and history.first_of_run.get(charge.run, charge).data != charge.data:
-            raise data_changed()
-        charge.parts = tuple(map(self.digest, basis.parts))
-        if basis.weighted:
-            charge.weighted = self.digest(basis.weighted[0]), self.digest(*basis.weighted)
-        # A table comes under the rule of one cohort.
-        if not (self._may_change_cohort or self.study.columns or is_repeat):
-            self._check_combination(charge, history)
-
-    def _note_update(self, charge: Charge, basis: Basis, history: History) -> None:
-        charge.data = self._data_digest(basis)
-        earlier = history.cohorts.get((charge.statistic, charge.data), {})
-        if basis.data and earlier and (not charge.cohort or charge.cohort not in earlier):
-            _log.warning(
-                "%r sends the same update as before. If the other sites do too and one is missing, the difference of "
-                "the two means shows that site's update",
-                self._keys.name,
+            raise InputError(
+                f"the study's budget of max_sums={self.study.max_sums} is spent; agree on a new study to ask more",
+                "budget",
             )
 
-    def _check_combination(self, charge: Charge, history: History) -> None:
-        """Refuse the same data in another total than before, from which the earlier one could be subtracted."""
-        for data in (charge.data, *charge.parts):
-            earlier = list(history.cohorts.get((charge.statistic, data), {}).items())
-            # Once a change of cohort was approved, the new one stands.
-            for cohort, time in earlier[-1:]:
-                if cohort != charge.cohort or not cohort:
-                    raise InputError(
-                        f"{charge.statistic!r} was answered on the same data at {time} with another cohort "
-                        f"({quoted(cohort) or 'an open one'}); " + ALLOW_ANOTHER,
-                        "other-cohort",
-                    )
+    def _repeats_interrupted_sum(self, question: Question, charge: Charge) -> bool:
+        interrupted = self.history.interrupted if self.history else None
+        return interrupted is not None and repeats_interrupted_sum(interrupted, charge, question.is_resumed)
+
+    def _has_data_of_interrupted_sum(self, digests: Callable[[], DataDigests]) -> bool:
+        """Say whether the site's data are those that went into the sum which an upgrade interrupted."""
+        interrupted = self.history.interrupted if self.history else None
+        return interrupted is not None and interrupted.data == self._data_digest(digests())
+
+    # The data
+
+    def _check_data_and_compute(
+        self,
+        charge: Charge,
+        digests: Callable[[], DataDigests],
+        compute: Callable[[Charge], Answer],
+        history: History,
+        is_paid_for: bool,
+    ) -> Answer:
+        """Compare the data with those of earlier answers, compute the answer, and put their digests in the charge."""
+        data = digests()
+        if not data.is_update:
+            self._record_digests(charge, data)
+            if data.is_fixed and history.first_of_run.get(charge.run, charge).data != charge.data:
+                raise data_changed()
+            if not (self.may_change_cohort or is_paid_for):
+                self._check_same_cohort_and_weight(charge, history)
+        answer = compute(charge)
+        charge.answer = self.digest_of(answer)
+        if data.is_update:  # an update has a digest only now that it has been trained
+            self._record_update(charge, digests(), history)
+        return answer
+
+    def _record_digests(self, charge: Charge, data: DataDigests) -> None:
+        charge.data = self._data_digest(data)
+        charge.vector_digests = tuple(map(self.digest, data.vectors))
+        if data.weighted:
+            values, weight = data.weighted
+            charge.weighted = self.digest(values), self.digest(values, weight)
+
+    def _check_same_cohort_and_weight(self, charge: Charge, history: History) -> None:
+        """Refuse to put the same data into a different total than before, since the two could be subtracted."""
+        for data in (charge.data, *charge.vector_digests):
+            cohorts = history.cohorts.get((charge.statistic, data))
+            if not cohorts:
+                continue
+            # Only the latest cohort counts: once the operator has approved a change, the new cohort stands.
+            cohort, time = next(reversed(cohorts.items()))
+            if not cohort or cohort != charge.cohort:
+                sites = quoted(cohort) or "whichever sites were present"
+                raise InputError(
+                    f"{charge.statistic!r} was answered on the same data at {time} with another cohort ({sites}), "
+                    "and subtracting the two totals could show a site's input; " + ALLOW_ANOTHER,
+                    "other-cohort",
+                )
         values, weight = charge.weighted or (b"", b"")
         if history.weights.get(values, weight) != weight:
             raise InputError(
-                "the same values were summed before with another weight; " + ALLOW_ANOTHER, "other-weights"
+                "the same values were summed before with another weight, and subtracting the two totals could show "
+                "them; " + ALLOW_ANOTHER,
+                "other-weights",
             )
 
-    def _data_digest(self, basis: Basis) -> bytes:
-        return hmac.digest(self._keys.identity, b"securefed data" + basis.data, "sha256")
-
-    def _cohort(self) -> tuple[str, ...]:
-        study = self.study
-        everyone = sorted(study.site_names) if study.min_sites == len(study.sites) else []
-        # A site that leaves one column out changes the cohort of that column's cells.
-        partial = {name: sorted(study.holding[name]) for name in study.columns.get(self._keys.name, ())}
-        return *everyone, *sorted(
-            f"{name} at {' + '.join(sites)}" for name, sites in partial.items() if sites != everyone
-        )
+    def _record_update(self, charge: Charge, data: DataDigests, history: History) -> None:
+        """Record a trained model's digest, and warn if the same model may now be averaged with other sites."""
+        charge.data = self._data_digest(data)
+        earlier_cohorts = history.cohorts.get((charge.statistic, charge.data), {})
+        may_have_other_cohort = not charge.cohort or charge.cohort not in earlier_cohorts
+        if data.whole and earlier_cohorts and may_have_other_cohort:
+            _log.warning(
+                "%r sends the same update as before. If the other sites do too and one is missing, the difference of "
+                "the two means shows that site's update",
+                self.keys.name,
+            )
 
 
 def data_changed() -> InputError:
-    return InputError("the table has changed since this analysis began", "data-changed")
-
-
-def check_cohort(study: Study, contributors: Sequence[str], earlier: Sequence[str] | None) -> None:
-    """Refuse too few contributors, or other ones than `earlier` sums of the run had."""
-    if len(contributors) < study.min_sites:
-        missing = [site for site in study.site_names if site not in contributors]
-        raise CohortError(
-            f"too few sites: no input from {quoted(missing)}, and {study.min_sites} of {len(study.sites)} must "
-            "contribute; ask again with every site's input, or lower min_sites"
-        )
-    if earlier is not None and (changed := set(earlier) ^ set(contributors)):
-        raise CohortError(
-            f"the contributors differ from those of this run's earlier sums by {quoted(sorted(changed))}, and the "
-            "difference of two totals could give an input away; use the same sites, or start with new_run()"
-        )
-
-
-def check_examples(study: Study, contributors: Sequence[str], idle: Collection[str]) -> None:
-    """Refuse a mean of models in which too few sites have any weight."""
-    if idle and len(contributors) - len(idle) < study.min_contributors:
-        raise CohortError(
-            f"only {len(contributors) - len(idle)} of the sites that answered have examples, and min_contributors is "
-            f"{study.min_contributors}, so the mean would show their own models; nothing is released"
-        )
-
-
-def has_enough_holders(study: Study, counts: NDArray[np.intp]) -> bool:
-    return bool((counts >= study.min_contributors).all())
-
-
-def check_contributors(study: Study, counts: NDArray[np.intp], name: Callable[[NDArray[np.bool_]], str]) -> None:
-    """Take the number of sites behind each cell, and a way to name the cells that are short of them."""
-    if not has_enough_holders(study, counts):
-        least = study.min_contributors
-        raise InputError(
-            f"rule of contributors per cell: fewer than {least} sites hold {name(counts < least)}, so a sum would "
-            "show their own statistics; leave those columns out, or allow it with "
-            + option("min_contributors", int(counts.min())),
-            "too-few-holders",
-        )
+    return InputError("this site's data have changed since the analysis began; run the analysis again", DATA_CHANGED)

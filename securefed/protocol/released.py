@@ -11,17 +11,8 @@ import cryptography
 import numpy as np
 
 from securefed.privacy.guarantee import Guarantee
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 from securefed.version import __version__
-
-BLURRED = (
-    "Totals are blurred: each row has a secret weight near 1, and counts of people have noise. That is no guarantee, "
-    "and is not differential privacy."
-)
-EXACT_TABLES = (
-    "Two exact totals whose rows differ by a few people give those people's values, and the coordinator sees small "
-    "counts exactly."
-)
 
 
 @dataclass(frozen=True)
@@ -75,7 +66,7 @@ class Disclosure:
     @classmethod
     def of(
         cls,
-        study: Study,
+        study: BaseStudy,
         released: Sequence[Release],
         contributors: Sequence[str],
         caveats: Sequence[str] = (),
@@ -119,7 +110,7 @@ class Disclosure:
         return "\n".join(self.lines())
 
 
-def against_deviation(study: Study) -> list[str]:
+def against_deviation(study: BaseStudy) -> list[str]:
     """Say what a coordinator that cheats can learn, unless the backend hides nothing from it anyway."""
     if study.backend.holders == "nobody":
         return []
@@ -127,21 +118,15 @@ def against_deviation(study: Study) -> list[str]:
     return [f"A coordinator that deviates, {allies}, can learn only a total over at least {study.min_sites} sites."]
 
 
-def _limits_of_protection(study: Study) -> list[str]:
+def _limits_of_protection(study: BaseStudy) -> list[str]:
     if study.privacy:
         return conditions_of_privacy(study)
     limits = ["If all sites but one pool their inputs, they can subtract them from a total and learn the last site's."]
-    if study.is_blurred:
-        return [*limits, BLURRED]
-    if study.columns:
-        limits.append(EXACT_TABLES)
-    return [*limits, "Totals are exact: they equal those of the pooled data, and are not differentially private."]
+    return [*limits, *study.limits_of_totals()]
 
 
-def conditions_of_privacy(study: Study) -> list[str]:
-    assert study.privacy is not None
-    if study.columns:
-        unit = "The guarantee is for one row, and so is weaker for a person with several."
-    else:
-        unit = f"The guarantee needs that no row moves a site's input by more than {study.privacy.sensitivity:g}."
-    return [unit, *["It fails if the key holder sides with the coordinator."] * bool(study.key_holder)]
+def conditions_of_privacy(study: BaseStudy) -> list[str]:
+    conditions = study.limits_of_totals()
+    if study.key_holder:
+        conditions.append("It fails if the key holder sides with the coordinator.")
+    return conditions

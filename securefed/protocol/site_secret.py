@@ -6,7 +6,7 @@ from securefed.errors import InputError
 from securefed.protocol.envelopes import Body, Kind
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 
 
 class _Secret(Body):
@@ -14,7 +14,7 @@ class _Secret(Body):
     secret: bytes
 
 
-def deal(study: Study, keys: PrivateKeys) -> dict[str, bytes]:
+def deal(study: BaseStudy, keys: PrivateKeys) -> dict[str, bytes]:
     """Return this site's secret, sealed to each site. It is the same in every run of the study."""
     mailbox, secret = Mailbox(study, keys), hmac.digest(keys.identity, b"securefed secret" + study.hash, "sha256")
     return {site: mailbox.write(site, bytes(32), _Secret(secret)) for site in study.site_names}

@@ -1,4 +1,4 @@
-"""The rules that all parties approved. Their hash is bound into every message."""
+"""A study: the settings that all parties approved. Its hash is bound into every message."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Self
 
 import msgspec
 
@@ -19,112 +20,53 @@ from securefed.backends.agreement import Agreement
 from securefed.backends.base import options_of
 from securefed.backends.topology import draw_places
 from securefed.crypto.sealing import fingerprint
-from securefed.errors import StudyError, quoted, require, unknown, whole_number
+from securefed.errors import StudyError, quoted, require, whole_number
 from securefed.migrations.studies import EarlierStudy, convert_study, hash_in_version_1
-from securefed.names import key
 from securefed.option_text import setting
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import grid_for
 from securefed.protocol.documents import Stored, read_with, write_document
 from securefed.protocol.keys import PublicKeys
-from securefed.protocol.rules import Rules
-from securefed.protocol.schema import Column, Schema
+from securefed.protocol.refusals import REFUSALS
+from securefed.protocol.study_file import (
+    EMPTY_SECTION,
+    NEWEST_VERSION,
+    SECTION_FIELDS,
+    Section,
+    StoredEncoding,
+    StoredPrivacy,
+    StudyFile,
+)
 from securefed.protocol.trained_models import model_encoding
 
 VALUES = "values"
-"""The statistic that stands for whatever a site offers."""
-
-PRIVATE_MOMENTS, PRIVATE_BASELINE = PRIVATE_STATISTICS = "private moments", "private baseline"
-"""The statistics of tables that a private study can allow. One row moves each by a length of at most 1."""
+"""The name of the statistic that is answered with whatever values a site offers."""
 
 DEFAULT_MAX_SUMS = 200
 """The budget of a study that `causal_study` or the command line makes: about a hundred different analyses."""
 
 MAX_SITES = 1000
 MAX_MESSAGE_BYTES = 2**31 - 1
-_NEWEST_VERSION = 3
-_RULES_OF_EVERY_STUDY = ("min_rows", "min_differing", "max_release_ratio")
 
 
-class _Stored(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Part of a study as it is written and hashed.
+class ProofKind(Enum):
+    """How the sites prove a total, so that they can check it when it is passed back to them. See `evidence.py`."""
 
-    A field that is added must default to what earlier studies meant. It is then left out of them, and their hashes,
-    and so their approvals, stay as they were.
-    """
-
-
-class _Grid(_Stored):
-    bound: float
-    resolution: float
-
-
-class _Rules(_Stored):
-    min_rows: int
-    min_differing: int
-    max_release_ratio: float | None
-    max_row_share: float = 0.9
-    small_sites: str = "take part"
-    blur: bool = True
-
-
-class _Privacy(_Stored):
-    epsilon: float
-    delta: float
-    colluders: int
-    shares: int
-    sensitivity: float | None = None
-
-
-class _Document(_Stored):
-    backend: str
-    backend_options: dict[str, Any]
-    statistics: dict[str, _Grid]
-    min_contributors: int
-    min_sites: int
-    max_sums: int | None
-    max_message_bytes: int
-    rules: _Rules
-    columns: dict[str, tuple[str, ...]]
-    sites: tuple[PublicKeys, ...]
-    coordinator: PublicKeys
-    key_holder: PublicKeys | None
-    schema: dict[str, Column] = {}
-    versions: dict[str, int] = {}
-    messages: Literal[2] | None = None
-    """Always 2. It means nothing, and stays because stored studies have it in their hashes."""
-    models: bool = False
-    privacy: _Privacy | None = None
-
-    @property
-    def version(self) -> int:
-        """The lowest that can hold this study. It is part of the hash."""
-        return _NEWEST_VERSION if self.columns else 2
+    MASKED_INPUT = auto()
+    """Needs no shared secret, but is as long as the input. The sites' secret is dealt during such a sum."""
+    MAC = auto()
+    """One number, however long the input is. It needs the secret, and so an earlier sum of the other kind."""
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Study(Stored):
-    """Who takes part, what may be summed, and how.
+class BaseStudy(Stored):
+    """Who takes part in the secure sums, what may be summed, and with which backend.
 
-    Args:
-        sites: Each site's public keys.
-        coordinator: The public keys of the party that asks and receives the totals.
-        key_holder: For Paillier and CKKS, the public keys of the party that decrypts.
-        backend: A name, or a backend with options from `load_backend`.
-        statistics: What may be asked for, each with its encoding. The default is "values" alone.
-        min_contributors: The fewest sites whose total may be released.
-        min_sites: The fewest sites that must contribute. The default is all.
-        max_sums: The query budget: the most sums that a site contributes to. The default is no limit.
-        max_message_bytes: The largest message that a party sends or reads.
-        columns: For statistics of tables, the columns that each site holds.
-        rules: For statistics of tables, the disclosure rules.
-        schema: For statistics of tables, what each column is.
-        versions: The version of each `Statistic` that is past its first. A site with another one does not answer.
-        models: Sum models at 8 bytes per parameter, and count only sites with examples towards `min_contributors`.
-        privacy: Make every sum differentially private, within this budget. It takes the place of `rules`.
+    This is all that the protocol knows of a study. Users make the subclass `securefed.Study`, which documents the
+    arguments. That subclass adds a section of further settings, and overrides the hooks at the end of this class.
 
     Attributes:
-        earlier: If the study was converted from a file of an earlier version, what is known of that file.
+        earlier: The original file, if the study was converted from an earlier file version.
     """
 
     sites: tuple[PublicKeys, ...]
@@ -136,9 +78,6 @@ class Study(Stored):
     min_sites: int
     max_sums: int | None
     max_message_bytes: int
-    columns: Mapping[str, tuple[str, ...]]
-    rules: Rules
-    schema: Schema
     versions: Mapping[str, int]
     earlier: EarlierStudy | None
     models: bool
@@ -156,9 +95,6 @@ class Study(Stored):
         min_sites: int | None = None,
         max_sums: int | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
-        columns: Mapping[str, Sequence[str]] | None = None,
-        rules: Rules = Rules(),  # noqa: B008
-        schema: Mapping[str, Any] | None = None,
         versions: Mapping[str, int] | None = None,
         models: bool = False,
         privacy: Privacy | None = None,
@@ -168,53 +104,32 @@ class Study(Stored):
             require("each party of a study", keys, PublicKeys)
         if statistics is None:
             statistics = {VALUES: model_encoding(len(sites)) if models else Encoding()}
-        require("rules", rules, Rules)
         require("statistics", statistics, Mapping)
-        require("columns", columns or {}, Mapping)
-        require("versions", versions or {}, Mapping)
         min_contributors = check_roster([site.name for site in sites], min_contributors)
-        min_sites = _check_min_sites(min_sites, min_contributors, len(sites))
-        backend, schema = load_backend(backend).suited_to(len(sites), min_sites), Schema(schema)
+        min_sites = _checked_min_sites(min_sites, min_contributors, len(sites))
+        backend = load_backend(backend).suited_to(len(sites), min_sites)
         if privacy is not None:
             require("privacy", privacy, Privacy)
-            schema, privacy = schema.with_bounds(privacy.bounds), privacy.settled(backend, len(sites), bool(columns))
-        vars(self).update(
+            privacy = self._settle_privacy(privacy, backend, len(sites))
+        vars(self).update(  # a frozen dataclass allows no ordinary assignment
             sites=sites,
-            rules=rules,
-            schema=schema,
-            privacy=privacy,
-            versions=MappingProxyType(
-                {
-                    str(name): whole_number("versions", number, 2)
-                    for name, number in (versions or {}).items()
-                    if number != 1
-                }
-            ),
-            earlier=None,
             coordinator=coordinator,
             key_holder=key_holder,
             backend=backend,
-            models=bool(models),
             statistics=MappingProxyType({str(name): encoding for name, encoding in statistics.items()}),
             min_contributors=min_contributors,
             min_sites=min_sites,
             max_sums=None if max_sums is None else whole_number("max_sums", max_sums, 1),
             max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
-            columns=MappingProxyType(
-                {str(site): tuple(map(str, ordered("columns", held))) for site, held in (columns or {}).items()}
-            ),
+            versions=_later_versions(versions or {}),
+            earlier=None,
+            models=bool(models),
+            privacy=privacy,
         )
         self._check_parties()
-        self._check_columns()
-        if privacy:
-            self._check_private()
-        elif noisy := [name for name in self.statistics if name in PRIVATE_STATISTICS]:
-            raise StudyError(f"{quoted(noisy)} is for a private study, and this one adds no noise; leave it out")
-        if not self.statistics:
-            raise StudyError("statistics is empty, so the study would allow nothing")
-        for name, encoding in self.statistics.items():
-            require(f"the encoding of {name!r}", encoding, Encoding)
-            self.backend.check(self.job(self.encoding(name), 0))
+        self._check_statistics()
+
+    # The parties
 
     @cached_property
     def site_names(self) -> tuple[str, ...]:
@@ -222,22 +137,35 @@ class Study(Stored):
 
     @cached_property
     def parties(self) -> tuple[PublicKeys, ...]:
-        """Everyone, in the order by which messages number them."""
-        return (self.coordinator, *self.sites, *([self.key_holder] if self.key_holder else []))
+        """The coordinator, the sites and any key holder, in the order by which messages number them."""
+        if self.key_holder is None:
+            return (self.coordinator, *self.sites)
+        return (self.coordinator, *self.sites, self.key_holder)
 
     @cached_property
     def numbers(self) -> Mapping[str, int]:
+        """Each party's position in `parties`, by name."""
         return {party.name: number for number, party in enumerate(self.parties)}
 
     @cached_property
     def holders(self) -> tuple[str, ...]:
-        """The parties that reply once the uploads are in."""
+        """The parties that hold shares or the decryption key, and so must reply before a total can be read."""
         return self.backend.holder_names(self.job(Encoding(), 0))
 
     @cached_property
     def needs_every_reply(self) -> bool:
-        """Whether no sum finishes without a reply from each site, which then vouches for its own contribution."""
+        """Whether a sum needs a reply from every site. Each site's reply then vouches for its own contribution."""
         return self.backend.holders == "sites" and self.backend.replies_needed(len(self.sites)) == len(self.sites)
+
+    @property
+    def uploads_all_parts_first(self) -> bool:
+        """Whether all parts of a long vector are uploaded before any is opened, as under SecAgg."""
+        return self.backend.holders_unmask
+
+    @property
+    def sites_keep_own_share(self) -> bool:
+        """Whether a site keeps the share that it deals to itself. Under SecAgg that share is relayed like any other."""
+        return not self.backend.holders_unmask
 
     @property
     def quorum(self) -> int:
@@ -246,191 +174,247 @@ class Study(Stored):
 
     @property
     def colluders(self) -> int:
-        """The most sites that may side with a coordinator that deviates, without it learning more than a total."""
+        """The most sites that may collude with a cheating coordinator while it still learns no more than a total."""
         return self._agreement.colluders
 
     @cached_property
     def _agreement(self) -> Agreement:
-        required = 0
-        # If each site adds only part of the noise, the privacy budget's colluders must not isolate a site either.
+        required_colluders = 0
+        # If each site adds only a share of the noise, a site's input is not private by itself. So the colluders for
+        # which the privacy budget allows must not be able to isolate that input.
         if self.privacy and self.privacy.honest(self.min_sites) > 1:
-            required = self.privacy.colluders or 0
-        return self.backend.agreement(self.job(Encoding(), 0), self.min_sites, required)
+            required_colluders = self.privacy.colluders or 0
+        return self.backend.agreement(self.job(Encoding(), 0), self.min_sites, required_colluders)
 
     @property
     def dealer(self) -> str:
-        """The site that deals the secret with which all of them check totals."""
+        """The site that sends all sites the shared secret with which they check totals."""
         return self.site_names[0]
 
     @cached_property
     def shuffled(self) -> tuple[str, ...]:
+        """The sites in an order that is drawn from their keys. SecAgg picks neighbours and holders by this order."""
         return draw_places({site.name: site.identity for site in self.sites})
 
-    @cached_property
-    def hash(self) -> bytes:
-        if self.earlier and self.earlier.is_unchanged:
-            return self.earlier.hash
-        document = self._document()
-        contents = document.version, document, *([self.earlier.hash] if self.earlier else [])
-        return hashlib.sha256(msgspec.msgpack.encode(contents, order="sorted")).digest()
+    def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the names that are sites of the study, once each, in the order in which the study lists them."""
+        chosen = set(names)
+        if not chosen:
+            return ()
+        return tuple(site for site in self.site_names if site in chosen)
 
-    @property
-    def is_blurred(self) -> bool:
-        """Whether totals are blurred. Sums of arrays are exact, and a private study has noise of its own."""
-        return bool(self.columns) and self.rules.blur and not self.privacy
+    # What may be summed
 
-    @cached_property
-    def holding(self) -> Mapping[str, tuple[str, ...]]:
-        """The sites that hold each column, with the columns in the order in which they first appear."""
-        holding: dict[str, list[str]] = {}
-        for site in self.site_names:
-            for name in self.columns.get(site, ()):
-                holding.setdefault(name, []).append(site)
-        return {name: tuple(sites) for name, sites in holding.items()}
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.hash)
-
-    def in_order(self, sites: Iterable[str]) -> tuple[str, ...]:
-        """Return those that are sites of the study, once each, in the roster's order."""
-        chosen = set(sites)
-        return tuple(site for site in self.site_names if site in chosen) if chosen else ()
-
-    def encoding(self, statistic: str) -> Encoding:
-        """Return the grid on which a statistic is summed."""
+    def check_allows(self, statistic: str) -> None:
         if statistic not in self.statistics:
             raise StudyError(
                 f"the study does not allow the statistic {statistic!r}, only {quoted(self.statistics)}; "
                 "use another method, or agree on a new study",
                 "not-allowed",
             )
+
+    def encoding(self, statistic: str) -> Encoding:
+        """Return how a statistic's values are rounded to integers. Raise if the study does not allow the statistic."""
+        self.check_allows(statistic)
         if self.privacy:
             return grid_for(self.privacy.sensitivity or 1, self.statistics[statistic].bound)
         return self.statistics[statistic]
 
     def job(self, encoding: Encoding, length: int, invited: tuple[str, ...] = ()) -> Job:
-        key, name = (holder.backend_key, holder.name) if (holder := self.key_holder) else (b"", Job.key_holder)
-        return Job(self.site_names, length, encoding.bits(len(self.sites)), key, name, self.shuffled, invited)
+        """Describe to the backend the sum of one vector of `length` integers."""
+        holder_key = self.key_holder.backend_key if self.key_holder else b""
+        holder_name = self.key_holder.name if self.key_holder else Job.key_holder
+        bits = encoding.bits(len(self.sites))
+        return Job(self.site_names, length, bits, holder_key, holder_name, self.shuffled, invited)
+
+    # The hash and the file
+
+    @cached_property
+    def hash(self) -> bytes:
+        """The SHA-256 of all settings. Parties with the same hash have the same study."""
+        version, contents = self._file()
+        if self.earlier:
+            return self.earlier.hash_after_conversion(version, contents)
+        return hashlib.sha256(msgspec.msgpack.encode((version, contents), order="sorted")).digest()
+
+    @property
+    def fingerprint(self) -> str:
+        """A short form of the hash, for people to compare."""
+        return fingerprint(self.hash)
 
     @property
     def earlier_hash(self) -> bytes:
-        """The hash under which an earlier release knew this study, and under which ledgers may have spent on it."""
-        return self.earlier.hash if self.earlier else hash_in_version_1(msgspec.to_builtins(self._document()))
+        """The hash that an earlier release gave this study. A ledger may have recorded spending under that hash."""
+        if self.earlier:
+            return self.earlier.hash
+        _, contents = self._file()
+        return hash_in_version_1(msgspec.to_builtins(contents))
 
     def to_json(self) -> str:
         if self.earlier:
-            return self.earlier.text  # all parties convert it alike, and only this says which study it replaces
-        return write_document("study", (document := self._document()).version, document)
+            # Every party converts the original text alike, and only that text shows which study was converted.
+            return self.earlier.text
+        return write_document("study", *self._file())
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Study:
-        def convert(version: int, document: dict[str, Any]) -> tuple[_Document, EarlierStudy | None]:
+    def from_json(cls, text: str | bytes) -> Self:
+        def parse(version: int, document: dict[str, Any]) -> tuple[StudyFile, dict[str, Any], EarlierStudy | None]:
             document, earlier = convert_study(version, document)
-            return msgspec.convert(document, _Document), earlier
+            stored = msgspec.convert(document, StudyFile)
+            section = {name: getattr(stored, name) for name in SECTION_FIELDS}
+            return stored, cls._arguments_from_section(section), earlier
 
-        document, earlier = read_with("study", _NEWEST_VERSION, text, convert)
-        settings = msgspec.structs.asdict(document)
-        del settings["messages"]
-        backend = load_backend(settings.pop("backend"), **settings.pop("backend_options"))
-        statistics = {name: Encoding(grid.bound, grid.resolution) for name, grid in settings.pop("statistics").items()}
-        rules = msgspec.structs.asdict(settings.pop("rules"))
-        settings["privacy"] = settings["privacy"] and Privacy(**msgspec.structs.asdict(settings["privacy"]))
-        study = cls(backend=backend, statistics=statistics, rules=Rules(**rules), **settings)
+        stored, section_arguments, earlier = read_with("study", NEWEST_VERSION, text, parse)
+        study = cls(
+            stored.sites,
+            stored.coordinator,
+            stored.key_holder,
+            backend=load_backend(stored.backend, **stored.backend_options),
+            statistics={name: Encoding(grid.bound, grid.resolution) for name, grid in stored.statistics.items()},
+            min_contributors=stored.min_contributors,
+            min_sites=stored.min_sites,
+            max_sums=stored.max_sums,
+            max_message_bytes=stored.max_message_bytes,
+            versions=stored.versions,
+            models=stored.models,
+            privacy=Privacy(**msgspec.structs.asdict(stored.privacy)) if stored.privacy else None,
+            **section_arguments,
+        )
         vars(study).update(earlier=earlier)
         return study
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Study.from_json, (self.to_json(),)
+        return type(self).from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
         return f"<Study {self.fingerprint}: {len(self.sites)} sites, {self.backend!r}>"
 
-    def _document(self) -> _Document:
-        settings = {name: getattr(self, name, None) for name in _Document.__struct_fields__}
-        rules = asdict(self.rules).items()
-        settings.update(
-            messages=2,
+    def _file(self) -> tuple[int, StudyFile]:
+        """Return the version and the contents of the study's file."""
+        section = self._section()
+        return section.version, StudyFile(
             backend=self.backend.name,
-            # Defaults are left out, so that an option which a later release adds changes no study's hash.
-            backend_options={
-                option.name: value
-                for option in options_of(self.backend)
-                if (value := getattr(self.backend, option.name)) != option.default
-            },
-            statistics={name: _Grid(**asdict(encoding)) for name, encoding in self.statistics.items()},
-            columns=dict(self.columns),
-            schema=dict(self.schema),
+            backend_options=_changed_options(self.backend),
+            statistics={name: StoredEncoding(grid.bound, grid.resolution) for name, grid in self.statistics.items()},
+            min_contributors=self.min_contributors,
+            min_sites=self.min_sites,
+            max_sums=self.max_sums,
+            max_message_bytes=self.max_message_bytes,
+            sites=self.sites,
+            coordinator=self.coordinator,
+            key_holder=self.key_holder,
             versions=dict(self.versions),
-            privacy=self.privacy and msgspec.convert(self.privacy, _Privacy, from_attributes=True),
-            # The other rules concern only tables, and so stay out of the hash of a study that has none.
-            rules=_Rules(**{name: rule for name, rule in rules if self.columns or name in _RULES_OF_EVERY_STUDY}),
+            messages=2,
+            models=self.models,
+            privacy=msgspec.convert(self.privacy, StoredPrivacy, from_attributes=True) if self.privacy else None,
+            **section.fields,
         )
-        return _Document(**settings)  # type: ignore[arg-type]
+
+    # Checks of a new study
 
     def _check_parties(self) -> None:
-        if (self.backend.holders == "key holder") != (self.key_holder is not None):
-            needs = "has no" if self.key_holder else "needs a"
-            raise StudyError(f"the {self.backend.name} backend {needs} key holder")
-        if repeated := _repeated(party.name for party in self.parties):
-            raise StudyError(f"the name {quoted(repeated)} stands for two parties; rename one")
-        halves = [half for party in self.parties for half in (party.identity[:32], party.identity[32:])]
-        if shared := _repeated(halves):
+        needs_key_holder = self.backend.holders == "key holder"
+        if needs_key_holder and self.key_holder is None:
+            raise StudyError(
+                f"the {self.backend.name} backend needs a key holder, the party that decrypts the totals; add that "
+                "party's public keys to the study"
+            )
+        if self.key_holder is not None and not needs_key_holder:
+            raise StudyError(f"the {self.backend.name} backend has no key holder; leave that party out of the study")
+        if names := repeated(party.name for party in self.parties):
+            raise StudyError(f"the name {quoted(names)} stands for two parties; rename one of them")
+        # An identity is a signing key followed by a key-agreement key. Neither may be shared.
+        keys = [key for party in self.parties for key in (party.identity[:32], party.identity[32:])]
+        if shared := repeated(keys):
             names = [party.name for party in self.parties if shared[0] in party.identity]
-            raise StudyError(f"{quoted(names)} have the same keys; each party must make its own")
+            raise StudyError(f"the parties {quoted(names)} have the same keys; each party must make its own")
         if names := [party.name for party in (self.coordinator, *self.sites) if party.backend_key]:
-            raise StudyError(f"only the key holder may have a decryption key, but {quoted(names)} has one")
+            raise StudyError(
+                f"only the key holder may have a decryption key, but {quoted(names)} has one; make new keys for that "
+                "party, without naming a backend"
+            )
 
-    def _check_private(self) -> None:
-        if self.models:
-            raise StudyError("training cannot be private yet, since nothing bounds what one row does to a model")
-        if self.columns and (exact := [name for name in self.statistics if name not in PRIVATE_STATISTICS]):
-            raise StudyError(f"the statistic {quoted(exact)} cannot be private yet; leave it out", "not-allowed")
-        self.schema.check_bounded(self.holding)
+    def _check_statistics(self) -> None:
+        if self.privacy and self.models:
+            raise StudyError(
+                "training cannot be private yet, since nothing bounds how far one example can change a model; leave "
+                "the privacy budget out"
+            )
+        if not self.statistics:
+            raise StudyError("statistics is empty, so the study would allow no sum; name at least one statistic")
+        for name, encoding in self.statistics.items():
+            require(f"the encoding of {name!r}", encoding, Encoding)
+            self.backend.check(self.job(self.encoding(name), 0))
 
-    def _check_columns(self) -> None:
-        names = [name for held in self.columns.values() for name in held]
-        for declared in self.schema:
-            if key(declared) not in map(key, names):
-                raise StudyError(f"the schema declares an {unknown('column', declared, names)}")
-        if not self.columns:
-            return
-        if set(self.columns) != set(self.site_names):
-            raise StudyError("columns must list the columns of every site, and of no one else")
-        for site, held in self.columns.items():
-            if _repeated(held):
-                raise StudyError(f"the columns of site {site!r} must be distinct names")
-        if self.min_sites < len(self.sites):
-            # A missing site would leave cells with fewer contributors than the columns promise.
-            raise StudyError("a study of tables needs every site; leave " + setting("min_sites") + " out")
+    # Hooks: all that a subclass can change in how the protocol runs
+
+    def proof_kind(self, statistic: str) -> ProofKind | None:
+        """Say how the sites prove this statistic's total, or return None if they never check that total."""
+        return None
+
+    @property
+    def questions_state_cost(self) -> bool:
+        """Whether each private question says how much of the privacy budget it takes. If not, each takes one share."""
+        return False
+
+    @property
+    def refusals(self) -> Mapping[str, str]:
+        """Every code with which a site may refuse a question, and the words that explain the code."""
+        return REFUSALS
+
+    def limits_of_totals(self) -> list[str]:
+        """Return the sentences in which a disclosure says how far the totals themselves protect the data."""
+        if self.privacy:
+            return [f"The guarantee needs that no row moves a site's input by more than {self.privacy.sensitivity:g}."]
+        return ["Totals are exact: they equal those of the pooled data, and are not differentially private."]
+
+    def _settle_privacy(self, privacy: Privacy, backend: Backend, sites: int) -> Privacy:
+        """Check the privacy budget, and fill in its defaults."""
+        return privacy.settled(backend, sites, False)
+
+    def _section(self) -> Section:
+        """Return the subclass's settings, as they are stored and hashed."""
+        return EMPTY_SECTION
+
+    @classmethod
+    def _arguments_from_section(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Turn a stored section back into keyword arguments of the constructor."""
+        if fields != EMPTY_SECTION.fields:
+            raise StudyError("this study has settings that only securefed.Study can read; load it with that class")
+        return {}
 
 
 def ordered(what: str, items: Any) -> list[Any]:
-    """Refuse a string, which would be taken apart, and a set, whose order changes from run to run."""
+    """Return the items as a list. Refuse a string, which would be split into letters, and a set, which has no order."""
     if not isinstance(items, str | bytes | set | frozenset):
         with suppress(TypeError):
             return list(items)
     raise StudyError(f"{what} must be a list, not a {type(items).__name__}")
 
 
+def repeated(items: Iterable[Any]) -> list[Any]:
+    """List the items that occur more than once."""
+    return [item for item, count in Counter(items).items() if count > 1]
+
+
 def check_roster(names: Sequence[str], min_contributors: int) -> int:
-    """Refuse a roster that cannot work, which is worth doing before any key is made."""
+    """Refuse a list of sites that cannot work, and return `min_contributors` as an int. No keys are needed yet."""
     min_contributors = whole_number("min_contributors", min_contributors, 1)
-    if repeated := _repeated(names):
-        raise StudyError(f"duplicate site {quoted(repeated)}; give each site once, under its own name")
+    if duplicates := repeated(names):
+        raise StudyError(f"duplicate site {quoted(duplicates)}; give each site once, under its own name")
     if len(names) > MAX_SITES:
-        raise StudyError(f"{len(names)} sites are more than the limit of {MAX_SITES}")
+        raise StudyError(f"{len(names)} sites are more than the limit of {MAX_SITES} for one study; use fewer sites")
     if len(names) < min_contributors:
         raise StudyError(
-            f"too few sites: {len(names)} given, and min_contributors is {min_contributors}, because a sum of "
-            "two shows each site the other's input; add sites, or lower "
+            f"too few sites: {len(names)} given, and min_contributors is {min_contributors}. With only two sites, each "
+            "could subtract its own input from the total and learn the other's; add sites, or lower "
             + setting("min_contributors")
             + " to accept that"
         )
     return min_contributors
 
 
-def _check_min_sites(min_sites: int | None, min_contributors: int, sites: int) -> int:
+def _checked_min_sites(min_sites: int | None, min_contributors: int, sites: int) -> int:
     if min_sites is None:
         return sites
     min_sites = whole_number("min_sites", min_sites, 1, sites)
@@ -439,10 +423,19 @@ def _check_min_sites(min_sites: int | None, min_contributors: int, sites: int) -
             setting("min_sites")
             + f" {min_sites} is below "
             + setting("min_contributors")
-            + f" {min_contributors}; change one"
+            + f" {min_contributors}, the fewest sites whose total may be released; raise the first or lower the second"
         )
     return min_sites
 
 
-def _repeated(items: Iterable[Any]) -> list[Any]:
-    return [item for item, count in Counter(items).items() if count > 1]
+def _later_versions(versions: Mapping[str, int]) -> Mapping[str, int]:
+    """Keep only the statistics that are past version 1, so that stating version 1 does not change the hash."""
+    require("versions", versions, Mapping)
+    later = {str(name): whole_number("versions", number, 2) for name, number in versions.items() if number != 1}
+    return MappingProxyType(later)
+
+
+def _changed_options(backend: Backend) -> dict[str, Any]:
+    """Leave out the options at their defaults, so that an option which a later release adds changes no hash."""
+    defaults = {option.name: option.default for option in options_of(backend)}
+    return {name: getattr(backend, name) for name, default in defaults.items() if getattr(backend, name) != default}

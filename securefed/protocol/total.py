@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,10 @@ from securefed.arithmetic.nested import Layout, leaves, rebuild, size_of, sizes_
 from securefed.arithmetic.tensors import shaped_like
 from securefed.errors import InputError
 from securefed.privacy.guarantee import Guarantee
-from securefed.protocol.messages import Payload, Question, Vector
+from securefed.protocol.messages import Payload
+from securefed.protocol.question import Question, Vector
 from securefed.protocol.released import Disclosure, Release
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,18 +41,6 @@ class Total:
     """In a private sum, the standard deviation of the noise in each number of `value`."""
     _name: str = ""
     """If the sites can check it: what a later question calls it. Asked again, the same sum has the same name."""
-
-    @staticmethod
-    def joined(parts: Iterable[Total], layout: Layout) -> Total:
-        """Put together the totals of consecutive stretches of one input."""
-        first, *_ = parts = list(parts)
-        if first._constants or len(first._vectors) > 1:
-            raise InputError("totals of models cannot be joined; sum the whole model at once")
-        whole = Vector(first._vectors[0][0].encoding, range(len(sizes := sizes_of(layout))), sum(sizes))
-        values, *others = first.disclosure.released
-        disclosure = replace(first.disclosure, released=(replace(values, numbers=whole.length), *others))
-        stretches = [stretch for part in parts for stretch in part._parts]
-        return replace(first, disclosure=disclosure, _vectors=[(whole, stretches)], _layout=layout)
 
     @cached_property
     def value(self) -> Any:
@@ -127,7 +116,7 @@ class Total:
 
 
 def total_of(
-    study: Study, parts: Sequence[Question], contributors: tuple[str, ...], totals: Sequence[Sequence[Payload]]
+    study: BaseStudy, parts: Sequence[Question], contributors: tuple[str, ...], totals: Sequence[Sequence[Payload]]
 ) -> Total:
     """Put the finished parts of a question together. The totals are by part, and then by job."""
     question = parts[0]

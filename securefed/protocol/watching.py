@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from securefed.arithmetic.integers import Integers
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Question
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.total import Total
 
 
@@ -30,7 +30,7 @@ class Answered:
 
 @dataclass(frozen=True, repr=False)
 class Finished:
-    study: Study
+    study: BaseStudy
     keys: PrivateKeys
     question: Question
     total: Total

@@ -12,9 +12,9 @@ import numpy as np
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
 from securefed.names import find, listed
-from securefed.protocol import policy
-from securefed.protocol.schema import Schema
-from securefed.protocol.study import Study
+from securefed.tables.cell_contributors import check_contributors
+from securefed.tables.schema import Schema
+from securefed.tables.study import Study
 from securefed.tables.tensor_cells import cells
 
 MAX_VARIABLES = 300
@@ -125,7 +125,7 @@ class Coverage:
                 f"no site holds both of {self._name(pairs[counts == 0])}; leave out one column of each such pair, "
                 "or add a site that holds both"
             )
-        policy.check_contributors(self.study, counts, lambda short: self._name(pairs[short]))
+        check_contributors(self.study, counts, lambda short: self._name(pairs[short]))
 
     def names(self, marked: Flags) -> str:
         return quoted(name for name, is_marked in zip(self.variables, marked, strict=True) if is_marked)

@@ -8,9 +8,9 @@ import numpy as np
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
-from securefed.protocol.schema import Column
 from securefed.tables.columns import NONE, Words, level_key, read_words
 from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.schema import Column
 from securefed.tables.spelling import TRUTH, as_written
 
 _TIMES = {

@@ -8,12 +8,12 @@ import numpy as np
 from securefed.errors import InputError, quoted, warn
 from securefed.names import key
 from securefed.option_text import option
-from securefed.protocol.schema import Column
 from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
 from securefed.tables.identifiers import label_kind, names_an_identifier
 from securefed.tables.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
+from securefed.tables.schema import Column
 
 _FEW_LEVELS = 20
 """More different texts than this make a category only of a column that is named."""

@@ -12,7 +12,6 @@ from securefed.errors import warn
 from securefed.files import concerning
 from securefed.names import key
 from securefed.option_text import option
-from securefed.protocol.schema import Column
 from securefed.tables import declared
 from securefed.tables.codes import code_warnings
 from securefed.tables.columns import Words, level_key, without_codes
@@ -20,6 +19,7 @@ from securefed.tables.patients import without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reader import chosen_columns
 from securefed.tables.reading import Reading
+from securefed.tables.schema import Column
 from securefed.tables.spelling import MISSING, as_written
 from securefed.tables.table import Table
 

@@ -14,7 +14,7 @@ from typing import Any
 from securefed.errors import InputError, StudyError, unknown
 from securefed.names import key, listed
 from securefed.option_text import setting
-from securefed.protocol.schema import Schema
+from securefed.tables.schema import Schema
 
 ALL_COLUMNS = "*"
 """The key of `Reading.missing` whose codes apply to every column."""

@@ -16,13 +16,13 @@ from securefed.errors import InputError, quoted, unknown, warn
 from securefed.files import concerning
 from securefed.names import find, key
 from securefed.option_text import option
-from securefed.protocol.schema import Schema
 from securefed.protocol.study import MAX_SITES
 from securefed.tables.columns import Words
 from securefed.tables.kinds import settle_as_declared, settle_kinds
 from securefed.tables.raw import RawTable
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
+from securefed.tables.schema import Schema
 from securefed.tables.spelling import MISSING, as_written
 from securefed.tables.table import FEW_ROWS, IncompleteRowsError, Table
 

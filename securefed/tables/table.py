@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
-from securefed.protocol.schema import Schema
+from securefed.tables.schema import Schema
 
 Flags = NDArray[np.bool_]
 

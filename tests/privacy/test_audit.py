@@ -6,10 +6,10 @@ import pytest
 import securefed as sf
 from securefed.audit import audit_privacy, record
 from securefed.audit.privacy_checks import epsilon_at_least
+from securefed.disclosure.table_policy import PrivateTablePolicy
 from securefed.methods.noisy import box
 from securefed.methods.noisy import statistic as moments
 from securefed.privacy.mechanism import Mechanism
-from securefed.protocol.private_policy import PrivatePolicy
 from tests.privacy.support import DELTA, covering
 from tests.support import simulated, slow
 
@@ -34,12 +34,13 @@ def no_clipping(patch):
 
 
 def new_noise_on_a_retry(patch):
-    charge = PrivatePolicy.charge
+    charge = PrivateTablePolicy.charge
 
-    def redrawn(self, question, uploads, basis, compute, **rest):
-        return charge(self, question, uploads, basis, compute, **rest)[0], compute()
+    def redrawn(self, question, uploads, digests, compute, **rest):
+        charged, _ = charge(self, question, uploads, digests, compute, **rest)
+        return charged, compute(charged)
 
-    patch.setattr(PrivatePolicy, "charge", redrawn)
+    patch.setattr(PrivateTablePolicy, "charge", redrawn)
 
 
 @pytest.mark.slow

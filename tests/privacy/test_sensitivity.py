@@ -17,10 +17,10 @@ from securefed.methods.noisy.box import UNIT
 from securefed.methods.noisy.statistic import PrivateMoments, complete_rows
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
-from securefed.protocol.messages import Question
-from securefed.protocol.policy import Policy
+from securefed.protocol.question import Question
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 from tests.privacy.support import DELTA
 
@@ -38,7 +38,13 @@ def federation(kinds):
     statistics = {kind.name: kind.encoding for kind in (PrivateMoments, PrivateTallies)}
     columns = dict.fromkeys("abc", tuple(schema))
     return InProcessConnection(
-        list("abc"), "masking", privacy=Privacy(1, DELTA), statistics=statistics, columns=columns, schema=schema
+        list("abc"),
+        "masking",
+        study_class=Study,
+        privacy=Privacy(1, DELTA),
+        statistics=statistics,
+        columns=columns,
+        schema=schema,
     )
 
 
@@ -122,14 +128,11 @@ def test_all_else_that_a_site_sends_follows_from_its_noisy_centre(case, third, c
 def test_the_bound_is_nearly_reached_and_holds_on_the_grid(statistic, least):
     rehearsal, table = federation(("number",) * 3), np.random.default_rng(0).uniform(-3, 7, (50, 3))
     layout = layout_of(statistic.shape(Coverage.of(study := rehearsal.study)))
-    question, policy = (
-        Question(b"", 1, statistic.name, statistic.params(), layout, False),
-        Policy(study, rehearsal.keys["a"]),
-    )
+    question = Question(b"", 1, statistic.name, statistic.params(), layout, False)
     mechanism = question.mechanism(study)
 
     def in_steps(values):
-        sums, _ = PrivateTable(study, "a", Table(("x0", "x1", "x2"), values)).answer(question, policy)
+        sums, _ = PrivateTable(study, "a", Table(("x0", "x1", "x2"), values)).answer(question)
         return np.array([round(own / Fraction(mechanism.step)) for own in exact(sums)])
 
     distance = np.linalg.norm(in_steps(np.vstack([table, [1e9] * 3])) - in_steps(table))

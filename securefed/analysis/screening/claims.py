@@ -18,9 +18,10 @@ from securefed.disclosure.rule import Proposal, TooRare
 from securefed.disclosure.rules import Screened, unscreened
 from securefed.disclosure.small_sites import SmallSites
 from securefed.protocol.evidence import CheckedTotal
-from securefed.protocol.messages import COUNTS, FLOW, SCREENED, TRIMMED, Question, packed
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question, packed
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import COUNTS, FLOW, SCREENED, TRIMMED, columns_of
+from securefed.tables.study import Study
 
 
 class Grounds:
@@ -61,14 +62,14 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     if question.statistic == FLOW:
         flow_counts = FlowCounts.from_params(question.params)
         flow = flow_counts.read(total)
-        coverage = Coverage.of(study, question.columns, flow_counts.plan.partial_sites)
+        coverage = Coverage.of(study, columns_of(question), flow_counts.plan.partial_sites)
         if flow.sites < min(study.min_contributors, coverage.held.any(axis=1).sum()):
             raise unscreened()
         # Under blurring, people are counted first.
         return Screened(flow, replace(flow_counts.plan, tails=(), too_rare=None if study.is_blurred else TooRare()))
     if question.statistic == COUNTS:
         counts = Counts.from_params(question.params)
-        coverage = Coverage.of(study, question.columns, counts.plan.partial_sites)
+        coverage = Coverage.of(study, columns_of(question), counts.plan.partial_sites)
         screened = counts.read(total, coverage)
         if counts.plan.too_rare is None:
             return Screened(counts.flow, replace(counts.plan, too_rare=find_too_rare(screened, coverage)))
@@ -76,9 +77,9 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     tails, before = Tails.from_params(question.params), msgspec.convert(question.params[SCREENED], Screened)
     if tails.with_centres != needs_centre(before.plan):
         raise unscreened()
-    coverage = Coverage.of(study, question.columns, tails.partial_sites)
+    coverage = Coverage.of(study, columns_of(question), tails.partial_sites)
     return Screened(before.flow, replace(before.plan, tails=tails.read(total, coverage)))
 
 
 def _rows_read(question: Question) -> tuple[tuple[str, ...], bool]:
-    return question.columns, TRIMMED in question.params
+    return columns_of(question), TRIMMED in question.params

@@ -15,9 +15,9 @@ from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
-from securefed.protocol.messages import FLOW
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import FLOW
 from securefed.tables.rows import Rows
 
 

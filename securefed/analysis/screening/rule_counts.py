@@ -13,10 +13,10 @@ from securefed.arithmetic.encoding import Encoding
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, ScreeningCount
 from securefed.disclosure.rules import SCREENING_COUNTS, Screened
-from securefed.protocol.messages import COUNTS
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
+from securefed.tables.questions import COUNTS
 from securefed.tables.rows import Rows
 
 NOISY_COUNTS = Encoding(2.0**40, 2.0**-16)

@@ -11,10 +11,10 @@ from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Matrix
 from securefed.disclosure.extreme_values import ROUGHNESS, own_tail
 from securefed.disclosure.rule import Tail
-from securefed.protocol.messages import TAILS
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
+from securefed.tables.questions import TAILS
 from securefed.tables.rows import Rows
 
 # A sixth power spans more than any encoding, so each sum of powers is sent as one number in one of three ranges.

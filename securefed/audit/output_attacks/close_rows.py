@@ -20,6 +20,7 @@ from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE, difference
 from securefed.errors import quoted
 from securefed.names import key
 from securefed.tables.rows import Rows
+from securefed.tables.study import Study
 
 _MOST_CHOICES = 300
 
@@ -62,7 +63,7 @@ def check_close_rows(sums: Sequence[ObservedSum]) -> Outcome:
 
 def _is_exact(observed: ObservedSum) -> bool:
     """In a blurred study that is so for a user's own statistic, if its total is what it would be without weights."""
-    if not observed.study.is_blurred:
+    if not Study.of(observed.study).is_blurred:
         return not observed.study.privacy
     if observed.statistic in BUILT_IN:
         return False

@@ -15,7 +15,7 @@ from securefed.arithmetic.nested import size_of, spans
 from securefed.array_types import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
-from securefed.protocol.messages import FLOW
+from securefed.tables.questions import FLOW
 
 _SAMPLED_CELLS, _SINGLE_CELLS, _MOST_ARRAYS = 256, 16, 40
 _TELLING_BITS = 40

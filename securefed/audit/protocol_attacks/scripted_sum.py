@@ -16,7 +16,8 @@ from securefed.errors import SecureFedError
 from securefed.protocol import confirmations
 from securefed.protocol.envelopes import Body, Envelope, Kind, split
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Question, Reply, Share, Uploaded
+from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Reply, Share, Uploaded
+from securefed.protocol.question import Question
 from securefed.protocol.study import VALUES
 from securefed.protocol.watching import watching
 

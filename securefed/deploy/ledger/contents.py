@@ -9,8 +9,8 @@ import msgspec
 
 from securefed.deploy.ledger.payloads import Payloads
 from securefed.deploy.ledger.records import ASKED, CARRIED_OVER, RECEIVED, UPLOADED, Approval, Entry, Record
+from securefed.disclosure.table_history import TableHistory
 from securefed.privacy.guarantee import Privacy, PrivacyBudget
-from securefed.protocol.history import History
 from securefed.protocol.keys import PublicKeys
 from securefed.protocol.released import Budget
 
@@ -27,7 +27,7 @@ class LedgerContents:
     def __init__(self, owner: PublicKeys, payload_folder: Path) -> None:
         self.owner, self.approval = owner, Approval(b"")
         self.entries: list[Entry] = []
-        self.history = History()
+        self.history = TableHistory()
         self.states: ChainMap[bytes, bytes] = ChainMap({}, {})  # the first holds what is not yet recorded
         self.payloads = Payloads(payload_folder)
         self._unrecorded = Record()

@@ -24,7 +24,7 @@ from securefed.option_text import Advice, Option
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 
 _MAGIC = b"securefed ledger\n"
 _VERSION_1, _VERSION_2, _NEWEST = (_MAGIC + bytes([version]) for version in (1, 2, 3))
@@ -53,7 +53,9 @@ class Ledger:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
 
-    def approve(self, study: Study, keys: PrivateKeys, *, new_cohort: bool = False, new_budget: bool = False) -> None:
+    def approve(
+        self, study: BaseStudy, keys: PrivateKeys, *, new_cohort: bool = False, new_budget: bool = False
+    ) -> None:
         """Make this the one study that the party takes part in.
 
         With `new_cohort`, it may ask what was answered before, on the same data, among other sites or with
@@ -77,12 +79,12 @@ class Ledger:
         """Read the whole file, and check its signature."""
         return self._open().book
 
-    def check(self, study: Study, keys: PrivateKeys) -> LedgerContents:
+    def check(self, study: BaseStudy, keys: PrivateKeys) -> LedgerContents:
         """Raise unless these keys have approved this study."""
         return _approving(study, self._own(keys).book)
 
     @contextmanager
-    def editing(self, study: Study, keys: PrivateKeys) -> Iterator[LedgerContents]:
+    def editing(self, study: BaseStudy, keys: PrivateKeys) -> Iterator[LedgerContents]:
         """Yield the book, and put its changes on disk before the caller can send anything."""
         with self._changing(keys) as book:
             if _approving(study, book).approval.max_sums != study.max_sums:  # version 1 did not record it
@@ -216,14 +218,14 @@ def _as_record(contents: dict[str, Any]) -> Record:
     return msgspec.convert(contents, Record, builtin_types=(bytes,))
 
 
-def _carry_over(book: LedgerContents, study: Study) -> None:
+def _carry_over(book: LedgerContents, study: BaseStudy) -> None:
     """A study that an earlier release knew by another hash gets no new budget."""
     earlier = study.earlier_hash
     if (spent := book.history.spent[earlier]) and not book.history.spent[study.hash]:
         book.add(Entry(event=CARRIED_OVER, study=study.hash, sums=spent, carried_from=earlier))
 
 
-def _check_privacy(book: LedgerContents, study: Study) -> None:
+def _check_privacy(book: LedgerContents, study: BaseStudy) -> None:
     """A promise to the patients must not end by a routine approval."""
     if not (book.approval.privacy and book.history.cost):
         return
@@ -242,7 +244,7 @@ def _check_privacy(book: LedgerContents, study: Study) -> None:
     )
 
 
-def _approving(study: Study, book: LedgerContents) -> LedgerContents:
+def _approving(study: BaseStudy, book: LedgerContents) -> LedgerContents:
     if book.approved == study.hash:
         return book
     if book.approved == study.earlier_hash:

@@ -24,7 +24,7 @@ from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans
 from securefed.names import find, listed
 from securefed.option_text import as_keywords, option
 from securefed.privacy.guarantee import Privacy
-from securefed.protocol import policy
+from securefed.tables.cell_contributors import check_contributors
 from securefed.tables.tensor_cells import cells
 
 STATISTICS = (BaselineCounts, BaselineMeans)
@@ -75,9 +75,7 @@ class _Table:
     def __init__(self, session: Session, by: str | None) -> None:
         self._session, self.by, self._least = session, by, session.study.rules.min_differing
         coverage = session.coverage
-        policy.check_contributors(
-            session.study, coverage.contributors(cells(len(coverage.variables), 1)), coverage.names
-        )
+        check_contributors(session.study, coverage.contributors(cells(len(coverage.variables), 1)), coverage.names)
         self._screen()
         names = [name for name in coverage.variables if name != by]
         self._numbers = [name for name in names if coverage.schema.of(name).kind == "number"]

@@ -13,7 +13,7 @@ from securefed.methods.noisy.box import half_range
 from securefed.methods.noisy.moments import CLEAR
 from securefed.names import key
 from securefed.option_text import setting
-from securefed.protocol.schema import Column
+from securefed.tables.schema import Column
 
 
 def describe_privately(session: PrivateSession, by: str | None, first: Sequence[str]) -> Baseline:

@@ -10,8 +10,8 @@ import numpy as np
 
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.methods.noisy.box import SLACK, UNIT, scaled, weighted
-from securefed.protocol.study import PRIVATE_BASELINE
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import PRIVATE_BASELINE
 from securefed.tables.rows import Rows, not_allowed
 
 OF_A_NUMBER = np.sqrt([0.6, 0.35, 1, 0.05])

@@ -17,7 +17,7 @@ from securefed.methods.noisy.moments import CLEAR, LESS_NOISE, Moments, name_swa
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.option_text import option
-from securefed.protocol.schema import Column
+from securefed.tables.schema import Column
 
 
 def check_settings(settings: Settings) -> None:

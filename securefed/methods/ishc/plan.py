@@ -14,7 +14,7 @@ from securefed.methods.ishc.statistics import MAX_CELLS, AdjustedCumulants, Cumu
 from securefed.methods.linear.combinations import Nodes
 from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import option, setting
-from securefed.protocol.policy import has_enough_holders
+from securefed.tables.cell_contributors import has_enough_holders
 from securefed.tables.tensor_cells import Extent, symmetric
 
 _Asked = TypeVar("_Asked", CumulantSums, AdjustedCumulants)

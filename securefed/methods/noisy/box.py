@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from securefed.array_types import Matrix
 from securefed.methods.regression.model import Term, terms_of_column
-from securefed.protocol.schema import Column, Schema
+from securefed.tables.schema import Column, Schema
 
 UNIT = 2**13
 """A term is rounded to a whole number of these parts of 1, so that its products add up exactly."""

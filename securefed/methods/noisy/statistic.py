@@ -17,8 +17,8 @@ from securefed.errors import InputError
 from securefed.methods.noisy.box import SLACK, UNIT, Box, weighted
 from securefed.privacy.mechanism import Mechanism
 from securefed.privacy.sampler import discrete_gaussian
-from securefed.protocol.study import PRIVATE_MOMENTS
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import PRIVATE_MOMENTS
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cell_count, cells, symmetric
 

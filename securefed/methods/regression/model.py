@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from securefed.array_types import Flags, Matrix, Position
-from securefed.protocol.schema import Schema
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.schema import Schema
 
 Family = Literal["linear", "logistic", "poisson", "cox"]
 

@@ -22,16 +22,16 @@ from securefed.errors import (
     whole_number,
 )
 from securefed.migrations import states as earlier_states
-from securefed.protocol import messages
+from securefed.protocol.cohort import check_cohort
 from securefed.protocol.coordinator.schedules import PART_BYTES, schedule_of
 from securefed.protocol.coordinator.stages import STAGES, Stage
 from securefed.protocol.coordinator.state import CoordinatorState, ShelvedPart, Tally
 from securefed.protocol.envelopes import Envelope, Kind
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import ANSWERS, Evidence, Lost, Question
-from securefed.protocol.policy import check_cohort
-from securefed.protocol.study import VALUES, Study, ordered
+from securefed.protocol.messages import ANSWERS, Evidence, Lost
+from securefed.protocol.question import RUN_BYTES, Question, plain_params
+from securefed.protocol.study import VALUES, BaseStudy, ordered
 from securefed.protocol.total import Total, total_of
 from securefed.protocol.trained_models import Marks
 from securefed.protocol.transports.outbox import Outbox
@@ -56,7 +56,7 @@ class Coordinator:
     """
 
     def __init__(
-        self, study: Study, keys: PrivateKeys, *, state: bytes | None = None, part_bytes: int = PART_BYTES
+        self, study: BaseStudy, keys: PrivateKeys, *, state: bytes | None = None, part_bytes: int = PART_BYTES
     ) -> None:
         self._mailbox = Mailbox(study, keys)
         if keys.public != study.coordinator or keys.backend_secret:
@@ -66,7 +66,7 @@ class Coordinator:
             )
         self.study, self.keys, self.name = study, keys, keys.name
         self.part_bytes = whole_number("part_bytes", part_bytes, 1)
-        self._state = CoordinatorState(os.urandom(messages.RUN_BYTES))
+        self._state = CoordinatorState(os.urandom(RUN_BYTES))
         self._total: Total | None = None
         self._lost: set[str] = set()
         if state is not None:
@@ -76,7 +76,7 @@ class Coordinator:
 
     def new_run(self) -> None:
         """Allow other contributors from here on. Two runs on the same data can give a site's input away."""
-        self._state = CoordinatorState(os.urandom(messages.RUN_BYTES))
+        self._state = CoordinatorState(os.urandom(RUN_BYTES))
         self._total, self._lost = None, set()
 
     def ask(
@@ -102,7 +102,7 @@ class Coordinator:
             state.run,
             state.number + 1,
             str(statistic),
-            messages.plain_params(params or {}),
+            plain_params(params or {}),
             layout_of(like),
             bool(weighted),
             salt=os.urandom(16),

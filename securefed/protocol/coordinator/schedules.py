@@ -6,14 +6,14 @@ those parts are opened, and in what the holders need for that.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from securefed.arithmetic.nested import size_of
 from securefed.protocol.coordinator.state import CoordinatorState, Tally
-from securefed.protocol.messages import Question
-from securefed.protocol.study import Study
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 
 PART_BYTES = 2**25
 _ROUND_BYTES = 2**30  # the coordinator may have to hold every site's shares
@@ -22,12 +22,7 @@ _ENVELOPE_BYTES = 130
 
 
 class Schedule(ABC):
-    keeps_own_share: ClassVar[bool]
-    """Whether a site keeps the share that it deals to itself. Otherwise that travels like any other."""
-    may_start_again: ClassVar[bool]
-    """Whether sites may be asked again for the parts of an answer, and so keep them until the sum is opened."""
-
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: BaseStudy) -> None:
         self._study = study
 
     def count_parts(self, question: Question, part_bytes: int) -> int:
@@ -63,9 +58,6 @@ class Schedule(ABC):
 class PartByPart(Schedule):
     """Each part is uploaded and opened before the next, so every contributor is needed until the last."""
 
-    keeps_own_share = True
-    may_start_again = False
-
     def _largest_part(self, part_bytes: int, overhead: int) -> int:
         return min(part_bytes, _ROUND_BYTES // len(self._study.sites))
 
@@ -84,9 +76,6 @@ class PartByPart(Schedule):
 
 class UploadsFirst(Schedule):
     """All parts are uploaded before any is opened, so a site may leave between two. Holders get only short keys."""
-
-    keeps_own_share = False
-    may_start_again = True
 
     def _largest_part(self, part_bytes: int, overhead: int) -> int:
         # The coordinator holds all sites' shares of every part, so a part should outweigh them.
@@ -112,5 +101,5 @@ class UploadsFirst(Schedule):
         return state.shelf.pop(opened.question.part + 1)
 
 
-def schedule_of(study: Study) -> Schedule:
-    return UploadsFirst(study) if study.backend.holders_unmask else PartByPart(study)
+def schedule_of(study: BaseStudy) -> Schedule:
+    return UploadsFirst(study) if study.uploads_all_parts_first else PartByPart(study)

@@ -15,15 +15,16 @@ from typing import ClassVar
 
 from securefed.arithmetic.integers import Buffer
 from securefed.crypto.pairs import TAG_BYTES
-from securefed.errors import CohortError, MessageError, ProtocolError, RefusalError, quoted
+from securefed.errors import CohortError, MessageError, ProtocolError, quoted
 from securefed.protocol import evidence, messages
+from securefed.protocol.cohort import check_cohort, check_examples
 from securefed.protocol.confirmations import is_confirmation_needed, tags_for
 from securefed.protocol.coordinator.schedules import schedule_of
 from securefed.protocol.coordinator.state import CoordinatorState, Tally
 from securefed.protocol.envelopes import Body, Envelope, Kind
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Refusal, Reply, Uploaded
-from securefed.protocol.policy import check_cohort, check_examples
+from securefed.protocol.refusals import NO_EXAMPLES, NO_INPUT, known_code, refusal_of
 
 Contents = tuple[Body, Sequence[Buffer]]
 """A request's body, and the envelopes that are relayed with it."""
@@ -103,15 +104,15 @@ class Uploading(Stage):
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
         site = envelope.sender
         if envelope.kind == Kind.REFUSAL:
-            self._take_refusal(site, self._mailbox.open(envelope, Refusal).code)
+            self._take_refusal(site, known_code(self._mailbox.open(envelope, Refusal).code, self._study.refusals))
             return
         self._check_shares(envelope, relayed)
         upload = self._mailbox.open(envelope, Uploaded)
         if self.tally.answers.get(site, upload.answer) != upload.answer:
             # It was restored from a backup between two parts, and has answered anew.
-            self._state.excused[site] = messages.NO_INPUT
+            self._state.excused[site] = NO_INPUT
             return
-        messages.check_parts(self.tally.question.jobs(self._study), site, upload.summands, upload.notes)
+        messages.check_one_per_job(self.tally.question.jobs(self._study), site, upload.summands, upload.notes)
         try:
             self.tally.add_summands(self._study, self._schedule.for_backend(upload.summands))
         except ProtocolError as error:
@@ -128,7 +129,7 @@ class Uploading(Stage):
                 f"no input from {quoted(sorted(missing))} for part {question.part + 1} of {question.parts}, and "
                 "earlier totals hold theirs; wait for them"
             )
-        emptied = [site for site, code in self._state.excused.items() if code == messages.NO_EXAMPLES]
+        emptied = [site for site, code in self._state.excused.items() if code == NO_EXAMPLES]
         if emptied and len(contributors) < study.min_sites:
             raise CohortError(
                 f"too few sites: {quoted(emptied)} had examples in an earlier round and has none now, which counts as "
@@ -144,16 +145,16 @@ class Uploading(Stage):
 
     def _check_shares(self, envelope: Envelope, shares: list[Envelope]) -> None:
         site = envelope.sender
-        holders = [holder for holder in self._study.holders if holder != site or not self._schedule.keeps_own_share]
+        holders = [holder for holder in self._study.holders if holder != site or not self._study.sites_keep_own_share]
         messages.check_shares(shares, envelope, [(site, holder) for holder in holders])
         if len(shares) < len(holders) and not self._study.needs_every_reply:
             raise MessageError(f"the upload of site {site!r} is malformed: it lacks a holder's share")
 
     def _take_refusal(self, site: str, code: str) -> None:
         # Going on without a site whose data are faulty would hide the fault, unless the caller looks at `excused`.
-        if code not in (messages.NO_INPUT, messages.NO_EXAMPLES) and not self._state.excuses:
+        if code not in (NO_INPUT, NO_EXAMPLES) and not self._state.excuses:
             self._state.current, self._state.shelf = None, {}
-            raise refusal_of(site, code)
+            raise refusal_of(site, code, self._study.refusals)
         self._state.excused[site] = code
 
 
@@ -231,7 +232,3 @@ class Opening(Stage):
 
 
 STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Uploading, Confirming, Opening)}
-
-
-def refusal_of(site: str, code: str) -> RefusalError:
-    return RefusalError(f"site {site!r} refused: {messages.REFUSALS[code]}", code, site)

@@ -10,8 +10,9 @@ import msgspec
 from securefed.errors import MessageError, ProtocolError
 from securefed.protocol import messages
 from securefed.protocol.envelopes import Body, Envelope, Kind
-from securefed.protocol.messages import Evidence, Payload, Proof, Question, Uploaded
-from securefed.protocol.study import Study
+from securefed.protocol.messages import Evidence, Payload, Proof, Uploaded
+from securefed.protocol.question import Question
+from securefed.protocol.study import BaseStudy
 
 
 class Tally(msgspec.Struct, array_like=True):
@@ -44,14 +45,14 @@ class Tally(msgspec.Struct, array_like=True):
         self.question_hash = self.question_hash or self.question.hash()
 
     @classmethod
-    def of(cls, study: Study, question: Question, asked: tuple[str, ...], answers: Mapping[str, bytes]) -> Tally:
+    def of(cls, study: BaseStudy, question: Question, asked: tuple[str, ...], answers: Mapping[str, bytes]) -> Tally:
         return cls(question, replies=[{} for _ in question.encodings(study)], asked=asked, answers=dict(answers))
 
-    def next_part(self, study: Study) -> Tally:
+    def next_part(self, study: BaseStudy) -> Tally:
         question = msgspec.structs.replace(self.question, part=self.question.part + 1)
         return Tally.of(study, question, self.contributors or (), self.answers)
 
-    def add_summands(self, study: Study, summands: Sequence[Any]) -> None:
+    def add_summands(self, study: BaseStudy, summands: Sequence[Any]) -> None:
         jobs, backend = self.question.jobs(study), study.backend
         # A backend may add in place, so the later summands are checked before the first is added.
         for job, summand in zip(jobs[1:], summands[1:], strict=True):
@@ -71,8 +72,8 @@ class Tally(msgspec.Struct, array_like=True):
         for share in shares:
             self.shares.setdefault(share.recipient, {})[site] = memoryview(bytes(share.data)) if is_long else share.data
 
-    def add_reply(self, study: Study, holder: str, replies: list[Payload]) -> None:
-        messages.check_parts(jobs := self.question.jobs(study), holder, replies)
+    def add_reply(self, study: BaseStudy, holder: str, replies: list[Payload]) -> None:
+        messages.check_one_per_job(jobs := self.question.jobs(study), holder, replies)
         try:
             self.replies = [
                 study.backend.condense(job, earlier | {holder: reply})
@@ -82,7 +83,7 @@ class Tally(msgspec.Struct, array_like=True):
             raise MessageError(f"the reply of {holder!r} is malformed: {error}") from None
         self.shares.pop(holder, None)
 
-    def finished(self, study: Study) -> Tally:
+    def finished(self, study: BaseStudy) -> Tally:
         """Return a tally that holds only the totals."""
         totals = [
             study.backend.finish(

@@ -14,7 +14,7 @@ from pathlib import Path
 from securefed.errors import SecureFedError, StudyError, warn
 from securefed.files import PathLike, read_bytes, write_atomically
 from securefed.protocol.envelopes import HEADER, MAGIC, Header, split
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.transports.outbox import Outbox
 from securefed.protocol.transports.waiting import Awaited, Patience
 
@@ -27,7 +27,7 @@ _FileState = tuple[int, int] | None
 class Folder:
     """One party's view of the folder."""
 
-    def __init__(self, path: PathLike, study: Study, reader: str) -> None:
+    def __init__(self, path: PathLike, study: BaseStudy, reader: str) -> None:
         self.path, self._study, self._reader = Path(path), study, study.numbers[reader]
         self._seen: dict[Path, _FileState] = {}
         self._reported: dict[Path, str] = {}
@@ -120,7 +120,9 @@ class FolderTransport:
         grace: Once enough parties have answered, wait only so many seconds for the rest.
     """
 
-    def __init__(self, folder: PathLike, study: Study, timeout: float = math.inf, grace: float | None = None) -> None:
+    def __init__(
+        self, folder: PathLike, study: BaseStudy, timeout: float = math.inf, grace: float | None = None
+    ) -> None:
         self._path, self._study, self._timeout, self._grace = folder, study, timeout, grace
         self._open()
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.messages import ANSWERS
-from securefed.protocol.study import Study
+from securefed.protocol.study import BaseStudy
 from securefed.protocol.transports.outbox import Outbox
 
 
@@ -41,7 +41,7 @@ class Patience:
 class Awaited:
     """Picks the answers to some requests out of whatever arrives, so that a transport need not understand them."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: BaseStudy) -> None:
         self._study = study
         self._requests: dict[str, Header] = {}
 

@@ -1,0 +1,96 @@
+"""The settings of the disclosure rules, as a study holds and stores them. The rules themselves are in `disclosure/`."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, asdict, dataclass
+from numbers import Real
+
+from securefed.errors import StudyError, quoted, whole_number
+from securefed.option_text import setting
+from securefed.protocol.study_file import StoredSettings
+
+SMALL_SITES = ("take part", "sit out", "refuse")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The sites' safeguards against known ways to recover rows from sums. They are not differential privacy.
+
+    Args:
+        min_rows: A site with fewer complete rows counts as small. Also, all sites but the largest must together have
+            this many rows.
+        min_differing: In each column, and in the difference of any two columns, at least this many people over all
+            sites must differ from everyone else.
+        max_release_ratio: The count of released numbers must stay under this share of rows × columns. None turns the
+            rule off.
+        max_row_share: The largest share that one person may contribute to a sum of powers, such as a sum of squares.
+            A person who dominates such a sum could be read from a covariance or cumulant. 1 turns the rule off.
+        small_sites: What a small site does: "take part", "sit out" (add nothing, while its patients are counted as
+            left out), or "refuse".
+        blur: Give each row a secret weight near 1, so that subtracting two totals does not show the people by whom
+            they differ. False releases exact totals.
+    """
+
+    min_rows: int = 10
+    min_differing: int = 10
+    max_release_ratio: float | None = 0.5
+    _: KW_ONLY
+    max_row_share: float = 0.9
+    small_sites: str = "take part"
+    blur: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(  # a frozen dataclass allows no ordinary assignment
+            min_rows=whole_number("min_rows", self.min_rows, 1),
+            min_differing=whole_number("min_differing", self.min_differing, 0, 10**6),
+            blur=_checked_blur(self.blur),
+            small_sites=_checked_small_sites(self.small_sites),
+            max_row_share=_checked_row_share(self.max_row_share),
+            max_release_ratio=_checked_release_ratio(self.max_release_ratio),
+        )
+
+
+class StoredRules(StoredSettings):
+    """The rules in a study's file. A new setting must default to what studies without it meant, to keep their hash."""
+
+    min_rows: int
+    min_differing: int
+    max_release_ratio: float | None
+    max_row_share: float = 0.9
+    small_sites: str = "take part"
+    blur: bool = True
+
+    @classmethod
+    def of(cls, rules: Rules, has_tables: bool) -> StoredRules:
+        if has_tables:
+            return cls(**asdict(rules))
+        # No rule applies to arrays. A study of arrays stores only the settings that the file format requires.
+        return cls(rules.min_rows, rules.min_differing, rules.max_release_ratio)
+
+
+def _checked_blur(blur: object) -> bool:
+    if blur not in (True, False):
+        raise StudyError(setting("blur") + f" must be True or False, not {blur!r}")
+    return bool(blur)
+
+
+def _checked_small_sites(choice: object) -> str:
+    spelled = str(choice).replace("-", " ")
+    if spelled not in SMALL_SITES:
+        raise StudyError(setting("small_sites") + f" must be one of {quoted(SMALL_SITES)}, not {spelled!r}")
+    return spelled
+
+
+def _checked_row_share(share: object) -> float:
+    if not (isinstance(share, Real) and 0.5 <= float(share) <= 1):
+        raise StudyError(setting("max_row_share") + f" must be a share from 0.5 to 1, not {share!r}")
+    return float(share)
+
+
+def _checked_release_ratio(ratio: float | None) -> float | None:
+    """Return None for a ratio so large that it sets no limit, since JSON cannot store infinity."""
+    if ratio is None:
+        return None
+    if not (isinstance(ratio, Real) and ratio > 0):
+        raise StudyError(setting("max_release_ratio") + f" must be a positive number or None, not {ratio!r}")
+    return float(ratio) if ratio < 1e300 else None
