@@ -11,7 +11,7 @@ from securefed.audit.observing import ObservedSum
 from securefed.audit.output_attacks.products import Products, products_in
 from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE
 from securefed.disclosure.differences import Differences
-from securefed.disclosure.rare_values import RareValues, RareValuesInParts
+from securefed.disclosure.rare_values import RareValues, RareValuesInStrata
 from securefed.methods.describe.statistics import BaselineCounts
 
 _MOST_ROWS, _FEW_GUESSES = 4000, 10
@@ -37,7 +37,7 @@ def _counts_of_people(observed: ObservedSum) -> np.ndarray:
     if isinstance(observed.asked, BaselineCounts):
         counts = [column["levels"] for column in totals["columns"]]
     else:
-        counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInParts) if rule.name in totals]
+        counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInStrata) if rule.name in totals]
         counts += [totals[Differences.name]["pairs"][0]] if Differences.name in totals else []
     return np.concatenate([[], *map(np.ravel, counts)])
 
