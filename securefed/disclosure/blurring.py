@@ -1,7 +1,11 @@
-"""Blurred totals: each row has a secret weight near 1, so that the difference of two totals is mostly noise.
+"""Blurs totals by giving each row a secret weight near 1.
 
-The noise has the shape of the data, needs no bounds, and selects nobody. It is no guarantee. Its size is given in
-*people*: noise of 4 people has the variance of the sum of 4 random people's values, over all sites together.
+Two exact totals that differ by one patient give that patient's row. With the weights, the difference of two totals is
+mostly noise. The noise has the shape of the data, needs no bounds, and leaves nobody out. It is not differential
+privacy, and gives no guarantee.
+
+The size of the noise is given in *people*. Noise of 4 people has the variance of the sum of 4 random people's values,
+over all sites together.
 
 The logarithm of a weight is a sum of independent Gaussian layers. Each layer has a key of its own, and comes back
 unchanged in every question that has the same key, so that asking many related questions cannot average it away.
@@ -43,43 +47,52 @@ from securefed.tables.rows import Rows
 
 # The noise of each layer, in people.
 _FOR_EACH_LEVEL = 4.0
-"""Of a flag or category, however few people have the level."""
+"""The noise for each level of a flag or category, however few people have that level."""
 _FOR_EACH_ARM = 3.0
-"""More, for the means of a baseline table: one person who changes arms shows in both."""
+"""Further noise for the means of a baseline table, since one person who changes arms shows in both arms."""
 _FOR_A_MEASUREMENT = 1.5
-"""Times 1 + z², for a row that is z standard deviations from its site's mean."""
+"""A row that is z standard deviations from its site's mean gets this times 1 + z²."""
 _FOR_A_MISSING_VALUE = 16.0
-"""Divided by the number of rows that are dropped, since those people also hide each other."""
+"""This is divided by the number of rows that a column drops, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5
-"""Times a row's leverage among the question's columns, and so about this much for each column."""
+"""A row gets this times its leverage among the question's columns. That adds up to about this much per column."""
 _IN_THE_TAIL = 4.0
 """Under cumulants, a row this many standard deviations out in some column has a weight of variance 1."""
 _MOST_COLUMNS = 12
+"""In a wider question, the columns share the noise of this many. Together they would add far more than is needed."""
 
 CUMULANT_VARIANCE = 0.1
 """The variance that every row's weight has in an analysis of third or fourth cumulants."""
 COUNT_NOISE = 1.5
 """The standard deviation of the noise that is added to a count of people, over all sites together."""
 _PRESENCE_BITS = 26
-"""A site's mark has a secret size of up to so many bits, so that the largest mark drowns the others."""
+"""A site says "yes" with a secret number of up to this many bits, so the total does not show how many sites did."""
 _MOST_LOG_VARIANCE = math.log(2)  # a weight's own variance is then 1
 
 _Layer = tuple[object, Matrix | float]
-"""What the layer's key is made from, and its variance for each row."""
+"""One layer of noise: the purpose from which its key is derived, and its variance for each row."""
 
 
 class SecretBlur(Blur):
-    """The weights and noise of one site's rows, in one analysis.
+    """Draws the secret weights of one site's rows in one analysis, and the noise for its counts.
+
+    `Blur` says what each public method is for.
 
     Args:
-        least_variance: What every row needs to cover a far value.
+        least_variance: The variance that every row's weight needs in order to hide a far value.
+
+    Attributes:
+        exact_numbers: Decides which numbers may go without weights. The site sets it anew for each answer.
     """
 
     def __init__(
         self, rows: Rows, secret: TableSecret, flow: PatientFlow, plan: AnalysisPlan, least_variance: float
     ) -> None:
         super().__init__(len(rows))
-        self._rows, self._secret, self._flow, self._plan = rows, secret, flow, plan
+        self._rows = rows
+        self._secret = secret
+        self._flow = flow
+        self._plan = plan
         self._least_variance = max(least_variance, CUMULANT_VARIANCE if plan.has_cumulants else 0)
         self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
         self._share = len(rows) / max(flow.rows, len(rows))
@@ -88,9 +101,8 @@ class SecretBlur(Blur):
     @cached_property
     def weights(self) -> Weights:
         names = sorted(map(key, self._rows.columns))
-        split = self._plan.split
-        question = ("question", self._which_rows, names, self._plan.strata_columns, split and split.each_site)
-        # In a wide question, the layers of all its columns together would be far more than any one of them needs.
+        each_site = self._plan.split.each_site if self._plan.split else None
+        question = ("question", self._which_rows, names, self._plan.strata_columns, each_site)
         scale = min(_MOST_COLUMNS / len(names), 1)
         layers = list(self._column_layers(self._rows.columns, scale))
         if self._plan.has_cumulants:
@@ -102,21 +114,21 @@ class SecretBlur(Blur):
         return self._combined(layers)
 
     def weights_of(self, names: Sequence[str]) -> Weights:
-        arms = [name for name in names if name in self._plan.strata_columns]
-        of_arms = [
-            (("arms", key(name)), _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._column_variances(name)) for name in arms
-        ]
-        return self._combined([*self._column_layers(names), *of_arms])
+        layers = list(self._column_layers(names))
+        for name in names:
+            if name in self._plan.strata_columns:
+                layers.append((("arms", key(name)), _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._column_variances(name)))
+        return self._combined(layers)
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
         if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others), self._subgroups_of(outcome)):
             return super().for_exact_number(outcome, *others)
-        # A layer of its own, since the others can be estimated from the exact number that was sent earlier.
+        # This number gets layers of its own, since the usual layers can be estimated from the earlier exact number.
         variances = np.max([self._column_variances(name) for name in (outcome, *others[:1])], axis=0)
         # Exact numbers about many outcomes amount to a covariance, in which one person is harder to hide.
         outcomes = self.exact_numbers.exact_outcomes(self._flow, self._rows.coverage.study.rules.min_differing)
-        # Half of it is the same in all sets of rows, so that questions on many sets cannot average it away.
+        # Half of the noise is the same in all sets of rows, so that questions on many sets cannot average it away.
         purposes = [("nearly exact", outcomes, rows) for rows in (None, self._which_rows)]
         return self._combined((purpose, max(outcomes, 1) * variances / 2) for purpose in purposes)
 
@@ -128,11 +140,12 @@ class SecretBlur(Blur):
 
     def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
         # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
-        keys = self._key("count"), self._key("count", self._which_rows)
-        noise = sum(_normal_values()[keyed_digests(one, labels.ravel()) >> np.uint64(48)] for one in keys)
-        return np.asarray(
-            np.reshape(noise, labels.shape) * COUNT_NOISE * math.sqrt((self._share if is_shared else 1) / 2)
-        )
+        noise = np.zeros(labels.size)
+        for noise_key in (self._key("count"), self._key("count", self._which_rows)):
+            draws = keyed_digests(noise_key, labels.ravel()) >> np.uint64(48)
+            noise += _normal_values()[draws]
+        share = self._share if is_shared else 1
+        return np.asarray(noise.reshape(labels.shape) * COUNT_NOISE * math.sqrt(share / 2))
 
     def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
         digests = keyed_digests(self._key("presence", self._flow.rows), labels.ravel()).reshape(labels.shape)
@@ -140,7 +153,8 @@ class SecretBlur(Blur):
 
     def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
         too_rare = self._plan.too_rare
-        if too_rare is None or (too_rare.small_sites and len(self._rows) < self._rows.coverage.study.rules.min_rows):
+        is_small = len(self._rows) < self._rows.coverage.study.rules.min_rows
+        if too_rare is None or (too_rare.small_sites and is_small):
             return False
         return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
 
@@ -149,10 +163,11 @@ class SecretBlur(Blur):
         return self.exact_numbers.people_isolated(self._rows, self._flow, column, self._subgroups_of(column))
 
     def _subgroups_of(self, column: str) -> str | None:
-        """Return the column by whose levels an exact number about this one is split, if any."""
+        """Return the column whose levels are the subgroups in which exact numbers about `column` are sent, if any."""
         return None if column == self._plan.by else self._plan.by
 
     def _column_layers(self, names: Sequence[str], scale: float = 1) -> Iterator[_Layer]:
+        """Yield a layer for each named column, and for each column of the question whose missing values drop rows."""
         dropped_only_for = dict(zip(self._rows.coverage.variables, self._flow.dropped_only_for, strict=True))
         for name in sorted(names, key=key):
             yield ("column", key(name)), scale * self._column_variances(name)
@@ -162,11 +177,16 @@ class SecretBlur(Blur):
                 yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_rows
 
     def _column_variances(self, name: str) -> Matrix:
-        """These depend on the whole column, and not on the question. Else the noise could be told by how it grows."""
+        """Return each row's variance in one column's layer.
+
+        The variances depend on the whole column, and not on the rows that a question uses. Otherwise two questions
+        would have the same draws at different scales, and comparing them would reveal the noise.
+        """
         table = self._secret.table
         column = table.column(name)
         is_present = ~np.isnan(column) if table.has_missing(name) else slice(None)
-        values, people = column[is_present], np.zeros(len(column))
+        values = column[is_present]
+        people = np.zeros(len(column))
         if len(values) and (table.has_levels(name) or _has_two_values(values)):
             level, _ = pd.factorize(values)
             people[is_present] = (_FOR_EACH_LEVEL * len(values) / np.bincount(level))[level]
@@ -176,10 +196,14 @@ class SecretBlur(Blur):
         return np.asarray(self._in_use(people) / self._flow.all_rows)
 
     def _in_use(self, for_whole_table: NDArray[Any]) -> NDArray[Any]:
+        """Pick the entries of the rows that the question uses."""
         return for_whole_table if len(for_whole_table) == len(self._rows) else for_whole_table[self._rows.used]
 
     def _question_variances(self) -> Matrix:
-        """Leverage is taken within each subgroup or arm, since each is summed by itself."""
+        """Return each row's variance in the question's layer, which is in proportion to the row's leverage.
+
+        Leverage is taken within each subgroup or arm, since each is summed by itself.
+        """
         rows = self._rows
         if not self._plan.strata_columns:
             leverage = rows.leverages(range(len(rows.coverage.columns_and_levels)))
@@ -191,7 +215,10 @@ class SecretBlur(Blur):
         return _FOR_THE_QUESTION * self._share * leverage
 
     def _tail_variances(self) -> Matrix:
-        """A few rows make up most of a sum of sixth powers, so only their noise can hide another such row."""
+        """Return further variance for the rows that are far out in some column, for an analysis of cumulants.
+
+        A few such rows make up most of a sum of sixth powers, so only their noise can hide another such row.
+        """
         largest = np.zeros(len(self._rows))
         for name in self._rows.columns:
             if not self._rows.has_levels(name):
@@ -201,6 +228,7 @@ class SecretBlur(Blur):
         return np.asarray(largest * largest * largest * _MOST_LOG_VARIANCE)
 
     def _combined(self, layers: Iterable[_Layer]) -> Weights:
+        """Draw each layer, and turn their sum into lognormal weights whose variance is at most 1."""
         logarithms, variances = np.zeros((2, len(self._rows)))
         for purpose, variance in layers:
             # One draw for each row of the whole table, so that a row keeps its draw whichever others are dropped.
@@ -217,6 +245,7 @@ class SecretBlur(Blur):
 
 
 def _has_two_values(values: Matrix) -> bool:
+    # The first 100 values rule out most columns without a full pass.
     return all(((part == part.min()) | (part == part.max())).all() for part in (values[:100], values))
 
 

@@ -1,8 +1,14 @@
 """The rule of one cohort: a site's table is always summed with the same other sites, and under the same weighting.
 
-Otherwise the difference of two totals would be one site's own statistics. A site cannot tell whether today's table
-holds the same people as an earlier one, so the rule holds for every table that it answers from with one ledger.
-`approve --new-cohort` lifts it, and the new cohort then stands.
+The attack. Ask for a total over sites A, B, C and D, and then over A, B and C. The difference is site D's own
+statistics. Two totals that weight the same sites differently are likewise two equations in the sites' statistics.
+
+The check. A site's ledger remembers which sites it was summed with, overall and for each column, and under which
+weighting. The site refuses any change. It cannot tell whether today's table holds the same people as an earlier one,
+so the rule covers every table that it answers from with one ledger.
+
+What it does not stop. `approve --new-cohort` allows a change, and the new cohort then stands. A site that starts a
+new ledger, or restores an old one, forgets its cohort.
 """
 
 from itertools import compress
@@ -14,36 +20,44 @@ from securefed.protocol.policy import ALLOW_ANOTHER
 
 
 class SameCohort(Rule):
-    name = "one cohort"
+    """Refuses a sum over other sites, or under another weighting, than before. Only a site can check this."""
+
+    name = title = "one cohort"
+    code = "other-cohort"
 
     def objection(self, proposal: Proposal) -> InputError | None:
-        for what, now in cohort_of(proposal).items():
-            earlier = proposal.earlier_cohort.get(what, now)
+        for aspect, now in cohort_of(proposal).items():
+            earlier = proposal.earlier_cohort.get(aspect, now)
             if earlier == now:
                 continue
-            if what.startswith("weighting"):
-                return InputError(
-                    f"this site's table was summed before under another {what}, and the two totals together could "
-                    "give a site's own away; use the earlier weighting, or " + ALLOW_ANOTHER,
-                    "other-weights",
+            if aspect.startswith("weighting"):
+                refusal = self.refusal(
+                    f"this site's table was summed before under another {aspect}, and the two totals together could "
+                    "give away one site's statistics; use the earlier weighting, or " + ALLOW_ANOTHER
                 )
-            return InputError(
-                f"this site's table was summed before with another cohort (the {what} were {earlier}), and the two "
-                "totals could be subtracted; " + ALLOW_ANOTHER,
-                "other-cohort",
+                refusal.code = "other-weights"
+                return refusal
+            return self.refusal(
+                f"this site's table was summed before with another cohort (the {aspect} were {earlier}), and "
+                "subtracting the two totals could give away one site's statistics; " + ALLOW_ANOTHER
             )
         return None
 
 
 def cohort_of(proposal: Proposal) -> dict[str, str]:
-    """Return, by name, all that must stay the same from one of a site's answers to the next."""
+    """Return all that must stay the same from one of a site's answers to the next, such as {"sites": "a + b + c"}.
+
+    Ledgers store the result, so its keys and values must not be reworded.
+    """
     if proposal.rows is None:
         return {}
-    coverage, sites = proposal.coverage, proposal.coverage.study.site_names
+    coverage = proposal.coverage
+    sites = coverage.study.site_names
     cohort = {"sites": " + ".join(sorted(sites))}
-    for name, held in zip(coverage.variables, coverage.held.T, strict=True):
+    for name, is_held in zip(coverage.variables, coverage.held.T, strict=True):
         if name in proposal.rows.columns:
-            cohort[f"sites of {key(name)}"] = " + ".join(sorted(compress(sites, held)))
+            cohort[f"sites of {key(name)}"] = " + ".join(sorted(compress(sites, is_held)))
     if proposal.weighting:
-        cohort[f"weighting of {proposal.weighting[0]}"] = proposal.weighting[1]
+        statistic, weighting = proposal.weighting
+        cohort[f"weighting of {statistic}"] = weighting
     return cohort

@@ -1,17 +1,18 @@
-"""The few exact numbers of a blurred analysis: an effect's correction, its count of events, and the arms' sizes.
+"""Decides which few numbers of a blurred analysis may be sent without blurring.
 
-One such number says nothing of any person. But two of them, on rows that differ by one person, give that person's
-outcome or arm. So a site remembers the rows behind each, and sends a blurred number in its place if the rows now in
-use might differ from those by only a few people. No patient is left out either way.
+Three kinds of number are wanted exactly: the correction that takes an effect back to the pooled estimate, the count of
+events, and the sizes of the arms. One such number says nothing of any person. But two of them, on rows that differ by
+one person, give that person's outcome or arm.
 
-Each site decides from its own rows and the totals in `PatientFlow`, and adds its share of the noise.
-If few people differ in
-all, then nearly every site sees few differ, even one whose own table is unchanged. So the other sites still add their
-noise when one site's ledger has been restored from a backup.
+So a site's ledger remembers the rows behind each exact number. If the rows now in use might differ from those by only a
+few people, the site sends a blurred number instead. No patient is left out either way.
 
-A site at which many people have changed tells the others so, in `PatientFlow.outdated`.
-Else a follow-up at one site alone
-would be blurred by all the sites that saw no change.
+Each site decides from its own rows and the totals in `PatientFlow`, and adds its share of the noise. If few people
+differ in all, then nearly every site sees few differ, even a site whose own table is unchanged. So the other sites
+still add their noise when one site's ledger has been restored from a backup.
+
+A site at which many people have changed tells the other sites so, in `PatientFlow.outdated`. Otherwise, after a
+follow-up at one site alone, all the sites that saw no change would blur the number.
 
 These checks compare two sets of rows. `isolated_people.py` checks subgroups, and combinations of three or more sets.
 """
@@ -35,24 +36,27 @@ from securefed.tables.questions import Columns
 from securefed.tables.rows import Rows
 
 OUTDATED_SLOTS = 128
-"""If two tags fall into one slot then neither is recognised, and a number is blurred that could have been exact."""
+"""How many slots carry tags. If two tags share a slot, neither is recognised, and a number is needlessly blurred."""
 
 
 class _RowSet(msgspec.Struct, frozen=True):
-    """The rows behind one exact number, in a record whose size does not grow with them."""
+    """Records the rows behind one exact number, in a size that does not grow with them.
+
+    Ledgers store these records, so the fields' names must not change.
+    """
 
     columns: Columns
     """The outcome, and then any treatment and time."""
     rows: int
-    """At all sites together."""
+    """How many rows were used, at all sites together."""
     fingerprints: dict[str, int]
-    """Of all the columns that the analysis read. See `PatientFlow`."""
+    """`PatientFlow.fingerprints`, by the name of each column that the analysis read."""
     by: str | None
     """The column by whose levels the number was split, if it was."""
     buckets: tuple[bytes, ...]
-    """Of this site's values in `columns`: for all the rows in use, and then for each subgroup."""
+    """`sketches.bucket_counts` of this site's values in `columns`: for all rows in use, then for each subgroup."""
     people: tuple[bytes, ...]
-    """Count sketches of the same sets of rows."""
+    """`sketches.count_sketch` of the people in the same sets of rows."""
     table: bytes
     """A digest of this site's whole table."""
 
@@ -63,6 +67,7 @@ class _RowSet(msgspec.Struct, frozen=True):
         return 2**38 + int.from_bytes(hashlib.sha256(shared).digest()) % 2**38
 
     def has_rows_of(self, rows: int, fingerprints: dict[str, int]) -> bool:
+        """Say whether an analysis with this row count and these fingerprints uses the same rows as the record."""
         shared = fingerprints.keys() & self.fingerprints.keys()
         return rows == self.rows and all(fingerprints[name] == self.fingerprints[name] for name in shared)
 
@@ -71,15 +76,17 @@ class ExactNumbers:
     """Decides, for one answer of one site, which of its numbers may be exact.
 
     Args:
-        earlier: Returns what `new_records` held after earlier answers.
-        cleared: See `IsolatedPeople`.
+        earlier: Fetches from the ledger the `new_records` of all earlier answers.
+        cleared: The columns that `IsolatedPeople` found safe for exact numbers.
 
     Attributes:
         new_records: What the ledger must store with the answer.
     """
 
     def __init__(self, secret: TableSecret, earlier: Callable[[], Sequence[bytes]], cleared: Collection[str]) -> None:
-        self._secret, self._read_earlier, self._cleared = secret, earlier, cleared
+        self._secret = secret
+        self._read_earlier = earlier
+        self._cleared = cleared
         self._table_digest = secret.key_of_table("digest")[:8]
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
@@ -91,11 +98,13 @@ class ExactNumbers:
         return self._decided[columns]
 
     def outdated(self, rows: Rows) -> np.ndarray:
-        """Return this site's part of `PatientFlow.outdated`.
+        """Return what this site adds to `PatientFlow.outdated`, to tell the other sites which records to ignore.
 
-        For each outcome, it has the tag of the last record up to which all differ from these rows by enough people.
+        A record is outdated if at least `min_differing` of this site's people have changed since. For each outcome, the
+        site sends the tag of the latest record that is outdated, along with all the records before it.
         """
-        slots, least = np.zeros(OUTDATED_SLOTS), rows.coverage.study.rules.min_differing
+        slots = np.zeros(OUTDATED_SLOTS)
+        least = rows.coverage.study.rules.min_differing
         for records in self._by_outcome():
             tag = 0
             for record in records:
@@ -116,17 +125,28 @@ class ExactNumbers:
         same_rows = [record for record in records if record.has_rows_of(flow.rows, _fingerprints(rows, flow))]
         if not records or any(by is None or record.by == key(by) for record in same_rows):
             return []
-        known, sets = [sketch for record in records for sketch in record.people], _sets(rows, by)
-        people = [sketches.people_isolated(sketches.count_sketch(self._secret.people[one]), known) for one in sets]
+        known = [sketch for record in records for sketch in record.people]
+        sets = _row_sets(rows, by)
+        people = [sketches.people_isolated(self._sketch_of(in_set), known) for in_set in sets]
         if same_rows:
             people[0] = 0
         changes = [self._changed_people(sets, record) for record in records if by and record.by == key(by)]
-        return people + (np.min(changes, axis=0)[1:].tolist() if changes else [])
+        if changes:
+            people += np.min(changes, axis=0)[1:].tolist()
+        return people
 
     def is_unchanged(self, rows: Rows, flow: PatientFlow, column: str) -> bool:
-        """Say whether the values in use of this column are those behind an earlier exact number about it."""
-        now = key(column), flow.rows, flow.fingerprints[rows.coverage.variables.index(column)]
-        return any(now == (one.columns[0], one.rows, one.fingerprints[one.columns[0]]) for one in self._earlier)
+        """Say whether this column's values in use are the very ones behind an earlier exact number about it."""
+        name = key(column)
+        fingerprint = flow.fingerprints[rows.coverage.variables.index(column)]
+        return any(
+            record.columns[0] == name and record.rows == flow.rows and record.fingerprints[name] == fingerprint
+            for record in self._earlier
+        )
+
+    def exact_outcomes(self, flow: PatientFlow, least: int) -> int:
+        """Count the outcomes that got exact numbers from nearly as many rows as now: fewer than `least` apart."""
+        return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
 
     @cached_property
     def _earlier(self) -> list[_RowSet]:
@@ -137,6 +157,7 @@ class ExactNumbers:
         return [[record for record in self._earlier if record.columns[0] == outcome] for outcome in outcomes]
 
     def _not_outdated(self, flow: PatientFlow) -> Iterator[_RowSet]:
+        """Yield the earlier records that no site has declared outdated."""
         for records in self._by_outcome():
             for record in reversed(records):
                 # Several sites may have sent the same tag.
@@ -144,20 +165,20 @@ class ExactNumbers:
                     break
                 yield record
 
-    def exact_outcomes(self, flow: PatientFlow, least: int) -> int:
-        """Count the outcomes about which exact numbers were sent from about as many rows."""
-        return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
+    def _sketch_of(self, in_set: Flags) -> bytes:
+        return sketches.count_sketch(self._secret.people[in_set])
 
     def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
-        sets, values = _sets(rows, by), self._secret.digests_of(columns)
+        sets = _row_sets(rows, by)
+        digests = self._secret.digests_of(columns)
         now = _RowSet(
-            tuple(map(key, columns)),
-            flow.rows,
-            _fingerprints(rows, flow),
-            by and key(by),
-            tuple(sketches.bucket_counts(values[one]) for one in sets),
-            tuple(sketches.count_sketch(self._secret.people[one]) for one in sets),
-            self._table_digest,
+            columns=tuple(map(key, columns)),
+            rows=flow.rows,
+            fingerprints=_fingerprints(rows, flow),
+            by=None if by is None else key(by),
+            buckets=tuple(sketches.bucket_counts(digests[in_set]) for in_set in sets),
+            people=tuple(map(self._sketch_of, sets)),
+            table=self._table_digest,
         )
         if now in self._earlier:
             return True
@@ -169,12 +190,13 @@ class ExactNumbers:
         return True
 
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
+        """Say whether the difference of these two exact numbers might be about only a few people."""
         least = rows.coverage.study.rules.min_differing
         if abs(now.rows - earlier.rows) >= least:
             return False
         # If every site has its share of `least` people who differ, then there are enough in all.
         share = least * len(rows) / now.rows
-        is_reversed = now.columns[:2] == earlier.columns[1::-1]
+        is_reversed = now.columns[:2] == earlier.columns[1::-1]  # the outcome and the treatment have changed places
         if not (is_reversed or self._are_alike(rows, share, now.columns[0], earlier.columns[0])):
             return False
         (changed,) = self._changed_people([rows.used], earlier)
@@ -191,11 +213,13 @@ class ExactNumbers:
         """For each set, return a lower bound on the people who were added, removed or changed since the record."""
         if any(self._secret.column(name) is None for name in earlier.columns):
             return [0] * len(sets)
-        values = self._secret.digests_of(earlier.columns)
-        then = chain(earlier.buckets, repeat(sketches.bucket_counts(values[:0])))  # a level may have been added since
-        return [sketches.people_changed(sketches.bucket_counts(values[one]), next(then)) for one in sets]
+        digests = self._secret.digests_of(earlier.columns)
+        # A subgroup whose level has been added since the record was empty then.
+        before = chain(earlier.buckets, repeat(sketches.bucket_counts(digests[:0])))
+        return [sketches.people_changed(sketches.bucket_counts(digests[in_set]), next(before)) for in_set in sets]
 
     def _are_alike(self, rows: Rows, share: float, name: str, other: str) -> bool:
+        """Say whether two columns are the same, or differ in fewer than `share` of the rows in use."""
         if name == other:
             return True
         first, second = self._secret.column(name), self._secret.column(other)
@@ -210,10 +234,12 @@ def _fingerprints(rows: Rows, flow: PatientFlow) -> dict[str, int]:
     return dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
 
 
-def _sets(rows: Rows, by: str | None) -> list[Flags]:
-    """Mark in the site's whole table the rows in use, and then those of each subgroup."""
+def _row_sets(rows: Rows, by: str | None) -> list[Flags]:
+    """Return masks over the site's whole table: one for all the rows in use, and then one for each subgroup."""
     sets = [rows.used]
-    for level in range(rows.coverage.level_count(by)) if by else ():
-        sets.append(rows.used.copy())
-        sets[-1][rows.used] = rows.among([str(by)], [level])
+    if by:
+        for level in range(rows.coverage.level_count(by)):
+            in_subgroup = rows.used.copy()
+            in_subgroup[rows.used] = rows.among([by], [level])
+            sets.append(in_subgroup)
     return sets

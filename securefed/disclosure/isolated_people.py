@@ -1,10 +1,15 @@
-"""The rule of isolated people: no combination of exact numbers may be about only a few people.
+"""Finds the columns for which a new exact number, combined with earlier ones, would be about only a few people.
 
-Suppose that one patient lacks both of two laboratory values. Take the events in four models: with neither value, with
-each, and with both. Any two of the models differ by many people, yet adding the first and the last and subtracting the
-other two leaves only that patient. A subgroup that gains one patient in a large update isolates that patient too.
+The attack. Suppose that one patient lacks both of two laboratory values. Take the count of events in four models: with
+neither value as a covariate, with each, and with both. Any two of the models differ by many people. Yet adding the
+first count and the last, and subtracting the other two, leaves only that patient. A subgroup that gains one patient in
+a large update isolates that patient too.
 
-This rule refuses nothing. It says which columns may have exact numbers, and `exact_numbers.py` blurs the others.
+The check. Each site estimates how many of its people are left by the best combination of its earlier sets of rows. A
+column is cleared for exact numbers if the total is 0, or at least half of `min_differing`.
+
+This is not a `Rule`, since it refuses nothing. `exact_numbers.py` sends a blurred number for a column that is not
+cleared. The check relies on the sites' ledgers, so it knows nothing of numbers that a lost ledger recorded.
 """
 
 from __future__ import annotations
@@ -22,15 +27,18 @@ from securefed.tables.rows import Rows
 
 
 class IsolatedPeople(ScreeningCount):
+    """Counts the people whom a new exact number would single out, and lists the columns for which that is safe."""
+
     name = "isolated people"
 
     cleared: list[str]
-    """The columns about which exact numbers would isolate no one, or enough people."""
+    """The columns about which exact numbers would isolate no one, or enough people to hide each other."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
         if not (coverage.study.is_blurred and plan.exact_columns):
             return {}
+        # One count for all the rows, and two for each subgroup. See `ExactNumbers.people_isolated`.
         subgroups = coverage.level_count(plan.by) if plan.by else 0
         return {"people": small_counts.zeros(len(plan.exact_columns), 1 + 2 * subgroups)}
 

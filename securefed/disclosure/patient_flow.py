@@ -4,7 +4,11 @@ import msgspec
 
 
 class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Exact counts of the patients and sites in an analysis. Every row of every table is in one of the first four."""
+    """Exact counts of the patients that an analysis uses and leaves out, as in a trial's flow diagram.
+
+    Every row of every table is counted in exactly one of `rows`, `dropped`, `trimmed` and `left_out`. Questions carry
+    this record, so the fields' encoded names must not change.
+    """
 
     rows: int
     """The rows that are used."""
@@ -13,22 +17,26 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     trimmed: int
     """The outliers that were set aside, if the question asked for that."""
     left_out: int
-    """The rows of sites that lack a column, or that sit out."""
+    """The rows of sites that do not take part, because they lack a column or are too small."""
     sites: int
     """The sites that have rows in use."""
     sitting_out: int
     """The small sites that add nothing, under `small_sites="sit-out"`."""
 
-    # The rest is summed only where totals are blurred.
+    # The remaining fields are summed only where totals are blurred.
     seed: int = 0
-    """The sum of keyed digests of the sites' tables. When one table changes, every site draws new weights."""
+    """The sum of keyed digests of the sites' tables. If any table changes, all sites draw new weights."""
     fingerprints: tuple[int, ...] = ()
     """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
     dropped_only_for: tuple[int, ...] = msgspec.field(default=(), name="sole_gaps")
-    """For each column, the rows that are dropped for its missing values alone."""
+    """For each column, how many rows are dropped although they lack a value in no other column."""
     outdated: tuple[int, ...] = ()
-    """Sums of the tags of earlier exact numbers, since which many people have changed. See `exact_numbers.py`."""
+    """Names the earlier exact numbers since which many people have changed. See `ExactNumbers.outdated`."""
 
     @property
     def all_rows(self) -> int:
         return self.rows + self.dropped + self.trimmed + self.left_out
+
+
+OUTDATED_ENTRY = "outdated"
+"""The key of `PatientFlow.outdated` in the first sum. Sites fill it from earlier totals, so it is no site's secret."""

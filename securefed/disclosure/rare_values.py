@@ -1,7 +1,14 @@
 """The rule of rare values: in each column and level, enough people must differ from the rest of their site.
 
-If one person alone has a flag, the flag's products with the other columns are that person's row, whatever the weights.
-The setting is `min_differing`.
+The attack. Suppose that one person alone has a 1 in a column of zeros. The sum of that column times age is then that
+person's age, and so on for every other column. Blurring does not help: the person's weight is in every product, and
+cancels in their ratios.
+
+The check. Each site counts the people who lack its commonest value, in each column and level. The total must reach
+`min_differing`, over all the rows and within each subgroup or arm.
+
+What it does not stop. The rule looks at one column at a time, so it misses a combination of two common levels that
+only one person has. `differences.py` covers columns that nearly repeat each other.
 """
 
 from __future__ import annotations
@@ -22,11 +29,15 @@ from securefed.tables.rows import Rows
 
 
 class RareValues(Rule):
-    name = "rare values"
-    is_always_enforced = is_counted_first = True
+    """Refuses a sum of a column or level in which too few people differ from the rest, among all the rows."""
+
+    name = title = "rare values"
+    code = "rare-values"
+    is_always_enforced = True
+    is_counted_first = True
 
     differing: list[int]
-    """For each of `Coverage.columns_and_levels`, the people who differ, up to the limit."""
+    """For each of `Coverage.columns_and_levels`, the people who differ, counted up to `min_differing`."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
@@ -34,12 +45,14 @@ class RareValues(Rule):
 
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
-        coverage, most = rows.coverage, _most_counted(rows.coverage)
-        people = differing(rows, slice(None), most)
+        coverage = rows.coverage
+        most = _most_counted(coverage)
+        people = count_differing(rows, slice(None), most)
         if len(rows) < coverage.study.rules.min_rows:
             # A small site's people may be the only ones who have a level, and yet not differ from each other.
             has_level = [rows.among([name], [level]).any() for name, level in coverage.levels]
-            people[len(coverage.variables) :] = np.maximum(people[len(coverage.variables) :], has_level)
+            of_levels = slice(len(coverage.variables), None)
+            people[of_levels] = np.maximum(people[of_levels], has_level)
         return {"people": small_counts.to_send(rows, people, _labels(coverage), most)}
 
     @classmethod
@@ -47,105 +60,116 @@ class RareValues(Rule):
         return cls(small_counts.read(sums["people"], coverage.study.rules.min_differing).tolist())
 
     def objection(self, proposal: Proposal) -> InputError | None:
-        coverage, least = proposal.coverage, proposal.coverage.study.rules.min_differing
-        counted = [
-            (name, level, people)
-            for (name, level), people in zip(coverage.columns_and_levels, self.differing, strict=True)
-            if name in proposal.columns and people < least
-        ]
-        # A level that no one has gives no one away.
-        levels = [coverage.label(name, level) for name, level, people in counted if level is not None and people]
-        if columns := [name for name, level, _ in counted if level is None]:
-            rare, remedy = columns, "leave that out"
-        elif levels:
-            rare, remedy = levels, "merge that level with another, declare it with " + option("missing")
+        coverage = proposal.coverage
+        least = coverage.study.rules.min_differing
+        rare_columns, rare_levels = [], []
+        for (name, level), people in zip(coverage.columns_and_levels, self.differing, strict=True):
+            if name not in proposal.columns or people >= least:
+                continue
+            if level is None:
+                rare_columns.append(name)
+            elif people > 0:  # a level that no one has gives no one away
+                rare_levels.append(coverage.label(name, level))
+
+        if rare_columns:
+            remedy = "leave that column out"
+        elif rare_levels:
+            remedy = "merge that level with another, count it as a missing value with " + option("missing")
         else:
             return None
-        return InputError(
-            f"rule of rare values: {small_counts.fewer_than(coverage.study, least)} people differ from the rest of "
-            f"their site in {quoted(rare)}, and the sums could give their rows away; "
+        return self.refusal(
+            f"{small_counts.fewer_than(coverage.study, least)} people differ from the rest of their site in "
+            f"{quoted(rare_columns or rare_levels)}, so the sums could give those people's rows away; "
             + remedy
             + ", or lower "
-            + setting("min_differing"),
-            "rare-values",
+            + setting("min_differing")
         )
 
 
 class RareValuesInStrata(Rule):
+    """Refuses a subgroup or arm that has too few people, or in which too few people differ from the rest."""
+
     name = "rare values in parts"
+    title = RareValues.title
+    code = RareValues.code
 
     sizes: list[int]
-    """The people in each part, up to the limit."""
+    """The people in each stratum, counted up to `min_differing`."""
     differing: list[list[int]]
+    """For each stratum, the same counts as in `RareValues.differing`."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
-        parts = len(subgroups.strata_of(coverage, plan.strata_columns))
-        return {"people": small_counts.zeros(parts, 1 + len(coverage.columns_and_levels))}
+        strata = subgroups.strata_of(coverage, plan.strata_columns)
+        return {"people": small_counts.zeros(len(strata), 1 + len(coverage.columns_and_levels))}
 
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
-        coverage, columns, most = rows.coverage, plan.strata_columns, _most_counted(rows.coverage)
+        coverage = rows.coverage
+        most = _most_counted(coverage)
         counts = cls.shape(coverage, plan)
-        for part, levels in enumerate(subgroups.strata_of(coverage, columns)):
-            marked = rows.among(columns, levels)
-            people = differing(rows, marked, most)
+        for stratum, levels in enumerate(subgroups.strata_of(coverage, plan.strata_columns)):
+            in_stratum = rows.among(plan.strata_columns, levels)
+            people = count_differing(rows, in_stratum, most)
             if plan.keeps_incomplete_rows:
-                # Beside missing values, one person can be all that a part has of a column, and differ from no one.
-                size = len(coverage.variables)
-                has_any = rows.spread([len(rows.present(name, marked)) > 0 for name in rows.columns])
-                people[:size] = np.maximum(people[:size], has_any)
-            # An exact 0 for a rare value in one subgroup or arm would show that its people are in the others.
-            people[list(plan.too_rare.places if plan.too_rare else ())] = 0
-            people = np.append(min(marked.sum(), most), people)
+                # If the others' values are missing, one person can be alone in a column, and so differ from no one.
+                has_any = rows.spread([len(rows.present(name, in_stratum)) > 0 for name in rows.columns])
+                of_columns = slice(len(coverage.variables))
+                people[of_columns] = np.maximum(people[of_columns], has_any)
+            if plan.too_rare:
+                # An exact 0 for a rare value in one stratum would show that its people are in the other strata.
+                people[list(plan.too_rare.places)] = 0
+
+            size_and_people = np.append(min(in_stratum.sum(), most), people)
             labels = np.append(noise_label("", None, "size"), _labels(coverage))
-            labels += small_counts.label_of_stratum(columns, levels)
-            counts["people"][:, part] = small_counts.to_send(rows, people, labels, most)
+            labels += small_counts.label_of_stratum(plan.strata_columns, levels)
+            counts["people"][:, stratum] = small_counts.to_send(rows, size_and_people, labels, most)
         return counts
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
         people = small_counts.read(sums["people"], coverage.study.rules.min_differing)
-        return cls(people[:, 0].tolist(), people[:, 1:].tolist())
+        return cls(sizes=people[:, 0].tolist(), differing=people[:, 1:].tolist())
 
     def objection(self, proposal: Proposal) -> InputError | None:
         coverage, columns = proposal.coverage, proposal.plan.strata_columns
         least = coverage.study.rules.min_differing
         few = small_counts.fewer_than(coverage.study, least)
-        for levels, size, counts in zip(
-            subgroups.strata_of(coverage, columns), self.sizes, self.differing, strict=True
-        ):
+        strata = subgroups.strata_of(coverage, columns)
+        for levels, size, differing in zip(strata, self.sizes, self.differing, strict=True):
             where = subgroups.among(coverage, columns, levels)
             if 0 < size < least:
-                return InputError(
-                    f"rule of rare values: {where}there are {few} people; merge levels, or lower "
-                    + setting("min_differing"),
-                    "rare-values",
+                return self.refusal(
+                    f"{where}there are {few} people, so that group's sums could give their rows away; merge levels to "
+                    "make larger groups, or lower " + setting("min_differing")
                 )
-            for (name, level), people in zip(coverage.columns_and_levels, counts, strict=True):
+            for (name, level), people in zip(coverage.columns_and_levels, differing, strict=True):
                 if name in proposal.columns_in_strata and 0 < people < least:
-                    return InputError(
-                        f"rule of rare values: {where}{few} people differ from the rest in "
-                        f"{coverage.label(name, level)!r}, and the sums could give their rows away; leave that out, "
-                        "or merge levels",
-                        "rare-values",
+                    return self.refusal(
+                        f"{where}{few} people differ from the rest in {coverage.label(name, level)!r}, so the sums "
+                        "could give those people's rows away; leave that column out, or merge levels"
                     )
         return None
 
 
-def differing(rows: Rows, among: Flags | slice, most: int) -> Indices:
-    """Count the people who lack the commonest value, up to `most`, for each of `Coverage.columns_and_levels`."""
+def count_differing(rows: Rows, among: Flags | slice, most: int) -> Indices:
+    """For each of `Coverage.columns_and_levels`, count the people who lack the commonest value, up to `most`."""
     counts = np.zeros(len(rows.coverage.columns_and_levels), np.intp)
     for place, (name, level) in enumerate(rows.coverage.columns_and_levels):
-        if name in rows.columns and len(values := rows.present(name, among)):
-            counts[place] = _count_differing(values if level is None else values == level, most)
+        if name not in rows.columns:
+            continue
+        values = rows.present(name, among)
+        if len(values):
+            counts[place] = _count_unusual(values if level is None else values == level, most)
     return counts
 
 
-def _count_differing(values: Matrix, most: int) -> int:
+def _count_unusual(values: Matrix, most: int) -> int:
+    # Many different values among the first rows settle the count without sorting the column.
     if len(set(values[: 2 * most].tolist())) > most:
         return most
-    return min(most, len(values) - int(np.unique(values, return_counts=True)[1].max()))
+    _, frequencies = np.unique(values, return_counts=True)
+    return min(most, len(values) - int(frequencies.max()))
 
 
 def _most_counted(coverage: Coverage) -> int:

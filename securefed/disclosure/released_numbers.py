@@ -1,13 +1,20 @@
-"""The rule of released numbers: each is an equation in the rows, so they must be far fewer than the values.
+"""The rule of released numbers: the totals must hold far fewer numbers than the tables do.
 
-The setting is `max_release_ratio`.
+The attack. Each released number is an equation in the patients' values. The third cumulants of 20 columns are 1,540
+equations, and 30 patients have only 600 values. With more equations than unknowns, a solver can recover every row.
+
+The check. The released numbers must stay under `max_release_ratio` times rows × columns. The study's earlier fits
+count too, and so do its earlier questions about other columns.
+
+What it does not stop. Even a few equations give a row away if one person dominates them. The rules of rare values,
+differences and extreme values cover that.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,50 +27,67 @@ from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells
 
 
+class _Comparison(NamedTuple):
+    """How many numbers would have been released, and from how many values in the tables."""
+
+    numbers: int
+    values: float
+    source: str
+    """Names those values in a message."""
+
+
 class ReleasedNumbers(Rule):
-    name = "released numbers"
+    """Refuses a sum that would release too many numbers for the size of the data."""
+
+    name = title = "released numbers"
+    code = "too-much"
     is_always_enforced = True
 
     column_rows: list[int]
-    """By column, the rows in use at the sites that hold it."""
+    """For each column, the rows in use at the sites that hold it."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
-        return {"rows": coverage.denominators(cells(len(coverage.variables), 1))[0]}
+        zeros, _ = coverage.denominators(cells(len(coverage.variables), 1))
+        return {"rows": zeros}
 
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
-        return {"rows": rows.denominators(cells(len(rows.held), 1))}
+        return {"rows": rows.denominators(cells(len(rows.coverage.variables), 1))}
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
-        groups = coverage.denominators(cells(len(coverage.variables), 1))[1]
-        return cls(sums["rows"][groups].astype(int).tolist())
+        _, group_of_column = coverage.denominators(cells(len(coverage.variables), 1))
+        return cls(sums["rows"][group_of_column].astype(int).tolist())
 
     def objection(self, proposal: Proposal) -> InputError | None:
         limit = proposal.coverage.study.rules.max_release_ratio
         if limit is None or not proposal.numbers:
             return None
-        for numbers, values, source in self._loads(proposal):
+        for numbers, values, source in self._comparisons(proposal):
             if numbers >= limit * values:
-                return InputError(
-                    f"rule of released numbers: {numbers:,} would be released from {source}, enough to put the rows "
-                    "at risk; use fewer columns or more rows, or allow it with "
-                    + option("max_release_ratio", math.floor(100 * numbers / max(values, 1) + 1) / 100),
-                    "too-much",
+                ratio_that_allows = math.floor(100 * numbers / max(values, 1) + 1) / 100
+                return self.refusal(
+                    f"{numbers:,} numbers would be released from {source}, and someone might solve so many equations "
+                    "for the rows; use fewer columns or more rows, or allow it with "
+                    + option("max_release_ratio", ratio_that_allows)
                 )
         return None
 
-    def _loads(self, proposal: Proposal) -> Iterator[tuple[int, float, str]]:
-        """Yield how many numbers would have been released, from how many values, and what those values are."""
-        names, rows = proposal.coverage.variables, f"{max(self.column_rows):,} rows"
-        yield proposal.numbers, sum(self.column_rows), f"{rows} of {quoted(names)}"
-        # Many questions about a few columns each must not add up to what one about them all may not release.
-        others = {columns: size for columns, size in proposal.largest_releases.items() if set(columns) - set(names)}
-        for earlier, what in ((others, "analyses"), (proposal.earlier_equations, "fits")):
+    def _comparisons(self, proposal: Proposal) -> Iterator[_Comparison]:
+        """Yield this sum by itself, then with the study's earlier analyses, and then with its earlier fits."""
+        names = proposal.coverage.variables
+        rows = f"{max(self.column_rows):,} rows"
+        yield _Comparison(proposal.numbers, sum(self.column_rows), f"{rows} of {quoted(names)}")
+
+        # Many questions about a few columns each must not add up to more than one question about them all may release.
+        of_other_columns = {
+            columns: numbers for columns, numbers in proposal.largest_releases.items() if set(columns) - set(names)
+        }
+        for earlier, what in ((of_other_columns, "analyses"), (proposal.earlier_equations, "fits")):
             if earlier:
                 width = len(set(names).union(*earlier))
-                yield (
+                yield _Comparison(
                     proposal.numbers + sum(earlier.values()),
                     float(np.mean(self.column_rows)) * width,
                     f"{rows} of {width} columns, with the study's earlier {what}",

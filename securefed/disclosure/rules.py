@@ -1,4 +1,7 @@
-"""The one list of disclosure rules. The coordinator runs it before it asks, and each site again before it answers."""
+"""The one list of disclosure rules. The coordinator runs it before it asks, and each site again before it answers.
+
+To add a rule, subclass `Rule` in a file of its own, and add the class to `RULES`.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +33,10 @@ RULES: tuple[type[Rule], ...] = (
     ExtremeValues,
     ReleasedNumbers,
 )
+"""If several rules object to a sum, the user gets the message of the first."""
 
 SCREENING_COUNTS: tuple[type[ScreeningCount], ...] = (*RULES, IsolatedPeople)
+"""All that the sites count in the opening sums."""
 
 SomeCount = TypeVar("SomeCount", bound=ScreeningCount)
 
@@ -42,9 +47,10 @@ class Screened(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     flow: PatientFlow
     plan: AnalysisPlan = msgspec.field(name="survey")
     totals: dict[str, Any] | None = None
-    """By each rule's name, once the rules' counts have been summed."""
+    """The fields of each `ScreeningCount`, by its name. None until the counts have been summed."""
 
     def of(self, rule: type[SomeCount]) -> SomeCount:
+        """Return what the totals showed for one rule. Raise if the question does not carry that."""
         try:
             return msgspec.convert((self.totals or {})[rule.name], rule)
         except (KeyError, msgspec.ValidationError):
@@ -52,17 +58,22 @@ class Screened(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def objections(proposal: Proposal, screened: Screened | None) -> Iterator[tuple[type[Rule], InputError]]:
-    """Yield each rule that forbids the sum, with its reason.
+    """Yield each rule that refuses the proposed sum, with the error that explains why.
 
-    The opening sums have no `screened`, and come only under the rules that rest on no totals.
+    For the opening sums, `screened` is None. Nothing has been counted yet, so only the rules without counts apply.
     """
     for kind in RULES:
-        if screened is None and kind.__struct_fields__:
+        needs_counts = bool(kind.__struct_fields__)
+        if screened is not None:
+            rule = screened.of(kind)
+        elif needs_counts:
             continue
-        rule = kind() if screened is None else screened.of(kind)
+        else:
+            rule = kind()
         if objection := rule.objection(proposal):
             yield kind, objection
 
 
 def unscreened() -> InputError:
+    """Make the error for a question whose claims do not match the totals of the opening sums."""
     return InputError(TABLE_REFUSALS[UNSCREENED], UNSCREENED)

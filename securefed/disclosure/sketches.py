@@ -1,4 +1,8 @@
-"""Summaries of a set of rows, of a fixed size, from which a site can later tell by how many people two sets differ."""
+"""Small summaries of a set of rows, from which a site can later tell by how many people two sets differ.
+
+A site's ledger must remember the rows behind each exact number, but must not grow with the table. So each row's keyed
+digest picks one of 256 buckets, and only one number for each bucket is stored.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +11,7 @@ from numpy.typing import NDArray
 
 _BUCKETS = 256
 _MOST_COMBINED = 100
-"""With nearly as many sketches as buckets, any sketch would be a combination of the others."""
+"""The most earlier sketches to combine. With nearly one for each bucket, they could be combined into any sketch."""
 
 
 def bucket_counts(digests: NDArray[np.uint64]) -> bytes:
@@ -22,19 +26,28 @@ def people_changed(now: bytes, earlier: bytes) -> int:
 
 
 def count_sketch(digests: NDArray[np.uint64]) -> bytes:
-    """Add 1 or -1 to a bucket for each person. The sketch is linear, and its squared length estimates their number."""
+    """Summarise a set of people by adding 1 or -1 to one bucket for each person.
+
+    Subtracting two sketches gives the sketch of the people by whom the sets differ. The squared length of a sketch
+    estimates how many people are in it.
+    """
     signs = np.where(digests & np.uint64(2), 1, -1)
     return np.bincount(_buckets(digests), signs, _BUCKETS).astype("<i2").tobytes()
 
 
 def people_isolated(now: bytes, earlier: Sequence[bytes]) -> float:
-    """Estimate how many people are left when the best combination of earlier sets is subtracted from this set."""
+    """Estimate how many people are left when the best linear combination of earlier sets is subtracted from this set.
+
+    Each argument holds results of `count_sketch`.
+    """
     sketch = np.frombuffer(now, "<i2").astype(float)
-    known = np.array([np.frombuffer(one, "<i2") for one in list(dict.fromkeys(earlier))[-_MOST_COMBINED:]], float)
-    squares = np.square(sketch - np.linalg.lstsq(known.T, sketch, rcond=1e-9)[0] @ known)
+    latest = list(dict.fromkeys(earlier))[-_MOST_COMBINED:]
+    known = np.array([np.frombuffer(stored, "<i2") for stored in latest], float)
+    multiples = np.linalg.lstsq(known.T, sketch, rcond=1e-9)[0]
+    squares = np.square(sketch - multiples @ known)
     if squares.max() < 1e-6:
         return 0
-    # People who are left with a coefficient under 1 hide each other just as well.
+    # People who each remain with a coefficient under 1 hide each other just as well, so scale the largest up to 1.
     return float(squares.sum() / min(squares.max(), 1))
 
 

@@ -1,7 +1,9 @@
-"""Counts of people that a rule compares with a small limit, sent so that the coordinator does not learn them exactly.
+"""Sends counts of people so that a rule can compare them with a small limit, while no one learns them exactly.
 
-Weights cannot hide a count of 1 from a count of 2, so where totals are blurred these counts get noise added. A count
-within two or three of the limit may therefore fall on either side of it. Whether a count is 0 is known exactly.
+Weights near 1 cannot hide a count of 1 from a count of 2, so where totals are blurred these counts get noise added. A
+count within two or three of the limit may therefore fall on either side of it. Whether a count is 0 is known exactly.
+
+Each count travels as two numbers: the noisy count, and a number that is positive only if the true count is.
 """
 
 from collections.abc import Sequence
@@ -21,38 +23,48 @@ _SURPLUS = 5
 
 
 def counted_up_to(study: Study, limit: int) -> int:
+    """Return the number at which a site stops counting, for a rule with this limit."""
     return max(limit, 1) + (_BEYOND_NOISE if study.is_blurred else 0)
 
 
 def zeros(*shape: int) -> Matrix:
+    """Return zeros in the shape in which `to_send` sends counts of this shape."""
     return np.zeros((2, *shape))
 
 
 def to_send(rows: Rows, people: Any, labels: NoiseLabels, most: int | None = None) -> Matrix:
-    """Take a site's counts of people, and a label for what each one counts. Equal labels get equal noise.
+    """Add this site's noise to its counts of people.
 
-    A count that was cut off at `most` gets a secret surplus. Else the coordinator would know the large sites' parts,
-    and the rest of the total would be the noise itself, or a small site's people.
+    Args:
+        labels: Say what each count is of. Equal labels get equal noise, so asking again cannot average the noise away.
+        most: The number at which the site stopped counting. A count that reached it gets a secret surplus. Otherwise
+            the coordinator would know that each large site sent exactly `most`, and could subtract that. The rest of
+            the total would then be the noise itself, or a small site's people.
     """
-    sent = people + rows.blur.count_noise(labels)
+    noisy = people + rows.blur.count_noise(labels)
     if most is not None:
-        surplus = noise_label("", None, "surplus")
-        own, common = (rows.blur.count_noise(one, is_shared=False) for one in (labels ^ surplus, np.array([surplus])))
-        sent += np.greater_equal(people, most) * _SURPLUS * (np.abs(own) + np.abs(common))
-    return np.array([sent, rows.blur.presence(np.greater(people, 0), labels)])
+        surplus_label = noise_label("", None, "surplus")
+        for_each_count = rows.blur.count_noise(labels ^ surplus_label, is_shared=False)
+        for_all_counts = rows.blur.count_noise(np.array([surplus_label]), is_shared=False)
+        noisy += np.greater_equal(people, most) * _SURPLUS * (np.abs(for_each_count) + np.abs(for_all_counts))
+    return np.array([noisy, rows.blur.presence(np.greater(people, 0), labels)])
 
 
 def read(total: Matrix, limit: int) -> Indices:
-    """Return the counts over all sites, up to the limit."""
+    """Turn the total of `to_send` into whole counts from 0 to `limit`. A count is 0 only if it is truly 0."""
     people, presence = total
     return np.where(presence > 0, np.clip(np.rint(people).astype(int), 1, max(limit, 1)), 0)
 
 
 def fewer_than(study: Study, limit: int) -> str:
+    """Word a limit for a message. Under blurring the count has noise, so the words are "fewer than about"."""
     return f"fewer than about {limit}" if study.is_blurred else f"fewer than {limit}"
 
 
 def label_of_stratum(columns: Sequence[str], levels: Sequence[int]) -> NoiseLabels:
-    """NoiseLabels are added, so that a cell of a table has one label whichever of its columns is named first."""
-    labels = np.array([noise_label(*level) for level in zip(columns, levels, strict=True)], np.uint64)
+    """Return the noise label of a subgroup or arm, to be added to the label of a count within it.
+
+    Addition does not depend on order. So "women among the treated" and "the treated among women" get the same noise.
+    """
+    labels = np.array([noise_label(name, level) for name, level in zip(columns, levels, strict=True)], np.uint64)
     return np.asarray(labels.sum(keepdims=True))

@@ -1,8 +1,12 @@
-"""The rule of small sites. A site with fewer than `min_rows` rows takes part, and the larger sites hide its patients.
+"""The rule of small sites: the largest site must not be able to work out the totals of a few people elsewhere.
 
-That fails if there is only one larger site, which could subtract its own part from a result and be left with a few
-people. So the other sites together must have `min_rows` rows. A study can also have its small sites sit out or
-refuse, with the setting `small_sites`.
+The attack. A site with fewer than `min_rows` rows takes part, and the larger sites hide its patients. But if there is
+only one larger site, that site can subtract its own rows from a result. What is left describes a few people.
+
+The check. All sites but the largest must together have at least `min_rows` complete rows. A study can also keep its
+small sites out of the sums, or have them refuse, with the setting `small_sites`.
+
+What it does not stop. Several large sites that collude can still subtract all their rows.
 """
 
 from __future__ import annotations
@@ -24,12 +28,17 @@ from securefed.tables.study import Study
 
 
 class SmallSites(Rule):
-    name = "small sites"
-    is_always_enforced = is_counted_first = True
+    """Refuses a sum if all sites but the largest have too few rows between them."""
+
+    name = title = "small sites"
+    code = "too-few-rows"
+    is_always_enforced = True
+    is_counted_first = True
 
     larger_sites: int
+    """How many sites have at least `min_rows` rows."""
     people_at_small_sites: int
-    """Up to twice `min_rows`."""
+    """The rows of all the other sites together, counted up to twice `min_rows`."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
@@ -38,8 +47,9 @@ class SmallSites(Rule):
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         is_larger = len(rows) >= rows.coverage.study.rules.min_rows
-        people, label = np.array([0 if is_larger else len(rows)]), noise_labels("", [None], cls.name)
-        return {"larger sites": is_larger, "people": small_counts.to_send(rows, people, label)}
+        people = np.array([0 if is_larger else len(rows)])
+        labels = noise_labels("", [None], cls.name)
+        return {"larger sites": is_larger, "people": small_counts.to_send(rows, people, labels)}
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
@@ -48,26 +58,31 @@ class SmallSites(Rule):
 
     def objection(self, proposal: Proposal) -> InputError | None:
         study = proposal.coverage.study
-        least = study.rules.min_rows
-        if self.larger_sites * least + self.people_at_small_sites >= min(study.min_contributors, 2) * least:
+        min_rows = study.rules.min_rows
+        # Each larger site counts as `min_rows` rows, so two such shares are enough. A study that accepts sums from a
+        # single site needs only one share.
+        counted_rows = self.larger_sites * min_rows + self.people_at_small_sites
+        if counted_rows >= min(study.min_contributors, 2) * min_rows:
             return None
-        return InputError(
-            f"rule of small sites: beside the largest site, {small_counts.fewer_than(study, least)} people have "
-            f"complete rows of {quoted(proposal.coverage.variables)}, so that site could work out their totals; use "
-            "columns with fewer missing values, add a site, or lower " + setting("min_rows"),
-            "too-few-rows",
+        return self.refusal(
+            f"beside the largest site, {small_counts.fewer_than(study, min_rows)} people have complete rows of "
+            f"{quoted(proposal.coverage.variables)}, so the largest site could subtract its own rows from a result and "
+            "learn about those people; use columns with fewer missing values, add a site, or lower "
+            + setting("min_rows")
         )
 
 
 def takes_part(study: Study, site: str, rows: int, columns: Sequence[str]) -> bool:
-    """Say whether a site with so many complete rows adds them to the sums. Raise if the study has it refuse."""
+    """Say whether a site with this many complete rows adds them to the sums. Raise if small sites must refuse."""
     rules = study.rules
     if rows >= rules.min_rows or rules.small_sites == "take part":
         return True
     if rules.small_sites == "sit out":
         return False
-    raise InputError(
-        f"rule of small sites: site {site!r} has fewer than {rules.min_rows} complete rows of {quoted(columns)}; let "
-        "it take part with " + option("small_sites", "take-part") + ", or lower " + setting("min_rows"),
-        "too-few-rows",
+    raise SmallSites.refusal(
+        f"site {site!r} has fewer than {rules.min_rows} complete rows of {quoted(columns)}, and in this study such a "
+        "site refuses; let it take part with "
+        + option("small_sites", "take-part")
+        + ", or lower "
+        + setting("min_rows")
     )
