@@ -1,5 +1,6 @@
 """Runs the manual: each page's `python` and `sh` blocks, in order, in a folder that holds the demo's tables."""
 
+import inspect
 import os
 import re
 import shutil
@@ -78,7 +79,8 @@ def test_every_export_exists_and_is_documented(module):
     if module == ".flower":
         pytest.importorskip("flwr")
     package, manual = import_module(f"securefed{module}"), (ROOT / "docs/reference/api.md").read_text("utf-8")
-    assert [name for name in package.__all__ if getattr(package, name) and not re.search(rf"`{name}\b", manual)] == []
+    names = [name for name in package.__all__ if not inspect.ismodule(getattr(package, name))]
+    assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
 
 
 def test_the_architecture_page_lists_the_whole_package():
@@ -93,6 +95,7 @@ def test_the_architecture_page_lists_the_whole_package():
         "private/",
     } == present - {
         "__init__.py",
+        "__init__.pyi",
         "__pycache__/",
         "py.typed",
     }

@@ -1,21 +1,9 @@
-"""Asks whether a protocol shows a coalition more than the sum, whether sums give someone away, and whether ε holds."""
+"""Tests for leaks: in a backend's messages, in the totals that it releases, and in a claim of differential privacy.
 
-from typing import TYPE_CHECKING, Any
+The public names are listed in __init__.pyi. Each is imported on first use, because pytest imports this package for the
+`leakage_audit` fixture in every project that has securefed installed.
+"""
 
-from securefed.audit.findings import Finding, Report
-from securefed.audit.protocol_checks import audit_backend
-from securefed.audit.recording import Recording, record
+import lazy_loader
 
-if TYPE_CHECKING:
-    from securefed.audit.privacy_checks import audit_privacy
-
-__all__ = ["Finding", "Recording", "Report", "audit_backend", "audit_privacy", "record"]
-
-
-def __getattr__(name: str) -> Any:
-    """The pytest plugin imports this package in every run, which should not wait for pandas and SciPy."""
-    if name != "audit_privacy":
-        raise AttributeError(f"module 'securefed.audit' has no attribute {name!r}")
-    from securefed.audit.privacy_checks import audit_privacy
-
-    return audit_privacy
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

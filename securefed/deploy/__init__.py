@@ -1,40 +1,9 @@
-"""For real federations, in which each party runs on its own machine with its own keys."""
+"""Runs a study between separate machines, where each party has its own keys and its own ledger.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+The public names are listed in __init__.pyi. Each is imported on first use, because a Flower node starts a new process
+for every message, and must not wait for pandas and SciPy unless it reads a table.
+"""
 
-from securefed.deploy.ledger import Ledger
-from securefed.deploy.party import Participant
-from securefed.deploy.resumable import ResumableConnection
-from securefed.deploy.serving import serve_folder
-from securefed.protocol.data import Data
-from securefed.protocol.transports.folder import FolderTransport
+import lazy_loader
 
-if TYPE_CHECKING:
-    from securefed.deploy.studies import causal_study
-    from securefed.deploy.table_participant import check, participant
-
-# These need pandas and SciPy, for which a node that trains would otherwise wait at every message.
-_FOR_TABLES = {"check": "table_participant", "participant": "table_participant", "causal_study": "studies"}
-
-__all__ = [
-    "Data",
-    "FolderTransport",
-    "Ledger",
-    "Participant",
-    "ResumableConnection",
-    "causal_study",
-    "check",
-    "participant",
-    "serve_folder",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _FOR_TABLES:
-        raise AttributeError(f"module 'securefed.deploy' has no attribute {name!r}")
-    return getattr(import_module(f"securefed.deploy.{_FOR_TABLES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
