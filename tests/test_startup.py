@@ -34,3 +34,10 @@ def test_the_pytest_plugin_loads_nothing_heavy_until_its_fixture_is_used(tmp_pat
 @pytest.mark.parametrize("package", ["securefed", "securefed.audit", "securefed.deploy"])
 def test_importing_a_package_loads_nothing_heavy(package):
     assert not HEAVY & imported_by("-c", f"import {package}")
+
+
+@pytest.mark.parametrize("command", [[], ["effect"], ["study"], ["flower", "node"]])
+def test_help_loads_no_analysis(command):
+    imported = imported_by("-m", "securefed", *command, "--help")
+    assert "securefed.cli" in imported
+    assert not (HEAVY | {"flwr", "securefed.analysis", "securefed.methods"}) & imported

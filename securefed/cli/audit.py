@@ -2,100 +2,108 @@
 
 import json as json_module
 import warnings
-from contextlib import nullcontext
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
-from typer import Context, Option
+from typer import Option
 
 import securefed as sf
-from securefed.audit import Report, audit_backend, record
-from securefed.cli import options as o
-from securefed.cli import privacy as p
+from securefed.cli.options.parsing import parse_statistic
+from securefed.cli.options.privacy import PrivacyOptions
+from securefed.cli.options.settings import StatisticParams, TableOptions
 from securefed.cli.terminal import progress_bar, say
 
-_STYLES = {"passed": "green", "failed": "bold red", "not applicable": "dim", "not examined": "yellow"}
+_STYLE_OF_STATUS = {"passed": "green", "failed": "bold red", "not applicable": "dim", "not examined": "yellow"}
+_FEWEST_SITES = 5
+_MADE_UP_BOUNDS = (-40, 60)
 
 
 def audit(
-    context: Context,
-    files: o.Files = None,
-    backend: o.Backend = None,
-    threshold: o.Threshold = None,
+    *,
     method: Annotated[
-        str, Option(help="The analysis whose sums are audited: tensor, entropy, ishc, hc, score, pc or vote.")
+        str, Option(help="The analysis to audit: tensor, entropy, ishc or hc (discover); score, pc or vote (effect).")
     ] = "tensor",
-    columns: o.Columns = None,
-    exclude: o.Exclude = None,
-    rename: o.Rename = None,
-    missing: o.Missing = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
-    max_dropped: o.MaxDropped = None,
-    split_by: o.SplitBy = None,
-    min_contributors: o.MinContributors = None,
-    min_rows: o.MinRows = None,
-    min_differing: o.MinDiffering = None,
-    max_release_ratio: o.MaxReleaseRatio = None,
-    json: o.Json = False,
-    statistic: Annotated[str | None, Option(help="Audit this installed statistic on your files, not a method.")] = None,
-    param: o.Param = None,
-    schema: o.Schema = None,
-    max_row_share: o.MaxRowShare = None,
-    blur: o.Blur = None,
-    encoding: o.Encoding = None,
-    categorical: o.Categorical = None,
-    epsilon: p.Epsilon = None,
-    delta: p.Delta = None,
-    bounds: p.Bounds = None,
-    colluders: p.Colluders = None,
+    statistic: Annotated[
+        str | None, Option(help="Audit this installed statistic on your files, in place of --method.")
+    ] = None,
+    param: StatisticParams = None,
+    json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    tables: TableOptions,
+    privacy_options: PrivacyOptions,
 ) -> None:
-    """Check a backend, then one analysis of your files or of made-up data. Exits with 1 unless all is clear.
+    """Look for leaks in a backend, and in one analysis of your files or of made-up data.
 
-    With --epsilon the analysis is private, and the claim of that ε is tested too.
+    The exit status is 1 if a check fails or cannot run. With --epsilon the analysis is differentially private, and
+    the audit also tests that ε holds.
 
     \b
     Example:
       securefed audit --backend ckks
     """
-    from securefed.analysis.opening import connect_tables
-    from securefed.audit import audit_privacy
-    from securefed.methods.ece.settings import METHODS as EFFECT_METHODS
-    from securefed.methods.graphs.simulation import LinearModel
-
-    chosen = sf.load_backend(backend or "shamir", **o.keywords(context.params, "threshold"))
-    sites, generator = max(5, threshold or 0), np.random.default_rng(0)
-    model = LinearModel.random(generator, 4, 0.5)
-    privacy = p.privacy_of(context.params)
-    tables = files or [model.sample(generator, 20_000 if privacy else 300) for _ in range(sites)]
-    options = o.keywords(context.params, "split_by", *o.READING, *o.RULES)
+    backend = tables.backend.load()
+    site_count = max(_FEWEST_SITES, tables.backend.threshold or 0)
+    privacy = privacy_options.to_privacy()
+    options = tables.keywords()
     if privacy:
-        made_up = dict.fromkeys(model.variables, (-40, 60))
-        options["privacy"] = privacy if files else replace(privacy, bounds=made_up)
+        options["privacy"] = privacy
+    sites: list[Any] = tables.files or _made_up_tables(site_count, rows=20_000 if privacy else 300)
+    if privacy and not tables.files:
+        options["privacy"] = replace(privacy, bounds=dict.fromkeys(sites[0].columns, _MADE_UP_BOUNDS))
+
     with progress_bar():
-        # Doubts about a graph of made-up data are of no use to anyone.
-        with record() as recording, nullcontext() if files else warnings.catch_warnings(action="ignore"):
+        with sf.audit.record() as recording, warnings.catch_warnings():
+            if not tables.files:
+                warnings.simplefilter("ignore")  # doubts about a graph of made-up data help nobody
             if statistic:
-                sf.ask(tables, o.statistic(statistic, param or []), chosen, **options)
-            elif method in EFFECT_METHODS and privacy:
-                names = options.get("columns") or list(options["privacy"].bounds or options.get("schema", ()))
-                sf.fed_ece(tables, names, names, chosen, method, **options)
-            elif method in EFFECT_METHODS:
-                connection = connect_tables(tables, chosen, options)
-                names = list(sf.Study.of(connection.study).holding)
-                sf.fed_ece(connection, names, names, method=method)
+                sf.ask(sites, parse_statistic(statistic, param), backend, **options)
             else:
-                sf.fed_ishc(tables, chosen, method, **options)
-        protocol = audit_backend(chosen, sites=sites)
-        audited = f"the statistic {statistic}" if statistic else f"method {method}"
-        subject = f"{protocol.subject}, and {audited} on {'your files' if files else 'made-up data'}"
-        of_privacy = audit_privacy(privacy, len(recording.sums[0].study.sites)).findings if privacy else ()
-        report = Report(subject, protocol.findings + recording.audit().findings + of_privacy)
+                _run_method(method, sites, backend, options)
+        backend_report = sf.audit.audit_backend(backend, sites=site_count)
+        findings = backend_report.findings + recording.audit().findings
+        if privacy:
+            findings += sf.audit.audit_privacy(privacy, len(recording.sums[0].study.sites)).findings
+
+    audited = f"the statistic {statistic}" if statistic else f"method {method}"
+    data = "your files" if tables.files else "made-up data"
+    report = sf.audit.Report(f"{backend_report.subject}, and {audited} on {data}", findings)
     if json:
-        typer.echo(json_module.dumps({"backend": chosen.name, **report.to_dict()}, indent=2))
+        typer.echo(json_module.dumps({"backend": backend.name, **report.to_dict()}, indent=2))
     else:
         for line in str(report).splitlines():
-            say(line, style=_STYLES.get(line[:14].strip()))
+            say(line, style=_style_of(line))
     raise typer.Exit(0 if report.passed else 1)
+
+
+def _made_up_tables(site_count: int, rows: int) -> list[Any]:
+    import numpy as np
+
+    from securefed.methods.graphs.simulation import LinearModel
+
+    generator = np.random.default_rng(0)
+    model = LinearModel.random(generator, 4, 0.5)
+    return [model.sample(generator, rows) for _ in range(site_count)]
+
+
+def _run_method(method: str, sites: list[Any], backend: "sf.backends.Backend", options: dict[str, Any]) -> None:
+    """Run a discovery, or ask for the effect of every column on every other."""
+    from securefed.analysis.opening import connect_tables
+    from securefed.methods.ece.settings import METHODS as EFFECT_METHODS
+
+    if method not in EFFECT_METHODS:
+        sf.fed_ishc(sites, backend, method, **options)
+    elif "privacy" in options:
+        columns = options.get("columns") or list(options["privacy"].bounds or options.get("schema", ()))
+        sf.fed_ece(sites, columns, columns, backend, method, **options)
+    else:
+        connection = connect_tables(sites, backend, options)
+        columns = list(sf.Study.of(connection.study).holding)
+        sf.fed_ece(connection, columns, columns, method=method)
+
+
+def _style_of(line: str) -> str | None:
+    """Colour a line of the report by the status with which it starts."""
+    for status, style in _STYLE_OF_STATUS.items():
+        if line.lstrip().startswith(f"{status} "):
+            return style
+    return None

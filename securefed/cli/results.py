@@ -1,4 +1,6 @@
-"""Prints a result, section by section."""
+"""Prints a result in the terminal, section by section."""
+
+from collections.abc import Sequence
 
 from securefed.cli.terminal import as_flags, heading, say, show_table
 from securefed.results.content import table_of
@@ -6,6 +8,7 @@ from securefed.results.result import Result
 from securefed.results.sections import (
     DiagnosticsSection,
     DisclosureSection,
+    Edge,
     EstimatesSection,
     FitCheck,
     GraphSection,
@@ -23,17 +26,10 @@ def show_result(result: Result) -> None:
             case DiagnosticsSection():
                 say(*result.patient_flow, *map(as_flags, section.notes), "")  # the warnings have gone to standard error
             case GraphSection(order=list(order)):
-                placed = ", ".join(name for name in order if name not in section.unplaced) or "none"
-                unplaced = f"; the data give no place for {', '.join(section.unplaced)}" * bool(section.unplaced)
-                say(f"Causal order: {placed}{unplaced}", "")
+                say(_causal_order(order, section.unplaced), "")
                 _show_table(section, if_empty="No edges were found.")
             case GraphSection(edges=[_, *_] as edges):
-                listed = (
-                    f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}"
-                    + ("" if edge.share is None else f" ({edge.share:.0%} of resamples)")
-                    for edge in edges
-                )
-                say(f"Graph: {', '.join(listed)}", "")
+                say(f"Graph: {', '.join(map(_edge, edges))}", "")
             case FitCheck() if lines := section.lines():
                 say(*lines, "")
             case EstimatesSection():
@@ -50,6 +46,20 @@ def show_result(result: Result) -> None:
                 _show_table(section)
 
 
+def _causal_order(order: Sequence[str], unplaced: Sequence[str]) -> str:
+    placed = ", ".join(name for name in order if name not in unplaced) or "none"
+    if unplaced:
+        return f"Causal order: {placed}; the data give no place for {', '.join(unplaced)}"
+    return f"Causal order: {placed}"
+
+
+def _edge(edge: Edge) -> str:
+    text = f"{edge.source} {'→' if edge.is_directed else '–'} {edge.target}"
+    if edge.share is not None:
+        text += f" ({edge.share:.0%} of resamples)"
+    return text
+
+
 def _show_table(section: Section, if_empty: str = "The table is empty.") -> None:
     if (table := table_of(section)) is None:
         return
@@ -57,6 +67,8 @@ def _show_table(section: Section, if_empty: str = "The table is empty.") -> None
         say(if_empty)
         return
     show_table(table.headings, table.rows[:_MOST_ROWS])
-    more = len(table.rows) - _MOST_ROWS
-    if footnote := f"{more:,} more rows are in --json and --out. " * (more > 0) + table.footnote:
+    footnote = table.footnote
+    if len(table.rows) > _MOST_ROWS:
+        footnote = f"{len(table.rows) - _MOST_ROWS:,} more rows are in --json and --out. {footnote}"
+    if footnote:
         say(footnote, style="dim")

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to standard output, and all else to standard error."""
+"""Prints for the commands. Results go to standard output. Warnings, errors and progress go to standard error."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +10,20 @@ from rich.table import Table
 
 from securefed import progress
 from securefed.errors import RefusalError, SecureFedError, WaitingError, explain
+from securefed.names import printable
 from securefed.option_text import Advice
-from securefed.results.content import printable
 
 
 def console(stderr: bool = False) -> Console:
-    # No markup, emoji or highlighting: a column may be called [bold] or :x:.
+    # Markup, emoji and highlighting are off, because a column may be called [bold] or :x:.
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
-        made.width = 10_000
+        made.width = 10_000  # so that lines in a file or a pipe are not wrapped
     return made
 
 
 def say(*lines: str, style: str | None = None, stderr: bool = False) -> None:
+    """Print lines of text. Control characters are spelled out, so that a name cannot steer the terminal."""
     for line in lines:
         console(stderr).print(printable(line), style=style, soft_wrap=True)
 
@@ -32,7 +33,7 @@ def heading(text: str) -> None:
 
 
 def as_flags(message: object) -> str:
-    """Spell the options in a message as the command line does."""
+    """Return a message with its options written as flags: `--max-depth 2` in place of `max_depth=2`."""
     return Advice.of(message).for_command_line
 
 
@@ -41,16 +42,17 @@ def show_warning(message: object) -> None:
 
 
 def fail(error: SecureFedError) -> NoReturn:
+    """Print an error and exit: with status 3 if other parties have yet to answer, and otherwise with 2."""
     is_waiting = isinstance(error, WaitingError)
     say(f"{'waiting' if is_waiting else 'error'}: {as_flags(error.advice)}", style="red", stderr=True)
-    if isinstance(error, RefusalError) and error.__cause__:  # in a rehearsal, the site is this process
+    if isinstance(error, RefusalError) and error.__cause__:  # the cause is known if the site ran in this process
         say(f"At that site: {explain(error.__cause__)}", style="red", stderr=True)
     raise SystemExit(3 if is_waiting else 2)
 
 
 @contextmanager
 def progress_bar(enabled: bool = True) -> Iterator[None]:
-    """Show what is going on, if standard error is a terminal."""
+    """Show the library's progress reports during the block, if standard error is a terminal."""
     errors = console(stderr=True)
     if not (enabled and errors.is_terminal):
         yield

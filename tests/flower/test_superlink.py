@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("flwr")
 
 import securefed as sf
-from securefed.cli import flower as commands
+from securefed.cli import flower_job
 from securefed.flower.loopback import flower_environment, local_federation, locked_node
 from securefed.flower.node import flower_command
 from tests.support import Deployment, findings, undisturbed
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.superlink
 
 # Whoever imports the submitted app leaves a mark.
 MARKING = "import os, pathlib\npathlib.Path({folder!r}, os.environ['FLWR_HOME'].rpartition('/')[2]).touch()\n"
-SUBMIT = "import sys; from securefed.cli import flower, main; flower._APP = sys.argv[1]; main(sys.argv[2:])"
+SUBMIT = "import sys; from securefed.cli import flower_job, main; flower_job._APP = sys.argv[1]; main(sys.argv[2:])"
 
 
 @pytest.mark.parametrize("analysis", ["discover", "effect"])
@@ -30,7 +30,7 @@ def test_five_sites_equal_one_process_and_run_no_submitted_code(tmp_path, name, 
     asked = [analysis, *(["--treatment", "x", "--outcome", "z"] if analysis == "effect" else [])]
     asked += ["--study", *federation.arguments("hub"), "--flower", str(home), "--timeout", "200", "--json"]
     with local_federation(home, [locked_node(federation.arguments(party)) for party in federation.others]):
-        app = MARKING.format(folder=str(marks)) + commands._APP
+        app = MARKING.format(folder=str(marks)) + flower_job._APP
         ran = subprocess.run([sys.executable, "-c", SUBMIT, app, *asked], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
     expected = sf.fed_ishc if analysis == "discover" else lambda sites: sf.fed_ece(sites, "x", "z")
