@@ -30,3 +30,19 @@ def find(name: object, variables: Sequence[str]) -> int:
 def listed(names: Any) -> list[Any]:
     """Take one name as a list of one."""
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could steer a terminal or break XML."""
+    return without_controls(plain_spaces(text))
+
+
+def without_controls(text: str) -> str:
+    """Spell out control characters, but keep every kind of space, and the joiners of Persian and Indic scripts."""
+
+    def is_kept(char: str) -> bool:
+        return char.isprintable() or char in "\u200c\u200d" or plain_spaces(char) == " "
+
+    if text.isprintable():
+        return text
+    return "".join(char if is_kept(char) else ascii(char)[1:-1] for char in text)

@@ -6,6 +6,7 @@ exports (`sf.fed_ishc`), and import NumPy, pandas and the library's inner module
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -26,6 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
 )
+command: Callable[..., None]
 for command in (
     demo.demo,
     analyses.discover,

@@ -59,7 +59,7 @@ def local(
     study: StudyFile,
     parties: Annotated[
         list[str],
-        Argument(metavar="KEY[=TABLE]...", help="Each site's key file and table, and the key holder's key file if any."),
+        Argument(metavar="KEY[=TABLE]...", help="Each site's key and table, and any key holder's key."),
     ],
     home: Annotated[
         Path, Option(help="The folder for certificates and logs. Pass it to an analysis as --flower.")

@@ -91,7 +91,8 @@ def study(
         Path, Option(metavar="NAME.pub", help="The public key of the party that asks the questions and gets totals.")
     ],
     key_holder: Annotated[
-        Path | None, Option(metavar="NAME.pub", help="For paillier and ckks: the public key of the party that decrypts.")
+        Path | None,
+        Option(metavar="NAME.pub", help="For paillier and ckks: the key of the party that decrypts."),
     ] = None,
     max_sums: Annotated[
         int | None, Option(help="The query budget: how many different sums each site will answer. Default: 200.")

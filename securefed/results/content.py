@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
-from securefed.errors import plain_spaces
 from securefed.results.sections import Edge, Estimate, EstimatesSection, GraphSection, Section, TableSection
 
 _DIRECTIONS = {
@@ -39,22 +38,6 @@ def table_of(section: Section) -> TextTable | None:
 
 def number(value: float | None, digits: int = 4) -> str:
     return "n/a" if value is None else f"{value:.{digits}g}"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which could steer a terminal or break XML."""
-    return without_controls(plain_spaces(text))
-
-
-def without_controls(text: str) -> str:
-    """Spell out control characters, but keep every kind of space, and the joiners of Persian and Indic scripts."""
-
-    def is_kept(char: str) -> bool:
-        return char.isprintable() or char in "\u200c\u200d" or plain_spaces(char) == " "
-
-    if text.isprintable():
-        return text
-    return "".join(char if is_kept(char) else ascii(char)[1:-1] for char in text)
 
 
 def kept_apart(names: Sequence[str], spell: Callable[[str], str]) -> dict[str, str]:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
-from securefed.results.content import kept_apart, without_controls
+from securefed.names import without_controls
+from securefed.results.content import kept_apart
 from securefed.results.presentable import Presentable
 from securefed.results.replacing import check_replaceable
 from securefed.results.sections import Edge, EstimatesSection, GraphSection, TableSection

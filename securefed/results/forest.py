@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from securefed.results.content import number, on_scale, printable
+from securefed.names import printable
+from securefed.results.content import number, on_scale
 from securefed.results.picture import NO_METADATA, STYLE
 from securefed.results.sections import Estimate, EstimatesSection
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
+from securefed.names import printable
 from securefed.results import forest, picture
-from securefed.results.content import TextTable, printable, table_of
+from securefed.results.content import TextTable, table_of
 from securefed.results.presentable import Presentable
 from securefed.results.sections import EstimatesSection, FitCheck, GraphSection, TableSection
 

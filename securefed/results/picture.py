@@ -17,8 +17,9 @@ from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
 from securefed.errors import quoted, warn
+from securefed.names import printable
 from securefed.results.arrangement import Point, arrange
-from securefed.results.content import kept_apart, printable
+from securefed.results.content import kept_apart
 from securefed.results.sections import Edge, GraphSection
 
 _MOST_ARROWS = 160  # more arrows hide each other, and a matrix reads better

@@ -95,7 +95,9 @@ def test_every_option_has_help(command):
     assert [name for name, option in options_of(command).items() if not option.help] == []
 
 
-def test_the_help_states_the_default_budget():
+def test_the_help_states_the_library_s_defaults():
+    for name in ("min_rows", "min_differing", "max_row_share", "max_release_ratio"):
+        assert f"Default: {getattr(sf.Rules(), name)}." in options_of("study")[name].help
     assert f"Default: {DEFAULT_MAX_SUMS}." in options_of("study")["max_sums"].help
 
 

@@ -25,7 +25,7 @@ class PrivacyOptions(OptionGroup):
     ] = None
     bounds: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN=LOW,HIGH", help="Public bounds to which a column's values are clipped. Can be repeated."),
+        Option(metavar="COLUMN=LOW,HIGH", help="Clip a column's values to these public bounds. Can be repeated."),
     ] = None
     colluders: Annotated[
         int | None,

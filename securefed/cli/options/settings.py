@@ -1,4 +1,4 @@
-"""The flags for the backend, the disclosure rules and background knowledge, and single arguments that commands share."""
+"""The flags for the backend, the disclosure rules and background knowledge, and a few shared arguments."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +9,6 @@ import securefed as sf
 from securefed.cli.options.groups import OptionGroup
 from securefed.cli.options.parsing import parse_names
 from securefed.cli.options.reading import ReadingOptions
-from securefed.tables.rule_settings import Rules
 
 SiteFiles = Annotated[
     list[Path] | None,
@@ -66,28 +65,25 @@ class RuleOptions(OptionGroup):
     ] = None
     min_rows: Annotated[
         int | None,
-        Option(help=f"A site with fewer complete rows is small: see --small-sites. Default: {Rules.min_rows}."),
+        Option(help="A site with fewer complete rows is small: see --small-sites. Default: 10."),
     ] = None
     small_sites: Annotated[
         str | None, Option(help="What a small site does: take-part (the default), sit-out or refuse.")
     ] = None
     min_differing: Annotated[
         int | None,
-        Option(
-            help="Refuse a column in which fewer people than this differ from everyone else. "
-            f"Default: {Rules.min_differing}."
-        ),
+        Option(help="Refuse a column in which fewer people than this differ from everyone else. Default: 10."),
     ] = None
     max_row_share: Annotated[
         float | None,
         Option(
             help="Refuse a column in which one person's extreme value makes up more than this share of a sum of "
-            f"powers. 1 turns the rule off. Default: {Rules.max_row_share}."
+            "powers. 1 turns the rule off. Default: 0.9."
         ),
     ] = None
     max_release_ratio: Annotated[
         float | None,
-        Option(help=f"Release at most this share of rows × columns as numbers. Default: {Rules.max_release_ratio}."),
+        Option(help="Limit the count of released numbers to this share of rows × columns. Default: 0.5."),
     ] = None
 
 
