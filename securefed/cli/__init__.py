@@ -7,9 +7,10 @@ exports (`sf.fed_ishc`), and import NumPy, pandas and the library's inner module
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from securefed.cli import analyses, audit, demo, flower, planning, saved_results, study_setup, taking_part
 from securefed.cli.options.groups import expand_groups
@@ -18,6 +19,23 @@ from securefed.errors import SecureFedError, SecureFedWarning
 from securefed.version import __version__
 
 _DEPLOYMENT_PANEL = "Commands for parties on separate machines"
+
+
+class _Command(TyperCommand):
+    """Restores the help of positional arguments, which is lost when Typer 0.20 runs on Click 8.5."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        annotations = get_type_hints(self.callback, include_extras=True)
+        for parameter in self.params:
+            if isinstance(parameter, TyperArgument) and parameter.name:
+                _, declared = get_args(annotations[parameter.name])
+                parameter.help = declared.help
+
+
+def _add_command(parent: typer.Typer, command: Callable[..., None], panel: str | None = None) -> None:
+    parent.command(cls=_Command, rich_help_panel=panel)(expand_groups(command))
+
 
 app = typer.Typer(
     help="Analyse tables that several sites hold and may not pool. Only sums over all sites are revealed.\n\n"
@@ -40,7 +58,7 @@ for command in (
     saved_results.report,
     audit.audit,
 ):
-    app.command()(expand_groups(command))
+    _add_command(app, command)
 for command in (
     study_setup.keygen,
     study_setup.study,
@@ -49,14 +67,14 @@ for command in (
     taking_part.serve,
     taking_part.ledger,
 ):
-    app.command(rich_help_panel=_DEPLOYMENT_PANEL)(expand_groups(command))
+    _add_command(app, command, _DEPLOYMENT_PANEL)
 
 _flower_app = typer.Typer(
     help="Exchange a study's messages through Flower instead of a folder.\n\nExample: securefed flower local --help",
     no_args_is_help=True,
 )
 for command in (flower.node, flower.local):
-    _flower_app.command()(expand_groups(command))
+    _add_command(_flower_app, command)
 app.add_typer(_flower_app, name="flower", rich_help_panel=_DEPLOYMENT_PANEL)
 
 
