@@ -109,3 +109,9 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert anchor in anchors_in(target), target
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {target for target, _ in links_in(index)}
+    assert [page_id(page) for page in (ROOT / "docs").rglob("*.md") if page.resolve() not in listed] == [page_id(index)]
