@@ -1,10 +1,14 @@
-"""Secure sums on Flower. Install the `flower` extra."""
+"""Secure sums on Flower, the federated learning framework. It needs the `flower` extra.
+
+There are two uses. For training, `SecureStrategy` on the server and `secure_mod` on each node replace FedAvg's
+averaging with a secure sum. For analyses, `FlowerTransport` carries a study's messages in place of a shared folder.
+"""
 
 import os
 
 from securefed.errors import StudyError
 
-# Flower reads these when it is imported. A hospital's machine should call no one unasked.
+# Flower reads these when it is imported. They keep it from contacting outside hosts from a hospital's machine.
 for _name, _value in {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

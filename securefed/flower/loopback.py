@@ -1,4 +1,4 @@
-"""A SuperLink and SuperNodes on this machine's loopback, with TLS and node authentication."""
+"""Starts a Flower SuperLink and SuperNodes on this machine's loopback address, with TLS and node authentication."""
 
 import datetime
 import ipaddress
@@ -27,26 +27,36 @@ _START_SECONDS = 90
 
 
 def flower_environment(home: Path) -> dict[str, str]:
-    """Flower starts its helpers from PATH, on which an environment that was not activated is missing."""
+    """Return the environment for a Flower process whose files are in `home`.
+
+    Flower starts its helpers from PATH. This Python's folder is put first, in case its virtual environment is not
+    activated.
+    """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     return {**os.environ, "PATH": path, "FLWR_HOME": str(home.absolute())}
 
 
 def locked_node(arguments: Sequence[str]) -> list[str]:
-    """Return the command of `securefed flower node`, ready for the SuperNode's own arguments."""
+    """Return the command line of `securefed flower node`, to which the SuperNode's own arguments can be appended."""
     return [sys.executable, "-m", "securefed", "flower", "node", *arguments, "--"]
 
 
 def log_of(home: Path, number: int) -> Path:
-    """Return the log of a federation's process: 0 is the SuperLink, and the nodes follow."""
+    """Return the log file of one process. Number 0 is the SuperLink, and the nodes count from 1."""
     return home / (f"node-{number}.log" if number else "superlink.log")
 
 
 @contextmanager
 def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Start a SuperLink, and a SuperNode by each command. `home` then serves as --flower."""
-    make_folder(home := home.absolute(), 0o700)
-    port, certificate, secret = _free_port(), home / "superlink.crt", home / "superlink.key"
+    """Run a SuperLink, and one SuperNode for each command line in `nodes`, until the block ends.
+
+    Yields the processes, with the SuperLink first. Certificates, logs and Flower's config go into `home`, which an
+    analysis then takes as --flower.
+    """
+    home = home.absolute()
+    make_folder(home, 0o700)
+    port = _free_port()
+    certificate, secret = home / "superlink.crt", home / "superlink.key"
     _make_certificate(certificate, secret)
     address = f"{_HOST}:{port}"
     config = f'[superlink]\ndefault = "local"\n[superlink.local]\naddress = "{address}"\n'
@@ -68,7 +78,9 @@ def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[lis
 
 @contextmanager
 def running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
-    make_folder(home := log_path.with_suffix(""), 0o700)
+    """Run a command until the block ends. Its Flower home is a folder named after its log."""
+    home = log_path.with_suffix("")
+    make_folder(home, 0o700)
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=flower_environment(home), start_new_session=True
@@ -76,7 +88,7 @@ def running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[byt
     try:
         yield process
     finally:
-        # The whole group, which is this process and the helpers that it started.
+        # Signal the whole process group, so that the helpers that Flower started end too.
         for ending in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, ending)
@@ -84,13 +96,12 @@ def running(command: list[str], log_path: Path) -> Iterator[subprocess.Popen[byt
 
 
 def _register_node(home: Path, number: int) -> Path:
-    key, path = ec.generate_private_key(ec.SECP384R1()), home / f"node-{number}.auth"
-    write_atomically(
-        path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()), private=True
-    )
-    write_atomically(
-        public := path.with_suffix(".pub"), key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-    )
+    """Make a key with which a node authenticates itself, and register it with the SuperLink. Return the key's path."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    path, public = home / f"node-{number}.auth", home / f"node-{number}.pub"
+    private_bytes = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
+    write_atomically(path, private_bytes, private=True)
+    write_atomically(public, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
     done = subprocess.run(
         [flower_command("flwr"), "supernode", "register", public],
         env=flower_environment(home),
@@ -103,7 +114,9 @@ def _register_node(home: Path, number: int) -> Path:
 
 
 def _make_certificate(certificate: Path, secret: Path) -> None:
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    """Write a self-signed TLS certificate for the loopback address, and its private key."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "securefed rehearsal")])
     builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
     builder = builder.not_valid_before(now - datetime.timedelta(hours=1)).not_valid_after(
@@ -129,4 +142,4 @@ def _wait_for_port(port: int, process: subprocess.Popen[bytes], log_path: Path) 
         with suppress(OSError), socket.create_connection((_HOST, port), 1):
             return
         time.sleep(0.2)
-    raise StudyError(f"the SuperLink did not start; see {log_path}")
+    raise StudyError(f"Flower's SuperLink did not start; its log is {log_path}")

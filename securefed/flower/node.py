@@ -1,7 +1,10 @@
-"""A SuperNode that runs the securefed that is installed, and never the code that a SuperLink sends.
+"""A Flower SuperNode that runs the installed securefed, and never the code that a SuperLink sends.
 
-Flower starts a task by running a command from PATH, which unpacks and imports the submitted app. The node gets a
-PATH on which that command is this module, and those for other kinds of task only fail.
+An ordinary SuperNode runs any app that is submitted to its SuperLink, and such an app could read the site's table.
+Flower starts each task by running a command from PATH, which unpacks and imports the app. So this node gets a PATH of
+its own. There, the command for a ClientApp runs this module instead, and the commands for other tasks only fail.
+
+This relies on Flower's internals, so it refuses to start under a version that it was not tested with.
 """
 
 import json
@@ -34,29 +37,35 @@ client = ClientApp()
 
 @client.query()
 def _step(message: Message, context: Context) -> Message:
-    """All state is in the ledger, since a restarted node loses its context."""
+    """Answer one request. Everything is loaded anew from files, since Flower starts a process for each message."""
     settings = json.loads(os.environ[_SETTINGS])
 
-    def make() -> Participant:
+    def make_participant() -> Participant:
         from securefed.deploy import participant
 
         study, keys = Study.load(settings["study"]), PrivateKeys.load(settings["key"])
         return participant(study, keys, Ledger(settings["ledger"]), settings["table"], **settings["reading"])
 
-    return answer(message, settings["name"], make)
+    return answer(message, settings["name"], make_participant)
 
 
 def flower_command(name: str) -> str:
+    """Return the path of one of Flower's commands, which are installed beside this Python."""
     return str(Path(sys.executable).parent / name)
 
 
 def locked_environment(home: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the environment in which to start flower-supernode."""
+    """Write the replacement commands under `home`, and return the environment in which to start flower-supernode.
+
+    `settings` holds the party's name, the paths of its files, and its reading options.
+    """
     if os.name != "posix" or not flwr.__version__.startswith(_TESTED_FLOWER):
         raise StudyError(
-            f"a node can be kept from running submitted code only with Flower {_TESTED_FLOWER}x on Linux or macOS"
+            f"this node needs Flower {_TESTED_FLOWER}x on Linux or macOS, because securefed cannot otherwise keep it "
+            "from running code that the server sends; install that version, or use `securefed serve` with a folder"
         )
-    make_folder(commands := home.absolute() / "commands", 0o700)
+    commands = home.absolute() / "commands"
+    make_folder(commands, 0o700)
     scripts = dict.fromkeys(TASK_TYPE_TO_COMMAND.values(), "exit 1") | {
         "flower-superexec": f'exec {shlex.quote(flower_command("flower-superexec"))} "$@"',
         "flwr-clientapp": f'exec {shlex.quote(sys.executable)} -P -m {__name__} "$@"',
@@ -68,6 +77,7 @@ def locked_environment(home: Path, settings: Mapping[str, Any]) -> dict[str, str
 
 
 def _run_installed_app() -> None:
+    """Run Flower's own ClientApp process, with its steps that install and load the submitted app replaced."""
     runtime = import_module("flwr.supernode.runtime.run_clientapp")
     replacements = {
         "install_from_fab": lambda *_, **__: None,

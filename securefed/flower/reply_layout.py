@@ -1,4 +1,9 @@
-"""The form of a reply: its names, shapes and dtypes, by which the server checks what FedAvg checks on clear ones."""
+"""Describes a node's reply without its values, and hashes what a node is sent.
+
+Plain FedAvg checks that all replies have the same keys and shapes. Here the server never sees a reply, so each node
+sends that layout in clear beside its sealed values. The server therefore learns the arrays' names, shapes and dtypes,
+and which arrays and metrics are not finite.
+"""
 
 from __future__ import annotations
 
@@ -16,80 +21,88 @@ from securefed.protocol.trained_models import LEAST_CONSTANT
 
 Shape = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
-# All that a node says of a reply that plain FedAvg would reject, or that lacks a metric.
+# The only things that a node tells the server about a reply that cannot be averaged.
 FAULTS = {
     "arrays": "its train reply must hold exactly one ArrayRecord",
     "metrics": "its reply must hold exactly one MetricRecord",
-    "weight": "its reply lacks the metric that weights it, as one number",
+    "weight": "its reply must hold the metric by which sites are weighted (weighted_by_key), as a single number",
     "wanted": "its reply lacks a metric that was asked for, and its own log names it",
 }
 
 
 class FaultyReplyError(InputError):
+    """The app's reply cannot be averaged. Only `fault`, a key of `FAULTS`, is sent to the server."""
+
     def __init__(self, fault: str, detail: str = "") -> None:
         super().__init__(detail or FAULTS[fault], "layout")
         self.fault = fault
 
 
-class Form(msgspec.Struct, frozen=True):
+class ReplyLayout(msgspec.Struct, frozen=True):
+    """The names, shapes and dtypes in one node's reply."""
+
     arrays: dict[str, Shape]
     metrics: dict[str, Shape]
-    """Those that were asked for."""
+    """Only the metrics that the server asked for."""
     dtypes: dict[str, str] = {}
     keys: bytes = b""
     """A digest of the records' names and of all the metrics' names."""
     not_finite: tuple[str, ...] = ()
-    """Metrics for which 0 is summed, and whose mean is then NaN."""
+    """The metrics that are NaN or infinite at this site. The site adds 0 for them, and the server reports NaN."""
     with_constants: tuple[str, ...] = ()
-    """The arrays that hold infinities or the like."""
+    """The arrays with values too large to be summed, such as the -inf of an attention mask."""
 
     @classmethod
-    def expected(cls, model: ArrayRecord, metrics: Sequence[str]) -> Form:
-        with_constants = _with_constants((name, array.numpy()) for name, array in model.items())
-        shapes, dtypes = ({name: getattr(array, fact) for name, array in model.items()} for fact in ("shape", "dtype"))
+    def expected(cls, model: ArrayRecord, metrics: Sequence[str]) -> ReplyLayout:
+        """Guess the layout before any site has replied: arrays like the model's, and each metric a scalar."""
         return cls(
-            {name: tuple(shape) for name, shape in shapes.items()},
-            dict.fromkeys(metrics, ()),
-            dtypes,
-            with_constants=with_constants,
+            arrays={name: tuple(array.shape) for name, array in model.items()},
+            metrics=dict.fromkeys(metrics, ()),
+            dtypes={name: array.dtype for name, array in model.items()},
+            with_constants=_with_constants((name, array.numpy()) for name, array in model.items()),
         )
 
     @property
     def outline(self) -> bytes:
-        """What a question must get right for the reply to answer it."""
+        """The part of the layout that the server must know in advance, in order to ask for the right sum."""
         return msgspec.json.encode([self.arrays, self.metrics, self.with_constants], order="sorted")
 
-    def fits(self, other: Form) -> bool:
+    def fits(self, other: ReplyLayout) -> bool:
+        """Say whether two replies have the same arrays and metrics, with the same shapes."""
         return (self.arrays, self.metrics) == (other.arrays, other.metrics)
 
 
-def read_reply(content: RecordDict, task: str, names: Sequence[str], weight_key: str) -> tuple[Form, Any, Any]:
-    """Return a reply's form, the values to sum, and their weight."""
+def read_reply(
+    content: RecordDict, task: str, metric_names: Sequence[str], weight_key: str
+) -> tuple[ReplyLayout, Any, Any]:
+    """Split the app's reply into its layout, the values to sum, and their weight. `task` is "train" or "evaluate"."""
     if task == "train" and len(content.array_records) != 1:
         raise FaultyReplyError("arrays")
     if len(content.metric_records) != 1:
         raise FaultyReplyError("metrics")
-    ((metrics_key, found),) = content.metric_records.items()
-    if lacking := {*names, weight_key}.difference(found):
-        detail = f"the {task} reply has no metric {quoted(sorted(lacking))}, only {quoted(found)}"
+    ((metrics_key, all_metrics),) = content.metric_records.items()
+    if lacking := {*metric_names, weight_key}.difference(all_metrics):
+        detail = f"the {task} reply has no metric {quoted(sorted(lacking))}, only {quoted(all_metrics)}"
         raise FaultyReplyError("weight" if weight_key in lacking else "wanted", detail)
-    if isinstance(weight := found[weight_key], list):
+    weight = all_metrics[weight_key]
+    if isinstance(weight, list):
         raise FaultyReplyError("weight")
+
     arrays_key, record = next(iter(content.array_records.items())) if task == "train" else ("", ArrayRecord())
-    arrays, metrics = {name: array.numpy() for name, array in record.items()}, {n: np.array(found[n]) for n in names}
-    not_finite = tuple(name for name in names if not np.isfinite(metrics[name]).all())
-    form = Form(
-        {name: array.shape for name, array in arrays.items()},
-        {name: values.shape for name, values in metrics.items()},
-        {name: array.dtype.name for name, array in arrays.items()},
-        hashlib.sha256(ascii([arrays_key, metrics_key, sorted(found)]).encode()).digest(),
-        not_finite,
-        _with_constants(arrays.items()),
+    arrays = {name: array.numpy() for name, array in record.items()}
+    metrics = {name: np.array(all_metrics[name]) for name in metric_names}
+    layout = ReplyLayout(
+        arrays={name: array.shape for name, array in arrays.items()},
+        metrics={name: values.shape for name, values in metrics.items()},
+        dtypes={name: array.dtype.name for name, array in arrays.items()},
+        keys=hashlib.sha256(ascii([arrays_key, metrics_key, sorted(all_metrics)]).encode()).digest(),
+        not_finite=tuple(name for name in metric_names if not np.isfinite(metrics[name]).all()),
+        with_constants=_with_constants(arrays.items()),
     )
-    metrics |= {name: np.zeros(form.metrics[name]) for name in not_finite}
-    if not weight:  # a site without examples may well have trained NaN
+    metrics |= {name: np.zeros(layout.metrics[name]) for name in layout.not_finite}
+    if not weight:  # training on no examples often gives NaN, which a secure sum would refuse
         arrays = {name: np.broadcast_to(0.0, array.shape) for name, array in arrays.items()}
-    return form, {"arrays": arrays, "metrics": metrics}, weight
+    return layout, {"arrays": arrays, "metrics": metrics}, weight
 
 
 def _with_constants(arrays: Iterable[tuple[str, NDArray[Any]]]) -> tuple[str, ...]:
@@ -97,18 +110,24 @@ def _with_constants(arrays: Iterable[tuple[str, NDArray[Any]]]) -> tuple[str, ..
     return tuple(sorted(name for name, array in floats if float(np.abs(array).max(initial=0)) >= LEAST_CONSTANT))
 
 
-def hash_of(content: RecordDict) -> str:
-    """Digest the arrays that a message carries."""
+def hash_of_arrays(content: RecordDict) -> str:
+    """Hash the app's arrays in a message, leaving out securefed's own records."""
     hashed = hashlib.sha256()
     for key, record in sorted(content.array_records.items()):
-        for name, array in record.items() if not key.startswith("securefed") else ():
+        if key.startswith("securefed"):
+            continue
+        for name, array in record.items():
             hashed.update(ascii([key, name, len(array.data)]).encode())
             hashed.update(array.data)
     return hashed.hexdigest()
 
 
 def hash_of_task(content: RecordDict) -> str:
-    """Digest all that a node's app is given: the model, with its shapes and dtypes, and the config."""
+    """Hash everything that a node's app is given: the model, with its shapes and dtypes, and the config.
+
+    The hash is part of the question, and each site checks it. So all sites in one sum have trained the same model with
+    the same settings.
+    """
 
     def described(record: Any) -> list[Any]:
         if isinstance(record, ArrayRecord):
@@ -116,4 +135,4 @@ def hash_of_task(content: RecordDict) -> str:
         return [type(record).__name__, *sorted(record.items())]
 
     records = [(key, described(record)) for key, record in sorted(content.items()) if not key.startswith("securefed")]
-    return hashlib.sha256(ascii([hash_of(content), records]).encode()).hexdigest()
+    return hashlib.sha256(ascii([hash_of_arrays(content), records]).encode()).hexdigest()

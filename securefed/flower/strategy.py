@@ -1,4 +1,4 @@
-"""Strategies under which the server sees only the weighted mean, and that go on when sites fail."""
+"""Flower strategies under which the server sees only the weighted mean of the updates, and that survive dropouts."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ from securefed.errors import (
     whole_number,
 )
 from securefed.flower import wrapping
-from securefed.flower.averaging import Averaging, InconsistentError, Mean
+from securefed.flower.averaging import Averaging, InconsistentRepliesError, Mean
 from securefed.flower.records import RECORD, log
-from securefed.flower.reply_layout import Form
-from securefed.flower.training_transport import Roll
+from securefed.flower.reply_layout import ReplyLayout
+from securefed.flower.training_transport import TrainingTransport
 from securefed.names import listed
 from securefed.protocol.coordinator import Coordinator
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.study import VALUES
 from securefed.tables.study import Study
 
-_PART_BYTES = 2**28  # each part is two more trips, which take tens of seconds
+_PART_BYTES = 2**28  # large, because each part of a model takes two round trips of tens of seconds
 _PAUSE_SECONDS = 0.5
 _MOST_FAILED_ROUNDS = 3
 _FAILURES = (CohortError, RefusalError, MessageError, ProtocolError, InputError)
@@ -47,12 +47,13 @@ class SecureStrategy(Strategy):
             there is no federated evaluation.
         weighted_by_key: The metric that weights each site. The default is the strategy's.
         timeout: Seconds to wait for the parties without which a round cannot finish.
-        grace: Seconds to wait for the other sites once enough have answered. The default is as long again, and 5 more.
-        retries: How often to try a round again before it is skipped.
+        grace: Seconds to wait for the other sites once enough have answered. The default is as long as
+            the round has taken so far, plus 5 seconds.
+        retries: How many times to try a round again before it is skipped.
 
     Attributes:
         contributors: The sites in each round's mean. A round that was skipped is missing.
-        error_bound: Of the latest mean, before it is rounded to each array's dtype.
+        error_bound: The most by which the latest mean differs from the true one, before it is rounded to each dtype.
     """
 
     def __init__(
@@ -69,11 +70,14 @@ class SecureStrategy(Strategy):
         retries: int = 2,
     ) -> None:
         self.strategy = wrapping.check_strategy(strategy)
-        self._coordinator, self._study = Coordinator(study, keys, part_bytes=_PART_BYTES), study
+        self._coordinator = Coordinator(study, keys, part_bytes=_PART_BYTES)
+        self._study = study
         self._metrics = {"train": listed(train_metrics), "evaluate": listed(evaluate_metrics)}
         self._weight_key = weighted_by_key or self.strategy.weighted_by_key
-        self._timeout, self._grace, self._retries = timeout, grace, whole_number("retries", retries, 0)
-        study.encoding(VALUES)
+        self._timeout = timeout
+        self._grace = grace
+        self._retries = whole_number("retries", retries, 0)
+        study.encoding(VALUES)  # raises if the study does not allow sums of arrays
         for task in filter(self._is_run, self._metrics):
             self._check_sampling(task)
         self.error_bound = 0.0
@@ -84,15 +88,21 @@ class SecureStrategy(Strategy):
         self.strategy.summary()
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *arguments: Any, **options: Any) -> Result:
-        """Take what Flower's `start` takes. Raise only if no round finishes; else the result has the last model."""
+        """Run the training, with the arguments of Flower's `Strategy.start`.
+
+        A round that fails is skipped, and the last model is kept. An error is raised only if no round finishes, or if
+        the strategy or the replies can never be averaged.
+        """
         self._reset()
         self._is_started = True
+        secure_grid: Any = _GridView(grid, send_and_receive=self._send)
         try:
-            result = super().start(_View(grid, send_and_receive=self._send), initial_arrays, *arguments, **options)  # type: ignore[arg-type]
+            result = super().start(secure_grid, initial_arrays, *arguments, **options)
         finally:
             self._is_started = False
         task = "train" if self._is_run("train") else "evaluate"
-        if self._failures[task] and task not in self._forms:
+        has_finished_a_round = task in self._layouts
+        if self._failures[task] and not has_finished_a_round:
             raise self._failures[task][0]
         return result
 
@@ -104,7 +114,8 @@ class SecureStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if (mean := self._mean("train", server_round, replies)) is None:
+        mean = self._mean("train", server_round, replies)
+        if mean is None:
             return None, None
         self.contributors[server_round] = mean.contributors
         return wrapping.aggregate(self.strategy, "train", server_round, mean)  # type: ignore[no-any-return]
@@ -112,7 +123,8 @@ class SecureStrategy(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        # Without a new model, the same figures from fewer sites would give the missing one's away.
+        # After a skipped round the model is unchanged, and so are the sites' metrics. A second mean of them over fewer
+        # sites could be subtracted from the first, and would reveal the missing site's metrics.
         if self._failures["train"] and self.contributors:
             return []
         return self._configure("evaluate", server_round, arrays, config, grid)
@@ -123,13 +135,14 @@ class SecureStrategy(Strategy):
 
     def _reset(self) -> None:
         self.contributors: dict[int, tuple[str, ...]] = {}
-        self._roll: Roll | None = None
+        self._transport: TrainingTransport | None = None
         self._averaging: Averaging | None = None
-        self._forms: dict[str, Form] = {}
+        self._layouts: dict[str, ReplyLayout] = {}
         self._failures: dict[str, list[SecureFedError]] = {"train": [], "evaluate": []}
-        """Those of the rounds since the last one that finished."""
+        """By task, the errors of the rounds that were skipped since the last round that finished."""
 
     def _is_run(self, task: str) -> bool:
+        """Say whether this task is run at all. Evaluation needs at least one metric to average."""
         return bool(getattr(self.strategy, f"fraction_{task}") and (task == "train" or self._metrics[task]))
 
     def _sites_needed(self, task: str) -> int:
@@ -139,30 +152,39 @@ class SecureStrategy(Strategy):
         return int(getattr(self.strategy, f"min_{task}_nodes"))
 
     def _check_sampling(self, task: str) -> None:
+        """Refuse a strategy whose sample of sites can never satisfy the study."""
         sites, least = len(self._study.sites), self._study.min_sites
-        if (needed := self._sites_needed(task)) > sites:
+        needed = self._sites_needed(task)
+        if needed > sites:
             raise StudyError(
-                f"the strategy waits for {needed} nodes, and the study has {sites} sites; lower its minimum"
+                f"the strategy waits for {needed} nodes, but the study has only {sites} sites; lower the strategy's "
+                f"min_available_nodes and min_{task}_nodes"
             )
-        if (sample := max(int(sites * getattr(self.strategy, f"fraction_{task}")), self._least_sample(task))) < least:
+        sample = max(int(sites * getattr(self.strategy, f"fraction_{task}")), self._least_sample(task))
+        if sample < least:
             raise StudyError(
-                f"the strategy samples {sample} of {sites} sites to {task}, and the study's min_sites is {least}; "
+                f"the strategy samples {sample} of {sites} sites to {task}, but the study's min_sites is {least}; "
                 f"raise fraction_{task}, or agree on a study with a lower min_sites"
             )
 
     def _configure(self, task: str, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Any) -> list[Message]:
+        """Start a round of training or evaluation. Return the sites' messages, or none if the round is skipped."""
         wrapping.check_callers()
         self._averaging = None
         if not self._is_run(task):
             return []
-        grid = grid.whole if isinstance(grid, _View) else grid
-        self._roll = roll = self._roll or Roll(grid, self._study, self._timeout, self._grace)
-        roll.grid, roll.message_type, self._given = grid, task, (number, arrays, config)
+        grid = grid.whole if isinstance(grid, _GridView) else grid
+        if self._transport is None:
+            self._transport = TrainingTransport(grid, self._study, self._timeout, self._grace)
+        self._transport.grid = grid
+        self._transport.message_type = task
+        self._round_arguments = number, arrays, config
         try:
-            if not (contents := self._sample(task, self._call_roll(task))):
+            contents = self._sample_sites(task, self._wait_for_sites(task))
+            if not contents:
                 return []
-            settings = self._metrics[task], self._weight_key, self._forms.get(task)
-            averaging = Averaging(self._coordinator, roll, task, number, contents, *settings)
+            settings = self._metrics[task], self._weight_key, self._layouts.get(task)
+            averaging = Averaging(self._coordinator, self._transport, task, number, contents, *settings)
             messages = averaging.ask()
         except CohortError as error:
             self._skip(task, number, error)
@@ -170,54 +192,65 @@ class SecureStrategy(Strategy):
         self._averaging = averaging
         return messages
 
-    def _call_roll(self, task: str) -> dict[str, int]:
-        """Return the nodes of the sites that are there, once a round could finish with them."""
-        assert self._roll is not None
+    def _wait_for_sites(self, task: str) -> dict[str, int]:
+        """Wait until enough parties are present to finish a round. Return the node of each present site."""
+        assert self._transport is not None
         study, sites = self._study, self._sites_needed(task)
 
         def is_enough(present: Collection[str]) -> bool:
             holders = sum(holder in present for holder in study.holders)
             return len(study.in_order(present)) >= sites and holders >= study.backend.replies_needed(len(study.sites))
 
-        # After one wait in vain, the next ten rounds share a second one, and the rest only look.
-        waits = sum(isinstance(error, _AbsentError) for errors in self._failures.values() for error in errors)
-        timeout = self._timeout if not waits else self._timeout / 10 if waits <= 10 else 0
-        if not is_enough(present := self._roll.call(is_enough, timeout)):
-            missing = quoted(name for name in list(study.numbers)[1:] if name not in present)
+        present = self._transport.wait_for_parties(is_enough, self._seconds_to_wait_for_sites())
+        if not is_enough(present):
+            missing = quoted(name for name in study.numbers if name not in (*present, study.coordinator.name))
             raise _AbsentError(f"too few parties: no input from {missing}; start their nodes, or lower min_sites")
         return {site: present[site] for site in study.in_order(present)}
 
-    def _sample(self, task: str, present: dict[str, int]) -> dict[str, RecordDict]:
-        """Have the strategy choose its sites, and never fewer than the study needs. Return what it sends each."""
-        assert self._roll is not None
+    def _seconds_to_wait_for_sites(self) -> float:
+        """Shorten the wait when sites stay away, so that a long run does not spend the whole timeout on every round.
+
+        After one timeout, the next ten rounds wait a tenth as long. Later rounds do not wait at all.
+        """
+        timeouts = sum(isinstance(error, _AbsentError) for errors in self._failures.values() for error in errors)
+        if timeouts == 0:
+            return self._timeout
+        return self._timeout / 10 if timeouts <= 10 else 0
+
+    def _sample_sites(self, task: str, present: dict[str, int]) -> dict[str, RecordDict]:
+        """Let the wrapped strategy choose at least `min_sites` of the sites. Return what it would send to each."""
+        assert self._transport is not None
         sites = {node: site for site, node in present.items()}
-        setting, own = f"min_{task}_nodes", self._least_sample(task)
-        setattr(self.strategy, setting, max(own, self._study.min_sites))
+        setting = f"min_{task}_nodes"
+        original_minimum = self._least_sample(task)
+        setattr(self.strategy, setting, max(original_minimum, self._study.min_sites))
         try:
-            grid = _View(self._roll.grid, get_node_ids=lambda: list(sites))
-            messages = list(getattr(self.strategy, f"configure_{task}")(*self._given, grid))
+            grid = _GridView(self._transport.grid, get_node_ids=lambda: list(sites))
+            messages = list(getattr(self.strategy, f"configure_{task}")(*self._round_arguments, grid))
         finally:
-            setattr(self.strategy, setting, own)
-        self._roll.message_type = messages[0].metadata.message_type if messages else task
+            setattr(self.strategy, setting, original_minimum)
+        self._transport.message_type = messages[0].metadata.message_type if messages else task
         return {sites[message.metadata.dst_node_id]: message.content for message in messages}
 
     def _send(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        """Stands in for the grid's `send_and_receive`, which would wait for every node."""
-        if self._averaging is not None and self._roll is not None:
-            roll = self._roll
-            roll.training_timeout = timeout or float("inf")
-            roll.records = {roll.names[message.metadata.dst_node_id]: message.content for message in messages}
-            for record in roll.records.values():
-                del record[RECORD]
-            self._averaging.wait()
-            return list(roll.replies)
-        return []
+        """Replace the grid's `send_and_receive`, which would wait for every node, with an exchange that does not."""
+        transport = self._transport
+        if self._averaging is None or transport is None:
+            return []
+        transport.training_timeout = timeout or float("inf")
+        transport.records = {transport.names[message.metadata.dst_node_id]: message.content for message in messages}
+        for record in transport.records.values():
+            del record[RECORD]  # the transport adds the sealed request itself
+        self._averaging.wait()
+        return list(transport.replies)
 
     def _mean(self, task: str, number: int, replies: Iterable[Message]) -> Mean | None:
+        """Finish the round's secure sum, and retry if it fails. Return None if the round is skipped."""
         averaging, self._averaging = self._averaging, None
         if averaging is None:
             return None
-        tries = 1 + self._retries * (len(self._failures[task]) < _MOST_FAILED_ROUNDS)
+        keeps_failing = len(self._failures[task]) >= _MOST_FAILED_ROUNDS
+        tries = 1 if keeps_failing else 1 + self._retries
         for attempt in range(tries):
             try:
                 if attempt:
@@ -226,38 +259,46 @@ class SecureStrategy(Strategy):
                     averaging.take(replies)
                 mean = averaging.finish()
             except _FAILURES as error:
-                if isinstance(error, InconsistentError):
+                if isinstance(error, InconsistentRepliesError):
                     raise
                 if attempt + 1 == tries or isinstance(error, _AbsentError) or error.code == "budget":
                     self._skip(task, number, error)
                     break
                 log.warning("round %d is tried again: %s", number, error)
             else:
-                self._forms[task], self._failures[task], self.error_bound = averaging.form, [], mean.error_bound
+                self._layouts[task] = averaging.layout
+                self._failures[task] = []
+                self.error_bound = mean.error_bound
                 return mean
         return None
 
     def _ask_again(self, task: str, averaging: Averaging, attempt: int) -> None:
         time.sleep(min(_PAUSE_SECONDS * attempt, self._timeout))
-        present = self._call_roll(task)
-        # A subclass may count its calls, or have reasons for its choice. Flower's own only draws lots.
+        present = self._wait_for_sites(task)
+        # Flower's own strategies sample at random, so they may sample again. A subclass keeps its first choice: it may
+        # have reasons for that choice, or count how often it is called.
         if getattr(self.strategy, f"configure_{task}").__module__.startswith("flwr."):
-            averaging.contents = self._sample(task, present)
+            averaging.contents = self._sample_sites(task, present)
         averaging.ask()
         averaging.wait()
 
     def _skip(self, task: str, number: int, error: SecureFedError) -> None:
-        (failures := self._failures[task]).append(error)
-        if task == "train" and not self.contributors and (not self._is_started or len(failures) >= _MOST_FAILED_ROUNDS):
+        """Skip a failed round with a warning. If training has never worked, raise its first error instead."""
+        failures = self._failures[task]
+        failures.append(error)
+        # Outside `start`, nothing would raise the error at the end of the run.
+        must_give_up = not self._is_started or len(failures) >= _MOST_FAILED_ROUNDS
+        if task == "train" and not self.contributors and must_give_up:
             raise failures[0]
         what = "was skipped, and the last model is kept" if task == "train" else "was not evaluated"
-        log.warning(problem := f"round {number} {what}: {error}")
-        if self.contributors:  # otherwise the error itself may yet be raised
+        problem = f"round {number} {what}: {error}"
+        log.warning(problem)
+        if self.contributors:  # before the first finished round, the error itself may still be raised
             warn(problem)
 
 
 class SecureFedAvg(SecureStrategy):
-    """FedAvg in which every site that is there trains in every round. The options are those of `SecureStrategy`."""
+    """Secure FedAvg in which every connected site trains in every round. The options are those of `SecureStrategy`."""
 
     def __init__(
         self,
@@ -280,8 +321,8 @@ class _AbsentError(CohortError):
     """The parties that a round needs did not come within the timeout."""
 
 
-class _View:
-    """A grid with some of its methods replaced."""
+class _GridView:
+    """Stands in for Flower's grid, with some methods replaced. The real grid is `whole`."""
 
     def __init__(self, whole: Grid, **methods: Any) -> None:
         vars(self).update(methods, whole=whole)

@@ -1,8 +1,14 @@
-"""The transport of a training run. It learns who each node is before any gets the model, and who is there now."""
+"""The transport of a training run, in which nodes may come and go between rounds.
+
+A node without `secure_mod` would answer a training message with its update in clear. So no node gets the model until it
+has answered a greeting: an empty message, to which the mod replies with the party's name. A node that misses a round is
+greeted again before it gets more work.
+"""
 
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,25 +19,32 @@ from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, warn
 from securefed.flower.records import RECORD, STATUS, log, packed, unpacked
-from securefed.flower.scaling import SECRET, is_of
+from securefed.flower.scaling import SECRET, is_dealt_for
 from securefed.flower.transport import POLL_SECONDS, FlowerTransport
 from securefed.protocol.envelopes import Kind
 from securefed.protocol.transports.outbox import Outbox
 from securefed.protocol.transports.waiting import Patience
 from securefed.tables.study import Study
 
-HELLO = "securefed.hello"
-_LEAST_GRACE, _HELLO_AGAIN = 5.0, 60.0  # seconds
-_SLOWEST_SITE = 10  # times as slow as the quickest, which a round that needs it waits for on top of the timeout
+GREETING = "securefed.hello"
+_LEAST_GRACE_SECONDS = 5.0
+_GREET_AGAIN_SECONDS = 60.0
+# A round that needs a slow site waits this many times as long as the quickest site took, plus the timeout.
+_SLOWEST_SITE_FACTOR = 10
 
 
-class Roll(FlowerTransport):
+class TrainingTransport(FlowerTransport):
     """Sends requests only to nodes that have given their names, and waits only for those that a round needs.
 
     Attributes:
-        records: By site, what goes with the next request: the model and the config. Others are not sent that request.
-        statuses, rejections, replies: What each party said in the latest sum, without the sealed bytes.
-        secrets: By dealer and recipient, the sealed secrets that scale example counts.
+        training_timeout: The longest wait for local training. `timeout` applies to all other waits.
+        records: By site, the model and config to send with the next request. A site without an entry is not sent that
+            request. It is None for requests that need no training.
+        statuses: By party, the unsealed status that it sent in the latest sum.
+        rejections: By party, why it rejected a request in the latest sum.
+        replies: The replies in the latest sum, without their sealed uploads.
+        secrets: By dealer and then by recipient, the sealed secrets from which sites scale their example counts.
+        is_enough: Says whether a round could finish with the given parties.
     """
 
     def __init__(self, grid: Grid, study: Study, timeout: float, grace: float | None) -> None:
@@ -44,56 +57,77 @@ class Roll(FlowerTransport):
         self.replies: list[Message] = []
         self.is_enough: Callable[[Collection[str]], bool] = lambda present: False
         self._greeted: dict[int, float] = {}
-        self._hellos: set[str] = set()
+        """When each node was last sent a greeting."""
+        self._greetings: set[str] = set()
+        """The ids of the greetings that have had no reply yet."""
         self._late: set[int] = set()
-        """Nodes that missed a round. They get no more work until they have answered a hello."""
+        """Nodes that missed a round. They get no more work until they have answered a greeting."""
         self._unfit: set[int] = set()
-        """Nodes that lack the mod, a key or the app. Each is taken to be one of the parties that are missing."""
+        """Nodes that lack the mod, a key or the app. Each is assumed to be one of the missing parties."""
 
     @property
     def present(self) -> dict[str, int]:
-        """The node of each party that is connected and free."""
+        """The node of each party that is connected, and is not still busy with an earlier round."""
         nodes = (node for node in self.grid.get_node_ids() if node in self.names and node not in self._late)
         return {self.names[node]: node for node in nodes if self.names[node] in self.study.numbers}
 
-    def call(self, is_enough: Callable[[Collection[str]], bool], timeout: float) -> dict[str, int]:
-        """Wait until enough parties are present, and briefly for new nodes. Return whoever is there by then."""
-        start, is_first, enough_at, self.is_enough = time.monotonic(), not self._greeted, None, is_enough
+    def wait_for_parties(self, is_enough: Callable[[Collection[str]], bool], timeout: float) -> dict[str, int]:
+        """Wait until enough parties are present, and then briefly for the others. Return each present party's node.
+
+        This also returns with too few parties: after the timeout, or once no further party can be expected.
+        """
+        self.is_enough = is_enough
+        start = time.monotonic()
+        is_first_round = not self._greeted
+        enough_since = None
         while True:
             connected = list(self.grid.get_node_ids())
             self._greet(node for node in connected if node in self._late)
             self._pull()
-            present, now = self.present, time.monotonic()
-            is_awaited = any(self._sent[name] not in self._late for name in self._hellos)
-            missing = len(self.study.parties) - 1 - len(present) - len(self._unfit.intersection(connected))
+            present = self.present
+            now = time.monotonic()
+            other_parties = len(self.study.parties) - 1
+            may_more_connect = len(present) + len(self._unfit.intersection(connected)) < other_parties
             if is_enough(present):
-                enough_at = enough_at or now
-                is_done = not is_awaited and (missing <= 0 or not is_first)
-                if is_done or now >= enough_at + self._grace_after(enough_at - start):
-                    self._late.update(self._sent[name] for name in self._hellos)
+                enough_since = enough_since or now
+                awaits_new_node = any(self._sent[greeting] not in self._late for greeting in self._greetings)
+                # Only the first round waits for nodes that have not connected, since they may still be starting.
+                is_worth_waiting = awaits_new_node or (is_first_round and may_more_connect)
+                if not is_worth_waiting or now >= enough_since + self._grace_after(enough_since - start):
+                    self._late.update(self._sent[greeting] for greeting in self._greetings)
                     return present
-            elif now >= start + timeout or (missing <= 0 and not self._hellos):
+            elif now >= start + timeout or not (may_more_connect or self._greetings):
                 return present
             time.sleep(POLL_SECONDS)
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
-        earlier = set(self._sent)
+        """Exchange as usual. If the requests carried the model, mark the nodes that did not answer as late."""
+        sent_before = set(self._sent)
         try:
             yield from super().exchange(requests)
         finally:
             if self.records is not None:
-                self._late.update(late := {self._sent[name] for name in self._sent.keys() - earlier - self._hellos})
+                unanswered = self._sent.keys() - sent_before - self._greetings
+                late = {self._sent[message_id] for message_id in unanswered}
+                self._late.update(late)
                 self._greet(late)
             self.records = None
 
     def answers(self, replies: Iterable[Message]) -> Iterator[tuple[str, bytes]]:
         for reply in replies:
-            status = None if reply.has_error() else reply.content.config_records.get(STATUS)
-            if status is not None and (name := str(status.get("party"))) not in self.statuses:
-                self.statuses[name] = status
-                self.replies.append(bare := copy.copy(reply))
-                bare.content = RecordDict({STATUS: status})
+            if not reply.has_error() and STATUS in reply.content.config_records:
+                self._note_status(reply)
             yield from self._read(reply)
+
+    def _note_status(self, reply: Message) -> None:
+        """Keep a party's first status in this sum, and a copy of its reply without the large sealed upload."""
+        status = reply.content.config_records[STATUS]
+        party = str(status.get("party"))
+        if party not in self.statuses:
+            self.statuses[party] = status
+            stripped = copy.copy(reply)
+            stripped.content = RecordDict({STATUS: status})
+            self.replies.append(stripped)
 
     def _read(self, reply: Message) -> Iterator[tuple[str, bytes]]:
         if not reply.has_error() and STATUS not in reply.content.config_records:
@@ -101,36 +135,51 @@ class Roll(FlowerTransport):
         return super().answers([reply])
 
     def _greet(self, nodes: Iterable[int]) -> None:
+        """Ask these nodes who they are, unless they were asked a short while ago."""
         now = time.monotonic()
-        due = [node for node in nodes if node not in self._greeted or now >= self._greeted[node] + _HELLO_AGAIN]
-        # Of a type that the app has a handler for, since Flower would not call the mod otherwise.
-        taken = self._push([Message(RecordDict({HELLO: ConfigRecord()}), node, self.message_type) for node in due])
-        self._hellos.update(taken)
-        self._greeted.update(dict.fromkeys(taken.values(), now))
+        due = [node for node in nodes if now >= self._greeted.get(node, -math.inf) + _GREET_AGAIN_SECONDS]
+        # A greeting has the type of a training message, since Flower calls the mod only if the app has a handler.
+        accepted = self._push(
+            [Message(RecordDict({GREETING: ConfigRecord()}), node, self.message_type) for node in due]
+        )
+        self._greetings.update(accepted)
+        self._greeted.update(dict.fromkeys(accepted.values(), now))
 
     def _pull(self) -> list[tuple[str, int, Message]]:
+        """Greet new nodes and handle the replies to greetings. Return the other replies."""
         self._greet(node for node in self.grid.get_node_ids() if node not in self.names)
         pulled = super()._pull()
-        hellos = self._hellos.intersection(name for name, _, _ in pulled)
-        self._hellos -= hellos
-        for name, node, reply in pulled:
-            if name in hellos:
-                self._take_hello(node, reply)
-        return [(name, node, reply) for name, node, reply in pulled if name not in hellos]
-
-    def _take_hello(self, node: int, reply: Message) -> None:
-        if not reply.has_error():
-            list(self._read(reply))
-            if node not in self.names:
-                self._unfit.add(node)
+        answered = self._greetings.intersection(message_id for message_id, _, _ in pulled)
+        self._greetings -= answered
+        others = []
+        for message_id, node, reply in pulled:
+            if message_id not in answered:
+                others.append((message_id, node, reply))
+            elif reply.has_error():
+                self._take_failed_greeting(node, reply)
             else:
-                self._late.discard(node)
-                self._unfit.discard(node)
-                self._greeted[node] = -_HELLO_AGAIN  # the next one need not wait
-                self._hellos -= {name for name in self._hellos if self._sent[name] == node}  # those were lost
-                if self.names[node] in self.study.site_names and is_of(self.study, dealt := unpacked(reply, SECRET)):
-                    self.secrets.setdefault(self.names[node], dealt)
-        elif reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
+                self._take_greeting(node, reply)
+        return others
+
+    def _take_greeting(self, node: int, reply: Message) -> None:
+        list(self._read(reply))  # notes the node's name
+        if node not in self.names:
+            self._unfit.add(node)
+            return
+        self._late.discard(node)
+        self._unfit.discard(node)
+        self._greeted[node] = -math.inf  # the node may be greeted again at once
+        lost = {greeting for greeting in self._greetings if self._sent[greeting] == node}
+        self._greetings -= lost
+        party = self.names[node]
+        if party in self.study.site_names:
+            dealt = unpacked(reply, SECRET)
+            if is_dealt_for(self.study, dealt):
+                self.secrets.setdefault(party, dealt)
+
+    def _take_failed_greeting(self, node: int, reply: Message) -> None:
+        if reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
+            # The mod answers a greeting itself. Without the mod, the app gets a message with no model, and raises.
             self._lacks_the_mod(node, "its update would come in clear")
         elif self._is_permanent(reply):
             self._late.discard(node)
@@ -138,30 +187,35 @@ class Roll(FlowerTransport):
             self._report_failure(node, reply)
         else:
             self._late.add(node)
-            self._greeted[node] = -_HELLO_AGAIN
+            self._greeted[node] = -math.inf
 
     def _lacks_the_mod(self, node: int, consequence: str) -> None:
         self.names.pop(node, None)
         self._late.discard(node)
         if node not in self._unfit:
             self._unfit.add(node)
-            problem = f"node {node} lacks secure_mod, so {consequence}; it is left out until its ClientApp has "
-            log.warning(problem := problem + "mods=[secure_mod], first in the list")
+            problem = (
+                f"node {node} lacks secure_mod, so {consequence}; it is left out until its ClientApp has "
+                "mods=[secure_mod], first in the list"
+            )
+            log.warning(problem)
             warn(problem)
 
     def _patience(self, requests: Mapping[str, bytes]) -> Patience:
         return _TrainingPatience(self, requests)
 
     def _grace_after(self, elapsed: float) -> float:
-        return min(_LEAST_GRACE + elapsed, self.timeout) if self.grace is None else self.grace
+        """Return how long to wait for the remaining sites, if enough have answered after `elapsed` seconds."""
+        return min(_LEAST_GRACE_SECONDS + elapsed, self.timeout) if self.grace is None else self.grace
 
     def _may_be(self, node: int, waiting: Collection[str]) -> bool:
         return self.names.get(node) in waiting and (self.records is None or self.names[node] in self.records)
 
-    def _requests_for(self, nodes: list[int], requests: Mapping[str, bytes]) -> list[Message]:
+    def _messages_for(self, nodes: list[int], requests: Mapping[str, bytes]) -> list[Message]:
         return [self.message(self.names[node], node, requests) for node in nodes]
 
     def message(self, name: str, node: int, requests: Mapping[str, bytes]) -> Message:
+        """Make the Flower message for one party: its sealed request, with the model and config if it is to train."""
         records: Any = self.records[name] if self.records else {}
         return Message(RecordDict({**records, RECORD: packed({name: requests[name]})}), node, self.message_type)
 
@@ -171,30 +225,53 @@ class Roll(FlowerTransport):
 
 
 class _TrainingPatience(Patience):
-    """Training takes as long as it takes, so the time that is left is measured by the sites that have finished."""
+    """Decides when a round of training has waited long enough.
 
-    def __init__(self, roll: Roll, requests: Mapping[str, bytes]) -> None:
-        self._roll, self._requests, self._start = roll, requests, time.monotonic()
-        self._is_training, self._earlier = roll.records is not None, set(roll._sent)
+    Nobody knows beforehand how long local training takes. So the deadline starts far off, and moves closer once the
+    first sites have finished and shown how long it takes.
+    """
+
+    def __init__(self, transport: TrainingTransport, requests: Mapping[str, bytes]) -> None:
+        self._transport = transport
+        self._requests = requests
+        self._start = time.monotonic()
+        self._is_training = transport.records is not None
         self._is_for_inputs = isinstance(requests, Outbox) and requests.kind == Kind.ASK
+        self._sent_before = set(transport._sent)
         self._idle_since: float | None = None
-        self._deadline = self._start + (roll.training_timeout if self._is_training else roll.timeout)
+        self._deadline = self._start + (transport.training_timeout if self._is_training else transport.timeout)
 
     @property
     def is_over(self) -> bool:
-        roll, elapsed = self._roll, (now := time.monotonic()) - self._start
-        if self._has_enough:
-            # Any holders will do, but each further site is more data.
-            wait = roll._grace_after(elapsed) if self._is_for_inputs else 0
-            self._deadline = min(self._deadline, now + wait)
-        elif self._is_training and roll.statuses:
-            self._deadline = min(self._deadline, now + roll.timeout + _SLOWEST_SITE * elapsed)
-        if not self._is_training or roll._sent.keys() - roll._hellos - self._earlier:
-            self._idle_since = None
-        elif self._idle_since is None:
-            self._idle_since = now
-        else:
-            # No one is at work. If other sites could make the round, it is better tried again with them.
-            wait = roll._grace_after(self._idle_since - self._start) if roll.is_enough(roll.present) else roll.timeout
-            return now >= min(self._deadline, self._idle_since + wait)
+        now = time.monotonic()
+        self._move_deadline(now)
+        if self._is_training and self._has_idled_too_long(now):
+            return True
         return now >= self._deadline
+
+    def _move_deadline(self, now: float) -> None:
+        transport = self._transport
+        elapsed = now - self._start
+        if self._has_enough:
+            # A further site's input is more data, and worth a wait. A further holder's reply adds nothing.
+            wait = transport._grace_after(elapsed) if self._is_for_inputs else 0
+            self._deadline = min(self._deadline, now + wait)
+        elif self._is_training and transport.statuses:
+            self._deadline = min(self._deadline, now + transport.timeout + _SLOWEST_SITE_FACTOR * elapsed)
+
+    def _has_idled_too_long(self, now: float) -> bool:
+        """Say whether no node has been working on this round for too long, as when a sampled site has died."""
+        transport = self._transport
+        being_worked_on = transport._sent.keys() - transport._greetings - self._sent_before
+        if being_worked_on:
+            self._idle_since = None
+            return False
+        if self._idle_since is None:
+            self._idle_since = now
+            return False
+        # If the sites that are present could finish the round, it is better to stop soon and retry with them.
+        if transport.is_enough(transport.present):
+            wait = transport._grace_after(self._idle_since - self._start)
+        else:
+            wait = transport.timeout
+        return now >= self._idle_since + wait

@@ -1,10 +1,11 @@
-"""Carries the parties' bytes in Flower's messages."""
+"""A transport that carries the parties' sealed messages inside Flower's messages."""
 
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -15,7 +16,7 @@ from securefed.tables.study import Study
 
 POLL_SECONDS = 0.2
 _MOST_TRIES = 3
-# Sending the message again would end the same way.
+# After these errors, sending the message again would not help.
 _PERMANENT = {
     ErrorCode.LOAD_CLIENT_APP_EXCEPTION: "could not load the app",
     ErrorCode.CLIENT_APP_RAISED_EXCEPTION: "raised an exception",
@@ -24,84 +25,100 @@ _PERMANENT = {
 }
 
 
+@dataclass
+class _Exchange:
+    """The progress of one call of `FlowerTransport.exchange`. Parties are names, and nodes are Flower's ids."""
+
+    waiting: set[str]
+    """The parties that have not answered yet."""
+    asked: set[int] = field(default_factory=set)
+    given_up: set[int] = field(default_factory=set)
+    """The nodes from which no answer is expected any more."""
+    tries: Counter[int] = field(default_factory=Counter)
+    message_ids: set[str] = field(default_factory=set)
+
+
 class FlowerTransport:
-    """The coordinator's end, inside a ServerApp.
+    """The coordinator's end of the transport, for use inside a Flower ServerApp.
+
+    Flower knows nodes only by numeric ids, and the study knows parties by name. The transport learns which node is
+    which party from the nodes' replies.
 
     Args:
-        timeout: The seconds to wait in each round.
-        grace: Once enough parties have answered, wait only so many seconds for the rest.
+        timeout: How many seconds to wait in each round.
+        message_type: The ClientApp's handler to which the messages go.
+        grace: Once enough parties have answered, wait only this many seconds for the rest.
     """
 
     def __init__(
         self, grid: Grid, study: Study, timeout: float = 3600, message_type: str = "query", grace: float | None = None
     ) -> None:
-        self.grid, self.study, self.timeout, self.message_type, self.grace = grid, study, timeout, message_type, grace
+        self.grid = grid
+        self.study = study
+        self.timeout = timeout
+        self.message_type = message_type
+        self.grace = grace
         self.names: dict[int, str] = {}
-        """Who has answered from which node. It only saves traffic: every message is sealed."""
+        """The party that each node says it is. A false name gains nothing, because every request is sealed."""
         self._sent: dict[str, int] = {}
-        """The node of each message that has had no reply."""
+        """The node of each message that has had no reply yet, by the message's id."""
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
-        patience, waiting = self._patience(requests), dict.fromkeys(requests)
-        asked, given_up, tries, mine = set[int](), set[int](), Counter[int](), set[str]()
+        """Send each party its request, and yield the answers as they come, until no more can come or time is up."""
+        patience = self._patience(requests)
+        state = _Exchange(waiting=set(requests))
         while True:
-            nodes = [node for node in self.grid.get_node_ids() if node not in asked and self._may_be(node, waiting)]
-            # If Flower did not take a batch, which is how it treats one that is too large, each goes alone.
-            for batch in [[node] for node in nodes] if any(tries[node] for node in nodes) else [nodes]:
-                taken = self._push(self._requests_for(batch, requests))
-                mine.update(taken)
-                tries.update(batch)
-                asked.update(taken.values())
-                for node in (node for node in batch if node not in asked and tries[node] >= _MOST_TRIES):
-                    log.warning("Flower did not take the message for %s; it may be too large", self._called(node))
-                    asked.add(node)
-                    given_up.add(node)
-            for name, node, reply in self._pull():
-                if name not in mine:  # it is late for an earlier exchange
-                    continue
-                if not reply.has_error():
-                    for party, answer in self.answers([reply]):
-                        if party in waiting:
-                            del waiting[party]
-                            yield answer
-                elif not self._is_permanent(reply) and tries[node] < _MOST_TRIES:
-                    asked.discard(node)  # it was killed, and gets the request again when it is back
-                    continue
-                else:
-                    self._report_failure(node, reply)
-                if reply.has_error() or node not in self.names or self.names[node] in waiting:
-                    given_up.add(node)
-            # A node that failed before it gave its name is taken to be one of the parties that are missing.
-            hopeless = {self.names.get(node, node) for node in given_up if self._may_be(node, waiting)}
-            if len(hopeless) >= len(waiting) or patience.is_over:
+            self._send_requests(requests, state)
+            for message_id, node, reply in self._pull():
+                if message_id in state.message_ids:  # otherwise the reply is late for an earlier exchange
+                    yield from self._take_reply(node, reply, state)
+            # A node that failed before it gave its name is assumed to be one of the missing parties.
+            hopeless = {self.names.get(node, node) for node in state.given_up if self._may_be(node, state.waiting)}
+            if len(hopeless) >= len(state.waiting) or patience.is_over:
                 return
             time.sleep(POLL_SECONDS)
 
-    def wait_for_nodes(self, count: int) -> list[int]:
-        deadline = time.monotonic() + self.timeout
-        while len(nodes := list(self.grid.get_node_ids())) < count and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        return nodes
+    def _send_requests(self, requests: Mapping[str, bytes], state: _Exchange) -> None:
+        """Send a request to each connected node that has none yet, and may be a party that has not answered."""
+        connected = self.grid.get_node_ids()
+        nodes = [node for node in connected if node not in state.asked and self._may_be(node, state.waiting)]
+        # Flower drops a whole batch that is too large. So on a second try, each message goes alone.
+        is_retry = any(state.tries[node] for node in nodes)
+        batches = [[node] for node in nodes] if is_retry else [nodes]
+        for batch in batches:
+            accepted = self._push(self._messages_for(batch, requests))
+            state.message_ids.update(accepted)
+            state.asked.update(accepted.values())
+            state.tries.update(batch)
+            for node in batch:
+                if node not in state.asked and state.tries[node] >= _MOST_TRIES:
+                    log.warning("Flower did not take the message for %s; it may be too large", self._label(node))
+                    state.asked.add(node)
+                    state.given_up.add(node)
 
-    def messages(
-        self, requests: Mapping[str, bytes], nodes: Iterable[int], **records: ArrayRecord | ConfigRecord
-    ) -> list[Message]:
-        """Address each node its own request. One that has not yet said who it is gets those of all unknown parties."""
-        known = set(self.names.values())
-
-        def own(node: int) -> dict[str, bytes]:
-            names = [self.names[node]] if node in self.names else [name for name in requests if name not in known]
-            return {name: requests[name] for name in names if name in requests}
-
-        return [Message(RecordDict({**records, RECORD: packed(own(node))}), node, self.message_type) for node in nodes]
+    def _take_reply(self, node: int, reply: Message, state: _Exchange) -> Iterator[bytes]:
+        if reply.has_error():
+            if self._is_permanent(reply) or state.tries[node] >= _MOST_TRIES:
+                self._report_failure(node, reply)
+                state.given_up.add(node)
+            else:
+                state.asked.discard(node)  # the node was killed, and gets the request again when it is back
+            return
+        for party, answer in self.answers([reply]):
+            if party in state.waiting:
+                state.waiting.remove(party)
+                yield answer
+        if node not in self.names or self.names[node] in state.waiting:  # the node replied without an answer
+            state.given_up.add(node)
 
     def answers(self, replies: Iterable[Message]) -> Iterator[tuple[str, bytes]]:
+        """Yield each party's name and sealed answer from the nodes' replies, and note which node is which party."""
         for reply in replies:
             if reply.has_error() or STATUS not in reply.content.config_records:
                 continue
             status = reply.content.config_records[STATUS]
             if "party" not in status:
-                # It may be no party of this study, so the sum goes on without it.
+                # The node may not belong to this study at all, so the sum goes on without it.
                 log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
                 continue
             name = self.names[reply.metadata.src_node_id] = str(status["party"])
@@ -109,14 +126,22 @@ class FlowerTransport:
                 code = str(status["problem"])
                 reason = PROBLEMS.get(code, PROBLEMS["failed"])
                 self._rejected(name, MessageError(f"{quoted([name])} rejected the request: {reason}", code))
-            if name in (answers := unpacked(reply)):
+            answers = unpacked(reply)
+            if name in answers:
                 yield name, answers[name]
 
     def _patience(self, requests: Mapping[str, bytes]) -> Patience:
         return Patience(requests, self.timeout, self.grace)
 
-    def _requests_for(self, nodes: list[int], requests: Mapping[str, bytes]) -> list[Message]:
-        return self.messages(requests, nodes)
+    def _messages_for(self, nodes: list[int], requests: Mapping[str, bytes]) -> list[Message]:
+        """Address each node its own request. A node that has not said who it is gets those of all unknown parties."""
+        unknown_parties = [party for party in requests if party not in self.names.values()]
+        messages = []
+        for node in nodes:
+            parties = [self.names[node]] if node in self.names else unknown_parties
+            own_requests = {party: requests[party] for party in parties if party in requests}
+            messages.append(Message(RecordDict({RECORD: packed(own_requests)}), node, self.message_type))
+        return messages
 
     def _rejected(self, name: str, error: MessageError) -> None:
         raise error
@@ -126,25 +151,36 @@ class FlowerTransport:
         return reply.error.code in _PERMANENT
 
     def _report_failure(self, node: int, reply: Message) -> None:
-        # The reason that Flower passes on is an exception's text, which is not repeated since it can hold a cell.
+        # Flower's own reason is an exception's text. It is not logged here, because it can quote a site's data.
         cause = _PERMANENT.get(reply.error.code, "ended several times while it answered")
-        log.warning("%s %s, and its own log says why", self._called(node), cause)
+        log.warning("%s %s, and its own log says why", self._label(node), cause)
 
     def _push(self, messages: list[Message]) -> dict[str, int]:
-        """Return the node of each message that Flower took."""
-        names = list(self.grid.push_messages(messages)) if messages else []
-        nodes = [message.metadata.dst_node_id for message in messages] if len(names) == len(messages) else []
-        self._sent.update(taken := {name: node for name, node in zip(names, nodes, strict=False) if name})
-        return taken
+        """Hand messages to Flower. Return the node of each message that Flower accepted, by the message's id."""
+        if not messages:
+            return {}
+        message_ids = list(self.grid.push_messages(messages))
+        if len(message_ids) != len(messages):
+            return {}
+        pairs = zip(message_ids, messages, strict=True)
+        accepted = {message_id: message.metadata.dst_node_id for message_id, message in pairs if message_id}
+        self._sent.update(accepted)
+        return accepted
 
     def _pull(self) -> list[tuple[str, int, Message]]:
-        """Return each new reply, after the name of its message and its node."""
-        replies = self.grid.pull_messages(list(self._sent)) if self._sent else ()
-        named = ((reply.metadata.reply_to_message_id, reply) for reply in replies)
-        return [(name, self._sent.pop(name), reply) for name, reply in named if name in self._sent]
+        """Fetch the new replies. Return each with the id of the message that it answers, and with its node."""
+        if not self._sent:
+            return []
+        pulled = []
+        for reply in self.grid.pull_messages(list(self._sent)):
+            message_id = reply.metadata.reply_to_message_id
+            if message_id in self._sent:
+                pulled.append((message_id, self._sent.pop(message_id), reply))
+        return pulled
 
     def _may_be(self, node: int, waiting: Collection[str]) -> bool:
+        """Say whether the node is one of these parties, or could be because it has not given its name."""
         return node not in self.names or self.names[node] in waiting
 
-    def _called(self, node: int) -> str:
+    def _label(self, node: int) -> str:
         return quoted([self.names[node]]) if node in self.names else f"node {node}"

@@ -1,4 +1,4 @@
-"""Runs one of Flower's strategies on a mean that is already made, and refuses those that need more."""
+"""Runs one of Flower's strategies on a secure mean, and refuses strategies that need each site's own reply."""
 
 import inspect
 from collections.abc import Iterable
@@ -14,45 +14,61 @@ from securefed.flower.averaging import Mean
 
 _NEED_ONLY_THE_MEAN = ("FedAvg", "FedAvgM", "FedProx", "FedOpt", "FedAdam", "FedAdagrad", "FedYogi")
 _PRIVACY_WRAPPER = "DifferentialPrivacy"
-_USE = f"use one that needs only the weighted mean ({', '.join(_NEED_ONLY_THE_MEAN)}), or a subclass"
+_WHAT_TO_USE = (
+    f"use a strategy that needs only the weighted mean ({', '.join(_NEED_ONLY_THE_MEAN)}), or a subclass of one"
+)
 
 
 def check_strategy(strategy: object) -> FedAvg:
-    name, flowers = type(strategy).__name__, [k for k in type(strategy).__mro__ if k.__module__.startswith("flwr.")]
+    """Return the strategy if it needs only the weighted mean of the replies. Otherwise raise `StudyError`."""
+    name = type(strategy).__name__
+    flower_bases = [base for base in type(strategy).__mro__ if base.__module__.startswith("flwr.")]
     _refuse_privacy_wrapper(strategy)
     if not isinstance(strategy, Strategy):
-        raise StudyError(f"a {name} is not a strategy of flwr.serverapp.strategy; take it from there, and call start()")
+        raise StudyError(
+            f"{name} is not a strategy from flwr.serverapp.strategy; import the strategy from that module instead of "
+            "the older flwr.server.strategy, and run it with start()"
+        )
     allowed = {Strategy, *(getattr(flower, kind, None) for kind in _NEED_ONLY_THE_MEAN), *flower.FedAdam.__mro__}
-    if not isinstance(strategy, FedAvg) or not allowed.issuperset(flowers):
-        raise StudyError(f"{name} needs each site's own update, which a secure sum never shows; {_USE}")
+    if not isinstance(strategy, FedAvg) or not allowed.issuperset(flower_bases):
+        raise StudyError(f"{name} needs each site's own update, which a secure sum never shows; {_WHAT_TO_USE}")
     if {strategy.train_metrics_aggr_fn, strategy.evaluate_metrics_aggr_fn} != {aggregate_metricrecords}:
         raise StudyError(
-            "a function that aggregates metrics needs each site's own, which a secure sum never shows; leave it out, "
-            "and name the metrics to average in train_metrics= and evaluate_metrics="
+            "a function that aggregates metrics needs each site's own metrics, which a secure sum never shows; "
+            "leave it out, and name the metrics to average in train_metrics= and evaluate_metrics="
         )
     return strategy
 
 
 def check_callers() -> None:
-    """Refuse to run inside a privacy wrapper. It gives no sign of itself but by calling."""
+    """Refuse to run inside one of Flower's differential privacy wrappers.
+
+    Such a wrapper does not tell the strategy that it wraps. The only way to notice it is to look up the call stack.
+    """
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("flwr."):
             _refuse_privacy_wrapper(frame.f_locals.get("self"))
+        frame = frame.f_back
 
 
 def _refuse_privacy_wrapper(strategy: object) -> None:
     if any(kind.__name__.startswith(_PRIVACY_WRAPPER) for kind in type(strategy).__mro__):
         raise StudyError(
-            f"{type(strategy).__name__} clips, counts or adds noise by each site's reply, which is sealed here, so it "
-            "would run blind and its guarantee would not hold; leave it out, and clip and add noise at the sites"
+            f"{type(strategy).__name__} needs each site's reply to clip it or to scale the noise. A secure sum hides "
+            "the replies, so it would run blind and its privacy guarantee would not hold; remove this wrapper, and "
+            "clip and add noise at the sites"
         )
 
 
 def aggregate(strategy: FedAvg, task: str, number: int, mean: Mean) -> Any:
-    """Call the strategy's own aggregation, with FedAvg's part of it replaced by the secure mean."""
+    """Call the strategy's own `aggregate_train` or `aggregate_evaluate`, with the secure mean as FedAvg's result.
 
-    class Averaged(FedAvg):
+    A strategy such as FedAdam calls `super().aggregate_train()` for the mean, and then takes its own step. The method
+    runs on a twin of the strategy, whose class has one more base just before FedAvg. That base returns the secure mean.
+    """
+
+    class SecurelyAveraged(FedAvg):
         def aggregate_train(
             self, server_round: int, replies: Iterable[Message]
         ) -> tuple[ArrayRecord | None, MetricRecord | None]:
@@ -61,15 +77,16 @@ def aggregate(strategy: FedAvg, task: str, number: int, mean: Mean) -> Any:
         def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
             return mean.metrics
 
-    # A twin with the same attributes, in whose order of bases `Averaged` comes just before FedAvg.
-    kind = type(strategy)
-    twin: Any = object.__new__(Averaged if kind is FedAvg else type(kind.__name__, (kind, Averaged), {}))
-    twin.__dict__ = strategy.__dict__
-    return getattr(twin, f"aggregate_{task}")(number, [_Sealed(kind.__name__) for _ in mean.contributors])
+    original = type(strategy)
+    twin_class = SecurelyAveraged if original is FedAvg else type(original.__name__, (original, SecurelyAveraged), {})
+    twin: Any = object.__new__(twin_class)
+    twin.__dict__ = strategy.__dict__  # shared, so that state such as FedAdam's moments stays with the strategy
+    replies = [_HiddenReply(original.__name__) for _ in mean.contributors]
+    return getattr(twin, f"aggregate_{task}")(number, replies)
 
 
-class _Sealed:
-    """Stands for a site's reply, which can be counted but not read."""
+class _HiddenReply:
+    """Stands in for one site's reply. A strategy may count such replies, and gets a clear error if it reads one."""
 
     def __init__(self, reader: str) -> None:
         self._reader = reader
@@ -81,4 +98,4 @@ class _Sealed:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        raise StudyError(f"{self._reader} reads each site's own reply, which a secure sum never shows; {_USE}")
+        raise StudyError(f"{self._reader} reads each site's own reply, which a secure sum never shows; {_WHAT_TO_USE}")

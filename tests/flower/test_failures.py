@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import securefed as sf
 from securefed.flower import FlowerTransport
-from securefed.flower.mod import WANTED
+from securefed.flower.mod import EXPECTED_LAYOUT
 from tests.flower.training import Training, app_of, arrays, round_of, usual
 
 
@@ -46,9 +46,9 @@ def failing(*when, how=None):
 
 
 @pytest.mark.parametrize("how", [None, ({"w": [np.nan, 0]}, {"num-examples": 5, "loss": 1.0})])
-def test_a_site_that_raises_or_diverges_sits_out_one_round(tmp_path, caplog, how):
+def test_a_site_that_raises_or_diverges_is_left_out_of_one_round(tmp_path, caplog, how):
     check(Training(tmp_path, failing((1, 2), how=how), min_sites=3), {1: "abcd", 2: "acd", 3: "abcd"})
-    assert "'b' sits out round 2: site 'b' refused" in caplog.text
+    assert "'b' is left out of round 2: site 'b' refused" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["lose", ErrorCode.CLIENT_APP_CRASHED, ErrorCode.LOAD_CLIENT_APP_EXCEPTION, "drop"])
@@ -111,8 +111,8 @@ def test_a_site_with_an_earlier_study_does_not_deal_the_secret(tmp_path):
     check(training, {1: "bcd", 2: "bcd"})
 
 
-def test_a_lost_hello_does_not_leave_a_site_out_for_good(tmp_path, monkeypatch):
-    monkeypatch.setattr("securefed.flower.training_transport._HELLO_AGAIN", 0)
+def test_a_lost_greeting_does_not_leave_a_site_out_for_good(tmp_path, monkeypatch):
+    monkeypatch.setattr("securefed.flower.training_transport._GREET_AGAIN_SECONDS", 0)
     training, faults = Training(tmp_path, min_sites=3), ["lose"] * 2
     training.grid.fault = lambda site, message: faults.pop() if faults and site == 3 else None
     training.run(rounds=5)
@@ -220,8 +220,8 @@ def test_a_server_cannot_have_a_reply_given_again(tmp_path):
     trained = []
 
     def ask_to_keep(site, message):
-        if WANTED in message.content:
-            message.content[WANTED] = ConfigRecord({"token": b"the same", "form": b"another"})
+        if EXPECTED_LAYOUT in message.content:
+            message.content[EXPECTED_LAYOUT] = ConfigRecord({"token": b"the same", "form": b"another"})
 
     training = Training(tmp_path, lambda site, number, w: trained.append(site) or usual(site, number, w))
     training.grid.fault = ask_to_keep
