@@ -159,15 +159,15 @@ class ResumableConnection(Connection):
             self.study, self._keys, state=state if book.payloads else None, part_bytes=self.coordinator.part_bytes
         )
         for part in _parts_of(book, question.number if (question := coordinator.question) else 0):
-            coordinator._shelve(self._payload(book, part))
+            coordinator._restore_other_part(self._payload(book, part))
         return coordinator
 
     def _store(self, book: LedgerContents, number: int) -> None:
         """Keep the sum under way, which had this number. Each of its other parts is written when it changes."""
         question = self.coordinator.question
         assert question is not None
-        book.payloads[_UNDER_WAY] = self.coordinator._save_without_shelf()
-        shelved = {_PART + b"%d " % question.number + name: save for name, save in self.coordinator._shelved()}
+        book.payloads[_UNDER_WAY] = self.coordinator._save_without_other_parts()
+        shelved = {_PART + b"%d " % question.number + name: save for name, save in self.coordinator._other_parts()}
         for name in _parts_of(book, number):
             if name not in shelved:
                 del book.payloads[name]
@@ -222,7 +222,7 @@ class ResumableConnection(Connection):
     def _complete(self, name: bytes, statistic: str) -> Total:
         try:
             while self.coordinator.question is not None:
-                self._play_round(self.coordinator.requests, statistic)
+                self._run_round(self.coordinator.requests, statistic)
                 self._close_round(name)
         except SecureFedError as error:
             if isinstance(error, CohortError) and (missing := self.coordinator.waiting_for):
@@ -234,7 +234,7 @@ class ResumableConnection(Connection):
 
     def _close_round(self, name: bytes) -> None:
         """Record the end of a round, before the next round's messages leave."""
-        before, question = self.coordinator._save_without_shelf(), self.coordinator.question
+        before, question = self.coordinator._save_without_other_parts(), self.coordinator.question
         assert question is not None
         with self._ledger.editing(self.study, self._keys) as book:
             if self.coordinator.advance():

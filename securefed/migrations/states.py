@@ -1,25 +1,34 @@
-"""Puts the saved states of versions 1 and 2 into today's layout.
+"""Converts the saved states of versions 1 and 2 into the layout of version 3.
 
-No party answers the messages of a sum that was under way. So unless the coordinator has all that it needs to finish
-that sum, it asks again under the same number, and the other parties expect that number once more.
+No party answers a message of an earlier version, so a sum that was under way usually cannot be finished. Unless the
+coordinator already has all that it needs, it asks the question again under the same number. The other parties are
+told to expect that number once more.
+
+States are stored as MessagePack arrays. The classes below give names to the positions in those arrays.
 """
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from securefed.errors import MessageError
 
-_ASK, _COLLECT = 1, 4  # a stage is named by the kind of its requests
+_UPLOADING, _OPENING = 1, 4  # a stage is stored as the kind of its requests: ASK and COLLECT
 
 
-class _Layout(msgspec.Struct, array_like=True):
-    """As in version 2. Version 1 lacks the later fields."""
+class _Array(msgspec.Struct, array_like=True):
+    """A record that is stored as an array. Fields at its end may be missing, and then have their defaults."""
 
 
-class _Question(_Layout):
+SomeArray = TypeVar("SomeArray", bound=_Array)
+
+
+# The layouts of version 2. Version 1 has the same layouts, without their later fields.
+
+
+class _OldQuestion(_Array):
     run: bytes
     number: int
     statistic: str
@@ -34,8 +43,8 @@ class _Question(_Layout):
     repeats: int = 0
 
 
-class _Tally(_Layout):
-    question: _Question
+class _OldPart(_Array):
+    question: _OldQuestion
     question_hash: bytes
     summed: list[bytes] | None = None
     notes: dict[str, Any] = {}
@@ -49,83 +58,163 @@ class _Tally(_Layout):
     totals: list[bytes] | None = None
 
 
-class _Coordinator(_Layout):
+class _OldCoordinator(_Array):
     run: bytes
     number: int = 0
     cohort: list[str] | None = None
-    current: _Tally | None = None
-    shelf: dict[int, _Tally] = {}
-    excuses: bool = False
+    current: _OldPart | None = None
+    other_parts: dict[int, _OldPart] = {}
+    may_excuse: bool = False
     excused: dict[str, str] = {}
 
 
-class _Shelved(_Layout):
-    tally: _Tally
+class _OldSavedPart(_Array):
+    part: _OldPart
 
 
-class _Run(_Layout):
+class _OldRun(_Array):
     asked: int = 0
     replied: int = 0
     cohort: list[str] | None = None
 
 
-class _Party(_Layout):
-    runs: dict[bytes, _Run] = {}
+class _OldHolder(_Array):
+    runs: dict[bytes, _OldRun] = {}
     uploads: int = 0
     parts: Any = None
     cost: float = 0
 
 
-def of_coordinator(holders: Sequence[str], replies_needed: int, min_sites: int, contents: Any) -> list[Any]:
-    state = _read(contents, _Coordinator)
-    run = [state.run, state.number, state.cohort]
-    if (tally := state.current) is None:
-        return run
-    if replies_needed:
-        has_enough = (
-            tally.contributors is not None
-            and replies_needed <= len(tally.answered)
-            and set(tally.answered) <= set(holders)
+# The layouts of version 3, as far as a conversion fills them in. Each has the first fields of the protocol's class of
+# the same name, which this package cannot import. A test checks that the two agree.
+
+
+class Question(_OldQuestion):
+    is_resumed: bool = False
+
+
+class PartState(_Array):
+    question: _OldQuestion
+    summed: list[bytes] | None = None
+    notes: dict[str, Any] = {}
+    stamps: dict[str, bytes] = {}
+    shares: dict[str, Any] = {}
+    contributors: list[str] | None = None
+    answered: list[str] = []
+    replies: list[Any] = []
+    asked: list[str] = []
+    idle: list[str] = []
+    totals: list[bytes] | None = None
+
+
+class CoordinatorState(_Array):
+    run: bytes
+    number: int
+    cohort: list[str] | None
+    current: PartState | None = None
+    other_parts: dict[int, PartState] = {}
+    may_excuse: bool = False
+    excused: dict[str, str] = {}
+    stage: int = _UPLOADING
+
+
+class SavedPart(_Array):
+    part: PartState
+
+
+class RunProgress(_OldRun):
+    own_shares: list[bytes] = []
+    upload: bytes = b""
+    asked_part: int = 0
+    replied_part: int = 0
+    is_idle: bool = False
+    paid_for: int = 0
+
+
+class HolderState(_Array):
+    runs: dict[bytes, _OldRun]
+    uploads: int
+    parts: dict[bytes, Any]
+    cost: float
+
+
+def convert_coordinator_state(
+    contents: Any, holders: Sequence[str], replies_needed: int, min_sites: int
+) -> CoordinatorState:
+    """Keep the sum under way if it can be finished without another message. Otherwise prepare to ask it again."""
+    old = _read(contents, _OldCoordinator)
+    state = CoordinatorState(run=old.run, number=old.number, cohort=old.cohort)
+    if old.current is None:
+        return state
+    state.may_excuse = old.may_excuse
+    if not _can_finish(old.current, holders, replies_needed, min_sites):
+        state.current = _to_ask_again(old.current)
+        return state
+    state.current = _to_finish(old.current, not_waited_for=holders or old.current.asked)
+    state.other_parts = {number: _to_finish(part) for number, part in old.other_parts.items()}
+    state.excused = old.excused
+    state.stage = _OPENING if replies_needed else _UPLOADING
+    return state
+
+
+def convert_saved_part(contents: Any) -> SavedPart:
+    """Convert one part of a long sum, which a ledger stored apart from the coordinator's state."""
+    return SavedPart(_to_finish(_read(contents, _OldSavedPart).part))
+
+
+def convert_holder_state(contents: Any) -> HolderState:
+    """Step a site or key holder back by one question in its latest run, so that it accepts that question again.
+
+    Every run keeps its list of contributors, so the repeated question cannot open a total of other sites.
+    """
+    old = _read(contents, _OldHolder)
+    runs = dict(old.runs)
+    if runs:
+        name, latest = next(reversed(runs.items()))
+        previous_number = max(latest.asked, latest.replied, 1) - 1
+        runs[name] = RunProgress(
+            asked=min(latest.asked, previous_number),
+            replied=min(latest.replied, previous_number),
+            cohort=latest.cohort,
+            paid_for=latest.asked,
         )
-    else:
-        has_enough = len(tally.notes) >= min_sites
-    if not (has_enough and tally.question.part + 1 == tally.question.parts):
-        return [*run, _asked_again(tally), {}, state.excuses]
-    shelf = {part: _kept(shelved, ()) for part, shelved in state.shelf.items()}
-    stage = _COLLECT if replies_needed else _ASK
-    return [*run, _kept(tally, holders or tally.asked), shelf, state.excuses, state.excused, stage]
+    return HolderState(runs=runs, uploads=old.uploads, parts={}, cost=old.cost)
 
 
-def of_shelved_part(contents: Any) -> list[Any]:
-    return [_kept(_read(contents, _Shelved).tally, ())]
+def _can_finish(part: _OldPart, holders: Sequence[str], replies_needed: int, min_sites: int) -> bool:
+    if part.question.part + 1 != part.question.parts:
+        return False
+    if not replies_needed:
+        return len(part.notes) >= min_sites
+    is_being_opened = part.contributors is not None
+    return is_being_opened and len(part.answered) >= replies_needed and set(part.answered) <= set(holders)
 
 
-def of_party(contents: Any) -> list[Any]:
-    """Expect the last number of the state's latest run once more. Every run keeps its cohort."""
-    state = _read(contents, _Party)
-    runs: dict[bytes, Any] = dict(state.runs)
-    for name, run in list(state.runs.items())[-1:]:
-        before = max(run.asked, run.replied, 1) - 1
-        runs[name] = [min(run.asked, before), min(run.replied, before), run.cohort, [], b"", 0, 0, False, run.asked]
-    return [runs, state.uploads, {}, state.cost]
+def _to_ask_again(part: _OldPart) -> PartState:
+    # The new salt is derived and not random, so that the question is the same however often this state is converted.
+    salt = hashlib.sha256(part.question_hash).digest()[:16]
+    fields = msgspec.structs.asdict(part.question) | {"salt": salt, "part": 0, "repeats": 0}
+    question = Question(**fields, is_resumed=True)
+    return PartState(question=question, replies=[{} for _ in part.replies], asked=question.invited)
 
 
-def _asked_again(tally: _Tally) -> list[Any]:
-    """The salt is derived, so that the question is the same however often this state is opened."""
-    salt = hashlib.sha256(tally.question_hash).digest()[:16]
-    question = msgspec.structs.replace(tally.question, salt=salt, part=0, repeats=0)
-    resumed = [*msgspec.structs.astuple(question), True]
-    return [resumed, None, {}, {}, {}, None, [], [{} for _ in tally.replies], question.invited]
+def _to_finish(part: _OldPart, not_waited_for: Sequence[str] = ()) -> PartState:
+    """Keep what is needed to compute the part's total. The parties in `not_waited_for` count as having answered."""
+    return PartState(
+        question=part.question,
+        summed=part.summed,
+        notes=part.notes,
+        contributors=part.contributors,
+        answered=[*part.answered, *not_waited_for],
+        replies=part.replies,
+        asked=part.asked,
+        idle=part.idle,
+        totals=part.totals,
+    )
 
 
-def _kept(tally: _Tally, asked: Sequence[str]) -> list[Any]:
-    """Keep all that finishing takes. Those `asked` count as having answered, so that no one is waited for."""
-    received = [tally.question, tally.summed, tally.notes, {}, {}, tally.contributors]
-    return [*received, [*tally.answered, *asked], tally.replies, tally.asked, tally.idle, tally.totals]
-
-
-def _read(contents: Any, layout: type[Any]) -> Any:
+def _read(contents: Any, layout: type[SomeArray]) -> SomeArray:
     try:
         return msgspec.convert(contents, layout, builtin_types=(bytes,))
     except msgspec.ValidationError:
-        raise MessageError("the saved state is malformed") from None
+        raise MessageError("the state that an earlier release saved is malformed, and cannot be converted") from None

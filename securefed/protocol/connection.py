@@ -1,4 +1,4 @@
-"""The one primitive: ask every site for a named statistic, and get the sum."""
+"""A connection to the sites. It offers the one operation that analyses need: ask for a statistic, and get its sum."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,18 +16,18 @@ from securefed.protocol.total import Total
 
 
 class Transport(Protocol):
-    """Moves bytes, and nothing else."""
+    """Carries messages between the coordinator and the other parties. It never needs to read them."""
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterable[bytes]:
-        """Deliver each party its message, and yield the answers in any order. Leave out who is silent."""
+        """Deliver each request to its party, and yield the answers in any order. A silent party yields nothing."""
 
 
 class Connection:
-    """Drives a coordinator through the rounds of each sum, over a transport. Every sum is played by this loop."""
+    """Runs whole sums: it sends a coordinator's requests over a transport, round by round, until there is a total."""
 
     def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
         self.coordinator, self.transport = coordinator, transport
-        self._cost = 0.0
+        self._privacy_cost = 0.0
 
     @property
     def study(self) -> BaseStudy:
@@ -40,7 +40,7 @@ class Connection:
         params: Mapping[str, Any] | None = None,
         weighted: bool = False,
     ) -> Total:
-        """Return the sites' total of a statistic whose arrays are shaped `like`."""
+        """Ask every site for a statistic, and return the total. `like` is a template with the statistic's shapes."""
         return self.complete(self.coordinator.ask(like, statistic, params, weighted), statistic)
 
     @property
@@ -51,15 +51,15 @@ class Connection:
     @property
     def privacy_budget(self) -> PrivacyBudget | None:
         """What is spent and left in a private study. Without a ledger, only this connection's sums are counted."""
-        return PrivacyBudget.of(self.study.privacy, self._cost) if self.study.privacy else None
+        return PrivacyBudget.of(self.study.privacy, self._privacy_cost) if self.study.privacy else None
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        """What a disclosure should say of how this analysis's totals were got."""
+        """Sentences for a result's disclosure on how its totals were obtained, such as by resuming an analysis."""
         return ()
 
     def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
-        """Say when an earlier analysis asked this very question, if a ledger knows that one did."""
+        """Return the time at which an earlier analysis asked this very question, or "" if no ledger knows of one."""
         return ""
 
     @property
@@ -78,27 +78,31 @@ class Connection:
         self.conclude()
 
     def conclude(self, error: SecureFedError | None = None) -> None:
-        """Mark the end of an analysis, by its result or by an error. The next sum begins another."""
+        """Mark the end of an analysis, whether it succeeded or raised `error`. The next sum begins a new analysis."""
 
     def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
-        """Play the remaining rounds of the sum under way."""
+        """Run the remaining rounds of the sum under way, starting with these requests, and return its total."""
         question = self.coordinator.question
         while requests:
-            self._play_round(requests, statistic)
+            self._run_round(requests, statistic)
             requests = self.coordinator.advance()
         if question and self.study.privacy:
-            self._cost += question.cost(self.study)
+            self._privacy_cost += question.cost(self.study)
         return self._with_privacy_budget(self.coordinator.total)
 
     def _with_privacy_budget(self, total: Total) -> Total:
-        if (guarantee := total.disclosure.privacy) is None:
+        """Add to a private total's disclosure what is left of the privacy budget."""
+        guarantee = total.disclosure.privacy
+        if guarantee is None:
             return total
         guarantee = replace(guarantee, budget=self.privacy_budget)
         return replace(total, disclosure=replace(total.disclosure, privacy=guarantee))
 
-    def _play_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
+    def _run_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
+        """Send one round's requests, and give the coordinator every answer that comes back."""
+
         def report() -> None:
-            if not progress.is_watched():  # listing the parties after each answer would be quadratic
+            if not progress.is_watched():  # listing the silent parties after every answer takes quadratic time
                 return
             waiting = self.coordinator.waiting_for
             progress.report(
@@ -112,10 +116,10 @@ class Connection:
                 self.coordinator.receive(answer)
                 report()
             except RefusalError as refusal:
-                # The others are still asked, or their offers would be left for the next sum.
+                # The other sites are still asked. Otherwise their offers would be left over for the next sum.
                 refusals.append(refusal)
             except MessageError as error:
-                # A holder that was too slow for one sum must not spoil the next.
+                # A late answer to an earlier round is dropped, so that one slow holder does not spoil the next sum.
                 if error.code != "replayed":
                     raise
         if refusals:

@@ -1,4 +1,4 @@
-"""Versioned JSON for everything that users store."""
+"""The JSON files in which users store studies, keys and results. Each file names its format and its version."""
 
 import json
 from abc import ABC, abstractmethod
@@ -14,9 +14,10 @@ Content = TypeVar("Content")
 
 
 class Stored(ABC):
-    """Gives a document its file."""
+    """A base class that adds `save` and `load` to any class that has `to_json` and `from_json`."""
 
     _is_private: ClassVar[bool] = False
+    """Whether only the file's owner may read it."""
 
     @abstractmethod
     def to_json(self) -> str: ...
@@ -36,31 +37,39 @@ class Stored(ABC):
 
 
 def write_document(kind: str, version: int, content: Any) -> str:
+    """Return the JSON text of a file of this kind, such as "study", with the fields of `content`."""
     document = {"format": f"securefed {kind}", "version": version, **msgspec.to_builtins(content)}
     return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
 
 
-def read_document(kind: str, newest: int, text: str | bytes, schema: type[Content]) -> Content:
-    return read_with(kind, newest, text, lambda version, document: msgspec.convert(document, schema))
+def read_document(kind: str, newest: int, text: str | bytes, content_type: type[Content]) -> Content:
+    """Read a file of this kind, of any version up to `newest`, whose fields are those of `content_type`."""
+    return read_with(kind, newest, text, lambda version, document: msgspec.convert(document, content_type))
 
 
 def read_with(kind: str, newest: int, text: str | bytes, convert: Callable[[int, dict[str, Any]], Content]) -> Content:
-    """Hand `convert` the document's version and the rest of its contents."""
+    """Check a file's kind and version, and return what `convert` makes of that version and the other fields."""
     if not isinstance(text, str | bytes):
         raise StudyError(f"expected the text of a {kind} file, not a {type(text).__name__}; read the file first")
     try:
         # Given bytes, json also reads the UTF-16 and byte order marks that Windows tools write.
         document = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
-        found = document.pop("format", None) if isinstance(document, dict) else None
-        if found != f"securefed {kind}":
-            other = f" but a {found} file" if isinstance(found, str) and found.startswith("securefed ") else ""
-            raise StudyError(f"this is not a securefed {kind} file{other}")
-        if (written := document.pop("version", None)) not in range(1, newest + 1):
+        _check_format(kind, document.pop("format", None) if isinstance(document, dict) else None)
+        version = document.pop("version", None)
+        if version not in range(1, newest + 1):
             raise StudyError(
-                f"this {kind} file has version {written!r}, and the latest known is {newest}; upgrade securefed"
+                f"this {kind} file has version {version!r}, and the latest known is {newest}; upgrade securefed"
             )
-        return convert(written, document)
+        return convert(version, document)
     except SecureFedError:
         raise
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise StudyError(f"this is no {kind} file, or is damaged: {error}") from None
+        raise StudyError(f"this is not a {kind} file, or it is damaged: {error}") from None
+
+
+def _check_format(kind: str, found: object) -> None:
+    if found == f"securefed {kind}":
+        return
+    if isinstance(found, str) and found.startswith("securefed "):
+        raise StudyError(f"this is not a securefed {kind} file but a {found} file")
+    raise StudyError(f"this is not a securefed {kind} file")

@@ -1,8 +1,10 @@
-"""The wire format. A message is one envelope, followed by any that are relayed with it.
+"""The wire format. A message is one envelope, followed by any envelopes that are relayed with it.
 
-    envelope = header ‖ nonce ‖ AES-GCM(body), under the key of its sender and recipient
+    envelope = header ‖ nonce ‖ AES-GCM(body), under the key that its sender and recipient share
 
-The tag of a message's first envelope covers the whole message.
+Sites have no direct link to each other. So a site's shares for the holders travel as envelopes behind its upload, and
+the coordinator passes them on without being able to read them. The authentication tag of a message's first envelope
+covers the whole message, so no one in between can drop or swap a relayed envelope.
 """
 
 from __future__ import annotations
@@ -21,12 +23,13 @@ from securefed.protocol.study import BaseStudy
 
 MAGIC, VERSION = b"SFED", 3
 HEADER = struct.Struct(">4sBB32s32sHHII")
-_ARRAY, _BINARY = 0x90, b"\xc6"  # MessagePack's marks for an array of up to 15, and for bytes with a 32-bit length
+_ARRAY = 0x90  # in MessagePack, this byte plus n starts an array of n items, for n up to 15
+_BINARY = b"\xc6"  # and this byte starts a byte string with a 32-bit length
 _LONG_PAYLOAD = 1 << 16
 
 
 class Header(NamedTuple):
-    """An envelope's first bytes. Nothing in them is authentic until the envelope is checked."""
+    """The unencrypted start of an envelope. Do not trust any field until the envelope has been authenticated."""
 
     magic: bytes
     version: int
@@ -44,12 +47,14 @@ class Header(NamedTuple):
 
     @property
     def label(self) -> str:
-        """A name that no other message of the study has, for a file or a log."""
+        """A name for this message in a folder or a log, made from its study, question, kind, sender and recipient."""
         route = f"{Kind(self.kind).name.lower()}-{self.sender}-to-{self.recipient}"
         return f"{self.study.hex()[:8]}-{self.question.hex()[:12]}-{route}"
 
 
 class Kind(IntEnum):
+    """What an envelope holds. `messages.py` describes the bodies."""
+
     ASK = 1
     UPLOAD = 2
     SHARE = 3
@@ -67,20 +72,23 @@ _KINDS = {int(kind): kind for kind in Kind}
 
 
 class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    """The contents of an envelope. Fields are stored by position, so their order is part of the wire format."""
+
     kind: ClassVar[Kind]
 
-    def encoded(self) -> list[Buffer]:
-        """Return its MessagePack form, in pieces."""
+    def serialized(self) -> list[Buffer]:
+        """Return the body's MessagePack form, as pieces that are to be joined."""
         return [msgspec.msgpack.encode(self)]
 
 
 class BodyWithPayloads(Body):
-    """A body whose first field is a short list of payloads. Long ones go to the cipher without being copied."""
+    """A body whose first field is a short list of payloads. Long payloads go to the cipher without being copied."""
 
-    def encoded(self) -> list[Buffer]:
+    def serialized(self) -> list[Buffer]:
         payloads, *rest = msgspec.structs.astuple(self)
         if sum(map(len, payloads)) < _LONG_PAYLOAD:
             return [msgspec.msgpack.encode(self)]
+        # Write the MessagePack framing by hand: an array of the fields, which starts with an array of the payloads.
         pieces: list[Buffer] = [bytes([_ARRAY + 1 + len(rest), _ARRAY + len(payloads)])]
         for payload in payloads:
             pieces += [_BINARY + len(payload).to_bytes(4), payload]
@@ -88,52 +96,61 @@ class BodyWithPayloads(Body):
 
 
 class Envelope(msgspec.Struct, gc=False):
+    """A received envelope, with its header read. `Mailbox` authenticates and opens it."""
+
     kind: Kind
     question: bytes
+    """The hash of the question."""
     sender: str
     recipient: str
     data: memoryview
+    """The whole envelope, including its header."""
     following: Buffer = b""
-    """The relayed bytes that its tag covers."""
+    """The envelopes that are relayed behind this one, which its tag also covers."""
     plaintext: bytes | None = None
-    """Set once it has been opened."""
+    """Set once the envelope has been authenticated and decrypted."""
 
     @property
     def stamp(self) -> bytes:
-        """What identifies this very envelope: its nonce and its tag."""
+        """The envelope's nonce and tag. They tell it from any other envelope, even one with the same body."""
         return b"".join([self.data[HEADER.size :][:NONCE_BYTES], self.data[-TAG_BYTES:]])
 
 
 class Sealed(NamedTuple):
-    """A new envelope, in pieces so that a message is copied together only once."""
+    """A newly sealed envelope. It is kept in pieces, so that a long message is copied only once, when it is joined."""
 
     pieces: tuple[bytes, ...]
     stamp: bytes
 
 
 def split(study: BaseStudy, message: bytes) -> list[Envelope]:
-    """Cut a message into envelopes of this study. None of them is authenticated yet."""
-    return list(cut(study, message))
+    """Cut a message into its envelopes, which must belong to this study. None of them is authenticated yet."""
+    return list(iter_envelopes(study, message))
 
 
-def cut(study: BaseStudy, message: bytes) -> Iterator[Envelope]:
+def iter_envelopes(study: BaseStudy, message: bytes) -> Iterator[Envelope]:
+    """Do as `split` does, but one envelope at a time."""
     if not isinstance(message, bytes | bytearray | memoryview):
-        raise MessageError(f"a message is bytes, not {type(message).__name__}")
-    if (size := memoryview(message).nbytes) > study.max_message_bytes:
+        raise MessageError(f"a message must be bytes, not {type(message).__name__}")
+    size = memoryview(message).nbytes
+    if size > study.max_message_bytes:
         raise MessageError(
-            f"the message is oversized: {size:,} bytes, where the study allows {study.max_message_bytes:,}",
+            f"the message is oversized: {size:,} bytes, where the study's max_message_bytes is {study.max_message_bytes:,}",
             "oversized",
         )
-    # A copy of a mutable buffer, so that it cannot change once checked.
+    # This copies a mutable buffer, so that the message cannot change after it has been checked.
     rest = memoryview(bytes(message))
     for _ in range(len(study.sites) + 1):
-        yield (envelope := first_of(study, rest))
-        if not (rest := rest[len(envelope.data) :]):
+        envelope = first_of(study, rest)
+        yield envelope
+        rest = rest[len(envelope.data) :]
+        if not rest:
             return
-    raise MessageError("the message holds more envelopes than the study has sites")
+    raise MessageError("the message is malformed: it relays more envelopes than the study has sites")
 
 
 def first_of(study: BaseStudy, data: memoryview) -> Envelope:
+    """Read the header of the first envelope in `data`, and check that header against the study."""
     if len(data) < HEADER.size and data[: len(MAGIC)] == MAGIC[: len(data)]:
         raise MessageError("the message is truncated; send it again", "truncated")
     if data[: len(MAGIC)] != MAGIC:
@@ -141,15 +158,20 @@ def first_of(study: BaseStudy, data: memoryview) -> Envelope:
     _, version, kind, study_hash, question, sender, recipient, length, relayed = HEADER.unpack_from(data)
     if version != VERSION:
         raise MessageError(
-            f"the message has version {version}, not {VERSION}; upgrade all parties, and have the coordinator send its "
-            "requests again",
+            f"the message has version {version} of the wire format, not {VERSION}; upgrade securefed at all parties, "
+            "and have the coordinator send its requests again",
             "version",
         )
     if study_hash != study.hash:
-        raise MessageError("the message is of another study: the roster, keys or rules differ", "wrong-study")
-    parties, end = study.parties, HEADER.size + length
+        raise MessageError(
+            "the message belongs to another study, with other parties, keys or settings; check that all parties use "
+            "the same study file",
+            "wrong-study",
+        )
+    parties = study.parties
+    end = HEADER.size + length
     if sender >= len(parties) or recipient >= len(parties) or kind not in _KINDS:
-        raise MessageError("the message was altered: it names an unknown party or kind", "altered")
+        raise MessageError("the message was altered: it names an unknown party or kind of message", "altered")
     if len(data) < end + relayed:
         raise MessageError(f"the message from {parties[sender].name!r} is truncated; send it again", "truncated")
     following = data[end : end + relayed] if relayed else b""

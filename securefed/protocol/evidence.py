@@ -1,11 +1,12 @@
-"""Lets each site check a total that the coordinator passes on, such as those on which the disclosure rules rest.
+"""Lets each site check an earlier total that the coordinator passes back to it.
 
-With its upload, each site gives a proof that is linear in its input and hidden by pairwise masks. So the proofs of all
-the sites add up to a proof of their total, and show nothing else. There are two kinds:
+A site may base its next answer, or its decision to refuse, on an earlier total. A cheating coordinator could invent
+that total. So with its upload each site sends a proof that is linear in its input and hidden by pairwise masks. The
+masks cancel in the sum, so all sites' proofs together prove their total and reveal nothing else. There are two kinds:
 
-- In the first sum, which is short, the proof is the masked input itself, with a tag for each site that will check it.
-  Meanwhile one site deals a secret to all of them.
-- After that it is one number: a Wegman-Carter MAC of the input under that secret (Agrawal and Boneh, 2009).
+- `ProofKind.MASKED_INPUT`: the masked input itself, with an authentication tag for each site that will check it. This
+  suits a short first sum, during which one site deals a shared secret to all sites.
+- `ProofKind.MAC`: one number, a Wegman-Carter MAC of the input under that secret (Agrawal and Boneh, 2009).
 """
 
 import hashlib
@@ -22,11 +23,13 @@ from securefed.errors import InputError
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Evidence, Proof
 from securefed.protocol.question import Question
-from securefed.protocol.refusals import REFUSALS
+from securefed.protocol.refusals import FALSE_TOTAL, REFUSALS
 from securefed.protocol.study import BaseStudy, ProofKind
 from securefed.protocol.total import Total, total_of
 
-_PRIME, _NUMBER_BYTES = 2**521 - 1, 66
+_PRIME = 2**521 - 1  # MACs are computed modulo this prime
+_MAC_BYTES = 66
+_UNIFORM_BYTES = _MAC_BYTES + 16  # so many random bytes are close to uniform modulo the prime
 
 
 class CheckedTotal(NamedTuple):
@@ -41,6 +44,7 @@ def needs_secret(study: BaseStudy, question: Question) -> bool:
 
 
 def prove(mailbox: Mailbox, secret: bytes, question: Question, integers: Integers) -> Proof:
+    """Return this site's proof of its input to the question."""
     question_hash = question.hash()
     if needs_secret(mailbox.study, question):
         return Proof(_masked_mac(mailbox, secret, question_hash, integers))
@@ -51,13 +55,13 @@ def prove(mailbox: Mailbox, secret: bytes, question: Question, integers: Integer
 
 
 def for_site(evidence: Evidence, position: int) -> Evidence:
-    """Leave out the tags that are for other sites than the one at this position of the roster."""
+    """Return the evidence with only the tags that are meant for the site at this position in the study."""
     own = slice(TAG_BYTES * position, TAG_BYTES * (position + 1))
     return msgspec.structs.replace(evidence, proofs=[Proof(proof.masked, proof.tags[own]) for proof in evidence.proofs])
 
 
 def verify(mailbox: Mailbox, secret: bytes, evidence: Evidence) -> CheckedTotal:
-    """Return the total, if it is the sum of what all the sites answered to the evidence's question."""
+    """Return the evidence's total, or raise unless it is the sum of all sites' inputs to the evidence's question."""
     study, question = mailbox.study, evidence.question
     job = question.jobs(study)[0]
     total = view_of(evidence.total, job.length, job.bits)
@@ -66,19 +70,27 @@ def verify(mailbox: Mailbox, secret: bytes, evidence: Evidence) -> CheckedTotal:
     else:
         is_proved = len(evidence.proofs) == len(study.sites) and _fits_masked_inputs(mailbox, evidence, total)
     if not is_proved:
-        raise InputError(REFUSALS["false-total"], "false-total")
+        raise InputError(REFUSALS[FALSE_TOTAL], FALSE_TOTAL)
     return CheckedTotal(question, total_of(study, [question], study.site_names, [[total.to_bytes()]]))
 
 
+# The proof that is a masked input
+
+
 def _masked_input(mailbox: Mailbox, question_hash: bytes, integers: Integers) -> bytes:
-    added, subtracted = [integers.to_bytes()], [Integers.zeros(len(integers), integers.bits).to_bytes()]
+    added = [integers.to_bytes()]
+    subtracted = [Integers.zeros(len(integers), integers.bits).to_bytes()]
     for mask, is_added in _masks(mailbox, question_hash, 8 * word_count(integers.bits) * len(integers)):
-        (added if is_added else subtracted).append(mask)
+        if is_added:
+            added.append(mask)
+        else:
+            subtracted.append(mask)
     size = len(integers), integers.bits
     return (Integers.total(added, *size) - Integers.total(subtracted, *size)).to_bytes()
 
 
 def _fits_masked_inputs(mailbox: Mailbox, evidence: Evidence, total: Integers) -> bool:
+    """Say whether each masked input comes from its site, and all of them add up to the total."""
     question_hash = evidence.question.hash()
     for site, proof in zip(mailbox.study.site_names, evidence.proofs, strict=True):
         if not mailbox.pair_key(site).is_tag_of(_statement(mailbox, site, question_hash, proof.masked), proof.tags):
@@ -91,33 +103,42 @@ def _statement(mailbox: Mailbox, site: str, question_hash: bytes, masked: bytes)
     return b"proof tags" + mailbox.study.hash + question_hash + mailbox.study.numbers[site].to_bytes(2) + masked
 
 
+# The proof that is a MAC
+
+
 def _masked_mac(mailbox: Mailbox, secret: bytes, question_hash: bytes, integers: Integers) -> bytes:
     point, pad = _mac_key(secret, question_hash)
     mac = _polynomial(integers.to_ints(), point)
     if mailbox.name == mailbox.study.dealer:
-        mac += pad
-    for mask, is_added in _masks(mailbox, question_hash, _NUMBER_BYTES + 16):
+        mac += pad  # only one site adds the pad, so that it occurs once in the sum
+    for mask, is_added in _masks(mailbox, question_hash, _UNIFORM_BYTES):
         mac += int.from_bytes(mask) if is_added else -int.from_bytes(mask)
-    return (mac % _PRIME).to_bytes(_NUMBER_BYTES)
+    return (mac % _PRIME).to_bytes(_MAC_BYTES)
 
 
 def _fits_macs(secret: bytes, evidence: Evidence, total: Integers) -> bool:
+    """Say whether the sites' MACs add up to the MAC of the total."""
     point, pad = _mac_key(secret, evidence.question.hash())
     numbers = total.to_ints()
     proved = sum(int.from_bytes(proof.masked) for proof in evidence.proofs) % _PRIME
     expected = (_polynomial(numbers, point) + pad) % _PRIME
+    # Without this bound, a false total could pass by differing from the true one by a multiple of the prime.
     is_in_field = max(map(abs, numbers), default=0) <= _PRIME // 2
-    return is_in_field and hmac.compare_digest(proved.to_bytes(_NUMBER_BYTES), expected.to_bytes(_NUMBER_BYTES))
+    return is_in_field and hmac.compare_digest(proved.to_bytes(_MAC_BYTES), expected.to_bytes(_MAC_BYTES))
 
 
 def _mac_key(secret: bytes, question_hash: bytes) -> tuple[int, int]:
-    """Return a point and a pad that serve this one question."""
-    stream = hashlib.shake_256(hmac.digest(secret, b"mac" + question_hash, "sha256")).digest(32 + _NUMBER_BYTES + 16)
+    """Return the secret point at which the MAC's polynomial is evaluated, and its pad. Both serve one question."""
+    stream = hashlib.shake_256(hmac.digest(secret, b"mac" + question_hash, "sha256")).digest(32 + _UNIFORM_BYTES)
     return int.from_bytes(stream[:32]), int.from_bytes(stream[32:])
 
 
 def _polynomial(coefficients: list[int], point: int) -> int:
-    """Horner's rule on blocks, within which the short coefficients make the products quick."""
+    """Evaluate c[0]·point^n + ... + c[n-1]·point modulo the prime.
+
+    This is Horner's rule, applied to blocks of coefficients. Within a block, each product has one short factor, which
+    is much quicker than a product of two numbers as long as the prime.
+    """
     powers = [point]
     while len(powers) ** 2 < len(coefficients):
         powers.append(powers[-1] * point % _PRIME)
@@ -129,7 +150,7 @@ def _polynomial(coefficients: list[int], point: int) -> int:
 
 
 def _masks(mailbox: Mailbox, question_hash: bytes, size: int) -> Iterator[tuple[bytes, bool]]:
-    """Yield the mask that this site has with each other one, and whether it is this site that adds it."""
+    """Yield the mask that this site shares with each other site, and whether this site adds it or subtracts it."""
     study, purpose = mailbox.study, b"proof mask" + mailbox.study.hash + question_hash
     for other in study.site_names:
         if other != mailbox.name:

@@ -1,4 +1,4 @@
-"""A party's keys: the public half goes into the study, and the private half stays at home."""
+"""A party's keys. The public keys go into the study, and the private keys never leave the party."""
 
 from __future__ import annotations
 
@@ -18,7 +18,12 @@ _LONGEST_NAME = 1000
 
 @dataclass(frozen=True)
 class PublicKeys(Stored):
-    """What the other parties know of one party."""
+    """A party's name and public keys, as a study lists them.
+
+    Attributes:
+        identity: An Ed25519 key for signatures, followed by an X25519 key for key agreement.
+        backend_key: For a key holder only, the key with which the sites encrypt their inputs.
+    """
 
     name: str
     identity: bytes = field(repr=False)
@@ -28,7 +33,7 @@ class PublicKeys(Stored):
         if not (isinstance(self.name, str) and 0 < len(self.name) <= _LONGEST_NAME and self.name.isprintable()):
             raise StudyError(f"a party's name must be 1 to {_LONGEST_NAME} printable characters, not {self.name!r:.80}")
         require("backend_key", self.backend_key, bytes)
-        object.__setattr__(self, "name", str.__str__(self.name))  # NumPy's strings do not serialise
+        object.__setattr__(self, "name", str.__str__(self.name))  # msgspec cannot write NumPy's subclass of str
         self.verifier.check()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,6 +41,7 @@ class PublicKeys(Stored):
 
     @property
     def fingerprint(self) -> str:
+        """A short digest of the keys, which people can compare to make sure that they have the right ones."""
         return fingerprint(hashlib.sha256(self.identity + self.backend_key).digest())
 
     @cached_property
@@ -52,7 +58,7 @@ class PublicKeys(Stored):
 
 @dataclass(frozen=True)
 class PrivateKeys(Stored):
-    """One party's secrets."""
+    """A party's secret keys, together with their `public` half. Only a key holder has a `backend_secret`."""
 
     _is_private = True
 
@@ -63,7 +69,9 @@ class PrivateKeys(Stored):
     def __post_init__(self) -> None:
         require("public", self.public, PublicKeys)
         if self.signer.public != self.public.identity:
-            raise StudyError(f"the private keys of {self.name!r} do not match their public half")
+            raise StudyError(
+                f"the private keys of {self.name!r} do not match their public half; restore the key file from a backup"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PrivateKeys, (self.public, self.identity, self.backend_secret)
@@ -71,9 +79,11 @@ class PrivateKeys(Stored):
     @classmethod
     def generate(cls, name: str, backend: str | Backend | None = None) -> PrivateKeys:
         """Make keys from the operating system's randomness. Only a key holder passes `backend`."""
-        public, secret = (b"", b"") if backend is None else load_backend(backend).generate_keys()
+        backend_key = backend_secret = b""
+        if backend is not None:
+            backend_key, backend_secret = load_backend(backend).generate_keys()
         identity = new_secret()
-        return cls(PublicKeys(name, SecretIdentity(identity).public, public), identity, secret)
+        return cls(PublicKeys(name, SecretIdentity(identity).public, backend_key), identity, backend_secret)
 
     @property
     def name(self) -> str:

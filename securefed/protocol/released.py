@@ -1,4 +1,4 @@
-"""What a result says of itself: what was released, to whom, and who could learn more."""
+"""The disclosure that comes with every total and result: what was released, to whom, and who could learn more."""
 
 from __future__ import annotations
 
@@ -17,20 +17,21 @@ from securefed.version import __version__
 
 @dataclass(frozen=True)
 class Release:
-    """A sum that was released, or an analysis's screening sums together: what it was of, and how many numbers."""
+    """One line of a disclosure: a sum that was released, or several related sums together, and how many numbers."""
 
     what: str
     numbers: int
     columns: tuple[str, ...] = ()
-    """Those that it was computed from, if it is a statistic of tables."""
+    """For a statistic of tables: the columns from which it was computed."""
 
     def __str__(self) -> str:
-        return f"{self.what} ({self.numbers:,} number{'s' * (self.numbers != 1)})"
+        noun = "number" if self.numbers == 1 else "numbers"
+        return f"{self.what} ({self.numbers:,} {noun})"
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How many of a study's `max_sums` are spent."""
+    """The query budget: how many sums are spent, out of the `limit` that the study's `max_sums` sets."""
 
     spent: int
     limit: int
@@ -56,11 +57,12 @@ class Disclosure:
     study_hash: str
     versions: str
     budget: Budget | None = None
-    """By the count of the coordinator's ledger, if it has one and the study sets a limit."""
+    """The query budget as the coordinator's ledger counts it. None without a ledger, or if the study has no limit."""
     rules: tuple[str, ...] = ()
-    """For an analysis of tables, the rules in force. Its date and the command or call that ran it follow."""
+    """For an analysis of tables: the settings of the disclosure rules that were in force."""
     date: str = ""
     command: str = ""
+    """For an analysis: the command or call that ran it."""
     privacy: Guarantee | None = None
 
     @classmethod
@@ -73,45 +75,50 @@ class Disclosure:
         budget: Budget | None = None,
         privacy: Guarantee | None = None,
     ) -> Disclosure:
-        return cls(
-            tuple(released),
-            study.backend.audience,
-            tuple(contributors),
-            study.backend.exposure(len(study.sites)),
-            (*caveats, *against_deviation(study), *_limits_of_protection(study)),
-            study.backend.name,
-            study.hash.hex(),
+        versions = (
             f"securefed {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
-            f"cryptography {cryptography.__version__}",
-            budget,
+            f"cryptography {cryptography.__version__}"
+        )
+        return cls(
+            released=tuple(released),
+            seen_by=study.backend.audience,
+            contributors=tuple(contributors),
+            could_learn_an_input=study.backend.exposure(len(study.sites)),
+            caveats=(*caveats, *against_deviation(study), *_limits_of_protection(study)),
+            backend=study.backend.name,
+            study_hash=study.hash.hex(),
+            versions=versions,
+            budget=budget,
             privacy=privacy,
         )
 
     def lines(self) -> list[str]:
-        totals = f"as a total over {len(self.contributors)} sites"
-        # The steps of a fit are many releases that read alike.
-        alike = Counter(self.released)
-        return [
-            *(
-                f"Released to {self.seen_by}, {totals}: {release}"
-                + f", {times} times" * (times > 1)
-                + f"; from {', '.join(release.columns)}" * bool(release.columns)
-                + "."
-                for release, times in alike.items()
-            ),
-            *(self.privacy.lines() if self.privacy else []),
-            f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.",
-            *self.caveats,
-            *([f"Rules: {', '.join(self.rules)}."] if self.rules else []),
-            *([f"Budget: {self.budget}, by the coordinator's count."] if self.budget else []),
-        ]
+        # The iterations of a fit release many sums that read alike, so equal releases share a line.
+        lines = [self._line_for(release, times) for release, times in Counter(self.released).items()]
+        if self.privacy:
+            lines += self.privacy.lines()
+        lines.append(f"Who could learn one site's input under the {self.backend} backend: {self.could_learn_an_input}.")
+        lines += self.caveats
+        if self.rules:
+            lines.append(f"Rules: {', '.join(self.rules)}.")
+        if self.budget:
+            lines.append(f"Budget: {self.budget}, by the coordinator's count.")
+        return lines
+
+    def _line_for(self, release: Release, times: int) -> str:
+        line = f"Released to {self.seen_by}, as a total over {len(self.contributors)} sites: {release}"
+        if times > 1:
+            line += f", {times} times"
+        if release.columns:
+            line += f"; from {', '.join(release.columns)}"
+        return line + "."
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
 
 def against_deviation(study: BaseStudy) -> list[str]:
-    """Say what a coordinator that cheats can learn, unless the backend hides nothing from it anyway."""
+    """Say in a sentence what a cheating coordinator can learn. Say nothing if the backend hides no input anyway."""
     if study.backend.holders == "nobody":
         return []
     allies = f"with up to {study.colluders} of the sites" if study.colluders else "with no site on its side"
@@ -126,6 +133,7 @@ def _limits_of_protection(study: BaseStudy) -> list[str]:
 
 
 def conditions_of_privacy(study: BaseStudy) -> list[str]:
+    """Return the sentences that state the assumptions behind a private study's guarantee."""
     conditions = study.limits_of_totals()
     if study.key_holder:
         conditions.append("It fails if the key holder sides with the coordinator.")

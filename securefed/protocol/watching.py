@@ -1,4 +1,4 @@
-"""Lets an audit watch the parties in this process. What it is shown is as secret as their keys and data."""
+"""Lets an audit watch the parties in this process. The events hold private keys and unprotected inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,8 @@ class Contributed:
 
 @dataclass(frozen=True, repr=False)
 class Answered:
+    """A site or key holder has answered a request."""
+
     keys: PrivateKeys
     request: bytes
     answer: bytes
@@ -30,6 +32,8 @@ class Answered:
 
 @dataclass(frozen=True, repr=False)
 class Finished:
+    """A coordinator has computed a total."""
+
     study: BaseStudy
     keys: PrivateKeys
     question: Question
@@ -38,7 +42,7 @@ class Finished:
 
 Event = Contributed | Answered | Finished
 
-# Not a context variable: a pipeline's threads must be seen too.
+# This is global, and not a context variable, so that a watcher also sees the sums that other threads make.
 _watchers: list[Callable[[Event], None]] = []
 
 
@@ -49,7 +53,7 @@ def notify(event: Event) -> None:
 
 @contextmanager
 def watching(watcher: Callable[[Event], None], alone: bool = False) -> Iterator[None]:
-    """Show each event to the watcher and, unless it is `alone`, to those outside it."""
+    """Call `watcher` for each event in the block. With `alone`, the watchers of outer blocks miss those events."""
     outer = _watchers.copy()
     _watchers[:] = [watcher] if alone else [*outer, watcher]
     try:

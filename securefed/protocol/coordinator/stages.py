@@ -1,164 +1,188 @@
-"""The stages through which the coordinator takes a sum, from top to bottom.
+"""The stages through which the coordinator takes a sum. Each stage is one round trip of messages.
 
-    Uploading    each site sends its protected input
-    Confirming   only if a site is absent, and once in a run: the holders confirm the list of contributors to each other
-    Opening      the holders reply, and the total comes out
+    Uploading    Each site sends its protected input.
+        |
+    Confirming   The holders confirm the list of contributors to each other.
+        |        This is needed only if a site is absent, and only once in a run.
+    Opening      The holders reply, and the coordinator computes the total.
 
-Each is one trip. `flows.py` says in which order the parts of a long vector take them.
+Each stage's `close` moves the sum on to the next stage. A long vector goes through the stages part by part, in the
+order that `schedules.py` gives.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
-from securefed.arithmetic.integers import Buffer
 from securefed.crypto.pairs import TAG_BYTES
 from securefed.errors import CohortError, MessageError, ProtocolError, quoted
 from securefed.protocol import evidence, messages
 from securefed.protocol.cohort import check_cohort, check_examples
 from securefed.protocol.confirmations import is_confirmation_needed, tags_for
 from securefed.protocol.coordinator.schedules import schedule_of
-from securefed.protocol.coordinator.state import CoordinatorState, Tally
-from securefed.protocol.envelopes import Body, Envelope, Kind
+from securefed.protocol.coordinator.state import CoordinatorState, PartState
+from securefed.protocol.envelopes import Envelope, Kind
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Refusal, Reply, Uploaded
 from securefed.protocol.refusals import NO_EXAMPLES, NO_INPUT, known_code, refusal_of
-
-Contents = tuple[Body, Sequence[Buffer]]
-"""A request's body, and the envelopes that are relayed with it."""
+from securefed.protocol.transports.outbox import RequestContents
 
 
 class Stage(ABC):
-    """One trip: whom the coordinator asks, what it does with their answers, and what comes next."""
+    """One round trip: whom the coordinator asks, what it does with their answers, and which stage follows.
+
+    A stage keeps no state of its own. It reads and changes the coordinator's state, so a sum can be saved at any time.
+    """
 
     request_kind: ClassVar[Kind]
 
-    def __init__(self, mailbox: Mailbox, state: CoordinatorState, tally: Tally) -> None:
-        self._mailbox, self._study, self._state, self.tally = mailbox, mailbox.study, state, tally
+    def __init__(self, mailbox: Mailbox, state: CoordinatorState, part: PartState) -> None:
+        self.part = part
+        self._mailbox = mailbox
+        self._study = mailbox.study
+        self._state = state
         self._schedule = schedule_of(self._study)
 
     @property
     @abstractmethod
-    def asked(self) -> tuple[str, ...]: ...
+    def asked(self) -> tuple[str, ...]:
+        """The parties that get a request."""
 
     @property
     @abstractmethod
     def needed(self) -> int:
-        """How many of those asked must answer."""
+        """How many of those parties must answer."""
 
     @abstractmethod
-    def request(self, party: str) -> Contents: ...
+    def request(self, party: str) -> RequestContents:
+        """Return what to send to one party."""
 
     @abstractmethod
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
-        """Record one answer, or raise `MessageError` and change nothing."""
+        """Record one party's answer. If the answer is invalid, raise `MessageError` and change nothing."""
 
     @abstractmethod
     def check_enough(self) -> None:
-        """Raise `CohortError` unless the stage could be closed without those who are silent."""
+        """Raise `CohortError` unless the stage could be closed now, without the parties that have not answered."""
 
     @abstractmethod
     def close(self) -> None:
-        """Move the state on to the next stage."""
+        """Move the coordinator's state on to the next stage."""
 
     @property
     def silent(self) -> tuple[str, ...]:
-        return tuple(party for party in self.asked if party not in self.tally.answered)
+        """The parties that were asked and have not answered."""
+        return tuple(party for party in self.asked if party not in self.part.answered)
 
-    def _go_on(self, stage: type[Stage], tally: Tally) -> None:
-        tally.answered = set()
-        self._state.stage, self._state.current = stage.request_kind, tally
+    def _enter(self, stage: type[Stage], part: PartState) -> None:
+        part.answered = set()
+        self._state.stage = stage.request_kind
+        self._state.current = part
 
-    def _go_on_with_part(self, tally: Tally) -> None:
-        if tally.contributors is None:
-            self._go_on(Uploading, tally)
+    def _enter_next_stage_of(self, part: PartState) -> None:
+        """Go on with a part that the schedule has chosen: upload it if it is new, and otherwise open it."""
+        if part.contributors is None:
+            self._enter(Uploading, part)
             return
-        self._state.cohort = tally.contributors
+        self._state.cohort = part.contributors
         is_confirmed = len(self._state.confirmations) >= self._study.quorum
-        if is_confirmation_needed(self._study, tally.question, tally.contributors) and not is_confirmed:
-            self._go_on(Confirming, tally)
+        if is_confirmation_needed(self._study, part.question, part.contributors) and not is_confirmed:
+            self._enter(Confirming, part)
         else:
-            self._go_on(Opening, tally)
+            self._enter(Opening, part)
 
 
 class Uploading(Stage):
+    """Asks the sites for their inputs, adds up their summands, and keeps their sealed shares for the holders."""
+
     request_kind = Kind.ASK
 
     @property
     def asked(self) -> tuple[str, ...]:
-        return self.tally.asked or self._study.site_names
+        return self.part.asked or self._study.site_names
 
     @property
     def needed(self) -> int:
         return self._study.min_sites
 
-    def request(self, party: str) -> Contents:
-        question, state = self.tally.question, self._state
-        if (earlier := state.evidence.get(question.rests_on)) is None:
+    def request(self, party: str) -> RequestContents:
+        question, state = self.part.question, self._state
+        earlier_total = state.evidence.get(question.rests_on)
+        if earlier_total is None:
             return Ask(question), []
-        own = evidence.for_site(earlier, self._study.site_names.index(party))
-        return Ask(question, own, state.secrets.get(party, b"")), []
+        own_evidence = evidence.for_site(earlier_total, self._study.site_names.index(party))
+        return Ask(question, own_evidence, state.secrets.get(party, b"")), []
 
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
         site = envelope.sender
         if envelope.kind == Kind.REFUSAL:
-            self._take_refusal(site, known_code(self._mailbox.open(envelope, Refusal).code, self._study.refusals))
+            self._take_refusal(site, self._mailbox.open(envelope, Refusal))
             return
         self._check_shares(envelope, relayed)
         upload = self._mailbox.open(envelope, Uploaded)
-        if self.tally.answers.get(site, upload.answer) != upload.answer:
-            # It was restored from a backup between two parts, and has answered anew.
+        if self.part.answers.get(site, upload.answer) != upload.answer:
+            # The site was restored from a backup between two parts, and this part belongs to a different answer.
             self._state.excused[site] = NO_INPUT
             return
-        messages.check_one_per_job(self.tally.question.jobs(self._study), site, upload.summands, upload.notes)
+        messages.check_one_per_job(self.part.question.jobs(self._study), site, upload.summands, upload.notes)
         try:
-            self.tally.add_summands(self._study, self._schedule.for_backend(upload.summands))
+            self.part.add_summands(self._study, self._schedule.for_backend(upload.summands))
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
-        self.tally.keep_upload(envelope, upload, relayed)
+        self.part.keep_upload(envelope, upload, relayed)
         if upload.secrets and site == self._study.dealer:
             self._state.secrets = upload.secrets
 
     def check_enough(self) -> None:
-        study, question, cohort = self._study, self.tally.question, self._state.cohort
-        contributors = study.in_order(self.tally.notes)
-        if question.part and cohort and (missing := set(cohort) - set(contributors)):
+        study, question, cohort = self._study, self.part.question, self._state.cohort
+        contributors = study.in_order(self.part.notes)
+        missing = set(cohort or ()) - set(contributors)
+        if question.part > 0 and missing:
             raise CohortError(
-                f"no input from {quoted(sorted(missing))} for part {question.part + 1} of {question.parts}, and "
-                "earlier totals hold theirs; wait for them"
+                f"no input from {quoted(sorted(missing))} for part {question.part + 1} of {question.parts} of a long "
+                "sum. The run's earlier totals include those sites, so this part must too; wait for them"
             )
-        emptied = [site for site, code in self._state.excused.items() if code == NO_EXAMPLES]
-        if emptied and len(contributors) < study.min_sites:
+        without_examples = [site for site, code in self._state.excused.items() if code == NO_EXAMPLES]
+        if without_examples and len(contributors) < study.min_sites:
             raise CohortError(
-                f"too few sites: {quoted(emptied)} had examples in an earlier round and has none now, which counts as "
-                f"absent, and {study.min_sites} of {len(study.sites)} must contribute; lower min_sites"
+                f"too few sites: {quoted(without_examples)} had examples in an earlier round and has none now, which "
+                f"counts as absent, and {study.min_sites} of {len(study.sites)} must contribute; lower min_sites"
             )
         check_cohort(study, contributors, cohort)
-        check_examples(study, contributors, self.tally.idle)
+        check_examples(study, contributors, self.part.idle)
         study.backend.check_cohort(question.jobs(study)[0], contributors)
 
     def close(self) -> None:
-        self.tally.contributors = self._study.in_order(self.tally.notes)
-        self._go_on_with_part(self._schedule.after_uploads(self._state, self.tally))
+        self.part.contributors = self._study.in_order(self.part.notes)
+        self._enter_next_stage_of(self._schedule.after_uploads(self._state, self.part))
 
     def _check_shares(self, envelope: Envelope, shares: list[Envelope]) -> None:
-        site = envelope.sender
-        holders = [holder for holder in self._study.holders if holder != site or not self._study.sites_keep_own_share]
+        """Require the upload to come with one share for each holder, where the protocol needs that."""
+        site, study = envelope.sender, self._study
+        holders = [holder for holder in study.holders if holder != site or not study.sites_keep_own_share]
         messages.check_shares(shares, envelope, [(site, holder) for holder in holders])
-        if len(shares) < len(holders) and not self._study.needs_every_reply:
-            raise MessageError(f"the upload of site {site!r} is malformed: it lacks a holder's share")
+        if len(shares) < len(holders) and not study.needs_every_reply:
+            raise MessageError(f"the upload of site {site!r} is malformed: it lacks the share for one of the holders")
 
-    def _take_refusal(self, site: str, code: str) -> None:
-        # Going on without a site whose data are faulty would hide the fault, unless the caller looks at `excused`.
-        if code not in (NO_INPUT, NO_EXAMPLES) and not self._state.excuses:
-            self._state.current, self._state.shelf = None, {}
-            raise refusal_of(site, code, self._study.refusals)
+    def _take_refusal(self, site: str, refusal: Refusal) -> None:
+        """Count the site as absent if it merely has nothing to add. End the sum for any other reason.
+
+        Going on without a site whose data are faulty would hide the fault. So that happens only if the caller has
+        asked for it, and will then look at `Coordinator.excused`.
+        """
+        reasons = self._study.refusals
+        code = known_code(refusal.code, reasons)
+        if code not in (NO_INPUT, NO_EXAMPLES) and not self._state.may_excuse:
+            self._state.current = None
+            self._state.other_parts = {}
+            raise refusal_of(site, code, reasons)
         self._state.excused[site] = code
 
 
 class Confirming(Stage):
+    """Has the holders commit to the list of contributors, so that each can see that the others got the same list."""
+
     request_kind = Kind.CONFIRM
 
     @property
@@ -169,27 +193,32 @@ class Confirming(Stage):
     def needed(self) -> int:
         return self._study.quorum
 
-    def request(self, party: str) -> Contents:
-        return Confirm(self.tally.question, self.tally.contributors or ()), []
+    def request(self, party: str) -> RequestContents:
+        return Confirm(self.part.question, self.part.contributors or ()), []
 
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
         tags = self._mailbox.open(envelope, Confirmed).tags
         if len(tags) != TAG_BYTES * len(self._study.holders):
-            raise MessageError(f"the confirmation of {envelope.sender!r} is malformed")
+            raise MessageError(
+                f"the confirmation of {envelope.sender!r} is malformed: it must have one tag for each holder"
+            )
         self._state.confirmations[envelope.sender] = tags
 
     def check_enough(self) -> None:
-        if (confirmed := len(self._state.confirmations)) < self.needed:
+        confirmed = len(self._state.confirmations)
+        if confirmed < self.needed:
             raise CohortError(
                 f"no answer from {quoted(self.silent)}: with a site absent, {self.needed} holders must confirm who "
-                f"contributed, and {confirmed} have; wait for them"
+                f"contributed, and only {confirmed} have; wait for them"
             )
 
     def close(self) -> None:
-        self._go_on(Opening, self.tally)
+        self._enter(Opening, self.part)
 
 
 class Opening(Stage):
+    """Relays the shares to the holders, collects their replies, and computes the total."""
+
     request_kind = Kind.COLLECT
 
     @property
@@ -200,35 +229,43 @@ class Opening(Stage):
     def needed(self) -> int:
         return self._study.backend.replies_needed(len(self._study.sites))
 
-    def request(self, party: str) -> Contents:
-        tally, contributors = self.tally, self.tally.contributors or ()
+    def request(self, party: str) -> RequestContents:
+        part, contributors = self.part, self.part.contributors or ()
         body = Collect(
-            tally.question,
-            contributors,
-            self._schedule.for_holders(tally.summed or []),
-            tally.stamps.get(party, b""),
-            tags_for(self._study, party, self._state.confirmations),
+            question=part.question,
+            contributors=contributors,
+            summed=self._schedule.for_holders(part.summed or []),
+            own_upload=part.stamps.get(party, b""),
+            confirmations=tags_for(self._study, party, self._state.confirmations),
         )
-        held = tally.shares.get(party, {})
-        return body, [held[dealer] for dealer in contributors if dealer in held]
+        shares = part.shares.get(party, {})
+        return body, [shares[site] for site in contributors if site in shares]
 
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
-        self.tally.add_reply(self._study, envelope.sender, self._mailbox.open(envelope, Reply).replies)
+        self.part.add_reply(self._study, envelope.sender, self._mailbox.open(envelope, Reply).replies)
 
     def check_enough(self) -> None:
-        if (replies := len(self.tally.answered)) < self.needed:
+        replies = len(self.part.answered)
+        if replies < self.needed:
             raise CohortError(
-                f"no reply from {quoted(self.silent)}: the sum needs a threshold of {self.needed} holders and has "
-                f"{replies}; wait for them, or ask again"
+                f"no reply from {quoted(self.silent)}: opening the total needs a threshold of {self.needed} holders, "
+                f"and only {replies} have replied; wait for them, or ask again"
             )
 
     def close(self) -> None:
-        """After the last part no sum is under way, and all its parts lie finished on the shelf."""
-        state, question = self._state, self.tally.question
-        state.current = None  # replies that do not fit together end the sum
-        state.shelf[question.part] = self.tally.finished(self._study)
+        """Finish this part. After the last part, `current` is None and all the parts are in `other_parts`."""
+        state, question = self._state, self.part.question
+        state.current = None  # done first, so that the sum ends if the replies turn out not to fit together
+        state.other_parts[question.part] = self.part.finished(self._study)
         if not question.is_last_part:
-            self._go_on_with_part(self._schedule.after_opening(state, self.tally))
+            self._enter_next_stage_of(self._schedule.after_opening(state, self.part))
 
 
-STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Uploading, Confirming, Opening)}
+_STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Uploading, Confirming, Opening)}
+
+
+def present_stage(mailbox: Mailbox, state: CoordinatorState) -> Stage | None:
+    """Return the stage that the sum under way has reached, or None if no sum is under way."""
+    if state.current is None:
+        return None
+    return _STAGES[state.stage](mailbox, state, state.current)

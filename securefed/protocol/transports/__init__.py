@@ -1,1 +1,1 @@
-"""Ways to move the parties' bytes."""
+"""Ways to move the parties' messages. A transport moves bytes, has no keys, and need not be trusted."""

@@ -1,7 +1,7 @@
-"""Messages as files in a shared, synced or hand-carried folder, for sites that may open no port.
+"""A transport that passes messages as files in a shared, synced or hand-carried folder. No party opens a port.
 
-A file's name means nothing to its reader, who goes by the authenticated contents. So half-copied, duplicated, stale and
-stray files are simply passed over.
+A reader goes by a file's authenticated contents, and never by its name. So a file that is half copied, duplicated, out
+of date or unrelated is simply skipped.
 """
 
 import math
@@ -22,59 +22,73 @@ POLL_SECONDS = 0.1
 _SUFFIX = ".sfm"
 
 _FileState = tuple[int, int] | None
+"""A file's size and time of modification, or None if the file is missing."""
 
 
 class Folder:
-    """One party's view of the folder."""
+    """One party's view of the exchange folder. It remembers which files the party has read and written."""
 
     def __init__(self, path: PathLike, study: BaseStudy, reader: str) -> None:
-        self.path, self._study, self._reader = Path(path), study, study.numbers[reader]
+        self.path = Path(path)
+        self._study = study
+        self._reader = study.numbers[reader]
         self._seen: dict[Path, _FileState] = {}
         self._reported: dict[Path, str] = {}
         self._written: dict[Path, _FileState] = {}
         if not self.path.is_dir():
             raise StudyError(f"the folder {path} does not exist; make it, or check that it is mounted")
 
-    def put(self, message: bytes, will_do: Callable[[bytes], bool] = lambda found: False) -> Path:
-        """Write a message, unless its file holds it already, or holds other bytes that `will_do`."""
-        path, is_there = self.path / f"{Header.of(message).label}{_SUFFIX}", False
+    def put(self, message: bytes, is_equivalent: Callable[[bytes], bool] = lambda found: False) -> Path:
+        """Write a message to its file, and return the file's path.
+
+        The file is left as it is if it already holds the message, or bytes that `is_equivalent` accepts. Rewriting it
+        would only make a synced folder copy it again.
+        """
+        path = self.path / f"{Header.of(message).label}{_SUFFIX}"
+        is_there = False
         with suppress(SecureFedError):
-            is_there = path.is_file() and ((found := self._read(path)) == message or will_do(found))
-        if not is_there:  # writing it again would only make a synced folder copy it again
+            if path.is_file():
+                found = self._read(path)
+                is_there = found == message or is_equivalent(found)
+        if not is_there:
             write_atomically(path, message)
         self._written[path] = _state(path)
         return path
 
     def has_lost(self, path: Path) -> bool:
-        """Say whether a file that was put here has since been deleted or changed."""
+        """Say whether a file that this party wrote has since been deleted or changed."""
         return self.path.is_dir() and _state(path) != self._written[path]
 
     def arrivals(self, check: Callable[[bytes], object] = lambda message: None) -> Iterator[tuple[Path, bytes]]:
-        """Yield each whole message for the reader that passes the check, once for each state of its file."""
+        """Yield each complete message for this party that passes `check`. A file is read again only if it changes."""
         for path, header in self._headers():
             is_for_another = header.recipient != self._reader and header.study == self._study.hash
-            if is_for_another or self._seen.get(path) == (state := _state(path)):
+            if is_for_another:
+                continue
+            state = _state(path)
+            if self._seen.get(path) == state:
                 continue
             try:
-                message = self._read(path)  # if this fails it is tried again, since a repair leaves the state as it is
+                # A file that cannot be read is not marked as seen, since repairing its permissions changes no state.
+                message = self._read(path)
                 self._seen[path] = state
                 split(self._study, message)
                 check(message)
             except SecureFedError as error:
-                if error.code != "truncated":  # else it is still on its way
+                if error.code != "truncated":  # a truncated file is probably still being copied
                     self.pass_over(path, error.advice)
             else:
                 yield path, message
 
     def remove_all_but(self, question: bytes) -> None:
-        """Delete the study's files of every other sum."""
+        """Delete this study's message files, except those for the question with this hash."""
         for path, header in self._headers():
             if header.study == self._study.hash and header.question != question:
                 with suppress(OSError):
                     path.unlink()
 
     def pass_over(self, path: Path, reason: str) -> None:
-        """Warn of a file, once for each reason, unless it was tidied away in the meantime."""
+        """Warn that a file is skipped. Warn only once for each reason, and not if the file has been deleted since."""
         if self._reported.get(path) != reason and (path.exists() or path.is_symlink()):
             self._reported[path] = reason
             warn(f"{path.name} was passed over: " + reason)
@@ -83,7 +97,7 @@ class Folder:
         for path in self._listing():
             try:
                 if not path.is_file():
-                    self.pass_over(path, "it cannot be read, since it is no ordinary file")
+                    self.pass_over(path, "it cannot be read, since it is not an ordinary file")
                     continue
                 with path.open("rb") as file:
                     start = file.read(HEADER.size)
@@ -91,13 +105,13 @@ class Folder:
                 self.pass_over(path, f"it cannot be read ({error.strerror}); check its permissions")
                 continue
             if not start.startswith(MAGIC[: len(start)]):
-                self.pass_over(path, "it cannot be read as a message; if it should be one, copy it again")
+                self.pass_over(path, "it cannot be read as a securefed message; if it should be one, copy it again")
             elif len(start) == HEADER.size:
                 yield path, Header.of(start)
 
     def _listing(self) -> list[Path]:
         try:
-            # A Mac leaves a hidden twin of each file on a memory stick.
+            # Hidden files are left out, since macOS writes a "._NAME" beside each file on a memory stick.
             listed = sorted(path for path in self.path.iterdir() if path.suffix == _SUFFIX and path.name[0] != ".")
         except OSError as error:
             if self.path not in self._reported:
@@ -113,44 +127,52 @@ class Folder:
 
 
 class FolderTransport:
-    """The coordinator's end.
+    """The coordinator's end of an exchange folder. It writes each request as a file, and waits for the answers' files.
 
     Args:
-        timeout: The seconds to wait for each exchange; 0 takes one look.
-        grace: Once enough parties have answered, wait only so many seconds for the rest.
+        timeout: How many seconds to wait for each round's answers. With 0, the folder is checked once.
+        grace: Once enough parties have answered, wait only this many more seconds for the rest.
     """
 
     def __init__(
         self, folder: PathLike, study: BaseStudy, timeout: float = math.inf, grace: float | None = None
     ) -> None:
-        self._path, self._study, self._timeout, self._grace = folder, study, timeout, grace
-        self._open()
+        self._path = folder
+        self._study = study
+        self._timeout = timeout
+        self._grace = grace
+        self._open()  # raises now if the folder does not exist
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
         if not requests:
             return
-        folder, awaited, patience = self._open(), Awaited(self._study), Patience(requests, self._timeout, self._grace)
+        folder = self._open()
+        awaited = Awaited(self._study)
+        patience = Patience(requests, self._timeout, self._grace)
         paths: dict[str, Path] = {}
 
-        # The transport has no key of its own.
+        # The transport has no key, so it can authenticate a message only through the coordinator's `Outbox`.
         check = requests.check if isinstance(requests, Outbox) else partial(split, self._study)
 
-        def is_sound(message: bytes) -> bool:
+        def is_valid(message: bytes) -> bool:
             split(self._study, message)
             check(message)
             return True
 
         def send(party: str) -> bytes:
             request = requests[party]
-            # A request is sealed anew each time, so any sound file of its length is as good.
-            paths[party] = folder.put(request, lambda found: len(found) == len(request) and is_sound(found))
+            # Sealing gives other bytes each time, so a valid file of the same name and length is the same request.
+            paths[party] = folder.put(request, lambda found: len(found) == len(request) and is_valid(found))
             return request
 
         for party in requests:
-            awaited.expect(party, request := send(party))
+            request = send(party)
+            awaited.expect(party, request)
         folder.remove_all_but(Header.of(request).question)
         while True:
-            yield from (message for _, message in folder.arrivals(check) if awaited.take(message))
+            for _, message in folder.arrivals(check):
+                if awaited.take(message):
+                    yield message
             if not awaited.parties or patience.is_over:
                 return
             time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Passes real bytes between parties in one process."""
+"""A transport for parties that are all in one process. It carries the same bytes as any other transport."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from securefed.protocol.transports.waiting import is_for_a_holder
 
 @dataclass(frozen=True)
 class RecordedMessage:
-    """One message, as it was carried."""
+    """One message in a transcript: who sent it to whom, and its sealed bytes."""
 
     sender: str
     recipient: str
@@ -18,17 +18,17 @@ class RecordedMessage:
 
     @property
     def kind(self) -> str:
-        """Such as "ask", "upload", "refusal", "collect" or "reply". protocols/messages lists them all."""
+        """The kind of message, such as "ask", "upload" or "reply". protocols/messages/README.md lists all kinds."""
         return Kind(Header.of(self.data).kind).name.lower()
 
 
 class MemoryTransport:
-    """Delivers each message by a call.
+    """Delivers each request by calling its recipient's `receive`. It can also simulate parties that fail.
 
     Attributes:
         transcript: Every message so far, if `record` is set.
-        offline: Parties that get no message.
-        dropouts: Parties that upload, and are then gone.
+        offline: The names of parties that get no request at all.
+        dropouts: The names of parties that upload their input, and then answer nothing more.
     """
 
     def __init__(self, parties: Iterable[Holder], record: bool = False) -> None:
@@ -47,11 +47,11 @@ class MemoryTransport:
             request = RecordedMessage(party.study.coordinator.name, name, requests[name])
             if name in self.dropouts and is_for_a_holder(request.data):
                 continue
-            self._note(request)
+            self._record(request)
             answer = party.receive(request.data)
-            self._note(RecordedMessage(name, request.sender, answer))
+            self._record(RecordedMessage(name, request.sender, answer))
             yield answer
 
-    def _note(self, record: RecordedMessage) -> None:
+    def _record(self, record: RecordedMessage) -> None:
         if self.record:
             self.transcript.append(record)

@@ -1,4 +1,4 @@
-"""What the coordinator hands a transport for one round."""
+"""The requests that the coordinator hands to a transport for one round."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -7,13 +7,16 @@ from securefed.protocol import envelopes
 from securefed.protocol.envelopes import Body, Kind
 from securefed.protocol.mailbox import Mailbox
 
+RequestContents = tuple[Body, Sequence[Buffer]]
+"""A request's body, and the sealed envelopes that are relayed with it."""
+
 
 class Outbox(Mapping[str, bytes]):
-    """A round's messages by recipient. Each is sealed when it is read, so that they are never all in memory.
+    """One round's requests, by recipient. Each is sealed only when it is read, so they are never all in memory.
 
     Args:
-        contents: Each recipient's request, and the envelopes that go with it.
-        has_enough: Says whether the round could now be closed without those who are silent.
+        question: The hash of the question.
+        has_enough: Says whether the round could now be closed without the parties that have not answered.
     """
 
     def __init__(
@@ -21,14 +24,18 @@ class Outbox(Mapping[str, bytes]):
         mailbox: Mailbox,
         kind: Kind,
         question: bytes,
-        contents: Mapping[str, tuple[Body, Sequence[Buffer]]],
+        contents: Mapping[str, RequestContents],
         has_enough: Callable[[], bool],
     ) -> None:
-        self._mailbox, self._question, self._contents = mailbox, question, contents
-        self.kind, self.has_enough = kind, has_enough
+        self.kind = kind
+        self.has_enough = has_enough
+        self._mailbox = mailbox
+        self._question = question
+        self._contents = contents
 
     def __getitem__(self, name: str) -> bytes:
-        return self._mailbox.write(name, self._question, *self._contents[name])
+        body, relayed = self._contents[name]
+        return self._mailbox.write(name, self._question, body, relayed)
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents
@@ -41,4 +48,4 @@ class Outbox(Mapping[str, bytes]):
 
     def check(self, message: bytes) -> None:
         """Raise `MessageError` unless a message to or from the coordinator is whole and authentic."""
-        self._mailbox.authenticate(next(envelopes.cut(self._mailbox.study, message)))
+        self._mailbox.authenticate(next(envelopes.iter_envelopes(self._mailbox.study, message)))

@@ -1,4 +1,4 @@
-"""What a transport needs in order to wait for answers: which are still of use, and for how long to wait."""
+"""Helps a transport to wait for answers: which answers are still needed, and how long to wait for them."""
 
 import time
 from collections.abc import Mapping
@@ -14,23 +14,31 @@ def is_request(message: bytes) -> bool:
 
 
 def is_for_a_holder(message: bytes) -> bool:
-    """Say whether a request comes after the uploads."""
+    """Say whether a request belongs to a stage after the uploads, and so is addressed to a holder."""
     return Header.of(message).kind in (Kind.CONFIRM, Kind.COLLECT)
 
 
 class Patience:
-    """How long an exchange waits: until the timeout, or until a grace period after enough parties have answered."""
+    """Decides when a transport stops waiting for one round's answers.
+
+    It stops after `timeout` seconds. With a `grace` period it stops earlier: that many seconds after enough parties
+    have answered for the round to be closed.
+    """
 
     def __init__(self, requests: Mapping[str, bytes], timeout: float, grace: float | None) -> None:
-        self._requests, self._grace, self._deadline = requests, grace, time.monotonic() + timeout
+        self._requests = requests
+        self._grace = grace
+        self._deadline = time.monotonic() + timeout
         if isinstance(requests, Outbox) and requests.kind == Kind.CONFIRM:
-            self._grace = 0  # any quorum will do, and the absent site would be waited for again
+            # Any quorum of confirmations will do. A grace period would be spent waiting for the absent site again.
+            self._grace = 0
 
     @property
     def is_over(self) -> bool:
         now = time.monotonic()
         if self._grace is not None and self._has_enough:
-            self._deadline, self._grace = min(self._deadline, now + self._grace), None
+            self._deadline = min(self._deadline, now + self._grace)
+            self._grace = None
         return now >= self._deadline
 
     @property
@@ -39,7 +47,7 @@ class Patience:
 
 
 class Awaited:
-    """Picks the answers to some requests out of whatever arrives, so that a transport need not understand them."""
+    """Picks the answers to a round's requests out of whatever arrives, going by the messages' headers alone."""
 
     def __init__(self, study: BaseStudy) -> None:
         self._study = study
@@ -50,11 +58,11 @@ class Awaited:
 
     @property
     def parties(self) -> list[str]:
-        """Those whose answer is still of use."""
+        """The parties whose answer is still needed."""
         return list(self._requests)
 
     def take(self, message: bytes) -> bool:
-        """Say whether an authentic message is an answer that was still awaited."""
+        """Say whether an authenticated message is an awaited answer. If so, stop waiting for its sender."""
         study, answer = self._study, Header.of(message)
         sender = study.parties[answer.sender].name
         request = self._requests.get(sender)
@@ -62,5 +70,5 @@ class Awaited:
             return False
         del self._requests[sender]
         if answer.kind == Kind.REFUSAL and study.min_sites == len(study.sites):
-            self._requests.clear()  # the sum is over
+            self._requests.clear()  # the sum needs every site, so one refusal ends it
         return True
