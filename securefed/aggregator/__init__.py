@@ -1,1 +1,1 @@
-"""All parties in one process: for pipelines that already hold every input, and to try a study out."""
+"""Secure sums with all parties in one process: for pipelines that already hold every input, and for trials."""

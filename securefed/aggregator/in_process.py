@@ -1,4 +1,4 @@
-"""A whole federation in one process. Secure sums, analyses of files, the audit and conformance all run on it."""
+"""A connection with all parties in one process. `secure_sum`, analyses of files and the audit all run on one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ from securefed.errors import InputError, RefusalError, SecureFedError, StudyErro
 from securefed.protocol.answer import as_number
 from securefed.protocol.connection import Connection
 from securefed.protocol.coordinator import PART_BYTES, Coordinator
-from securefed.protocol.holder import KeyHolder
+from securefed.protocol.holder import Holder, KeyHolder
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.site import Site
 from securefed.protocol.study import VALUES, BaseStudy, check_roster
@@ -22,7 +22,9 @@ KEY_HOLDER = "key holder"
 
 
 class InProcessConnection(Connection):
-    """Makes keys and a study, and joins the same parties as a deployment has by the in-memory transport.
+    """Makes keys, a study and all its parties, and connects the parties in memory.
+
+    They are the same parties as in a deployment, and exchange the same messages.
 
     Args:
         make_site: Returns a site, given the study and its keys.
@@ -59,12 +61,14 @@ class InProcessConnection(Connection):
         )
         self.sites = {name: make_site(study, keys[name]) for name in names}
         for site in self.sites.values():
-            site._may_borrow = True
-        parties = [*self.sites.values(), *([KeyHolder(study, holder)] if holder else [])]
+            site._may_borrow = True  # the caller waits for the total, so it cannot change its arrays meanwhile
+        parties: list[Holder] = list(self.sites.values())
+        if holder:
+            parties.append(KeyHolder(study, holder))
         super().__init__(Coordinator(study, keys[COORDINATOR], part_bytes=part_bytes), MemoryTransport(parties, record))
 
     def agree_keys(self) -> None:
-        """Make each pair's key now, which the first sum would otherwise do."""
+        """Derive the key of each pair of parties now, so that the first sum is no slower than the later ones."""
         study, job = self.study, self.study.job(Encoding(), 0)
         for site in study.site_names:
             for other in {COORDINATOR, *study.holders, *study.backend.partners(job, site)}:
@@ -77,7 +81,7 @@ class InProcessConnection(Connection):
         try:
             return super().sum(like, statistic, params, weighted)
         except RefusalError as refusal:
-            # The caller operates the site too, and so may see its own error and not only the code.
+            # Here the caller operates the site too, so it may see the site's full error and not just the code.
             cause = self.sites[refusal.site].last_error
             if not isinstance(cause, SecureFedError):
                 raise refusal from cause
@@ -87,7 +91,7 @@ class InProcessConnection(Connection):
         """Have each named site offer its input, and return their sum."""
         try:
             for name, values in inputs.items():
-                self.sites[name].offer(values, weights and weights[name])
+                self.sites[name].offer(values, None if weights is None else weights[name])
             return self.sum(inputs[_template_site(inputs, weights)], weighted=weights is not None)
         finally:
             for site in self.sites.values():
@@ -95,15 +99,20 @@ class InProcessConnection(Connection):
 
 
 def _template_site(inputs: Mapping[str, Any], weights: Mapping[str, Any] | None) -> str:
-    """Pass over sites without weight, whose model may be anything."""
-    with suppress(InputError):  # a bad weight is for its site to refuse
-        return next((name for name in inputs if weights and as_number(weights[name])), next(iter(inputs)))
+    """Choose the site whose input serves as the template: the first with any weight, or else the very first.
+
+    A site with weight 0 has trained on nothing, so its model may hold any values.
+    """
+    with suppress(InputError):  # an invalid weight is left for its own site to refuse
+        for name in inputs:
+            if weights and as_number(weights[name]):
+                return name
     return next(iter(inputs))
 
 
 def _generate_keys(names: Sequence[str], backend: Backend) -> dict[str, PrivateKeys]:
     if reserved := {COORDINATOR, KEY_HOLDER}.intersection(names):
-        raise StudyError(f"the name {quoted(sorted(reserved))} belongs to another party; rename that site")
+        raise StudyError(f"the name {quoted(sorted(reserved))} is reserved for a party that is not a site; rename that site")
     keys = {name: PrivateKeys.generate(name) for name in (COORDINATOR, *names)}
     if backend.holders == "key holder":
         keys[KEY_HOLDER] = PrivateKeys.generate(KEY_HOLDER, backend)

@@ -25,18 +25,20 @@ _PART_BYTES = 2**22  # rounds are cheap in one process, and small parts stay in 
 
 
 class SecureAggregator:
-    """Makes keys once, for many sums among the same sites.
+    """Runs many secure sums among the same sites, all in this process. The keys are made only once.
 
     Args:
         sites: The sites' names.
-        backend: "shamir", "secagg", "masking", "paillier", "ckks", "plaintext", an installed one, or a `Backend`.
-        bound: The largest size of a weighted value. Anything larger is refused, never clipped.
-        resolution: The grid's step is the largest power of two that is at most this.
+        backend: "shamir", "secagg", "masking", "paillier", "ckks", "plaintext", the name of an installed backend, or
+            a `Backend`.
+        bound: The largest magnitude of a value times its weight. Anything larger is refused, and not clipped.
+        resolution: Values are rounded to multiples of a step: the largest power of two that is at most this.
         min_contributors: The fewest sites whose total may be released.
         min_sites: The fewest sites that must give an input. The default is all.
         record: Keep every message in `transcript`.
-        privacy: Add noise, within this budget for all the aggregator's sums; `shares` says how many those are. The
-            grid then follows from the sensitivity, and a value past `bound` is clipped.
+        privacy: Add noise for differential privacy. The budget covers all the aggregator's sums together, and its
+            `shares` says how many sums that may be. The step then follows from the sensitivity, and a value past
+            `bound` is clipped.
         backend_options: Such as `threshold=` for Shamir and `key_bits=` for Paillier.
     """
 
@@ -79,15 +81,16 @@ class SecureAggregator:
     ) -> Self:
         """Return an aggregator for rounds of training. It sends 8 bytes per parameter, and survives dropouts.
 
-        Each sum may have other contributors than the last, so give it new inputs each time. The first input with
-        any weight is the template, from which constants such as -inf are taken. `privacy` is refused.
+        Each sum may have other contributors than the last, so never sum the same inputs twice. The first input whose
+        weight is not 0 is the template, from which constants such as -inf are taken. `privacy` is not supported yet.
         """
-        sites, aggregator = ordered("sites", sites), cls.__new__(cls)
+        sites = ordered("sites", sites)
+        aggregator = cls.__new__(cls)
         aggregator._set_up(
             sites,
             load_backend(backend, **backend_options),
             statistics={VALUES: model_encoding(len(sites), bound, resolution)},
-            part_bytes=2 * _PART_BYTES,  # a part of a model has three jobs, and so costs more
+            part_bytes=2 * _PART_BYTES,  # each part of a model is three vectors to sum, so fewer parts are quicker
             models=True,
             min_contributors=min_contributors,
             min_sites=min_sites,
@@ -98,11 +101,13 @@ class SecureAggregator:
 
     def _set_up(self, sites: Iterable[Any], backend: Backend, part_bytes: int = _PART_BYTES, **settings: Any) -> None:
         names = [str(site) for site in ordered("sites", sites)]
-        self._connection, self._lock = InProcessConnection(names, backend, part_bytes=part_bytes, **settings), Lock()
+        self._lock = Lock()
+        self._connection = InProcessConnection(names, backend, part_bytes=part_bytes, **settings)
         self._connection.agree_keys()
 
     @property
     def study(self) -> BaseStudy:
+        """The study that the aggregator made from its arguments."""
         return self._connection.study
 
     @property
@@ -116,30 +121,41 @@ class SecureAggregator:
         Args:
             inputs: By site name, or in the sites' order: an array or scalar, or a list or dict of them.
             weights: By site name, or in the sites' order. Only their total is released.
-            dropouts: For rehearsals: parties that go silent once the inputs are uploaded.
+            dropouts: To simulate failures: the parties that stop answering once the inputs are uploaded.
         """
         named = by_site(inputs, "inputs", self.study.site_names)
-        weighted = {} if weights is None else by_site(weights, "weights", list(named))
         silent = set(map(str, dropouts)) if isinstance(dropouts, list | tuple | set) else {str(dropouts)}
         _check_names(named, self.study.site_names)
-        _check_names(silent, list(self.study.numbers)[1:])
-        if weights is not None and (unmatched := named.keys() ^ weighted.keys()):
-            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
-        in_order = [site for site in self.study.site_names if site in named]
-        if weights is not None and not is_keyed(weights, in_order) and list(named) != in_order:
-            raise InputError("the inputs are in another order than the sites, so give the weights as a dict by site")
+        _check_names(silent, [party.name for party in self.study.parties if party != self.study.coordinator])
+        named_weights = None if weights is None else self._weights_by_site(weights, list(named))
         check_cohort(self.study, list(named), None)
         length, sites = size_of(_common_layout(named)), len(self.study.sites)
         if is_slow(self.study.backend, sites, length):
-            warn(f"shamir is slow for {sites} sites × {length:,} values; " + option("backend", "secagg") + " is not")
+            warn(f"shamir is slow for {sites} sites × {length:,} values; " + option("backend", "secagg") + " is faster")
         with self._lock:
             if self.study.models:
                 self._connection.coordinator.new_run()
             self._connection.transport.dropouts = silent
-            return self._connection.add(named, None if weights is None else weighted)
+            return self._connection.add(named, named_weights)
+
+    def _weights_by_site(self, weights: PerSite, sites_with_input: list[str]) -> dict[str, Any]:
+        named = by_site(weights, "weights", sites_with_input)
+        if unmatched := named.keys() ^ set(sites_with_input):
+            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
+        in_order = list(self.study.in_order(sites_with_input))
+        if not is_keyed(weights, in_order) and sites_with_input != in_order:
+            raise InputError(
+                "the inputs are in another order than the sites, so a list of weights is ambiguous; give the weights "
+                "as a dict by site"
+            )
+        return named
 
     def new_run(self) -> None:
-        """Allow other contributors than in the sums so far. Do so only once the inputs have changed."""
+        """Let the next sums have other contributors than the sums so far.
+
+        Do this only once the inputs have changed. Two totals of the same inputs, one of which lacks a site, can be
+        subtracted to show that site's input.
+        """
         with self._lock:
             self._connection.coordinator.new_run()
             for site in self._connection.sites.values():
@@ -149,24 +165,24 @@ class SecureAggregator:
 def secure_sum(
     inputs: PerSite, backend: str | Backend = "shamir", weights: PerSite | None = None, **options: Any
 ) -> Total:
-    """Add one input per site so that only the sum is seen. The options are those of `SecureAggregator`."""
+    """Add up one input per site, so that only the total is revealed. The options are those of `SecureAggregator`."""
     named = by_site(inputs, "inputs")
     return SecureAggregator(named, backend, **options).sum(named, weights)
 
 
 def _check_names(names: Iterable[str], known: Iterable[str]) -> None:
-    if strangers := sorted(set(names).difference(known)):
-        raise InputError(unknown("site", strangers[0], known))
+    if unknown_names := sorted(set(names).difference(known)):
+        raise InputError(unknown("site", unknown_names[0], known))
 
 
 def _common_layout(inputs: Mapping[str, Any]) -> Layout:
-    """Return the first input's. If another differs, name both sites: either could be the wrong one."""
+    """Return the layout that all inputs share. If two differ, the error names both sites, since either may be wrong."""
     first = site = next(iter(inputs))
     try:
         layout = layout_of(inputs[first])
         for site in inputs:
             for _ in leaves(inputs[site], layout):
-                pass
+                pass  # going through the leaves raises if the input has another layout
     except InputError as error:
         compared = f" differs from site {first!r}" if error.code == "layout" else ""
         raise InputError(f"site {site!r}{compared}: {error}", error.code) from None

@@ -1,4 +1,9 @@
-"""A connection whose analysis goes on where it stopped, after a timeout or a crash."""
+"""A connection whose analysis can go on where it stopped, after a timeout or a crash.
+
+An analysis is ordinary code that calls `sum` several times, and it cannot be suspended. So it is resumed by running it
+again from its start. The ledger keeps the analysis's finished sums. Each call of `sum` is answered from those until the
+analysis reaches the sum that was under way, and only from there on are the sites asked.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -8,10 +13,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from securefed.arithmetic.nested import layout_of
+from securefed.arithmetic.nested import Layout, layout_of
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.ledger.contents import LedgerContents
-from securefed.deploy.ledger.ledger import holding
+from securefed.deploy.ledger.ledger import locked
 from securefed.deploy.ledger.records import ASKED, RECEIVED, Entry
 from securefed.disclosure.table_policy import ledger_policy
 from securefed.errors import (
@@ -31,24 +36,25 @@ from securefed.protocol.connection import Connection, Transport
 from securefed.protocol.coordinator import PART_BYTES, Coordinator
 from securefed.protocol.history import History
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.private_policy import policy_for
+from securefed.protocol.policy import Policy
 from securefed.protocol.question import Question, packed, plain_params
 from securefed.protocol.released import Budget
 from securefed.protocol.study import VALUES, BaseStudy
 from securefed.protocol.total import Total
 from securefed.tables.questions import columns_of
 
-# The payloads: the coordinator's state in the sum under way, and its state just before each earlier sum finished.
-_UNDER_WAY, _FINISHED = b"sum", b" finished"
-_PART = b"part of "  # then a sum's number: the parts that its state leaves out
-_FOLLOWS_ANOTHER = b"follows"  # present if the program finished another analysis before this one
+# The names of the coordinator's payloads in the ledger. See also `_name_of_finished` and `_prefix_of_parts`.
+_UNDER_WAY = b"sum"  # the coordinator's state in the sum under way
+_FOLLOWS_ANOTHER = b"follows"  # present if the same program finished another analysis before this one
 
 
 class ResumableConnection(Connection):
-    """Keeps an unfinished analysis in the ledger. Run again from its start, it asks only for what is missing.
+    """A connection that keeps an unfinished analysis in the coordinator's ledger.
 
-    An analysis is unfinished while one of its sums is under way. Only then are totals given again, each once and in
-    the order in which they were made. Every other call of `sum` asks the sites.
+    When that analysis is run again from its start, the sites are asked only for the sums that are still missing.
+
+    An analysis counts as unfinished while one of its sums is under way. Only then are stored totals returned, each
+    once and in the order in which they were made. Every other call of `sum` asks the sites.
 
     Args:
         restart: Give up any unfinished analysis, as soon as there is a question to ask in its place.
@@ -65,243 +71,324 @@ class ResumableConnection(Connection):
         restart: bool = False,
         part_bytes: int = PART_BYTES,
     ) -> None:
-        self._ledger, self._keys, self._restart = ledger, keys, restart
         super().__init__(Coordinator(study, keys, part_bytes=part_bytes), transport)
-        with suppress(ProtocolError):  # a lost state is reported by `sum`, and must not stand in the way of `conclude`
-            self._restore(ledger.check(study, keys))
+        self._ledger = ledger
+        self._keys = keys
+        self._restart = restart
+        with suppress(ProtocolError):  # `sum` reports a lost state. Raising here would also prevent `conclude`.
+            self._restore(self._contents())
         self._lock = FileLock(f"{ledger.path}.analysis.lock", timeout=0)
         self._run: bytes | None = None
-        self._given: list[bytes] = []
-        """The questions whose totals the caller has had, since the start of the analysis."""
+        """The run of the caller's present analysis, from its first sum on."""
+        self._returned: list[bytes] = []
+        """The keys of the sums whose totals the caller has had since the start of the analysis, in order."""
         self._awaited: Question | None = None
-        """The sum that this connection took up, and has not seen the end of."""
-        self._was_interrupted = self._is_in_analysis = self._has_finished_one = False
+        """The sum that this connection started or resumed, and that has not finished."""
+        self._was_interrupted = False
+        """Whether the latest call of `sum` ended without its total."""
+        self._is_in_analysis_block = False
+        self._has_finished_an_analysis = False
         self._resumed_from = ""
+        """If stored totals were used: the time at which their analysis began."""
 
     @property
     def budget(self) -> Budget | None:
-        return self._ledger.check(self.study, self._keys).budget
+        return self._contents().budget
 
     @property
     def privacy_budget(self) -> PrivacyBudget | None:
-        return self._ledger.check(self.study, self._keys).privacy_budget if self.study.privacy else None
-
-    def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
-        question = Question(b"", 1, statistic, plain_params(params), layout_of(like), False)
-        asked = policy_for(self.study, self._keys).digest(question.content(self.study))
-        first = self._ledger.check(self.study, self._keys).history.first_asked.get(asked)
-        return first.time if first and first.run != self._run else ""
+        return self._contents().privacy_budget if self.study.privacy else None
 
     @property
     def history(self) -> History:
-        return self._ledger.check(self.study, self._keys).history
+        return self._contents().history
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return (f"The analysis was resumed, and holds sums from {self._resumed_from} on.",) * bool(self._resumed_from)
+        if not self._resumed_from:
+            return ()
+        return (f"The analysis was resumed, and holds sums from {self._resumed_from} on.",)
+
+    def first_asked(self, like: Any, statistic: str, params: Mapping[str, Any]) -> str:
+        question = Question(b"", 1, statistic, plain_params(params), layout_of(like), False)
+        digest = Policy(self.study, self._keys).digest(question.content(self.study))
+        first = self.history.first_asked.get(digest)
+        return first.time if first and first.run != self._run else ""
 
     @contextmanager
     def analysis(self) -> Iterator[None]:
-        if self._is_in_analysis:  # the outer block resumes and ends them together
+        if self._is_in_analysis_block:  # analyses inside an outer block are resumed and concluded together
             yield
             return
-        with self._alone(), super().analysis():
-            self._run, self._is_in_analysis = None, True
+        with self._only_analysis(), super().analysis():
+            self._run = None
+            self._is_in_analysis_block = True
             try:
                 yield
             finally:
-                self._is_in_analysis = False
-            # It had only the stored totals of a longer analysis, and no site has vouched that they are current.
-            if self._run is not None and self.coordinator.question not in (None, self._awaited):
-                raise self._unfinished(self._ledger.check(self.study, self._keys))
+                self._is_in_analysis_block = False
+            # The block may have used only the first stored totals of a longer, unfinished analysis. Then no site was
+            # asked anything, so none has checked that its data are still those behind these totals.
+            if self._run is not None and self._is_another_sum_under_way:
+                raise self._unfinished_error(self._contents())
 
     def sum(
         self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
     ) -> Total:
-        name = _name(str(statistic), plain_params(params or {}), layout_of(like), bool(weighted))
-        with self._alone():
-            with self._ledger.editing(self.study, self._keys) as book:
-                self._join(book)
-                if (total := self._replay(book, name)) is None:
-                    self._take_up(book, name, like, statistic, params, weighted)
-            total = self._complete(name, statistic) if total is None else total
-            self._given.append(name)
-            caveats = *self.caveats, *total.disclosure.caveats
+        key = _key(str(statistic), plain_params(params or {}), layout_of(like), bool(weighted))
+        with self._only_analysis():
+            with self._editing() as contents:
+                self._join_run(contents)
+                total = self._stored_total(contents, key)
+                if total is None:
+                    self._start_or_resume(contents, key, like, statistic, params, weighted)
+            if total is None:
+                total = self._complete(key, statistic)
+            self._returned.append(key)
+            caveats = (*self.caveats, *total.disclosure.caveats)
             disclosure = replace(total.disclosure, budget=self.budget, caveats=caveats)
             return self._with_privacy_budget(replace(total, disclosure=disclosure))
 
     def conclude(self, error: SecureFedError | None = None) -> None:
-        """End the analysis, or give up an unfinished one. After an error that can be mended, it is kept to resume."""
-        if error is not None and _can_be_mended(error):
+        """End the present analysis, or give up an unfinished one, and delete its stored sums.
+
+        After an `error` that waiting or a repair can cure, the analysis is kept instead, so that it can be resumed.
+        """
+        if error is not None and _is_curable(error):
             return
-        with self._alone(), self._ledger.editing(self.study, self._keys) as book:
+        with self._only_analysis(), self._editing() as contents:
             with suppress(ProtocolError):
-                self._restore(book)
-            # A slip in one command must not throw away the analysis that another left unfinished.
-            if error is None or self.coordinator.question in (None, self._awaited):
-                book.payloads.clear()
-        self._has_finished_one |= error is None and self._run is not None
+                self._restore(contents)
+            # An error in one command must not throw away the analysis that another command left unfinished.
+            if error is None or not self._is_another_sum_under_way:
+                contents.payloads.clear()
+        if error is None and self._run is not None:
+            self._has_finished_an_analysis = True
         self._run = self._awaited = None
 
-    def _alone(self) -> AbstractContextManager[None]:
-        return holding(
-            self._lock,
-            f"{self._keys.name!r} is running another analysis, and a coordinator runs one at a time; "
-            "wait for it to end, or stop it",
-        )
+    # The steps of `sum`
 
-    def _restore(self, book: LedgerContents) -> None:
-        self.coordinator = self._restored(book, _UNDER_WAY)
-
-    def _restored(self, book: LedgerContents, name: bytes) -> Coordinator:
-        state = self._payload(book, name) if name in book.payloads else book.states.get(self.study.hash)
-        coordinator = Coordinator(
-            self.study, self._keys, state=state if book.payloads else None, part_bytes=self.coordinator.part_bytes
-        )
-        for part in _parts_of(book, question.number if (question := coordinator.question) else 0):
-            coordinator._restore_other_part(self._payload(book, part))
-        return coordinator
-
-    def _store(self, book: LedgerContents, number: int) -> None:
-        """Keep the sum under way, which had this number. Each of its other parts is written when it changes."""
-        question = self.coordinator.question
-        assert question is not None
-        book.payloads[_UNDER_WAY] = self.coordinator._save_without_other_parts()
-        shelved = {_PART + b"%d " % question.number + name: save for name, save in self.coordinator._other_parts()}
-        for name in _parts_of(book, number):
-            if name not in shelved:
-                del book.payloads[name]
-        for name, save in shelved.items():
-            if name not in book.payloads:
-                book.payloads.set_large(name, save())
-
-    def _join(self, book: LedgerContents) -> None:
-        """Go on in this connection's run, or in an unfinished one. Otherwise start another."""
+    def _join_run(self, contents: LedgerContents) -> None:
+        """Stay in this connection's run if it has one. Otherwise join the unfinished run, or else start a new run."""
         if self._restart:
-            book.payloads.clear()
-        self._restart = False
-        self._restore(book)
+            contents.payloads.clear()
+            self._restart = False
+        self._restore(contents)
         if self._run == self.coordinator.run:
             return
-        if _UNDER_WAY not in book.payloads:
-            # A run of its own, whose numbers not even a ledger from a backup can repeat.
-            book.payloads.clear()
+        if _UNDER_WAY not in contents.payloads:
+            # Each analysis gets a new run, so that not even a ledger restored from a backup repeats a sum's number.
+            contents.payloads.clear()
             self.coordinator.new_run()
-            if self._has_finished_one:
-                book.payloads[_FOLLOWS_ANOTHER] = b""
-        elif self._run is not None:
+            if self._has_finished_an_analysis:
+                contents.payloads[_FOLLOWS_ANOTHER] = b""
+        elif self._run is not None:  # another connection has begun an analysis in the middle of this one's
             self._run = self._awaited = None
-            raise self._unfinished(book)
-        self._run, self._given, self._resumed_from = self.coordinator.run, [], ""
+            raise self._unfinished_error(contents)
+        self._run = self.coordinator.run
+        self._returned = []
+        self._resumed_from = ""
 
-    def _replay(self, book: LedgerContents, name: bytes) -> Total | None:
-        """Return a total that the analysis made before it was interrupted, if that is what the caller has come to."""
-        if (question := self.coordinator.question) is None:
-            return None
-        if self._was_interrupted and name != _name_of(question) and name in self._given:
-            # The caller has gone back to repeat some steps. Only the latest such total belongs with the open sum.
-            del self._given[-1 - self._given[::-1].index(name) :]
-        self._was_interrupted = False
-        if (finished := _finished(name, self._given.count(name))) not in book.payloads:
-            return None
-        (replay := self._restored(book, finished)).advance()
-        self._resumed_from = _start_of(question, book)
-        return replay.total
-
-    def _take_up(self, book: LedgerContents, name: bytes, *asked: Any) -> None:
-        """Resume the sum under way if it is this one, or else start this one."""
+    def _stored_total(self, contents: LedgerContents, key: bytes) -> Total | None:
+        """Return the total of this sum if the unfinished analysis has already made it, and otherwise None."""
         question = self.coordinator.question
-        if question is None or _name_of(question) != name:
-            if question not in (None, self._awaited):
-                self._make_way(book)
-            self.coordinator.ask(*asked)
-            book.add(self._entry(book, ASKED))
-            self._store(book, question.number if question else 0)
-        self._awaited, self._was_interrupted = self.coordinator.question, True  # until the sum ends
+        if question is None:
+            return None
+        if self._was_interrupted and key != _key_of(question) and key in self._returned:
+            # After the interruption, the caller has gone back to repeat some of its steps. If it made this sum more
+            # than once, the latest total is the one that belongs with the sum under way.
+            latest = max(position for position, returned in enumerate(self._returned) if returned == key)
+            del self._returned[latest:]
+        self._was_interrupted = False
+        name = self._name_of_finished(key)
+        if name not in contents.payloads:
+            return None
+        # A saved state holds no total. So what is stored is the state just before the last round was closed.
+        coordinator = self._saved_coordinator(contents, name)
+        coordinator.advance()
+        self._resumed_from = _start_of_run(question, contents)
+        return coordinator.total
 
-    def _complete(self, name: bytes, statistic: str) -> Total:
+    def _start_or_resume(
+        self,
+        contents: LedgerContents,
+        key: bytes,
+        like: Any,
+        statistic: str,
+        params: Mapping[str, Any] | None,
+        weighted: bool,
+    ) -> None:
+        """Resume the sum under way if it is the one that the caller asks for. Otherwise start a new sum."""
+        under_way = self.coordinator.question
+        if under_way is None or _key_of(under_way) != key:
+            if self._is_another_sum_under_way:
+                self._give_up_other_analysis(contents)
+            self.coordinator.ask(like, statistic, params, weighted)
+            contents.add(self._entry(contents, ASKED))
+            self._store_sum_under_way(contents, under_way.number if under_way else 0)
+        self._awaited = self.coordinator.question
+        self._was_interrupted = True  # until `_complete` has the total
+
+    def _complete(self, key: bytes, statistic: str) -> Total:
+        """Run the remaining rounds of the sum under way, and return its total."""
         try:
             while self.coordinator.question is not None:
                 self._run_round(self.coordinator.requests, statistic)
-                self._close_round(name)
+                self._close_round(key)
         except SecureFedError as error:
             if isinstance(error, CohortError) and (missing := self.coordinator.waiting_for):
                 raise WaitingError(f"no answer yet from {quoted(missing)}; run this again to resume") from None
             self.conclude(error)
             raise
-        self._awaited, self._was_interrupted = None, False
+        self._awaited = None
+        self._was_interrupted = False
         return self.coordinator.total
 
-    def _close_round(self, name: bytes) -> None:
-        """Record the end of a round, before the next round's messages leave."""
-        before, question = self.coordinator._save_without_other_parts(), self.coordinator.question
-        assert question is not None
-        with self._ledger.editing(self.study, self._keys) as book:
-            if self.coordinator.advance():
-                self._store(book, question.number)
-                self._awaited = self.coordinator.question
-                return
-            while _finished(name, self._given.count(name)) in book.payloads:
-                self._given.append(name)
-            book.payloads[_finished(name, self._given.count(name))] = before
-            book.payloads.discard(_UNDER_WAY)
-            book.states[self.study.hash] = self.coordinator.save()
-            book.add(self._entry(book, RECEIVED, self.coordinator.total))
-
-    def _entry(self, book: LedgerContents, event: str, total: Total | None = None) -> Entry:
-        question = self.coordinator.question or self._awaited
-        assert question is not None
-        policy = ledger_policy(self.study, self._keys, book.history)
-        return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
-
-    def _payload(self, book: LedgerContents, name: bytes) -> bytes:
-        if (payload := book.payloads.get(name)) is None:
-            raise out_of_step(f"a sum that it made is missing from {self._ledger.path}.payloads")
-        return payload
-
-    def _make_way(self, book: LedgerContents) -> None:
-        """Refuse to displace an unfinished analysis, unless a program has to pass through its earlier ones first."""
-        if _FOLLOWS_ANOTHER not in book.payloads or self._has_finished_one:
-            raise self._unfinished(book)
-        book.payloads.discard(_FOLLOWS_ANOTHER)
-        warn(
-            "an unfinished analysis was given up, since its program had run others before it; to resume several "
-            "together, put them inside `with connection.analysis():`"
-        )
-
-    def _unfinished(self, book: LedgerContents) -> StudyError:
+    def _close_round(self, key: bytes) -> None:
+        """Close the present round, and record that in the ledger before the next round's requests are sent."""
         question = self.coordinator.question
         assert question is not None
-        about = f" on {quoted(columns_of(question))}" if columns_of(question) else ""
+        state_before = self.coordinator._save_without_other_parts()
+        with self._editing() as contents:
+            has_next_round = bool(self.coordinator.advance())
+            if has_next_round:
+                self._store_sum_under_way(contents, question.number)
+                self._awaited = self.coordinator.question
+                return
+            while self._name_of_finished(key) in contents.payloads:  # never overwrite an earlier total of this sum
+                self._returned.append(key)
+            contents.payloads[self._name_of_finished(key)] = state_before
+            contents.payloads.discard(_UNDER_WAY)
+            contents.states[self.study.hash] = self.coordinator.save()
+            contents.add(self._entry(contents, RECEIVED, self.coordinator.total))
+
+    # One analysis at a time
+
+    def _only_analysis(self) -> AbstractContextManager[None]:
+        """Keep any other process from running an analysis with this ledger during the block."""
+        return locked(
+            self._lock,
+            f"{self._keys.name!r} is running another analysis, and a coordinator runs one at a time; "
+            "wait for it to end, or stop it",
+        )
+
+    @property
+    def _is_another_sum_under_way(self) -> bool:
+        """Whether the ledger has a sum under way that this connection has neither started nor resumed."""
+        return self.coordinator.question not in (None, self._awaited)
+
+    def _give_up_other_analysis(self, contents: LedgerContents) -> None:
+        """Allow a new sum to replace an unfinished analysis in one case, and otherwise raise.
+
+        The case is a program that was interrupted in its second or later analysis. When it is run again, it has to
+        get through its first analysis before it can reach the unfinished one.
+        """
+        if _FOLLOWS_ANOTHER not in contents.payloads or self._has_finished_an_analysis:
+            raise self._unfinished_error(contents)
+        contents.payloads.discard(_FOLLOWS_ANOTHER)
+        warn(
+            "an unfinished analysis was given up, since its program had run other analyses before it and now runs "
+            "those again; to resume several analyses together, put them inside `with connection.analysis():`"
+        )
+
+    def _unfinished_error(self, contents: LedgerContents) -> StudyError:
+        question = self.coordinator.question
+        assert question is not None
+        awaited = repr(question.statistic)
+        if columns := columns_of(question):
+            awaited += f" on {quoted(columns)}"
         return StudyError(
             "another analysis is unfinished, and a coordinator runs one at a time: it began at "
-            f"{_start_of(question, book)}, and waits for a sum of {question.statistic!r}{about}; "
+            f"{_start_of_run(question, contents)}, and waits for a sum of {awaited}; "
             "run it again to finish it, or " + RESTART,
             "unfinished",
         )
 
+    # The ledger
 
-def _can_be_mended(error: SecureFedError) -> bool:
-    """By waiting, or by a repair. The finished sums are then kept, so that they need not be asked for twice."""
+    def _contents(self) -> LedgerContents:
+        return self._ledger.check(self.study, self._keys)
+
+    def _editing(self) -> AbstractContextManager[LedgerContents]:
+        return self._ledger.editing(self.study, self._keys)
+
+    def _entry(self, contents: LedgerContents, event: str, total: Total | None = None) -> Entry:
+        question = self.coordinator.question or self._awaited
+        assert question is not None
+        policy = ledger_policy(self.study, self._keys, contents.history)
+        return Entry.of(event, policy.estimate(question, None if total is None else total._parts))
+
+    def _name_of_finished(self, key: bytes) -> bytes:
+        """Return the payload name for the caller's next total of this sum. An analysis may make a sum repeatedly."""
+        name = key + b" finished"
+        if repeats := self._returned.count(key):
+            name += b" %d" % repeats
+        return name
+
+    def _store_sum_under_way(self, contents: LedgerContents, previous_number: int) -> None:
+        """Store the coordinator's state. Each other part of a long sum is a payload, written only when it changes.
+
+        `previous_number` is the question's number when the state was last stored. Parts that are stored under that
+        number and are no longer needed are deleted.
+        """
+        question, payloads = self.coordinator.question, contents.payloads
+        assert question is not None
+        payloads[_UNDER_WAY] = self.coordinator._save_without_other_parts()
+        prefix = _prefix_of_parts(question.number)
+        parts = {prefix + name: save for name, save in self.coordinator._other_parts()}
+        for name in payloads.names_starting(_prefix_of_parts(previous_number)):
+            if name not in parts:
+                del payloads[name]
+        for name, save in parts.items():
+            if name not in payloads:
+                payloads.set_large(name, save())
+
+    def _restore(self, contents: LedgerContents) -> None:
+        self.coordinator = self._saved_coordinator(contents, _UNDER_WAY)
+
+    def _saved_coordinator(self, contents: LedgerContents, name: bytes) -> Coordinator:
+        """Return the coordinator that is saved in the payload of this name.
+
+        Without that payload, return the coordinator as the analysis's latest sum left it. If no analysis has any
+        payloads, return a new coordinator.
+        """
+        state = None
+        if name in contents.payloads:
+            state = self._payload(contents, name)
+        elif contents.payloads:
+            state = contents.states.get(self.study.hash)
+        coordinator = Coordinator(self.study, self._keys, state=state, part_bytes=self.coordinator.part_bytes)
+        number = coordinator.question.number if coordinator.question else 0
+        for part_name in contents.payloads.names_starting(_prefix_of_parts(number)):
+            coordinator._restore_other_part(self._payload(contents, part_name))
+        return coordinator
+
+    def _payload(self, contents: LedgerContents, name: bytes) -> bytes:
+        payload = contents.payloads.get(name)
+        if payload is None:
+            raise out_of_step(f"one of its stored sums is missing from {self._ledger.path}.payloads")
+        return payload
+
+
+def _is_curable(error: SecureFedError) -> bool:
+    """Say whether waiting or a repair can cure the error. If so, the finished sums are worth keeping."""
     return isinstance(error, WaitingError | MessageError | StudyError) or error.code in ("io", "out-of-step")
 
 
-def _start_of(question: Question, book: LedgerContents) -> str:
-    """Return when the question's run began. A coordinator's ledger of version 1 names no runs, so there it is near."""
-    return book.history.first_of_run.get(question.run, book.entries[-1]).time
+def _start_of_run(question: Question, contents: LedgerContents) -> str:
+    """Return the time at which the question's run began, or if the ledger does not say, that of its last entry."""
+    return contents.history.first_of_run.get(question.run, contents.entries[-1]).time
 
 
-def _parts_of(book: LedgerContents, number: int) -> list[bytes]:
-    return [name for name in book.payloads if name.startswith(_PART + b"%d " % number)]
+def _prefix_of_parts(number: int) -> bytes:
+    """Return the start of the payload names under which the other parts of the sum with this number are stored."""
+    return b"part of %d " % number
 
 
-def _name(*asked: Any) -> bytes:
-    return hashlib.sha256(packed(asked)).digest()
+def _key(statistic: str, params: dict[str, Any], layout: Layout, weighted: bool) -> bytes:
+    """Return the key by which a call of `sum` is recognised when the analysis is run again."""
+    return hashlib.sha256(packed((statistic, params, layout, weighted))).digest()
 
 
-def _name_of(question: Question) -> bytes:
-    return _name(question.statistic, question.params, question.layout, question.weighted)
-
-
-def _finished(name: bytes, repeat: int) -> bytes:
-    return name + _FINISHED + (b" %d" % repeat if repeat else b"")
+def _key_of(question: Question) -> bytes:
+    return _key(question.statistic, question.params, question.layout, question.weighted)

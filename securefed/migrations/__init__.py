@@ -1,4 +1,7 @@
-"""Converts the studies, ledgers, states and messages that earlier releases stored. Only this package knows them."""
+"""Converts the studies, ledgers, saved states and messages that earlier releases stored.
+
+Only this package knows the earlier formats. The rest of securefed works with the present formats alone.
+"""
 
 from securefed.migrations.messages import StoredEnvelope, open_message
 

@@ -1,4 +1,4 @@
-"""Opens the messages and saved states of versions 1 and 2. No party answers them any more.
+"""Opens stored messages and saved states of versions 1 and 2. No party answers such a message any more.
 
 version 1:  header ‖ HPKE(body) ‖ Ed25519(SHA-256(header ‖ sealed body))
 version 2:  header ‖ length of what is relayed ‖ AES-GCM(body), under the key of its sender and recipient
@@ -14,11 +14,14 @@ import msgspec
 from securefed.crypto.sealing import SIGNATURE_BYTES, PublicIdentity, SecretIdentity
 from securefed.errors import MessageError
 
-_HEADER, _RELAYED_LENGTH = struct.Struct(">4sBB32s32sHHI"), 4
+_HEADER = struct.Struct(">4sBB32s32sHHI")
+_RELAYED_LENGTH = 4  # the size in bytes of the field that version 2 adds to the header
 _KINDS = dict(enumerate(("ask", "upload", "share", "collect", "reply", "refusal", "state", "lost", "secret"), start=1))
 
 
 class Party(Protocol):
+    """The attributes of `PublicKeys` that are used here. This package cannot import the protocol's classes."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -26,7 +29,7 @@ class Party(Protocol):
 
 
 class Roster(Protocol):
-    """What is needed of a `Study`."""
+    """The attributes of a `Study` that are used here."""
 
     @property
     def parties(self) -> Sequence[Party]: ...
@@ -37,7 +40,7 @@ class Roster(Protocol):
 
 
 class Keys(Protocol):
-    """What is needed of a party's `PrivateKeys`."""
+    """The attributes of `PrivateKeys` that are used here."""
 
     @property
     def name(self) -> str: ...
@@ -46,12 +49,14 @@ class Keys(Protocol):
 
 
 class StoredEnvelope(NamedTuple):
+    """One envelope of a stored message."""
+
     kind: str
     sender: str
     recipient: str
     question: bytes
     body: list[Any] | None
-    """Its fields, in the order that protocols/messages gives. None if the keys cannot open it."""
+    """The body's fields, in the order of protocols/messages/README.md. None if the given keys cannot open it."""
 
 
 def is_of_earlier_release(message: bytes) -> bool:
@@ -59,7 +64,7 @@ def is_of_earlier_release(message: bytes) -> bool:
 
 
 def open_message(message: bytes, study: Roster, keys: Keys) -> list[StoredEnvelope]:
-    """Return the envelopes of a stored message, each checked and opened as far as one party's keys allow."""
+    """Return the envelopes of a message from an earlier release, checked and opened as far as these keys allow."""
     envelopes: list[StoredEnvelope] = []
     rest = bytes(message)
     while rest or not envelopes:
@@ -67,33 +72,35 @@ def open_message(message: bytes, study: Roster, keys: Keys) -> list[StoredEnvelo
         envelopes.append(envelope)
         rest = rest[size:]
     if all(envelope.body is None for envelope in envelopes):
-        raise MessageError(f"no part of the message is for {keys.name!r}", "misaddressed")
+        raise MessageError(f"the keys of {keys.name!r} open no envelope of this message; use its recipient's keys", "misaddressed")
     return envelopes
 
 
 def open_state(saved: bytes, study: Roster, keys: Keys) -> list[Any]:
+    """Return the fields of a state that an earlier release saved for the party with these keys."""
     state, *others = open_message(saved, study, keys)
     if others or state.body is None or (state.kind, state.sender, state.recipient) != ("state", keys.name, keys.name):
-        raise MessageError(f"this is not the saved state of {keys.name!r}", "unexpected")
+        raise MessageError(f"this is not the saved state of {keys.name!r}; pass what that party's save() returned", "unexpected")
     return state.body
 
 
 def _open_first(data: bytes, study: Roster, keys: Keys) -> tuple[StoredEnvelope, int]:
-    """Return the first envelope, and its size."""
+    """Return the first envelope in `data`, and how many bytes it takes."""
     if not is_of_earlier_release(data) or len(data) < _HEADER.size + _RELAYED_LENGTH:
-        raise MessageError("the bytes are no whole message of version 1 or 2")
+        raise MessageError("the bytes are not a complete securefed message of version 1 or 2")
     _, version, kind, study_hash, question, sender_number, recipient_number, length = _HEADER.unpack_from(data)
     if study_hash != study.hash and study_hash != study.earlier_hash:
-        raise MessageError("the message is of another study: the roster, keys or rules differ", "wrong-study")
+        raise MessageError("the message belongs to another study, with other parties, keys or settings", "wrong-study")
     if max(sender_number, recipient_number) >= len(study.parties) or kind not in _KINDS:
-        raise MessageError("the message was altered: it names an unknown party or kind", "altered")
+        raise MessageError("the message was altered: it names an unknown party or kind of message", "altered")
     sender, recipient = study.parties[sender_number], study.parties[recipient_number]
-    plaintext, size = (_open_signed if version == 1 else _open_paired)(data, length, sender, recipient, keys)
+    open_envelope = _open_version_1 if version == 1 else _open_version_2
+    plaintext, size = open_envelope(data, length, sender, recipient, keys)
     body = None if plaintext is None else msgspec.msgpack.decode(plaintext)
     return StoredEnvelope(_KINDS[kind], sender.name, recipient.name, question, body), size
 
 
-def _open_signed(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
+def _open_version_1(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
     end = _HEADER.size + length
     size = end + SIGNATURE_BYTES
     if not PublicIdentity(sender.identity).signed(hashlib.sha256(data[:end]).digest(), data[end:size]):
@@ -103,15 +110,17 @@ def _open_signed(data: bytes, length: int, sender: Party, recipient: Party, keys
     return keys.signer.open(data[_HEADER.size : end], data[: _HEADER.size]), size
 
 
-def _open_paired(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
+def _open_version_2(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
     start = _HEADER.size + _RELAYED_LENGTH
-    end, relayed = start + length, int.from_bytes(data[_HEADER.size : start])
+    end = start + length
+    relayed = int.from_bytes(data[_HEADER.size : start])
     if len(data) < end + relayed:
         raise _altered(sender)
     if keys.name not in (sender.name, recipient.name):
         return None, end
-    key = keys.signer.pair_key((recipient if sender.name == keys.name else sender).identity)
-    if (plaintext := key.open(data[start:end], data[:start], data[end : end + relayed])) is None:
+    other = recipient if sender.name == keys.name else sender
+    plaintext = keys.signer.pair_key(other.identity).open(data[start:end], data[:start], data[end : end + relayed])
+    if plaintext is None:
         raise _altered(sender)
     return plaintext, end
 

@@ -193,8 +193,8 @@ def _can_finish(part: _OldPart, holders: Sequence[str], replies_needed: int, min
 def _to_ask_again(part: _OldPart) -> PartState:
     # The new salt is derived and not random, so that the question is the same however often this state is converted.
     salt = hashlib.sha256(part.question_hash).digest()[:16]
-    fields = msgspec.structs.asdict(part.question) | {"salt": salt, "part": 0, "repeats": 0}
-    question = Question(**fields, is_resumed=True)
+    from_the_start = msgspec.structs.replace(part.question, salt=salt, part=0, repeats=0)
+    question = Question(**msgspec.structs.asdict(from_the_start), is_resumed=True)
     return PartState(question=question, replies=[{} for _ in part.replies], asked=question.invited)
 
 

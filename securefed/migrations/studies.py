@@ -1,7 +1,11 @@
-"""A study from a file of version 1 or 2 opens as a study under today's rules and protocol.
+"""Converts a study file of version 1 or 2 into a study under today's rules and protocol.
 
-A study of tables that is not private gets blurred totals and a new hash, so every party approves it once more. So does
-a study that claimed to withstand more colluders than its `min_sites` allows. Any other keeps its hash.
+Two kinds of study change in what their sites release. They get a new hash, so every party must approve them once more:
+
+- A study of tables that is not private now gets blurred totals.
+- A SecAgg study that claimed to withstand more colluders than its `min_sites` allows now claims fewer.
+
+Any other study keeps its hash and its approvals.
 """
 
 import hashlib
@@ -12,12 +16,12 @@ import msgspec
 
 
 class EarlierStudy(NamedTuple):
-    """The file from which a study was converted."""
+    """The text and the hash of the earlier file from which a study was converted."""
 
     text: str
     hash: bytes
     is_unchanged: bool
-    """Whether its sites release just what they did, so that its hash and its approvals stand."""
+    """Whether the sites release just what they did before, so that the study keeps its hash and its approvals."""
 
     def hash_after_conversion(self, version: int, converted: object) -> bytes:
         """Return the converted study's hash. If conversion changed the study, the new hash also covers the old one."""
@@ -29,8 +33,8 @@ class EarlierStudy(NamedTuple):
 # The layout of versions 1 and 2, from which their hashes are computed. A field at its default was left out.
 
 
-class _Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+class _Settings(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A group of settings in an earlier study file."""
 
 
 class _Party(msgspec.Struct):
@@ -39,19 +43,19 @@ class _Party(msgspec.Struct):
     backend_key: bytes = b""
 
 
-class _Grid(_Part):
+class _Grid(_Settings):
     bound: float
     resolution: float
 
 
-class _Column(_Part):
+class _Column(_Settings):
     kind: str = "number"
     levels: tuple[str, ...] | None = None
     unit: str = ""
     bounds: tuple[float, float] | None = None
 
 
-class _Rules(_Part):
+class _Rules(_Settings):
     min_rows: int
     min_differing: int
     max_release_ratio: float | None
@@ -60,7 +64,7 @@ class _Rules(_Part):
     small_sites: str = "refuse"
 
 
-class _Privacy(_Part):
+class _Privacy(_Settings):
     epsilon: float
     delta: float
     colluders: int
@@ -68,7 +72,7 @@ class _Privacy(_Part):
     sensitivity: float | None = None
 
 
-class _Study(_Part):
+class _Study(_Settings):
     backend: str
     backend_options: dict[str, Any]
     statistics: dict[str, _Grid]
@@ -84,13 +88,17 @@ class _Study(_Part):
     schema: dict[str, _Column] = {}
     versions: dict[str, int] = {}
     edition: int = 1
+    """Which set of disclosure rules and statistics the study used."""
     messages: int = 1
     models: bool = False
     privacy: _Privacy | None = None
 
 
-_NOISY_COUNTS, _WIDE = _Grid(2.0**40, 2.0**-16), _Grid(2.0**240, 2.0**-260)
-_COMBINATIONS, _FITS = _Grid(2.0**50, 2.0**-40), _Grid(2.0**100, 2.0**-80)
+# The encodings of the statistics that a converted study needs. They are fixed here, since they go into its hash.
+_NOISY_COUNTS = _Grid(2.0**40, 2.0**-16)
+_WIDE = _Grid(2.0**240, 2.0**-260)
+_COMBINATIONS = _Grid(2.0**50, 2.0**-40)
+_FITS = _Grid(2.0**100, 2.0**-80)
 _OPENING = {"flow": _Grid(2.0**50, 1.0), "counts": _NOISY_COUNTS, "tails": _WIDE, "screening": _WIDE}
 _BASELINE = {"baseline counts": _NOISY_COUNTS, "baseline means": _WIDE}
 _ADDED_TO_THE_FIRST_EDITION = {
@@ -100,11 +108,11 @@ _ADDED_TO_THE_FIRST_EDITION = {
     | _BASELINE,
     "edge votes": {"site fits": _FITS},
 }
-"""By a statistic that a study of the first edition allows: the others that its method now uses."""
+"""For each statistic that a study of edition 1 may allow: the further statistics that its method now needs."""
 
 
 def convert_study(version: int, document: dict[str, Any]) -> tuple[dict[str, Any], EarlierStudy | None]:
-    """Return a study's document in today's layout and, if it had to be converted, what it was before."""
+    """Return a study file's fields in today's layout, and the earlier study if a conversion was needed."""
     if version > 2:
         return document, None
     stored = msgspec.convert(document, _Study)
@@ -127,7 +135,7 @@ def convert_study(version: int, document: dict[str, Any]) -> tuple[dict[str, Any
 
 
 def hash_in_version_1(document: dict[str, Any]) -> bytes:
-    """Return the hash that the first release gave a study of arrays with these parties and settings."""
+    """Return the hash that a study of arrays with these fields had in version 1. For a study of tables, return b""."""
     if document["columns"]:
         return b""
     stored = msgspec.convert(document | {"messages": 1}, _Study)
@@ -139,16 +147,19 @@ def _hash(version: int, stored: _Study) -> bytes:
 
 
 def _backend_options(stored: _Study) -> dict[str, Any]:
-    """Lower secagg's `collusion` until two of any `min_sites` contributors are honest."""
-    options, sites, most = stored.backend_options, len(stored.sites), max(stored.min_sites - 2, 0)
-    collusion = options.get("collusion") if stored.backend == "secagg" and stored.min_sites < sites else None
-    if isinstance(collusion, float) and math.floor(collusion * sites + 1e-9) > most:
-        return options | {"collusion": most / sites}
+    """Lower SecAgg's `collusion`, if need be, so that any `min_sites` contributors include two honest sites."""
+    options, sites = stored.backend_options, len(stored.sites)
+    if stored.backend != "secagg" or stored.min_sites >= sites:
+        return options
+    collusion = options.get("collusion")
+    most_colluders = max(stored.min_sites - 2, 0)
+    if isinstance(collusion, float) and math.floor(collusion * sites + 1e-9) > most_colluders:
+        return options | {"collusion": most_colluders / sites}
     return options
 
 
 def _rules(stored: _Study) -> dict[str, Any]:
-    """Keep what the sites chose. That small sites refuse was the default, and so is not taken for a choice."""
+    """Keep the settings that the sites chose. small_sites="refuse" was the default, so it gets today's default."""
     rules = {name: getattr(stored.rules, name) for name in ("min_rows", "min_differing", "max_release_ratio")}
     if stored.edition > 1:
         rules["max_row_share"] = stored.rules.max_row_share or 1.0
@@ -158,8 +169,11 @@ def _rules(stored: _Study) -> dict[str, Any]:
 
 
 def _statistics(stored: _Study) -> dict[str, _Grid]:
+    """Return the study's statistics, with those added that its methods now need."""
     statistics = _OPENING | {name: grid for name, grid in stored.statistics.items() if name not in _OPENING}
     if stored.edition == 1:
         for name in stored.statistics:
             statistics |= _ADDED_TO_THE_FIRST_EDITION.get(name, {})
-    return statistics | (_BASELINE if "baseline counts" in statistics else {})
+    if "baseline counts" in statistics:
+        statistics |= _BASELINE
+    return statistics

@@ -135,7 +135,8 @@ def iter_envelopes(study: BaseStudy, message: bytes) -> Iterator[Envelope]:
     size = memoryview(message).nbytes
     if size > study.max_message_bytes:
         raise MessageError(
-            f"the message is oversized: {size:,} bytes, where the study's max_message_bytes is {study.max_message_bytes:,}",
+            f"the message is oversized: {size:,} bytes, where the study's max_message_bytes is "
+            f"{study.max_message_bytes:,}",
             "oversized",
         )
     # This copies a mutable buffer, so that the message cannot change after it has been checked.

@@ -19,20 +19,25 @@ from securefed.protocol.study import MAX_MESSAGE_BYTES, BaseStudy
 SomeBody = TypeVar("SomeBody", bound=Body)
 
 
+def check_party(study: BaseStudy, keys: PrivateKeys) -> None:
+    """Raise unless these are the private keys of one of the study's parties."""
+    if not isinstance(study, BaseStudy):
+        raise StudyError(f"a party's study must be of type Study, not {type(study).__name__}; use Study.load(path)")
+    require("a party's keys", keys, PrivateKeys)
+    if keys.name not in study.numbers:
+        raise StudyError(f"{keys.name!r} is not a party of this study; check the study file and the key file")
+    if study.parties[study.numbers[keys.name]] != keys.public:
+        raise StudyError(
+            f"these are not the keys that the study lists for {keys.name!r}; use the private keys whose "
+            "public half went into the study"
+        )
+
+
 class Mailbox:
-    """Writes and reads envelopes with one party's keys. Making a mailbox checks that the study lists those keys."""
+    """Writes and reads envelopes with one party's keys."""
 
     def __init__(self, study: BaseStudy, keys: PrivateKeys) -> None:
-        if not isinstance(study, BaseStudy):
-            raise StudyError(f"a party's study must be of type Study, not {type(study).__name__}; use Study.load(path)")
-        require("a party's keys", keys, PrivateKeys)
-        if keys.name not in study.numbers:
-            raise StudyError(f"{keys.name!r} is not a party of this study; check the study file and the key file")
-        if study.parties[study.numbers[keys.name]] != keys.public:
-            raise StudyError(
-                f"these are not the keys that the study lists for {keys.name!r}; use the private keys whose "
-                "public half went into the study"
-            )
+        check_party(study, keys)
         self.study, self.name, self._keys = study, keys.name, keys
 
     def pair_key(self, other: str) -> PairKey:

@@ -1,4 +1,8 @@
-"""The large things that a party keeps for a sum under way. They lie beside its ledger, which holds their digests."""
+"""The large items that a party keeps for a sum under way, such as its shares and its latest answers.
+
+They would make the append-only ledger grow without bound. So each payload is a file of its own in a folder beside the
+ledger, and is deleted when it is no longer needed. The signed ledger holds each file's digest.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -10,14 +14,14 @@ from securefed.files import make_folder, read_bytes, write_atomically
 
 
 class Payloads(MutableMapping[bytes, bytes]):
-    """Bytes by name. One whose file is lost or damaged is still listed, but `get` returns None for it."""
+    """A ledger's payloads, by name. One whose file is lost or damaged is still listed, but `get` returns None."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._digests: dict[bytes, bytes] = {}
-        self._unwritten: dict[bytes, bytes] = {}
-        self._obsolete: set[bytes] = set()
-        self._is_swept = False
+        self._unwritten: dict[bytes, bytes] = {}  # by digest
+        self._obsolete: set[bytes] = set()  # the digests of files to delete
+        self._has_deleted_orphans = False
         self.changes: dict[bytes, bytes | None] = {}
         """What the ledger has yet to record: each name's new digest, or None if it was removed."""
 
@@ -26,18 +30,21 @@ class Payloads(MutableMapping[bytes, bytes]):
         if digest in self._unwritten:
             return self._unwritten[digest]
         with suppress(InputError):
-            if _digest(name, data := read_bytes(self._folder / digest.hex(), 2**32)) == digest:
+            data = read_bytes(self._folder / digest.hex(), 2**32)
+            if _digest(name, data) == digest:
                 return data
         raise KeyError(name)
 
     def __setitem__(self, name: bytes, data: bytes) -> None:
         self.discard(name)
-        self._digests[name] = self.changes[name] = digest = _digest(name, data)
+        digest = _digest(name, data)
+        self._digests[name] = self.changes[name] = digest
         self._unwritten[digest] = data
         self._obsolete.discard(digest)
 
     def __delitem__(self, name: bytes) -> None:
-        self._obsolete.add(digest := self._digests.pop(name))
+        digest = self._digests.pop(name)
+        self._obsolete.add(digest)
         self._unwritten.pop(digest, None)
         self.changes[name] = None
 
@@ -50,8 +57,11 @@ class Payloads(MutableMapping[bytes, bytes]):
     def __len__(self) -> int:
         return len(self._digests)
 
+    def names_starting(self, prefix: bytes) -> list[bytes]:
+        return [name for name in self._digests if name.startswith(prefix)]
+
     def set_large(self, name: bytes, data: bytes) -> None:
-        """Write the file at once, so that many such payloads are never in memory together."""
+        """Set a payload and write its file at once, so that many large payloads are never in memory together."""
         self[name] = data
         self.write()
 
@@ -63,8 +73,8 @@ class Payloads(MutableMapping[bytes, bytes]):
         for name in list(self):
             del self[name]
 
-    def replay(self, changes: Mapping[bytes, bytes | None]) -> None:
-        """Take changes that the ledger recorded earlier."""
+    def apply(self, changes: Mapping[bytes, bytes | None]) -> None:
+        """Apply changes that were read from the ledger's file."""
         for name, digest in changes.items():
             self._digests.pop(name, None)
             if digest is not None:
@@ -77,16 +87,22 @@ class Payloads(MutableMapping[bytes, bytes]):
             write_atomically(self._folder / digest.hex(), data, private=True)
         self._unwritten = {}
 
-    def tidy(self) -> None:
-        """Delete the old files, and the first time also any that a crash left. Call this after the ledger's record."""
+    def mark_recorded(self) -> None:
+        """Delete the files that are no longer needed. Call this once the ledger has recorded `changes`.
+
+        The first call also deletes any files that a crash left behind, and that the ledger therefore does not list.
+        """
         paths = [self._folder / digest.hex() for digest in self._obsolete]
-        if not self._is_swept:
+        if not self._has_deleted_orphans:
             live = {digest.hex() for digest in self._digests.values()}
             paths = [path for path in self._folder.glob("*") if path.name not in live]
         for path in paths:
             with suppress(OSError):
                 path.unlink()
-        self.changes, self._unwritten, self._obsolete, self._is_swept = {}, {}, set(), True
+        self.changes = {}
+        self._unwritten = {}
+        self._obsolete = set()
+        self._has_deleted_orphans = True
 
 
 def _digest(name: bytes, data: bytes) -> bytes:
