@@ -1,6 +1,7 @@
-"""Write any test vectors that are missing. The backends' steps follow the specifications in plain Python integers.
+"""Write any files of test vectors that are missing. An existing file is left as it is.
 
-Existing files are left as they are; delete one to have it written again.
+Each backend's steps are worked out here from its specification, in plain Python integers, so that the vectors check
+the real backend independently.
 """
 
 import base64
@@ -23,25 +24,29 @@ BITS = 62
 INPUTS = {"a": [1, -1, 2**59, 255], "b": [2, -(2**59), 2**59, 1], "c": [-3, 7, 2**59, 0]}
 LENGTH = 4
 PAD_SEEDS = {site: hashlib.sha256(f"pad of {site}".encode()).digest() for site in INPUTS}
+# Ways to damage a field: keep its first 4 bytes, append 8 bytes, or set every byte to 255.
 CUT, LONGER, ALL_ONES = {"keep": 4}, {"append": 8}, {"fill": 255}
 
 
 def totals(inputs):
+    """Add lists of integers, position by position."""
     return [sum(column) for column in zip(*inputs, strict=True)]
 
 
 def vector(values):
-    """An integer vector of one word per value."""
+    """Return the wire form of integers: each wrapped to BITS bits, in one signed 64-bit word."""
     half = 2 ** (BITS - 1)
     return b"".join(((value + half) % 2**BITS - half).to_bytes(8, "little", signed=True) for value in values)
 
 
 def stream(seed, width, count):
+    """Expand a seed with AES-CTR into `count` integers of `width` bytes each."""
     data = Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor().update(bytes(width * count))
     return [int.from_bytes(data[start : start + width], "little") for start in range(0, len(data), width)]
 
 
 def fails(why, target, edit, error):
+    """Describe a case that must fail: making `edit` to the field at the path `target` must cause `error`."""
     return {"why": why, "target": target, "edit": edit, "error": error}
 
 
@@ -57,7 +62,7 @@ def plaintext():
 
 
 def shamir():
-    """Threshold 2 of 3: each polynomial is a line through the input and the next site's seeded share."""
+    """Shamir with a threshold of 2 among 3 sites. Each polynomial is the line through an input and one seeded share."""
     primes, sites = [2**32 - 5, 2**32 - 17], list(INPUTS)
     moduli = [prime for prime in primes for _ in range(LENGTH)]
     shares, held = {site: {} for site in sites}, {site: [] for site in sites}
@@ -111,7 +116,7 @@ def paillier():
 
 
 def ckks():
-    """Three sites and 62 bits give two limbs of 31 bits at scale 2**26."""
+    """CKKS with three sites, for which each 62-bit value is cut into two limbs of 31 bits, at the scale 2**26."""
     public, secret = seal.generate_keys()
     seeds = {site: os.urandom(32) for site in INPUTS}
     masked = {site: totals([values, stream(seeds[site], 8, LENGTH)]) for site, values in INPUTS.items()}
@@ -157,7 +162,7 @@ def masking():
 
 
 def secagg():
-    """Four sites on the ring, of which "d" is absent. The threshold is 3, so each polynomial is a parabola."""
+    """SecAgg with four sites, of which "d" is absent. The threshold is 3, so each polynomial is a parabola."""
     prime, roster = 2**32 - 5, [*INPUTS, "d"]
     drawn = {name: hashlib.sha256(name.encode()).digest() for name in [*roster, *map("".join, combinations(roster, 2))]}
     summands, shares, replies = {}, {holder: {} for holder in roster}, dict.fromkeys(roster, b"")
@@ -206,6 +211,7 @@ def secagg():
 
 
 def encrypted_failures(size, out_of_range, bad_secret):
+    """Return the failing cases that Paillier and CKKS share, given the three error texts in which they differ."""
     return [
         fails("a ciphertext cut to 4 bytes", ["summands", "b"], CUT, size),
         fails("a ciphertext out of range", ["summands", "b"], ALL_ONES, out_of_range),
@@ -217,7 +223,7 @@ def encrypted_failures(size, out_of_range, bad_secret):
 
 
 def messages():
-    """A recorded first round. Whoever implements the format must get this total from it."""
+    """Record the first round of a sum. Any implementation of the message format must get the total from it."""
     keys = {name: sf.PrivateKeys.generate(name) for name in [*INPUTS, "hub"]}
     study = sf.Study([keys[site].public for site in INPUTS], keys["hub"].public, max_message_bytes=4096)
     coordinator, sites = sf.Coordinator(study, keys["hub"]), [sf.Site(study, keys[site]) for site in INPUTS]

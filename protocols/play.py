@@ -1,4 +1,4 @@
-"""Play one secure sum message by message: python protocols/play.py BACKEND"""
+"""Run one secure sum, and print every message as its recipient reads it: python protocols/play.py BACKEND"""
 
 import sys
 
@@ -24,7 +24,9 @@ def play(backend: str) -> None:
         statistics={"values": sf.Encoding(bound=100, resolution=0.25)},
     )
     coordinator = sf.Coordinator(study, keys["hub"])
-    parties = {name: (sf.Site if name in INPUTS else sf.KeyHolder)(study, keys[name]) for name in keys if name != "hub"}
+    parties = {site: sf.Site(study, keys[site]) for site in INPUTS}
+    if "vault" in keys:
+        parties["vault"] = sf.KeyHolder(study, keys["vault"])
     for site, values in INPUTS.items():
         parties[site].offer(values)
 
@@ -33,7 +35,9 @@ def play(backend: str) -> None:
             # Only this script has every key, and so can show what each recipient reads.
             body = Mailbox(study, keys[envelope.recipient]).open(envelope, messages.BODIES[envelope.kind])
             fields = "  ".join(f"{name}={brief(getattr(body, name))}" for name in body.__struct_fields__)
-            route = f"{'  + ' if position else ''}{envelope.kind.name} {envelope.sender} -> {envelope.recipient}"
+            route = f"{envelope.kind.name} {envelope.sender} -> {envelope.recipient}"
+            if position > 0:  # this envelope is relayed behind the first
+                route = "  + " + route
             print(f"{route:26}{len(envelope.data):6} bytes  {fields}")
         return message
 
@@ -47,12 +51,15 @@ def play(backend: str) -> None:
 
 
 def brief(field: object) -> str:
+    """Shorten a field of a message for printing."""
     if isinstance(field, Question):
         return f"{field.statistic}#{field.number}"
     if isinstance(field, list | tuple):
         return ",".join(map(brief, field))
     if isinstance(field, bytes | memoryview):
-        return field[:16].hex() + "..." * (len(field) > 16) or "-"
+        if len(field) > 16:
+            return field[:16].hex() + "..."
+        return field.hex() or "-"
     return str(field)
 
 

@@ -27,9 +27,12 @@ class InProcessConnection(Connection):
     They are the same parties as in a deployment, and exchange the same messages.
 
     Args:
-        make_site: Returns a site, given the study and its keys.
-        keys: Those of an earlier rehearsal with the same parties, to save making them again.
-        settings: Passed on to `Study`.
+        names: The sites' names.
+        make_site: Returns a site, given the study and that site's private keys.
+        study_class: The class of the study to make.
+        keys: The keys of an earlier connection with the same parties, which saves making new keys.
+        record: Keep every message in the transport's transcript.
+        settings: Further arguments of `study_class`.
     """
 
     transport: MemoryTransport
@@ -112,7 +115,9 @@ def _template_site(inputs: Mapping[str, Any], weights: Mapping[str, Any] | None)
 
 def _generate_keys(names: Sequence[str], backend: Backend) -> dict[str, PrivateKeys]:
     if reserved := {COORDINATOR, KEY_HOLDER}.intersection(names):
-        raise StudyError(f"the name {quoted(sorted(reserved))} is reserved for a party that is not a site; rename that site")
+        raise StudyError(
+            f"the name {quoted(sorted(reserved))} is reserved for a party that is not a site; rename that site"
+        )
     keys = {name: PrivateKeys.generate(name) for name in (COORDINATOR, *names)}
     if backend.holders == "key holder":
         keys[KEY_HOLDER] = PrivateKeys.generate(KEY_HOLDER, backend)

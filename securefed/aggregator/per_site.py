@@ -28,7 +28,9 @@ def by_site(entries: Any, what: str, names: Sequence[str] | None = None) -> dict
             f"the {what} must be a mapping or sequence with one entry per site, not a {type(entries).__name__}"
         ) from None
     if names is not None and len(listed) != len(names):
-        raise InputError(f"{len(listed)} {what} were given for {len(names)} sites; give one for each site, or a dict by site")
+        raise InputError(
+            f"{len(listed)} {what} were given for {len(names)} sites; give one for each site, or a dict by site"
+        )
     return dict(zip(names or map(str, range(len(listed))), listed, strict=True))
 
 

@@ -119,7 +119,7 @@ def study(
       securefed study north.pub south.pub east.pub --coordinator hub.pub --columns age,dose,bp
       securefed study north.pub south.pub east.pub west.pub --coordinator hub.pub --models --min-sites 3
     """
-    from securefed.deploy.studies import describe
+    from securefed.deploy.study_description import describe
     from securefed.protocol.study import DEFAULT_MAX_SUMS
 
     site_keys = [sf.PublicKeys.load(path) for path in sites]

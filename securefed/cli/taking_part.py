@@ -61,7 +61,7 @@ def ledger(
       securefed ledger north.ledger
     """
     from securefed.crypto.sealing import fingerprint
-    from securefed.deploy.studies import privacy_so_far
+    from securefed.deploy.study_description import privacy_so_far
     from securefed.privacy.accounting import epsilon_of
 
     contents = sf.deploy.Ledger(path).read()

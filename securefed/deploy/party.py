@@ -190,7 +190,7 @@ class _LedgerSite(Site):
         self._payloads = payloads
         self._run = run
         self._data = data
-        self._confirm = confirm
+        self._ask_operator = confirm
         self._needs_witness = False
 
     def _source(self, question: Question) -> Source:
@@ -203,7 +203,7 @@ class _LedgerSite(Site):
         return data
 
     def _before_release(self, question: Question, charge: Charge) -> None:
-        if not self._confirm(_describe_release(self.study, charge)):
+        if not self._ask_operator(_describe_release(self.study, charge)):
             raise InputError("this site's operator declined the release", "declined")
         self.charge = charge
         if self._needs_witness:

@@ -1,4 +1,4 @@
-"""A site's own table, in a study with other machines."""
+"""A site's side of a deployed study of tables: checking the site's own table, and answering questions from it."""
 
 import hashlib
 from collections.abc import Callable
@@ -17,17 +17,16 @@ from securefed.analysis.site_table import SiteTable
 from securefed.deploy.ledger import Ledger
 from securefed.deploy.ledger.contents import LedgerContents
 from securefed.deploy.party import Participant
-from securefed.deploy.studies import describe, privacy_so_far
+from securefed.deploy.study_description import describe, privacy_so_far
 from securefed.disclosure import small_sites
 from securefed.errors import InputError, quoted, warn
 from securefed.files import concerning
 from securefed.names import find, key
 from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol.keys import PrivateKeys, PublicKeys
-from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.mailbox import check_party
 from securefed.protocol.study import VALUES
 from securefed.tables.private_reader import read_for_private_study
-from securefed.tables.questions import Columns
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema
@@ -44,16 +43,22 @@ def participant(
     confirm: Callable[[str], bool] = lambda description: True,
     **reading: Any,
 ) -> Participant:
-    """Return a site, or with no table a key holder.
+    """Return the `Participant` for a site with its table, or for a key holder, which has no table.
 
-    The table is read at the first question, and read again whenever it has changed. In a private study it is read at
-    once, since a file that cannot be cut into cells would otherwise show as a refusal.
+    The table is read at the first question, and again whenever it has changed. In a private study it is also read at
+    once. Otherwise a file that cannot be parsed would cause a refusal, and that would tell the coordinator something.
+
+    Args:
+        table: A file's path, a DataFrame or an array.
+        confirm: As for `Participant`.
+        reading: Options for reading the table. The columns and their schema come from the study.
     """
-    # A table that has no digest, such as a pipe, is read once for each participant.
+    # A table that cannot be digested, such as a pipe, cannot be recognised again. So each participant reads its own.
     opened = _last_read(keys.public) if _has_digest(table) else {}
 
     def data() -> SiteTable | PrivateTable:
-        if (version := (study.hash, table_label(keys.name, table), repr(reading), _version_of(table))) not in opened:
+        version = (study.hash, table_label(keys.name, table), repr(reading), _digest_of(table))
+        if version not in opened:
             opened.clear()
             if study.privacy:
                 opened[version] = _open_privately(study, keys.name, table, reading)
@@ -62,7 +67,10 @@ def participant(
         return opened[version]
 
     if keys.public == study.coordinator:
-        raise InputError(f"{keys.name!r} is the coordinator, which answers nothing: it runs discover, effect or ask")
+        raise InputError(
+            f"{keys.name!r} is the coordinator, which asks questions and answers none; use a site's key here, or run "
+            "an analysis such as discover, effect or ask"
+        )
     _check_role(study, keys, table)
     party = Participant(study, keys, ledger, data, confirm)
     if study.privacy and table is not None:
@@ -73,58 +81,66 @@ def participant(
 def check(
     study: Study, keys: PrivateKeys, table: Any = None, *, ledger: Ledger | None = None, **reading: Any
 ) -> list[str]:
-    """Raise if the keys, the table or this installation do not fit the study. Else say what would leave.
+    """Check that the keys, the table and this installation fit a study, and return lines that describe the study.
 
-    With the party's ledger, also say what is left of a private study's budget.
+    Nothing is sent. With the party's `ledger`, the lines also say what is left of a private study's budget.
     """
-    Mailbox(study, keys)
+    check_party(study, keys)
+    study = Study.of(study)
     _check_role(study, keys, table)
-    for name in study.statistics if table is not None else ():
-        if name != VALUES:
-            check_version(study, load_statistic(name))
-    lines = [
-        *describe(study),
-        f"securefed {__version__} fits: it loads the study and its backend.",
-    ]
+    if table is not None:
+        for name in study.statistics:
+            if name != VALUES:
+                check_version(study, load_statistic(name))
+    lines = [*describe(study), f"securefed {__version__} fits: it loads the study and its backend."]
     if study.privacy and ledger:
-        book = ledger.read() if ledger.path.exists() else LedgerContents(keys.public, ledger.path)
-        lines += privacy_so_far(book, PrivacyBudget.of(study.privacy, book.history.cost))
-    if study.privacy and table is not None:
-        read = _open_privately(study, keys.name, table, reading).table
-        if empty := [name for name in read.columns if not read.is_complete([name]).any()]:
-            raise InputError(
-                f"{table_label(keys.name, table)}: no cell of {quoted(empty)} can be used; correct the column"
-            )
-        lines.append(_fits(int(read.is_complete(read.columns).sum()), read.columns))
-    elif table is not None:
-        own, columns = _open(study, keys, table, reading), study.columns[keys.name]
-        try:
-            if small_sites.takes_part(study, keys.name, own.complete_rows(), columns):
-                own.examine(columns)
-            else:
-                warn("this site has so few complete rows that it would sit out a question about all the columns")
-        except InputError as error:
-            warn("a question about all the columns would be refused: " + error.advice)
-        lines.append(_fits(own.complete_rows(), columns))
+        contents = ledger.read() if ledger.path.exists() else LedgerContents(keys.public, ledger.path)
+        lines += privacy_so_far(contents, PrivacyBudget.of(study.privacy, contents.history.cost))
+    if table is not None:
+        check_table = _check_private_table if study.privacy else _check_table
+        rows, columns = check_table(study, keys, table, reading)
+        lines.append(f"The table fits: {rows:,} complete rows of {columns} columns. Nothing was sent.")
     return lines
 
 
-def _fits(rows: int, columns: Columns) -> str:
-    return f"The table fits: {rows:,} complete rows of {len(columns)} columns. Nothing was sent."
+def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> tuple[int, int]:
+    """Warn if the site could not answer a question about all its columns. Count its complete rows and its columns."""
+    table, columns = _open(study, keys, source, options), study.columns[keys.name]
+    try:
+        if small_sites.takes_part(study, keys.name, table.complete_rows(), columns):
+            table.examine(columns)
+        else:
+            warn("this site has so few complete rows that it would sit out a question about all the columns")
+    except InputError as error:
+        warn("a question about all the columns would be refused: " + error.advice)
+    return table.complete_rows(), len(columns)
+
+
+def _check_private_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> tuple[int, int]:
+    """Raise if a column has no usable value. Count the table's complete rows and its columns.
+
+    A private site never refuses because of its data, so this check is the operator's chance to see such a fault.
+    """
+    table = _open_privately(study, keys.name, source, options).table
+    if empty := [name for name in table.columns if not table.is_complete([name]).any()]:
+        raise InputError(
+            f"{table_label(keys.name, source)}: no cell of {quoted(empty)} can be used; correct the column"
+        )
+    return int(table.is_complete(table.columns).sum()), len(table.columns)
 
 
 def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
     if keys.name in study.columns and table is None:
         raise InputError(f"{keys.name!r} is a site and needs its table; on the command line, that is --data")
     if keys.name in study.numbers and keys.name not in study.columns and table is not None:
-        raise InputError(f"{keys.name!r} has no table in this study; leave it out, or use a site's key")
+        raise InputError(f"{keys.name!r} has no table in this study; leave the table out, or use a site's key")
 
 
 @lru_cache(maxsize=8)
 def _last_read(site: PublicKeys) -> dict[object, SiteTable | PrivateTable]:
-    """Return the place in which this process keeps a site's table.
+    """Return the dict in which this process keeps the table that it last read for a site.
 
-    A program may make a new participant for each step, and the table is then still read only when it has changed.
+    A program may make a new participant for each step. With this cache, an unchanged table is still read only once.
     """
     return {}
 
@@ -133,8 +149,8 @@ def _has_digest(table: Any) -> bool:
     return isinstance(table, pd.DataFrame | np.ndarray) or (is_path(table) and Path(table).is_file())
 
 
-def _version_of(table: Any) -> bytes | None:
-    """Digest a table, since an edit may leave a file's size and time as they were."""
+def _digest_of(table: Any) -> bytes | None:
+    """Digest a table's contents, to see whether it has changed. An edit may leave a file's size and time alone."""
     if not _has_digest(table):
         return None
     if is_path(table):
@@ -148,17 +164,18 @@ def _version_of(table: Any) -> bytes | None:
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
             digest.update(np.ascontiguousarray(column).data)
         else:
-            # A list or a dict in a cell has no hash, so such a column goes as text.
+            # A list or a dict in a cell has no hash, so such a column is digested as text.
             cells = column.astype(str) if column.dtype == object else column
             digest.update(pd.util.hash_pandas_object(cells, index=False).to_numpy().data)
     return digest.digest()
 
 
 def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:
+    """Combine the operator's options for reading with the columns and schema that the study sets for this site."""
     columns = study.columns[site]
     declared = {name: column for name, column in study.schema.items() if key(name) in map(key, columns)}
     if decided := {"columns", "schema", "categorical"} & options.keys():
-        raise InputError(f"the study says what the columns are; leave {quoted(sorted(decided))} out")
+        raise InputError(f"the study already sets the columns and their kinds; leave {quoted(sorted(decided))} out")
     return Reading.of({"columns": columns, "schema": Schema(declared), **options})
 
 
@@ -174,5 +191,6 @@ def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any])
     site = keys.name
     reading, columns = _reading(study, site, options), study.columns[site]
     table = read_own_table(site, source, reading)
+    # The file may spell a column differently from the study, as in "Age" for "age". The study's spelling is used.
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
     return SiteTable(study, site, table, keys.identity, table_label(site, source), reading.max_dropped)

@@ -72,7 +72,9 @@ def open_message(message: bytes, study: Roster, keys: Keys) -> list[StoredEnvelo
         envelopes.append(envelope)
         rest = rest[size:]
     if all(envelope.body is None for envelope in envelopes):
-        raise MessageError(f"the keys of {keys.name!r} open no envelope of this message; use its recipient's keys", "misaddressed")
+        raise MessageError(
+            f"the keys of {keys.name!r} open no envelope of this message; use its recipient's keys", "misaddressed"
+        )
     return envelopes
 
 
@@ -80,7 +82,9 @@ def open_state(saved: bytes, study: Roster, keys: Keys) -> list[Any]:
     """Return the fields of a state that an earlier release saved for the party with these keys."""
     state, *others = open_message(saved, study, keys)
     if others or state.body is None or (state.kind, state.sender, state.recipient) != ("state", keys.name, keys.name):
-        raise MessageError(f"this is not the saved state of {keys.name!r}; pass what that party's save() returned", "unexpected")
+        raise MessageError(
+            f"this is not the saved state of {keys.name!r}; pass what that party's save() returned", "unexpected"
+        )
     return state.body
 
 

@@ -1,4 +1,4 @@
-"""What the sites agree that each column is. It is public, and never comes from their data."""
+"""A schema: the sites' agreement on each column's kind, levels, unit and bounds. It is public, and is not data."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ ColumnKind = Literal["number", "binary", "category"]
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One column's declaration.
+    """What one column holds, as a schema declares it.
 
     Args:
         kind: "number", "binary" or "category".
-        levels: A category's values, or the two of a binary column that is not written as 0 and 1 or no and yes.
-            A statistic reads each as its position in this list.
+        levels: The values of a category. A binary column needs its two values here, unless they are 0 and 1 or no and
+            yes. A statistic reads each value as its position in this list.
         unit: Such as "years". With `bounds`, a site is warned if its values look like those of a larger unit.
-        bounds: A number's least and greatest possible value. A site refuses a table that passes them, or in a
-            private study clips it.
+        bounds: A number's least and greatest possible value. A site refuses a table with values outside them. In a
+            private study it clips those values instead.
     """
 
     kind: ColumnKind = "number"
@@ -38,20 +38,29 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         if self.kind not in get_args(ColumnKind):
             raise StudyError(unknown("kind", self.kind, get_args(ColumnKind)))
         require("unit", self.unit, str)
-        # The default itself stands for no levels, so that msgspec leaves it out of the study's hash.
+        # `or ()` gives the very object that is the default, so that msgspec leaves the field out of the study's hash.
         msgspec.structs.force_setattr(self, "levels", tuple(map(tidy, listed(self.levels))) or ())
         count = len(self.levels)
-        if not {"number": count == 0, "binary": count in (0, 2), "category": count >= 2}[self.kind]:
-            raise StudyError("a number has no levels, a binary column none or two, and a category two or more")
+        fits_kind = {"number": count == 0, "binary": count in (0, 2), "category": count >= 2}
+        if not fits_kind[self.kind]:
+            raise StudyError(
+                f"a column of kind {self.kind!r} cannot have {count} levels: a number has no levels, a binary column "
+                "none or two, and a category two or more"
+            )
         if len({key(level) for level in self.levels} - {""}) < count:
             raise StudyError(f"the levels {quoted(self.levels)} must be distinct, whatever their case, and not empty")
         if self.bounds is not None:
             msgspec.structs.force_setattr(self, "bounds", self._checked_bounds())
 
     def __str__(self) -> str:
-        levels = f" ({quoted(self.levels, len(self.levels))})" if self.levels else ""
-        bounds = f" from {self.bounds[0]:g} to {self.bounds[1]:g}" if self.bounds else ""
-        return f"{self.kind}{levels}{bounds}{f', in {self.unit}' if self.unit else ''}"
+        text: str = self.kind
+        if self.levels:
+            text += f" ({quoted(self.levels, len(self.levels))})"
+        if self.bounds:
+            text += f" from {self.bounds[0]:g} to {self.bounds[1]:g}"
+        if self.unit:
+            text += f", in {self.unit}"
+        return text
 
     def _checked_bounds(self) -> tuple[float, float]:
         try:
@@ -67,7 +76,10 @@ _NUMBER = Column()
 
 
 class Schema(Mapping[str, Column]):
-    """Each column's `Column`, or a dict of its arguments, by name. A column that is left out is a plain number."""
+    """Declares what each column holds, as a mapping from the column's name to its `Column`.
+
+    In place of a `Column` you may give a dict of its arguments. A column that is left out is a plain number.
+    """
 
     def __init__(self, columns: Mapping[str, Column | Mapping[str, Any]] | None = None) -> None:
         columns = {} if columns is None else columns
@@ -81,46 +93,48 @@ class Schema(Mapping[str, Column]):
 
     @classmethod
     def load(cls, path: PathLike) -> Schema:
-        """Read JSON such as {"age": {"unit": "years", "bounds": [18, 100]}}."""
+        """Read a JSON file such as {"age": {"unit": "years", "bounds": [18, 100]}}."""
         with concerning(path):
             data = read_bytes(path, 1 << 24)
             try:
                 columns = json.loads(data)
             except (ValueError, RecursionError) as error:
-                raise StudyError(f"a schema is a JSON file in UTF-8, and this is not: {error}") from None
+                raise StudyError(f"a schema must be a JSON file in UTF-8, and this file is not: {error}") from None
             return cls(columns)
 
     def with_levels(self, levels: Mapping[str, Sequence[Any]]) -> Schema:
-        """Return this schema with further columns, which are binary if they have two levels and else categories."""
+        """Return this schema with further columns. A column with two levels is binary, and any other a category."""
         if twice := [name for name in levels if name in self]:
             raise StudyError(
                 f"{quoted(twice)} has levels in " + option("categorical") + " and is in the schema; remove one"
             )
-        columns = {name: [str(level) for level in listed(of)] for name, of in levels.items()}
-        more = {name: {"kind": "binary" if len(of) == 2 else "category", "levels": of} for name, of in columns.items()}
-        return Schema({**self, **more}) if more else self
+        added = {}
+        for name, given in levels.items():
+            texts = [str(level) for level in listed(given)]
+            added[name] = {"kind": "binary" if len(texts) == 2 else "category", "levels": texts}
+        return Schema({**self, **added}) if added else self
 
     def with_public_levels(self, levels: Any) -> Schema:
-        """Like `with_levels`, where no data can fill in levels that the user left out."""
+        """Do as `with_levels` does, but require every column's levels to be listed, since no data may supply them."""
         if not isinstance(levels, Mapping) or None in levels.values():
             raise StudyError(
-                "levels are never taken from the sites' data; list each column's in " + option("categorical")
+                "levels are never taken from the sites' data; list each column's levels in " + option("categorical")
             )
         return self.with_levels(levels)
 
     def with_bounds(self, bounds: Mapping[str, tuple[float, float]]) -> Schema:
         """Return this schema with these bounds in place of its own. A binary column may be given 0 and 1."""
         columns = dict(self._columns)
-        for name, ends in bounds.items():
+        for name, low_and_high in bounds.items():
             spelling, column = columns.get(key(name), (name, _NUMBER))
             if column.kind == "number":
-                columns[key(name)] = spelling, Column(unit=column.unit, bounds=ends)
-            elif (column.kind, ends) != ("binary", (0, 1)):
+                columns[key(name)] = spelling, Column(unit=column.unit, bounds=low_and_high)
+            elif (column.kind, low_and_high) != ("binary", (0, 1)):
                 raise StudyError(f"{name!r} is declared as {column}, and so needs no bounds; remove them")
         return Schema(dict(columns.values()))
 
     def check_bounded(self, names: Iterable[str]) -> None:
-        """Under privacy, each column's possible values must be known without looking at the data."""
+        """Raise unless each column has bounds or levels. Differential privacy needs them before any data are read."""
         if unbounded := [name for name in names if self.of(name).kind == "number" and not self.of(name).bounds]:
             raise StudyError(
                 f"under privacy, {quoted(unbounded)} needs bounds or levels that do not come from the data; for a "
@@ -134,11 +148,11 @@ class Schema(Mapping[str, Column]):
             )
 
     def to_json(self) -> str:
-        """Write what `load` reads, with a line for each column."""
-        described = {name: msgspec.to_builtins(column) for name, column in self.items()}
-        lines = [
-            json.dumps({name: {"kind": "number", **of}}, ensure_ascii=False)[1:-1] for name, of in described.items()
-        ]
+        """Return the JSON text that `load` reads, with one line for each column."""
+        lines = []
+        for name, column in self.items():
+            declaration = {"kind": "number", **msgspec.to_builtins(column)}
+            lines.append(json.dumps({name: declaration}, ensure_ascii=False)[1:-1])  # without the outer braces
         return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
     def of(self, name: str) -> Column:
@@ -162,4 +176,4 @@ def _as_column(column: Column | Mapping[str, Any]) -> Column:
     try:
         return column if isinstance(column, Column) else msgspec.convert(column, Column)
     except msgspec.ValidationError as error:
-        raise StudyError(f"{error}; a column has a kind, levels, a unit and bounds") from None
+        raise StudyError(f"{error}; a column's declaration may have a kind, levels, a unit and bounds") from None
