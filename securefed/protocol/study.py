@@ -31,7 +31,6 @@ from securefed.protocol.refusals import REFUSALS
 from securefed.protocol.study_file import (
     EMPTY_SECTION,
     NEWEST_VERSION,
-    SECTION_FIELDS,
     Section,
     StoredEncoding,
     StoredPrivacy,
@@ -82,6 +81,8 @@ class BaseStudy(Stored):
     earlier: EarlierStudy | None
     models: bool
     privacy: Privacy | None
+    _loaded_section: dict[str, Any] | None
+    """If the study was loaded: the section's fields as its file has them."""
 
     def __init__(
         self,
@@ -123,6 +124,7 @@ class BaseStudy(Stored):
             max_message_bytes=whole_number("max_message_bytes", max_message_bytes, 1024, MAX_MESSAGE_BYTES),
             versions=_later_versions(versions or {}),
             earlier=None,
+            _loaded_section=None,
             models=bool(models),
             privacy=privacy,
         )
@@ -261,8 +263,7 @@ class BaseStudy(Stored):
         def parse(version: int, document: dict[str, Any]) -> tuple[StudyFile, dict[str, Any], EarlierStudy | None]:
             document, earlier = convert_study(version, document)
             stored = msgspec.convert(document, StudyFile)
-            section = {name: getattr(stored, name) for name in SECTION_FIELDS}
-            return stored, cls._arguments_from_section(section), earlier
+            return stored, cls._arguments_from_section(stored.section_fields()), earlier
 
         stored, section_arguments, earlier = read_with("study", NEWEST_VERSION, text, parse)
         study = cls(
@@ -280,7 +281,7 @@ class BaseStudy(Stored):
             privacy=Privacy(**msgspec.structs.asdict(stored.privacy)) if stored.privacy else None,
             **section_arguments,
         )
-        vars(study).update(earlier=earlier)
+        vars(study).update(earlier=earlier, _loaded_section=stored.section_fields())
         return study
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -21,7 +21,6 @@ class Section(NamedTuple):
     fields: dict[str, Any]
 
 
-SECTION_FIELDS = ("rules", "columns", "schema")
 EMPTY_SECTION = Section(
     2, {"rules": {"min_rows": 10, "min_differing": 10, "max_release_ratio": 0.5}, "columns": {}, "schema": {}}
 )
@@ -66,3 +65,6 @@ class StudyFile(StoredSettings):
     """Always written as 2. It has no effect, but stored hashes include it."""
     models: bool = False
     privacy: StoredPrivacy | None = None
+
+    def section_fields(self) -> dict[str, Any]:
+        return {"rules": self.rules, "columns": self.columns, "schema": self.schema}

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Real
+
+from msgspec import UNSET, UnsetType, to_builtins
 
 from securefed.errors import StudyError, quoted, whole_number
 from securefed.option_text import setting
@@ -51,21 +54,35 @@ class Rules:
 
 
 class StoredRules(StoredSettings):
-    """The rules in a study's file. A new setting must default to what studies without it meant, to keep their hash."""
+    """The rules in a study's file. Which settings are present there is part of the study's hash.
+
+    A setting that is added later must be left out wherever it has the value that studies without it meant, as `blur`
+    is. Do not rely on `omit_defaults` for a number or a string: it compares by identity, and not by value.
+    """
 
     min_rows: int
     min_differing: int
     max_release_ratio: float | None
-    max_row_share: float = 0.9
-    small_sites: str = "take part"
+    max_row_share: float | UnsetType = UNSET
+    small_sites: str | UnsetType = UNSET
     blur: bool = True
 
-    @classmethod
-    def of(cls, rules: Rules, has_tables: bool) -> StoredRules:
-        if has_tables:
-            return cls(**asdict(rules))
+    def to_rules(self) -> Rules:
+        return Rules(**to_builtins(self))
+
+
+def stored_rules(rules: Rules, has_tables: bool, in_file: Container[str] | None) -> StoredRules:
+    """Return the rules as a study stores and hashes them.
+
+    Args:
+        in_file: For a study that was loaded: the settings that its file has. A setting that the file lacks, as that
+            of a converted study may, stays out of the hash.
+    """
+    if not has_tables:
         # No rule applies to arrays. A study of arrays stores only the settings that the file format requires.
-        return cls(rules.min_rows, rules.min_differing, rules.max_release_ratio)
+        return StoredRules(rules.min_rows, rules.min_differing, rules.max_release_ratio)
+    settings = {name: value for name, value in asdict(rules).items() if in_file is None or name in in_file}
+    return StoredRules(**settings)
 
 
 def _checked_blur(blur: object) -> bool:

@@ -24,7 +24,7 @@ from securefed.protocol.refusals import DATA_CHANGED
 from securefed.protocol.study import MAX_MESSAGE_BYTES, BaseStudy, ProofKind, ordered, repeated
 from securefed.protocol.study_file import EMPTY_SECTION, NEWEST_VERSION, Section, StoredSettings
 from securefed.tables.questions import FLOW, OPENING_STATISTICS, PRIVATE_STATISTICS, TABLE_REFUSALS, Columns
-from securefed.tables.rule_settings import Rules, StoredRules
+from securefed.tables.rule_settings import Rules, StoredRules, stored_rules
 from securefed.tables.schema import Column, Schema
 
 BLURRED = (
@@ -196,7 +196,8 @@ class Study(BaseStudy):
         return privacy.settled(backend, sites, bool(self.columns))
 
     def _section(self) -> Section:
-        rules = StoredRules.of(self.rules, has_tables=bool(self.columns))
+        rules_in_file = self._loaded_section["rules"] if self._loaded_section else None
+        rules = stored_rules(self.rules, bool(self.columns), rules_in_file)
         version = NEWEST_VERSION if self.columns else EMPTY_SECTION.version
         fields = {"rules": rules, "columns": dict(self.columns), "schema": dict(self.schema)}
         return Section(version, msgspec.to_builtins(fields))
@@ -204,8 +205,7 @@ class Study(BaseStudy):
     @classmethod
     def _arguments_from_section(cls, fields: dict[str, Any]) -> dict[str, Any]:
         stored = msgspec.convert(fields, _StoredSection)
-        rules = Rules(**msgspec.structs.asdict(stored.rules))
-        return {"rules": rules, "columns": stored.columns, "schema": stored.schema}
+        return {"rules": stored.rules.to_rules(), "columns": stored.columns, "schema": stored.schema}
 
 
 def is_of_tables(study: BaseStudy) -> TypeGuard[Study]:

@@ -84,7 +84,7 @@ def test_changed_data_are_noticed_without_arrays(tmp_path):
     connection = connect(federation, Calls(with_data(federation, data)))
     assert connection.sum(0, "count").value == 9
     ages["b"].append(60)
-    with pytest.raises(sf.RefusalError, match="site 'b' refused: its table has changed"):
+    with pytest.raises(sf.RefusalError, match="site 'b' refused: its data have changed"):
         connection.sum(0, "total")
     assert [connection.sum(0, name).value for name in ("count", "total")] == [10, 420]
 

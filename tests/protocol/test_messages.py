@@ -159,7 +159,7 @@ def test_empty_shares_are_left_out_where_every_site_replies(name, counts):
 @given(st.lists(st.sampled_from([0, 1, 300, 70_000]), min_size=1, max_size=3), st.booleans())
 def test_a_body_in_pieces_reads_as_the_whole(sizes, is_idle):
     body = Share([bytes([size % 251]) * size for size in sizes], is_idle)
-    assert msgspec.msgpack.decode(b"".join(body.encoded()), type=Share) == body
+    assert msgspec.msgpack.decode(b"".join(body.serialized()), type=Share) == body
 
 
 def test_a_bad_weight_leaves_no_trace_of_its_upload_in_the_sum():

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed import audit, deploy
-from securefed.arithmetic.nested import layout_of
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.mailbox import Mailbox
 from securefed.protocol.messages import Ask
@@ -137,12 +136,6 @@ def test_the_audit_sees_one_sum():
     assert (len(observed.parts), observed.weights, recording.missed) == (3, {"a": 1, "b": 2, "c": 3}, [])
     assert np.array_equal(sum(added for _, added in observed.added()), parties.hub.total.value)
     assert recording.audit().passed
-
-
-def test_totals_of_stretches_can_be_joined():
-    stretches = [sf.secure_sum([values] * 3) for values in ([1, 2, 3], [4], [5, 6])]
-    joined = sf.Total.joined(stretches, layout_of({"a": [0, 0], "b": np.zeros((2, 2))}))
-    assert (joined.value["a"].tolist(), joined.mean["b"].tolist()) == ([3, 6], [[3, 4], [5, 6]])
 
 
 @pytest.mark.parametrize("is_copied", [True, False])

@@ -115,3 +115,43 @@ def test_a_study_and_keys_can_be_copied():
 def test_misuse_is_a_study_error(misuse):
     with pytest.raises(sf.StudyError):
         misuse()
+
+
+ROOT = Path(__file__).parents[2]
+COLUMNS = dict.fromkeys("abc", ("age", "arm"))
+OTHER_RULES = sf.Rules(12, 5, None, max_row_share=1, small_sites="refuse", blur=False)
+SCHEMA = {"age": {"unit": "years"}, "arm": {"kind": "binary", "levels": ["x", "y"]}}
+PRIVACY = sf.Privacy(1, 1e-6, bounds={"age": (0, 99), "arm": (0, 1)})
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "92303fc0fb487650"),
+        ({"columns": COLUMNS}, "bfcdea8657faa1a1"),
+        ({"columns": COLUMNS, "rules": OTHER_RULES}, "f913fe5af9492e90"),
+        ({"columns": COLUMNS, "schema": SCHEMA}, "1f770024cf69b29a"),
+        (
+            {"columns": COLUMNS, "statistics": {"private moments": sf.Encoding()}, "privacy": PRIVACY},
+            "a65c295734218e65",
+        ),
+    ],
+)
+def test_a_new_study_has_the_hash_that_ledgers_have_approved(settings, expected):
+    stored = json.loads((ROOT / "protocols/messages/vectors.json").read_text())["keys"]
+    keys = {name: sf.PrivateKeys.from_json(json.dumps(document)).public for name, document in stored.items()}
+    study = sf.Study([keys[name] for name in "abc"], keys["hub"], **settings)
+    assert study.hash.hex()[:16] == expected
+    assert sf.Study.from_json(study.to_json()).hash == study.hash
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ("study-1.json", "6b1afe94a4d0ac37"),
+        ("version-2/study.json", "929dc2c39757db92"),
+        ("trial-2/study.json", "44e07741402c06a9"),
+    ],
+)
+def test_a_converted_study_has_the_hash_that_ledgers_have_approved(sample, expected):
+    assert sf.Study.load(ROOT / "tests/formats" / sample).hash.hex()[:16] == expected
