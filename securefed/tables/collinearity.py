@@ -1,11 +1,11 @@
-"""Finds the columns that others determine, and the rows that stand out among several columns."""
+"""Finds collinear columns, and measures by its leverage how far each row stands out among several columns."""
 
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
 
-# Below this eigenvalue of a correlation matrix, rounding error would decide the graph.
 SINGULAR = 1e-10
+"""An eigenvalue of a correlation matrix below this counts as 0. It is mostly rounding error."""
 
 
 def correlation(covariance: Matrix) -> Matrix:
@@ -14,8 +14,8 @@ def correlation(covariance: Matrix) -> Matrix:
 
 
 def leverages(values: Matrix) -> Matrix:
-    """Return each row's leverage among an intercept and these columns, which may be constant or collinear."""
-    centred = values - values[0]
+    """Return each row's leverage in a regression on these columns and an intercept. Columns may be collinear."""
+    centred = values - values[0]  # so that a constant column centres to exactly 0
     centred -= centred.mean(axis=0)
     scatter = centred.T @ centred
     spread = np.sqrt(scatter.diagonal())

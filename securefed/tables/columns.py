@@ -1,4 +1,4 @@
-"""Reads one column as numbers or as a few words, or says what else it is."""
+"""Reads one column as numbers or as a few different words, or finds that it holds dates or free text."""
 
 from __future__ import annotations
 
@@ -9,172 +9,215 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from securefed.array_types import Flags
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables.raw import Flags, RawColumn, RawTable, Values
+from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.spelling import DATE, MISSING, TRUTH, as_written, is_number
 
 MAX_LEVELS = 50
 NONE = "none"
-"""A gap among numbers or truth values, but a level among other words, such as "mild" and "severe"."""
+"""This word is a missing value among numbers or truth values, but a level among words such as "mild" and "severe"."""
 
 _LARGEST = 1e30
-_WITH_SIGN = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[-$€£¥]|[(][0-9][0-9., ]*[)]"
+_ACCOUNTING = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[-$€£¥]|[(][0-9][0-9., ]*[)]"
+"""Matches numbers such as $4, 1.5- and (1.5). A column of them is refused, and not left out as text."""
 _FLAGS = TRUTH | {"0": 0.0, "1": 1.0, NONE: np.nan}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Numbers:
+    """A column of numbers whose decimal mark may not be settled yet. The table's other columns may decide it."""
+
     readings: dict[str, Values]
-    """The values, with NaN for each gap, under each decimal mark that fits them all."""
+    """The values under each decimal mark that fits every cell, with NaN for a missing value."""
     example: str = ""
-    """Where the readings differ, a cell that shows it."""
+    """If the two decimal marks give different values, a cell that shows the difference, such as "1,234"."""
     is_percent: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Words:
+    """A column of a few different words. The other sites' tables may decide whether it is a flag or a category."""
+
     codes: NDArray[np.signedinteger]
-    """Each cell's place in `texts`, or -1 for a gap."""
+    """Each cell's place in `texts`, or -1 for a missing value."""
     texts: Sequence[str]
     order: Sequence[str] | None = None
-    """If the frame or file says that this is a category: any order that it gives the levels."""
+    """The order that the frame or file gives the levels: empty if it gives none, None for plain text."""
     overrules_codes: bool = False
-    """Whether value labels say yes and no of other codes than 1 and 0."""
+    """Whether value labels contradict the usual codes, as when 0 is labelled "yes"."""
 
     @classmethod
     def of(cls, values: Values) -> Words:
+        """Treat a column of numbers as words, with one word for each distinct number."""
         codes, distinct = pd.factorize(values)
         return cls(codes, [as_written(float(value)) for value in distinct])
 
     @property
     def keys(self) -> set[str]:
+        """The distinct words, in the form in which levels are compared."""
         return set(map(level_key, self.texts))
 
     @property
     def are_flags(self) -> bool:
+        """Whether every word is a way to write yes or no."""
         return self.keys <= _FLAGS.keys()
 
     def as_flags(self) -> Values:
         return self.recoded([_FLAGS[level_key(text)] for text in self.texts])
 
     def recoded(self, per_text: Sequence[float]) -> Values:
+        """Take one number for each of `texts`, and return each cell's number, or NaN for a missing value."""
         return np.take(np.array([*per_text, np.nan], float), self.codes)
 
 
 def level_key(level: object) -> str:
-    """Levels match as names do, and 2.0 matches 2."""
+    """Return the form in which levels are compared. Case and surrounding spaces do not count, and "2.0" is "2"."""
     text = key(level)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
 def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number: bool = False) -> Numbers | Words | str:
-    """Return the column's numbers or words; or else "dates" or "text".
+    """Read a column as numbers or as a few different words. If it is neither, return "dates" or "text".
+
+    A column of numbers with a few other cells in it is an error, since dropping those cells would hide a mistake.
 
     Args:
-        codes: The user's own codes for a gap.
-        as_number: A schema declares it without levels, which overrules a dtype or value labels.
+        codes: The user's codes for a missing value.
+        as_number: The schema declares the column without levels. That overrules a categorical dtype or value labels.
     """
     if column.is_dates:
         return "dates"
     if not as_number and (column.categories is not None or _is_labelled(column, codes)):
         return read_words(column, codes)
-    if column.codes is None:
+    if column.codes is None:  # no cell holds text
         values = _usable(column.numbers("."), codes, table)
         return Numbers(dict.fromkeys("." if column.shows_point else ".,", values))
-    is_gap = column.among([*MISSING, *map(key, codes)])
-    fits = {mark: ~np.isnan(spelled) & ~is_gap for mark, spelled in column.spelled.items()}
-    has_numbers = column.stored is not None or any(map(np.any, fits.values()))
-    if has_numbers and (marks := [mark for mark in fits if (fits[mark] | is_gap).all()]):
-        return _read_numbers(column, marks, is_gap, codes, table)
+
+    # These masks have one entry for each distinct text, and not for each cell.
+    is_missing = column.among([*MISSING, *map(key, codes)])
+    is_number_under = {mark: ~np.isnan(spelled) & ~is_missing for mark, spelled in column.spelled.items()}
+    has_numbers = column.stored is not None or any(map(np.any, is_number_under.values()))
+    marks = [mark for mark, fits in is_number_under.items() if (fits | is_missing).all()]
+    if has_numbers and marks:
+        return _read_numbers(column, marks, is_missing, codes, table)
 
     words = read_words(column, codes) if len(column.texts) <= MAX_LEVELS + len(MISSING) + len(codes) else "text"
     if isinstance(words, Words) and words.are_flags:
         return words
-    best = max(fits.values(), key=lambda marks: column.counts[marks].sum())
-    stored, odd = 0 if column.stored is None else np.isfinite(column.stored).sum(), ~best & ~is_gap
-    if 2 * column.counts[column.matching(DATE)].sum() > column.counts[~is_gap].sum() + stored:
+    stored_numbers = 0 if column.stored is None else np.isfinite(column.stored).sum()
+    if 2 * column.counts[column.matching(DATE)].sum() > column.counts[~is_missing].sum() + stored_numbers:
         return "dates"
-    if column.counts[best].sum() + stored < column.counts[odd].sum() / 4 and not column.matching(_WITH_SIGN)[odd].all():
+    best_fit = max(is_number_under.values(), key=lambda fits: column.counts[fits].sum())
+    is_other = ~best_fit & ~is_missing
+    is_mostly_words = column.counts[best_fit].sum() + stored_numbers < column.counts[is_other].sum() / 4
+    if is_mostly_words and not column.matching(_ACCOUNTING)[is_other].all():
         return words
-    row = int(column.per_cell(odd, False).argmax())
-    problem = "has another decimal mark than the rest" if is_number(column.text_at(row)) else "is not a number"
-    raise InputError(
-        f"{column.text_at(row)[:40]!r} on {table.place(row)} {problem}; correct it, declare it with "
+    row = int(column.per_cell(is_other, False).argmax())
+    raise _not_a_number(column.text_at(row), table.place(row), may_be_category=isinstance(words, Words))
+
+
+def _not_a_number(cell: str, place: str, may_be_category: bool) -> InputError:
+    problem = "has another decimal mark than the rest" if is_number(cell) else "is not a number"
+    message = (
+        f"{cell[:40]!r} on {place} {problem}; correct it, declare it as a missing value with "
         + option("missing")
         + ", or leave the column out with "
         + option("exclude")
-        + (". If its values are levels, say so with " + option("categorical") if isinstance(words, Words) else "")
     )
+    if may_be_category:
+        message += ". If the column is a category, say so with " + option("categorical")
+    return InputError(message)
 
 
 def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) -> Words | str:
-    """Return the column's values as words, or "text" if they are too many. `levels` are never taken for gaps."""
-    known = set(map(level_key, levels))
-    stored = (
-        Words(np.full(column.size, -1), []) if column.stored is None else Words.of(without_codes(column.stored, codes))
-    )
-    if len(stored.texts) + len(column.texts) > len(known) + 10 * MAX_LEVELS:
+    """Read a column's cells as words, or return "text" if there are too many different ones for a category.
+
+    Args:
+        codes: The user's codes for a missing value.
+        levels: The declared levels. One of these, such as "NA", is never taken for a missing value.
+    """
+    declared = set(map(level_key, levels))
+    if column.stored is None:
+        stored = Words(np.full(column.size, -1), [])
+    else:
+        stored = Words.of(without_codes(column.stored, codes))
+    if len(stored.texts) + len(column.texts) > len(declared) + 10 * MAX_LEVELS:
         return "text"
+
+    # The stored numbers come first, each under its value label if it has one. The texts follow.
     labels = {as_written(float(code)): label for code, label in column.value_labels.items()}
-    texts = [text if level_key(text) in known else labels.get(text, text) for text in stored.texts]
+    texts = [text if level_key(text) in declared else labels.get(text, text) for text in stored.texts]
     places = stored.codes
     if column.codes is not None:
         places = np.where(column.codes < 0, places, column.codes.astype(np.intp) + len(texts))
         texts += column.texts.to_pylist()
-    # Beside + and ++, a dash is a test's negative result.
-    levels_too = {NONE, *"-–−" * any(set(text) <= set("+±") for text in texts)}
-    gaps = ((MISSING - levels_too) | set(map(level_key, codes))) - known
-    kept = [place for place, text in enumerate(texts) if level_key(text) not in gaps]
+
+    missing = set(MISSING) - {NONE}
+    if any(set(text) <= set("+±") for text in texts):
+        missing -= set("-–−")  # beside + and ++, a dash is a test's negative result
+    missing = (missing | set(map(level_key, codes))) - declared
+    kept = [place for place, text in enumerate(texts) if level_key(text) not in missing]
     renumbered = np.full(len(texts) + 1, -1, np.int16)
     renumbered[kept] = range(len(kept))
+
     order = [label for _, label in sorted(column.value_labels.items())] if labels else column.categories
     overrules = any(TRUTH.get(key(label), code) != code for code, label in column.value_labels.items())
     words = Words(renumbered[places], [texts[place].strip() for place in kept], order, overrules)
-    return words if known or len(words.keys) <= MAX_LEVELS else "text"
+    return words if declared or len(words.keys) <= MAX_LEVELS else "text"
 
 
 def _is_labelled(column: RawColumn, codes: list[str]) -> bool:
-    """A scale with labels only at its ends, or a code among measurements, is still a number."""
+    """Say whether every value has a value label. A scale with labels only at its ends is still a number."""
     if not column.value_labels or column.stored is None:
         return False
     values = without_codes(column.stored, codes)
     return bool((np.isin(values, list(column.value_labels)) | np.isnan(values)).all())
 
 
-def _read_numbers(column: RawColumn, marks: list[str], is_gap: Flags, codes: list[str], table: RawTable) -> Numbers:
-    differs = (column.spelled["."] != column.spelled[","]) & ~is_gap & (len(marks) == 2)
-    gaps = column.per_cell(is_gap, False) if is_gap.any() else None
+def _read_numbers(column: RawColumn, marks: list[str], is_missing: Flags, codes: list[str], table: RawTable) -> Numbers:
+    """Read a column whose texts are all numbers or missing values, under each decimal mark that fits them."""
+    missing_cells = column.per_cell(is_missing, False) if is_missing.any() else None
 
     def read(mark: str) -> Values:
-        return _usable(
-            column.numbers(mark) if gaps is None else np.where(gaps, np.nan, column.numbers(mark)), codes, table
-        )
+        values = column.numbers(mark)
+        if missing_cells is not None:
+            values = np.where(missing_cells, np.nan, values)
+        return _usable(values, codes, table)
 
-    readings = {mark: read(mark) for mark in marks} if differs.any() else dict.fromkeys(marks, read(marks[0]))
-    numbers = Numbers(readings, str(column.texts[int(differs.argmax())]) if differs.any() else "")
-    if not (is_percent := column.matching(".*%") & ~is_gap).any():
+    is_ambiguous = (column.spelled["."] != column.spelled[","]) & ~is_missing
+    if len(marks) == 2 and is_ambiguous.any():
+        numbers = Numbers({mark: read(mark) for mark in marks}, example=str(column.texts[int(is_ambiguous.argmax())]))
+    else:
+        numbers = Numbers(dict.fromkeys(marks, read(marks[0])))
+
+    is_percent = column.matching(".*%") & ~is_missing
+    if not is_percent.any():
         return numbers
-    if (is_plain := ~column.per_cell(is_percent, False) & (np.abs(readings[marks[0]]) > 0)).any():
+    lacks_sign = ~column.per_cell(is_percent, False) & (np.abs(numbers.readings[marks[0]]) > 0)
+    if lacks_sign.any():
         raise InputError(
-            f"the value on {table.place(is_plain.argmax())} has no percent sign, though others have, so it could be a "
-            "fraction; write them all alike"
+            f"the value on {table.place(lacks_sign.argmax())} has no percent sign, though others have, so it could be "
+            "a fraction; write every value with the sign, or none"
         )
     return replace(numbers, is_percent=True)
 
 
 def _usable(values: Values, codes: list[str], table: RawTable) -> Values:
+    """Turn the codes for a missing value into NaN, and refuse any value that is too large to sum."""
     values = without_codes(values, codes)
     if len(values) and max(np.fmax.reduce(values), -np.fmin.reduce(values)) > _LARGEST:
         raise InputError(
             f"{table.place((np.abs(values) > _LARGEST).argmax())} is infinite or larger than {_LARGEST:g}; "
-            "correct it, or declare it with " + option("missing")
+            "correct it, or declare it as a missing value with " + option("missing")
         )
     return values
 
 
 def without_codes(values: Values, codes: list[str]) -> Values:
+    """Replace with NaN each value that equals one of the user's codes for a missing value."""
     if not codes:
         return values
     numbers = pd.to_numeric(pd.Series([code.replace(",", ".") for code in codes], dtype=object), errors="coerce")

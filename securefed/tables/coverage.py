@@ -1,4 +1,7 @@
-"""Which sites hold which variables. This is public: it is in the study."""
+"""Which sites hold which of a question's columns. This is public, since the study lists each site's columns.
+
+A *cell* here is one entry of a covariance or a tensor, named by its columns. See `tensor_cells.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ import numpy as np
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
 from securefed.names import find, listed
+from securefed.option_text import option
 from securefed.tables.cell_contributors import check_contributors
 from securefed.tables.schema import Schema
 from securefed.tables.study import Study
@@ -33,18 +37,29 @@ class Coverage:
     @staticmethod
     @lru_cache(maxsize=4)
     def of(study: Study, columns: tuple[str, ...] = (), partial_sites: bool = True) -> Coverage:
-        """Take these columns, or all. Without `partial_sites`, a site that lacks one counts as holding none."""
+        """Return the coverage of these columns, or of all the study's columns if none are named.
+
+        Without `partial_sites`, a site that lacks any of the columns counts as holding none of them.
+        """
         if not study.columns:
-            raise StudyError("the study lists no columns, so it allows no statistics of tables")
+            raise StudyError(
+                "the study lists no columns, so it allows no statistics of tables; make a study that names the "
+                "sites' columns"
+            )
         variables = tuple(dict.fromkeys(columns or study.holding))
         if len(variables) > MAX_VARIABLES:
-            raise InputError(f"{len(variables)} columns are more than the limit of {MAX_VARIABLES}; select some")
+            raise InputError(
+                f"{len(variables)} columns are more than the limit of {MAX_VARIABLES} for one analysis; choose fewer "
+                "with " + option("columns")
+            )
         by_site = (set(study.columns[site]) for site in study.site_names)
         held = np.array([[name in own for name in variables] for own in by_site], bool)
-        return Coverage(study, variables, held if partial_sites else held & held.all(axis=1, keepdims=True))
+        if not partial_sites:
+            held &= held.all(axis=1, keepdims=True)
+        return Coverage(study, variables, held)
 
     def is_same(self, other: Coverage) -> bool:
-        """Of two coverages in one study."""
+        """Say whether another coverage in the same study has the same columns, held by the same sites."""
         return self.variables == other.variables and np.array_equal(self.held, other.held)
 
     @property
@@ -53,46 +68,58 @@ class Coverage:
 
     @cached_property
     def levels(self) -> list[tuple[str, int]]:
-        """Each category's name with the position of each of its levels. A binary column counts as one number."""
+        """Every level of every category, as (column, position of the level). Binary columns are not listed."""
         categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
         return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
 
     @cached_property
     def columns_and_levels(self) -> list[tuple[str, int | None]]:
-        """Each variable with None, and then `levels`."""
+        """All that the disclosure rules count: each column as (name, None), and then each of `levels`.
+
+        For the columns age and ward that is [("age", None), ("ward", None), ("ward", 0), ("ward", 1), ("ward", 2)].
+        """
         return [*((name, None) for name in self.variables), *self.levels]
 
     @property
     def fewest_sites(self) -> int:
-        """That must have a level or subgroup. One site may always lack it, as a small one often does."""
+        """How many sites must have people in a level or subgroup. One site may always lack it, as small sites do."""
         return min(self.study.min_contributors, len(self.held) - 1)
 
     def level_count(self, name: str) -> int:
-        """A column without levels can still split the rows, if it is 0 or 1 throughout."""
+        """Return how many levels a column has. One without declared levels is taken to have two: 0 and 1."""
         return len(self.schema.of(name).levels) or 2
 
     def level_name(self, name: str, position: int) -> str:
-        return str(levels[position]) if (levels := self.schema.of(name).levels) else str(position)
+        """Return the declared name of a level, or its position if the column declares no levels."""
+        levels = self.schema.of(name).levels
+        return str(levels[position]) if levels else str(position)
 
     def subgroups(self, names: Sequence[str]) -> list[tuple[int, ...]]:
         """List every combination of these columns' levels."""
         return list(product(*(range(self.level_count(name)) for name in names))) if names else []
 
     def label(self, name: str, level: int | None) -> str:
-        """Name a column, or one of its levels."""
+        """Name a column or one of its levels for a message, as in "age" or "ward = north"."""
         return name if level is None else f"{name} = {self.level_name(name, level)}"
 
     def held_by(self, site: str) -> tuple[str, ...]:
+        """List the question's columns that one site holds."""
         return tuple(compress(self.variables, self.held[self.study.numbers[site] - 1]))
 
     @cached_property
     def is_complete(self) -> bool:
+        """Whether every site holds every column."""
         return bool(self.held.all())
 
     def groups(self, at: Indices) -> tuple[Flags, Indices]:
-        """Group cells by the sites that hold them. Return each group's sites, and each cell's group."""
+        """Group the cells by which sites hold all of their columns. Cells of one group are sums over the same rows.
+
+        Returns:
+            A [group, site] mark of the sites in each group, and the number of each cell's group.
+        """
         if self.is_complete:
             return self.held.T[: min(len(at), 1)], np.zeros(len(at), np.intp)
+        # Each set of sites is packed into bytes, since sorting those is much faster than sorting rows of flags.
         packed = np.packbits(self.held.T, axis=1)
         patterns = np.ascontiguousarray(np.bitwise_and.reduce(packed[at], axis=1))
         keys = patterns.view(f"V{packed.shape[1]}").reshape(-1)
@@ -100,38 +127,46 @@ class Coverage:
         return np.unpackbits(patterns[first], axis=1, count=len(self.held)).astype(bool), group
 
     def contributors(self, at: Indices) -> Indices:
-        """Count the sites that hold all of each cell's variables."""
+        """For each cell, count the sites that hold all of its columns."""
         sites, group = self.groups(at)
         return np.asarray(sites.sum(axis=1)[group])
 
     def denominators(self, at: Indices) -> tuple[Matrix, Indices]:
-        """Return zeros shaped like the sites' row counts for these cells, and each cell's place in them."""
+        """Return zeros in the shape of `Rows.denominators`, and for each cell the position of its row count there."""
         sites, group = self.groups(at)
         return np.zeros(len(sites)), group
 
     def check_readable(self, statistic: str, named: Sequence[str], kinds: Sequence[str]) -> None:
-        """Require the columns that a statistic names to be among these, and these to be of kinds that it reads."""
+        """Raise unless the question has every column that a statistic names, and only kinds that it can read."""
         for name in listed(named):
             find(name, self.variables)
         for name in self.variables:
             if (kind := self.schema.of(name).kind) not in kinds:
-                raise InputError(f"{name!r} is a {kind}, which {statistic!r} cannot read; leave it out", "not-allowed")
+                raise InputError(
+                    f"{name!r} is a {kind}, which the statistic {statistic!r} cannot read; leave that column out",
+                    "not-allowed",
+                )
 
     def check_pairs(self) -> None:
+        """Raise unless enough sites hold each pair of columns, as a covariance needs."""
         pairs = cells(len(self.variables), 2)
         counts = self.contributors(pairs)
         if (counts == 0).any():
             raise InputError(
-                f"no site holds both of {self._name(pairs[counts == 0])}; leave out one column of each such pair, "
-                "or add a site that holds both"
+                f"no site holds both of {self._name(pairs[counts == 0])}, so their covariance cannot be found; leave "
+                "out one column of each such pair, or add a site that holds both"
             )
         check_contributors(self.study, counts, lambda short: self._name(pairs[short]))
 
     def names(self, marked: Flags) -> str:
+        """List the marked columns for a message."""
         return quoted(name for name, is_marked in zip(self.variables, marked, strict=True) if is_marked)
 
     def _name(self, pairs: Indices) -> str:
-        """Name the pairs, or just the column where it is short of sites by itself."""
-        alone = pairs[pairs[:, 0] == pairs[:, 1], 0]
-        named = [self.variables[a] for a in alone]
-        return quoted([*named, *((self.variables[a], self.variables[b]) for a, b in pairs if not {a, b} & set(alone))])
+        """Name pairs of columns that too few sites hold. If too few hold a column at all, name just that column."""
+        singles = [first for first, second in pairs if first == second]
+        named: list[object] = [self.variables[column] for column in singles]
+        for first, second in pairs:
+            if first not in singles and second not in singles:
+                named.append((self.variables[first], self.variables[second]))
+        return quoted(named)

@@ -1,4 +1,4 @@
-"""Holds a column to what a schema declares of it."""
+"""Checks a column against what the schema declares: its levels, its bounds and its unit."""
 
 import re
 from collections.abc import Sequence
@@ -22,73 +22,84 @@ _TIMES = {
     "years": "y yr yrs year years",
 }
 _TIME_UNITS = {spelling: unit for unit, spellings in _TIMES.items() for spelling in spellings.split()}
-# A week is seven days. Other pairs of units, such as mmol/l and mg/dl, are further apart.
-_CORNER_OF_TIME, _CORNER = 1 / 5, 1 / 10
+# If no value reaches this share of the upper bound, the column may be in a larger unit. Weeks are only 7 times days,
+# while other pairs of units, such as mmol/l and mg/dl, are further apart.
+_LOW_SHARE_OF_TIME = 1 / 5
+_LOW_SHARE = 1 / 10
 
 
 def level_positions(column: RawColumn, declared: Column, codes: list[str], table: RawTable) -> Values:
-    """Return each cell's position among the levels. A level wins over a way of writing a gap."""
+    """Return each cell's position among the declared levels. A declared level such as "NA" is not a missing value."""
     levels = list(map(str, declared.levels))
-    if not isinstance(words := read_words(column, codes, levels), Words):
+    words = read_words(column, codes, levels)
+    if not isinstance(words, Words):
         raise InputError(
-            f"it holds far more values than its levels {quoted(levels)}; check that it is the right column"
+            f"the column holds far more different values than its declared levels {quoted(levels)}; check that it is "
+            "the right column"
         )
     positions = positions_by_key(declared)
-    if strangers := [code for code, text in enumerate(words.texts) if level_key(text) not in positions]:
-        row = np.isin(words.codes, strangers).argmax()
-        others = [words.texts[code][:40] for code in strangers if code != words.codes[row]]
-        raise InputError(
-            f"{words.texts[words.codes[row]][:40]!r} on {table.place(row)} is none of the levels {quoted(levels)}"
-            + f", nor is {quoted(others, 5)}" * bool(others)
-            + "; correct it, or declare it with "
-            + option("missing")
-        )
+    undeclared = [code for code, text in enumerate(words.texts) if level_key(text) not in positions]
+    if undeclared:
+        row = np.isin(words.codes, undeclared).argmax()
+        first = words.codes[row]
+        problem = f"{words.texts[first][:40]!r} on {table.place(row)} is none of the levels {quoted(levels)}"
+        if others := [words.texts[code][:40] for code in undeclared if code != first]:
+            problem += f", nor is {quoted(others, 5)}"
+        raise InputError(f"{problem}; correct it, or declare it as a missing value with " + option("missing"))
     return words.recoded([positions[level_key(text)] for text in words.texts])
 
 
 def positions_by_key(declared: Column) -> dict[str, float]:
-    """Levels such as no and yes may be written in any of the ways that mean the same."""
+    """Map each accepted spelling to its level's position. Levels "no" and "yes" also accept N, Y, 0, 1 and so on."""
     positions: dict[str, float] = {}
-    if sorted(truths := [TRUTH.get(key(level), -1) for level in declared.levels]) == [0, 1]:
+    truths = [TRUTH.get(key(level), -1) for level in declared.levels]
+    if sorted(truths) == [0, 1]:
         positions |= {word: truths.index(truth) for word, truth in (TRUTH | {"0": 0, "1": 1}).items()}
         positions[NONE] = np.nan
     return positions | {level_key(level): position for position, level in enumerate(declared.levels)}
 
 
 def check_range(values: Values, declared: Column, table: RawTable) -> None:
+    """Raise if a value lies outside the declared bounds, or if a binary column holds anything but 0 and 1."""
     if declared.kind == "binary":
-        wrong, allowed = ~np.isin(values, (0, 1)) & ~np.isnan(values), "0 or 1"
+        allowed = "0 or 1"
+        wrong = ~np.isin(values, (0, 1)) & ~np.isnan(values)
     elif declared.bounds:
-        wrong, allowed = (values < declared.bounds[0]) | (values > declared.bounds[1]), f"a {declared}"
+        allowed = f"a {declared}"
+        wrong = (values < declared.bounds[0]) | (values > declared.bounds[1])
     else:
         return
-    if wrong.any():
-        others = f", nor are {wrong.sum() - 1:,} more" if wrong.sum() > 1 else ""
-        is_many = declared.unit and wrong.mean() > 0.1
-        raise InputError(
-            f"{values[wrong][0]:g} on {table.place(wrong.argmax())} is not {allowed}, as the schema says{others}; "
-            + (f"convert the column if its unit is not {declared.unit}" if is_many else "correct it")
-            + ", or declare it with "
-            + option("missing")
-        )
+    if not wrong.any():
+        return
+    problem = f"{values[wrong][0]:g} on {table.place(wrong.argmax())} is not {allowed}, as the schema says"
+    if wrong.sum() > 1:
+        problem += f", nor are {wrong.sum() - 1:,} more"
+    may_be_another_unit = declared.unit and wrong.mean() > 0.1
+    remedy = f"convert the column if its unit is not {declared.unit}" if may_be_another_unit else "correct it"
+    raise InputError(f"{problem}; {remedy}, or declare it as a missing value with " + option("missing"))
 
 
 def check_unit(declared: Column, captions: Sequence[object]) -> None:
     """Refuse a column whose row of units names another unit of time than the schema."""
     wanted = _TIME_UNITS.get(key(declared.unit))
     for caption in map(as_written, captions):
-        last = re.findall(r"\w+", key(caption))[-1:]
-        stated = _TIME_UNITS.get(last[0]) if last and "/" not in caption else None
+        words = re.findall(r"\w+", key(caption))
+        is_rate = "/" in caption  # such as mg/day
+        stated = _TIME_UNITS.get(words[-1]) if words and not is_rate else None
         if wanted and stated and stated != wanted:
-            raise InputError(f"the table says {caption!r}, but the schema says {declared.unit}; convert the column")
+            raise InputError(
+                f"the table says {caption!r}, but the schema says {declared.unit}; convert the column to "
+                f"{declared.unit}, and correct its row of units"
+            )
 
 
 def unit_warnings(name: str, values: Values, declared: Column) -> list[str]:
-    """Months recorded for days stay within the bounds of days, but crowd at their low end."""
+    """Warn if all values lie near the low end of the bounds, as months do when the schema expects days."""
     if not (declared.unit and declared.bounds and declared.bounds[0] >= 0):
         return []
-    corner = _CORNER_OF_TIME if key(declared.unit) in _TIME_UNITS else _CORNER
-    if (largest := np.nanmax(values)) >= corner * declared.bounds[1]:
+    low_share = _LOW_SHARE_OF_TIME if key(declared.unit) in _TIME_UNITS else _LOW_SHARE
+    largest = np.nanmax(values)
+    if largest >= low_share * declared.bounds[1]:
         return []
     return [
         f"{name!r} is at most {largest:g} here, though the schema has it in {declared.unit} up to "

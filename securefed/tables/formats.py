@@ -1,4 +1,4 @@
-"""Opens a file with the library for its format, by what it holds and not by what it is called."""
+"""Recognises a file's format by its first bytes, whatever the file is called, and opens it with the right library."""
 
 import io
 from collections.abc import Callable
@@ -19,33 +19,42 @@ _STATISTICS_PACKAGES = {
     (bytes(12) + b"\xc2\xea\x81\x60",): "sas7bdat",
     (b"HEADER RECORD*******LIB",): "xport",
 }
+"""Maps the bytes with which a file may start to pyreadstat's name for its format."""
 
 
 def read_grid(
     path: Path, sheet: str | None = None, encoding: str | None = None, is_named: Callable[[str], bool] | None = None
 ) -> Grid:
-    """`is_named` is as for `read_text`."""
+    """Return a file's cells. `is_named` is given only under differential privacy: see `read_text`."""
     data = read_bytes(path)
-    package = next((name for starts, name in _STATISTICS_PACKAGES.items() if data.startswith(starts)), None)
-    package = "por" if b"SPSS PORT FILE" in data[:100] else package
+    package = _statistics_package(data)
     try:
         if data.startswith(b"\x1f\x8b"):
             data = pa.input_stream(pa.py_buffer(data), "gzip").read(MAX_FILE_BYTES + 1)
             if len(data) > MAX_FILE_BYTES:
-                raise InputError(f"it unpacks to more than the limit of {MAX_FILE_BYTES >> 20:,} MiB; export less")
+                raise InputError(
+                    f"the file unpacks to more than the limit of {MAX_FILE_BYTES >> 20:,} MiB; export fewer columns"
+                )
         if data.startswith(b"PAR1") and b"\0" in data[:1000]:
             return _read_parquet(data)
     except (pa.ArrowException, OSError):
-        raise InputError(f"it is a damaged {'Parquet' if data[:1] == b'P' else 'gzip'} file; export it again") from None
+        kind = "Parquet" if data[:1] == b"P" else "gzip"
+        raise InputError(f"this is a damaged {kind} file; export it again") from None
     if data[:1000].lstrip().lower().startswith((b"<!doctype", b"<html", b"<table", b"<?xml")):
         raise InputError(
-            "it is a web page or XML, whatever its name; open it in a spreadsheet program, and save it as .xlsx"
+            "the file is a web page or XML, whatever its name; open it in a spreadsheet program, and save it as .xlsx"
         )
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # .xlsx and .ods are ZIP archives; the other is .xls
         return read_workbook(data, sheet, is_named)
     if package:
         return _read_package(package, data, path, encoding)
-    return read_text(data.rstrip(b"\x1a"), encoding, is_named)  # Ctrl-Z ends a file of DOS
+    return read_text(data.rstrip(b"\x1a"), encoding, is_named)  # DOS ends a file with Ctrl-Z
+
+
+def _statistics_package(data: bytes) -> str | None:
+    if b"SPSS PORT FILE" in data[:100]:
+        return "por"
+    return next((name for starts, name in _STATISTICS_PACKAGES.items() if data.startswith(starts)), None)
 
 
 def _read_parquet(data: bytes) -> Grid:
@@ -57,11 +66,14 @@ def _read_parquet(data: bytes) -> Grid:
 
 
 def _read_package(package: str, data: bytes, path: Path, encoding: str | None) -> Grid:
+    """Read a Stata, SPSS or SAS file, with its value labels."""
     import pyreadstat
 
     # SAS keeps its value labels in a catalogue beside the data.
     catalogues = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")] if package == "sas7bdat" else []
-    read = partial(getattr(pyreadstat, f"read_{package}"), **({"encoding": encoding} if encoding else {}))
+    read = getattr(pyreadstat, f"read_{package}")
+    if encoding:
+        read = partial(read, encoding=encoding)
     try:
         about = read(io.BytesIO(data), metadataonly=True)[1]
         check_size(about.number_rows or 1, about.number_columns)
@@ -70,7 +82,8 @@ def _read_package(package: str, data: bytes, path: Path, encoding: str | None) -
             labels = pyreadstat.read_sas7bcat(catalogue, encoding=encoding)[1].value_labels | labels
         frame = read(io.BytesIO(data))[0]
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise InputError(f"it cannot be read as a Stata, SPSS or SAS file ({error}); export it again") from None
-    by_column = {name: labels.get(of, {}) for name, of in about.variable_to_label.items()}
+        raise InputError(f"this cannot be read as a Stata, SPSS or SAS file ({error}); export it again") from None
+    by_column = {name: labels.get(label_set, {}) for name, label_set in about.variable_to_label.items()}
+    # In a column of text, the labels simply replace the codes.
     of_texts = {name: by_column.pop(name) for name in list(by_column) if frame[name].dtype.kind not in "iuf"}
     return Grid(frame.replace(of_texts), value_labels=by_column)

@@ -1,7 +1,11 @@
-"""Settles from all the tables at hand whether a column is a number, binary or a category, and with which levels."""
+"""Decides whether each column is a number, binary or a category, and finds a category's levels.
+
+In one process, all the sites' tables decide together, so that a level has the same code everywhere. In a deployment,
+the study's schema decides.
+"""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,60 +13,67 @@ from securefed.errors import InputError, quoted, warn
 from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
-from securefed.tables.identifiers import label_kind, names_an_identifier
+from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
 from securefed.tables.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Column
+from securefed.tables.table import is_zero_or_one
 
 _FEW_LEVELS = 20
-"""More different texts than this make a category only of a column that is named."""
+"""A column with more different words than this is a category only if the user names it."""
 _UNCLEAR_FLAGS = ({"f"}, {"n"}, {"t", "n"})
-"""By itself, F could be female."""
+"""Sets of words that may not mean yes and no. A column of nothing but F could mean female."""
 _NO = ("no", "false")
 
-Holders = Mapping[str, tuple[SiteColumns, str]]
-"""By what messages call each table: its columns, and how it spells the name of one."""
+SitesOfColumn = Mapping[str, tuple[SiteColumns, str]]
+"""The tables that hold one column. Maps each table's label to the table, and its spelling of the column's name."""
 
 
 def settle_kinds(
     sites: Mapping[str, SiteColumns], reading: Reading, needed: Collection[str], all_categories: bool = False
 ) -> dict[str, Column]:
-    """Turn every column's words into numbers, or leave it out. Return what each column is, by its key.
+    """Turn each column of words into numbers, or leave it out, in place. Return what each column is, by its key.
 
     Args:
-        needed: The keys of the columns that were named. Other columns of words stay out, unless `all_categories`.
+        sites: Each table's columns, by what messages call the table.
+        needed: The keys of the columns that the user named.
+        all_categories: Also read as a category each unnamed column of a few different words.
     """
     kinds = {}
-    for name, holders in _by_column(sites).items():
-        _scale_percentages(holders)
+    for name, tables in _by_column(sites).items():
+        _scale_percentages(tables)
         is_named = name in needed or reading.has_levels(name)
-        levels = _read_words(holders, is_named, all_categories, reading.has_levels(name))
-        held = [site.values(own) for site, own in holders.values() if own in site.contents]
+        levels = _settle_words(tables, is_named, all_categories, reading.has_levels(name))
+        held = [site.values(own) for site, own in tables.values() if own in site.contents]
         if name in reading.schema:
             kinds[name] = reading.schema[name]
         elif levels:
             kinds[name] = Column("binary" if len(levels) == 2 else "category", tuple(levels))
         else:
-            kinds[name] = Column("binary" if all(map(_is_binary, held)) else "number")
+            kinds[name] = Column("binary" if all(map(is_zero_or_one, held)) else "number")
     return kinds
 
 
 def settle_as_declared(site: SiteColumns) -> None:
-    """At a site of a deployment, a column without declared levels is a number. Levels are never taken from the data."""
-    _scale_percentages_as_written(site)
+    """Turn one site's remaining words into numbers, in a deployment. Raise if a column is a category.
+
+    A column without declared levels must be a number or a flag. Levels are never taken from the data, since the other
+    sites could not know them.
+    """
+    for name in sorted(site.percentages & site.contents.keys()):
+        _scale_percentages({"": (site, name)})  # with no other site to compare, this only warns
     for name, words in site.contents.items():
         if not isinstance(words, Words):
             continue
         if words.are_flags and words.keys not in ({"f"}, {"t", "n"}):
             site.contents[name] = words.as_flags()
-        elif len(words.keys) <= 2 and (numbers := _numbers(words.texts)) is not None:
+        elif len(words.keys) <= 2 and (numbers := _as_numbers(words.texts)) is not None:
             site.contents[name] = words.recoded(numbers)
         else:
             raise InputError(
                 f"column {name!r}: it holds the categories {quoted(sorted(words.texts), 6)}, but the study has it as a "
-                "number; agree on a study whose schema declares its levels, or that it is binary; or code it as "
-                "plain numbers"
+                "number; either code the column as plain numbers, or agree on a study whose schema declares its levels"
             )
 
 
@@ -74,85 +85,114 @@ def _by_column(sites: Mapping[str, SiteColumns]) -> dict[str, dict[str, tuple[Si
     return columns
 
 
-def _read_words(holders: Holders, is_named: bool, if_few: bool, is_categorical: bool) -> Sequence[str]:
-    """Return the levels, if the column is read as a category."""
-    contents = {label: site.contents[name] for label, (site, name) in holders.items()}
-    words = {label: content for label, content in contents.items() if isinstance(content, Words)}
+def _settle_words(tables: SitesOfColumn, is_named: bool, all_categories: bool, is_categorical: bool) -> Sequence[str]:
+    """Decide what one column's words are: a category, flags, two numbers, or text to leave out. Recode them in place.
+
+    Args:
+        is_named: The question or an option names the column.
+        is_categorical: An option says that the column is a category.
+
+    Returns:
+        The levels if the column is read as a category, and otherwise nothing.
+    """
+    words: dict[str, Words] = {}
+    numbers: dict[str, Values] = {}
+    for label, (site, spelling) in tables.items():
+        content = site.contents[spelling]
+        if isinstance(content, Words):
+            words[label] = content
+        elif not np.isnan(content).all():
+            numbers[label] = content
     if not words:
         return ()
-    plain = {label: content for label, content in contents.items() if not isinstance(content, Words)}
-    numbers = {label: values for label, values in plain.items() if not np.isnan(values).all()}
-    keys, name = set().union(*(own.keys for own in words.values())), next(iter(holders.values()))[1]
-    are_flags = all(own.are_flags for own in words.values()) and (
-        keys - {NONE} not in _UNCLEAR_FLAGS or (keys - {NONE} == {"n"} and bool(numbers or is_named))
-    )
-    are_numbers = _numbers(keys) is not None
-    filled = sum(int((own.codes >= 0).sum()) for own in words.values())
-    is_few = 2 <= len(keys) <= min(_FEW_LEVELS, filled / 2) and not names_an_identifier(name)
+
+    _, name = next(iter(tables.values()))
+    keys = set().union(*(own.keys for own in words.values()))
+    filled_keys = keys - {NONE}
+    # A column of nothing but N does mean no if another site has numbers there, or if the user named the column.
+    are_clear = filled_keys not in _UNCLEAR_FLAGS or (filled_keys == {"n"} and bool(numbers or is_named))
+    are_flags = are_clear and all(own.are_flags for own in words.values())
+    are_numbers = _as_numbers(keys) is not None
+    has_few_levels = 2 <= len(keys) <= min(_FEW_LEVELS, _filled_cells(words.values()) / 2)
+    looks_like_category = has_few_levels and not names_an_identifier(name)
+    is_wanted = is_named or (all_categories and looks_like_category)
     # Two numbers keep their scale, as they do in a deployment.
-    is_category = (
-        not are_flags
-        and (is_named or (if_few and is_few))
-        and (is_categorical or if_few or len(keys) > 2 or not are_numbers)
-    )
-    if are_flags and keys - {NONE}:
-        unlike = [
-            label
-            for label in numbers
-            if not _is_binary(numbers[label]) or any(own.overrules_codes for own in words.values())
-        ]
-    else:
-        unlike = list(numbers) if is_category and not are_numbers else []
-    if unlike:
+    stays_numbers = are_numbers and len(keys) <= 2 and not (is_categorical or all_categories)
+    is_category = is_wanted and not are_flags and not stays_numbers
+
+    clashing = []
+    if are_flags and filled_keys:
+        has_other_codes = any(own.overrules_codes for own in words.values())
+        clashing = [label for label, values in numbers.items() if has_other_codes or not is_zero_or_one(values)]
+    elif is_category and not are_numbers:
+        clashing = list(numbers)
+    if clashing:
         raise InputError(
-            f"column {name!r} holds numbers in {unlike[0]}, but {quoted(sorted(keys), 4)} in {next(iter(words))}; code "
-            "it alike at every site"
+            f"column {name!r} holds numbers in {clashing[0]}, but {quoted(sorted(keys), 4)} in {next(iter(words))}; "
+            "code it alike at every site"
         )
+
     if is_category:
         words |= {label: Words.of(values) for label, values in numbers.items()}
         levels = _levels(name, list(words.values()), may_be_many=is_categorical or are_numbers)
-        _recode(holders, words, levels)
-        _warn_of_twins(name, levels)
+        _recode(tables, words, levels)
+        _warn_of_similar_levels(name, levels)
         return levels
+
     for label, own in words.items():
-        site, spelling = holders[label]
+        site, spelling = tables[label]
         is_flag = are_flags or (own.are_flags and own.keys - {NONE} not in _UNCLEAR_FLAGS and own.order is None)
-        if is_flag and (is_named or not label_kind(name, own.as_flags())):
+        if is_flag and (is_named or not non_measurement_kind(name, own.as_flags())):
             site.contents[spelling] = own.as_flags()
-        elif len(keys) <= 2 and (values := _numbers(own.texts)) is not None:
+        elif len(keys) <= 2 and (values := _as_numbers(own.texts)) is not None:
             site.contents[spelling] = own.recoded(values)
         else:
-            del site.contents[spelling]
-            site.warnings.append(
-                f"{spelling!r} holds {'text' if own.order is None else 'categories'} and was left out"
-                + ("; to use its levels, name it in " + option("categorical") if is_few else "")
-            )
+            _leave_out(site, spelling, own, looks_like_category)
     return ()
 
 
+def _leave_out(site: SiteColumns, name: str, words: Words, looks_like_category: bool) -> None:
+    del site.contents[name]
+    warning = f"{name!r} holds {'text' if words.order is None else 'categories'} and was left out"
+    if looks_like_category:
+        warning += "; to use its levels, name it in " + option("categorical")
+    site.warnings.append(warning)
+
+
+def _filled_cells(words: Iterable[Words]) -> int:
+    return sum(int((own.codes >= 0).sum()) for own in words)
+
+
 def _levels(name: str, words: Sequence[Words], may_be_many: bool) -> list[str]:
-    """List the levels that occur, under their first spellings. The first is the reference."""
+    """List the levels that occur at any site, each as it is first spelled. The first level is the reference.
+
+    The order is the one that some site's file gives, if that covers all the levels. Otherwise "no" or "false" comes
+    first, and the rest are sorted.
+    """
     spellings = {level_key(text): text for own in reversed(words) for text in reversed(own.texts)}
     if len(spellings) < 2:
         raise InputError(f"the column {name!r} is constant; leave it out")
-    filled = sum(int((own.codes >= 0).sum()) for own in words)
+    filled = _filled_cells(words)
     if len(spellings) > MAX_LEVELS or (len(spellings) > max(filled / 2, 2) and not may_be_many):
         raise InputError(
             f"column {name!r} has {len(spellings):,} different values in {filled:,} rows, too many for a category (the "
-            f"limit is {MAX_LEVELS}); group them, or leave it out"
+            f"limit is {MAX_LEVELS}); merge them into fewer levels, or leave the column out"
         )
-    orders = [list(map(level_key, own.order)) for own in words if own.order]
-    if stated := next((order for order in orders if spellings.keys() <= set(order)), None):
-        return [spellings[level] for level in dict.fromkeys(stated) if level in spellings]
-    rank = dict(zip(spellings, _numbers(spellings) or spellings, strict=True))
+    for own in words:
+        order = dict.fromkeys(map(level_key, own.order or ()))
+        if spellings.keys() <= order.keys():
+            return [spellings[level] for level in order if level in spellings]
+    rank = dict(zip(spellings, _as_numbers(spellings) or spellings, strict=True))
     levels = sorted(spellings, key=lambda level: (level not in _NO, rank[level]))
+    # A level that is spelled "2.0" is shown as "2".
     return [spellings[level] if level_key(spellings[level]) == key(spellings[level]) else level for level in levels]
 
 
-def _recode(holders: Holders, words: Mapping[str, Words], levels: Sequence[str]) -> None:
+def _recode(tables: SitesOfColumn, words: Mapping[str, Words], levels: Sequence[str]) -> None:
+    """Replace each site's words by their positions among the levels."""
     positions = {level_key(level): position for position, level in enumerate(levels)}
     for label, own in words.items():
-        site, name = holders[label]
+        site, name = tables[label]
         site.contents[name] = own.recoded([positions[level_key(text)] for text in own.texts])
         if NONE in own.keys:
             site.warnings.append(
@@ -161,46 +201,43 @@ def _recode(holders: Holders, words: Mapping[str, Words], levels: Sequence[str])
             )
 
 
-def _warn_of_twins(name: str, levels: Sequence[str]) -> None:
+def _warn_of_similar_levels(name: str, levels: Sequence[str]) -> None:
+    """Warn of levels such as "low dose" and "low-dose". A sign or a decimal point is a real difference, as in A-."""
     seen: dict[str, str] = {}
     for level in levels:
-        # A sign, or a point between digits, makes another level.
-        if (twin := seen.setdefault(re.sub(r"[\s_]|[.,;:]$|(?<=\w)-(?=\w)", "", key(level)), level)) != level:
-            warn(f"{name!r} has both the levels {twin!r} and {level!r}; if they are one, spell them alike")
+        without_punctuation = re.sub(r"[\s_]|[.,;:]$|(?<=\w)-(?=\w)", "", key(level))
+        similar = seen.setdefault(without_punctuation, level)
+        if similar != level:
+            warn(f"{name!r} has both the levels {similar!r} and {level!r}; if they mean the same, spell them alike")
 
 
-def _numbers(texts: Collection[str]) -> list[float] | None:
+def _as_numbers(texts: Collection[str]) -> list[float] | None:
     try:
         return [float(text) for text in texts]
     except ValueError:
         return None
 
 
-def _is_binary(values: Values) -> bool:
-    return all(((part == 0) | (part == 1) | np.isnan(part)).all() for part in (values[:20], values))
-
-
-def _scale_percentages(holders: Holders) -> None:
-    """A spreadsheet shows 0.45 as 45%, and people type 45% for 45. Other sites' plain numbers tell which it is."""
-    marked = [(site, name) for site, name in holders.values() if name in site.percentages]
-    plain = [_size(site.contents[name]) for site, name in holders.values() if marked and name not in site.percentages]
-    usual = np.median(sizes) if (sizes := [size for size in plain if size > 0]) else np.inf
-    for site, name in marked:
-        if _size(values := site.values(name)) > 10 * usual:
+def _scale_percentages(tables: SitesOfColumn) -> None:
+    """Decide whether 45% means 45 or 0.45, by the size of the plain numbers that other sites have in this column."""
+    with_signs = [(site, name) for site, name in tables.values() if name in site.percentages]
+    if not with_signs:
+        return
+    sizes = [_mean_size(site.contents[name]) for site, name in tables.values() if name not in site.percentages]
+    sizes = [size for size in sizes if size > 0]
+    usual = np.median(sizes) if sizes else np.inf
+    for site, name in with_signs:
+        values = site.values(name)
+        if _mean_size(values) > 10 * usual:
             site.contents[name] = values / 100
             site.warnings.append(
                 f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values; a deployment "
-                "does so only if the schema's bounds end at 1"
+                "reads it that way only if the schema gives the column an upper bound of at most 1"
             )
         else:
             site.warnings.append(f"{name!r} has percent signs, and 45% was read as 45")
 
 
-def _scale_percentages_as_written(site: SiteColumns) -> None:
-    for name in sorted(site.percentages & site.contents.keys()):
-        _scale_percentages({"": (site, name)})
-
-
-def _size(values: Values | Words) -> float:
+def _mean_size(values: Values | Words) -> float:
     present = np.zeros(0) if isinstance(values, Words) else np.abs(values[~np.isnan(values)])
     return float(present.mean()) if len(present) else 0

@@ -1,4 +1,8 @@
-"""What a statistic may ask of the blurring. This class leaves totals exact; `disclosure/` has the one that blurs."""
+"""The weights and noise that a statistic gets through `rows.blur`.
+
+`Blur` is the interface, and is also what exact totals use. `disclosure/blurring.py` has the subclass that blurs. A
+statistic calls the same methods either way, and so need not know whether its totals are blurred.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -12,55 +16,75 @@ from securefed.array_types import Flags, Matrix
 from securefed.names import key
 
 NoiseLabels = NDArray[np.uint64]
-"""Each names what a count is of. See `noise_label`."""
+"""For each count, a number that says what it is a count of. See `noise_label`."""
 
 
 class Weights(NamedTuple):
+    """A weight for each of a site's rows."""
+
     values: Matrix
     variances: Matrix
-    """Of each row's weight."""
+    """The variance with which each row's weight was drawn."""
 
 
 class Blur:
-    """The weights of a site's rows, and the noise for its counts. In this class every weight is 1, and noise is 0."""
+    """Supplies weights for a site's rows, and noise for its counts. Here every weight is 1, and all noise is 0."""
 
     def __init__(self, rows: int) -> None:
         self._row_count = rows
 
     @cached_property
     def weights(self) -> Weights:
-        """For a statistic of all the question's columns."""
+        """The weights for a statistic that reads all the question's columns."""
         return self._ones()
 
     def weights_of(self, names: Sequence[str]) -> Weights:
-        """Return lighter weights, for a mean that reads only these columns."""
+        """Return weights with less noise, for a mean that reads only these columns."""
         return self._ones()
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
-        """Return weights of 1, unless an exact number about this outcome was sent for nearly the same rows.
+        """Return the weights for a number that the analysis wants exactly, such as a count of events.
 
-        The treatment and any time follow the outcome.
+        They are all 1, unless an earlier exact number about this outcome came from nearly the same rows. Then the two
+        together would give a person away, so this number is blurred too.
+
+        Args:
+            others: The treatment, and then any column of times.
         """
         return self._ones()
 
     def for_exact_count(self, column: str, *others: str) -> Weights:
-        """The same, for the counts of a column's levels. Counts over all rows that have not changed stay exact."""
+        """Return the weights for counts of a column's levels that the analysis wants exactly, such as the arms' sizes.
+
+        This is like `for_exact_number`. But counts over all the rows stay exact if the column has not changed since an
+        earlier exact number about it.
+        """
         return self._ones()
 
     def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
-        """Return noise to add to counts of people: this site's share of it, or else all of it."""
+        """Return noise to add to counts of people, one number for each label.
+
+        Args:
+            is_shared: Return only this site's share, so that the noise of all sites together has the intended size.
+        """
         return np.zeros(np.shape(labels))
 
     def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
-        """Return numbers whose totals say whether any site has each mark. Blurred, they do not say how many sites."""
+        """Turn yes-or-no answers into numbers whose total is positive if any site says yes.
+
+        Under blurring a yes has a secret size, so the total does not show how many sites said yes.
+        """
         return np.asarray(marks, float)
 
     def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
-        """Say whether this site adds to exact counts of sites: at all, or for a column or one of its levels."""
+        """Say whether this site should add itself to exact counts of sites: at all, or for one column or level.
+
+        Under blurring it should not if such a count would nearly count a few people. See `TooRare`.
+        """
         return True
 
     def people_isolated(self, column: str) -> list[float]:
-        """See `IsolatedPeople`."""
+        """Count this site's people whom an exact number about a column would single out. See `IsolatedPeople`."""
         return []
 
     def _ones(self) -> Weights:
@@ -68,8 +92,14 @@ class Blur:
 
 
 def noise_label(column: str, level: int | None, purpose: str = "") -> np.uint64:
-    return np.uint64(int.from_bytes(hashlib.sha256(repr((key(column), level, purpose)).encode()).digest()[:8]))
+    """Return a number that identifies a count, from which the count's noise is derived.
+
+    Equal labels get equal noise. So asking for the same count again cannot average its noise away.
+    """
+    digest = hashlib.sha256(repr((key(column), level, purpose)).encode()).digest()
+    return np.uint64(int.from_bytes(digest[:8]))
 
 
 def noise_labels(column: str, levels: Iterable[int | None], purpose: str = "") -> NoiseLabels:
+    """Return the `noise_label` of each of these levels of a column."""
     return np.array([noise_label(column, level, purpose) for level in levels], np.uint64)

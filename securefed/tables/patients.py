@@ -1,48 +1,41 @@
-"""Which of the rows below a header are patients."""
+"""Removes the rows below a header that are not patients, such as comments, footnotes and totals."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import pandas as pd
 
+from securefed.array_types import Flags, Indices
 from securefed.errors import InputError
 from securefed.names import key
-from securefed.tables.identifiers import label_kind, names_a_counter, names_an_identifier
-from securefed.tables.raw import Flags, Positions, RawColumn, RawTable, Values
+from securefed.tables.identifiers import names_a_counter, names_an_identifier, non_measurement_kind
+from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.spelling import MISSING, is_label, is_number
 from securefed.tables.summaries import find_summaries
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-_MOST_WITNESSES, _PROBE, _FEW, _MANY = 16, 200, 10, 30
+_MOST_MEASUREMENTS = 16
+"""How many columns are searched for summary rows."""
+_SAMPLED_ROWS = 200
+_MANY_ROWS = 30
+_MOST_UNUSUAL_IDENTIFIERS = 10
+_HAS_A_DIGIT = "(?s).*[0-9].*"
 
 
 def without_filler(table: RawTable, header: Sequence[str]) -> RawTable:
     """Leave out a file's blank rows, repeated headers, comments, and the notes or totals at its end."""
-    columns, everyone = table.columns, np.arange(len(table.lines))
-    is_filler = np.zeros(len(everyone), bool)
-    is_filler[_blank_in(columns, everyone)] = True
-    named = [(column, name) for column, name in zip(columns, header, strict=True) if is_label(name)]
-    if named and all(column.codes is not None for column, _ in named):
-        repeats = [
-            column.per_cell(column.among([name.strip().lower(), f"# {name}".lower()]), False) for column, name in named
-        ]
-        is_filler |= np.all(repeats, axis=0)
-    if columns and (is_marked := columns[0].matching("#.*") & columns[0].is_word).any():
-        for row in np.flatnonzero(columns[0].per_cell(is_marked, False)).tolist():
-            # A patient's number may begin so too.
-            is_remark = columns[0].text_at(row)[:2].strip() == "#" and columns[-1].is_blank(np.array([row]))[0]
-            is_filler[row] |= (
-                is_remark or (table.delimiter == " " and columns[0].text_at(row) == "#") or not _has_number(table, row)
-            )
+    is_filler = _repeated_headers(table, header)
+    is_filler[_blank_rows(table)] = True
+    is_filler[_comment_rows(table)] = True
     table = table.take(~is_filler)
+
     end = len(table.lines)
-    while end and _is_closing(table, end - 1):
+    while end and _is_footer(table, end - 1):
         end -= 1
     if not end:
-        raise InputError("it has no rows of data below its header")
+        raise InputError("the table has no rows of data below its header; check that it was exported in full")
     if end == len(table.lines):
         return table
     return table.without(
@@ -51,36 +44,82 @@ def without_filler(table: RawTable, header: Sequence[str]) -> RawTable:
 
 
 def without_summaries(table: RawTable) -> RawTable:
-    """The same rows go whichever columns are asked about, since the file's own first columns decide."""
-    labelled = np.zeros(len(table.lines), bool)
+    """Leave out rows of sums, means and the like, with a warning.
+
+    The table's own first measurements decide, so the same rows go whichever columns a question asks about.
+    """
+    is_labelled = np.zeros(len(table.lines), bool)
     for column in table.columns:
         if column.codes is not None:
-            labelled |= column.per_cell(_odd_labels(column), False)
-    found = find_summaries(sorted(_measurements(table), key=lambda values: -len(np.unique(values[:_PROBE]))), labelled)
-    said = "; ".join(f"{table.place(row)} holds each column's {what}" for row, what in islice(found.items(), 3))
-    more = f"; so do {len(found) - 3:,} more" * (len(found) > 3)
-    table = table.without(np.array([*found], int), f"rows that are no patient were left out: {said}{more}")
-    return replace(table, warnings=[*table.warnings, *_strangers(table)])
+            is_labelled |= column.per_cell(_out_of_place_words(column), False)
+    most_varied_first = sorted(_measurements(table), key=lambda values: -len(np.unique(values[:_SAMPLED_ROWS])))
+    found = find_summaries(most_varied_first, is_labelled)
+
+    examples = [f"{table.place(row)} holds each column's {found[row]}" for row in list(found)[:3]]
+    if len(found) > 3:
+        examples.append(f"so do {len(found) - 3:,} more")
+    table = table.without(np.array([*found], int), "rows that are no patient were left out: " + "; ".join(examples))
+    return replace(table, warnings=[*table.warnings, *_unusual_identifier_warnings(table)])
 
 
-def empty_rows(table: RawTable, read: Iterable[Values]) -> Positions:
-    """Find the rows without a value in the columns that are read, if they are further forms of a patient or empty."""
+def empty_rows(table: RawTable, read: Iterable[Values]) -> Indices:
+    """Find the rows that have no value in the columns that are `read`, and are not patients with missing values.
+
+    Such a row either has no measurement at all, or repeats another row's identifier, as a REDCap export does for each
+    further form of a patient.
+    """
     rows = np.arange(len(table.lines))
     for values in read:
-        if not len(rows := rows[np.isnan(values if len(rows) == len(values) else values[rows])]):
+        in_rows = values if len(rows) == len(values) else values[rows]  # avoids a copy of a whole column
+        rows = rows[np.isnan(in_rows)]
+        if not len(rows):
             return rows
-    is_empty = np.all([np.isnan(values[rows]) for values in _measurements(table)] or [rows < 0], axis=0)
-    for column in islice((column for column in table.columns if _names_people(column.name)), 1):
-        people = pd.Series(column.numbers(".") if column.codes is None else column.codes)
-        is_empty |= people.duplicated(keep=False).to_numpy()[rows] & ~column.is_blank(rows)
+    measurements = _measurements(table)
+    is_empty = np.zeros(len(rows), bool)
+    if measurements:
+        is_empty |= np.all([np.isnan(values[rows]) for values in measurements], axis=0)
+    identifier = next((column for column in table.columns if _names_people(column.name)), None)
+    if identifier is not None:
+        people = pd.Series(identifier.numbers(".") if identifier.codes is None else identifier.codes)
+        is_empty |= people.duplicated(keep=False).to_numpy()[rows] & ~identifier.is_blank(rows)
     return np.asarray(rows[is_empty])
 
 
-def _blank_in(columns: Sequence[RawColumn], rows: Positions) -> Positions:
-    for column in columns:
+def _blank_rows(table: RawTable) -> Indices:
+    rows = np.arange(len(table.lines))
+    for column in table.columns:
         if len(rows):
             rows = rows[column.is_blank(rows)]
     return rows
+
+
+def _repeated_headers(table: RawTable, header: Sequence[str]) -> Flags:
+    """Mark the rows that repeat the header, as where several exports were pasted together."""
+    named = [(column, name) for column, name in zip(table.columns, header, strict=True) if is_label(name)]
+    if not named or any(column.codes is None for column, _ in named):
+        return np.zeros(len(table.lines), bool)
+    has_name = [
+        column.per_cell(column.among([name.strip().lower(), f"# {name}".lower()]), False) for column, name in named
+    ]
+    return np.asarray(np.all(has_name, axis=0))
+
+
+def _comment_rows(table: RawTable) -> list[int]:
+    """List the rows that start with # and are comments. A patient's number, such as #A-12, may start that way too."""
+    if not table.columns:
+        return []
+    first, last = table.columns[0], table.columns[-1]
+    starts_with_hash = first.matching("#.*") & first.is_word
+    if not starts_with_hash.any():
+        return []
+    comments = []
+    for row in np.flatnonzero(first.per_cell(starts_with_hash, False)).tolist():
+        text = first.text_at(row)
+        is_short_remark = text[:2].strip() == "#" and last.is_blank(np.array([row]))[0]
+        is_spaced_remark = table.delimiter == " " and text == "#"
+        if is_short_remark or is_spaced_remark or not _has_number(table, row):
+            comments.append(row)
+    return comments
 
 
 def _has_number(table: RawTable, row: int) -> bool:
@@ -90,63 +129,79 @@ def _has_number(table: RawTable, row: int) -> bool:
     )
 
 
-def _is_closing(table: RawTable, row: int) -> bool:
-    """Whether one of the last rows is a note or is called a total. A word that patients' rows have too is neither."""
+def _is_footer(table: RawTable, row: int) -> bool:
+    """Say whether one of the last rows is a note, or is called a total.
+
+    A word that patients' rows have too, such as "total" for a kind of resection, does not make a row a total.
+    """
     at = np.array([row])
     filled = [place for place, column in enumerate(table.columns) if not column.is_blank(at)[0]]
     first = table.columns[filled[0]]
-    if (
-        first.codes is None
-        or (code := first.codes[row]) < 0
-        or not first.is_word[code]
-        or first.text_at(row)[0].isdigit()
-    ):
+    code = -1 if first.codes is None else first.codes[row]
+    if code < 0 or not first.is_word[code] or first.text_at(row)[0].isdigit():
         return False
     is_note = 2 * (filled[-1] + 1) <= len(table.columns) and not _has_number(table, row)
-    is_total = bool(_SUMMARY.fullmatch(first.text_at(row)))
-    return is_note or (is_total and (first.counts[code] == 1 or _odd_labels(first)[code]))
+    is_called_total = bool(_SUMMARY.fullmatch(first.text_at(row)))
+    return is_note or (is_called_total and (first.counts[code] == 1 or _out_of_place_words(first)[code]))
 
 
 def _measurements(table: RawTable) -> list[Values]:
+    """Return the first few columns that are mostly numbers, and are not identifiers or dates."""
     found = []
     for column in table.columns:
-        if column.name and (column.stored is not None or 2 * column.counts[column.is_word].sum() < column.counts.sum()):
-            marks = ",." if table.delimiter == ";" else ".,"
-            mark = max(marks, key=lambda mark: np.isfinite(column.spelled[mark]).sum()) if len(column.texts) else "."
-            values = column.numbers(mark)
-            # Judged away from the ends, where a summary would hide that the column only numbers the rows.
-            middle = values[len(values) // 4 :][: min(len(values) // 2, _PROBE)]
-            if not (label_kind(column.name, middle) or np.isnan(values).all()):
-                found.append(values)
-        if len(found) == _MOST_WITNESSES:
+        if not (column.name and _is_mostly_numbers(column)):
+            continue
+        values = column.numbers(_likely_decimal_mark(column, table.delimiter))
+        # Judged away from the ends, where a summary would hide that the column only numbers the rows.
+        middle = values[len(values) // 4 :][: min(len(values) // 2, _SAMPLED_ROWS)]
+        if not (non_measurement_kind(column.name, middle) or np.isnan(values).all()):
+            found.append(values)
+        if len(found) == _MOST_MEASUREMENTS:
             break
     return found
 
 
-def _odd_labels(column: RawColumn) -> Flags:
-    """Mark the texts that do not belong: words among numbers, codes or dates, and a level that stands alone."""
-    words, counts = column.is_word, column.counts
-    numbers = counts[~words & ~column.among(MISSING)].sum() + (
-        0 if column.stored is None else np.isfinite(column.stored).sum()
-    )
-    if counts[words].sum() < numbers:
-        return words
-    is_serial = len(counts) > counts.sum() / 2
-    odd = words & (~column.matching("(?s).*[0-9].*") if is_serial else (counts == 1) & (counts.sum() >= _MANY))
-    return np.asarray(odd & (2 * counts[odd].sum() < counts.sum()))
+def _is_mostly_numbers(column: RawColumn) -> bool:
+    return column.stored is not None or bool(2 * column.counts[column.is_word].sum() < column.counts.sum())
 
 
-def _strangers(table: RawTable) -> list[str]:
-    """Warn of a row that has a word in place of a patient's number, though its values summarise nothing."""
+def _likely_decimal_mark(column: RawColumn, delimiter: str | None) -> str:
+    """Return the mark under which most texts are numbers. In a tie, a file with semicolons has decimal commas."""
+    if not len(column.texts):
+        return "."
+    marks = ",." if delimiter == ";" else ".,"
+    return max(marks, key=lambda mark: np.isfinite(column.spelled[mark]).sum())
+
+
+def _out_of_place_words(column: RawColumn) -> Flags:
+    """Mark the texts that may label a summary row: words among numbers, codes or dates, or a one-off level."""
+    is_word, counts = column.is_word, column.counts
+    numbers = counts[~is_word & ~column.among(MISSING)].sum()
+    if column.stored is not None:
+        numbers += np.isfinite(column.stored).sum()
+    if counts[is_word].sum() < numbers:
+        return is_word
+    is_mostly_distinct = len(counts) > counts.sum() / 2
+    if is_mostly_distinct:
+        is_unusual = is_word & ~column.matching(_HAS_A_DIGIT)
+    else:
+        is_unusual = is_word & (counts == 1) & (counts.sum() >= _MANY_ROWS)
+    are_a_minority = 2 * counts[is_unusual].sum() < counts.sum()
+    return np.asarray(is_unusual & are_a_minority)
+
+
+def _unusual_identifier_warnings(table: RawTable) -> list[str]:
+    """Warn of a row that has a word in place of a patient's number, although its values summarise nothing."""
     for column in table.columns:
-        if column.codes is not None and (_names_people(column.name) or not column.name):
-            odd = column.is_word & ~column.matching("(?s).*[0-9].*")
-            if 0 < column.counts[odd].sum() <= min(_FEW, column.size // _FEW):
-                row = int(column.per_cell(odd, False).argmax())
-                return [
-                    f"{table.place(row)} is labelled {column.text_at(row)[:40]!r}, unlike the other rows, and was read "
-                    "as a patient; delete it if it is none"
-                ]
+        if column.codes is None or (column.name and not _names_people(column.name)):
+            continue
+        is_unusual = column.is_word & ~column.matching(_HAS_A_DIGIT)
+        if 0 < column.counts[is_unusual].sum() <= min(_MOST_UNUSUAL_IDENTIFIERS, column.size // 10):
+            row = int(column.per_cell(is_unusual, False).argmax())
+            return [
+                f"{table.place(row)} is labelled {column.text_at(row)[:40]!r}, unlike the other rows, and was read "
+                "as a patient; delete that row if it is not one"
+            ]
     return []
 
 

@@ -1,4 +1,4 @@
-"""A table's cells before anything is decided about them: plain numbers as floats, and each distinct text once."""
+"""A table's cells before they are interpreted: plain numbers as floats, and each distinct text stored once."""
 
 from __future__ import annotations
 
@@ -17,38 +17,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
+from securefed.array_types import Flags, Indices
 from securefed.tables.spelling import MISSING, SPACES, as_written, number_pattern
 
 Values = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-Positions = NDArray[np.intp]
 
 _PROBE = 100
 _WITH_TIME = (datetime.datetime, datetime.timedelta)
-_PLAIN_GAPS = pa.array(["", "NA", "NaN", "N/A", "."])
+_COMMON_MISSING = pa.array(["", "NA", "NaN", "N/A", "."])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RawColumn:
-    """A cell is a stored number, a text, or neither. Whatever depends on a text is worked out once for that text."""
+    """One column's cells, each of which is a stored number, a text, or blank.
+
+    Each distinct text is stored and examined only once, which is what makes large files fast. So `matching`, `among`,
+    `counts`, `spelled` and `is_word` have one entry for each of `texts`, and `per_cell` spreads those over the cells.
+    """
 
     name: str
     size: int
     stored: Values | None = None
+    """Each cell's number, or NaN if it holds text or nothing. None if no cell is a stored number."""
     codes: NDArray[np.signedinteger] | None = None
-    """Each cell's place in `texts`, or -1."""
+    """Each cell's place in `texts`, or -1 if it holds no text. None if no cell holds text."""
     texts: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
     shows_point: bool = False
     """Whether the stored numbers were written with what can only be a decimal point."""
     is_dates: bool = False
     is_index: bool = False
     categories: Sequence[str] | None = None
-    """If the frame says that this is a category: its levels in their order, or none if it gives no order."""
+    """The levels of a pandas Categorical in their order, or empty if it has no order. None for any other column."""
     value_labels: Mapping[float, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, cells: pd.Series, keep_text: bool = False) -> RawColumn:
-        """With `keep_text`, a text such as 01 is not made a number."""
+        """Take a column of a frame. With `keep_text`, a text such as "01" stays text, and is not made a number."""
         column = cls(name, len(cells))
         if cells.dtype.kind in "mM" or isinstance(cells.dtype, pd.PeriodDtype):
             return replace(cls.of(name, cells.astype("string"), keep_text=True), is_dates=True)
@@ -58,14 +62,17 @@ class RawColumn:
             levels = [as_written(level).strip() for level in cells.cat.categories]
             # pandas sorts the categories if it is given no order, and then the order says nothing.
             has_order = cells.cat.ordered or not cells.cat.categories.is_monotonic_increasing
-            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels * has_order)
+            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels if has_order else [])
         if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
             return column._with_text(pa.chunked_array(pa.array(cells)), keep_text)
         return column._with_objects(cells.astype(object))
 
     @classmethod
-    def of_each(cls, name: str, cells: pd.Series) -> RawColumn:
-        """As `of` with `keep_text`, but spell each date by itself: pandas gives all a time of day if one has it."""
+    def for_private_study(cls, name: str, cells: pd.Series) -> RawColumn:
+        """Like `of` with `keep_text`, but so that no cell affects how another is spelled.
+
+        If one date in a column has a time of day, pandas would print a time for all of them.
+        """
         if cells.dtype.kind in "mMO" and not isinstance(cells.dtype, pd.StringDtype):
             spelled = [
                 str(cell).removesuffix(" 00:00:00") if isinstance(cell, _WITH_TIME) and cell is not pd.NaT else cell
@@ -75,42 +82,42 @@ class RawColumn:
         return cls.of(name, cells, keep_text=True)
 
     def per_cell(self, per_text: ArrayLike, otherwise: object) -> NDArray[Any]:
-        """Spread one value for each text over the cells."""
+        """Take one value for each of `texts`, and return each cell's value. A cell without text gets `otherwise`."""
         if self.codes is None:
             return np.full(self.size, otherwise)
         return np.take(np.append(per_text, np.asarray(otherwise)), self.codes)
 
     def matching(self, pattern: str) -> Flags:
-        """Mark the texts that match as a whole."""
+        """Mark the texts that match a regular expression from start to end."""
         return _flags(pc.match_substring_regex(self.texts, f"^(?:{pattern})$"))
 
     def among(self, words: Sequence[str] | frozenset[str]) -> Flags:
-        """Mark the texts that are one of these, whatever their case."""
+        """Mark the texts that, in lower case, are among these words."""
         return _flags(pc.is_in(pc.utf8_lower(self.texts), pa.array([*words], self.texts.type)))
 
     @cached_property
-    def counts(self) -> Positions:
-        """Of the cells that hold each text."""
+    def counts(self) -> Indices:
+        """For each of `texts`, how many cells hold it."""
         return np.zeros(0, np.intp) if self.codes is None else np.bincount(self.codes + 1, minlength=1)[1:]
 
     @cached_property
     def spelled(self) -> dict[str, Values]:
-        """Under each decimal mark, the number that each text spells, or NaN."""
+        """For each decimal mark, "." and ",", the number that each text spells under that mark, or NaN."""
         return {mark: self._numbers(mark) for mark in ".,"}
 
     @cached_property
     def is_word(self) -> Flags:
-        """Marks the texts that are neither a number nor a way of writing a gap."""
+        """Marks the texts that are neither a number nor a way of writing a missing value."""
         return np.asarray(np.isnan(self.spelled["."]) & np.isnan(self.spelled[","]) & ~self.among(MISSING))
 
     def numbers(self, mark: str) -> Values:
-        """Return each cell's number, or NaN."""
+        """Return each cell's number under this decimal mark, or NaN if the cell is not a number."""
         if self.stored is not None and self.codes is None:
             return self.stored
         values = self.per_cell(self.spelled[mark] if self.codes is not None else [], np.nan)
         return values if self.stored is None else np.fmax(values, self.stored)
 
-    def is_blank(self, rows: Positions) -> Flags:
+    def is_blank(self, rows: Indices) -> Flags:
         blank = np.ones(len(rows), bool) if self.stored is None else np.isnan(self.stored[rows])
         return blank if self.codes is None else blank & (self.codes[rows] < 0)
 
@@ -135,9 +142,12 @@ class RawColumn:
         return self._coded(encoded.indices.to_numpy(), texts)
 
     def _as_plain_numbers(self, text: pa.ChunkedArray) -> RawColumn | None:
-        """Most columns need no more than this. One such as 1.234, which may mean 1234, is left as text."""
+        """Read a column of plain numbers the fast way. Raise `ArrowInvalid` if it holds anything else.
+
+        Return None if its points might separate thousands, as in 1.234. Such a column stays text for now.
+        """
         probe = text.slice(0, _PROBE)
-        _as_floats(probe)
+        _as_floats(probe)  # raises at once for most columns of words
         fits_comma = pc.match_substring_regex(probe, f"^(?:{number_pattern(',')}|[^.]*|[.])$")
         shows_point = pc.all(fits_comma).as_py() is False
         if not shows_point and pc.any(pc.match_substring(text, ".")).as_py():
@@ -145,11 +155,14 @@ class RawColumn:
         return replace(self, stored=_as_floats(text), shows_point=shows_point)
 
     def _with_objects(self, cells: pd.Series) -> RawColumn:
-        kinds, distinct = pd.factorize(cells.map(type))
-        is_stored, is_time = (
-            np.array([issubclass(kind, wanted) for kind in distinct], bool)[kinds]
-            for wanted in (Real | Decimal | np.bool_, datetime.date | datetime.time | datetime.timedelta)
-        )
+        """Take cells of mixed Python types, as a workbook gives them."""
+        type_of_cell, types = pd.factorize(cells.map(type))
+
+        def is_of_type(wanted: Any) -> Flags:
+            return np.array([issubclass(kind, wanted) for kind in types], bool)[type_of_cell]
+
+        is_stored = is_of_type(Real | Decimal | np.bool_)
+        is_time = is_of_type(datetime.date | datetime.time | datetime.timedelta)
         is_blank = (cells.isna() | cells.isin([""])).to_numpy() if not is_stored.all() else ~is_stored
         is_dates = bool(2 * (is_time & ~is_blank).sum() > (~is_blank).sum())
         stored = np.full(len(cells), np.nan)
@@ -160,31 +173,36 @@ class RawColumn:
         return replace(column, stored=None if np.isnan(stored).all() else stored, is_dates=is_dates)
 
     def _coded(self, codes: NDArray[np.signedinteger], texts: pa.Array) -> RawColumn:
-        """Keep the texts that occur and are not blank."""
+        """Return the column with these codes and texts, without any text that is blank or that no cell holds."""
         is_kept = (np.bincount(codes + 1, minlength=len(texts) + 1)[1:] > 0) & _flags(pc.not_equal(texts, ""))
         places = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1).astype(np.min_scalar_type(-len(texts) - 2))
         return replace(self, codes=places[codes] if is_kept.any() else None, texts=texts.filter(is_kept))
 
     def _numbers(self, mark: str) -> Values:
-        fits, values = self.matching(number_pattern(mark)), np.full(len(self.texts), np.nan)
-        plain = pc.replace_substring_regex(self.texts.filter(fits), f"[{SPACES}+%{'.' if mark == ',' else ','}]", "")
+        fits = self.matching(number_pattern(mark))
+        thousands = "." if mark == "," else ","
+        plain = pc.replace_substring_regex(self.texts.filter(fits), f"[{SPACES}+%{thousands}]", "")
+        values = np.full(len(self.texts), np.nan)
         values[fits] = pc.replace_substring(pc.replace_substring(plain, "−", "-"), ",", ".").cast("float64").to_numpy()
         return values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RawTable:
+    """A table's named columns, whose cells are not yet interpreted. It has the same `unit` and so on as its `Grid`."""
+
     columns: list[RawColumn]
     lines: pd.Index
-    """Where each row is, in `unit`s."""
+    """Each row's place in the file or frame, for messages."""
     unit: str = "row"
     delimiter: str | None = None
     captions: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By column, what stood in any rows of units or labels."""
+    """For each column, its cells in any rows of units or labels below the header."""
     warnings: Sequence[str] = ()
     assumed_encoding: str | None = None
 
     def place(self, row: int | np.integer) -> str:
+        """Name a row for a message, as in "line 12"."""
         return f"{self.unit} {self.lines[int(row)]}"
 
     def take(self, rows: Flags) -> RawTable:
@@ -192,28 +210,32 @@ class RawTable:
             return self
         return replace(self, columns=[column.take(rows) for column in self.columns], lines=self.lines[rows])
 
-    def without(self, rows: Positions, warning: str = "") -> RawTable:
+    def without(self, rows: Indices, warning: str) -> RawTable:
+        """Return the table without these rows. If there are any, add the warning."""
         kept = np.ones(len(self.lines), bool)
         kept[rows] = False
-        return replace(self.take(kept), warnings=[*self.warnings, *[warning] * bool(len(rows) and warning)])
+        warnings = [*self.warnings, warning] if len(rows) else self.warnings
+        return replace(self.take(kept), warnings=warnings)
 
 
 def _as_floats(text: pa.ChunkedArray) -> Values:
     try:
-        # Looking for a word costs as much as reading a number, and most gaps are blank.
+        # Looking for a word costs as much as reading a number, and most missing values are blank.
         return _cast(text, lambda piece: pc.binary_length(piece).to_numpy() > 0)
     except pa.ArrowInvalid:
-        return _cast(text, lambda piece: ~_flags(pc.is_in(piece, _PLAIN_GAPS.cast(text.type))))
+        return _cast(text, lambda piece: ~_flags(pc.is_in(piece, _COMMON_MISSING.cast(text.type))))
 
 
 def _cast(text: pa.ChunkedArray, mark_numbers: Callable[[pa.Array], Flags]) -> Values:
-    values, start = np.full(len(text), np.nan), 0
+    values = np.full(len(text), np.nan)
+    start = 0
     for piece in text.chunks:
-        part, is_number = values[start : start + len(piece)], mark_numbers(piece)
+        own_values = values[start : start + len(piece)]
+        is_number = mark_numbers(piece)
         if is_number.all():
-            part[:] = piece.cast("float64").to_numpy()
+            own_values[:] = piece.cast("float64").to_numpy()
         else:
-            part[is_number] = piece.filter(is_number).cast("float64").to_numpy()
+            own_values[is_number] = piece.filter(is_number).cast("float64").to_numpy()
         start += len(piece)
     return values
 

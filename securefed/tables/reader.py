@@ -1,10 +1,10 @@
-"""The one reader: from a file, DataFrame or array to the columns that a site holds."""
+"""Reads one site's file, DataFrame or array, as far as that can be done without the other sites' tables."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from securefed.tables.columns import MAX_LEVELS, Numbers, Words, level_key, read
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
 from securefed.tables.header import below_header
-from securefed.tables.identifiers import label_kind, names_an_identifier
+from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
 from securefed.tables.patients import empty_rows, without_filler, without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
@@ -31,15 +31,16 @@ from securefed.tables.reading import Reading
 
 @dataclass(eq=False, repr=False)
 class SiteColumns:
-    """What one table's columns hold. What its words mean may depend on the other sites' tables."""
+    """One table's columns, each as numbers or as words. `kinds.py` later turns the words into numbers, in place."""
 
     rows: int
     contents: dict[str, Values | Words] = field(default_factory=dict)
     percentages: set[str] = field(default_factory=set)
+    """The columns with percent signs, in which it is not yet settled whether 45% is 45 or 0.45."""
     warnings: list[str] = field(default_factory=list)
 
     def values(self, name: str) -> Values:
-        """Return a column that holds no words, or no longer."""
+        """Return a column that holds numbers, or whose words have already been turned into numbers."""
         content = self.contents[name]
         assert not isinstance(content, Words)
         return content
@@ -52,9 +53,12 @@ def is_path(source: object) -> bool:
 def open_source(
     source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = (), is_private: bool = False
 ) -> RawTable:
-    """Return the patients' rows, with tidy and renamed column names. `needed` has the keys of the named columns.
+    """Open a file, DataFrame or array. Return the patients' rows, with the columns' names tidied and renamed.
 
-    With `is_private`, return every row below the header, and decide nothing about a column's text.
+    Args:
+        split_by: The column that names each row's site. Its cells stay text, so that "01" is not made 1.
+        needed: The keys of the columns that the question names.
+        is_private: Return every row below the header, and keep each cell as it is. See `private_reader.py`.
     """
     named = {*map(key, [*reading.named, *reading.rename]), *needed}
 
@@ -65,71 +69,100 @@ def open_source(
         grid = read_grid(Path(source), reading.sheet, reading.encoding, is_named if is_private and named else None)
     else:
         grid = Grid(_as_frame(source))
-    has_filler, captions = grid.lengths is not None, list[Any]()
-    indexed = {name for name in grid.frame.index.names if name not in grid.frame.columns}
-    if has_filler:
-        grid, captions = below_header(grid, is_named, by_names=is_private)
+    index_names = {name for name in grid.frame.index.names if name not in grid.frame.columns}
+    is_text_or_workbook = grid.lengths is not None
+    caption_rows: list[Any] = []
+    if is_text_or_workbook:
+        grid, caption_rows = below_header(grid, is_named, by_names=is_private)
     else:
         grid = replace(grid, frame=_with_named_index(grid.frame, count_rows=is_path(source)))
     check_size(*grid.frame.shape)
-    written, renamed = grid.frame.columns.tolist(), {key(old): tidy(new) for old, new in reading.rename.items()}
-    names = [renamed.get(key(name), tidy(name)) for name in written]
-    above = {name: [row[at] for row in captions if at < len(row)] for at, name in enumerate(names) if captions}
-    table = RawTable([], grid.frame.index, grid.unit, grid.delimiter, above, grid.warnings, grid.assumed_encoding)
-    waiting, labels = [cells for _, cells in grid.frame.items()][::-1], grid.value_labels
-    del grid  # so that each column's text is freed once it has been read
-    for name, as_written in zip(names, written, strict=True):
-        keep_text = reading.has_levels(name) or (split_by is not None and key(name) == key(split_by))
-        column = RawColumn.of_each(name, waiting.pop()) if is_private else RawColumn.of(name, waiting.pop(), keep_text)
-        of_numbers = {code: label for code, label in labels.get(as_written, {}).items() if not isinstance(code, str)}
-        table.columns.append(replace(column, value_labels=of_numbers, is_index=as_written in indexed))
+
+    header = grid.frame.columns.tolist()
+    new_names = {key(old): tidy(new) for old, new in reading.rename.items()}
+    names = [new_names.get(key(name), tidy(name)) for name in header]
+    captions = {name: [row[at] for row in caption_rows if at < len(row)] for at, name in enumerate(names)}
+    table = RawTable([], grid.frame.index, grid.unit, grid.delimiter, captions, grid.warnings, grid.assumed_encoding)
+
+    # Only `unread` keeps the columns alive, so each column's text is freed as soon as it has been converted.
+    unread = [cells for _, cells in grid.frame.items()][::-1]
+    value_labels = grid.value_labels
+    del grid
+    for name, heading in zip(names, header, strict=True):
+        if is_private:
+            column = RawColumn.for_private_study(name, unread.pop())
+        else:
+            names_sites = split_by is not None and key(name) == key(split_by)
+            column = RawColumn.of(name, unread.pop(), keep_text=reading.has_levels(name) or names_sites)
+        labels = {code: label for code, label in value_labels.get(heading, {}).items() if not isinstance(code, str)}
+        table.columns.append(replace(column, value_labels=labels, is_index=heading in index_names))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
+
     if is_private:
         return table
-    return without_summaries(without_filler(table, written) if has_filler else table)
+    if is_text_or_workbook:
+        table = without_filler(table, header)
+    return without_summaries(table)
 
 
 def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = frozenset()) -> SiteColumns:
-    """Read the chosen columns, with their gaps. Those whose keys are `needed` are never left out unasked."""
-    site, read = SiteColumns(len(table.lines)), dict[RawColumn, Any]()
+    """Read the chosen columns as numbers or words. Columns of dates, identifiers or text are left out with a warning.
+
+    Args:
+        needed: The keys of the columns that the user named. Such a column is read or refused, but never left out.
+    """
+    contents: dict[RawColumn, Numbers | Words | Values | str] = {}
     for column in chosen_columns(table, reading, needed):
         with concerning(f"column {column.name!r}"):
-            read[column] = _read(column, table, reading, key(column.name) in needed)
-    shown = {
-        mark for one in read.values() if isinstance(one, Numbers) and len(one.readings) == 1 for mark in one.readings
-    }
-    for column, content in read.items():
-        name, schema = column.name, reading.schema.of(column.name)
-        if isinstance(content, Numbers):
-            site.percentages |= {name} if content.is_percent else set()
-            content = content.readings[_decimal_mark(name, content, shown, table.delimiter, reading.decimal)]
-            if name in site.percentages and schema.bounds and schema.bounds[1] <= 1:
-                content, site.percentages = content / 100, site.percentages - {name}
+            contents[column] = _read_one(column, table, reading, key(column.name) in needed)
+    clear_marks = _clear_decimal_marks(contents.values())
+
+    site = SiteColumns(len(table.lines))
+    for column, content in contents.items():
+        name = column.name
+        is_needed = key(name) in needed
         if isinstance(content, str):
             site.warnings.append(f"{name!r} holds {content} and was left out")
         elif isinstance(content, Words):
             site.contents[name] = content
-            site.warnings += _doubts(name, content, table) if key(name) in needed or reading.has_levels(name) else []
-        elif np.isnan(content).all():
-            site.contents[name] = content
-        elif (
-            key(name) not in needed
-            and name not in reading.schema
-            and (kind := label_kind(name, content, column.is_index))
-        ):
-            site.warnings.append(
-                f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns")
-            )
+            if is_needed or reading.has_levels(name):
+                site.warnings += _level_warnings(name, content, table)
+        elif isinstance(content, Numbers):
+            values = content.readings[_decimal_mark(name, content, clear_marks, table.delimiter, reading.decimal)]
+            bounds = reading.schema.of(name).bounds
+            if content.is_percent and bounds and bounds[1] <= 1:
+                values = values / 100
+            elif content.is_percent:
+                site.percentages.add(name)
+            _add_numbers(site, column, values, table, reading, is_needed)
         else:
-            with concerning(f"column {name!r}"):
-                declared.check_unit(schema, table.captions.get(name, ()))
-                declared.check_range(content, schema, table)
-            site.warnings += declared.unit_warnings(name, content, schema)
-            site.warnings += code_warnings(name, content, column.value_labels) if schema.kind == "number" else []
-            site.contents[name] = content
+            _add_numbers(site, column, content, table, reading, is_needed)
     _drop_empty_rows(site, table, needed)
     return site
+
+
+def _add_numbers(
+    site: SiteColumns, column: RawColumn, values: Values, table: RawTable, reading: Reading, is_needed: bool
+) -> None:
+    """Check a column of numbers against the schema, and add it to the site's, unless it is identifiers or dates."""
+    name = column.name
+    if np.isnan(values).all():
+        site.contents[name] = values
+        return
+    is_named = is_needed or name in reading.schema
+    kind = None if is_named else non_measurement_kind(name, values, column.is_index)
+    if kind:
+        site.warnings.append(f"{name!r} looks like {kind} and was left out; to use it, name it in " + option("columns"))
+        return
+    schema = reading.schema.of(name)
+    with concerning(f"column {name!r}"):
+        declared.check_unit(schema, table.captions.get(name, ()))
+        declared.check_range(values, schema, table)
+    site.warnings += declared.unit_warnings(name, values, schema)
+    if schema.kind == "number":
+        site.warnings += code_warnings(name, values, column.value_labels)
+    site.contents[name] = values
 
 
 def _as_frame(source: Any) -> pd.DataFrame:
@@ -150,7 +183,10 @@ def _as_frame(source: Any) -> pd.DataFrame:
 
 
 def _with_named_index(frame: pd.DataFrame, count_rows: bool) -> pd.DataFrame:
-    """Make each named level of the index a column, unless there is one of that name."""
+    """Make each named level of the index a column, unless a column has that name already.
+
+    With `count_rows`, messages will number the rows from 1. Otherwise they will use the frame's own index.
+    """
     lines = pd.RangeIndex(1, len(frame) + 1) if count_rows else frame.index
     named = [name for name in frame.index.names if name is not None and key(name) not in map(key, frame.columns)]
     if named:
@@ -159,6 +195,7 @@ def _with_named_index(frame: pd.DataFrame, count_rows: bool) -> pd.DataFrame:
 
 
 def chosen_columns(table: RawTable, reading: Reading, needed: frozenset[str]) -> list[RawColumn]:
+    """Apply the options `columns` and `exclude`. Raise if a chosen column has no name, or shares its name."""
     excluded = {key(name) for name in reading.exclude}
     chosen = [
         column
@@ -168,24 +205,28 @@ def chosen_columns(table: RawTable, reading: Reading, needed: frozenset[str]) ->
     counts = Counter(key(column.name) for column in chosen if column.name)
     if repeated := [column.name for column in chosen if counts[key(column.name)] > 1]:
         raise InputError(f"the columns {quoted(repeated)} have the same name; rename one in the table, or exclude them")
-    # Without a name, the first column is a saved index, and an empty one comes of a trailing separator.
+    # Two kinds of unnamed column are harmless: a saved index in first place, and an empty one after a last separator.
     for position, column in enumerate(table.columns):
         if position and not column.name and column in chosen and not column.is_blank(np.arange(column.size)).all():
             raise InputError(
-                f"column {position + 1} has values but no name; name it, or choose with " + option("columns")
+                f"column {position + 1} has values but no name; name it in the header, or choose other columns with "
+                + option("columns")
             )
     return [column for column in chosen if column.name]
 
 
-def _read(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool) -> Numbers | Words | Values | str:
-    name, codes = column.name, reading.codes_for(column.name)
-    if (schema := reading.schema.of(name)).levels:
+def _read_one(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool) -> Numbers | Words | Values | str:
+    """Read one column. If it cannot be used and the user did not name it, say what it holds, such as "dates"."""
+    name = column.name
+    codes = reading.codes_for(name)
+    schema = reading.schema.of(name)
+    if schema.levels:
         return declared.level_positions(column, schema, codes, table)
     is_named = is_needed or name in reading.schema or reading.has_levels(name)
     if not is_named and names_an_identifier(name) and len(column.texts) > MAX_LEVELS / 5 and column.is_word.any():
         return "identifiers"
     if not is_named and name.endswith("_complete") and any(other.name.startswith("redcap_") for other in table.columns):
-        return "the status of a form"
+        return "the status of a form"  # REDCap adds such a column for each form
     if reading.has_levels(name) and not column.is_dates:
         content: Numbers | Words | str = read_words(column, codes)
     else:
@@ -193,54 +234,71 @@ def _read(column: RawColumn, table: RawTable, reading: Reading, is_needed: bool)
     if isinstance(content, Words) and name in reading.schema:
         if content.are_flags:
             return content.as_flags()
-        raise InputError(f"it holds text, but the schema has it as a {schema}; declare its levels there")
+        raise InputError(f"the column holds text, but the schema has it as a {schema}; declare its levels there")
     if isinstance(content, str) and is_named:
         what = "dates" if content == "dates" else f"text, or a category with more than the limit of {MAX_LEVELS} levels"
-        raise InputError(f"it holds {what}; code it as numbers or fewer levels, or leave it out")
+        raise InputError(f"it holds {what}; code the column as numbers or as fewer levels, or leave it out")
     return content
 
 
-def _doubts(name: str, words: Words, table: RawTable) -> list[str]:
-    doubts: list[str] = []
-    if table.assumed_encoding and (foreign := [text for text in words.texts if not text.isascii()]):
-        doubts.append(
+def _level_warnings(name: str, words: Words, table: RawTable) -> list[str]:
+    warnings: list[str] = []
+    non_ascii = [text for text in words.texts if not text.isascii()]
+    if table.assumed_encoding and non_ascii:
+        warnings.append(
             f"the encoding was taken to be {table.assumed_encoding}, which gives {name!r} the levels "
-            f"{quoted(foreign, 3)}; if those are garbled, name the right one with " + option("encoding")
+            f"{quoted(non_ascii, 3)}; if those are garbled, name the right encoding with " + option("encoding")
         )
     keys = set(map(key, words.texts))
-    if merged := [text for text in words.texts if key(text) != level_key(text) and level_key(text) in keys]:
-        doubts.append(
-            f"in {name!r}, {merged[0]!r} was read as the level {level_key(merged[0])!r}; recode it if they differ"
+    merged = [text for text in words.texts if key(text) != level_key(text) and level_key(text) in keys]
+    if merged:
+        warnings.append(
+            f"in {name!r}, {merged[0]!r} was read as the level {level_key(merged[0])!r}; if they are different levels, "
+            "rename one"
         )
-    return doubts
+    return warnings
 
 
-def _decimal_mark(name: str, column: Numbers, shown: set[str], delimiter: str | None, decimal: str | None) -> str:
-    """Read a column such as 1,234 the way that the option, the other columns or the separator imply."""
-    marks = set(column.readings)
-    if decimal and decimal not in marks:
+def _clear_decimal_marks(contents: Iterable[object]) -> set[str]:
+    """Collect the decimal marks of the columns that can be read in only one way."""
+    marks: set[str] = set()
+    for content in contents:
+        if isinstance(content, Numbers) and len(content.readings) == 1:
+            marks.update(content.readings)
+    return marks
+
+
+def _decimal_mark(name: str, column: Numbers, clear_marks: set[str], delimiter: str | None, decimal: str | None) -> str:
+    """Choose a column's decimal mark. For a cell such as 1,234, the option decides, or else the other columns do."""
+    if decimal and decimal not in column.readings:
         raise InputError(
             f"column {name!r} is not written with the decimal mark {decimal!r}; leave " + option("decimal") + " out"
         )
-    if column.example:
-        usual = {"."} if "." in column.example and delimiter != ";" else marks
-        marks = {decimal} if decimal else shown or usual
-        if len(marks) > 1:
-            raise InputError(
-                f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
-                "say which with " + option("decimal", ".") + " or " + option("decimal", ",")
-            )
-    return min(marks)
+    if not column.example:
+        return min(column.readings)  # the marks that fit all give the same values
+    if decimal:
+        return decimal
+    if len(clear_marks) == 1:
+        return min(clear_marks)
+    if not clear_marks and "." in column.example and delimiter != ";":
+        return "."
+    raise InputError(
+        f"in column {name!r}, {column.example!r} could have a decimal mark or a separator of thousands; "
+        "give the file's decimal mark with " + option("decimal", ".") + " or " + option("decimal", ",")
+    )
 
 
 def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> None:
-    """Such rows are no patients with gaps, so they do not count towards `max_dropped`."""
+    """Leave out the rows that `empty_rows` finds. They are not patients, so they do not count towards `max_dropped`."""
     read = [
         content.recoded([0] * len(content.texts)) if isinstance(content, Words) else content
         for name, content in site.contents.items()
         if key(name) in needed or not isinstance(content, Words)
     ]
-    if not read or not 0 < len(empty := empty_rows(table, read)) < site.rows:
+    if not read:
+        return
+    empty = empty_rows(table, read)
+    if not 0 < len(empty) < site.rows:
         return
     site.warnings.append(
         f"{len(empty):,} of {site.rows:,} rows have no value in any column that is read, and were left out; the first "

@@ -1,4 +1,4 @@
-"""A site's rows, as its statistics read them."""
+"""The rows of one site that a question uses, in the form in which a statistic reads them."""
 
 from __future__ import annotations
 
@@ -18,19 +18,20 @@ from securefed.tables.noise import Blur
 from securefed.tables.table import Table
 
 Exponents = list[Annotated[int, msgspec.Meta(ge=-120, le=120)]]
-"""Sites divide each column by a power of two, which is exact."""
+"""For each column, the power of two by which the sites divide it. Such a division adds no rounding error."""
 
 _CHUNK_CELLS = 1 << 16
 
 
 class Extremes(NamedTuple):
-    """The squared deviations in one column at one site."""
+    """How far the farthest values of one column lie from its centre, at one site."""
 
     first: float
-    """The largest."""
+    """The largest squared deviation."""
     second: float
+    """The second largest."""
     other_powers: Matrix
-    """Over all rows but the first, the sums of the deviations' second, fourth and sixth powers."""
+    """The sums of the deviations' second, fourth and sixth powers, over all rows but the farthest."""
 
 
 class Rows:
@@ -41,17 +42,23 @@ class Rows:
 
     Attributes:
         columns: The question's columns that this site holds, in the order of `coverage.variables`.
-        held: The same, as a mark for each of `coverage.variables`.
+        held: For each of `coverage.variables`, whether this site holds it.
         used: Marks these rows in the site's whole table.
+        number: The site's position among the study's sites, from 0.
+        blur: Supplies the rows' weights, and noise for counts.
     """
 
     def __init__(
         self, coverage: Coverage, site: str, table: Table, used: Flags, check_holders: Callable[[Indices], None]
     ) -> None:
-        self.coverage, self.number, self.used = coverage, coverage.study.numbers[site] - 1, used
-        self.columns, self.held = coverage.held_by(site), coverage.held[self.number]
+        self.coverage = coverage
+        self.number = coverage.study.numbers[site] - 1
+        self.used = used
+        self.columns = coverage.held_by(site)
+        self.held = coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
-        self._values, self._check_holders = _read_only(self.table.values), check_holders
+        self._values = _read_only(self.table.values)
+        self._check_holders = check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
         self._extremes: dict[tuple[str, float | None], Extremes] = {}
         self._leverages: dict[tuple[int, ...], Matrix] = {}
@@ -64,28 +71,29 @@ class Rows:
         if name not in self.columns and key(name) not in map(key, self.columns):
             raise InputError(
                 f"the statistic reads {name!r}, but its question has only {quoted(self.columns)}; "
-                "name every column that it reads in its columns()",
+                "have the statistic's columns() method return every column that it reads",
                 "failed",
             )
         return self._values[:, self._order[find(name, self.columns)]]
 
     @property
     def weights(self) -> Matrix:
-        """Each row's secret weight. Their mean is 1, and where totals are exact each of them is."""
+        """Each row's secret weight. The weights have a mean of 1, and where totals are exact they are all 1."""
         return _read_only(self.blur.weights.values)
 
     @property
     def effective_rows(self) -> float:
-        """How many rows without weights would give sums as precise as these."""
+        """The effective sample size: how many unweighted rows would give sums as precise as the weighted rows do."""
         return float(len(self) ** 2 / (self.weights @ self.weights))
 
     def use_blur(self, blur: Blur) -> None:
+        """Give the rows new weights, and forget the mean and scatter that were worked out with the old weights."""
         self.blur = blur
         for weighted in ("mean", "scatter"):
             vars(self).pop(weighted, None)
 
     def subset(self, kept: Flags) -> Rows:
-        """Return some of these rows, without their weights."""
+        """Return the marked rows as new `Rows`, in which every weight is 1."""
         site = self.coverage.study.site_names[self.number]
         return Rows(self.coverage, site, self.table, kept, self._check_holders)
 
@@ -95,15 +103,20 @@ class Rows:
         return values[~np.isnan(values)] if self.table.has_missing(name) else values
 
     def has_levels(self, name: str) -> bool:
+        """Say whether a column is a category or a flag, as opposed to a measurement."""
         return self.table.has_levels(name)
 
     def with_levels(self, among: Flags | slice = slice(None)) -> Matrix:
-        """Return [row, each of `Coverage.columns_and_levels`], with zeros for a column that the site lacks."""
+        """Return the rows as a matrix with one column for each of `Coverage.columns_and_levels`.
+
+        A level's column is 1 for the people who have that level. A column that this site lacks is all zeros.
+        """
         return self._with_levels[among]
 
     def leverages(self, places: Sequence[int]) -> Matrix:
-        """Return each row's leverage among these places of `Coverage.columns_and_levels`."""
-        if (chosen := tuple(places)) not in self._leverages:
+        """Return each row's leverage in a regression on these columns of `with_levels`."""
+        chosen = tuple(places)
+        if chosen not in self._leverages:
             values = self._with_levels
             self._leverages[chosen] = leverages(values if len(chosen) == values.shape[1] else values[:, chosen])
         return self._leverages[chosen]
@@ -119,7 +132,7 @@ class Rows:
         return values
 
     def among(self, names: Sequence[str], levels: Sequence[int]) -> Flags:
-        """Mark the rows that have these levels in these columns."""
+        """Mark the rows that have the given level in each named column. If the site lacks a column, no row does."""
         marked = np.ones(len(self), bool)
         for name, level in zip(names, levels, strict=True):
             marked &= self[name] == level if name in self.columns else False
@@ -135,46 +148,59 @@ class Rows:
     @cached_property
     def scatter(self) -> Matrix:
         """The weighted sums of products of the held columns, about the site's means."""
-        scaled = (np.multiply(chunk, np.sqrt(weights)[:, None], out=chunk) for chunk, weights in self.chunks(self.mean))
-        return _read_only(sum(chunk.T @ chunk for chunk in scaled))
+        scatter = np.zeros((len(self.columns), len(self.columns)))
+        for chunk, weights in self.chunks(self.mean):
+            chunk *= np.sqrt(weights)[:, None]
+            scatter += chunk.T @ chunk
+        return _read_only(scatter)
 
     def extremes(self, name: str, centre: float | None = None) -> Extremes:
-        """Measure a column from the centre. By default that is the mean of all rows but the farthest."""
+        """Find how far a column's values lie from `centre`, which by default is the mean of all but the farthest."""
         if (name, centre) not in self._extremes:
             self._extremes[name, centre] = _extremes_of(self.present(name), centre)
         return self._extremes[name, centre]
 
     def chunk_rows(self, width: int) -> int:
+        """Return how many rows `chunks` yields at a time, which is few enough to keep the work in the CPU's cache."""
         return min(len(self), max(1024, _CHUNK_CELLS // max(width, len(self._order))))
 
     def chunks(self, centre: Matrix, scale: Matrix | None = None, width: int = 0) -> Iterator[tuple[Matrix, Matrix]]:
-        """Yield the centred rows in small chunks, each with its weights.
+        """Yield `(rows - centre) / scale` a few rows at a time, each chunk with its rows' weights.
 
-        `width` is how many numbers the caller will make of each row.
+        Args:
+            width: How many numbers the caller will compute from each row. Wider work gets smaller chunks.
         """
         step, weights = self.chunk_rows(width), self.weights
         for start in range(0, len(self), step):
             chunk = self._values[start : start + step, self._order] - centre
-            yield chunk if scale is None else np.divide(chunk, scale, out=chunk), weights[start : start + step]
+            if scale is not None:
+                chunk /= scale
+            yield chunk, weights[start : start + step]
 
     def by_content(self) -> Indices:
         """Return an order of the rows that does not depend on how the table's rows or columns are sorted."""
         return np.argsort(row_bytes([self[name] for name in sorted(self.columns, key=key)]), kind="stable")
 
     def own(self, per_variable: Sequence[float]) -> Matrix:
-        """Pick this site's entries from a parameter that has one for each variable."""
+        """Take a list with one entry for each of the question's columns, and keep the entries of the held columns."""
         if len(per_variable) != len(self.held):
-            raise not_allowed("a parameter does not have one entry for each variable")
+            raise not_allowed(
+                f"a list has {len(per_variable)} entries, but needs one for each of {len(self.held)} columns"
+            )
         return np.compress(self.held, np.array(per_variable, float))
 
     def spread(self, per_column: Any) -> Any:
-        """Put one value for each held column among zeros for the other variables."""
+        """Take one value for each held column, and return one for each of the question's columns, padded with 0."""
         values = np.zeros(len(self.held), np.asarray(per_column).dtype)
         values[self.held] = per_column
         return values
 
     def locate(self, at: Indices) -> tuple[Flags, Indices]:
-        """Mark the cells that this site holds, and give those in its own column positions."""
+        """Find the tensor cells whose columns this site holds. Raise if too few sites hold some cell.
+
+        Returns:
+            A mark for each cell of `at`, and the marked cells again, as positions in `self.columns`.
+        """
         self._check_holders(self.coverage.contributors(at))
         if self.held.all():
             return np.ones(len(at), bool), at
@@ -182,8 +208,9 @@ class Rows:
         return mine, (np.cumsum(self.held) - 1)[at[mine]]
 
     def denominators(self, at: Indices) -> Matrix:
-        """Count this site's rows once for each group of cells that the same sites hold."""
-        return np.asarray(self.coverage.groups(at)[0][:, self.number] * float(len(self)))
+        """Return this site's row count for each group of `Coverage.groups`, or 0 where it lacks the group's cells."""
+        sites_of_group, _ = self.coverage.groups(at)
+        return np.asarray(sites_of_group[:, self.number] * float(len(self)))
 
 
 def _extremes_of(values: Matrix, centre: float | None) -> Extremes:
@@ -196,23 +223,26 @@ def _extremes_of(values: Matrix, centre: float | None) -> Extremes:
         # From the mean of the others, which the extreme value has not pulled towards itself.
         deviations -= mean - (deviations[row] - mean) / (len(values) - 1)
     squares = np.square(deviations, out=deviations)
-    first, squares[row] = float(squares[row]), 0
+    first = float(squares[row])
+    squares[row] = 0
     others = np.array([squares.sum(), squares @ squares, np.square(squares) @ squares])
     return Extremes(first, float(squares.max()), others)
 
 
 def row_bytes(columns: Sequence[Matrix]) -> Any:
+    """Return each row as one string of bytes, so that whole rows can be sorted and compared."""
     values = np.column_stack(columns)
-    values[np.isnan(values)] = np.inf  # NaN has many spellings in bits
+    values[np.isnan(values)] = np.inf  # NaN has many bit patterns, and equal rows must give equal bytes
     return np.ascontiguousarray(values).view(f"V{values.itemsize * values.shape[1]}").reshape(-1)
 
 
 def _read_only(array: Any) -> Matrix:
-    """Rows serve several questions, so a statistic that changed an array in place would spoil the next."""
+    """Protect an array. Rows serve several questions, so a statistic that changed one would spoil the next."""
     view: Matrix = np.asarray(array).view()
     view.flags.writeable = False
     return view
 
 
 def not_allowed(why: str) -> InputError:
+    """Make the error with which a site refuses a question whose parameters are invalid or unsafe."""
     return InputError(f"the question's parameters are not allowed: {why}", "not-allowed")

@@ -28,14 +28,18 @@ from securefed.tables.table import FEW_ROWS, IncompleteRowsError, Table
 
 
 class SiteTables:
-    """Several sites' tables in one process, with their gaps, and with every column under its first spelling.
+    """Reads all the sites' tables in one process, and codes their columns and levels alike.
+
+    Rows with missing values are kept. If sites spell a column's name differently, all get the first spelling.
 
     Args:
-        needed: The columns that a question names, which are never left out unasked.
-        all_categories: Also read the columns of a few different words that nothing names.
-        only: Read no columns but the needed ones, and do not mind if some are in no table.
+        split_by: If `sites` is one table, the column that says which site each row is from.
+        needed: The columns that the question names. They are read even if they look like identifiers or text.
+        all_categories: Also read as a category every other column that has only a few different words.
+        only: Read only the needed columns, and accept that some of those may be in no table.
 
     Attributes:
+        tables: Each site's table, by the site's name.
         schema: What each column is, as declared or as found.
         seen: The names of all the tables' columns, whether or not they were read.
     """
@@ -49,28 +53,34 @@ class SiteTables:
         all_categories: bool = False,
         only: bool = False,
     ) -> None:
-        self._reading, self._labels, self.seen = reading, dict[str, str](), dict[str, None]()
-        keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
-        read = dict(self._read(sites, split_by, keys, replace(reading, columns=()) if only else reading))
+        self._reading = reading
+        self._labels: dict[str, str] = {}
+        self.seen: dict[str, None] = {}
+        needed_keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
+        read = dict(self._read(sites, split_by, needed_keys, replace(reading, columns=()) if only else reading))
         check_names(reading, list(self.seen))
-        kinds = settle_kinds(
-            {self._labels[site]: columns for site, columns in read.items()}, reading, keys, all_categories
-        )
-        self.tables, spelling = dict[str, Table](), dict[str, str]()
+        by_label = {self._labels[site]: columns for site, columns in read.items()}
+        kinds = settle_kinds(by_label, reading, needed_keys, all_categories)
+
+        tables: dict[str, Table] = {}
+        first_spelling: dict[str, str] = {}
         for site, columns in read.items():
-            table = _as_table(self._labels[site], columns, only or reading.columns is not None)
-            self.tables[site] = replace(table, columns=tuple(spelling.setdefault(key(n), n) for n in table.columns))
-        _check_held(reading, spelling.values(), "is empty at every site; leave it out")
-        self.schema = Schema({name: kinds[of] for of, name in spelling.items()})
-        self.tables = {site: replace(table, schema=self.schema) for site, table in self.tables.items()}
-        for first, second in _near_misses(self.tables.values(), list(spelling.values())):
+            table = _as_table(self._labels[site], columns, may_be_empty=only or reading.columns is not None)
+            names = tuple(first_spelling.setdefault(key(name), name) for name in table.columns)
+            tables[site] = replace(table, columns=names)
+        if empty := _chosen_but_empty(reading, first_spelling.values()):
+            raise InputError(f"the column {quoted(empty)} is empty at every site; leave it out")
+
+        self.schema = Schema({name: kinds[name_key] for name_key, name in first_spelling.items()})
+        self.tables = {site: replace(table, schema=self.schema) for site, table in tables.items()}
+        for first, second in _similar_names(self.tables.values(), list(first_spelling.values())):
             warn(
-                f"no site holds both {first!r} and {second!r}; if they are one column, join them with "
+                f"no site holds both {first!r} and {second!r}; if they are the same column, give them one name with "
                 + option("rename")
             )
 
     def check_missing_values(self, columns: Collection[str]) -> None:
-        """Warn of the rows that gaps in these columns cost, and name every site that would lose too many."""
+        """Warn of the rows that are dropped for missing values in these columns. Raise if any site loses too many."""
         incomplete = dict[str, IncompleteRowsError]()
         for site, table in self.tables.items():
             try:
@@ -90,7 +100,9 @@ class SiteTables:
         self, sites: Any, split_by: str | None, needed: frozenset[str], reading: Reading
     ) -> Iterator[tuple[str, SiteColumns]]:
         for site, label, table in open_sites(sites, self._reading, split_by, needed):
-            self.seen |= dict.fromkeys([*(column.name for column in table.columns), *filter(None, [split_by])])
+            self.seen |= dict.fromkeys(column.name for column in table.columns)
+            if split_by:
+                self.seen[split_by] = None
             self._labels[site] = label
             with concerning(label):
                 columns = read_columns(table, reading, needed)
@@ -100,18 +112,22 @@ class SiteTables:
 def open_sites(
     sites: Any, reading: Reading, split_by: str | None, needed: Collection[str], is_private: bool = False
 ) -> Iterator[tuple[str, str, RawTable]]:
-    """Yield each site's name, what messages call its table, and that table's cells."""
-    sources = _name_sources(sites) if split_by is None else {"": _only(sites)}
+    """Open each site's table. Yield the site's name, what messages call its table, and the table's cells.
+
+    `open_source` explains `needed` and `is_private`.
+    """
+    sources = _name_sources(sites) if split_by is None else {"": _single_table(sites)}
     for done, (name, source) in enumerate(sources.items()):
         label = table_label(name, source)
         progress.report(f"reading {label}", done, len(sources))
         with concerning(label):
             table = open_source(source, reading, split_by, needed, is_private)
-            parts = {name: table} if split_by is None else _split(table, split_by)
+            by_name = {name: table} if split_by is None else _split(table, split_by)
         for warning in table.warnings:
             warn(f"{label}: " + warning)
-        for site, part in parts.items():
-            yield site, label if split_by is None else f"{label}, site {site!r}", part
+        for site, own_table in by_name.items():
+            own_label = label if split_by is None else f"{label}, site {site!r}"
+            yield site, own_label, own_table
 
 
 def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Schema:
@@ -128,29 +144,37 @@ def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Sch
 
 
 def read_own_table(site: str, source: Any, reading: Reading) -> Table:
-    """Read the study's columns of one site of a deployment, with their gaps."""
-    with concerning(label := table_label(site, source)):
-        table = open_source(source, reading)
-        for warning in table.warnings:
+    """Read one site's table in a deployment, where the study says what each column is. Incomplete rows are kept."""
+    label = table_label(site, source)
+    with concerning(label):
+        raw = open_source(source, reading)
+        for warning in raw.warnings:
             warn(f"{label}: " + warning)
-        seen = [column.name for column in table.columns]
-        columns = read_columns(table, reading, frozenset(map(key, reading.columns or ())))
-        del table
+        seen = [column.name for column in raw.columns]
+        columns = read_columns(raw, reading, frozenset(map(key, reading.columns or ())))
+        del raw  # frees the cells' text before the matrix is made
         settle_as_declared(columns)
     check_names(reading, seen)
-    own = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
-    _check_held(reading, own.columns, "is empty here; export it again, or make a study in which this site lacks it")
-    return own
+    table = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
+    if empty := _chosen_but_empty(reading, table.columns):
+        raise InputError(
+            f"the column {quoted(empty)} is empty here, though the study says that this site holds it; export the "
+            "table again, or make a study in which this site lacks that column"
+        )
+    return table
 
 
 def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
-    """Show the site's warnings, and move its columns into one matrix."""
+    """Give the site's warnings, and move its columns into one matrix. A column without any value is left out."""
     held = [name for name in site.contents if site.rows < FEW_ROWS or not np.isnan(site.values(name)).all()]
     empty = [f"{name!r} is empty, so this site does not hold it" for name in site.contents if name not in held]
     for warning in [*site.warnings, *empty]:
         warn(f"{label}: " + warning)
     if not (held or may_be_empty):
-        raise InputError(f"{label}: it has no column of numbers to use; name a category in " + option("categorical"))
+        raise InputError(
+            f"{label}: the table has no column of numbers to use; to read a column of words as a category, name it in "
+            + option("categorical")
+        )
     matrix = np.empty((site.rows, len(held)), order="F")
     for column, name in zip(matrix.T, held, strict=True):
         column[:] = site.values(name)
@@ -159,74 +183,86 @@ def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
 
 
 def table_label(site: str, source: Any) -> str:
-    """Say what messages call a site's table."""
-    return str(source) if is_path(source) else f"site {site!r}" if site else "the table"
+    """Return what messages call a site's table: its path if it is a file, or else the site's name."""
+    if is_path(source):
+        return str(source)
+    return f"site {site!r}" if site else "the table"
 
 
 def _name_sources(sites: Any) -> dict[str, Any]:
+    """Return each site's table by the site's name. A list of files is named by the files, if their names differ."""
     if is_path(sites) or hasattr(sites, "columns"):
-        raise InputError("one table was given; give one for each site, or cut it into sites with " + option("split_by"))
+        raise InputError(
+            "one table was given; give one for each site, or name the column that says which site each row is from "
+            "with " + option("split_by")
+        )
     named = by_site(sites, "sites")
     paths = [Path(source) for source in named.values() if is_path(source)]
-    if len(resolved := {path.resolve(): path for path in paths}) < len(paths):
+    resolved = {path.resolve(): path for path in paths}
+    if len(resolved) < len(paths):
         twice = next(path for path in paths if paths.count(path) > 1 or path not in resolved.values())
         raise InputError(f"duplicate site: {twice} is given twice; give each site's file once")
     if isinstance(sites, Mapping) or len(paths) < len(named):
         return named
-    stems = {path.stem: path for path in paths}
-    return stems if len(stems) == len(paths) else {str(path): path for path in paths}
+    by_stem = {path.stem: path for path in paths}
+    return by_stem if len(by_stem) == len(paths) else {str(path): path for path in paths}
 
 
-def _only(sites: Any) -> Any:
+def _single_table(sites: Any) -> Any:
     if isinstance(sites, list | tuple):
         if len(sites) != 1:
-            raise InputError(option("split_by") + f" cuts one table into sites, but {len(sites)} were given")
+            raise InputError(
+                option("split_by") + f" cuts one table into sites, but {len(sites)} were given; give one table"
+            )
         return sites[0]
     return sites
 
 
 def _split(table: RawTable, name: str) -> dict[str, RawTable]:
+    """Cut one table into a table for each site, by the column that names each row's site."""
     column = table.columns[find(name, [column.name for column in table.columns])]
     stored = Words.of(column.numbers(".") if column.stored is None else column.stored)
     if len(stored.texts) > MAX_SITES or len(column.texts) > MAX_SITES + len(MISSING):
         raise InputError(f"{name!r} has more than {MAX_SITES} different values; split by a column that names sites")
-    named = {as_written(float(code)): label for code, label in column.value_labels.items()}
-    labels = np.array([*(named.get(text, text) for text in stored.texts), ""], object)[stored.codes]
+
+    # A row's site is its text if it has one, or else its number's value label, or else the number itself.
+    value_labels = {as_written(float(code)): label for code, label in column.value_labels.items()}
+    site_of_row = np.array([*(value_labels.get(text, text) for text in stored.texts), ""], object)[stored.codes]
     if column.codes is not None:
-        labels = np.where(column.codes < 0, labels, np.array(column.texts.to_pylist(), object)[column.codes])
-    codes, sites = pd.factorize(labels)
+        site_of_row = np.where(column.codes < 0, site_of_row, np.array(column.texts.to_pylist(), object)[column.codes])
+
+    codes, sites = pd.factorize(site_of_row)
     for code, site in enumerate(sites):
         if site.lower() in MISSING:
             where = table.place((codes == code).argmax())
-            raise InputError(f"{where} has no value in {name!r}, and so no site; give it one")
+            raise InputError(f"{where} has no value in {name!r}, so it belongs to no site; fill in its site")
     rest = replace(table, columns=[other for other in table.columns if other is not column])
     return {site: rest.take(codes == code) for code, site in enumerate(sites)}
 
 
 def check_names(reading: Reading, seen: list[str]) -> None:
-    """A name that matches nothing is a slip, and ignoring it would change the analysis."""
+    """Raise if an option names a column that no table has. Ignoring a misspelt name would change the analysis."""
     known = {"*", *map(key, seen)}
     for name in reading.named:
         if key(name) not in known:
             raise InputError(unknown("column", name, filter(None, seen)))
 
 
-def _check_held(reading: Reading, held: Iterable[str], complaint: str) -> None:
+def _chosen_but_empty(reading: Reading, held: Iterable[str]) -> list[str]:
+    """List the columns that the option `columns` asks for, but which turned out to have no values."""
     keys = set(map(key, [*held, *reading.exclude]))
-    if empty := [name for name in reading.columns or () if key(name) not in keys]:
-        raise InputError(f"the column {quoted(empty)} {complaint}")
+    return [name for name in reading.columns or () if key(name) not in keys]
 
 
-def _near_misses(tables: Iterable[Table], names: list[str]) -> list[tuple[str, str]]:
+def _similar_names(tables: Iterable[Table], names: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield pairs such as "chol" and "cholest", which look alike and which no site holds together."""
     layouts = {frozenset(table.columns) for table in tables}
-    partial = [name for name in names if not all(name in layout for layout in layouts)]
-    return [
-        (first, second)
-        for first, second in combinations(partial[:300], 2)
-        if not any(first in layout and second in layout for layout in layouts)
-        and (key(first) in key(second) or key(second) in key(first) or _likeness(first, second) >= 0.75)
-    ]
+    not_everywhere = [name for name in names if not all(name in layout for layout in layouts)]
+    for first, second in combinations(not_everywhere[:300], 2):
+        are_held_together = any(first in layout and second in layout for layout in layouts)
+        if not are_held_together and _look_alike(key(first), key(second)):
+            yield first, second
 
 
-def _likeness(first: str, second: str) -> float:
-    return SequenceMatcher(None, key(first)[:100], key(second)[:100]).ratio()
+def _look_alike(first: str, second: str) -> bool:
+    return first in second or second in first or SequenceMatcher(None, first[:100], second[:100]).ratio() >= 0.75

@@ -10,14 +10,15 @@ MISSING = frozenset(
 )
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
 SPACES = " \u00a0\u202f\u2009'\u2019"
-"""Separators of thousands that can mean nothing else."""
+"""Spaces and apostrophes that separate thousands. Unlike a point or a comma, they cannot be a decimal mark."""
 DATE = r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}(?:[ T].*)?|[0-9]{1,2}:[0-9]{2}.*"
 
 
 def number_pattern(decimal: str) -> str:
+    """Return a regular expression for a number with this decimal mark, such as -1,234.5 or 45%."""
     other = "," if decimal == "." else "."
     in_threes = rf"[1-9][0-9]{{0,2}}(?:[{other}{SPACES}][0-9]{{3}})+"
-    in_lakhs = rf"[1-9][0-9]?(?:[{other}][0-9]{{2}})+[{other}][0-9]{{3}}"
+    in_lakhs = rf"[1-9][0-9]?(?:[{other}][0-9]{{2}})+[{other}][0-9]{{3}}"  # as in India: 12,34,567
     whole = f"(?:[0-9]+|{in_threes}|{in_lakhs})"
     return rf"[-+−]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?(?:[{SPACES}]?%)?"
 
@@ -34,9 +35,12 @@ def is_number(cell: object) -> bool:
 
 
 def is_label(cell: object) -> bool:
+    """Say whether a cell holds words, as opposed to a number or a missing value."""
     return isinstance(cell, str) and cell.strip().casefold() not in MISSING and not is_number(cell)
 
 
 def as_written(cell: object) -> str:
-    """Spell a stored cell as a person would. Workbooks, and columns with a gap, store 2 as 2.0."""
-    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else "" if cell is None else str(cell)
+    """Spell a stored cell as a person would. Workbooks, and columns with a missing value, store 2 as 2.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None else str(cell)

@@ -1,4 +1,4 @@
-"""A site's data, ready for analysis."""
+"""A site's table once it has been read: one matrix of numbers, ready for analysis."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.schema import Schema
-
-Flags = NDArray[np.bool_]
 
 FEW_ROWS = 10
 """In a table with fewer rows, a column that is mostly or wholly missing, or constant, is no sign of a mistake."""
 
 
 class IncompleteRowsError(InputError):
-    """Gaps would cost more of a table's rows than `max_dropped` allows."""
+    """Missing values would cost more of a table's rows than `max_dropped` allows."""
 
     def __init__(self, columns: Iterable[str], counts: str) -> None:
         """Take the columns that are responsible, and the complete rows that are left, such as "3 of 90"."""
-        self.columns, self.counts = list({key(name): name for name in columns}.values()), counts
+        self.columns = list({key(name): name for name in columns}.values())
+        self.counts = counts
         super().__init__(
             f"missing values in {quoted(self.columns)} leave few or almost no complete rows ({counts}). Leave those "
             "columns out with "
@@ -44,12 +44,12 @@ class IncompleteRowsError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Numbers, with NaN for each gap and a position for each level."""
+    """A site's data as numbers. A missing value is NaN, and a level is its position among the column's levels."""
 
     columns: tuple[str, ...]
     values: NDArray[np.float64] = field(repr=False)
     schema: Schema = field(default_factory=Schema)
-    """What the columns that are no plain numbers are."""
+    """Says which columns are binary or categories, and gives their levels."""
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
@@ -58,14 +58,13 @@ class Table:
         return name in self._columns_with_missing
 
     def has_levels(self, name: str) -> bool:
-        """Say whether a column is a category or a flag, and no measurement."""
+        """Say whether a column is a category or a flag, as opposed to a measurement."""
         if self.schema.of(name).kind != "number":
             return True
-        column = self.column(name)
-        return all(((part == 0) | (part == 1) | np.isnan(part)).all() for part in (column[:100], column))
+        return is_zero_or_one(self.column(name))
 
     def is_complete(self, columns: Sequence[str]) -> Flags:
-        """Mark the rows that have no gap in these columns."""
+        """Mark the rows that have no missing value in these columns."""
         complete = np.ones(len(self.values), bool)
         for name in filter(self.has_missing, columns):
             complete &= ~np.isnan(self.column(name))
@@ -74,11 +73,12 @@ class Table:
     def sorted(self) -> Table:
         """Return the same table with its rows and columns in an order that depends on their contents alone."""
         names = sorted(self.columns, key=key)
-        values, hashes = np.empty(self.values.shape, order="F"), np.zeros(len(self.values), np.uint64)
+        values = np.empty(self.values.shape, order="F")
+        hashes = np.zeros(len(self.values), np.uint64)
         for column, name in zip(values.T, names, strict=True):
             np.add(self.column(name), 0.0, out=column)  # turns -0.0 into 0.0
             if self.has_missing(name):
-                column[np.isnan(column)] = np.nan  # NaN has many spellings in bits
+                column[np.isnan(column)] = np.nan  # NaN has many bit patterns, which would hash differently
             hashes = pd.util.hash_array(hashes ^ column.view(np.uint64))
         order = np.argsort(hashes)
         for column in values.T:
@@ -87,7 +87,7 @@ class Table:
 
     @cached_property
     def digest(self) -> bytes:
-        """Of the values, in their present order."""
+        """A hash of the values. It depends on the order of the rows and columns, so call `sorted` first."""
         return hashlib.sha256(np.asfortranarray(self.values).T.data if self.values.size else b"").digest()
 
     @cached_property
@@ -95,8 +95,13 @@ class Table:
         return frozenset(name for name in self.columns if np.isnan(self.column(name)).any())
 
     def missing_value_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
-        """Say what the rows with a gap in these columns cost, and what is odd about the rest. Raise if too many go."""
-        warnings = self._dropped(columns, complete := self.is_complete(columns), max_dropped)
+        """Say how many rows are dropped for missing values in these columns, and which numbers are then constant.
+
+        Raises:
+            IncompleteRowsError: If more than the share `max_dropped` of the rows would be dropped.
+        """
+        complete = self.is_complete(columns)
+        warnings = self._dropped_rows_warnings(columns, complete, max_dropped)
         for name in columns:
             column = self.column(name) if complete.all() else self.column(name)[complete]
             if len(column) >= FEW_ROWS and self.schema.of(name).kind == "number" and column.min() == column.max():
@@ -107,6 +112,7 @@ class Table:
         return warnings
 
     def select(self, columns: Sequence[str], rows: Flags | None = None) -> Table:
+        """Return a table of only these columns, and of only the marked rows if `rows` is given."""
         rows = np.ones(len(self.values), bool) if rows is None else rows
         if tuple(columns) == self.columns and rows.all():
             return self
@@ -116,16 +122,23 @@ class Table:
             column[:] = self.column(name)[rows]
         return Table(tuple(columns), values, self.schema)
 
-    def _dropped(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
+    def _dropped_rows_warnings(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
         if complete.all():
             return []
-        gaps = {name: np.isnan(self.column(name)) for name in columns}
-        worst_first = sorted((name for name in gaps if gaps[name].any()), key=lambda name: -gaps[name].sum())
+        missing = {name: np.isnan(self.column(name)) for name in columns if self.has_missing(name)}
+        worst_first = sorted(missing, key=lambda name: -missing[name].sum())
         if (~complete).mean() > max_dropped and len(complete) >= FEW_ROWS:
-            kept = np.zeros_like(complete)
-            while (kept := kept | gaps[worst_first[-1]]).mean() <= max_dropped:
+            # Blame only the worst columns: excuse the best ones for as long as they alone would drop few enough rows.
+            dropped_by_best = missing[worst_first[-1]]
+            while dropped_by_best.mean() <= max_dropped:
                 worst_first.pop()
+                dropped_by_best = dropped_by_best | missing[worst_first[-1]]
             raise IncompleteRowsError(worst_first, f"{complete.sum():,} of {len(complete):,}")
         return [
             f"{(~complete).sum():,} of {len(complete):,} rows were dropped for missing values in {quoted(worst_first)}"
         ]
+
+
+def is_zero_or_one(values: NDArray[np.float64]) -> bool:
+    """Say whether every value is 0, 1 or missing. The first few values rule most columns out without a full pass."""
+    return all(((some == 0) | (some == 1) | np.isnan(some)).all() for some in (values[:100], values))

@@ -1,4 +1,9 @@
-"""The distinct entries of symmetric tensors. A cell is a row of variable positions, in rising order."""
+"""Lists the distinct entries of symmetric tensors, such as covariances and cumulants.
+
+A symmetric tensor has the same entry at (0, 1, 1) and (1, 0, 1), so sites send only one of them. Such an entry is a
+*cell*, and is named by the positions of its variables in rising order. Code calls an array of cells `at`: it has one
+row for each cell, and as many columns as the tensor's order.
+"""
 
 import math
 from functools import lru_cache
@@ -14,6 +19,7 @@ Extent = Literal["full", "pairs", "none"]
 
 
 def cell_count(variables: int, order: int, extent: Extent) -> int:
+    """Return how many cells `cells` would list, without listing them."""
     counts = {
         "full": math.comb(variables + order - 1, order),
         "pairs": variables + (order - 1) * math.comb(variables, 2),
@@ -23,7 +29,8 @@ def cell_count(variables: int, order: int, extent: Extent) -> int:
 
 @lru_cache(maxsize=8)
 def cells(variables: int, order: int, extent: Extent = "full") -> Indices:
-    listed = np.asfortranarray(_list_cells(variables, order, extent))  # they are read a position at a time
+    """List the cells of a tensor. For 2 variables and order 2, they are (0, 0), (0, 1) and (1, 1)."""
+    listed = np.asfortranarray(_list_cells(variables, order, extent))  # callers read one column at a time
     listed.flags.writeable = False
     return listed
 
@@ -40,7 +47,7 @@ def _list_cells(variables: int, order: int, extent: Extent) -> Indices:
 
 
 def symmetric(variables: int, at: Indices, values: Matrix) -> Matrix:
-    """Fill a whole tensor from its distinct entries."""
+    """Build the whole symmetric tensor from the values of the cells in `at`. Any other entries are 0."""
     tensor = np.zeros((variables,) * at.shape[1])
     for axes in permutations(at.T):
         tensor[axes] = values

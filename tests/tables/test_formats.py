@@ -97,7 +97,7 @@ def test_another_encoding_is_never_garbled_in_silence(read_text, saved_as, names
     text = ",".join(names) + "\n1.5,2\n3,4.5\n"
     assert "encoding was taken to be Windows-1252" in read_text(text, saved_as).warnings
     assert list(read_text(text, saved_as, encoding=saved_as).columns) == names
-    with pytest.raises(sf.InputError, match="its text is not in utf-8; name its encoding"):
+    with pytest.raises(sf.InputError, match="the file's text is not in utf-8; name its encoding"):
         read_text(text, saved_as, encoding="utf-8")
     with pytest.raises(sf.InputError, match="'chinese-ish' is no known encoding"):
         read_text(text, encoding="chinese-ish")
