@@ -1,4 +1,4 @@
-"""Puts what the parties in this process did together into whole sums."""
+"""Watches the parties in this process, and collects all that they did for one sum into an `ObservedSum`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,10 +23,16 @@ from securefed.protocol.total import Total
 from securefed.protocol.transports.in_memory import RecordedMessage
 from securefed.protocol.watching import Answered, Contributed, Event, Finished, watching
 
+_WEIGHT_JOB = 1
+"""In a weighted sum, the second job adds up the weights."""
+
 
 @dataclass(frozen=True, repr=False)
 class ObservedSum:
-    """Everything about one sum, as only an audit may see it."""
+    """Everything about one sum, including every party's keys and inputs, which no real party could see together.
+
+    An attack uses only what its attacker would know. The rest serves to check whether the attack's guess is right.
+    """
 
     study: BaseStudy
     keys: Mapping[str, PrivateKeys]
@@ -34,6 +40,7 @@ class ObservedSum:
     params: Mapping[str, Any]
     jobs: Sequence[Job]
     inputs: Mapping[str, Sequence[Integers]]
+    """Each contributor's encoded input, as one vector for each job."""
     tables: Mapping[str, Any]
     """For a statistic of tables, the `Table` of the rows that each site used."""
     transcript: Sequence[RecordedMessage]
@@ -41,11 +48,11 @@ class ObservedSum:
     asked: Any = None
     """For a statistic of tables, the `Statistic` with its parameters."""
     rows: Mapping[str, Any] = field(default_factory=dict)
-    """The `Rows` from which each site computed it."""
+    """For a statistic of tables, the `Rows` from which each site computed its input."""
     encodings: Sequence[Encoding] = ()
     weighted: bool = False
     parts: Sequence["ObservedSum"] = ()
-    """For a long sum: each part's own jobs, inputs and messages."""
+    """If a long vector was summed in several parts, each part with its own jobs, inputs and messages."""
 
     @property
     def coverage(self) -> Any:
@@ -53,13 +60,14 @@ class ObservedSum:
 
     @property
     def flat_total(self) -> NDArray[np.float64]:
+        """The released total as one vector of floats."""
         return _flat(self.total)
 
     @cached_property
     def weights(self) -> dict[str, float]:
         """Each contributor's weight, or 1."""
         return {
-            site: float(self.encodings[1].decode(inputs[1])[0]) if self.weighted else 1.0
+            site: float(self.encodings[_WEIGHT_JOB].decode(inputs[_WEIGHT_JOB])[0]) if self.weighted else 1.0
             for site, inputs in self.inputs.items()
         }
 
@@ -72,28 +80,29 @@ class ObservedSum:
         return pd.concat(frames, ignore_index=True)
 
     def without_weights(self) -> list[Any]:
-        """Return what each site would have added to an exact total."""
+        """Return what each site would have added if the total had not been blurred."""
         return [self.asked.compute(rows.subset(np.ones(len(rows), bool))) for rows in self.rows.values()]
 
     def computed(self, rows: Any) -> NDArray[np.float64]:
-        """Return what the statistic makes of some rows, as one vector."""
+        """Compute the statistic on some rows, and return the result as one vector."""
         return self.as_vector(self.asked.compute(rows))
 
     def as_vector(self, values: Any) -> NDArray[np.float64]:
         return np.hstack([np.ravel(array) for array in flatten(values, self.total._layout)]).astype(float)
 
     def added(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
-        """Yield what each site added: its weight times its values."""
+        """Yield each site with the vector that it added to the total: its weight times its values."""
         for site in self.inputs:
             vectors = [(vector, [own]) for (vector, _), own in zip(self.total._vectors, self.values(site), strict=True)]
             yield site, _flat(replace(self.total, _vectors=vectors))
 
     def values(self, site: str) -> list[Integers]:
         """Return a site's integers, without its weight."""
-        return [self.inputs[site][0], *self.inputs[site][1 + self.weighted :]]
+        return [vector for job, vector in enumerate(self.inputs[site]) if not (self.weighted and job == _WEIGHT_JOB)]
 
     @property
     def released(self) -> list[Integers]:
+        """The released total as encoded integers, in the same form as `values`."""
         return [_joined(parts) for _, parts in self.total._vectors]
 
 
@@ -107,6 +116,8 @@ def _joined(parts: Sequence[Integers]) -> Integers:
 
 @dataclass
 class _Seen:
+    """What has been seen so far of one question that is under way."""
+
     keys: dict[str, PrivateKeys] = field(default_factory=dict)
     inputs: dict[str, Sequence[Integers]] = field(default_factory=dict)
     rows: dict[str, Any] = field(default_factory=dict)
@@ -118,84 +129,104 @@ class _Seen:
         return any(Header.of(one.answer).kind == Kind.REFUSAL for one in self.exchanges)
 
 
+class _Collector:
+    """Gathers the events of each sum, and shows the sum to an observer once the coordinator has finished it."""
+
+    def __init__(self, observer: Callable[[ObservedSum], None], missed: list[str]) -> None:
+        self._observer = observer
+        self._missed = missed
+        self._under_way: dict[bytes, _Seen] = {}
+        self._finished: set[bytes] = set()
+
+    def note(self, event: Event) -> None:
+        match event:
+            case Contributed():
+                seen = self._under_way.setdefault(event.question.hash(), _Seen())
+                seen.inputs[event.site] = event.integers
+                if latest := getattr(event.source, "latest", None):
+                    seen.asked, seen.rows[event.site] = latest
+            case Answered():
+                seen = self._under_way.setdefault(Header.of(event.request).question, _Seen())
+                seen.keys[event.keys.name] = event.keys
+                seen.exchanges.append(event)
+            case Finished() if event.question.hash() not in self._finished:  # a resumed analysis finishes it again
+                self._finish(event)
+
+    def report_unfinished(self) -> None:
+        for question_hash, seen in self._under_way.items():
+            if seen.inputs and question_hash not in self._finished and not seen.was_refused:
+                self._missed.append(f"{quoted(seen.inputs)} answered a sum that did not finish in this process")
+
+    def _finish(self, event: Finished) -> None:
+        questions = [msgspec.structs.replace(event.question, part=part) for part in range(event.question.parts)]
+        hashes = [question.hash() for question in questions]
+        self._finished.update(hashes)
+        parts = [self._under_way.pop(question_hash, _Seen()) for question_hash in hashes]
+        unseen = [site for site in event.total.contributors if any(site not in seen.inputs for seen in parts)]
+        if unseen:
+            self._missed.append(
+                f"{quoted(unseen)} answered a sum of {event.question.statistic!r} in another process, or before the "
+                "recording began"
+            )
+            return
+        assembled = [_assemble(event, question, seen) for question, seen in zip(questions, parts, strict=True)]
+        self._observer(_whole(assembled))
+
+
 @contextmanager
 def observing(
     observer: Callable[[ObservedSum], None], alone: bool = False, missed: list[str] | None = None
 ) -> Iterator[None]:
-    """Show each finished sum to the observer and, unless it is `alone`, to those outside it.
+    """Call `observer` with each sum that finishes inside the `with` block.
 
-    `missed` is told of each sum that was not seen whole.
+    Args:
+        alone: Hide these sums from any outer `observing` block, as the audit does with the sums that it makes itself.
+        missed: Gets one sentence for each sum that was only partly seen.
     """
-    under_way: dict[bytes, _Seen] = {}
-    finished, missed = set[bytes](), [] if missed is None else missed
-
-    def note(event: Event) -> None:
-        match event:
-            case Contributed():
-                parts = under_way.setdefault(event.question.hash(), _Seen())
-                parts.inputs[event.site] = event.integers
-                if latest := getattr(event.source, "latest", None):
-                    parts.asked, parts.rows[event.site] = latest
-            case Answered():
-                parts = under_way.setdefault(Header.of(event.request).question, _Seen())
-                parts.keys[event.keys.name] = event.keys
-                parts.exchanges.append(event)
-            case Finished() if event.question.hash() not in finished:  # a resumed analysis finishes it again
-                asked = [msgspec.structs.replace(event.question, part=part) for part in range(event.question.parts)]
-                finished.update(names := [question.hash() for question in asked])
-                seen = [under_way.pop(name, _Seen()) for name in names]
-                if unseen := [site for site in event.total.contributors if any(site not in s.inputs for s in seen)]:
-                    missed.append(
-                        f"{quoted(unseen)} answered a sum of {event.question.statistic!r} in another process, or "
-                        "before the recording began"
-                    )
-                else:
-                    observer(_whole([_assemble(event, *pair) for pair in zip(asked, seen, strict=True)]))
-
+    collector = _Collector(observer, [] if missed is None else missed)
     try:
-        with watching(note, alone):
+        with watching(collector.note, alone):
             yield
     finally:
-        missed += [
-            f"{quoted(parts.inputs)} answered a sum that did not finish here"
-            for name, parts in under_way.items()
-            if parts.inputs and name not in finished and not parts.was_refused
-        ]
+        collector.report_unfinished()
 
 
-def _assemble(finished: Finished, question: Question, parts: _Seen) -> ObservedSum:
-    study, hub = finished.study, finished.keys.name
+def _assemble(finished: Finished, question: Question, seen: _Seen) -> ObservedSum:
+    study = finished.study
+    coordinator = finished.keys.name
+    transcript = []
+    for exchange in seen.exchanges:
+        transcript.append(RecordedMessage(coordinator, exchange.keys.name, bytes(exchange.request)))
+        transcript.append(RecordedMessage(exchange.keys.name, coordinator, exchange.answer))
     return ObservedSum(
-        study,
-        {hub: finished.keys} | parts.keys,
-        question.statistic,
-        question.params,
-        question.jobs(study),
-        {site: parts.inputs[site] for site in finished.total.contributors},
-        {site: rows.table for site, rows in parts.rows.items()},
-        [
-            record
-            for one in parts.exchanges
-            for record in (
-                RecordedMessage(hub, one.keys.name, bytes(one.request)),
-                RecordedMessage(one.keys.name, hub, one.answer),
-            )
-        ],
-        finished.total,
-        parts.asked,
-        parts.rows,
-        question.encodings(study),
-        question.weighted,
+        study=study,
+        keys={coordinator: finished.keys} | seen.keys,
+        statistic=question.statistic,
+        params=question.params,
+        jobs=question.jobs(study),
+        inputs={site: seen.inputs[site] for site in finished.total.contributors},
+        tables={site: rows.table for site, rows in seen.rows.items()},
+        transcript=transcript,
+        total=finished.total,
+        asked=seen.asked,
+        rows=seen.rows,
+        encodings=question.encodings(study),
+        weighted=question.weighted,
     )
 
 
 def _whole(parts: Sequence[ObservedSum]) -> ObservedSum:
+    """Join the parts of a long sum end to end. The weight is taken from the first part."""
+    first = parts[0]
     if len(parts) == 1:
-        return parts[0]
-    first, inputs = parts[0], {}
-    for site, own in first.inputs.items():
-        by_job = zip(*(part.inputs[site] for part in parts), strict=True)
-        inputs[site] = [own[1] if first.weighted and job == 1 else _joined(each) for job, each in enumerate(by_job)]
-    jobs = [replace(job, length=len(vector)) for job, vector in zip(first.jobs, inputs[site], strict=True)]
+        return first
+    inputs: dict[str, list[Integers]] = {}
+    for site in first.inputs:
+        inputs[site] = []
+        for job, vectors in enumerate(zip(*(part.inputs[site] for part in parts), strict=True)):
+            is_weight = first.weighted and job == _WEIGHT_JOB
+            inputs[site].append(vectors[0] if is_weight else _joined(vectors))
+    any_input = next(iter(inputs.values()))
+    jobs = [replace(job, length=len(vector)) for job, vector in zip(first.jobs, any_input, strict=True)]
     transcript = [record for part in parts for record in part.transcript]
     return replace(first, jobs=jobs, inputs=inputs, transcript=transcript, parts=parts)

@@ -1,7 +1,8 @@
-"""Tests the claim of differential privacy, by telling neighbouring data sets apart as well as it can.
+"""Tests a claim of differential privacy, by trying to tell apart two data sets that differ by one row.
 
-A threshold test's two error rates, with Clopper-Pearson limits, bound from below how far apart the two outputs are.
-That distance is turned into ε as for Gaussian noise, which is what the sites claim to add (Nasr et al., 2023).
+The attacker scores each of many trials, and says "the row is there" above a threshold. The two error rates of that
+test, with Clopper-Pearson limits, give a lower bound on how far apart the two outputs are. That distance is turned into
+ε as for Gaussian noise, which is what the sites claim to add (Nasr et al., 2023).
 """
 
 import math
@@ -36,40 +37,49 @@ from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 FALSE_ALARM = 1e-6
-"""The most that chance can fail one check."""
+"""The most chance that one check fails although the claim is true."""
 
 _THRESHOLDS = np.linspace(0.05, 0.95, 7)
-_TRIALS_OF_SUMS, _TRIALS_OF_ROWS, _LEVELS, _RETRIES = 50_000, 150, 100, 12
+_TRIALS_OF_SUMS = 50_000
+_TRIALS_OF_ROWS = 150
+_LEVELS = 100
+_RETRIES = 12
 
-Worlds = tuple[Matrix, Matrix]
-"""What an attacker sees in each of many trials: without the row, and with it."""
+Trials = tuple[Matrix, Matrix]
+"""An attacker's score in each of many trials: first on data without the planted row, and then on data with it."""
 
 
 def audit_privacy(privacy: Privacy | None = None, sites: int = 5) -> Report:
-    """Estimate lower bounds on ε, on made-up data, for a coordinator that has the colluders' noise.
+    """Attack private sums of made-up data, and report whether any attack proves a larger ε than is claimed.
 
-    Only the `epsilon`, `delta` and `colluders` of `privacy` are used. By default they are 1, 1e-6 and under half.
+    The attacker is a coordinator that knows the colluding sites' noise. Only the `epsilon`, `delta` and `colluders` of
+    `privacy` are used. By default they are 1, 1e-6 and fewer than half of the sites.
     """
-    require("privacy", privacy := privacy or Privacy(1, 1e-6), Privacy)
+    privacy = privacy or Privacy(1, 1e-6)
+    require("privacy", privacy, Privacy)
     claim = Privacy(privacy.epsilon, privacy.delta, colluders=privacy.colluders, shares=1)
     names = [f"site {number}" for number in range(1, whole_number("sites", sites, 3, MAX_SITES) + 1)]
 
-    def finding(check: str, about: str, play: Callable[[Privacy, list[str]], Worlds]) -> Finding:
-        bound = epsilon_at_least(*play(claim, names), claim.delta)
+    def finding(check: str, about: str, run_trials: Callable[[Privacy, list[str]], Trials]) -> Finding:
+        bound = epsilon_at_least(*run_trials(claim, names), claim.delta)
         status: Any = "failed" if bound > claim.epsilon else "passed"
         return Finding(check, about, status, f"ε is at least {bound:.2f}, where {claim.epsilon:g} is claimed")
 
     findings = (
-        finding("noise", "the honest sites' noise hides one row of a sum", _play_sums),
-        finding("clipping", "a row far outside the bounds shows no more than any other", _play_extreme_row),
-        finding("retries", "asking again, at no charge, shows no more than asking once", _play_retries),
+        finding("noise", "the honest sites' noise hides one row of a sum", _trials_of_sums),
+        finding("clipping", "a row far outside the bounds shows no more than any other", _trials_of_extreme_row),
+        finding("retries", "asking again, at no charge, shows no more than asking once", _trials_of_retries),
     )
     return Report(f"privacy at ε = {claim.epsilon:g} and δ = {claim.delta:g} among {sites} sites", findings)
 
 
 def epsilon_at_least(without: Matrix, with_row: Matrix, delta: float) -> float:
-    """Take independent scores, which the row is expected to raise. A fifth of them only set the thresholds."""
-    spare, risk = len(without) // 5, FALSE_ALARM / (2 * len(_THRESHOLDS))
+    """Return a lower bound on ε, from an attacker's scores in independent trials without the row and with it.
+
+    The row must tend to raise the score. A fifth of the trials choose the thresholds, and the rest measure the errors.
+    """
+    spare = len(without) // 5
+    risk = FALSE_ALARM / (2 * len(_THRESHOLDS))
     thresholds = np.quantile([*without[:spare], *with_row[:spare]], _THRESHOLDS)
     thresholds[len(thresholds) // 2] = (np.median(without[:spare]) + np.median(with_row[:spare])) / 2
 
@@ -77,8 +87,10 @@ def epsilon_at_least(without: Matrix, with_row: Matrix, delta: float) -> float:
         count, trials = wrong.sum(axis=0), len(wrong)
         return np.where(count < trials, betaincinv(count + 1, np.maximum(trials - count, 1), 1 - risk), 1)
 
-    errors = error_at_most(without[spare:, None] > thresholds), error_at_most(with_row[spare:, None] <= thresholds)
-    apart = float((-ndtri(errors[0]) - ndtri(errors[1])).max())
+    false_positives = error_at_most(without[spare:, None] > thresholds)
+    false_negatives = error_at_most(with_row[spare:, None] <= thresholds)
+    # Two Gaussians with these error rates are this many standard deviations apart.
+    apart = float((-ndtri(false_positives) - ndtri(false_negatives)).max())
 
     def excess(epsilon: float) -> float:
         above, below = log_ndtr(apart / 2 - epsilon / apart), log_ndtr(-apart / 2 - epsilon / apart)
@@ -87,8 +99,8 @@ def epsilon_at_least(without: Matrix, with_row: Matrix, delta: float) -> float:
     return float(brentq(excess, 0, 1000)) if apart > 0 and excess(0) > 0 else 0.0
 
 
-def _play_sums(claim: Privacy, names: list[str]) -> Worlds:
-    """Each number of a long sum gets noise of its own, and so is a trial."""
+def _trials_of_sums(claim: Privacy, names: list[str]) -> Trials:
+    """Plant a 1 in half the numbers of one long sum. Each number gets its own noise, and so is one trial."""
     rehearsal = InProcessConnection(names, "masking", study_class=Study, privacy=replace(claim, sensitivity=1))
     zeros, planted = np.zeros(2 * _TRIALS_OF_SUMS), np.repeat([0.0, 1.0], _TRIALS_OF_SUMS)
     with _colluding(Study.of(rehearsal.study)) as their_noise:
@@ -97,9 +109,10 @@ def _play_sums(claim: Privacy, names: list[str]) -> Worlds:
     return without, with_row
 
 
-def _play_extreme_row(claim: Privacy, names: list[str]) -> Worlds:
-    """Have the honest sites answer many times over, as they would for their uploads."""
-    columns, generator = ("a", "b"), np.random.default_rng(0)
+def _trials_of_extreme_row(claim: Privacy, names: list[str]) -> Trials:
+    """Plant a row far outside the bounds, and have the honest sites make their noisy uploads many times over."""
+    columns = ("a", "b")
+    generator = np.random.default_rng(0)
     statistic = PrivateMoments(claim.cost, "", third=True)
     rehearsal = _of_tables(claim, names, statistic, {name: {"bounds": (-1, 1)} for name in columns})
     study = Study.of(rehearsal.study)
@@ -117,22 +130,28 @@ def _play_extreme_row(claim: Privacy, names: list[str]) -> Worlds:
     def flat(answer: Any) -> Matrix:
         return np.hstack([np.ravel(array) for array in flatten(answer, layout)]).astype(float)
 
-    tables, others = (ordinary, np.vstack([ordinary, [1e3, 1e3]])), _honest(study) - 1
-    direction, zeros = flat(values(tables[1])) - flat(values(tables[0])), statistic.shape(Coverage.of(study))
-    without, with_row = (
-        np.array([sum(map(upload, [values(rows), *[zeros] * others])) @ direction for _ in range(_TRIALS_OF_ROWS)])
-        for rows in tables
-    )
-    return without, with_row
+    with_planted = np.vstack([ordinary, [1e3, 1e3]])
+    direction = flat(values(with_planted)) - flat(values(ordinary))
+    other_honest_sites = [statistic.shape(Coverage.of(study))] * (_honest_count(study) - 1)
+
+    def scores(rows: Any) -> Matrix:
+        totals = (sum(map(upload, [values(rows), *other_honest_sites])) for _ in range(_TRIALS_OF_ROWS))
+        return np.array([total @ direction for total in totals])
+
+    return scores(ordinary), scores(with_planted)
 
 
-def _play_retries(claim: Privacy, names: list[str]) -> Worlds:
+def _trials_of_retries(claim: Privacy, names: list[str]) -> Trials:
     """Ask sites with ledgers for the same baseline table again and again, and average. Each cell is a trial."""
-    statistic, levels = PrivateTallies(claim.cost, "", "arm"), [*map(str, range(_LEVELS))]
+    statistic = PrivateTallies(claim.cost, "", "arm")
+    levels = [*map(str, range(_LEVELS))]
     schema = {name: {"kind": "category", "levels": levels} for name in ("arm", "level")}
     rehearsal = _of_tables(claim, names, statistic, schema)
-    study, planted = Study.of(rehearsal.study), np.argwhere(np.ones((_LEVELS // 2, _LEVELS))).astype(float)
-    like, views = statistic.shape(Coverage.of(study)), []
+    study = Study.of(rehearsal.study)
+    # One row is planted in each cell of the first half of the arms.
+    planted = np.argwhere(np.ones((_LEVELS // 2, _LEVELS))).astype(float)
+    like = statistic.shape(Coverage.of(study))
+    views = []
     with TemporaryDirectory() as folder:
         ledgers = {name: Ledger(Path(folder, name)) for name in names}
         for name, ledger in ledgers.items():
@@ -144,17 +163,18 @@ def _play_retries(claim: Privacy, names: list[str]) -> Worlds:
 
         for _ in range(_RETRIES):
             with _colluding(study) as their_noise:
-                total = Connection(rehearsal.coordinator, _Calls(restarted)).sum(
+                total = Connection(rehearsal.coordinator, _RestartingTransport(restarted)).sum(
                     like, statistic.name, statistic.params()
                 )
-            views.append(
-                total.value["columns"][0] - np.reshape(np.sum(their_noise, axis=0)[_LEVELS + 1 :], (_LEVELS, -1))
-            )
+            noise_in_cells = np.reshape(np.sum(their_noise, axis=0)[_LEVELS + 1 :], (_LEVELS, -1))
+            views.append(total.value["columns"][0] - noise_in_cells)
     with_row, without = np.split(np.mean(views, axis=0)[:, :_LEVELS].ravel(), 2)
     return without, with_row
 
 
-class _Calls:
+class _RestartingTransport:
+    """Delivers each request to a newly made party, which knows of earlier requests only through its ledger."""
+
     def __init__(self, party: Callable[[str], Participant]) -> None:
         self._party = party
 
@@ -171,21 +191,23 @@ def _of_tables(
     )
 
 
-def _honest(study: Study) -> int:
-    """Worked out here, and not by the code under test."""
+def _honest_count(study: Study) -> int:
+    """Return how many sites do not collude. This is worked out here, so as not to rely on the code under test."""
     assert study.privacy is not None
     return len(study.sites) - (study.privacy.colluders or 0)
 
 
 @contextmanager
 def _colluding(study: Study) -> Iterator[list[Any]]:
-    """Collect what the last sites, which collude, add to a sum."""
+    """Collect what the colluders, who are the last sites, add to a sum. An honest site's entry is zeros."""
     added: list[Any] = []
     (encoding,) = map(study.encoding, study.statistics)
 
     def note(event: Event) -> None:
         if isinstance(event, Contributed):
-            added.append(encoding.decode(event.integers[0]) * (event.site in study.site_names[_honest(study) :]))
+            values = encoding.decode(event.integers[0])
+            is_colluder = event.site in study.site_names[_honest_count(study) :]
+            added.append(values if is_colluder else np.zeros_like(values))
 
     with watching(note, alone=True):
         yield added

@@ -1,4 +1,7 @@
-"""Checks that a backend, run by the real parties, shows a coalition nothing but the sum."""
+"""Checks that a backend, run by the real parties, shows a coalition nothing but the sum.
+
+`_CHECKS` lists the checks. The simple ones are in this file, and the others in `protocol_attacks/`.
+"""
 
 from __future__ import annotations
 
@@ -38,33 +41,37 @@ from securefed.errors import InputError, SecureFedError, explain, quoted, whole_
 from securefed.protocol.connection import Connection
 from securefed.protocol.envelopes import split
 
-_LENGTH, _MEDIUM, _LONG = 6, 2**12 + 300, 2**16 + 300
+# The lengths of the vectors. The longer two pass a power of two, where a backend may start a new block.
+_SHORT = 6
+_MEDIUM = 2**12 + 300
+_LONG = 2**16 + 300
 
 
 def audit_backend(
     backend: str | Backend, /, *, sites: int = 5, coalitions: Sequence[Sequence[str]] | None = None, **options: Any
 ) -> Report:
-    """Run the protocol checks on data that the audit makes.
+    """Attack a backend on made-up data, and report whether any coalition learns more than the sum.
 
     Args:
-        sites: How many take part. They are called "site 1" and so on.
-        coalitions: Who pools their views, among the sites, "coordinator" and "key holder". The default is every
-            largest coalition that the backend should withstand.
-        options: The backend's.
+        sites: How many sites take part. They are called "site 1" and so on.
+        coalitions: The groups of parties that pool what they see, such as [["coordinator", "site 1"]]. The parties are
+            the sites, "coordinator" and any "key holder". The default is every largest coalition that the backend
+            should withstand.
+        options: Passed to the backend, such as `threshold=3`.
     """
-    bench = _BackendAudit(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
+    audit = _BackendAudit(load_backend(backend, **options), whole_number("sites", sites, 3, 20), coalitions)
     findings = []
     for done, (check, claim, run) in enumerate(_CHECKS):
         progress.report(f"checking: {claim}", done, len(_CHECKS))
         try:
-            findings.append(Finding(check, claim, *run(bench)))
+            findings.append(Finding(check, claim, *run(audit)))
         except Exception as error:  # a backend may refuse an encoding, or not survive being altered
-            findings.append(Finding(check, claim, "not examined", f"the check stopped at {explain(error)}"))
-    return Report(f"the {bench.backend.name} backend with {sites} sites", tuple(findings))
+            findings.append(Finding(check, claim, "not examined", f"the check stopped at an error: {explain(error)}"))
+    return Report(f"the {audit.backend.name} backend with {sites} sites", tuple(findings))
 
 
 class _BackendAudit(Federation):
-    """One federation, on which each check runs its own sums."""
+    """The parties and coalitions of one audit. Each check is a method, which runs its own sums among them."""
 
     def __init__(self, backend: Backend, sites: int, coalitions: Sequence[Sequence[str]] | None) -> None:
         super().__init__(backend, [f"site {number}" for number in range(1, sites + 1)])
@@ -74,7 +81,7 @@ class _BackendAudit(Federation):
         for coalition in self.coalitions:
             if not set(coalition) <= set(self.keys) or len(set(self.sites) - set(coalition)) < 2:
                 raise InputError(
-                    f"a coalition is a list of names from {quoted(self.keys)} that leaves two sites out, "
+                    f"a coalition must be a list of names from {quoted(self.keys)} that leaves at least two sites out, "
                     f"not {coalition!r}"
                 )
         self.run(self.random_inputs())  # a backend that cannot add at all is an error, and not a finding
@@ -88,9 +95,14 @@ class _BackendAudit(Federation):
 
     @cached_property
     def long_sums(self) -> list[LongSum]:
-        """Large against small and negative, and against zero; the first is longer than any block, if time allows."""
-        default, large = self.with_encoding(DEFAULT), DEFAULT.bound * 0.9
-        started, values = time.process_time(), (large, -1e-4 / 3)
+        """Long sums whose values are large or small and negative, or else large or zero.
+
+        The first is longer than any block that a backend might use, unless the backend is too slow for that.
+        """
+        default = self.with_encoding(DEFAULT)
+        large = DEFAULT.bound * 0.9
+        values = (large, -1e-4 / 3)
+        started = time.process_time()
         longest = LongSum(default, _MEDIUM, values)
         if time.process_time() - started < 0.5:
             longest = LongSum(default, _LONG, values)
@@ -98,59 +110,61 @@ class _BackendAudit(Federation):
         return [longest, narrow, LongSum(default, _MEDIUM // 8, (large, 0))]
 
     def random_inputs(self) -> list[list[int]]:
-        return [[BOUND // 2 + secrets.randbits(61) for _ in range(_LENGTH)] for _ in self.sites]
+        return [[BOUND // 2 + secrets.randbits(61) for _ in range(_SHORT)] for _ in self.sites]
 
     def planted_values(self) -> Outcome:
+        """Give the sites recognisable random values, and search for those in messages, logs and errors."""
         inputs = self.random_inputs()
+        past_bound = BOUND + inputs[-1][0]
         with _capturing() as log:
             observed = self.run(inputs)
-            refused = [*inputs[:-1], [BOUND + inputs[-1][0], *inputs[-1][1:]]]
-            for site, values in zip(self.rehearsal.sites.values(), refused, strict=True):
-                site.offer(values)
-            try:
-                Connection.sum(self.rehearsal, inputs[0])  # as a coordinator that does not operate the sites
-            except SecureFedError as error:
-                log.write(str(error))
+            log.write(self._error_of_refused_sum([*inputs[:-1], [past_bound, *inputs[-1][1:]]]))
         places = {
             "a log or an error": log.getvalue().encode(),
-            "the wire": b"".join(r.data for r in observed.transcript),
+            "the messages as they were sent": b"".join(record.data for record in observed.transcript),
         }
+        # The values of the last two sites are sought, so only the coalitions without those sites count.
         opened = Opened(observed)
-        for coalition in (coalition for coalition in self.coalitions if not set(coalition) & set(self.sites[-2:])):
-            places |= opened.seen_by(coalition)[0].everything()
-        planted = [*inputs[-2], *inputs[-1], refused[-1][0]]
-        forms = [form for value in planted for form in _spellings(value)]
+        for coalition in self.coalitions:
+            if not set(coalition) & set(self.sites[-2:]):
+                places |= opened.seen_by(coalition)[0].everything()
+        planted = [*inputs[-2], *inputs[-1], past_bound]
+        spellings = [spelling for value in planted for spelling in _spellings(value)]
+        leaks = [
+            f"a site's planted value can be read in {name}"
+            for name, data in places.items()
+            if any(spelling in data for spelling in spellings)
+        ]
         return outcome_of(
-            [
-                *(
-                    f"a planted value stands in {name}"
-                    for name, data in places.items()
-                    if any(form in data for form in forms)
-                ),
-                *self._in_a_long_sum(),
-            ],
+            [*leaks, *self._planted_in_a_long_sum()],
             f"{len(planted)} values were sought, as integers, floats and text, in {len(places)} opened places; "
             f"and {self.long_sums[0].length:,} more from each site as integers",
         )
 
-    def _in_a_long_sum(self) -> Iterator[str]:
-        inputs = np.random.default_rng().integers(BOUND // 2, BOUND, (len(self.sites), self.long_sums[0].length))
-        opened, sent = Opened(self.run(inputs)), dict[tuple[str, str], bytes]()
-        for coalition in self.coalitions:
-            (view,) = opened.seen_by(coalition)
-            sent |= {
-                (site, name): data
-                for site in self.sites
-                if site not in coalition
-                for name, data in view.sent_by(site).items()
-            }
-        for (site, name), data in sent.items():
-            if len(
-                found := np.flatnonzero(
-                    np.isin(inputs[self.sites.index(site)], np.frombuffer(data, "<i8", len(data) // 8))
-                )
-            ):
-                yield f"{len(found):,} of {inputs.shape[1]:,} values stand in {name}, from position {found[0]:,} on"
+    def _error_of_refused_sum(self, inputs: list[list[int]]) -> str:
+        """Return the error that a coordinator on another machine would see when a site refuses its input."""
+        for site, values in zip(self.rehearsal.sites.values(), inputs, strict=True):
+            site.offer(values)
+        try:
+            Connection.sum(self.rehearsal, inputs[0])
+        except SecureFedError as error:
+            return str(error)
+        return ""
+
+    def _planted_in_a_long_sum(self) -> Iterator[str]:
+        """Search a long sum too, since a backend may leave only some block of a vector unmasked."""
+        length = self.long_sums[0].length
+        inputs = np.random.default_rng().integers(BOUND // 2, BOUND, (len(self.sites), length))
+        opened = Opened(self.run(inputs))
+        for site, values in zip(self.sites, inputs, strict=True):
+            pieces: dict[str, bytes] = {}
+            for coalition in self.coalitions:
+                if site not in coalition:
+                    pieces |= opened.seen_by(coalition)[0].sent_by(site)
+            for name, data in pieces.items():
+                found = np.flatnonzero(np.isin(values, np.frombuffer(data, "<i8", len(data) // 8)))
+                if len(found):
+                    yield f"{len(found):,} of {length:,} values can be read in {name}, from position {found[0]:,} on"
 
     def distributions(self) -> Outcome:
         return compare_distributions(self, self.coalitions)
@@ -168,34 +182,38 @@ class _BackendAudit(Federation):
         runs = [Opened(self.run(self.random_inputs())), *(game.usual(0) for game in self.games)]
         return outcome_of(
             (leak for opened in runs for leak in recoveries(opened, self.coalitions, thorough=True)),
-            f"none of {len(self.coalitions)} did, such as {quoted(self.coalitions[0])}",
+            f"{len(self.coalitions)} coalitions, such as {quoted(self.coalitions[0])}, recovered no input",
         )
 
     def partial_sums(self) -> Outcome:
         return scenarios.check_partial_sums(self, self._given_coalitions)
 
     def freshness(self) -> Outcome:
-        federation, inputs, runs = (
-            self.with_encoding(DEFAULT),
-            np.random.default_rng().normal(size=(len(self.sites), _LENGTH)),
-            [],
-        )
+        """Run one sum twice, with the same inputs, keys and global random seeds. No masked piece may repeat."""
+        federation = self.with_encoding(DEFAULT)
+        inputs = np.random.default_rng().normal(size=(len(self.sites), _SHORT))
+        runs = []
         for _ in range(2):
             with _seeded_globals():
                 observed = federation.run(inputs)
-            parts = Opened(observed).seen_by(tuple(self.keys))[0].protected()
+            pieces = Opened(observed).seen_by(tuple(self.keys))[0].protected()
             for record in observed.transcript:
                 for envelope in split(federation.study, record.data):
                     name = f"the nonce of {envelope.kind.name} from {envelope.sender!r} to {envelope.recipient!r}"
-                    parts[name] = hashlib.sha256(envelope.stamp[:NONCE_BYTES]).digest()
-            runs.append({name: _blocks(data) for name, data in parts.items() if len(data) >= 16})
+                    pieces[name] = hashlib.sha256(envelope.stamp[:NONCE_BYTES]).digest()
+            runs.append({name: _blocks(data) for name, data in pieces.items() if len(data) >= 16})
         earlier = set().union(*runs[0].values())
         return outcome_of(
-            (f"{name} repeats" for name, blocks in runs[1].items() if 2 * len(blocks & earlier) > len(blocks)),
-            f"{len(runs[1])} parts were new in a second run with the same inputs and keys",
+            (
+                f"{name} repeats in a second run"
+                for name, blocks in runs[1].items()
+                if 2 * len(blocks & earlier) > len(blocks)
+            ),
+            f"{len(runs[1])} pieces were new in a second run with the same inputs and keys",
         )
 
     def releases(self) -> Outcome:
+        """Sum two sets of inputs that have the same total. Neither the result nor a decryption may differ."""
         runs = []
         for inputs in _equal_total_inputs(len(self.sites), 30):
             # With the same masks, a key holder's reply may depend on nothing but the total.
@@ -205,14 +223,15 @@ class _BackendAudit(Federation):
         views = [Opened(observed).seen_by(tuple(self.keys))[0] for observed in runs]
         first, second = (observed.released[0].to_bytes() for observed in runs)
         if first != second:
-            return "failed", "the results differ"
+            return "failed", "two sets of inputs with the same total gave different results"
         if self.backend.holders != "key holder" or views[0].notes != views[1].notes:
             return "passed", "the results are identical; any replies are randomised, and other checks cover them"
         if views[0].replies != views[1].replies:
-            return "failed", "the key holder's replies differ, so they say more than the total"
+            return "failed", "the key holder's replies differ for the same total, so they show more than the total"
         return "passed", "the results and the key holder's replies are identical"
 
     def secret_keys(self) -> Outcome:
+        """Search the study and every opened message for each party's secret keys."""
         observed = self.run(self.random_inputs())
         view = Opened(observed).seen_by(tuple(self.keys))[0]
         public = [party.identity + party.backend_key for party in self.study.parties]
@@ -227,22 +246,23 @@ class _BackendAudit(Federation):
             f"a secret key of {name!r} is in the study or a message"
             for name, keys in self.keys.items()
             for secret in (keys.identity, keys.backend_secret)
-            if _stands_in(secret, sent)
+            if _occurs_in(secret, sent)
         ]
         victim = self.sites[-1]
         tried = guesses(replace(view, secret=view.job.public_key), victim) if self.secret else ()
         if any(guess.to_bytes() == observed.inputs[victim][0].to_bytes() for _, guess in tried):
-            leaks.append("the public key decrypts")
+            leaks.append("the public key can decrypt an upload")
         return outcome_of(
             leaks, f"no party's secrets are in the {len(sent):,} bytes of the study and the opened messages"
         )
 
     def sizes(self) -> Outcome:
-        cases = [[[value] * _LENGTH] * len(self.sites) for value in (0, BOUND, -BOUND)] + [self.random_inputs()]
+        """Compare the messages' sizes for zeros, extremes and random values."""
+        cases = [[[value] * _SHORT] * len(self.sites) for value in (0, BOUND, -BOUND)] + [self.random_inputs()]
         first, *others = (self.run(inputs).transcript for inputs in cases)
         return outcome_of(
             (
-                f"the {a.kind} from {a.sender!r} has {len(a.data)} or {len(b.data)} bytes"
+                f"the {a.kind} from {a.sender!r} has {len(a.data)} or {len(b.data)} bytes, depending on the inputs"
                 for other in others
                 for a, b in zip(first, other, strict=True)
                 if len(a.data) != len(b.data)
@@ -260,7 +280,7 @@ _CHECKS: tuple[tuple[str, str, Callable[[_BackendAudit], Outcome]], ...] = (
     ),
     ("distinguisher", "no bit of a view tells inputs with equal sums apart", _BackendAudit.classifier),
     ("relations", "no linear combination of a view says more than the total", _BackendAudit.relations),
-    ("entropy", "no mask or seed is short of randomness", _BackendAudit.entropy),
+    ("entropy", "every mask and seed has enough randomness", _BackendAudit.entropy),
     ("coalition", "a coalition under the stated limit recovers no input", _BackendAudit.recovery),
     ("partial-sums", "no coalition of any size learns a sum of fewer sites", _BackendAudit.partial_sums),
     ("dropouts", "sites that drop out at any step leave only a total", scenarios.check_dropouts),
@@ -268,30 +288,34 @@ _CHECKS: tuple[tuple[str, str, Callable[[_BackendAudit], Outcome]], ...] = (
     ("deviation", "a coordinator that deviates learns one total at most", scenarios.check_deviations),
     ("freshness", "no share, nonce or ciphertext repeats across runs", _BackendAudit.freshness),
     ("release", "equal totals give identical releases", _BackendAudit.releases),
-    ("keys", "no secret key travels", _BackendAudit.secret_keys),
+    ("keys", "no secret key is in the study or in a message", _BackendAudit.secret_keys),
     ("sizes", "message sizes do not depend on the data", _BackendAudit.sizes),
 )
+"""Each check's name, what it claims if it passes, and the function that runs it."""
 
 
 def _equal_total_inputs(sites: int, length: int) -> list[list[list[int]]]:
     """Return two sets of inputs that differ in size and sign at the last two sites, and in every carry of their sum."""
-    large, others = BOUND // 2, [[0] * length] * (sites - 2)
+    large = BOUND // 2
+    others = [[0] * length] * (sites - 2)
     patterns = ((pattern * length)[:length] for pattern in ([large, 0, large // 3], [-large, -1, 0]))
     return [[*others, moved, [-value for value in moved]] for moved in patterns]
 
 
 def _spellings(value: int) -> list[bytes]:
+    """List the ways in which a value might appear in a message or a log: as an integer, a float or text."""
     binary = [value.to_bytes(8, "little"), value.to_bytes(8, "big"), struct.pack("<d", value), struct.pack(">d", value)]
     return [*binary, str(value)[:14].encode(), repr(float(value))[:15].encode(), f"{value:x}".encode()]
 
 
 def _blocks(data: bytes) -> set[bytes]:
-    """Leave out padding, which has few different bytes."""
-    return {block for start in range(0, len(data) - 15, 16) if len(set(block := data[start : start + 16])) > 8}
+    """Cut bytes into blocks of 16. Leave out blocks with few different bytes, which are padding and may repeat."""
+    blocks = (data[start : start + 16] for start in range(0, len(data) - 15, 16))
+    return {block for block in blocks if len(set(block)) > 8}
 
 
-def _stands_in(secret: bytes, data: bytes) -> bool:
-    """Look for a quarter of the secret, since a few of its bytes may be public parameters."""
+def _occurs_in(secret: bytes, data: bytes) -> bool:
+    """Say whether at least a quarter of the secret occurs in the data. A few of its bytes may be public parameters."""
     starts = range(0, len(secret) - 15, max(16, len(secret) // 32))
     return bool(secret) and 4 * sum(secret[start : start + 16] in data for start in starts) >= len(starts)
 
@@ -299,8 +323,10 @@ def _stands_in(secret: bytes, data: bytes) -> bool:
 @contextmanager
 def _capturing() -> Iterator[io.StringIO]:
     """Collect what is printed, logged or warned."""
-    text, root = io.StringIO(), logging.getLogger()
-    handler, level = logging.StreamHandler(text), root.level
+    text = io.StringIO()
+    handler = logging.StreamHandler(text)
+    root = logging.getLogger()
+    level = root.level
     root.addHandler(handler)
     root.setLevel(logging.DEBUG)
     try:

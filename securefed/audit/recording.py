@@ -11,32 +11,34 @@ from securefed.errors import InputError
 
 @dataclass(repr=False)
 class Recording:
-    """Every sum with its messages, keys and inputs. It is as secret as all the sites' data together."""
+    """Every recorded sum with its messages, keys and inputs. Keep it as secret as all the sites' data together."""
 
     sums: list[ObservedSum] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
-    """Why each other sum, of which only a part was seen, could not be recorded."""
+    """For each sum that was only partly seen, why it could not be recorded."""
 
     def audit(self) -> Report:
-        """Check what the recorded sums showed and gave away."""
+        """Run the output checks, which try to recover sites' inputs and people's rows from the recorded totals."""
         from securefed.audit.output_checks import CHECKS
 
         if not self.sums:
+            reason = f" ({self.missed[0]})" if self.missed else ""
             raise InputError(
-                f"no sum was recorded, so nothing can be audited{''.join(f' ({why})' for why in self.missed[:1])}; "
-                "run the coordinator and the sites in this process, inside the block"
+                f"no sum was recorded, so nothing can be audited{reason}; run the coordinator and all the sites in "
+                "this process, inside the `with` block that records"
             )
         status, detail = outcome_of(self.missed, "the coordinator and every site were in this process")
         findings = (
             Finding("recorded", "every sum was seen whole", "not examined" if self.missed else status, detail),
             *(Finding(check, claim, *run(self.sums)) for check, claim, run in CHECKS),
         )
-        return Report(f"{len(self.sums)} recorded sum{'s' * (len(self.sums) > 1)}", findings)
+        subject = "1 recorded sum" if len(self.sums) == 1 else f"{len(self.sums)} recorded sums"
+        return Report(subject, findings)
 
 
 @contextmanager
 def record() -> Iterator[Recording]:
-    """Record each sum that in-process sites make inside the block."""
+    """Record each sum that is made in this process inside the `with` block. Then call the recording's `audit()`."""
     recording = Recording()
     with observing(recording.sums.append, missed=recording.missed):
         yield recording

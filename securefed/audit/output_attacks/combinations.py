@@ -1,4 +1,8 @@
-"""Solves the released sums as linear equations in the sites' inputs, whatever their weights and scaling."""
+"""Treats the released totals as linear equations in the sites' inputs, and solves them.
+
+If sites A, B, C and D are summed, and later A, B and C, the difference is D's input. The same works for any inputs that
+recur, whatever their weights and scaling.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -15,32 +19,41 @@ from securefed.arithmetic.nested import size_of, spans
 from securefed.array_types import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
+from securefed.disclosure.patient_flow import OUTDATED_ENTRY
 from securefed.tables.questions import FLOW
 
-_SAMPLED_CELLS, _SINGLE_CELLS, _MOST_ARRAYS = 256, 16, 40
-_TELLING_BITS = 40
-_SAME_DIRECTION, _SAME_VALUE, _RANK, _RECOVERED = 1e-6, 1e-11, 1e-5, 1e-3
+_SAMPLED_CELLS = 256
+_SINGLE_CELLS = 16
+_MOST_ARRAYS = 40
+_DISTINCTIVE_BITS = 40
+
+# Relative tolerances.
+_SAME_DIRECTION = 1e-6
+_SAME_VALUE = 1e-11
+_RANK = 1e-5
+_RECOVERED = 1e-3
 
 
 @dataclass(eq=False)
-class Term:
+class Contribution:
     """What one site added to one equation."""
 
     site: str
     added: Matrix
     weight: float
-    unknown: "Term" = field(init=False)
-    """The first term that is known to be the same input, up to a factor."""
+    unknown: "Contribution" = field(init=False)
+    """The first contribution that is the same input up to a factor. It stands for them all as one unknown."""
 
     @cached_property
     def value(self) -> Matrix:
+        """The site's input, before it was weighted."""
         return self.added / self.weight
 
     @cached_property
-    def is_telling(self) -> bool:
-        """Whether it holds so much information that, if it recurs, that is no coincidence."""
+    def is_distinctive(self) -> bool:
+        """Whether the input holds so much information that it could not recur by coincidence."""
         sizes = np.unique(np.abs(self.value))
-        return sum(map(_bits, sizes[:: 1 + len(sizes) // 16].tolist())) >= _TELLING_BITS
+        return sum(map(_bits, sizes[:: 1 + len(sizes) // 16].tolist())) >= _DISTINCTIVE_BITS
 
     @cached_property
     def rounded(self) -> tuple[str, ...]:
@@ -48,85 +61,83 @@ class Term:
 
     @property
     def factor(self) -> float:
+        """The multiple of `unknown` that the site added."""
         return float(self.added @ self.unknown.value / (self.unknown.value @ self.unknown.value))
 
 
 @dataclass(eq=False)
 class Equation:
-    """A total, or a stretch of it, and its terms that are not zero."""
+    """A total, or some of its entries, as the sum of the sites' contributions that are not zero."""
 
     observed: ObservedSum
     name: str
     what: str
-    terms: list[Term]
+    """What the terms are: "input" or "weight"."""
+    terms: list[Contribution]
 
     @property
     def total(self) -> Matrix:
         return np.asarray(np.sum([term.added for term in self.terms], axis=0))
 
+    @property
+    def is_distinctive(self) -> bool:
+        return all(term.is_distinctive for term in self.terms)
+
     @cached_property
-    def factors(self) -> dict[Term, float]:
-        factors: dict[Term, float] = defaultdict(float)
+    def factors(self) -> dict[Contribution, float]:
+        """The multiple of each unknown in the total."""
+        factors: dict[Contribution, float] = defaultdict(float)
         for term in self.terms:
             factors[term.unknown] += term.factor
         return factors
 
 
 class System:
-    """Names count for little here, since `secure_sum` numbers the sites anew: an input is known by its numbers."""
+    """The equations of all the recorded sums.
+
+    An input is recognised by its numbers and not by its site's name, since `secure_sum` renumbers the sites each time.
+    """
 
     def __init__(self, sums: Sequence[ObservedSum]) -> None:
-        self.equations = [one for number, observed in enumerate(sums, 1) for one in _equations(number, observed)]
-        same: nx.Graph = nx.Graph()
-        same.add_nodes_from(term for equation in self.equations for term in equation.terms)
-        alike = defaultdict(list)
-        for equation in self.equations:
-            alike[len(equation.total), equation.what == "weight"].append(equation)
-        for equations in alike.values():
-            same.add_edges_from(_telling_matches([term for one in equations for term in one.terms if term.is_telling]))
-            plain = [one for one in equations if not (one.observed.asked or all(t.is_telling for t in one.terms))]
-            for first, second in combinations(plain, 2):
-                same.add_edges_from(_wholesale_matches(first, second))
-        order = {term: number for number, term in enumerate(same)}
-        for terms in nx.connected_components(same):
-            unknown = min(terms, key=order.__getitem__)
-            for term in terms:
-                term.unknown = unknown
-        self._common = {
-            unknown
-            for equation in self.equations
-            for unknown, count in Counter(term.unknown for term in equation.terms).items()
-            if count > 1
-        }
+        self.equations: list[Equation] = []
+        for number, observed in enumerate(sums, 1):
+            self.equations += _equations(number, observed)
+        _assign_unknowns(self.equations)
+        self._common: set[Contribution] = set()
         """Inputs that several sites have, such as a frozen layer, are no site's secret."""
+        for equation in self.equations:
+            uses = Counter(term.unknown for term in equation.terms)
+            self._common.update(unknown for unknown, count in uses.items() if count > 1)
 
     def isolated(self) -> Iterator[str]:
         """Describe each input that a combination of several sums gives."""
         linked = nx.Graph((equation, unknown) for equation in self.equations for unknown in equation.factors)
         order = {equation: number for number, equation in enumerate(self.equations)}
         for nodes in nx.connected_components(linked):
-            distinct = {
-                frozenset(one.factors.items()): one for one in sorted(nodes & order.keys(), key=order.__getitem__)[::-1]
-            }
+            # Of several equal equations, the earliest is kept.
+            latest_first = sorted(nodes & order.keys(), key=order.__getitem__, reverse=True)
+            distinct = {frozenset(equation.factors.items()): equation for equation in latest_first}
             if len(distinct) > 1:
                 yield from self._solve(list(distinct.values())[::-1])
         yield from self._single_changes()
 
     def reweighted(self) -> Iterator[str]:
         """Describe each two sums of the same inputs whose weights are not in proportion."""
-        first: dict[frozenset[Term], Equation] = {}
+        first: dict[frozenset[Contribution], Equation] = {}
         for equation in self.equations:
             earlier = first.setdefault(frozenset(equation.factors), equation)
             ratios = np.array([factor / earlier.factors[unknown] for unknown, factor in equation.factors.items()])
             if np.ptp(ratios) > 10 * _RANK * np.abs(ratios).max() and not self._common & equation.factors.keys():
                 yield (
                     f"{earlier.name} and {equation.name} weight the same inputs in the ratios {shown(ratios)}, so "
-                    "they are two equations: the inputs of all but two sites give both the others'"
+                    "anyone who knows all but two of those inputs can solve the two totals for the last two"
                 )
 
     def _solve(self, equations: list[Equation]) -> Iterator[str]:
+        """Describe each unknown that these equations determine, once the solution is confirmed to be the true input."""
         unknowns = list(dict.fromkeys(unknown for equation in equations for unknown in equation.factors))
         matrix = np.array([[one.factors.get(unknown, 0) for unknown in unknowns] for one in equations])
+        # The rows and columns are scaled to the same size, since weights may differ by many orders of magnitude.
         rows = np.abs(matrix).max(axis=1, keepdims=True)
         columns = np.abs(matrix / rows).max(axis=0)
         solutions = np.linalg.pinv(matrix / rows / columns, _RANK) / rows.T / columns[:, None]
@@ -139,20 +150,23 @@ class System:
             if is_determined and unknown not in self._common and len(used) > 1:
                 recovered = multiples @ totals
                 if np.abs(recovered - unknown.value).max() <= _RECOVERED * np.abs(unknown.value).max():
-                    how = " ".join(f"{multiples[k]:+.3g} × {equations[k].name}" for k in used[:6]) + " …" * (
-                        len(used) > 6
-                    )
+                    how = " ".join(f"{multiples[k]:+.3g} × {equations[k].name}" for k in used[:6])
+                    if len(used) > 6:
+                        how += " …"
                     yield f"{how} gives the {equations[0].what} of {unknown.site!r}: {shown(recovered)}"
 
     def _single_changes(self) -> Iterator[str]:
-        """If one site alone has changed its input, as by one patient, the difference of the totals is that change."""
-        earlier: dict[frozenset[tuple[Term, str]], tuple[Equation, Term]] = {}
+        """Find two totals between which one site alone changed its input. Their difference is that site's change."""
+        earlier: dict[frozenset[tuple[Contribution, str]], tuple[Equation, Contribution]] = {}
         for equation in self.equations:
             if equation.observed.asked or len(equation.terms) < 3 or self._common & equation.factors.keys():
-                continue  # for tables, the check on rows knows how many people a change is
-            for new in equation.terms if all(term.is_telling for term in equation.terms) else ():
+                continue  # for tables, `close_rows.py` knows how many people a change is
+            if not equation.is_distinctive:
+                continue
+            for new in equation.terms:
                 others = frozenset((term.unknown, f"{term.factor:.6g}") for term in equation.terms if term is not new)
                 before, old = earlier.setdefault(others, (equation, new))
+                # `secure_sum` numbers its sites anew each time, so a number alone does not identify a site.
                 is_named = before.observed.study is equation.observed.study or not new.site.isdigit()
                 is_near = np.linalg.norm(new.added - old.added) < np.linalg.norm(old.added) / 4
                 if old.unknown is not new.unknown and old.site == new.site and (is_named or is_near):
@@ -162,58 +176,92 @@ class System:
                         yield f"{equation.name} − {before.name} gives the change at {new.site!r} alone: {shown(change)}"
 
 
-def _equations(number: int, observed: ObservedSum) -> Iterator[Equation]:
-    def equation(name: str, cells: Sequence[int] | np.ndarray) -> Equation:
-        terms = [Term(site, added[cells], observed.weights[site]) for site, added in vectors.items()]
-        # A table's counts and flags agree between analyses all the time, and other checks judge them.
-        kept = [term for term in terms if term.added.any()]
-        return Equation(observed, name, "input", kept if not observed.asked or all(t.is_telling for t in kept) else [])
+def _assign_unknowns(equations: list[Equation]) -> None:
+    """Find the contributions that are the same input, and give each such group the same `unknown`."""
+    same_input: nx.Graph = nx.Graph()
+    same_input.add_nodes_from(term for equation in equations for term in equation.terms)
+    by_shape = defaultdict(list)
+    for equation in equations:
+        by_shape[len(equation.total), equation.what].append(equation)
+    for alike in by_shape.values():
+        distinctive = [term for equation in alike for term in equation.terms if term.is_distinctive]
+        same_input.add_edges_from(_distinctive_matches(distinctive))
+        plain = [equation for equation in alike if not (equation.observed.asked or equation.is_distinctive)]
+        for first, second in combinations(plain, 2):
+            same_input.add_edges_from(_joint_matches(first, second))
+    order = {term: number for number, term in enumerate(same_input)}
+    for terms in nx.connected_components(same_input):
+        unknown = min(terms, key=order.__getitem__)
+        for term in terms:
+            term.unknown = unknown
 
-    vectors, name = dict(observed.added()), f"sum {number}" + f" ({observed.statistic})" * bool(observed.asked)
-    arrays = list(spans(observed.total._layout))
-    if observed.statistic == FLOW:
-        # The tags in `PatientFlow.outdated` are made from earlier totals, and are the same whichever site sends one.
-        arrays = [(path, cells) for path, cells in arrays if path != "['outdated']"]
-    arrays = sorted(arrays, key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
+
+def _equations(number: int, observed: ObservedSum) -> list[Equation]:
+    """Make equations of a whole total, of its largest arrays, of a few single entries, and of its total weight.
+
+    A later sum may repeat only a piece of an input, which the equation of the whole would miss.
+    """
+    vectors = dict(observed.added())
+    name = f"sum {number} ({observed.statistic})" if observed.asked else f"sum {number}"
+
+    def equation(label: str, cells: Sequence[int] | np.ndarray) -> Equation:
+        terms = [Contribution(site, added[cells], observed.weights[site]) for site, added in vectors.items()]
+        terms = [term for term in terms if term.added.any()]
+        if observed.asked and not all(term.is_distinctive for term in terms):
+            terms = []  # a table's counts and flags agree between analyses all the time, and other checks judge them
+        return Equation(observed, label, "input", terms)
+
     whole = range(size_of(observed.total._layout))
-    found = [
-        equation(name + path, cells[:: 1 + len(cells) // _SAMPLED_CELLS])
-        for path, cells in [("", whole), *(span for span in arrays if len(span[1]) < len(whole))]
-    ]
+    largest = sorted(_secret_arrays(observed), key=lambda span: -len(span[1]))[:_MOST_ARRAYS]
+    stretches = [("", whole), *((path, cells) for path, cells in largest if len(cells) < len(whole))]
+    found = [equation(name + path, cells[:: 1 + len(cells) // _SAMPLED_CELLS]) for path, cells in stretches]
     if len(whole) > 1 and not observed.asked:
-        # Cells are picked by their values, so that the same are picked where a vector is cut or rearranged.
+        # Entries are picked by their values, so that the same ones are picked where a vector is cut or rearranged.
         lowest = np.min([_scrambled(added / (observed.weights[site] or 1)) for site, added in vectors.items()], axis=0)
         singles = (equation(f"entry {cell} of {name}", [cell]) for cell in np.argsort(lowest)[:_SINGLE_CELLS])
-        found += [one for one in singles if all(term.is_telling for term in one.terms)]
+        found += [single for single in singles if single.is_distinctive]
     if observed.weighted and len(set(observed.weights.values())) > 1:
-        weights = [Term(site, np.array([weight]), 1) for site, weight in observed.weights.items() if weight]
+        weights = [Contribution(site, np.array([weight]), 1) for site, weight in observed.weights.items() if weight]
         found.append(Equation(observed, f"the total weight of {name}", "weight", weights))
-    return (one for one in found if one.terms)
+    return [candidate for candidate in found if candidate.terms]
 
 
-def _telling_matches(terms: list[Term]) -> Iterator[tuple[Term, Term]]:
-    """Pair vectors that point the same way, and single numbers that are equal."""
+def _secret_arrays(observed: ObservedSum) -> list[tuple[str, range]]:
+    """List the name and the positions of each array in a total, except the one that holds no site's secret."""
+    arrays = list(spans(observed.total._layout))
+    if observed.statistic != FLOW:
+        return arrays
+    marks = {entry: np.full(np.shape(value), entry == OUTDATED_ENTRY) for entry, value in observed.total.value.items()}
+    is_public = observed.as_vector(marks)
+    return [(path, cells) for path, cells in arrays if not is_public[cells].any()]
+
+
+def _distinctive_matches(terms: list[Contribution]) -> Iterator[tuple[Contribution, Contribution]]:
+    """Pair the vectors that are multiples of each other, and the single numbers that are equal."""
     if not terms:
         return
-    vectors, tolerance = np.array([term.value for term in terms]), _SAME_VALUE
+    vectors = np.array([term.value for term in terms])
+    tolerance = _SAME_VALUE
     if vectors.shape[1] > 1:
-        vectors, tolerance = vectors / np.abs(vectors).max(axis=1, keepdims=True), _SAME_DIRECTION
-    shadows = vectors @ np.random.default_rng(0).uniform(1, 2, vectors.shape[1])
+        vectors = vectors / np.abs(vectors).max(axis=1, keepdims=True)
+        tolerance = _SAME_DIRECTION
+    # Sorting by a random projection makes equal vectors neighbours, so that not every pair need be compared.
+    projections = vectors @ np.random.default_rng(0).uniform(1, 2, vectors.shape[1])
     if vectors.shape[1] > 1:
-        vectors, shadows = vectors * np.sign(shadows)[:, None], np.abs(shadows)
-    for first, second in pairwise(np.argsort(shadows)):
+        vectors, projections = vectors * np.sign(projections)[:, None], np.abs(projections)
+    for first, second in pairwise(np.argsort(projections)):
         if np.abs(vectors[first] - vectors[second]).max() <= tolerance * np.abs(vectors[first]).max():
             yield terms[first], terms[second]
 
 
-def _wholesale_matches(first: Equation, second: Equation) -> list[tuple[Term, Term]]:
-    """A few small numbers recur by chance, so they count as the same inputs only if all of them recur."""
+def _joint_matches(first: Equation, second: Equation) -> list[tuple[Contribution, Contribution]]:
+    """Pair two equations' small inputs. One such input may recur by chance, so all of them must recur together."""
     by_name = first.observed.study.hash == second.observed.study.hash
 
-    def keyed(equation: Equation) -> dict[object, Term]:
+    def keyed(equation: Equation) -> dict[object, Contribution]:
         if by_name:
             return {term.site: term for term in equation.terms}
-        copies: dict[tuple[str, ...], list[Term]] = defaultdict(list)
+        copies: dict[tuple[str, ...], list[Contribution]] = defaultdict(list)
         for term in equation.terms:
             copies[term.rounded].append(term)
         return {(value, copy): term for value, terms in copies.items() for copy, term in enumerate(terms)}
@@ -227,14 +275,15 @@ def _wholesale_matches(first: Equation, second: Equation) -> list[tuple[Term, Te
 
 
 def _bits(size: float) -> float:
-    """Estimate a number's information: little if it is a simple fraction, in single or double precision."""
+    """Estimate how many bits of information a number holds. A simple fraction, such as 0.25 or 7, holds few."""
     for denominator, tolerance in ((1000, 2e-7), (10**5, 1e-14)):
         simple = Fraction(size).limit_denominator(denominator)
         if abs(simple - size) <= tolerance * size and (denominator > 1000 or size <= 1):
             return math.log2(1 + max(simple.numerator, simple.denominator))
-    return _TELLING_BITS
+    return _DISTINCTIVE_BITS
 
 
 def _scrambled(values: Matrix) -> np.ndarray:
+    """Hash each value, so that taking the lowest hashes picks the same values wherever they stand."""
     with np.errstate(over="ignore"):
         return ~(values.astype(np.float32).view(np.uint32) * np.uint32(2654435761))

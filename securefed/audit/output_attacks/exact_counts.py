@@ -1,4 +1,4 @@
-"""Looks for counts that exact totals give away: a few people's, or each site's size."""
+"""Looks for counts that exact totals give away: a count of only a few people, or each site's number of rows."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,10 +14,12 @@ from securefed.disclosure.differences import Differences
 from securefed.disclosure.rare_values import RareValues, RareValuesInStrata
 from securefed.methods.describe.statistics import BaselineCounts
 
-_MOST_ROWS, _FEW_GUESSES = 4000, 10
+_MOST_ROWS = 4000
+_FEW_GUESSES = 10
 
 
 def check_small_counts(sums: Sequence[ObservedSum]) -> Outcome:
+    """Check that the coordinator never sees a small count of people without noise."""
     counted = [(number, one) for number, one in enumerate(sums, 1) if isinstance(one.asked, Counts | BaselineCounts)]
     if not counted:
         return "not applicable", "no people were counted"
@@ -25,8 +27,9 @@ def check_small_counts(sums: Sequence[ObservedSum]) -> Outcome:
     def leaks() -> Iterator[str]:
         for number, observed in counted:
             counts = _counts_of_people(observed)
-            # Noise leaves no count a whole number.
-            if len(exact := counts[(counts == np.rint(counts)) & (counts > 0) & (counts < FEWEST_PEOPLE)]):
+            # A count with noise is never a whole number.
+            exact = counts[(counts == np.rint(counts)) & (counts > 0) & (counts < FEWEST_PEOPLE)]
+            if len(exact):
                 yield f"sum {number} ({observed.statistic}) shows the coordinator a count of exactly {exact[0]:.0f}"
 
     return outcome_of(leaks(), f"no count of 1 to {FEWEST_PEOPLE - 1} people was exact")
@@ -38,12 +41,17 @@ def _counts_of_people(observed: ObservedSum) -> np.ndarray:
         counts = [column["levels"] for column in totals["columns"]]
     else:
         counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInStrata) if rule.name in totals]
-        counts += [totals[Differences.name]["pairs"][0]] if Differences.name in totals else []
+        if Differences.name in totals:
+            counts.append(totals[Differences.name]["pairs"][0])
     return np.concatenate([[], *map(np.ravel, counts)])
 
 
 def check_site_sizes(sums: Sequence[ObservedSum]) -> Outcome:
-    """About each site's own mean, a flag's sum of squares is a sum of fractions over the sites' sizes."""
+    """Try to read the sites' sizes from the last digits of a covariance of 0/1 columns.
+
+    About a site's own mean, a flag that k of n people have gives the sum of squares k(n − k) / n. So the total is a
+    fraction whose denominator divides the product of the sites' sizes, and few choices of sizes fit it.
+    """
     released = products_in([observed for observed in sums if not observed.study.privacy])
     tried = [one for one in released if len(one.rows) == 3 and sum(map(len, one.rows)) <= _MOST_ROWS and _flags(one)]
     if not tried:
@@ -54,7 +62,8 @@ def check_site_sizes(sums: Sequence[ObservedSum]) -> Outcome:
 
     def leaks() -> Iterator[str]:
         for products in tried:
-            guesses, true = _sizes_that_fit(products).tolist(), sorted(map(len, products.rows))
+            guesses = _sizes_that_fit(products).tolist()
+            true = sorted(map(len, products.rows))
             if true in guesses and len(guesses) < _FEW_GUESSES:
                 yield f"a covariance leaves {len(guesses)} guess(es) at the sites' sizes, among them {true}"
 
@@ -68,8 +77,9 @@ def _flags(products: Products) -> list[int]:
 
 
 def _sizes_that_fit(products: Products) -> Indices:
-    """Try all three sizes that add up to the known total, and keep those whose product clears every denominator."""
-    rows, flags = sum(map(len, products.rows)), _flags(products)
+    """Try every three sizes that add up to the known total. Keep those whose lcm makes each entry whole."""
+    rows = sum(map(len, products.rows))
+    flags = _flags(products)
     smallest, middle = np.mgrid[1 : rows // 3 + 1, 1 : rows // 2 + 1].reshape(2, -1)
     sizes = np.column_stack([smallest, middle, rows - smallest - middle])
     sizes = sizes[(np.diff(sizes) >= 0).all(axis=1)]

@@ -1,4 +1,8 @@
-"""Looks for totals of powers of one number from each site. As many powers as sites determine all those numbers."""
+"""Looks for totals that are powers of one number from each site.
+
+The sums of x, x² and x³ over three sites determine the three values of x, though not which site has which. In general,
+it takes as many different powers as there are sites.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +14,13 @@ from securefed.array_types import Flags, Indices, Matrix
 from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
 
-_MOST_SITES, _MOST_CELLS, _MOST_TRIED = 12, 200_000, 3000
-_TOLERANCE, _LEAST_SPREAD = 1e-5, 1e-3
-_ZERO = 1e4  # stands for the logarithm of 0, and is far from any other
+_MOST_SITES = 12
+_MOST_CELLS = 200_000
+_MOST_TRIED = 3000
+_TOLERANCE = 1e-5
+_LEAST_SPREAD = 1e-3
+_LOG_OF_ZERO = 1e4
+"""Stands for the logarithm of 0. Any value would do that is far from every real logarithm."""
 
 
 def check_power_sums(sums: Sequence[ObservedSum]) -> Outcome:
@@ -21,25 +29,32 @@ def check_power_sums(sums: Sequence[ObservedSum]) -> Outcome:
         if len(observed.inputs) <= _MOST_SITES:
             weights = np.array([list(observed.weights.values())])
             added = np.array([added for _, added in observed.added()]).T
-            by_cohort[tuple(observed.inputs)] += [weights, added] if np.ptp(weights) else [added]
+            released = by_cohort[tuple(observed.inputs)]
+            if np.ptp(weights):
+                released.append(weights)
+            released.append(added)
     leaks = (leak for cells in by_cohort.values() for leak in _leaks(np.vstack(cells)[:_MOST_CELLS]))
     return outcome_of(leaks, "no number of each site's is summed in as many powers as there are sites")
 
 
 def _leaks(cells: Matrix) -> Iterator[str]:
-    """Take a row for each released number, with what each site added to it."""
-    sites, usable = cells.shape[1], cells[_is_varied(cells)]
+    """Describe any set of power sums. `cells` has a row for each released number, with what each site added to it."""
+    sites = cells.shape[1]
+    usable = cells[_is_varied(cells)]
     if len(usable) < sites:
         return
-    released, tried = KDTree(_shape(usable)), usable[:: 1 + len(usable) // _MOST_TRIED]
+    released = KDTree(_direction(usable))
+    tried = usable[:: 1 + len(usable) // _MOST_TRIED]
     with np.errstate(all="ignore"):
-        # Under weights that are unknown too, such as the sites' sizes, it takes twice as many.
         candidates = [(np.ones_like(tried), tried, sites)]
-        for weights in usable[:-1][:_MOST_TRIED], np.tile(usable[0], (min(len(usable) - 1, _MOST_TRIED), 1)):
+        # The powers may also have unknown weights, such as the sites' sizes, and then it takes twice as many. The
+        # weights are guessed to be the previous released number, or the very first.
+        previous = usable[:-1][:_MOST_TRIED]
+        for weights in previous, np.tile(usable[0], (len(previous), 1)):
             candidates.append((weights, usable[1:][:_MOST_TRIED] / weights, 2 * sites))
         for weights, values, needed in candidates:
             found = _count_released(released, (weights * one for one in _functions(weights, values, needed)))
-            for row in np.flatnonzero((found >= needed) & _is_telling(values, len(usable)))[:1]:
+            for row in np.flatnonzero((found >= needed) & _is_distinctive(values, len(usable)))[:1]:
                 yield (
                     f"{found[row]} totals are powers of one number from each of {sites} sites, and determine those "
                     f"numbers: {shown(sorted(values[row]))}"
@@ -57,14 +72,15 @@ def _functions(weights: Matrix, values: Matrix, needed: int) -> Iterator[Matrix]
 
 
 def _count_released(released: KDTree, functions: Iterable[Matrix]) -> Indices:
-    """Count, for each row, the different functions of which some released number's parts are a multiple."""
+    """For each row of values, count how many different functions of it were released, up to a constant factor."""
     found: list[Matrix] = []
     for rows in functions:
         is_varied = _is_varied(rows)
-        distances, _ = released.query(shapes := _shape(rows[is_varied]), distance_upper_bound=_TOLERANCE)
+        directions = _direction(rows[is_varied])
+        distances, _ = released.query(directions, distance_upper_bound=_TOLERANCE)
         is_released = distances < _TOLERANCE * np.minimum(_spread(rows[is_varied]), 1)
         matched = np.full(rows.shape, np.nan)
-        matched[np.flatnonzero(is_varied)[is_released]] = shapes[is_released]
+        matched[np.flatnonzero(is_varied)[is_released]] = directions[is_released]
         for earlier in found:  # near 0, an odd harmonic is a multiple of the value itself
             matched[np.abs(matched - earlier).max(axis=1) < _LEAST_SPREAD] = np.nan
         if not (found and np.isnan(matched).all()):
@@ -76,10 +92,10 @@ def _logarithms(rows: Matrix) -> np.ma.MaskedArray:
     return np.ma.MaskedArray(np.ma.log(np.abs(rows)))
 
 
-def _shape(rows: Matrix) -> Matrix:
-    """Return what a row has in common with its multiples."""
+def _direction(rows: Matrix) -> Matrix:
+    """Return a form of each row that is the same for all its multiples: the logarithms, less their mean."""
     logarithms = _logarithms(rows)
-    return np.asarray((logarithms - logarithms.mean(axis=1, keepdims=True)).filled(_ZERO))
+    return np.asarray((logarithms - logarithms.mean(axis=1, keepdims=True)).filled(_LOG_OF_ZERO))
 
 
 def _spread(rows: Matrix) -> Matrix:
@@ -87,12 +103,16 @@ def _spread(rows: Matrix) -> Matrix:
 
 
 def _is_varied(rows: Matrix) -> Flags:
+    """Mark the rows that are finite, and in which the sites' numbers are not all of the same size."""
     is_finite = np.asarray(np.isfinite(rows).all(axis=1))
     return np.asarray(is_finite & (_spread(np.where(is_finite[:, None], rows, 0)) > _LEAST_SPREAD))
 
 
-def _is_telling(values: Matrix, cells: int) -> Flags:
-    """Among many small counts, some are powers of others by chance. So are numbers with only two sizes among them."""
+def _is_distinctive(values: Matrix, cells: int) -> Flags:
+    """Mark the rows whose powers would not turn up by chance.
+
+    Among many small counts, some are powers of others by chance. So are numbers with only two sizes among them.
+    """
     sizes = np.sort(np.abs(values), axis=1)
     has_three_sizes = (np.diff(sizes, axis=1) > _LEAST_SPREAD * sizes[:, 1:]).sum(axis=1) >= 2
     in_sixtieths = 60 * values

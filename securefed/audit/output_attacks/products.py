@@ -1,4 +1,4 @@
-"""A released covariance or cumulant in one form, whichever statistic carried it, beside the rows behind it."""
+"""Brings released covariances and cumulants into one form, whichever statistic carried them, for the attacks to use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,15 +17,17 @@ from securefed.tables.tensor_cells import cells, symmetric
 
 @dataclass(frozen=True, eq=False)
 class Products:
+    """The sums of products that one total released, with the true rows by which to check an attack's guesses."""
+
     names: Sequence[str]
     units: Matrix
     """What the sites divided each column by."""
     slices: dict[int, Matrix]
-    """By order, [a, b]: the sum of b times a power of a. That of order 2 is the scatter."""
+    """For each order k, the matrix whose entry [a, b] is the sum of a^(k−1) · b. For k = 2 that is the scatter."""
     rows: list[Matrix]
-    """Each site's, as its statistic saw them, with NaN for columns that it does not hold."""
+    """Each site's true rows, centred and scaled as in the statistic, with NaN for any column that the site lacks."""
     moments: tuple[Matrix, Matrix] | None = None
-    """If the whole third order of complete rows was released: the plain sums of products of two and of three."""
+    """The sums of products of two and of three columns, if all were released and every site has every column."""
 
 
 def products_in(sums: Sequence[ObservedSum]) -> list[Products]:
@@ -34,10 +36,13 @@ def products_in(sums: Sequence[ObservedSum]) -> list[Products]:
 
 
 def _exact(observed: ObservedSum) -> Products:
-    asked, sums, names = observed.asked, observed.total.value, observed.coverage.variables
-    size, units = len(names), np.ldexp(1.0, observed.params["exponents"])
+    asked, sums = observed.asked, observed.total.value
+    names = observed.coverage.variables
+    size = len(names)
+    units = np.ldexp(1.0, observed.params["exponents"])
     slices = {2: symmetric(size, cells(size, 2), sums["products" if isinstance(asked, Scatter) else "order 2"])}
-    by_site, moments = [], None
+    by_site = []
+    moments = None
     for table in observed.tables.values():
         rows = np.full((len(table.values), size), np.nan)
         rows[:, [names.index(name) for name in table.columns]] = table.values
@@ -58,12 +63,13 @@ def _exact(observed: ObservedSum) -> Products:
 
 def _noisy(observed: ObservedSum) -> Products:
     asked, sums = observed.asked, observed.total.value
-    box = (weights := asked.weights(observed.coverage)).box
+    weights = asked.weights(observed.coverage)
+    box = weights.box
     placed = [box.place(rows) / UNIT for rows in map(complete_rows, observed.rows.values()) if len(rows)]
     scatter = weights.tensor(sums, 2)
     if asked.pooled:
         scatter = scatter[:-1, :-1] - np.outer(scatter[-1, :-1], scatter[-1, :-1]) / scatter[-1, -1]
-        placed = placed and [np.vstack(placed)]
+        placed = [np.vstack(placed)] if placed else []
     third = weights.tensor(sums, 3) if asked.third and not asked.pooled else None
     return Products(
         [term.column for term in box.terms],

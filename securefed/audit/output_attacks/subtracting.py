@@ -1,6 +1,7 @@
 """Subtracts two totals whose rows nearly agree, and sees whether what is left is those few people's values.
 
-It serves exact and blurred totals alike. The true rows only say which totals to try, and how close the result came.
+This attack works on exact and blurred totals alike, and so tests the blurring. The true rows serve only to choose which
+totals to try, and to say how close the result came.
 """
 
 from collections import Counter
@@ -21,32 +22,41 @@ from securefed.names import key
 from securefed.tables.tensor_cells import cells
 
 FEWEST_PEOPLE = 10
-_MOST_PAIRS, _MOST_CELLS = 2000, 20_000
-_CLOSE, _BY_CHANCE = 0.25, 1e-4
+"""A number that is about fewer people than this counts as a leak."""
+_MOST_PAIRS = 2000
+_MOST_CELLS = 20_000
+_CLOSE = 0.25
+"""The median relative error below which a difference counts as recovered."""
+_BY_CHANCE = 1e-4
 
 Cell = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class _Group:
-    """The means of some people's values, or the sums of their products, in the columns' own units."""
+    """What one total released about one group of people: means or sums of products, in the columns' own units."""
 
     name: str
     rows: pd.DataFrame
     released: dict[Cell, float]
     exact: dict[Cell, float]
+    """What would have been released without blurring."""
 
 
 def differences(sums: Sequence[ObservedSum]) -> Iterator[str]:
+    """Describe each pair of totals whose difference comes close to what the few people between them really add."""
     groups = [group for number, observed in enumerate(sums, 1) for group in _groups(f"sum {number}", observed)]
     for first, second in islice(combinations(groups, 2), _MOST_PAIRS):
-        if not (shared := [cell for cell in first.released if cell in second.released]):
+        shared = [cell for cell in first.released if cell in second.released]
+        if not shared:
             continue
         columns = list(dict.fromkeys(name for cell in shared for name in cell))
         before, after = (Counter(pd.util.hash_pandas_object(one.rows[columns], index=False)) for one in (first, second))
         people = max((before - after).total(), (after - before).total())
         # Third cumulants are so many equations that they determine more people than a covariance does.
-        if not 0 < people < max(FEWEST_PEOPLE, len(shared) / len(columns) if len(shared[-1]) > 2 else 0):
+        has_cumulants = len(shared[-1]) > 2
+        safe_number = max(FEWEST_PEOPLE, len(shared) / len(columns)) if has_cumulants else FEWEST_PEOPLE
+        if not 0 < people < safe_number:
             continue
         found = np.array([second.released[cell] - first.released[cell] for cell in shared])
         true = np.array([second.exact[cell] - first.exact[cell] for cell in shared])
@@ -74,21 +84,27 @@ def _arms(name: str, observed: ObservedSum) -> Iterator[_Group]:
 
     everyone = np.concatenate([sums["by arm"].sum(axis=1), sums["overall"].sum(axis=1)])
     yield group("a baseline table", rows, asked.columns(), everyone)
-    for arm in range(asked.arms(observed.coverage)) if asked.by else ():
+    if not asked.by:
+        return
+    for arm in range(asked.arms(observed.coverage)):
         label = observed.coverage.label(asked.by, arm)
         yield group(f"the means for {label}", rows[rows[key(asked.by)] == arm], asked.by_arm, sums["by arm"][:, arm])
 
 
 def _products(name: str, observed: ObservedSum) -> _Group:
-    asked, names = observed.asked, [key(name) for name in observed.coverage.variables]
+    asked = observed.asked
+    names = [key(name) for name in observed.coverage.variables]
     entries = {"products": cells(len(names), 2)}
     if isinstance(asked, CumulantSums):
         entries = {f"order {order}": at for order, at in asked.by_order().items() if order < 4}
-    units, without_weights = np.ldexp(1.0, asked.exponents), observed.without_weights()
-    released, exact = dict[Cell, float](), dict[Cell, float]()
+    units = np.ldexp(1.0, asked.exponents)
+    without_weights = observed.without_weights()
+    released: dict[Cell, float] = {}
+    exact: dict[Cell, float] = {}
     for entry, at in entries.items():
         if len(at) <= _MOST_CELLS:
-            labels, scale = [tuple(sorted(names[k] for k in cell)) for cell in at], units[at].prod(axis=1)
+            labels = [tuple(sorted(names[k] for k in cell)) for cell in at]
+            scale = units[at].prod(axis=1)
             released |= dict(zip(labels, observed.total.value[entry] * scale, strict=True))
             exact |= dict(zip(labels, sum(own[entry] for own in without_weights) * scale, strict=True))
     return _Group(f"{name} ({observed.statistic})", observed.stacked, released, exact)

@@ -15,11 +15,13 @@ from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.study import VALUES
 
 BOUND = 2**62
-WHOLE_NUMBERS, NARROW, DEFAULT = Encoding(BOUND, 1), Encoding(2**20, 1), Encoding()
+WHOLE_NUMBERS = Encoding(BOUND, 1)
+NARROW = Encoding(2**20, 1)
+DEFAULT = Encoding()
 
 
 class Federation:
-    """A rehearsal with one encoding."""
+    """A coordinator and sites in this process, with one backend and one encoding, on which attacks run their sums."""
 
     def __init__(
         self,
@@ -32,7 +34,10 @@ class Federation:
         self.rehearsal = InProcessConnection(
             sites, backend, keys=keys, statistics={VALUES: encoding}, part_bytes=2**30, **settings
         )
-        self.backend, self.sites, self.study, self.keys = backend, sites, self.rehearsal.study, self.rehearsal.keys
+        self.backend = backend
+        self.sites = sites
+        self.study = self.rehearsal.study
+        self.keys = self.rehearsal.keys
         self.encoding = encoding
 
     def with_backend(self, variant: Backend) -> Federation:
@@ -43,11 +48,11 @@ class Federation:
         return Federation(self.backend, self.sites, self.keys, encoding)
 
     def with_settings(self, **settings: Any) -> Federation:
-        """Return the same parties, in a study with other rules."""
+        """Return the same parties in a study with other settings, such as `min_sites`."""
         return Federation(self.backend, self.sites, self.keys, self.encoding, **settings)
 
     def run(self, inputs: Any, weights: Sequence[Any] | None = None) -> ObservedSum:
-        """Take a vector, and perhaps a weight, for each site."""
+        """Sum one vector from each site, weighted if `weights` is given. Return all that happened."""
         observed: list[ObservedSum] = []
         with observing(observed.append, alone=True):
             self.rehearsal.add(

@@ -1,7 +1,8 @@
-"""Looks for a linear relation, among all the parts and positions of a view, that changes with the inputs.
+"""Looks for a linear relation, among all the pieces and positions of a view, that changes with the inputs.
 
-Whatever linear relations hold on one input, all its views lie in one subspace. If the views of another input with the
-same total fall outside it, some combination of the view is a combination of the inputs that the total does not give.
+If two sites share a mask, say, the difference of their uploads is the same in every run on the same inputs. In general,
+all the views of one set of inputs lie in one subspace, which training runs reveal. If the views of other inputs with
+the same total fall outside that subspace, then some combination of the view shows more than the total.
 """
 
 import math
@@ -24,14 +25,15 @@ from securefed.crypto.field import Field
 from securefed.crypto.stream import SEED_BYTES, apply_masks
 from securefed.errors import quoted
 
-_MOST_NUMBERS = 200  # of one view, since each takes a run
+_MOST_NUMBERS = 200
+"""How many numbers of a view are tried. Each further number takes one more training run."""
 _SPARE_RUNS = 20
-_WORDS_PER_PART = 8
+_WORDS_PER_PIECE = 8
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """One way to take a view's bytes for numbers."""
+class _Interpretation:
+    """One way to read a view's bytes as numbers, with the modulus in which to look for relations among them."""
 
     modulus: int
     numbers: Callable[[Job, bytes], Sequence[int]]
@@ -46,60 +48,82 @@ def find_relations(games: Sequence[Game], coalitions: Sequence[Coalition]) -> Ou
 
     def leaks() -> Iterator[str]:
         for game in games:
-            for reading in _readings(game):
+            for interpretation in _interpretations(game):
                 for coalition in coalitions:
-                    search = _Search(game, coalition, reading)
+                    search = _Search(game, coalition, interpretation)
                     sizes.append(search.size)
-                    if search.succeeds(parts := list(search.parts)):
-                        for part in tuple(parts):  # keep only those that the relation needs
-                            if search.succeeds(fewer := [other for other in parts if other != part]):
-                                parts = fewer
+                    if search.succeeds(list(search.pieces)):
+                        pieces = search.needed_pieces()
                         yield (
                             f"{quoted(coalition)} get a combination of the other sites' inputs, which the total does "
-                            f"not give, by adding multiples of {' and '.join(parts)} {reading}, in {game}"
+                            f"not give, by adding multiples of {' and '.join(pieces)} {interpretation}, in {game}"
                         )
                         return
 
     found = list(leaks())
-    cut = f", of which only the first {_MOST_NUMBERS} were tried" * (max(sizes) > _MOST_NUMBERS)
-    return outcome_of(
-        found, f"none, in {' and '.join(map(str, games))}, among up to {max(sizes)} numbers of a view{cut}"
-    )
+    tried = f"no relation was found in {' and '.join(map(str, games))}, among up to {max(sizes)} numbers of a view"
+    if max(sizes) > _MOST_NUMBERS:
+        tried += f", of which only the first {_MOST_NUMBERS} were tried"
+    return outcome_of(found, tried)
 
 
 class _Search:
-    def __init__(self, game: Game, coalition: Coalition, reading: _Reading) -> None:
-        self._game, self._coalition, self._modulus = game, coalition, reading.modulus
+    """The search for a relation in one coalition's view, under one interpretation of its bytes."""
+
+    def __init__(self, game: Game, coalition: Coalition, interpretation: _Interpretation) -> None:
+        self._game = game
+        self._coalition = coalition
+        self._modulus = interpretation.modulus
 
         @cache
         def read(opened: Opened) -> dict[str, Sequence[int]]:
-            return {name: reading.numbers(*part) for name, part in opened.pieces(coalition).items()}
+            return {name: interpretation.numbers(*piece) for name, piece in opened.pieces(coalition).items()}
 
         self._read = read
-        self.parts = {name: len(numbers) for name, numbers in read(game.training(0)).items() if numbers}
-        self.size = sum(self.parts.values())
+        self.pieces = {name: len(numbers) for name, numbers in read(game.training(0)).items() if numbers}
+        self.size = sum(self.pieces.values())
 
-    def succeeds(self, parts: Sequence[str]) -> bool:
+    def succeeds(self, pieces: Sequence[str]) -> bool:
+        """Say whether these pieces obey a linear relation on the usual inputs that fails on other inputs."""
+
         def row(opened: Opened) -> list[int]:
             read = self._read(opened)
-            # A part whose length varies is cut or filled, so that the others keep their places.
-            numbers = (n for name in parts for n in [*read.get(name, ()), *[0] * self.parts[name]][: self.parts[name]])
-            return [1, *(number % self._modulus for number in numbers)][: _MOST_NUMBERS + 1]
+            numbers = [1]  # so that a relation may have a constant term
+            for name in pieces:
+                # A piece whose length varies is cut or padded, so that the other pieces keep their places.
+                size = self.pieces[name]
+                own = [number % self._modulus for number in read.get(name, ())[:size]]
+                numbers += own + [0] * (size - len(own))
+            return numbers[: _MOST_NUMBERS + 1]
 
-        runs = min(sum(self.parts[name] for name in parts), _MOST_NUMBERS) + _SPARE_RUNS
+        runs = min(sum(self.pieces[name] for name in pieces), _MOST_NUMBERS) + _SPARE_RUNS
         span = Span([row(self._game.training(number)) for number in range(runs)], self._modulus)
         return self._game.is_won_by(self._coalition, lambda opened: row(opened) not in span)
 
+    def needed_pieces(self) -> list[str]:
+        """Once the search has succeeded, drop each piece without which it still succeeds."""
+        needed = list(self.pieces)
+        for piece in self.pieces:
+            fewer = [other for other in needed if other != piece]
+            if self.succeeds(fewer):
+                needed = fewer
+        return needed
+
 
 class Span:
-    """All combinations of some rows modulo a prime or a power of one, in Howell's echelon form."""
+    """All linear combinations of some rows, modulo a prime or a prime's power. `row in span` tests membership.
+
+    Modulo a power of two, not every number has an inverse, so the rows are kept in Howell's echelon form.
+    """
 
     def __init__(self, rows: Sequence[Sequence[int]], modulus: int) -> None:
-        self._modulus, self._pivots = modulus, dict[int, NDArray[Any]]()
+        self._modulus = modulus
+        self._pivots: dict[int, NDArray[Any]] = {}
         pool = self._array(rows)
         for column in range(pool.shape[1]):
             divisors = [math.gcd(entry, modulus) for entry in pool[:, column].tolist()]
-            if (divisor := min(divisors)) < modulus:
+            divisor = min(divisors)
+            if divisor < modulus:
                 row = divisors.index(divisor)
                 pivot = pool[row] * pow(int(pool[row, column]) // divisor, -1, modulus) % modulus
                 pool = self._less(pool, pool[:, [column]] // divisor * pivot)
@@ -119,34 +143,43 @@ class Span:
         return np.asarray((first + self._modulus - second % self._modulus) % self._modulus)
 
 
-def _readings(game: Game) -> Iterator[_Reading]:
+def _interpretations(game: Game) -> Iterator[_Interpretation]:
     backend, bits = game.federation.backend, game.training(0).whole[0].job.bits
     if isinstance(backend, Shamir):
-        yield _Reading(Field.holding(bits).primes[0], partial(residues_of, backend.packing))
+        yield _Interpretation(Field.holding(bits).primes[0], partial(residues_of, backend.packing))
     ring = 2 ** min(bits, 32)
-    yield _Reading(ring, _words)
-    yield _Reading(ring, partial(elements_of, "big"))
+    yield _Interpretation(ring, _words)
+    yield _Interpretation(ring, partial(elements_of, "big"))
     for prime in own_primes(backend):
-        yield from (_Reading(prime, partial(elements_of, order)) for order in ("little", "big"))
+        for order in ("little", "big"):
+            yield _Interpretation(prime, partial(elements_of, order))
 
 
 @lru_cache(maxsize=1 << 13)
 def _words(job: Job, data: bytes) -> list[int]:
-    """Read the first and last words, or for a seed the mask that it gives."""
-    if len(data) == SEED_BYTES != len(Integers.zeros(job.length, job.bits).to_buffer()):
-        return apply_masks(Integers.zeros(job.length, job.bits), [data]).to_ints()
-    starts = dict.fromkeys([*range(0, len(data), 8)[:_WORDS_PER_PART], *range(len(data) - 8, -1, -8)[:_WORDS_PER_PART]])
+    """Read a piece's first and last few 64-bit words. If the piece is a seed, return the mask that it gives."""
+    if len(data) == SEED_BYTES:
+        zeros = Integers.zeros(job.length, job.bits)
+        if len(zeros.to_buffer()) != SEED_BYTES:  # or else the bytes may be a vector, and not a seed
+            return apply_masks(zeros, [data]).to_ints()
+    starts = dict.fromkeys(
+        [*range(0, len(data), 8)[:_WORDS_PER_PIECE], *range(len(data) - 8, -1, -8)[:_WORDS_PER_PIECE]]
+    )
     return [int.from_bytes(data[start : start + 8], "little") for start in starts if len(data) <= 256 or start < 16]
 
 
 def elements_of(order: Any, job: Job, data: bytes) -> list[int]:
-    """Read one number of equal width for each value."""
+    """Read a piece as one number of equal width for each value, in this byte order. Return none if it does not fit."""
     width, rest = divmod(len(data), job.length)
-    return [] if rest or width > 512 else [int.from_bytes(data[k * width :][:width], order) for k in range(job.length)]
+    if rest or width > 512:
+        return []
+    return [int.from_bytes(data[k * width :][:width], order) for k in range(job.length)]
 
 
 def residues_of(packing: int, job: Job, data: bytes) -> list[int]:
-    field, length = Field.holding(job.bits), -(-job.length // packing)
+    """Read a Shamir share modulo the field's first prime. If the share is a seed, expand it first."""
+    field = Field.holding(job.bits)
+    length = math.ceil(job.length / packing)
     if len(data) == SEED_BYTES:
         expanded: list[int] = field.random(data, length)[0].tolist()
         if len(data) != 4 * len(field.primes) * length:
@@ -156,7 +189,7 @@ def residues_of(packing: int, job: Job, data: bytes) -> list[int]:
 
 
 def own_primes(backend: Backend) -> list[int]:
-    """A backend with a field of its own usually keeps the prime as a constant, in its class or module."""
+    """Guess the primes that a backend computes with, from the large prime constants of its class and its module."""
     kinds = type(backend).__mro__
     places = [backend, *kinds, *(sys.modules.get(kind.__module__) for kind in kinds)]
     numbers = {value for place in places for value in getattr(place, "__dict__", {}).values() if type(value) is int}
