@@ -1,6 +1,8 @@
 """The one list of disclosure rules. The coordinator runs it before it asks, and each site again before it answers.
 
-To add a rule, subclass `Rule` in a file of its own, and add the class to `RULES`.
+To add a rule, subclass `Rule` in a file of its own, and add the class to `RULES`. A rule reads its limits from
+`coverage.study.rules`. A new limit that users can set is part of the study's file, and so is declared in
+`tables/rule_settings.py`.
 """
 
 from __future__ import annotations

@@ -30,9 +30,9 @@ def non_measurement_kind(name: str, values: Values, is_index: bool = False) -> s
         return "identifiers"
     present = values[~np.isnan(values)]
     if names_a_counter(name) or (is_index and len(values) >= 10):
-        is_identifier = np.diff(np.sort(present)).all()  # no value repeats
+        is_identifier = bool(np.diff(np.sort(present)).all())  # no value repeats
     else:
-        is_identifier = len(present) >= 10 and (np.diff(present) == 1).all()
+        is_identifier = len(present) >= 10 and bool((np.diff(present) == 1).all())
     return "identifiers" if is_identifier else None
 
 
