@@ -6,10 +6,10 @@ The baselines need each site's own graph and estimates, which the package never 
 import networkx as nx
 import numpy as np
 
-from securefed.methods.ece import structure
 from securefed.methods.ece.adjustment import possibilities
-from securefed.methods.ece.evidence import PooledEvidence
-from securefed.methods.ece.least_squares import Regression, fit
+from securefed.methods.ece.learning import structure
+from securefed.methods.ece.learning.evidence import PooledEvidence
+from securefed.methods.ece.least_squares import Regression, least_squares
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.linear.covariance import Covariance
@@ -27,7 +27,9 @@ def effect_sets(graph, pairs, estimator, covariances, combine=np.mean):
         if adjustment is not None
     ]
     slopes = iter(
-        combine(np.nan_to_num([fit(matrix, np.inf, regressions).slopes for matrix in covariances]), axis=0).tolist()
+        combine(
+            np.nan_to_num([least_squares(matrix, np.inf, regressions).values for matrix in covariances]), axis=0
+        ).tolist()
     )
     return {
         (pair.treatment, pair.outcome): [

@@ -7,8 +7,8 @@ from . import conformance as conformance
 from . import deploy as deploy
 from .aggregator.summing import SecureAggregator as SecureAggregator
 from .aggregator.summing import secure_sum as secure_sum
-from .analysis.opening import ask as ask
-from .analysis.opening import open_session as open_session
+from .analysis.custom import ask as ask
+from .analysis.custom import open_session as open_session
 from .analysis.statistic import Statistic as Statistic
 from .arithmetic.encoding import Encoding as Encoding
 from .backends import available_backends as available_backends

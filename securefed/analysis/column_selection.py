@@ -1,32 +1,63 @@
-"""Which columns an analysis asks for."""
+"""Which columns an analysis reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from securefed.names import key, listed
+from securefed.errors import InputError, quoted
+from securefed.names import find, key, listed
+from securefed.tables.questions import Columns
 from securefed.tables.schema import Schema
+from securefed.tables.study import Study
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The columns that an analysis asks for."""
+class ColumnSelection:
+    """What a method says about the columns that it needs. The user's `columns=` and `exclude=` apply as well."""
 
     named: Sequence[str] = ()
-    """Those that the question is about, which are never left out unasked."""
+    """The columns that the analysis is about, such as a treatment. They are read whatever their kind."""
     only_named: bool = False
-    """No others are needed, so no others are read or released."""
+    """Whether no other columns are needed. The others are then neither read nor released."""
     narrow: Callable[[Sequence[str], Sequence[str]], Sequence[str]] | None = None
-    """With `only_named`, if some may not exist: takes those that are held and all that were seen, and picks."""
+    """With `only_named`, if some names may not be columns at all: a function that picks the needed columns.
+
+    It gets the columns that can be analysed, and all the columns that the tables have.
+    """
     in_given_order: bool = False
-    """The columns stand as the caller listed them, and not as the study or the files do."""
+    """Keep the columns in the order in which the caller listed them, and not in that of the study or the files."""
     kinds: Sequence[str] | None = None
-    """Of the unnamed columns that are read. By default those that all the statistics can read."""
-    if_left_out: str = ", since this method reads no column of that kind"
-    """Ends the note on a column of another kind."""
+    """The kinds of the other columns that are read. By default, the kinds that all the statistics can read."""
+    why_left_out: str = "this method reads no column of that kind"
+    """For the note on a column of another kind. It completes "... was left out, since "."""
 
+    def of_other_kinds(self, schema: Schema, chosen: Any) -> list[str]:
+        """List the columns that are left out for their kind, because neither the method nor `chosen` names them."""
+        named = set(map(key, [*self.named, *listed(chosen or ())]))
+        return [name for name in schema if key(name) not in named and schema[name].kind not in (self.kinds or ())]
 
-def unreadable(schema: Schema, wanted: Wanted, chosen: Any) -> list[str]:
-    """List the columns that nothing names, and that are of a kind which the analysis does not read."""
-    named = set(map(key, [*wanted.named, *listed(chosen or ())]))
-    return [name for name in schema if key(name) not in named and schema[name].kind not in (wanted.kinds or ())]
+    def in_study(self, study: Study, chosen: Any, exclude: Any) -> tuple[Columns, list[str]]:
+        """Return the study's columns that the analysis reads, and those that are left out for their kind.
+
+        Args:
+            chosen, exclude: The user's `columns=`, or None, and `exclude=`.
+        """
+        names = list(study.holding)
+        left_out = self.of_other_kinds(study.schema, chosen)
+        excluded = {find(name, names) for name in (*listed(exclude), *left_out)}
+        wanted = self.named if self.only_named else names
+        if self.narrow:
+            available = {find(name, names) for name in listed(chosen or names)} - excluded
+            wanted = self.narrow([names[at] for at in sorted(available)], names)
+        if chosen is not None:
+            wanted = listed(chosen)
+        kept = {find(name, names) for name in wanted} - excluded
+        if not kept:
+            raise InputError(f"no column is left to analyse; choose among the study's columns, {quoted(names)}")
+        return tuple(names[at] for at in sorted(kept)), left_out
+
+    def ordered(self, columns: Columns, chosen: Any) -> Columns:
+        if not self.in_given_order:
+            return columns
+        given = [key(name) for name in (*listed(chosen or ()), *self.named, *columns)]
+        return tuple(sorted(columns, key=lambda name: given.index(key(name))))

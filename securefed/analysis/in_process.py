@@ -1,13 +1,14 @@
-"""Reads every site's table, and makes a federation of them in this process."""
+"""Reads every site's table, and runs all the parties of a federation in this process."""
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from securefed.aggregator.in_process import InProcessConnection
-from securefed.analysis.column_selection import Wanted, unreadable
+from securefed.analysis.column_selection import ColumnSelection
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
+from securefed.analysis.registry import BUILT_IN, OPENING, load_statistic
 from securefed.analysis.site_table import SiteTable
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend, load_backend
@@ -20,6 +21,7 @@ from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.question import Question
 from securefed.protocol.site import Site
 from securefed.tables.private_reader import read_for_private_study
+from securefed.tables.questions import PRIVATE_STATISTICS
 from securefed.tables.reading import Reading
 from securefed.tables.rule_settings import Rules
 from securefed.tables.schema import Column
@@ -30,113 +32,154 @@ from securefed.tables.table import Table
 Kinds = Sequence[type[Statistic]]
 
 
-def rehearse(
-    sites: Any, backend: str | Backend | None, options: dict[str, Any], wanted: Wanted, statistics: Kinds
+@dataclass(frozen=True)
+class _Options:
+    """An analysis's keyword arguments, sorted by what they configure."""
+
+    backend: Backend
+    rules: Rules
+    reading: Reading
+    split_by: Any
+    study: dict[str, Any]
+    """Further arguments of `Study`."""
+
+    @classmethod
+    def of(cls, backend: str | Backend | None, options: Mapping[str, Any]) -> "_Options":
+        backend = load_backend("shamir" if backend is None else backend)
+        of_reading, of_rules, of_backend = (
+            [field.name for field in fields(kind)] for kind in (Reading, Rules, backend)
+        )
+        known = [*of_reading, *of_rules, *of_backend, "min_contributors", "split_by"]
+        for name in options:
+            if name not in known:
+                raise StudyError(unknown("option", name, known))
+
+        def given(names: Sequence[str]) -> dict[str, Any]:
+            return {name: options[name] for name in names if name in options}
+
+        return cls(
+            backend=load_backend(backend, **given(of_backend)),
+            rules=Rules(**given(of_rules)),
+            reading=Reading(**given(of_reading)),
+            split_by=options.get("split_by"),
+            study=given(["min_contributors"]),
+        )
+
+
+def connect_tables(
+    sites: Any, backend: str | Backend | None, options: dict[str, Any] | None = None
+) -> InProcessConnection:
+    """Return a connection to these tables that allows every built-in statistic, so that several analyses can use it."""
+    statistics = [load_statistic(name) for name in BUILT_IN if name not in PRIVATE_STATISTICS]
+    connection, _ = connect(sites, backend, options or {}, ColumnSelection(kinds=("number", "binary")), statistics)
+    return connection
+
+
+def connect(
+    sites: Any, backend: str | Backend | None, given: dict[str, Any], selection: ColumnSelection, statistics: Kinds
 ) -> tuple[InProcessConnection, list[str]]:
-    """Also return the columns that were left out for their kind."""
-    backend, checked_rules, reading, options = _sorted_out(backend, {"blur": False} | options)
-    is_narrow = wanted.only_named and reading.columns is None
-    left_out = unreadable(reading.schema, wanted, reading.columns)
+    """Return a connection to the tables, and the columns that were left out for their kind.
+
+    The caller holds every table, so totals are exact unless the options ask for blurring.
+    """
+    options = _Options.of(backend, {"blur": False} | given)
+    reading = options.reading
+    reads_only_named = selection.only_named and reading.columns is None
+    left_out = selection.of_other_kinds(reading.schema, reading.columns)
     reading = replace(reading, exclude=[*reading.exclude, *left_out])
-    if is_narrow and not wanted.narrow:
-        reading = replace(reading, columns=wanted.named)
+    if reads_only_named and not selection.narrow:
+        reading = replace(reading, columns=selection.named)
     keeps_incomplete_rows = any(kind.keeps_incomplete_rows for kind in statistics)
-    read = SiteTables(sites, reading, options.pop("split_by", None), wanted.named, keeps_incomplete_rows, is_narrow)
-    left_out += unreadable(read.schema, wanted, reading.columns)
-    held = [name for name in read.schema if name not in left_out]
-    if wanted.narrow:
-        picked = wanted.narrow(held, list(read.seen))
-        held = [name for name in held if name in picked or not is_narrow]
+    read = SiteTables(sites, reading, options.split_by, selection.named, keeps_incomplete_rows, reads_only_named)
+
+    # The kinds of the columns that no schema declares are known only now.
+    left_out += selection.of_other_kinds(read.schema, reading.columns)
+    columns = [name for name in read.schema if name not in left_out]
+    if selection.narrow:
+        needed = selection.narrow(columns, list(read.seen))
+        if reads_only_named:
+            columns = [name for name in columns if name in needed]
     if not keeps_incomplete_rows:
-        read.check_missing_values(held)
+        read.check_missing_values(columns)
+
     tables = {
-        site: table.select([name for name in table.columns if name in held]) for site, table in read.tables.items()
+        site: table.select([name for name in table.columns if name in columns]) for site, table in read.tables.items()
     }
-    rehearsal = InProcessConnection(
+    schema = {name: read.schema[name] for name in columns if read.schema[name] != Column()}
+    statistics = [*map(load_statistic, OPENING), *statistics]
+    return _federation(tables, options, statistics, schema=schema, rules=options.rules), left_out
+
+
+def connect_privately(
+    sites: Any,
+    backend: str | Backend | None,
+    given: dict[str, Any],
+    selection: ColumnSelection,
+    statistics: Kinds,
+    privacy: Privacy,
+) -> tuple[InProcessConnection, list[str]]:
+    """Like `connect`, under differential privacy.
+
+    Which columns are read, and as what kind, depends only on the tables' headers and the user's declarations. If it
+    depended on the rows, it would reveal something about them without any noise.
+    """
+    if given.get("blur"):
+        raise StudyError("differential privacy takes the place of blurring; leave " + option("blur") + " out")
+    options = _Options.of(backend, given | {"blur": True})
+    refuse_rules(options.rules)
+    reading = replace(options.reading, schema=options.reading.schema.with_bounds(privacy.bounds))
+    opened = list(open_sites(sites, reading, options.split_by, set(map(key, selection.named)), is_private=True))
+    spellings: dict[str, str] = {}
+    for *_, table in opened:
+        for column in table.columns:
+            if column.name:
+                spellings.setdefault(key(column.name), column.name)
+    seen = list(spellings.values())
+    check_names(reading, seen)
+
+    left_out = selection.of_other_kinds(reading.schema, reading.columns)
+    chosen = set(map(key, seen if reading.columns is None else reading.columns))
+    chosen -= set(map(key, [*reading.exclude, *left_out]))
+    columns = [name for name in seen if key(name) in chosen]
+    if selection.only_named:
+        names = selection.narrow(columns, seen) if selection.narrow else selection.named
+        needed = {find(name, columns) for name in names}
+        if reading.columns is None:
+            columns = [columns[at] for at in sorted(needed)]
+    reading.schema.check_bounded(columns)
+
+    tables = {site: read_for_private_study(label, table, columns, reading) for site, label, table in opened}
+    schema = {name: reading.schema[name] for name in columns}
+    return _federation(tables, options, statistics, schema=schema, privacy=replace(privacy, bounds={})), left_out
+
+
+def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, **study: Any) -> InProcessConnection:
+    return InProcessConnection(
         list(tables),
-        backend,
+        options.backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
         study_class=Study,
         statistics={kind.name: kind.encoding for kind in statistics},
         versions={kind.name: kind.version for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
-        schema={name: read.schema[name] for name in held if read.schema[name] != Column()},
-        rules=checked_rules,
-        **options,
+        **options.study,
+        **study,
     )
-    return rehearsal, left_out
-
-
-def rehearse_privately(
-    sites: Any,
-    backend: str | Backend | None,
-    options: dict[str, Any],
-    wanted: Wanted,
-    statistics: Kinds,
-    privacy: Privacy,
-) -> tuple[InProcessConnection, list[str]]:
-    """Which columns are read, and as what, follows from the tables' headers and the declarations alone."""
-    if options.get("blur"):
-        raise StudyError("differential privacy takes the place of blurring; leave " + option("blur") + " out")
-    backend, rules, reading, options = _sorted_out(backend, options | {"blur": True})
-    refuse_rules(rules)
-    reading = replace(reading, schema=reading.schema.with_bounds(privacy.bounds))
-    opened = list(open_sites(sites, reading, options.pop("split_by", None), {*map(key, wanted.named)}, is_private=True))
-    spellings = {key(column.name): column.name for *_, table in opened[::-1] for column in table.columns if column.name}
-    seen = list(dict.fromkeys(spellings[key(c.name)] for *_, table in opened for c in table.columns if c.name))
-    check_names(reading, seen)
-    left_out = unreadable(reading.schema, wanted, reading.columns)
-    chosen = {*map(key, seen if reading.columns is None else reading.columns)} - {
-        *map(key, [*reading.exclude, *left_out])
-    }
-    held = [name for name in seen if key(name) in chosen]
-    if wanted.only_named:
-        picked = {find(name, held) for name in (wanted.narrow(held, seen) if wanted.narrow else wanted.named)}
-        held = [name for at, name in enumerate(held) if at in picked or reading.columns is not None]
-    reading.schema.check_bounded(held)
-    tables = {site: read_for_private_study(label, table, held, reading) for site, label, table in opened}
-    rehearsal = InProcessConnection(
-        list(tables),
-        backend,
-        lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
-        study_class=Study,
-        statistics={kind.name: kind.encoding for kind in statistics},
-        columns={site: table.columns for site, table in tables.items()},
-        schema={name: reading.schema[name] for name in held},
-        privacy=replace(privacy, bounds={}),
-        **options,
-    )
-    return rehearsal, left_out
-
-
-def _sorted_out(
-    backend: str | Backend | None, options: dict[str, Any]
-) -> tuple[Backend, Rules, Reading, dict[str, Any]]:
-    """Give each option to what it belongs to, and return the rest."""
-    backend, options = load_backend("shamir" if backend is None else backend), dict(options)
-    groups = [[option.name for option in fields(kind)] for kind in (Reading, Rules, backend)]
-    known = [*groups[0], *groups[1], *groups[2], "min_contributors", "split_by"]
-    if strangers := [name for name in options if name not in known]:
-        raise StudyError(unknown("option", strangers[0], known))
-    how, rules, settings = ({name: options.pop(name) for name in group if name in options} for group in groups)
-    return load_backend(backend, **settings), Rules(**rules), Reading(**how), options
 
 
 class _TableSite(Site):
+    """A site that answers from a table in this process."""
+
     def __init__(self, study: Study, keys: PrivateKeys, table: Table, statistics: Kinds) -> None:
         super().__init__(study, keys)
         self._table: Source
         if study.privacy:
             self._table = PrivateTable(study, keys.name, table)
         else:
-            # A rehearsal's keys are new each time, so its weights rest on the tables alone and a call can be repeated.
+            # The keys are new in every call. The secret weights come from the site's name in place of its key, so that
+            # a repeated call gives the same result.
             self._table = SiteTable(
-                study,
-                keys.name,
-                table,
-                keys.name.encode(),
-                statistics=statistics,
-                is_exact_rehearsal=not study.is_blurred,
+                study, keys.name, table, keys.name.encode(), statistics=statistics, in_one_process=True
             )
 
     def _source(self, question: Question) -> Source:

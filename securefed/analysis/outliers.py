@@ -10,15 +10,17 @@ from securefed.tables.schema import Schema
 from securefed.tables.table import Table
 
 _CHANCE = 1e-6
-"""With which a row of Gaussian data is taken for an outlier."""
-# Outliers widen the covariance and so hide each other, but every pass also eats into an honest long tail.
+"""The probability that a row of Gaussian data is taken for an outlier."""
+# Outliers widen the covariance and so hide each other, which calls for several passes. But each pass also trims a
+# little more of a genuine long tail.
 _PASSES = 3
 
 
 def outliers(table: Table, schema: Schema, columns: Sequence[str], among: Flags) -> Flags:
-    """Mark those of these rows that lie far from the others, by Mahalanobis distance.
+    """Mark the rows that lie far from the others by Mahalanobis distance, considering only the rows in `among`.
 
-    Categories do not count, nor do columns in which most people have one value: to differ from it is no mistake.
+    Categories are ignored. So are columns in which most people have the same value, since any other value would seem
+    far out there.
     """
     numbers = [table.column(name)[among] for name in columns if schema.of(name).kind == "number"]
     measured = [column for column in numbers if not is_heaped(column, 0.5)]
@@ -34,7 +36,7 @@ def outliers(table: Table, schema: Schema, columns: Sequence[str], among: Flags)
 
 def is_heaped(column: Matrix, share: float) -> bool:
     """Say whether one value has more than this share of the rows."""
-    # A value that fills so long a stretch of the sorted column stands at both of its ends.
+    # In the sorted column, such a value is found at two positions that are `stretch` apart.
     ordered, stretch = np.sort(column), max(int(share * len(column)), 2)
     return bool((ordered[stretch:] == ordered[:-stretch]).any())
 

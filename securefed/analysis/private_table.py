@@ -1,4 +1,7 @@
-"""A site's side of a private analysis. Unlike `SiteTable` it applies no rule to its rows, and so refuses for none."""
+"""A site's side of an analysis under differential privacy.
+
+Unlike `SiteTable`, it never refuses because of its rows. Such a refusal would reveal something without any noise.
+"""
 
 import math
 from functools import partial
@@ -7,29 +10,31 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.site_table import checked_coverage
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.protocol.data import AnswerContext
 from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
-from securefed.tables.coverage import Coverage
-from securefed.tables.questions import columns_of
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 
 class PrivateStatistic(Statistic):
-    """A sum over rows, which the site adds its noise to. `compute` gets all rows, with their gaps and unclipped.
+    """A sum over rows, to which each site adds its share of the noise.
 
-    It must never raise because of them, and must return exact numbers: a float's error would add to the sensitivity.
+    `compute` gets all the rows, unclipped and with their missing values. It must never raise because of them. It must
+    return exact numbers, such as fractions, because a rounding error would add to the sensitivity.
     """
 
     encoding = Encoding(2.0**36, 2.0**-22)
 
     cost: float
+    """What the sum takes from the privacy budget: the ρ of zero-concentrated differential privacy."""
     release: str
+    """A label of the user's choice. A repeated question gets the same noisy answer, unless this label is new."""
 
     def __post_init__(self) -> None:
         if not 0 < self.cost < math.inf:
@@ -47,7 +52,7 @@ class PrivateTable:
     """Answers private questions from one site's table.
 
     Attributes:
-        latest: The last question's statistic and rows.
+        latest: The last question's statistic and rows, for the audit.
     """
 
     def __init__(self, study: Study, site: str, table: Table) -> None:
@@ -59,11 +64,9 @@ class PrivateTable:
 
     def answer(self, question: Question, context: AnswerContext | None = None) -> tuple[Any, None]:
         statistic = check_version(self._study, load_statistic(question.statistic)).from_params(question.params)
-        if not (isinstance(statistic, PrivateStatistic) and set(columns_of(question)) <= set(self._study.holding)):
-            raise not_allowed("it is not private, or names a column that is not in the study")
-        coverage = Coverage.of(self._study, columns_of(question), statistic.takes_partial_sites())
-        coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
-        check_holders(self._study, coverage.held.sum(axis=0))
+        if not isinstance(statistic, PrivateStatistic):
+            raise not_allowed("the statistic is not private")
+        coverage = checked_coverage(self._study, question, statistic)
         self.latest, zeros = None, statistic.shape(coverage)
         if not coverage.held_by(self._site):
             return zeros, None

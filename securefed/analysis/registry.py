@@ -14,12 +14,12 @@ from securefed.tables.study import Study
 
 ENTRY_POINT_GROUP = "securefed.statistics"
 
-# Found as an installed one is, so that this layer depends on no method.
+# The built-in statistics are loaded by name, like installed ones, so that this layer imports no method.
 BUILT_IN = {
     "flow": "securefed.analysis.screening.patient_flow:FlowCounts",
     "counts": "securefed.analysis.screening.rule_counts:Counts",
     "tails": "securefed.analysis.screening.tails:Tails",
-    "screening": "securefed.analysis.screening.scales:Screening",
+    "screening": "securefed.analysis.screening.scales:ColumnScales",
     "cumulants": "securefed.methods.ishc.statistics:CumulantSums",
     "adjusted cumulants": "securefed.methods.ishc.statistics:AdjustedCumulants",
     "entropies": "securefed.methods.ishc.entropy_method:Entropies",
@@ -62,14 +62,16 @@ def load_statistic(name: str) -> type[Statistic]:
             f"the statistic {name!r} could not be loaded ({error!r}); install it again", "not-installed"
         ) from error
     if check_definition(kind).name != name:
-        raise StudyError(f"the entry point {name!r} leads to a statistic named {kind.name!r}; give both one name")
+        raise StudyError(f"the entry point {name!r} leads to a statistic named {kind.name!r}; give both the same name")
     return check_definition(kind)
 
 
 def check_definition(kind: object) -> type[Statistic]:
+    """Return a user's class of statistic, or raise an error that says what its definition lacks."""
     if not (isinstance(kind, type) and issubclass(kind, Statistic)):
         raise StudyError(f"a statistic must be a subclass of securefed.Statistic, not {kind!r}")
-    if taken := [name for name in kind.__struct_fields__ if name in (*vars(Statistic), *Statistic.__annotations__)]:
+    taken = [name for name in kind.__struct_fields__ if name in (*vars(Statistic), *Statistic.__annotations__)]
+    if taken:
         raise StudyError(
             f"the statistic {kind.__name__} has a parameter {quoted(taken)}, which is a member of Statistic; rename "
             "the parameter, or set the member without an annotation"
@@ -80,15 +82,17 @@ def check_definition(kind: object) -> type[Statistic]:
     if not isinstance(kind.encoding, Encoding):
         lacking.append("an Encoding as its encoding")
     if lacking:
-        raise StudyError(f"the statistic {kind.__name__} lacks {', '.join(lacking)}")
+        raise StudyError(f"the statistic {kind.__name__} lacks {', '.join(lacking)}; add that to its class")
     return kind
 
 
 def check_version(study: Study, kind: type[Statistic]) -> type[Statistic]:
-    if (agreed := study.versions.get(kind.name, 1)) != kind.version:
+    """Return the statistic, or raise if the study agreed on another version of it."""
+    agreed = study.versions.get(kind.name, 1)
+    if agreed != kind.version:
         raise StudyError(
             f"the study has version {agreed} of the statistic {kind.name!r}, but this installation has version "
-            f"{kind.version}; install that one, or agree on a new study",
+            f"{kind.version}; install the study's version, or agree on a new study",
             "not-installed",
         )
     return kind

@@ -1,4 +1,4 @@
-"""A site's side of every analysis: from a question to the rows that it reads, and on to its statistic."""
+"""A site's side of an analysis: it picks the rows for a question, applies the rules, and computes the statistic."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from securefed.analysis.outliers import outliers
+from securefed.analysis.protection import is_enforced
 from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.screening.claims import Grounds
+from securefed.analysis.screening.claims import ClaimChecker
 from securefed.analysis.screening.patient_flow import FlowCounts, Selection
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.statistic import Statistic
@@ -22,6 +23,7 @@ from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.isolated_people import IsolatedPeople
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.disclosure.rules import Screened, objections, unscreened
 from securefed.disclosure.table_history import EarlierAnswers
@@ -43,13 +45,14 @@ class SiteTable:
     """Answers questions from one site's table.
 
     Args:
-        private_key: From which the rows' secret weights are derived.
-        label: What warnings of missing values call the table. Without one they are not given.
-        statistics: Classes to use in place of installed ones, for a rehearsal.
-        is_exact_rehearsal: The caller holds every table and asked for exact totals, so most rules only warn.
+        private_key: The secret from which the rows' weights are derived.
+        label: The table's name in warnings about missing values. Without a label there are no such warnings.
+        max_dropped: The largest share of the rows that missing values may cost before the site refuses.
+        statistics: Classes to use in place of the installed ones, for an analysis in one process.
+        in_one_process: Whether the caller holds every site's table. See `is_enforced`.
 
     Attributes:
-        latest: The last question's statistic and rows.
+        latest: The last question's statistic and rows, for the audit.
     """
 
     def __init__(
@@ -61,64 +64,74 @@ class SiteTable:
         label: str | None = None,
         max_dropped: float = 0.5,
         statistics: Iterable[type[Statistic]] = (),
-        is_exact_rehearsal: bool = False,
+        in_one_process: bool = False,
     ) -> None:
-        if differing := set(table.columns) ^ set(study.columns[site]):
+        differing = set(table.columns) ^ set(study.columns[site])
+        if differing:
             raise InputError(
-                f"the table of site {site!r} and the study disagree on the columns {quoted(sorted(differing))}"
+                f"the table of site {site!r} and the study disagree on the columns {quoted(sorted(differing))}; the "
+                "table must have exactly the columns that the study lists for this site"
             )
-        # Sorted, so that the same table in another order gives the very same blurred numbers.
-        self._study, self._site, self._table = study, site, table.sorted() if study.is_blurred else table
-        self._secret = TableSecret(private_key, self._table) if study.is_blurred else None
-        self._label, self._max_dropped, self._examined = label, max_dropped, set[Columns]()
-        self._statistics, self._is_exact_rehearsal = {kind.name: kind for kind in statistics}, is_exact_rehearsal
+        self._study, self._site, self._table = study, site, table
+        self._secret: TableSecret | None = None
+        if study.is_blurred:
+            self._table = table.sorted()  # so that the same rows in another order give the same blurred numbers
+            self._secret = TableSecret(private_key, self._table)
+        self._label, self._max_dropped = label, max_dropped
+        self._statistics = {kind.name: kind for kind in statistics}
+        self._in_one_process = in_one_process
+        self._claims = ClaimChecker(study)
         self.latest: tuple[Statistic, Rows] | None = None
-        self._kept: tuple[object, Rows] | None = None
-        """The last question's rows, with their weights and the products that have been worked out for them."""
-        self._grounds = Grounds(study)
+
+        # The questions of one analysis read the same rows, so what was worked out for the last question is kept.
+        self._examined: set[Columns] = set()
         self._outliers: dict[Columns, Flags] = {}
+        self._kept_rows: Rows | None = None
+        self._blurred_for: tuple[PatientFlow, AnalysisPlan, float] | None = None
 
     def digests(self, question: Question) -> DataDigests:
         return self._digests
 
     def answer(self, question: Question, context: AnswerContext) -> tuple[Any, None]:
+        self.latest = None
         earlier = EarlierAnswers(context)
         kind = self._statistics.get(question.statistic) or load_statistic(question.statistic)
         statistic = check_version(self._study, kind).from_params(question.params)
-        if not set(columns_of(question)) <= set(self._study.holding):
-            raise not_allowed("it names a column that is not in the study")
-        coverage = Coverage.of(self._study, columns_of(question), statistic.takes_partial_sites())
-        coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
-        check_holders(self._study, coverage.held.sum(axis=0))
-        self.latest, (plan, screened) = None, _screened(question, statistic)
+        coverage = checked_coverage(self._study, question, statistic)
+
+        plan, screened = _screened(question, statistic)
         if screened is not None:
-            self._grounds.check(question, screened, context.checked_total)
+            self._claims.check(question, screened, context.checked_total)
             if not coverage.is_same(Coverage.of(self._study, columns_of(question), plan.partial_sites)):
                 raise unscreened()
+        counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
         selection = self._select(coverage, plan, TRIMMED in question.params)
         rows = self._rows(coverage, selection.used, screened)
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
-        for rule, objection in objections(proposal, screened if screened and screened.totals else None):
-            if rule.is_always_enforced or not self._is_exact_rehearsal:
+        for rule, objection in objections(proposal, counted):
+            if is_enforced(rule, self._study, self._in_one_process):
                 raise objection
 
         exact_numbers = None
         if self._secret:
-            cleared = screened.of(IsolatedPeople).cleared if screened and screened.totals else []
+            cleared = counted.of(IsolatedPeople).cleared if counted else []
             exact_numbers = ExactNumbers(self._secret, earlier.exact_numbers, cleared)
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
             answer = statistic.of_site(rows, selection, self._secret, exact_numbers)
+        elif len(rows):
+            answer = statistic.compute(rows)
         else:
-            answer = statistic.compute(rows) if len(rows) else statistic.shape(coverage)
+            answer = statistic.shape(coverage)
         earlier.remember(cohort_of(proposal), exact_numbers.new_records if exact_numbers else ())
-        self.latest = (statistic, rows) if len(rows) else None
+        if len(rows):
+            self.latest = statistic, rows
         return answer, None
 
     def examine(self, columns: Columns) -> None:
-        """Warn, once, of the rows that these columns' gaps cost. Raise if they cost too many."""
+        """Warn, once, of the rows that missing values in these columns cost. Raise if they cost too many."""
         if self._label is not None and columns not in self._examined:
             with concerning(self._label):
                 warnings = self._table.missing_value_warnings(columns, self._max_dropped)
@@ -130,9 +143,10 @@ class SiteTable:
         return int(self._table.is_complete(self._table.columns).sum())
 
     def _select(self, coverage: Coverage, plan: AnalysisPlan, is_trimmed: bool) -> Selection:
-        """Only missing values and outliers decide which rows are used. Earlier answers never do."""
+        """Choose the rows for a question. Only missing values and outliers decide, and never earlier answers."""
         table, held = self._table, coverage.held_by(self._site)
-        needed, nobody = held if plan.complete_in is None else plan.complete_in, np.zeros(len(table.values), bool)
+        needed = held if plan.complete_in is None else plan.complete_in
+        nobody = np.zeros(len(table.values), bool)
         if not (held and set(needed) <= set(held)):
             return Selection(nobody)
         if is_trimmed and plan.keeps_incomplete_rows:
@@ -149,17 +163,18 @@ class SiteTable:
         return selection
 
     def _rows(self, coverage: Coverage, used: Flags, screened: Screened | None) -> Rows:
-        kept = self._kept[1] if self._kept else None
-        if kept is None or not kept.coverage.is_same(coverage) or not np.array_equal(kept.used, used):
-            self._kept = None, Rows(coverage, self._site, self._table, used, partial(check_holders, self._study))
-        assert self._kept is not None
-        blurred_for, rows = self._kept
+        """Return the chosen rows, with their secret weights if totals are blurred."""
+        rows = self._kept_rows
+        if rows is None or not rows.coverage.is_same(coverage) or not np.array_equal(rows.used, used):
+            rows = Rows(coverage, self._site, self._table, used, partial(check_holders, self._study))
+            self._kept_rows, self._blurred_for = rows, None
         if self._secret is None or screened is None or not len(rows):
             return rows
         variance = max(screened.of(ExtremeValues).variances, default=0) if screened.totals else 0
-        if blurred_for != (wanted := (screened.flow, screened.plan, variance)):
-            rows.use_blur(SecretBlur(rows, self._secret, *wanted))
-            self._kept = wanted, rows
+        blurred_for = screened.flow, screened.plan, variance
+        if blurred_for != self._blurred_for:
+            rows.use_blur(SecretBlur(rows, self._secret, *blurred_for))
+            self._blurred_for = blurred_for
         return rows
 
     @cached_property
@@ -167,8 +182,18 @@ class SiteTable:
         return DataDigests((self._table if self._study.is_blurred else self._table.sorted()).digest)
 
 
+def checked_coverage(study: Study, question: Question, statistic: Statistic) -> Coverage:
+    """Return the question's columns and their holders, or raise if the study does not allow them for this statistic."""
+    if not set(columns_of(question)) <= set(study.holding):
+        raise not_allowed("it names a column that is not in the study")
+    coverage = Coverage.of(study, columns_of(question), statistic.takes_partial_sites())
+    coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
+    check_holders(study, coverage.held.sum(axis=0))
+    return coverage
+
+
 def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, Screened | None]:
-    """Return what the analysis has announced, and the totals that its earlier sums gave."""
+    """Return the plan that the coordinator announced, and what it claims that the earlier opening sums found."""
     if isinstance(statistic, FlowCounts):
         return statistic.plan, None
     if isinstance(statistic, Counts):
@@ -190,7 +215,7 @@ def _proposal(
     screened: Screened | None,
     earlier: EarlierAnswers,
 ) -> Proposal:
-    """Add to the statistic's proposal what only the site knows."""
+    """Describe the sum to the rules, with what only the site knows: its rows, and its earlier answers."""
     return replace(
         statistic.proposal(rows.coverage, plan),
         numbers=0 if statistic.is_screening or statistic.keeps_incomplete_rows else size_of(question.layout),

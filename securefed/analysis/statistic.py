@@ -1,4 +1,4 @@
-"""Something that each site computes from its table, and of which only the sum is seen."""
+"""The base class of everything that the sites compute from their tables."""
 
 from __future__ import annotations
 
@@ -23,34 +23,43 @@ from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.schema import ColumnKind
 from securefed.tables.tensor_cells import cells
 
-_OWN_PARAMETERS = (COLUMNS, RESTS_ON, SCREENED, TRIMMED)  # of the question, and not of its statistic
+_OWN_PARAMETERS = (COLUMNS, RESTS_ON, SCREENED, TRIMMED)
+"""The parameters that belong to a question as a whole, and not to its statistic."""
 
 
 class Statistic(msgspec.Struct, forbid_unknown_fields=True):
-    """Subclass this, set `name`, and write `describe`, `shape` and `compute`.
+    """Numbers that each site computes from its rows, and of which the coordinator sees only the sum.
+
+    To define one, subclass this, set `name`, and write `describe`, `shape` and `compute`.
 
     The subclass's annotated attributes are its parameters, and an instance is one question. A site checks the
-    parameters' types. The coordinator chooses their values, so refuse in `__post_init__`, with ValueError, any that
-    would give too much away.
+    parameters' types. The coordinator chooses their values, so raise ValueError in `__post_init__` for any value
+    that would reveal too much.
     """
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
-    """Raise it when the computation changes. A study names the version, and a site with another does not answer."""
+    """Increase it when the computation changes. A study fixes the version, and a site with another one refuses."""
     encoding: ClassVar[Encoding] = Encoding()
-    """The bound and the grid that a new study gives it."""
+    """The largest value and the resolution of its numbers, as a new study will record them."""
     kinds: ClassVar[tuple[ColumnKind, ...]] = ("number", "binary", "category")
-    """Of the columns that it can read."""
+    """The kinds of column that it can read."""
     accumulates: ClassVar[bool] = False
-    """Whether answers on different columns are parts of one larger whole, whose size the rules must then limit."""
+    """Whether answers for different sets of columns are pieces of one larger array, as cumulants are.
+
+    The rule of released numbers then limits the size of all the pieces together.
+    """
     counted_with: ClassVar[tuple[str, ...]] = ()
-    """If each answer is further equations in the same rows: the statistics whose numbers add up over the study."""
+    """Names of statistics whose answers, over the whole study, count together under the rule of released numbers.
+
+    Set it if other parameters give new equations in the same rows, as other coefficients do in a regression.
+    """
     keeps_incomplete_rows: ClassVar[bool] = False
     """Whether each column's sums use all the rows that have that column, as in a baseline table."""
     sums_cumulants: ClassVar[bool] = False
-    """Whether it may release so many numbers of each column that all rows need heavier blurring."""
+    """Whether it releases so many numbers about each column, as cumulants do, that the rows need noisier weights."""
     is_screening: ClassVar[bool] = False
-    """Whether it opens an analysis, with counts on which the rules for later sums rest."""
+    """Whether it is one of the opening counts, on which the rules for later sums rest."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -62,22 +71,22 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         raise NotImplementedError
 
     def compute(self, rows: Rows) -> Any:
-        """Return one site's numbers, from its complete rows. Multiply each row's part by `rows.weights`."""
+        """Return one site's numbers, from its complete rows. Multiply what each row adds by `rows.weights`."""
         raise NotImplementedError
 
     @classmethod
     def uses_weights(cls) -> bool:
-        """Say whether its totals are blurred, which `check` tells the sites.
+        """Say whether the statistic uses the secret weights, and so is blurred. `securefed check` tells the sites.
 
-        By default that is so if `compute` itself reads `rows.weights`, `rows.mean` or `rows.scatter`. Override this
-        if it leaves that to another function.
+        By default this is True if the code of `compute` itself reads `rows.weights`, `rows.mean` or `rows.scatter`.
+        Override it if `compute` leaves that to another function.
         """
         code = cls.compute.__code__
         read = _attributes_read(code, code.co_varnames[1]) if code.co_argcount > 1 else ()
         return not {"weights", "mean", "scatter"}.isdisjoint(read)
 
     def columns(self) -> Sequence[str]:
-        """Name the columns that it reads. By default it reads those of the analysis."""
+        """Name the columns that it reads. By default it reads all the columns of the analysis."""
         return ()
 
     def label(self) -> str:
@@ -85,11 +94,11 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         return f"the {self.name}" + "".join(f", {name} {value!r:.60}" for name, value in self.params().items())
 
     def tabulate(self, total: Total, coverage: Coverage) -> TableSection:
-        """Lay the total out for people. By default each number has a row."""
+        """Return the total as the table that `ask` shows. By default each number has its own row."""
         return TableSection(["entry", "total"], [[name, value] for name, value in _entries(total.value, "")])
 
     def sensitivity(self) -> float | None:
-        """The most by which one row moves the result, as a Euclidean length, if that is bounded. The audit tests it."""
+        """Return the L2 sensitivity, if known: the most by which one row can move the result. The audit tests it."""
         return None
 
     def takes_partial_sites(self) -> bool:
@@ -97,19 +106,26 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         return False
 
     def cells(self, coverage: Coverage) -> list[Indices]:
-        """List the groups of columns behind its numbers, by which the sites behind each number are counted."""
+        """List the cells: the single columns, pairs or larger groups from which its numbers are computed.
+
+        The rules count the sites that hold each cell. Each array has one cell in each row, as positions of columns.
+        """
         return [cells(len(coverage.variables), 1)]
 
     def moment(self) -> tuple[int, int] | None:
-        """For the rule of extreme values: the most columns that it multiplies, and the parts that it splits rows in."""
+        """For the rule of extreme values: how many values it multiplies at most, and into how many parts it splits the
+        rows. A covariance gives (2, 1). None means that no single value can dominate its numbers."""
         return None
 
     def subgroups(self) -> tuple[str, ...]:
-        """Name the columns by whose levels it splits the rows. The rule of rare values then holds in each part."""
+        """Name the columns by whose levels it splits the rows. The rule of rare values then applies in each part."""
         return ()
 
     def weighting(self) -> str:
-        """Name how it weights the sites, if its parameters give a choice. The same rows are summed under only one."""
+        """Name how it weights the sites, if its parameters give a choice.
+
+        A site allows only one weighting of its table, since two totals would be two equations in the sites' numbers.
+        """
         return ""
 
     def proposal(self, coverage: Coverage, plan: AnalysisPlan) -> Proposal:
@@ -126,24 +142,25 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         )
 
     def is_announced_by(self, plan: AnalysisPlan) -> bool:
-        """Say whether the analysis's counts and weights were made for a sum like this one."""
+        """Say whether the screening was made for a sum like this one. If not, the rules' counts do not cover it."""
         if self.subgroups() not in ((), plan.strata_columns) or (self.sums_cumulants and not plan.has_cumulants):
             return False
         return self.name == TAILS or self.keeps_incomplete_rows == plan.keeps_incomplete_rows
 
     def params(self) -> dict[str, Any]:
-        """Return the parameters as they travel."""
+        """Return the parameters as plain values, in the form in which a question carries them."""
         return plain_params(msgspec.to_builtins(self, enc_hook=lambda array: array.tolist()))
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any], strict: bool = True) -> Self:
+        """Rebuild the statistic from a question's parameters, and refuse any of the wrong name, type or value."""
         try:
             return msgspec.convert(
                 {name: params[name] for name in params if name not in _OWN_PARAMETERS}, cls, strict=strict
             )
         except msgspec.ValidationError as error:
             takes = ", ".join(cls.__struct_fields__) or "none"
-            raise not_allowed(f"{error}; those of {cls.name!r} are {takes}") from None
+            raise not_allowed(f"{error}; the parameters of {cls.name!r} are {takes}") from None
 
 
 def _attributes_read(code: CodeType, variable: str) -> Iterator[str]:

@@ -87,7 +87,7 @@ def _made_up_tables(site_count: int, rows: int) -> list[Any]:
 
 def _run_method(method: str, sites: list[Any], backend: "sf.backends.Backend", options: dict[str, Any]) -> None:
     """Run a discovery, or ask for the effect of every column on every other."""
-    from securefed.analysis.opening import connect_tables
+    from securefed.analysis.in_process import connect_tables
     from securefed.methods.ece.settings import METHODS as EFFECT_METHODS
 
     if method not in EFFECT_METHODS:

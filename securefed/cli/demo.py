@@ -39,7 +39,7 @@ def demo(
     Example:
       securefed demo --backend ckks --write demo-data
     """
-    from securefed.analysis.opening import connect_tables
+    from securefed.analysis.in_process import connect_tables
 
     tables = _made_up_tables()
     with progress_bar():

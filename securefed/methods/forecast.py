@@ -1,4 +1,4 @@
-"""How large the noise would be, worked out from public facts before anything is spent."""
+"""Forecasts the noise of a private analysis from public facts alone, before any budget is spent."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from securefed.backends import Backend, load_backend
 from securefed.errors import InputError, require, warn, whole_number
 from securefed.methods.describe.private_statistic import OF_A_NUMBER, TallyWeights
 from securefed.methods.noisy.box import Box
-from securefed.methods.noisy.statistic import Weights
+from securefed.methods.noisy.statistic import EntryWeights
 from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
@@ -24,7 +24,8 @@ from securefed.tables.study import Study
 _HEADINGS = ["analysis", "quantity", "noise", "sampling error", "rows that a site needs"]
 _Line = tuple[str, str, float, float]
 _NUMBER_SPREAD, _LEVEL_SPREAD = 1 / 3, 0.4
-"""The standard deviations that are assumed, in the terms of `Box`: bounds at ±3 SD, and a level that a fifth have."""
+"""The assumed standard deviations of the terms of `Box`: a number whose bounds are 3 standard deviations from its
+mean, and a level that a fifth of the patients have."""
 
 
 def forecast_noise(
@@ -40,15 +41,17 @@ def forecast_noise(
 ) -> pd.DataFrame:
     """Return the standard deviation of the noise in each kind of result, beside its sampling error. Reads no data.
 
-    It takes each number's bounds to be 3 standard deviations from its mean, and the columns to be nearly uncorrelated.
+    It assumes that each number's bounds are 3 standard deviations from its mean, and that the columns are nearly
+    uncorrelated.
+
     A coefficient's noise grows with the square of the bounds' width, and with strong correlations. A site with
     fewer complete rows than it needs adds only noise.
 
     Args:
         privacy: What one analysis would spend, with the columns' bounds; or for a sum of arrays, its sensitivity.
-        sites: How many there are; or a private study, which gives all that follows `rows`.
+        sites: The number of sites. Or a private study, which then supplies the schema, the backend and `min_sites`.
         rows: For tables, the complete rows at all sites together.
-        columns: Those of the analysis. By default, all that have bounds or are in the schema.
+        columns: The columns of the analysis. By default, all the columns that have bounds or are in the schema.
         categorical: The levels of each binary column and category that is not in the schema.
     """
     require("privacy", privacy, Privacy)
@@ -72,12 +75,12 @@ def forecast_noise(
     box, rows = Box(declared, names), whole_number("rows", rows, 1)
     lines = [(*line, 0) for line in _of_a_baseline(box, noise, rows)]
     if len(names) > 1:
-        needed = round(Weights(box, cost, pooled=False, third=False).fewest_rows)
+        needed = round(EntryWeights(box, cost, pooled=False, third=False).fewest_rows)
         lines += [(*line, needed) for line in _of_moments(box, cost, noise, rows)]
         if rows / count < needed:
             warn(
-                f"at this ε, a site with fewer than {needed:,.0f} rows sits out discovery, and effects without "
-                + option("center", "pooled")
+                f"at this ε, a site with fewer than {needed:,.0f} rows adds only noise to discovery, and also to "
+                "effects unless you give " + option("center", "pooled")
             )
     return pd.DataFrame(lines, columns=_HEADINGS)
 
@@ -94,9 +97,10 @@ def _of_a_baseline(box: Box, noise: float, rows: int) -> list[_Line]:
 
 def _of_moments(box: Box, cost: float, noise: float, rows: int) -> list[_Line]:
     spread = float(np.mean([_NUMBER_SPREAD if box.schema[name].bounds else _LEVEL_SPREAD for name in box.variables]))
-    second, third = (Weights(box, cost, pooled=False, third=third) for third in (False, True))
+    second = EntryWeights(box, cost, pooled=False, third=False)
+    third = EntryWeights(box, cost, pooled=False, third=True)
 
-    def coefficient(weights: Weights) -> tuple[str, float, float]:
+    def coefficient(weights: EntryWeights) -> tuple[str, float, float]:
         return "a standardised coefficient", noise / weights.of_order(2) / 2**0.5 / rows / spread**2, rows**-0.5
 
     return [

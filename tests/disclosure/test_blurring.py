@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed import deploy
 from securefed.audit import record
-from securefed.methods.regression.families import evaluate, fit_alone
-from securefed.methods.regression.model import Sample
+from securefed.methods.regression.families import FAMILIES
+from securefed.methods.regression.sample import Sample
+from securefed.methods.regression.site_fit import fit_alone
 from tests.support import EXACT, Deployment, at_once, findings, from_edges, slow, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -88,8 +89,8 @@ def test_a_weight_counts_as_so_many_copies_of_a_row(family):
     copies, times = generator.integers(1, 4, 200), generator.random(200)
     design = table[["drug", "age"]].to_numpy(float) / [1, 10]
     outcome = table[{"linear": "bp", "poisson": "visits"}.get(family, "died")].to_numpy(float)
-    sample = Sample(family, design, outcome, 1.0 * copies, np.ones(200, bool), times if family == "cox" else None)
-    coefficients, _ = fit_alone(sample, 1e-12)
+    sample = Sample(design, outcome, 1.0 * copies, np.ones(200, bool), times if family == "cox" else None)
+    coefficients, _ = fit_alone(FAMILIES[family], sample, 1e-12)
     design, outcome, times = (np.repeat(own, copies, axis=0) for own in (design, outcome, times))
     if family == "cox":
         fitted = sm.PHReg(times, design, outcome, ties="breslow").fit()  # the copies of a row are no ties
@@ -99,7 +100,9 @@ def test_a_weight_counts_as_so_many_copies_of_a_row(family):
         fitted = sm.GLM(outcome, sm.add_constant(design, prepend=False), kinds[family]()).fit(scale=1)
         variances = fitted.cov_params()[:2, :2]
     assert coefficients == pytest.approx(fitted.params[:2], rel=1e-5)
-    assert np.linalg.inv(evaluate(sample, coefficients).information) == pytest.approx(variances, rel=1e-4)
+    assert np.linalg.inv(FAMILIES[family].evaluate(sample, coefficients).information) == pytest.approx(
+        variances, rel=1e-4
+    )
 
 
 def test_a_table_of_all_pairs_is_not_corrected_and_its_intervals_are_wider(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.analysis.opening import connect_tables
+from securefed.analysis.in_process import connect_tables
 from securefed.audit import record
 from securefed.protocol.evidence import _polynomial
 from securefed.protocol.messages import Proof

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import securefed as sf
-from securefed.analysis import session
+from securefed.analysis import questioner
+from securefed.analysis.screening import steps
 from securefed.audit import record
 from securefed.disclosure.rules import objections
 from tests.support import EXACT, Deployment, at_once, from_edges
@@ -154,9 +155,9 @@ def test_sites_apply_a_rule_that_the_coordinator_skips(tmp_path, tables, monkeyp
         found = list(objections(*arguments))
         return [] if any(rule.name == skipped for rule, _ in found) else found
 
-    monkeypatch.setattr(session, "objections", careless)
+    monkeypatch.setattr(questioner, "objections", careless)
     if change is rare:
-        monkeypatch.setattr(session, "find_too_rare", lambda *_: session.TooRare())
+        monkeypatch.setattr(steps, "find_too_rare", lambda *_: steps.TooRare())
     federation = deployed(tmp_path, change(tables), rules=sf.Rules(max_release_ratio=0.001 if change is list else 0.5))
     with pytest.raises(sf.RefusalError) as refusal:
         at_once(federation, effect)

@@ -7,10 +7,11 @@ import pytest
 from scipy.stats import kstat
 
 import securefed as sf
-from securefed.analysis.opening import connect_tables
+from securefed.analysis.in_process import connect_tables
+from securefed.analysis.screening.needs import Needs
 from securefed.analysis.session import Session
 from securefed.methods.graphs.knowledge import Constraints
-from securefed.methods.ishc import plan
+from securefed.methods.ishc import summing
 from securefed.methods.ishc.cumulants import Pairs, Tensor
 from securefed.methods.ishc.pruning import prune
 from securefed.methods.ishc.statistics import CumulantSums
@@ -33,9 +34,14 @@ def expected(tables, names):
     return np.average(values, weights=[len(table) - (len(names) == 2) for table in holders])
 
 
+def sum_tensors(session):
+    cumulants, _ = summing.sum_tensors(session)
+    return cumulants
+
+
 def screened(tables):
     session = Session(connect_tables(tables, "plaintext", {"min_contributors": 1}))
-    linear.screen(session, CumulantSums)
+    linear.screen(session, Needs([CumulantSums]))
     return session
 
 
@@ -48,7 +54,7 @@ def tables():
 def test_full_tensors_with_a_denominator_for_each_cell(tables):
     tables[1], tables[2] = tables[1][["x3", "x1", "x0"]], tables[2][["x2", "x1"]]
     session = screened(tables)
-    summed = plan.sum_tensors(session)
+    summed = sum_tensors(session)
     singles, pairs = cells(4, 1).tolist(), cells(4, 2).tolist()
     for matrix, rows, columns in [
         (summed.covariance.matrix, singles, singles),
@@ -57,27 +63,27 @@ def test_full_tensors_with_a_denominator_for_each_cell(tables):
     ]:
         for row, column in np.ndindex(matrix.shape):
             cell = rows[row] + columns[column]
-            found = matrix[row, column] * session.scales.scale[cell].prod()
+            found = matrix[row, column] * session.profile.scales.scale[cell].prod()
             assert found == pytest.approx(expected(tables, [session.variables[k] for k in cell]), rel=1e-7)
 
 
 def test_pairwise_cumulants_and_the_papers_matrix(tables):
     tables = [tables[3][["x0", "x1"]], tables[3][["x2", "x0"]][:200], tables[3][["x1", "x2"]][50:]]
     session = screened(tables)
-    summed, replicates = plan.sum_tensors(session), plan.sum_replicates(screened(tables), 8)[1]
+    summed, replicates = sum_tensors(session), summing.sum_replicates(screened(tables), 8)[0].matrices
     assert isinstance(summed.fourth, Pairs)
     for a, b in np.ndindex(3, 3):
         assert replicates.mean(axis=0)[a, b] == pytest.approx(expected(tables, [f"x{a}", f"x{a}", f"x{b}"]), rel=1e-7)
         for order, cumulant in ((3, summed.third), (4, summed.fourth)):
             for times in range(1, order):
                 cell = [a] * times + [b] * (order - times)
-                found = cumulant.slice(times)[a, b] * session.scales.scale[cell].prod()
+                found = cumulant.slice(times)[a, b] * session.profile.scales.scale[cell].prod()
                 assert found == pytest.approx(expected(tables, [f"x{k}" for k in cell]), rel=1e-7)
 
 
 def test_deflation_gives_the_cumulants_of_the_residuals(tables):
     session = screened(tables[3:])
-    summed, rows = plan.sum_tensors(session), tables[3].to_numpy() / session.scales.scale
+    summed, rows = sum_tensors(session), tables[3].to_numpy() / session.profile.scales.scale
     tensors = summed.third, summed.fourth
     for source, effects in [(1, np.array([0.5, -2, 1])), (2, np.array([3, -0.25]))]:
         rows = np.delete(rows, source, axis=1) - np.outer(rows[:, source], effects)
@@ -94,7 +100,7 @@ def test_pruning_is_backward_elimination_by_least_squares(seed):
     (table,) = simulated(seed, size=9, sites=1, rows=150)[1]
     session, rows = screened([table]), (table - table.mean()).to_numpy()
     constraints = Constraints.of(sf.Knowledge(required=[("x0", "x8")]), session.variables)
-    fit = prune(plan.sum_tensors(session).covariance, range(9), constraints)
+    fit = prune(sum_tensors(session).covariance, range(9), constraints)
     for effect in range(9):
         causes, freedom = list(range(effect)), len(rows) - 1
         while causes:
@@ -111,16 +117,16 @@ def test_pruning_is_backward_elimination_by_least_squares(seed):
 
 def test_chunks_add_up(monkeypatch):
     tables = simulated(size=3, rows=2500)[1]
-    whole = plan.sum_tensors(screened(tables)).fourth.folded
+    whole = sum_tensors(screened(tables)).fourth.folded
     monkeypatch.setattr("securefed.tables.rows._CHUNK_CELLS", 1)
-    assert plan.sum_tensors(screened(tables)).fourth.folded == pytest.approx(whole, rel=1e-10)
+    assert sum_tensors(screened(tables)).fourth.folded == pytest.approx(whole, rel=1e-10)
 
 
 def test_replicates_spread_as_the_cumulant_does_from_sample_to_sample():
     estimates, variances = [], []
     for seed in range(150):
         noise = np.random.default_rng(seed).uniform(size=(600, 2)) ** 3
-        replicates = plan.sum_replicates(screened([noise @ [[1, 0.5], [0, 1]]]), 12)[1]
+        replicates = summing.sum_replicates(screened([noise @ [[1, 0.5], [0, 1]]]), 12)[0].matrices
         estimates.append(replicates.mean(axis=0))
         variances.append(replicates.var(axis=0, ddof=1) / 12)
     assert np.sqrt(np.mean(variances, axis=0)) == pytest.approx(np.std(estimates, axis=0), rel=0.2)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.audit import record
-from securefed.methods.describe.baseline import whole_numbers
+from securefed.methods.describe.exact import whole_numbers
 from securefed.methods.describe.hiding import hidden_rows, stand_ins
 from tests.support import Deployment, at_once, trial
 

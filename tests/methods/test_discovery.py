@@ -143,7 +143,7 @@ def test_sites_that_hold_only_pairs(method):
 
 
 def test_a_pair_that_no_site_holds_is_refused_before_any_message():
-    from securefed.analysis.opening import connect_tables
+    from securefed.analysis.in_process import connect_tables
 
     first, second, third = from_edges("xy yz")
     connection = connect_tables([first[["x", "y"]], second[["y", "z"]], third[["y", "z"]]], "shamir")

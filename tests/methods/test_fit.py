@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from benchmarks import misfits
-from securefed.analysis.opening import connect_tables
+from securefed.analysis.in_process import connect_tables
 from securefed.methods.fit_check.statistics import FitSums
 from tests.support import Deployment, at_once, findings, from_edges, simulated
 

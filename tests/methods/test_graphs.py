@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from securefed.methods.ece import structure
 from securefed.methods.ece.adjustment import possibilities
 from securefed.methods.ece.counting import count_dags
+from securefed.methods.ece.learning import structure
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import securefed as sf
-from securefed.analysis.opening import connect_tables
+from securefed.analysis.in_process import connect_tables
 from securefed.audit import record
 from tests.support import from_edges, simulated
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import securefed as sf
+from securefed.analysis.screening.needs import Needs
 from tests.released.support import run_command
 from tests.support import Deployment, from_edges
 
@@ -15,7 +16,7 @@ ENDINGS = [".json", ".csv", ".html", ".graphml", ".dot", ".png", ".svg"]
 def results():
     tables = from_edges("xy yz", 300, noise="exponential")
     with sf.open_session(tables, []) as session:
-        session.screen([], None)
+        session.session.screen(Needs([]))
         own = session.result("own", sf.TableSection(["größe", "count"], [[1, 2]]))
     effects = [sf.fed_ece(tables, "y", "z", adjustment_set=names) for names in (["x"], [])]
     return [sf.fed_ishc(tables), *effects, sf.fed_describe(tables), own]

@@ -1,7 +1,8 @@
-"""What each opening sum establishes for the next question.
+"""How a site checks what the coordinator claims that the opening sums found.
 
-The coordinator passes these findings on. Each site works them out again from the total, which it has verified, and
-refuses a question that claims anything else. So by induction no rule rests on the coordinator's word.
+Each question carries the findings of the opening sum before it, and the disclosure rules rest on those findings. The
+site has verified that sum's total, works the findings out again from it, and refuses a question that claims anything
+else. The first sum rests on nothing, so by induction no rule depends on the coordinator's word.
 """
 
 from itertools import compress
@@ -24,15 +25,15 @@ from securefed.tables.questions import COUNTS, FLOW, SCREENED, TRIMMED, columns_
 from securefed.tables.study import Study
 
 
-class Grounds:
-    """One site's check of what questions claim. Many questions rest on one total, which it reads once."""
+class ClaimChecker:
+    """Checks the claims in one site's questions. Many questions rest on the same total, which it reads only once."""
 
     def __init__(self, study: Study) -> None:
         self._study = study
         self._latest: tuple[CheckedTotal, bytes] | None = None
 
     def check(self, question: Question, claimed: Screened, earlier: CheckedTotal | None) -> None:
-        """Raise unless what the question claims is just what an earlier sum found, of the same rows."""
+        """Raise unless the claim is exactly what the earlier sum found, and that sum read the same rows."""
         if earlier is None or _rows_read(earlier.question) != _rows_read(question):
             raise unscreened()
         if self._latest is None or self._latest[0] is not earlier:
@@ -42,13 +43,17 @@ class Grounds:
 
 
 def find_too_rare(screened: Screened, coverage: Coverage) -> TooRare:
-    """Read the noisy counts of people, which come before sites are counted exactly. Raise if a value is too rare."""
+    """Find, from the noisy counts of people, what is too rare for the sites that have it to be counted exactly.
+
+    Raise if the analysis cannot do without such a column.
+    """
     study, plan = coverage.study, screened.plan
     rare, small = screened.of(RareValues), screened.of(SmallSites)
     # A constant column is refused later, with its own message.
     varying = compress(coverage.variables, rare.differing)
     needed = tuple(name for name in varying if not plan.keeps_incomplete_rows or name in plan.strata_columns)
-    if objection := rare.objection(Proposal(coverage=coverage, plan=plan, columns=needed)):
+    objection = rare.objection(Proposal(coverage=coverage, plan=plan, columns=needed))
+    if objection:
         raise objection
     has_few_at_small_sites = small.people_at_small_sites < min(study.rules.min_rows, study.rules.min_differing)
     return TooRare(
@@ -58,6 +63,7 @@ def find_too_rare(screened: Screened, coverage: Coverage) -> TooRare:
 
 
 def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
+    """Return what an honest coordinator would conclude from this opening sum. It mirrors `steps.screen`."""
     question, total = earlier
     if question.statistic == FLOW:
         flow_counts = FlowCounts.from_params(question.params)
@@ -65,7 +71,7 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
         coverage = Coverage.of(study, columns_of(question), flow_counts.plan.partial_sites)
         if flow.sites < min(study.min_contributors, coverage.held.any(axis=1).sum()):
             raise unscreened()
-        # Under blurring, people are counted first.
+        # Under blurring, what is too rare is not known until the next sum has counted people.
         return Screened(flow, replace(flow_counts.plan, tails=(), too_rare=None if study.is_blurred else TooRare()))
     if question.statistic == COUNTS:
         counts = Counts.from_params(question.params)
@@ -74,7 +80,8 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
         if counts.plan.too_rare is None:
             return Screened(counts.flow, replace(counts.plan, too_rare=find_too_rare(screened, coverage)))
         return screened
-    tails, before = Tails.from_params(question.params), msgspec.convert(question.params[SCREENED], Screened)
+    tails = Tails.from_params(question.params)
+    before = msgspec.convert(question.params[SCREENED], Screened)
     if tails.with_centres != needs_centre(before.plan):
         raise unscreened()
     coverage = Coverage.of(study, columns_of(question), tails.partial_sites)

@@ -23,7 +23,7 @@ from securefed.tables.rows import Rows
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """What a question makes of each row of one site's table."""
+    """Which rows of one site's table a question uses, and why it does not use the others."""
 
     used: Flags
     needed: tuple[str, ...] = ()
@@ -34,6 +34,8 @@ class Selection:
 
 
 class FlowCounts(Statistic):
+    """The counts that become a `PatientFlow`, which describes each of them."""
+
     name = FLOW
     encoding = Encoding(2.0**50, 1)
     is_screening = True
@@ -45,7 +47,8 @@ class FlowCounts(Statistic):
         counts = "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of sites"
         if coverage.study.is_blurred:
             counts += (
-                "; and keyed digests, which show only whether some site's table or column has changed, and whether much"
+                "; and keyed digests, which show only whether some site's table or column has changed, and whether "
+                "for many people"
             )
         return counts + ". These cost no budget"
 
@@ -64,7 +67,7 @@ class FlowCounts(Statistic):
         return zeros
 
     def compute(self, rows: Rows) -> dict[str, Any]:
-        """Return what a table of just these rows would add. `of_site` is what a site sends."""
+        """Return the counts of a table that has only these rows. A site sends `of_site`, which counts all its rows."""
         return self.shape(rows.coverage) | {"rows": len(rows), "sites": len(rows) > 0}
 
     def of_site(
@@ -78,15 +81,17 @@ class FlowCounts(Statistic):
         }
         if secret is None or exact_numbers is None:
             return counts
-        gaps = {
+        is_missing = {
             name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_missing(name)
         }
-        has_one_gap = np.sum(list(gaps.values()), axis=0) == 1
+        lacks_one_value = np.sum(list(is_missing.values()), axis=0) == 1
         names = rows.coverage.variables
         return counts | {
             "seed": secret.seed(),
             "fingerprints": np.array([secret.fingerprint(rows, name) if name in rows.columns else 0 for name in names]),
-            "sole_gaps": np.array([(gaps[name] & has_one_gap).sum() if name in gaps else 0 for name in names]),
+            "sole_gaps": np.array(
+                [(is_missing[name] & lacks_one_value).sum() if name in is_missing else 0 for name in names]
+            ),
             "outdated": exact_numbers.outdated(rows),
         }
 
@@ -96,3 +101,13 @@ class FlowCounts(Statistic):
         }
         counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
         return msgspec.convert(counts, PatientFlow)
+
+
+def sites_without_rows(flow: PatientFlow, coverage: Coverage) -> str:
+    """Say, for a message, how many of the sites that hold the columns add no row. The text is empty if all add some."""
+    sites = int(coverage.held.any(axis=1).sum())
+    if flow.sites == sites:
+        return ""
+    if flow.sitting_out:
+        return f"{flow.sitting_out} of the {sites} sites had fewer than {coverage.study.rules.min_rows} complete rows"
+    return f"{sites - flow.sites} of the {sites} sites had no complete row"

@@ -1,4 +1,4 @@
-"""The counts on which the disclosure rules rest. By these a column is refused before anything else of it is seen."""
+"""The counts on which the disclosure rules rest. They can have a column refused before any of its values is summed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ NOISY_COUNTS = Encoding(2.0**40, 2.0**-16)
 
 
 class Counts(Statistic, omit_defaults=True):
+    """Every rule's own counts, in one sum. An analysis asks for it up to three times, with more known each time."""
+
     name = COUNTS
     encoding = NOISY_COUNTS
     is_screening = True
@@ -30,9 +32,9 @@ class Counts(Statistic, omit_defaults=True):
     flow: PatientFlow
     plan: AnalysisPlan = msgspec.field(name="survey")
     ranges: tuple[str, ...] = ()
-    """For each of these columns, add whether it has a value that is negative, 0, positive, or not 0 or 1."""
+    """Also find each of these columns' `Range`: whether it has a value that is negative, 0, positive, or not 0 or 1."""
     discrete: bool = False
-    """Add, for each column, at how many sites over a fifth of the people share one value."""
+    """Also count, for each column, the sites at which over a fifth of the people have the same value."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -52,14 +54,18 @@ class Counts(Statistic, omit_defaults=True):
 
     def columns(self) -> tuple[str, ...]:
         split = self.plan.split
-        fitted = [name for pair in (*split.pairs, split.strata_columns) for name in pair] if split else []
-        return tuple(dict.fromkeys([*self.ranges, *fitted]))
+        columns = list(self.ranges)
+        if split:
+            columns += [name for pair in split.pairs for name in pair]
+            columns += split.strata_columns
+        return tuple(dict.fromkeys(columns))
 
     def takes_partial_sites(self) -> bool:
         return self.plan.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        return {rule.name: zeros for rule in self._rules if (zeros := rule.shape(coverage, self.plan))} | {
+        by_rule = {rule.name: rule.shape(coverage, self.plan) for rule in self._rules}
+        return {name: zeros for name, zeros in by_rule.items() if zeros} | {
             "ranges": np.zeros((len(self.ranges), 4)),
             "discrete": np.zeros(len(coverage.variables) if self.discrete else 0),
         }

@@ -1,4 +1,4 @@
-"""The small sum that gives a method the columns' scales, and the checks that they allow."""
+"""The last opening sum, which gives each column's scale, and the checks of the data that it makes possible."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ import numpy as np
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Matrix
-from securefed.disclosure.contributors import Contributors
-from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.protocol.total import Total
 from securefed.tables.collinearity import collinear
@@ -24,16 +22,22 @@ from securefed.tables.tensor_cells import cells
 
 @dataclass(frozen=True)
 class BlurSize:
-    """The variance that the secret weights add to an estimate, as a share of its sampling variance. 0 if exact."""
+    """The variance that the secret weights add to an estimate, as a share of its sampling variance.
+
+    Everything here is 0 if totals are exact.
+    """
 
     overall: float = 0
     """The mean variance of a row's weight."""
     by_column: Mapping[str, float] = field(default_factory=dict)
-    """The same with each row counted by its part of a column's variance. Rows far out have noisier weights."""
+    """The same mean for each column, with each row counted by its squared deviation in that column.
+
+    It is larger than `overall`, because rows that are far out have noisier weights.
+    """
 
     @property
     def typical(self) -> float:
-        """For a slope between any two columns."""
+        """The added variance for the slope between two typical columns."""
         return max(2 * float(np.median([*self.by_column.values()] or 0)) - self.overall, self.overall)
 
     def of_slope(self, treatment: str, outcome: str) -> float:
@@ -43,10 +47,10 @@ class BlurSize:
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """The row counts, means and scales that the screening sum gave."""
+    """What the total of `ColumnScales` says about each column."""
 
-    rows: int
     column_rows: Matrix
+    """How many rows have each column."""
     centre: Matrix | None
     """Each column's mean over all sites, if the rows are to be treated as pooled."""
     exponents: list[int]
@@ -58,15 +62,17 @@ class Scales:
         return np.asarray(np.ldexp(1.0, self.exponents))
 
 
-class Screening(Statistic, omit_defaults=True):
+class ColumnScales(Statistic, omit_defaults=True):
+    """Each column's rows and sum of squares. Later sums divide the columns by their scales, to fit the encoding."""
+
     name = "screening"
     # Wide enough for the squares of values from 1e-30 to 1e30, since no scale is known yet.
     encoding = Encoding(2.0**240, 2.0**-260)
 
     pooled: bool
-    """Add the columns' sums, for means over all sites."""
+    """Also sum the columns' values, to find their means over all sites."""
     collinear: bool
-    """Add a flag for each column that others determine at the site."""
+    """Also count, for each column, the sites at which other columns determine it."""
     partial_sites: bool = True
     """Whether a site that lacks some columns takes part. It must match the statistic that follows."""
 
@@ -78,7 +84,7 @@ class Screening(Statistic, omit_defaults=True):
         return f"row counts, and each column's {'mean and ' if self.pooled else ''}spread"
 
     def moment(self) -> tuple[int, int]:
-        """A spread would show how large a dominant value is."""
+        """The rule of extreme values applies, since a sum of squares would show how large an extreme value is."""
         return 2, 1
 
     def takes_partial_sites(self) -> bool:
@@ -110,37 +116,41 @@ class Screening(Statistic, omit_defaults=True):
             statistic["blur by column"] = rows.spread([noise @ own for own in deviations])
         return statistic
 
-    def scales(self, total: Total, coverage: Coverage) -> Scales:
-        """Read the sum at the coordinator, and refuse columns that cannot be analysed or may not be."""
+    def read(self, total: Total, coverage: Coverage) -> Scales:
+        """Read the total at the coordinator, and refuse constant or collinear columns."""
         group = coverage.denominators(cells(len(coverage.variables), 1))[1]
         rows, column_rows = int(total.value["rows"]), total.value["column_rows"][group]
         squares, centre = total.value["squares"], None
         if self.pooled:
-            squares = (total.exact["squares"] - total.exact["sums"] ** 2 / total.exact["column_rows"][group]).astype(
-                float
-            )
+            exact = total.exact
+            squares = (exact["squares"] - exact["sums"] ** 2 / exact["column_rows"][group]).astype(float)
             centre = total.value["sums"] / column_rows
         self._check(rows, squares / column_rows, total.value, coverage)
-        exponents, blur = np.ceil(np.log2(squares / column_rows) / 2).astype(int).tolist(), BlurSize()
+        exponents = np.ceil(np.log2(squares / column_rows) / 2).astype(int).tolist()
+        blur = BlurSize()
         if coverage.study.is_blurred:
             by_column = dict(zip(coverage.variables, (total.value["blur by column"] / squares).tolist(), strict=True))
             blur = BlurSize(float(total.value["blur"] / rows), by_column)
-        return Scales(rows, column_rows, centre, exponents, blur)
+        return Scales(column_rows, centre, exponents, blur)
 
     def _check(self, rows: int, variances: Matrix, sums: dict[str, Any], coverage: Coverage) -> None:
         names = coverage.variables
-        if (constant := variances < 1e-66).any():
+        constant = variances < 1e-66
+        if constant.any():
             where = "" if self.pooled else " within every site"
             raise constant_columns(coverage, constant, where)
         check_enough_rows(coverage, rows, self.pooled)
         flags = sums.get("collinear", np.zeros(len(names)))
-        # A relation that fails at some site which holds all its columns is a coincidence.
-        if (marked := flags > 0).any() and flags[marked].min() >= coverage.held[:, marked].all(axis=1).sum():
+        marked = flags > 0
+        # The columns count as collinear only if they are so at every site that holds them all.
+        if marked.any() and flags[marked].min() >= coverage.held[:, marked].all(axis=1).sum():
             raise collinear_columns(coverage, marked)
 
 
 def check_enough_rows(coverage: Coverage, rows: int, pooled: bool) -> None:
-    if rows - (1 if pooled else len(coverage.held)) <= len(names := coverage.variables):
+    names = coverage.variables
+    means = 1 if pooled else len(coverage.held)
+    if rows - means <= len(names):
         raise InputError(
             f"{rows} rows are too few for the {len(names)} columns {quoted(names)}; use fewer columns or more rows"
         )
@@ -154,26 +164,3 @@ def collinear_columns(coverage: Coverage, marked: Flags) -> InputError:
     return InputError(
         f"the columns {coverage.names(marked)} are duplicated or collinear: some determine another; leave one out"
     )
-
-
-def check_fittable(coverage: Coverage, split: Split, sites: Contributors) -> None:
-    """Refuse what could give no estimate, whatever the rules."""
-    needs = {
-        "adds": (
-            1,
-            "no events or no overlap: {where}{0!r} and {1!r} both vary within {sites} sites; check their coding",
-        ),
-        "fits alone": (
-            coverage.study.min_contributors,
-            "{where}only {sites} sites could fit {1!r} on {0!r} alone, and {least} must; fit it in several sums",
-        ),
-        "has every arm": (
-            coverage.study.min_contributors,
-            "no overlap: {where}only {sites} sites have patients at every level of {0!r}, and {least} must; merge "
-            "levels, or use a linear model",
-        ),
-    }
-    least, message = needs[split.each_site]
-    for where, pair, count in sites.fits(coverage, split):
-        if count < least:
-            raise InputError(message.format(*pair, where=where, sites=count, least=least), "few-varying")

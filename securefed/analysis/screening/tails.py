@@ -17,12 +17,16 @@ from securefed.tables.noise import noise_labels
 from securefed.tables.questions import TAILS
 from securefed.tables.rows import Rows
 
-# A sixth power spans more than any encoding, so each sum of powers is sent as one number in one of three ranges.
+# Sixth powers span more orders of magnitude than an encoding can hold. So each sum has three entries, with these
+# units, and a site puts its value into the one entry that suits its size.
 _BANDS = 2.0 ** np.array([-400, 0, 400])
 
 
 class Tails(Statistic):
-    """No site's farthest value is in it, so it does not show how large a dominant value is."""
+    """Sums of the second, fourth and sixth powers of some columns' deviations from each site's mean.
+
+    Each site leaves its farthest value out, so that the total does not reveal how large an extreme value is.
+    """
 
     name = TAILS
     encoding = Encoding(2.0**240, 2.0**-260)
@@ -31,6 +35,7 @@ class Tails(Statistic):
     names: tuple[str, ...]
     partial_sites: bool
     with_centres: bool
+    """Also sum what gives a rough mean over all sites, for an analysis that measures values from that mean."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -80,7 +85,7 @@ class Tails(Statistic):
 def _rough_centre(rows: Rows, name: str, values: Matrix) -> Matrix:
     """Return the sum and the number of all values but the farthest.
 
-    Both have noise of their own, or a baseline table's sum less this one would be the values that are left out here.
+    Both get noise. Otherwise this total, subtracted from a baseline table's, would give the values that are left out.
     """
     others = np.delete(values, np.abs(values - values.mean()).argmax())
     shift, scale = rows.blur.count_noise(noise_labels(name, range(2), "centre"), is_shared=False)

@@ -12,7 +12,7 @@ import pandas as pd
 from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
-from securefed.analysis.screening.scales import Screening
+from securefed.analysis.screening.scales import ColumnScales
 from securefed.array_types import Indices, Matrix
 from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
@@ -190,7 +190,7 @@ def _same_rows(first: ObservedSum, second: ObservedSum) -> bool:
 
 def _one_person(first: ObservedSum, second: ObservedSum, columns: list[str]) -> str:
     """If both totals are sums of the columns' scales, finish a finding with what they show of the one person."""
-    are_scales = isinstance(first.asked, Screening) and isinstance(second.asked, Screening)
+    are_scales = isinstance(first.asked, ColumnScales) and isinstance(second.asked, ColumnScales)
     if not are_scales or first.asked.pooled != second.asked.pooled:
         return ""
 

@@ -11,8 +11,8 @@ from securefed.audit.findings import Outcome, outcome_of, shown
 from securefed.audit.observing import ObservedSum
 from securefed.audit.output_attacks.products import Products, products_in
 from securefed.methods.describe.statistics import BaselineMeans
-from securefed.methods.regression.families import centred
 from securefed.methods.regression.newton import unpacked
+from securefed.methods.regression.sample import centred
 from securefed.methods.regression.statistics import Steps
 from securefed.names import key
 from securefed.tables.tensor_cells import cell_count

@@ -1,1 +1,1 @@
-"""The baseline table: counts, means and gaps by arm, with small cells hidden."""
+"""The baseline table: counts, means and missing values by arm, with small counts hidden."""

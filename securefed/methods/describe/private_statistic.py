@@ -15,12 +15,16 @@ from securefed.tables.questions import PRIVATE_BASELINE
 from securefed.tables.rows import Rows, not_allowed
 
 OF_A_NUMBER = np.sqrt([0.6, 0.35, 1, 0.05])
-"""Weights of the sums of u and of 2u² − 1, of the gaps, and of the clipped values. One row's have length 1 at most."""
+"""The factors for a number's four sums, where u is the value scaled to lie between −1 and 1: the sum of u, the sum of
+2u² − 1, the count of missing values, and the count of clipped values. One row moves them by a length of at most 1."""
 
 
 @dataclass(frozen=True)
 class TallyWeights:
-    """Every count and mean of an arm rests on its size, which therefore gets a larger share of the sensitivity."""
+    """The factors for the arms' sizes and for each column's sums, chosen so that the whole sensitivity is 1.
+
+    Every percentage and mean of an arm is divided by its size, so the sizes get a larger factor, and less noise.
+    """
 
     columns: int
 
@@ -34,6 +38,8 @@ class TallyWeights:
 
 
 class PrivateTallies(PrivateStatistic):
+    """Everything that a private baseline table needs, in one noisy sum."""
+
     name = PRIVATE_BASELINE
     keeps_incomplete_rows = True
 
@@ -42,11 +48,13 @@ class PrivateTallies(PrivateStatistic):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "with noise, by arm: the people at each level and with each gap, and each clipped number's sum and squares"
+            "with noise, by arm: the people at each level and with each missing value, and each clipped number's "
+            "sum and squares"
         )
 
     def label(self) -> str:
-        return "noisy counts, and noisy sums of clipped numbers and their squares" + f", by {self.by}" * bool(self.by)
+        label = "noisy counts, and noisy sums of clipped numbers and their squares"
+        return f"{label}, by {self.by}" if self.by else label
 
     def columns(self) -> list[str]:
         return [self.by] if self.by else []
@@ -58,7 +66,7 @@ class PrivateTallies(PrivateStatistic):
         return [name for name in coverage.variables if name != self.by]
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        """The sizes end with the rows that are in no arm, and a column's levels with its gaps."""
+        """The last of the sizes counts the rows in no arm. The last of a column's levels counts its missing values."""
         schema = coverage.schema
         if self.by is not None and (
             self.by not in coverage.variables or schema.of(self.by).bounds not in (None, (0, 1))
@@ -75,7 +83,8 @@ class PrivateTallies(PrivateStatistic):
             return rows[name] if name in rows.columns else np.full(len(rows), np.nan)
 
         coverage, sums = rows.coverage, self.shape(rows.coverage)
-        arm, weights = read(self.by) if self.by else np.zeros(len(rows)), TallyWeights(len(sums["columns"]))
+        arm = read(self.by) if self.by else np.zeros(len(rows))
+        weights = TallyWeights(len(sums["columns"]))
         in_arms = [arm == level for level in range(len(sums["sizes"]) - 1)]
         sizes = [int(marked.sum()) for marked in in_arms]
         tally = [

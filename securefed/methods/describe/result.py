@@ -9,21 +9,26 @@ from typing import Any
 import msgspec
 import pandas as pd
 
+from securefed.results.remarks import Remark
 from securefed.results.result import Result, StoredResult
 from securefed.results.sections import TableSection
+from securefed.tables.coverage import Coverage
 
 EVERYONE, MISSING = "all", "(missing)"
 
 
 class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One arm's count of a level or of gaps, or its mean of a number. What is hidden is None."""
+    """One cell of the table: for one arm, the count of a level or of missing values, or the mean of a number.
+
+    A value that is hidden is None, and `hidden_as` has the text that stands in for a hidden count.
+    """
 
     variable: str
     level: str | None
     arm: str
     count: int | None
     percent: float | None = None
-    """Of all the arm's rows, with or without a gap."""
+    """The count as a percentage of all the arm's rows, including those with a missing value."""
     mean: float | None = None
     std: float | None = None
     hidden_as: str = ""
@@ -33,15 +38,30 @@ class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
     """Under privacy, the standard deviations of the noise in the count, the mean and `std`."""
 
 
+@dataclass(frozen=True)
+class Described:
+    """What the exact steps or the private steps found. It becomes a `Baseline`."""
+
+    arms: dict[str, int]
+    cells: list[Cell]
+    remarks: list[Remark]
+
+
+def arm_name(coverage: Coverage, by: str, arm: int) -> str:
+    """Name an arm by its level. A level that is called "all" gets the column's name too, to tell it from everyone."""
+    name = coverage.level_name(by, arm)
+    return f"{by} = {name}" if name == EVERYONE else name
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Baseline(Result):
-    """Counts, means and gaps, by arm and over everyone."""
+    """A baseline table: counts, means and missing values, for each arm and for everyone."""
 
     kind = "baseline"
 
     by: str | None
     arms: dict[str, int]
-    """Each arm's rows. The last is "all"."""
+    """The number of rows in each arm. The last entry is "all", for everyone."""
     cells: list[Cell]
 
     @property
@@ -94,8 +114,10 @@ def _shown(cell: Cell) -> str:
     if cell.count_noise is not None:
         return _shown_with_noise(cell)
     if cell.level is None:
-        if cell.mean is None or not cell.std:
-            return "hidden" if cell.mean is None else f"{cell.mean:g} (0)"
+        if cell.mean is None:
+            return "hidden"
+        if not cell.std:
+            return f"{cell.mean:g} (0)"
         digits = max(2 - math.floor(math.log10(cell.std)), 0)
         return f"{cell.mean:,.{digits}f} ({cell.std:,.{digits}f})"
     return cell.hidden_as or f"{cell.count:,} ({cell.percent:.1f}%)"
@@ -103,7 +125,8 @@ def _shown(cell: Cell) -> str:
 
 def _shown_with_noise(cell: Cell) -> str:
     if cell.level is not None:
-        return f"{cell.count:,} ± {cell.count_noise:,.0f}" + ("" if cell.percent is None else f" ({cell.percent:.1f}%)")
+        count = f"{cell.count:,} ± {cell.count_noise:,.0f}"
+        return count if cell.percent is None else f"{count} ({cell.percent:.1f}%)"
     if cell.mean is None or not cell.mean_noise:
         return "lost in the noise"
     spread = "SD lost in the noise" if cell.std is None else _give_or_take(cell.std, cell.std_noise)

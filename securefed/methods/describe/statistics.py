@@ -42,11 +42,13 @@ class _Baseline(Statistic):
 
 
 class BaselineCounts(_Baseline):
+    """Each arm's size, and for each column the people at each level and with a missing value, by arm."""
+
     name = "baseline counts"
     encoding = NOISY_COUNTS
 
     with_levels: list[str]
-    """The flags and categories. Of the other columns, only the missing values are counted."""
+    """The binary columns and categories. Of the other columns, only the missing values are counted."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -79,9 +81,8 @@ class BaselineCounts(_Baseline):
         if self.by:
             weights = rows.blur.for_exact_count(self.by)
             counts["sizes"], counts["blurred sizes"] = in_arms @ weights.values, weights.variances.any()
-        for own, name in zip(
-            counts["columns"], (name for name in rows.coverage.variables if name != self.by), strict=True
-        ):
+        names = [name for name in rows.coverage.variables if name != self.by]
+        for own, name in zip(counts["columns"], names, strict=True):
             values = rows[name] if name in rows.columns else np.full(len(rows), np.nan)
             own["missing"] = np.isnan(values).sum()
             own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
@@ -93,7 +94,11 @@ class BaselineCounts(_Baseline):
         return counts
 
     def _by_arm(self, rows: Rows, marked: Flags, name: str, level: int | None) -> Matrix:
-        """Each table also has the noise of the level's overall count, so that many tables cannot average it away."""
+        """Count the marked rows in each arm, with noise if totals are blurred.
+
+        Part of the noise belongs to the level, and is the same whichever column defines the arms. Otherwise the
+        coordinator could ask for many tables, and average the noise out of the level's overall count.
+        """
         overall = noise_labels(name, [level])
         noise = rows.blur.count_noise(overall) / len(marked)
         if self.by:
@@ -105,7 +110,8 @@ class BaselineCounts(_Baseline):
 def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool:
     """Say whether this site adds to the exact count of the sites that have a level.
 
-    If the flag or level is rare, the site is counted only when most of the site's people have that level.
+    For a rare level, a count of sites would come close to a count of people. The site is then counted only if most
+    of its people have that level.
     """
     people = (values == level).sum()
     if 2 * people > (~np.isnan(values)).sum():
@@ -114,7 +120,8 @@ def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool
 
 
 class BaselineMeans(_Baseline):
-    """For each column and arm: the sums of the weights, of the values, of their squares, and of the blur in them."""
+    """Four weighted sums for each column and arm: of 1, of the values, of their squares, and of the variance that the
+    secret weights add to the mean."""
 
     name = "baseline means"
     # Wide enough for the squares of values from 1e-30 to 1e30, since no scale is known.
@@ -122,7 +129,7 @@ class BaselineMeans(_Baseline):
 
     by_arm: list[str]
     overall: list[str]
-    """The columns that are summed over everyone, since the rules forbid one of their arms."""
+    """The columns that are summed over everyone, because the rules forbid their sums in some arm."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:

@@ -1,4 +1,8 @@
-"""From a class of graphs to the regressions that give every effect that it allows (IDA)."""
+"""Lists the adjustment sets that give every effect which a partly directed graph allows. This is the IDA method.
+
+The undirected edges at a treatment can be directed in several ways. Each way gives the treatment a set of parents, and
+so gives the effect one value.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +32,15 @@ class Possibilities:
     treatment: int
     outcome: int
     multiplicities: dict[Adjustment, int]
+    """For each adjustment set: how many parent sets give it or, for the "global" estimator, how many DAGs."""
     open_neighbours: tuple[int, ...] = ()
-    """The other ends of the treatment's undirected edges on which the effect depends. With none, it is identified."""
+    """The neighbours whose undirected edge to the treatment changes the effect. With none, the effect is identified."""
 
 
 def possibilities(
     graph: Flags, pairs: Sequence[tuple[int, int]], estimator: str, precedes: Flags, names: Sequence[str]
 ) -> list[Possibilities]:
+    """Work out the possible adjustment sets for each pair of a treatment and an outcome."""
     outcomes: dict[int, list[int]] = {}
     for treatment, outcome in pairs:
         outcomes.setdefault(treatment, []).append(outcome)
@@ -52,7 +58,7 @@ def possibilities(
 
 
 def parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[frozenset[int]]:
-    """List the sets of undirected neighbours that can be parents together: no new collider, and no cycle."""
+    """List the sets of undirected neighbours that can all be parents, without making a new collider or a cycle."""
     siblings, joined = pdag.members(pdag.undirected(graph)[treatment]), pdag.adjacent(graph)
     cliques: list[frozenset[int]] = [frozenset()]
     for sibling in siblings:
@@ -77,28 +83,41 @@ def _for_treatment(
         arrows = pdag.directed(oriented)
         below = pdag.reachable(arrows, treatment)
         if (below & precedes[:, treatment]).any():
-            continue  # it would reach an earlier tier, by way of variables that are in none
+            continue  # the treatment would affect an earlier tier, by way of variables that are in no tier
         parents = tuple(pdag.members(arrows[:, treatment]))
         weight = count_dags(oriented) if estimator == "global" else 1
         for outcome in outcomes:
-            best = optimal[outcome][choice] = _optimal_set(arrows, below, treatment, outcome)
-            counted[outcome][best if estimator == "optimal" else None if outcome in parents else parents] += weight
+            optimal[outcome][choice] = _optimal_set(arrows, below, treatment, outcome)
+            if estimator == "optimal":
+                adjustment = optimal[outcome][choice]
+            elif outcome in parents:
+                adjustment = None
+            else:
+                adjustment = parents
+            counted[outcome][adjustment] += weight
     for outcome in outcomes:
         yield Possibilities(treatment, outcome, dict(counted[outcome]), _deciding(optimal[outcome]))
 
 
 def _with_parents(graph: Flags, treatment: int, chosen: frozenset[int]) -> Flags:
-    """Direct the treatment's edges, and all that follows. Only its own undirected part can change."""
+    """Make the chosen neighbours parents and the others children, and direct every edge that follows from that.
+
+    Only the edges that are connected to the treatment by undirected edges can change.
+    """
     loose, oriented = pdag.undirected(graph), graph.copy()
     for sibling in pdag.members(loose[treatment]):
         oriented[(treatment, sibling) if sibling in chosen else (sibling, treatment)] = False
-    part = np.ix_(*[pdag.reachable(loose, treatment)] * 2)
+    connected = pdag.reachable(loose, treatment)
+    part = np.ix_(connected, connected)
     oriented[part] = pdag.close(oriented[part])
     return oriented
 
 
 def _optimal_set(arrows: Flags, below: Flags, treatment: int, outcome: int) -> Adjustment:
-    """The parents of the variables on causal paths, less the treatment's descendants (Witte et al., 2020)."""
+    """Return the adjustment set with the least variance (Witte et al., 2020), or None if there is no causal path.
+
+    It is the parents of the variables on the causal paths, without the treatment and its descendants (`below`).
+    """
     if not below[outcome]:
         return None
     on_paths = below & pdag.reachable(arrows.T, outcome)
@@ -107,7 +126,10 @@ def _optimal_set(arrows: Flags, below: Flags, treatment: int, outcome: int) -> A
 
 
 def _deciding(optimal: dict[frozenset[int], Adjustment]) -> tuple[int, ...]:
-    """An effect is identified exactly if all choices give one optimal set. Else find the edges that change it."""
+    """Return the neighbours whose direction changes the optimal set, given that set for each choice of parents.
+
+    The effect is identified if and only if every choice gives the same optimal set.
+    """
     if len(set(optimal.values())) <= 1:
         return ()
     flips = {

@@ -16,7 +16,10 @@ MAX_CONSTRAINED_PART = 14
 
 
 def count_dags(graph: Flags) -> int:
-    """The graph must be closed under Meek's rules. Its undirected parts are then oriented independently."""
+    """Count the DAGs, given a graph that is closed under Meek's rules.
+
+    In such a graph each connected undirected part can be oriented independently, so the parts' counts multiply.
+    """
     return math.prod(_count_part(graph[np.ix_(part, part)].tobytes()) for part in pdag.components(graph))
 
 
@@ -51,10 +54,12 @@ def _orders_avoiding(size: int, prefixes: list[int]) -> int:
 
 
 def _pick_roots(graph: Flags) -> int:
-    """Count by the first variable. With arrows from background knowledge, no polynomial method is known."""
-    if pdag.adjacent(graph).sum(axis=0).max() >= MAX_CONSTRAINED_PART and (
-        max(map(len, nx.find_cliques(nx.Graph(graph)))) > MAX_CONSTRAINED_PART
-    ):
+    """Count the DAGs that start with each variable in turn.
+
+    This is slow, but no polynomial method is known for a part that has arrows from background knowledge.
+    """
+    may_have_large_clique = pdag.adjacent(graph).sum(axis=0).max() >= MAX_CONSTRAINED_PART
+    if may_have_large_clique and max(map(len, nx.find_cliques(nx.Graph(graph)))) > MAX_CONSTRAINED_PART:
         raise TooDenseError(
             f"the graph is too dense to count its DAGs: knowledge orients part of a clique of more than the limit of "
             f"{MAX_CONSTRAINED_PART} variables; use " + option("estimator", "local") + ", which gives the same values"
@@ -65,11 +70,12 @@ def _pick_roots(graph: Flags) -> int:
 
 
 def _can_start(graph: Flags, root: int) -> bool:
-    """Check that what the root implies by itself does not reverse one of the arrows."""
+    """Say whether a DAG can start with this variable, without reversing an arrow that the graph already has."""
     return not (pdag.directed(_starting_with(pdag.adjacent(graph), [root])) & pdag.directed(graph).T).any()
 
 
 def _starting_with(graph: Flags, first: list[int]) -> Flags:
+    """Direct the edges that follow if the causal order begins with these variables."""
     position = np.full(len(graph), len(first))
     position[first] = range(len(first))
     return pdag.close(graph & np.less_equal.outer(position, position))

@@ -1,45 +1,46 @@
-"""What to adjust for, by name: from a stated set, a stated graph, or a learned one."""
+"""The plan of an analysis: for each treatment and outcome, the columns to adjust for."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from typing import Literal
 
 import networkx as nx
 import numpy as np
 
 from securefed.array_types import Flags
-from securefed.errors import InputError, quoted, unknown
-from securefed.methods.ece import given_graph
+from securefed.errors import InputError, quoted
 from securefed.methods.ece.adjustment import Possibilities, possibilities
 from securefed.methods.graphs import pdag
-from securefed.methods.graphs.knowledge import Constraints, Knowledge
-from securefed.names import find, key
-from securefed.option_text import option
+from securefed.methods.graphs.knowledge import Constraints
+from securefed.names import find
+from securefed.results.remarks import Remark
 
 Names = tuple[str, ...]
 
 MOST_COMPARISONS = 50
-"""With more pairs than this, one without a path does not also get its adjusted estimate."""
+"""With more pairs than this, none gets `Pair.if_it_had_an_effect`, since each of those costs another fit."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A treatment and an outcome, with each set to adjust for that the graph allows. None stands for no effect."""
+    """A treatment and an outcome, and what to adjust for."""
 
     treatment: str
     outcome: str
     multiplicities: dict[Names | None, int]
+    """Each adjustment set that the graph allows, with how often. The key None stands for no causal path."""
     open_neighbours: Names = ()
+    """The neighbours whose undirected edge to the treatment changes the effect."""
     if_it_had_an_effect: Names | None = None
-    """What to adjust for if a learned graph is wrong to have no path."""
+    """If a learned graph has no causal path: what to adjust for in case the graph is wrong about that."""
     is_ruled_out: bool = False
-    """Whether the user's own graph or knowledge says that there is no effect."""
+    """Whether a missing path is the user's own statement, in a graph or in tiers, and not a finding."""
 
     @property
     def adjustments(self) -> list[Names]:
+        """Every set for which a model has to be fitted."""
         return [names for names in (*self.multiplicities, self.if_it_had_an_effect) if names is not None]
 
     @property
@@ -49,19 +50,24 @@ class Pair:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """What to adjust for in each effect, and the graph that says so, if there is one."""
+
     basis: Literal["set", "tiers", "graph", "learned"]
+    """Where the adjustment sets come from: a stated set, tiers, a stated graph, or a learned graph."""
     pairs: list[Pair]
     nodes: Names = ()
     graph: Flags = field(default_factory=lambda: np.zeros((0, 0), bool))
-    warnings: Sequence[str] = ()
+    remarks: Sequence[Remark] = ()
     held_fixed: Names = ()
-    """The categories given which the graph was learned. Every set includes them."""
+    """The categories that were held fixed while the graph was learned. Every adjustment set includes them."""
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for pair in self.pairs for name in pair.columns))
 
     def also_adjusting(self, more: Sequence[str]) -> Plan:
+        """Return the plan with these categories added to every adjustment set."""
+
         def widened(names: Names | None) -> Names | None:
             return None if names is None else (*names, *more)
 
@@ -77,18 +83,22 @@ class Plan:
 
 
 def positions(treatments: Sequence[str], outcomes: Sequence[str], names: Sequence[str]) -> list[tuple[int, int]]:
-    causes, effects = (dict.fromkeys(find(name, names) for name in side) for side in (treatments, outcomes))
-    if not (pairs := [(a, b) for a in causes for b in effects if a != b]):
+    """Pair each treatment with each other outcome, by their positions among `names`."""
+    causes = dict.fromkeys(find(name, names) for name in treatments)
+    effects = dict.fromkeys(find(name, names) for name in outcomes)
+    pairs = [(cause, effect) for cause in causes for effect in effects if cause != effect]
+    if not pairs:
         raise InputError(f"{names[next(iter(causes))]!r} is both the treatment and the outcome; name two variables")
     return pairs
 
 
 def from_set(pairs: Sequence[tuple[int, int]], stated: Sequence[str], names: Sequence[str]) -> Plan:
     adjustment = tuple(dict.fromkeys(names[find(name, names)] for name in stated))
-    if inside := sorted({node for pair in pairs for node in pair if names[node] in adjustment}):
+    inside = sorted({node for pair in pairs for node in pair if names[node] in adjustment})
+    if inside:
         raise InputError(
             f"{quoted(names[node] for node in inside)} is a treatment or outcome and also in the adjustment "
-            "set; remove it from one"
+            "set; remove it from one of the two"
         )
     return Plan("set", [Pair(names[a], names[b], {adjustment: 1}) for a, b in pairs])
 
@@ -102,11 +112,14 @@ def from_graph(
     is_learned: bool,
     hidden: Collection[int] = (),
 ) -> Plan:
+    """Read the adjustment sets off a graph. `hidden` lists the unobserved nodes, which cannot be adjusted for."""
+
     def named(adjustment: Sequence[int] | None) -> Names | None:
         return None if adjustment is None else tuple(nodes[node] for node in adjustment)
 
     def planned(found: Possibilities) -> Pair:
-        treatment, outcome, counts = found.treatment, found.outcome, dict[Names | None, int]()
+        treatment, outcome = found.treatment, found.outcome
+        counts: dict[Names | None, int] = {}
         for adjustment, count in found.multiplicities.items():
             if adjustment is not None and not set(adjustment).isdisjoint(hidden):
                 adjustment = _observed_instead(graph, found, adjustment, hidden, nodes)
@@ -126,62 +139,8 @@ def from_graph(
     return Plan("learned" if is_learned else "graph", list(map(planned, allowed)), tuple(nodes), graph)
 
 
-@dataclass(eq=False)
-class StatedGraph:
-    """A graph that the user gave. Which of its nodes are columns is known only once the tables' names are."""
-
-    graph: nx.DiGraph
-    is_learned: bool
-    """Whether it is an earlier result."""
-    treatments: Sequence[str]
-    outcomes: Sequence[str]
-    estimator: str
-    knowledge: Knowledge | None
-    unobserved: Sequence[str]
-    others: Sequence[str]
-    """Further columns that the model reads."""
-    held_fixed: Sequence[str] = ()
-    plan: Plan = field(init=False)
-
-    def columns(self, held: Sequence[str], seen: Sequence[str]) -> list[str]:
-        """Make the plan, and return the only columns that it needs."""
-        for name in (*self.treatments, *self.outcomes, *self.others, *self.held_fixed):
-            if key(name) not in map(key, held):
-                is_seen = key(name) in map(key, seen)
-                raise InputError(
-                    f"the column {name!r} is empty or left out" if is_seen else unknown("column", name, seen)
-                )
-        inside = {key(node): str(node) for node in self.graph}
-        declared = {key(list(inside.values())[find(name, list(inside.values()))]) for name in self.unobserved}
-        asked = set(map(key, (*self.treatments, *self.outcomes)))
-        observed = [name for name in held if key(name) in asked or key(name) in inside.keys() - declared]
-        hidden = [node for of, node in inside.items() if of not in map(key, observed)]
-        warnings = self._check_hidden([node for node in hidden if key(node) not in declared], inside, seen)
-        if absent := [name for name in observed if key(name) not in inside]:
-            warnings.append(f"{quoted(absent)} is not in the graph, and so counts as having no edge")
-        nodes = [*observed, *hidden]
-        constraints = Constraints.of(self.knowledge, nodes)
-        matrix = given_graph.as_matrix(self.graph, nodes, constraints)
-        pairs, places = positions(self.treatments, self.outcomes, nodes), range(len(observed), len(nodes))
-        plan = from_graph(matrix, nodes, pairs, self.estimator, constraints, self.is_learned, places)
-        fixed = [held[find(name, held)] for name in self.held_fixed if key(name) not in asked]
-        self.plan = replace(plan.also_adjusting(fixed), warnings=warnings)
-        return [*self.plan.columns, *(held[find(name, held)] for name in self.others)]
-
-    def _check_hidden(self, hidden: list[str], inside: Collection[str], seen: Sequence[str]) -> list[str]:
-        """A slip of the keyboard must not pass for an unobserved node."""
-        unused = {key(name): name for name in seen if key(name) not in inside}
-        for node in hidden:
-            if key(node) not in map(key, seen) and (near := get_close_matches(key(node), unused, 1, 0.65)):
-                raise InputError(
-                    f"the graph has the unknown column {node!r}; did you mean {unused[near[0]]!r}? If it was not "
-                    "measured, say so with " + option("unobserved")
-                )
-        return [f"the graph's {quoted(hidden)} is in no table, and so counts as unobserved"] * bool(hidden)
-
-
 def _if_it_had_an_effect(graph: Flags, treatment: int, outcome: int, hidden: Collection[int]) -> list[int]:
-    """The neighbours of either that come after neither."""
+    """Return the observed neighbours of the treatment and of the outcome that are descendants of neither."""
     arrows = pdag.directed(graph)
     later = pdag.reachable(arrows, treatment) | pdag.reachable(arrows, outcome)
     return [node for node in pdag.members((graph[:, treatment] | graph[:, outcome]) & ~later) if node not in hidden]
@@ -193,18 +152,22 @@ def _observed_instead(
     """Find observed variables that block every back-door path (van der Zander, Liśkiewicz and Textor, 2014)."""
     treatment, outcome, arrows = found.treatment, found.outcome, pdag.directed(graph)
     if pdag.undirected(graph)[treatment].any():
-        raise InputError(f"with unobserved nodes, every edge at the treatment {nodes[treatment]!r} needs a direction")
+        raise InputError(
+            f"the graph has unobserved nodes, so every edge at the treatment {nodes[treatment]!r} needs a direction; "
+            "direct those edges"
+        )
     dag = pdag.orient(pdag.adjacent(graph), arrows, range(len(graph)))
     on_paths = pdag.reachable(dag, treatment) & pdag.reachable(dag.T, outcome)
     allowed = set(pdag.members(~pdag.reachable(dag, treatment))) - {*hidden, outcome}
     dag[treatment, on_paths] = False
     back_doors, kept = nx.DiGraph(dag), allowed.intersection(adjustment)
-    # The observed part of the best set is kept if it can be, since it makes the estimate more precise.
+    # Keep the observed members of the optimal set if possible, since they make the estimate more precise.
     for included in (kept, set()):
         blocking = nx.find_minimal_d_separator(back_doors, treatment, outcome, included=included, restricted=allowed)
         if blocking is not None:
             return tuple(sorted(blocking))
     raise InputError(
-        f"the effect of {nodes[treatment]!r} on {nodes[outcome]!r} cannot be had by adjustment: no observed variables "
-        f"block the confounding through {quoted(nodes[node] for node in adjustment if node in hidden)}; measure that"
+        f"the effect of {nodes[treatment]!r} on {nodes[outcome]!r} cannot be found by adjustment: no observed "
+        f"variables block the confounding through {quoted(nodes[node] for node in adjustment if node in hidden)}; "
+        "measure that confounder"
     )

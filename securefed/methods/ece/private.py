@@ -1,127 +1,140 @@
-"""Private `fed_ece`: the graph and every linear model come from one noisy covariance."""
+"""`fed_ece` under differential privacy: the graph and every linear model come from one noisy covariance."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
-from securefed.analysis.private_session import PrivateSession, refuse_exact_only
+from securefed.analysis.private_session import PrivateSession, cannot_be_private
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
-from securefed.methods.ece.learning import Learned, Learner
-from securefed.methods.ece.noisy_tests import NoisyEvidence
+from securefed.methods.ece import wording
+from securefed.methods.ece.fitting.fitter import Fitted, Fitter, categories_of
+from securefed.methods.ece.learning.learner import GraphEvidence, Learner
+from securefed.methods.ece.learning.noisy_tests import NoisyEvidence
 from securefed.methods.ece.settings import Settings
-from securefed.methods.noisy.moments import CLEAR, LESS_NOISE, Moments, name_swamped, sum_moments
+from securefed.methods.noisy import wording as noise_wording
+from securefed.methods.noisy.covariance import CLEAR
+from securefed.methods.noisy.moments import Moments, sum_moments
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.option_text import option
+from securefed.results.remarks import Remark
 from securefed.tables.schema import Column
 
 
 def check_settings(settings: Settings) -> None:
-    refuse_exact_only(
-        {option("model", settings.model): settings.model != "linear"},
-        "leave it out for a linear model, which for a binary outcome gives a difference in risk",
-    )
-    refuse_exact_only(
-        {
-            option("method", "vote"): settings.method == "vote",
-            option("errors", "robust"): settings.errors == "robust",
-            option("by"): settings.by,
-            option("one_sum", True): settings.one_sum,
-            option("pairwise", True): settings.pairwise,
-        }
-    )
+    """Refuse the options that have no private form."""
+    if not settings.is_linear:
+        fix = "leave it out for a linear model, which for a binary outcome gives a difference in risk"
+        raise cannot_be_private(option("model", settings.model), fix)
+    if settings.is_vote:
+        raise cannot_be_private(option("method", "vote"))
+    if settings.errors == "robust":
+        raise cannot_be_private(option("errors", "robust"))
+    if settings.by:
+        raise cannot_be_private(option("by"))
+    if settings.one_sum:
+        raise cannot_be_private(option("one_sum", True))
+    if settings.pairwise:
+        raise cannot_be_private(option("pairwise", True))
 
 
-class PrivateFitter:
-    """Stands in for `Fitter`."""
+class PrivateFitter(Fitter):
+    """Makes its one noisy sum in `screen`. Everything after that only reads the sum, and so costs no more budget."""
 
-    errors, in_one_sum, has_events = "classical", False, False
+    _moments: Moments
 
-    def __init__(self, session: PrivateSession, settings: Settings, outcomes: Sequence[str]) -> None:
+    def __init__(self, session: PrivateSession, settings: Settings, pairs: Sequence[tuple[str, str]]) -> None:
         self._session, self._settings = session, settings
-        if wrong := [name for name in outcomes if session.coverage.schema.of(name).kind == "category"]:
-            raise InputError(f"{quoted(wrong)} is a category, and so no outcome; code it as a number or as two levels")
-
-    def screen(self) -> None:
-        self._session.notes.append(
-            "Standard errors and intervals include the noise. They take the outcome to vary alike at every value of "
-            "the treatment, but are widened for unequal risks if both are binary. Whether the sites agree is not "
-            "tested."
-        )
-        _ = self._moments
-
-    def learn(self, learner: Learner) -> Learned:
-        self.screen()
-        if learner.by_tiers:
-            return learner.from_tiers()
-        if self._moments.is_lost:
-            raise InputError("no graph can be learned, since " + self._session.warnings[-1], "too-few-rows")
-        covariance = self._moments.given(self._session, learner.nodes, learner.fixed).covariance
-        name_swamped(self._session, covariance, learner.nodes)
-        return learner.learn(NoisyEvidence(covariance.mended(), self._settings.alpha))
-
-    def fit(self, models: Sequence[Model]) -> list[Fit]:
-        fits = [*map(self._fit, models)]
-        lost = [
-            f"{model.treatment}{self._level(model, level)} → {model.outcome}"
-            for model, fit in zip(models, fits, strict=True)
-            for level, effect in zip(fit.levels, fit.effects, strict=True)
-            if np.isnan(effect)
-        ]
-        if lost:
-            self._session.warnings.append(
-                f"the effect {quoted(dict.fromkeys(lost), 8)} is left out, since the noise is about as large as the "
-                "variation of the treatment or of what is adjusted for; " + LESS_NOISE
+        misplaced = [outcome for _, outcome in pairs if outcome in categories_of(session.coverage)]
+        if misplaced:
+            raise InputError(
+                f"{quoted(misplaced)} is a category, and so cannot be an outcome; code it as a number or as two levels"
             )
-        return fits
 
-    @cached_property
-    def _moments(self) -> Moments:
-        return sum_moments(self._session, pooled=self._settings.center == "pooled")
+    def screen(self) -> list[Remark]:
+        self._moments, remarks = sum_moments(self._session, pooled=self._settings.is_pooled)
+        return [wording.PRIVATE_ERRORS, *remarks]
 
-    def _level(self, model: Model, level: int | None) -> str:
-        return "" if level is None else f" = {self._session.coverage.level_name(model.treatment, level)}"
+    def graph_evidence(self, learner: Learner) -> GraphEvidence:
+        moments = self._moments
+        if moments.is_lost:
+            why = noise_wording.too_few_rows(self._session.variables)
+            raise InputError("no graph can be learned, since " + why.text, "too-few-rows")
+        covariance = moments.given(learner.nodes, learner.held_fixed).covariance
+        remarks = [
+            *noise_wording.about_unadjusted(moments.unadjusted(learner.held_fixed)),
+            *noise_wording.about_swamped(covariance.swamped_among(learner.nodes)),
+        ]
+        return GraphEvidence(NoisyEvidence(covariance.regularised(), self._settings.alpha), remarks=remarks)
+
+    def fit(self, models: Sequence[Model]) -> Fitted:
+        fits, remarks, lost = [], [], []
+        for model in models:
+            fit = self._fit(model)
+            fits.append(fit)
+            remarks += noise_wording.about_unadjusted(fit.unadjusted)
+            for level, effect in zip(fit.levels, fit.effects, strict=True):
+                if np.isnan(effect):
+                    lost.append(f"{self._session.coverage.label(model.treatment, level)} → {model.outcome}")
+        if lost:
+            remarks.append(wording.lost_in_noise(lost))
+        return Fitted(fits, "classical", remarks)
 
     def _fit(self, model: Model) -> Fit:
-        session, moments = self._session, self._moments
-        covariance = moments.covariance.of_combinations(
-            moments.combinations(session, [model.outcome, model.treatment], model.covariates)
-        )
+        moments, profile = self._moments, self._session.profile
         levels = [moments.terms[at].level for at in moments.places[model.treatment]]
         effects, errors = np.full(len(levels), np.nan), np.full((len(levels),) * 2, np.nan)
-        # A level that hardly anyone has is left out, so that it does not cost the others their estimates.
+        fit = Fit(levels, effects, errors, profile.rows, unadjusted=moments.unadjusted(model.covariates))
+
+        # This covariance has the outcome first, then the treatment's terms, and then the covariates' terms.
+        covariance = moments.covariance.of_combinations(
+            moments.combinations([model.outcome, model.treatment], model.covariates)
+        )
+        # A level that hardly anyone has is left out, so that the other levels still get their estimates.
         clear = [at for at in range(len(levels)) if not covariance.part([1 + at]).swamped(CLEAR).any()]
         predictors = [*(1 + at for at in clear), *range(1 + len(levels), len(covariance.matrix))]
-        if clear and not covariance.part(predictors).swamped(CLEAR).any():
-            slopes, sampling, noise = covariance.errors(0, predictors)
-            scale = dict(zip(session.variables, session.scales.scale, strict=True))
-            of_outcome, of_treatment, own = scale[model.outcome], scale[model.treatment], slice(len(clear))
-            effects[clear] = slopes[own] * of_outcome / of_treatment
-            wider: Matrix = np.ones(len(clear))
-            if all(_has_levels(session.coverage.schema.of(name)) for name in (model.outcome, model.treatment)):
-                variances = covariance.matrix.diagonal()
-                of_arms = variances[predictors[own]] * of_treatment**2
-                wider = _for_unequal_risks(of_arms, variances[0] * of_outcome**2, effects[clear])
-            summed = sampling[own, own] * np.outer(wider, wider) + noise[own, own]
-            errors[np.ix_(clear, clear)] = summed * (of_outcome / of_treatment) ** 2
-        return Fit(levels, effects, errors, session.rows, unadjusted=moments.hidden(session, model.covariates))
+        if not clear or covariance.part(predictors).swamped(CLEAR).any():
+            return fit
+
+        slopes, sampling, noise = covariance.errors(0, predictors)
+        scale = dict(zip(profile.variables, profile.scales.scale, strict=True))
+        outcome_scale, treatment_scale = scale[model.outcome], scale[model.treatment]
+        treatment = slice(len(clear))
+        effects[clear] = slopes[treatment] * outcome_scale / treatment_scale
+        widening: Matrix = np.ones(len(clear))
+        schema = profile.coverage.schema
+        if _has_levels(schema.of(model.outcome)) and _has_levels(schema.of(model.treatment)):
+            variances = covariance.matrix.diagonal()
+            arm_variances = variances[predictors[treatment]] * treatment_scale**2
+            widening = _for_unequal_risks(arm_variances, variances[0] * outcome_scale**2, effects[clear])
+        total = sampling[treatment, treatment] * np.outer(widening, widening) + noise[treatment, treatment]
+        errors[np.ix_(clear, clear)] = total * (outcome_scale / treatment_scale) ** 2
+        return fit
 
 
 def _has_levels(column: Column) -> bool:
+    """Say whether a column has declared levels, or is a number from 0 to 1, which may well be binary."""
     return column.bounds in (None, (0, 1))
 
 
-def _for_unequal_risks(of_arms: Matrix, of_outcome: float, effects: Matrix) -> Matrix:
-    """Take variances of flags. Return by how much a classical error may be too small, as each arm's risk is its own.
+def _for_unequal_risks(arm_variances: Matrix, outcome_variance: float, effects: Matrix) -> Matrix:
+    """Return the factor by which each classical standard error may be too small, for a binary treatment and outcome.
 
-    A flag's variance does not say whether 0 or 1 is the rare value, so take the worse case.
+    A classical error assumes that the outcome has one variance, but each arm has its own risk and so its own variance.
+    The risks are worked out from the variances. Those do not say whether 0 or 1 is the rarer value, so both cases are
+    tried and the worse is taken.
     """
-    share, risk = ((1 - np.sqrt(np.clip(1 - 4 * own, 0, 1))) / 2 for own in (of_arms, of_outcome))
-    gap = np.outer([1, -1], effects)
-    treated, others = (np.maximum(own * (1 - own), 1e-12) for own in (risk + gap * (1 - share), risk - gap * share))
-    ratios = ((1 - share) * treated + share * others) / (share * treated + (1 - share) * others)
+    share, risk = _rarer_share(arm_variances), _rarer_share(outcome_variance)
+    differences = np.outer([1, -1], effects)
+    risks = risk + differences * (1 - share), risk - differences * share
+    in_arm, in_others = (np.maximum(arm_risk * (1 - arm_risk), 1e-12) for arm_risk in risks)
+    ratios = ((1 - share) * in_arm + share * in_others) / (share * in_arm + (1 - share) * in_others)
     return np.asarray(np.sqrt(np.maximum(ratios.max(axis=0), 1)))
+
+
+def _rarer_share(variance: Matrix | float) -> Matrix:
+    """Solve p(1 − p) = variance for the p below one half."""
+    return np.asarray((1 - np.sqrt(np.clip(1 - 4 * variance, 0, 1))) / 2)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
+from securefed.methods.ece.settings import model_label
 from securefed.results import sections
 from securefed.results.result import Result, StoredResult, finite
 from securefed.results.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
@@ -16,7 +17,6 @@ from securefed.results.sections import Estimate, EstimatesSection, FitCheck, Gra
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]
 NUMBERS = [name for name in COLUMNS if name not in _LABELS]
-_MODEL_NAMES = {"poisson": "Poisson", "cox": "Cox", "aipw": "AIPW"}
 _BALANCE = ["treatment", "subgroup", "covariate", "arm", "difference_before", "difference_after"]
 _OVERLAP = ["treatment", "subgroup", "arm", "rows", "effective_rows", "unlikely"]
 
@@ -36,6 +36,8 @@ class Conclusion:
 
 
 class Heterogeneity(msgspec.Struct, frozen=True):
+    """Cochran's Q test that one effect is the same at all sites."""
+
     treatment: str
     outcome: str
     q: float
@@ -45,6 +47,8 @@ class Heterogeneity(msgspec.Struct, frozen=True):
 
 
 class Interaction(msgspec.Struct, frozen=True):
+    """Wald's test that one effect is the same in all subgroups."""
+
     treatment: str
     outcome: str
     by: str
@@ -60,7 +64,7 @@ def _frame(rows: Sequence[Any], columns: Sequence[str]) -> pd.DataFrame:
 
 
 class Details(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What goes with the estimates."""
+    """The model and the diagnostics that go with the estimates. `Effects` shows them as its own attributes."""
 
     model: str = "linear"
     errors: str = "classical"
@@ -73,13 +77,17 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     overlap: list[tuple[str, str | None, str, int, float, int]] = []
     edge_shares: list[tuple[str, str, float]] = []
     held_fixed: list[str] = []
-    """The categories given which the graph was learned."""
+    """The categories that were held fixed while the graph was learned."""
     fit: FitCheck | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Effects(Result):
-    """Total causal effects. `ci_low` and `ci_high` take the graph as right; `overall_low` and `overall_high` do not."""
+    """Estimates of total causal effects, and the graph from which their adjustment sets came.
+
+    In `effects`, the interval from `ci_low` to `ci_high` assumes that the graph is right. The interval from
+    `overall_low` to `overall_high` also allows for undirected edges, and for chance in learning the graph.
+    """
 
     kind = "effects"
 
@@ -88,7 +96,7 @@ class Effects(Result):
     directed: list[Edge]
     undirected: list[Edge]
     effects: pd.DataFrame
-    """A row for each value that the graph allows, at each level. A standard error of 0 marks a graph without a path."""
+    """A row for each value that the graph allows, at each level. Without a causal path, effect and error are 0."""
     conclusions: list[Conclusion]
     details: Details = field(default_factory=Details)
 
@@ -108,7 +116,7 @@ class Effects(Result):
 
     @property
     def heterogeneity(self) -> pd.DataFrame:
-        """Cochran's Q and I², as a share, between the sites."""
+        """Cochran's Q test that each effect is the same at all sites, with I² as a share from 0 to 1."""
         return _frame(self.details.heterogeneity, Heterogeneity.__struct_fields__)
 
     @property
@@ -123,7 +131,7 @@ class Effects(Result):
 
     @property
     def overlap(self) -> pd.DataFrame:
-        """Under AIPW, each arm's effective size, and the patients whose chance of it is under a tenth of the usual."""
+        """Under AIPW, each arm's effective size, and how many patients were very unlikely to be in that arm."""
         return _frame(self.details.overlap, _OVERLAP)
 
     @property
@@ -137,11 +145,10 @@ class Effects(Result):
 
     @property
     def subtitle(self) -> str:
-        has_graph = self.directed or self.undirected or not self.details.about
-        return (
-            f"{super().subtitle}; {_MODEL_NAMES.get(self.model, self.model)} model"
-            + f", method {self.method}, {self.estimator} estimator" * bool(has_graph)
-        )
+        subtitle = f"{super().subtitle}; {model_label(self.model)} model"
+        if self.directed or self.undirected:
+            subtitle += f", method {self.method}, {self.estimator} estimator"
+        return subtitle
 
     def to_frame(self) -> pd.DataFrame:
         return self.effects
@@ -156,7 +163,8 @@ class Effects(Result):
             for edge in self.directed + self.undirected
         ]
         asked = {name for conclusion in self.conclusions for name in (conclusion.treatment, conclusion.outcome)}
-        counted, texts = "DAGs" if self.estimator == "global" else "parent sets", [one.text for one in self.conclusions]
+        counted = "DAGs" if self.estimator == "global" else "parent sets"
+        texts = [conclusion.text for conclusion in self.conclusions]
         tables = {
             "Test of interaction": (
                 self.interaction,
@@ -184,16 +192,18 @@ class Effects(Result):
 
     def _estimates(self) -> list[Estimate]:
         def plain(name: str, value: Any) -> Any:
-            return finite(value) if name in NUMBERS else None if name != "adjustment_set" and pd.isna(value) else value
+            if name in NUMBERS:
+                return finite(value)
+            is_missing = name != "adjustment_set" and pd.isna(value)
+            return None if is_missing else value
 
         rows = self.effects[COLUMNS].to_dict("records")
         return [Estimate(**{name: plain(name, value) for name, value in row.items()}) for row in rows]
 
     def _stored(self, **common: Any) -> StoredEffects:
         graph = _StoredGraph(self.directed, self.undirected)
-        details = None if self.details == Details() else self.details
         return StoredEffects(
-            self.estimator, self.confidence, graph, self._estimates(), self.conclusions, details, **common
+            self.estimator, self.confidence, graph, self._estimates(), self.conclusions, self.details, **common
         )
 
 
@@ -208,7 +218,7 @@ class StoredEffects(StoredResult, tag=Effects.kind):
     graph: _StoredGraph
     effects: list[Estimate]
     conclusions: list[Conclusion]
-    details: Details | None = None
+    details: Details = msgspec.field(default_factory=Details)
 
     def to_result(self) -> Effects:
         return Effects(
@@ -219,15 +229,16 @@ class StoredEffects(StoredResult, tag=Effects.kind):
             undirected=self.graph.undirected,
             effects=effects_frame(self.effects),
             conclusions=self.conclusions,
-            details=self.details or Details(),
+            details=self.details,
         )
 
 
 def effects_frame(rows: Sequence[Estimate]) -> pd.DataFrame:
     frame = pd.DataFrame(list(map(msgspec.structs.astuple, rows)), columns=COLUMNS, dtype=object)
     frame = frame.astype(dict.fromkeys(NUMBERS, float) | {"rows": "Int64", "is_undetected": bool})
-    # Counts of DAGs stay Python integers where their total could overflow 64 bits.
-    return frame.astype({"multiplicity": "int64"}) if sum(frame["multiplicity"]) < 2**63 else frame
+    if sum(frame["multiplicity"]) >= 2**63:
+        return frame  # counts of DAGs can overflow 64 bits, and then stay Python integers
+    return frame.astype({"multiplicity": "int64"})
 
 
 def _table(title: str, frame: pd.DataFrame, note: str) -> TableSection:

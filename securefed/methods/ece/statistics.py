@@ -1,4 +1,4 @@
-"""The site's side: its scatter matrix, or its votes and estimates."""
+"""What a site sends for FedECE: its sums of products or, under the paper's method, its votes and estimates."""
 
 import math
 from typing import Annotated, Any
@@ -8,9 +8,10 @@ import numpy as np
 
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix, Position
-from securefed.methods.ece import independence
-from securefed.methods.ece.least_squares import Regression, fit
+from securefed.methods.ece.learning import independence
+from securefed.methods.ece.least_squares import Regression, least_squares
 from securefed.methods.linear.statistic import LinearStatistic
+from securefed.results.remarks import counted
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import cell_count, cells
@@ -24,6 +25,7 @@ class Scatter(LinearStatistic, omit_defaults=True):
 
     exponents: Exponents
     centre: list[float] | None
+    """Each variable's mean over all sites, or None for the site's own means."""
     whole_sites: bool = False
     """Leave out the sites that lack a column."""
 
@@ -48,19 +50,21 @@ class Scatter(LinearStatistic, omit_defaults=True):
         return {"products": np.zeros(len(at)), "rows": coverage.denominators(at)[0]}
 
     def compute(self, rows: Rows) -> dict[str, Matrix]:
-        (at,), scale, matrix = self.cells(rows.coverage), 2 ** rows.own(self.exponents), rows.scatter
+        (at,) = self.cells(rows.coverage)
+        scale, matrix = 2 ** rows.own(self.exponents), rows.scatter
         if self.centre is not None:
             shift = rows.mean - rows.own(self.centre)
             matrix = matrix + len(rows) * np.outer(shift, shift)
-        (mine, local), products = rows.locate(at), np.zeros(len(at))
-        products[mine] = (matrix / np.outer(scale, scale))[*local.T]
+        is_held, local = rows.locate(at)
+        products = np.zeros(len(at))
+        products[is_held] = (matrix / np.outer(scale, scale))[*local.T]
         return {"products": products, "rows": rows.denominators(at)}
 
 
 class _Votes(LinearStatistic):
     edges: list[tuple[Position, Position]]
     size: Position | None
-    """Of the conditioning sets: exactly this for edge votes, and at most this for separating sets."""
+    """The size of the conditioning sets: exactly this for `EdgeVotes`, and at most this for `SetVotes`."""
     alpha: Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
     def _skeleton(self, coverage: Coverage) -> Flags:
@@ -73,7 +77,7 @@ class _Votes(LinearStatistic):
 
 
 class EdgeVotes(_Votes):
-    """A vote on keeping each edge, after one layer of PC-stable. A site abstains where no test can be made."""
+    """The site's vote on keeping each edge, from one round of PC-stable. It abstains if it can make no test."""
 
     name = "edge votes"
     encoding = Encoding(1, 1)
@@ -83,7 +87,7 @@ class EdgeVotes(_Votes):
         return f"a vote on each edge (up to {math.comb(len(coverage.variables), 2):,}), and whether it was cast"
 
     def label(self) -> str:
-        return f"votes on each edge, given {self.size} other variable{'s' * (self.size != 1)}"
+        return f"votes on each edge, given {counted(self.size or 0, 'other variable')}"
 
     def shape(self, coverage: Coverage) -> dict[str, Matrix]:
         return dict.fromkeys(("keep", "voters"), np.zeros(len(self.edges)))
@@ -96,7 +100,7 @@ class EdgeVotes(_Votes):
 
 
 class SetVotes(_Votes):
-    """A vote for each set that separates the ends of an unshielded triple. P-values break ties."""
+    """The site's vote on each set that might make two unjoined variables independent. Summed p-values break ties."""
 
     name = "separating-set votes"
     encoding = Encoding(1, 2.0**-20)
@@ -121,7 +125,7 @@ class SetVotes(_Votes):
 
 
 class SiteEstimates(LinearStatistic):
-    """Each regression as the site alone fits it, on the scaled columns. It abstains from those that it cannot fit."""
+    """The site's own slope in each regression, on the scaled columns. It abstains from any that it cannot fit."""
 
     name = "estimates"
     encoding = Encoding(2.0**140, 2.0**-100)
@@ -129,6 +133,7 @@ class SiteEstimates(LinearStatistic):
     exponents: Exponents
     regressions: list[Regression]
     by_rows: bool
+    """Weight the site's slope by its rows. Otherwise all sites count equally."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -147,13 +152,14 @@ class SiteEstimates(LinearStatistic):
         _check_same_columns(rows)
         if any(max(one.outcome, one.treatment, *one.adjustment) >= len(rows.held) for one in self.regressions):
             raise not_allowed("a regression names an unknown variable")
-        scale, weight = 2 ** rows.own(self.exponents), float(len(rows) if self.by_rows else 1)
-        found = fit(rows.scatter / np.outer(scale, scale), len(rows) - 1, self.regressions)
-        fitted = ~np.isnan(found.slopes)
+        scale = 2 ** rows.own(self.exponents)
+        weight = float(len(rows)) if self.by_rows else 1.0
+        found = least_squares(rows.scatter / np.outer(scale, scale), len(rows) - 1, self.regressions)
+        fitted = ~np.isnan(found.values)
         return {
             "sites": fitted,
             "rows": len(rows) * fitted,
-            "slopes": weight * np.nan_to_num(found.slopes),
+            "slopes": weight * np.nan_to_num(found.values),
             "variances": weight**2 * np.nan_to_num(found.variances),
         }
 

@@ -1,9 +1,10 @@
-"""Turns a plan's fits into the rows, tests and conclusions of a result."""
+"""Turns the fits of a plan's models into the rows, tests and conclusions of a result."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,183 +12,242 @@ from msgspec.structs import replace
 from scipy.linalg import block_diag
 from scipy.special import chdtrc, stdtr, stdtrit
 
-from securefed.analysis.session import Session
-from securefed.methods.ece.learning import Learned
+from securefed.analysis.profile import Profile
+from securefed.methods.ece.conclusions import Sentences
+from securefed.methods.ece.learning.learner import Learned
 from securefed.methods.ece.planning import Names, Pair
 from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
 from securefed.methods.ece.settings import Settings
-from securefed.methods.ece.wording import RATIOS, Wording
 from securefed.methods.regression import sensitivity
 from securefed.methods.regression.fits import Fit
-from securefed.methods.regression.model import Model, column_or_levels
+from securefed.methods.regression.model import Model
+from securefed.methods.terms import column_or_levels
 from securefed.results.result import finite
 from securefed.results.sections import Estimate
 
-_SITES_DIFFER = 0.001
+Subgroup = tuple[str, int] | None
+"""A column and one of its levels, or None for all the rows."""
+
+SubgroupFits = Sequence[tuple[Model, Fit]]
+"""The fits with one adjustment set: one for each subgroup."""
 
 
-class Findings:
-    """First says which models a plan needs, and then takes their fits."""
+@dataclass
+class Tables:
+    """The rows of each table of a result."""
 
-    def __init__(self, session: Session, settings: Settings, learned: Learned) -> None:
-        self._session, self._settings, self._learned = session, settings, learned
-        self._groups = [(settings.by, at) for at in session.present_levels(settings.by)] if settings.by else [None]
-        self.models = list(
-            dict.fromkeys(
-                model
-                for pair in learned.plan.pairs
-                for names in pair.adjustments
-                for model in self._models(pair, names)
-            )
-        )
-        self.estimates, self.conclusions = list[Estimate](), list[Conclusion]()
-        self.heterogeneity, self.interaction = list[Heterogeneity](), list[Interaction]()
-        self.balance, self.overlap = list[tuple[Any, ...]](), list[tuple[Any, ...]]()
+    estimates: list[Estimate] = field(default_factory=list)
+    conclusions: list[Conclusion] = field(default_factory=list)
+    heterogeneity: list[Heterogeneity] = field(default_factory=list)
+    interaction: list[Interaction] = field(default_factory=list)
+    balance: list[tuple[Any, ...]] = field(default_factory=list)
+    overlap: list[tuple[Any, ...]] = field(default_factory=list)
 
-    def take(self, fits: Mapping[Model, Fit]) -> None:
-        wording = Wording(self._session.coverage, self._settings, self._learned.plan.basis)
+
+class Tabulator:
+    """Says which `models` a plan needs and, once they are fitted, makes the tables."""
+
+    def __init__(self, profile: Profile, settings: Settings, learned: Learned, sentences: Sentences) -> None:
+        self._profile, self._settings, self._learned, self._sentences = profile, settings, learned, sentences
+        self._subgroups: list[Subgroup] = [None]
+        if settings.by:
+            self._subgroups = [(settings.by, level) for level in profile.present_levels(settings.by)]
+        models = []
+        for pair in learned.plan.pairs:
+            for adjustment in pair.adjustments:
+                models += self._models(pair, adjustment)
+        self.models = list(dict.fromkeys(models))
+
+    def tabulate(self, fits: Mapping[Model, Fit]) -> Tables:
+        tables = Tables()
         for pair in self._learned.plan.pairs:
-            by_set = {
-                names: [(model, fits[model]) for model in self._models(pair, names)] for names in pair.adjustments
+            by_adjustment = {
+                adjustment: [(model, fits[model]) for model in self._models(pair, adjustment)]
+                for adjustment in pair.adjustments
             }
-            own = [
-                row
-                for names, count in pair.multiplicities.items()
-                for row in (self._zeros(pair, count) if names is None else self._rows(by_set[names], count))
-            ]
-            otherwise = [] if pair.if_it_had_an_effect is None else self._rows(by_set[pair.if_it_had_an_effect], 0)
-            first = self._rows(by_set[pair.adjustments[0]], 0) if self._learned.reaches and by_set else []
-            own = self._with_overall(pair, own, otherwise, first)
-            self.estimates += own
-            unadjusted = [
-                column_or_levels(*hidden)
-                for one in by_set.values()
-                for _, fit in one
-                for hidden in fit.unadjusted.items()
-            ]
-            is_resampled = (pair.treatment, pair.outcome) in self._learned.intervals
-            self.conclusions.append(wording.conclude(pair, own, otherwise, is_resampled, unadjusted))
-            if by_set:
-                self._diagnose(pair, by_set[max(by_set, key=lambda names: pair.multiplicities.get(names, 0))])
+            self._add_estimates(tables, pair, by_adjustment)
+            if by_adjustment:
+                commonest = max(by_adjustment, key=lambda adjustment: pair.multiplicities.get(adjustment, 0))
+                self._add_diagnostics(tables, pair, by_adjustment[commonest])
+        return tables
 
-    def _models(self, pair: Pair, names: Names) -> list[Model]:
+    def _models(self, pair: Pair, adjustment: Names) -> list[Model]:
         settings = self._settings
-        family: Any = "linear" if settings.model == "aipw" else settings.model
-        covariates = tuple(name for name in names if name != settings.by)
-        return [Model(family, pair.outcome, pair.treatment, covariates, settings.time, group) for group in self._groups]
-
-    def _labels(self, treatment: str, level: int | None, group: tuple[str, int] | None) -> dict[str, Any]:
-        coverage = self._session.coverage
-        subgroup = coverage.level_name(*group) if group else None
-        if level is None and not group and coverage.schema.of(treatment).levels:
-            level = 1
-        parts = [*([] if level is None else [coverage.level_name(treatment, level)]), *filter(None, [subgroup])]
-        return {"level": ", ".join(parts) or None, "subgroup": subgroup}
-
-    def _zeros(self, pair: Pair, count: int) -> list[Estimate]:
-        is_category = self._session.coverage.schema.of(pair.treatment).kind == "category"
-        levels: Sequence[int | None] = self._session.present_levels(pair.treatment)[1:] if is_category else [None]
-        zero = Estimate(
-            pair.treatment, pair.outcome, 0.0, 0.0, count, (), 0.0, 0.0, is_undetected=not pair.is_ruled_out
-        )
+        covariates = tuple(name for name in adjustment if name != settings.by)
         return [
-            replace(zero, rows=None if group else self._session.rows, **self._labels(pair.treatment, level, group))
-            for group in self._groups
+            Model(settings.family.name, pair.outcome, pair.treatment, covariates, settings.time, subgroup)
+            for subgroup in self._subgroups
+        ]
+
+    def _add_estimates(self, tables: Tables, pair: Pair, by_adjustment: Mapping[Names, SubgroupFits]) -> None:
+        rows = []
+        for adjustment, multiplicity in pair.multiplicities.items():
+            if adjustment is None:
+                rows += self._zeros(pair, multiplicity)
+            else:
+                rows += self._rows(by_adjustment[adjustment], multiplicity)
+        if_it_had_an_effect = []
+        if pair.if_it_had_an_effect is not None:
+            if_it_had_an_effect = self._rows(by_adjustment[pair.if_it_had_an_effect], multiplicity=0)
+
+        resampled = self._resampled_interval(pair, by_adjustment)
+        is_resampled = (pair.treatment, pair.outcome) in self._learned.intervals
+        # A graph without a path, and with nothing else to go by, leaves the overall interval unknown.
+        if is_resampled or if_it_had_an_effect or not all(row.is_undetected for row in rows):
+            rows = _with_overall_intervals(rows, if_it_had_an_effect, resampled)
+        rows = [self._with_ratios(row) for row in _in_order(rows)]
+
+        unadjusted = []
+        for fitted in by_adjustment.values():
+            for _, fit in fitted:
+                unadjusted += [column_or_levels(name, levels) for name, levels in fit.unadjusted.items()]
+        tables.estimates += rows
+        tables.conclusions.append(self._sentences.conclude(pair, rows, if_it_had_an_effect, is_resampled, unadjusted))
+
+    def _labels(self, treatment: str, level: int | None, subgroup: Subgroup) -> dict[str, Any]:
+        """Return the `level` and `subgroup` of an `Estimate`."""
+        coverage = self._profile.coverage
+        if level is None and subgroup is None and coverage.schema.of(treatment).levels:
+            level = 1  # a binary treatment's effect is that of its second level
+        parts = []
+        if level is not None:
+            parts.append(coverage.level_name(treatment, level))
+        subgroup_name = None
+        if subgroup is not None:
+            subgroup_name = coverage.level_name(*subgroup)
+            parts.append(subgroup_name)
+        return {"level": ", ".join(parts) or None, "subgroup": subgroup_name}
+
+    def _zeros(self, pair: Pair, multiplicity: int) -> list[Estimate]:
+        """Return the rows for a graph without a causal path."""
+        profile = self._profile
+        levels: Sequence[int | None] = [None]
+        if profile.coverage.schema.of(pair.treatment).kind == "category":
+            levels = profile.present_levels(pair.treatment)[1:]
+        return [
+            Estimate(
+                pair.treatment,
+                pair.outcome,
+                effect=0.0,
+                std_error=0.0,
+                multiplicity=multiplicity,
+                adjustment_set=(),
+                ci_low=0.0,
+                ci_high=0.0,
+                rows=None if subgroup else profile.rows,
+                is_undetected=not pair.is_ruled_out,
+                **self._labels(pair.treatment, level, subgroup),
+            )
+            for subgroup in self._subgroups
             for level in levels
         ]
 
-    def _rows(self, fitted: Sequence[tuple[Model, Fit]], count: int) -> list[Estimate]:
-        rows, kind = [], self._settings.model
-        for model, fit in fitted:
-            lost = [name for name, levels in fit.unadjusted.items() if not levels]
-            for at, level in enumerate(fit.levels):
-                effect, error = float(fit.effects[at]), math.sqrt(fit.covariance[at, at])
-                margin = error * stdtrit(fit.freedom, (1 + self._settings.confidence) / 2)
-                nearest = math.copysign(max(abs(effect) - margin, 0), effect)
-                classical = math.nan if fit.classical_errors is None else fit.classical_errors[at]
-                numbers = {
-                    "effect": effect,
-                    "std_error": error,
-                    "ci_low": effect - margin,
-                    "ci_high": effect + margin,
-                    "p_value": 2 * stdtr(fit.freedom, -abs(effect) / error) if error else math.nan,
-                    "e_value": sensitivity.e_value(effect, kind, fit),
-                    "e_value_ci": sensitivity.e_value(nearest, kind, fit),
-                    "robustness_value": sensitivity.robustness_value(effect, classical, fit.freedom)
-                    if fit.freedom < math.inf
-                    else math.nan,
-                }
-                rows.append(
-                    Estimate(
-                        model.treatment,
-                        model.outcome,
-                        multiplicity=count,
-                        adjustment_set=tuple(name for name in model.covariates if name not in lost),
-                        rows=fit.rows,
-                        **{name: finite(number) for name, number in numbers.items()},  # type: ignore[arg-type]
-                        **self._labels(model.treatment, level, model.subgroup),
-                    )
-                )
-        return rows
+    def _rows(self, fitted: SubgroupFits, multiplicity: int) -> list[Estimate]:
+        return [self._row(model, fit, at, multiplicity) for model, fit in fitted for at in range(len(fit.levels))]
 
-    def _with_overall(
-        self, pair: Pair, own: list[Estimate], otherwise: list[Estimate], first: list[Estimate]
-    ) -> list[Estimate]:
-        """One interval for each level holds every value that the graph allows, and those that the resamples did."""
-        ends: dict[str | None, list[float | None]] = {}
-        for row in (*own, *otherwise):
-            ends.setdefault(row.level, []).extend((row.ci_low, row.ci_high))
-        asked = pair.treatment, pair.outcome
-        if self._settings.model == "linear" and asked in self._learned.intervals:
-            ends[own[0].level] += self._learned.intervals[asked]
-        elif asked in self._learned.reaches and (anchor := first[0]).effect is not None and anchor.std_error:
-            ends[anchor.level] += [anchor.effect + reach * anchor.std_error for reach in self._learned.reaches[asked]]
-        # A missing path, with nothing else to go by, leaves the interval unknown.
-        is_unknown = all(row.is_undetected for row in own) and not otherwise and asked not in self._learned.intervals
-        known = {level: np.array(values, float) * (np.nan if is_unknown else 1) for level, values in ends.items()}
-        spans = {level: (finite(values.min()), finite(values.max())) for level, values in known.items()}
-        order = list(ends)
-        own = sorted(own, key=lambda row: (order.index(row.level), math.inf if row.effect is None else row.effect))
-        return [
-            self._with_ratios(replace(row, overall_low=spans[row.level][0], overall_high=spans[row.level][1]))
-            for row in own
-        ]
+    def _row(self, model: Model, fit: Fit, at: int, multiplicity: int) -> Estimate:
+        """Return the row for the effect at this position of the fit."""
+        effect, error = float(fit.effects[at]), math.sqrt(fit.covariance[at, at])
+        margin = error * stdtrit(fit.freedom, (1 + self._settings.confidence) / 2)
+        nearest_to_zero = math.copysign(max(abs(effect) - margin, 0), effect)
+        classical_error = math.nan if fit.classical_errors is None else fit.classical_errors[at]
+        wholly_unadjusted = [name for name, levels in fit.unadjusted.items() if not levels]
+        return Estimate(
+            model.treatment,
+            model.outcome,
+            effect=finite(effect),
+            std_error=finite(error),
+            multiplicity=multiplicity,
+            adjustment_set=tuple(name for name in model.covariates if name not in wholly_unadjusted),
+            ci_low=finite(effect - margin),
+            ci_high=finite(effect + margin),
+            rows=fit.rows,
+            p_value=finite(2 * stdtr(fit.freedom, -abs(effect) / error)) if error else None,
+            e_value=finite(sensitivity.e_value(effect, model.kind, fit)),
+            e_value_ci=finite(sensitivity.e_value(nearest_to_zero, model.kind, fit)),
+            robustness_value=finite(sensitivity.robustness_value(effect, classical_error, fit.freedom)),
+            **self._labels(model.treatment, fit.levels[at], model.subgroup),
+        )
+
+    def _resampled_interval(self, pair: Pair, by_adjustment: Mapping[Names, SubgroupFits]) -> Sequence[float]:
+        """Return the ends of the effect's interval over the resampled graphs, or nothing if there is none.
+
+        Resampling knows only linear effects. For another model, the interval is taken to lie as many standard errors
+        from that model's estimate as it does from the linear estimate.
+        """
+        names, learned = (pair.treatment, pair.outcome), self._learned
+        if self._settings.is_linear:
+            return learned.intervals.get(names, ())
+        if names not in learned.relative_intervals:
+            return ()
+        anchor = self._rows(by_adjustment[pair.adjustments[0]], multiplicity=0)[0]
+        if anchor.effect is None or not anchor.std_error:
+            return ()
+        return [anchor.effect + distance * anchor.std_error for distance in learned.relative_intervals[names]]
 
     def _with_ratios(self, row: Estimate) -> Estimate:
-        if self._settings.model not in RATIOS:
+        if self._settings.scale == "effect":
             return row
-        ratios = [None if log is None else math.exp(min(log, 700)) for log in (row.effect, row.ci_low, row.ci_high)]
         if row.is_undetected:
-            return replace(row, ratio=ratios[0])
-        return replace(row, ratio=ratios[0], ratio_low=ratios[1], ratio_high=ratios[2])
+            return replace(row, ratio=_ratio(row.effect))
+        return replace(row, ratio=_ratio(row.effect), ratio_low=_ratio(row.ci_low), ratio_high=_ratio(row.ci_high))
 
-    def _diagnose(self, pair: Pair, fitted: Sequence[tuple[Model, Fit]]) -> None:
-        names, fits = (pair.treatment, pair.outcome), [fit for _, fit in fitted]
-        if tested := [fit for fit in fits if fit.q_freedom > 0]:
+    def _add_diagnostics(self, tables: Tables, pair: Pair, fitted: SubgroupFits) -> None:
+        fits = [fit for _, fit in fitted]
+        tested = [fit for fit in fits if fit.q_freedom > 0]
+        if tested:
             q, freedom = sum(fit.q for fit in tested), sum(fit.q_freedom for fit in tested)
-            found = Heterogeneity(
-                *names, q, freedom, float(chdtrc(freedom, q)), max(1 - freedom / q, 0.0) if q else 0.0
-            )
-            self.heterogeneity.append(found)
-            if found.p_value < _SITES_DIFFER / len(self._learned.plan.pairs):
-                self._session.warnings.append(
-                    f"the sites disagree on the effect of {pair.treatment!r} on {pair.outcome!r} (Q = {q:.3g} on "
-                    f"{freedom} degrees of freedom, I² = {found.i2:.0%}); check that every site codes both alike, and "
-                    "in the same units"
-                )
+            i2 = max(1 - freedom / q, 0.0) if q else 0.0
+            p_value = float(chdtrc(freedom, q))
+            tables.heterogeneity.append(Heterogeneity(pair.treatment, pair.outcome, q, freedom, p_value, i2))
         if self._settings.by and (test := _interaction(fits)):
-            self.interaction.append(Interaction(pair.treatment, pair.outcome, self._settings.by, *test))
+            tables.interaction.append(Interaction(pair.treatment, pair.outcome, self._settings.by, *test))
         for model, fit in fitted:
-            group = self._session.coverage.level_name(*model.subgroup) if model.subgroup else None
-            for table, found_rows in ((self.balance, fit.balance), (self.overlap, fit.overlap)):
-                table += [row for one in found_rows if (row := (pair.treatment, group, *one)) not in table]
+            subgroup = self._profile.coverage.level_name(*model.subgroup) if model.subgroup else None
+            _add_new_rows(tables.balance, [(pair.treatment, subgroup, *row) for row in fit.balance])
+            _add_new_rows(tables.overlap, [(pair.treatment, subgroup, *row) for row in fit.overlap])
+
+
+def _with_overall_intervals(
+    rows: list[Estimate], if_it_had_an_effect: list[Estimate], resampled: Sequence[float]
+) -> list[Estimate]:
+    """Give each level one interval that covers the intervals of all its possible values, and the resampled one."""
+    ends: dict[str | None, list[float | None]] = {}
+    for row in (*rows, *if_it_had_an_effect):
+        ends.setdefault(row.level, []).extend((row.ci_low, row.ci_high))
+    ends[rows[0].level] += resampled  # a graph is resampled only if the effect has a single level
+    widened = []
+    for row in rows:
+        values = np.array(ends[row.level], float)  # an unknown end becomes NaN, and makes the interval unknown
+        widened.append(replace(row, overall_low=finite(values.min()), overall_high=finite(values.max())))
+    return widened
+
+
+def _in_order(rows: list[Estimate]) -> list[Estimate]:
+    """Group the rows by level, and sort each level's possible values from low to high."""
+    levels = list(dict.fromkeys(row.level for row in rows))
+    return sorted(rows, key=lambda row: (levels.index(row.level), math.inf if row.effect is None else row.effect))
+
+
+def _ratio(logarithm: float | None) -> float | None:
+    return None if logarithm is None else math.exp(min(logarithm, 700))
+
+
+def _add_new_rows(table: list[tuple[Any, ...]], rows: list[tuple[Any, ...]]) -> None:
+    """Two outcomes of one treatment can have the same propensity model, whose rows are shown only once."""
+    table += [row for row in rows if row not in table]
 
 
 def _interaction(fits: Sequence[Fit]) -> tuple[float, int, float] | None:
-    """Wald's test that each level of the treatment has one effect in all the subgroups that have it."""
+    """Test by Wald's test that each level of the treatment has the same effect in all the subgroups that have it.
+
+    Return the statistic, its degrees of freedom and its p-value, or None if no level is in two subgroups.
+    """
     levels = [level for fit in fits for level in fit.levels]
-    if not (freedom := len(levels) - len(set(levels))):
+    freedom = len(levels) - len(set(levels))
+    if not freedom:
         return None
+    # Each effect is compared with the first effect of the same level.
     unit = np.eye(len(levels))
     contrasts = np.array(
         [unit[at] - unit[levels.index(level)] for at, level in enumerate(levels) if at != levels.index(level)]

@@ -1,145 +1,280 @@
-"""Says in plain words what was asked, and what is known of each effect."""
-
-from __future__ import annotations
+"""The warnings, notes and caveats that a result of `fed_ece` can carry."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
-from securefed.methods.ece.planning import Pair
-from securefed.methods.ece.result import Conclusion
+import networkx as nx
+
+from securefed.analysis.profile import Profile
+from securefed.errors import quoted
+from securefed.methods.ece.planning import Plan
+from securefed.methods.ece.result import Effects, Heterogeneity
 from securefed.methods.ece.settings import Settings
-from securefed.methods.graphs.knowledge import Knowledge
-from securefed.names import listed
-from securefed.results.sections import Estimate
+from securefed.methods.graphs import pdag
+from securefed.methods.ishc.result import Discovery
+from securefed.methods.noisy.wording import LESS_NOISE
+from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
+from securefed.option_text import Advice, option
+from securefed.results.remarks import TIERS, Remark, arrows, caveat, counted, note, warning
 from securefed.tables.coverage import Coverage
 
-RATIOS = ("logistic", "poisson", "cox")
+_SITES_DIFFER = 0.001
+"""The p-value of Cochran's Q, over all the pairs together, below which the result warns."""
+_POOR_OVERLAP = 0.01
+_IMBALANCE = 0.1
 
-_MODELS = {
-    "linear": "Linear regression",
-    "logistic": "Logistic regression",
-    "poisson": "Poisson regression",
-    "cox": "Cox regression, stratified by site, with Efron's rule for ties",
-    "aipw": "Augmented inverse probability weighting, which is right if either its linear model of the outcome or its "
-    "logistic model of the treatment is",
-}
-_BASES = {
-    "set": "The adjustment set was stated. The estimates are causal only if it holds every confounder.",
-    "tiers": "Each effect is adjusted for all that the tiers put before its treatment. That must be every confounder.",
-    "graph": "The adjustment sets come from a stated graph. The estimates are causal only if that graph is right.",
-    "learned": "The adjustment sets come from a learned graph, which assumes linear effects and no hidden confounder.",
-}
+ADVICE_ON_MISFIT = (
+    "The graph may be wrong there, and the estimates with it; if you know what to adjust for, give "
+    + option("adjustment_set")
+)
+VOTING_CAVEATS = (
+    caveat("A unanimous vote shows each site's vote."),
+    caveat("Together with a covariance of the same rows, the mean of the sites' slopes can show a small site's slope."),
+)
+POOLED_DOES_NOT_APPLY = warning(
+    option("center", "pooled") + " does not apply to voting, where each site tests and fits alone"
+)
+POOLED_CAVEAT = caveat(
+    "This covariance is about the overall means. Together with a covariance about the sites' own means, it shows how "
+    "far apart the sites' means are."
+)
+PRIVATE_ERRORS = note(
+    "Standard errors and intervals include the noise. They assume that the outcome varies equally at every value of "
+    "the treatment, but are widened for unequal risks if both are binary. Whether the sites agree is not tested."
+)
 
 
-def scale_of(settings: Settings) -> str:
-    poisson = "rate ratio" if settings.time else "risk ratio"
-    return {"logistic": "odds ratio", "poisson": poisson, "cox": "hazard ratio"}.get(settings.model, "effect")
-
-
-@dataclass(frozen=True)
-class Wording:
-    coverage: Coverage
-    settings: Settings
-    basis: str
-
-    def about(self, pairs: Sequence[Pair], errors: str, is_averaged: bool, knowledge: Knowledge | None) -> list[str]:
-        settings = self.settings
-        treatments = ", ".join(dict.fromkeys(self._treatment(pair.treatment) for pair in pairs))
-        outcomes = ", ".join(dict.fromkeys(self._outcome(pair.outcome) for pair in pairs))
-        how = "as if the tables were stacked" if settings.center == "pooled" else "with an intercept for each site"
-        how = "fitted at each site and averaged" if is_averaged else "" if settings.model == "cox" else how
-        if settings.model in RATIOS:
-            scale = f"{scale_of(settings)}, on which 1 is no effect"
-        else:
-            scale = "the difference in the outcome's mean, which for a binary outcome is a difference in risk"
-        lines = [
-            f"Question: the total effect of {treatments} on {outcomes}"
-            + f", over the time {settings.time}" * bool(settings.time)
-            + f", in each subgroup of {settings.by}" * bool(settings.by)
-            + ".",
-            f"Model: {'; '.join(filter(None, [_MODELS[settings.model], how, f'{errors} errors']))}.",
-            f"Scale: {scale}; for one unit more of the treatment, or against its reference level.",
-            _BASES[self.basis],
-        ]
-        return lines + ([f"Knowledge used: {said}."] if knowledge and (said := _knowledge(knowledge)) else [])
-
-    def conclude(
-        self,
-        pair: Pair,
-        rows: Sequence[Estimate],
-        otherwise: Sequence[Estimate],
-        is_resampled: bool,
-        unadjusted: Sequence[str],
-    ) -> Conclusion:
-        subject = f"The effect of {self._treatment(pair.treatment)} on {self._outcome(pair.outcome)}"
-        is_zero = [*pair.multiplicities] == [None]
-        if any(row.effect is None for row in rows):
-            why = "the noise is too large" if self.coverage.study.privacy else "too few sites could fit it"
-            in_full = " in full" * any(row.effect is not None for row in rows)
-            text = f"{subject} could not be estimated{in_full}: {why}."
-        elif is_zero and pair.is_ruled_out:
-            given = (
-                "your knowledge rules it out"
-                if self.basis == "learned"
-                else "the graph has no causal path between them in that direction"
+def about_given_graph(graph: Any) -> list[Remark]:
+    """Repeat the doubts about a graph that an earlier analysis found. Passing it on makes it no more certain."""
+    remarks = []
+    if isinstance(graph, Discovery | Effects) and graph.fit.pairs:
+        remarks.append(warning(f"the given graph failed its fit check at {quoted(graph.fit.pairs, 8)}"))
+    if isinstance(graph, Discovery):
+        if graph.trimmed:
+            remarks.append(
+                warning(
+                    f"the given graph was found without {counted(graph.trimmed, 'outlying row')}, but effects use "
+                    "every row, so the outliers weigh on the estimates; correct them in the tables"
+                )
             )
-            text = f"{subject} is identified as 0: {given}."
-        elif is_zero:
-            text = f"{subject} was not detected: the learned graph has no such path, which does not rule one out."
-            if otherwise and None not in (row.effect for row in otherwise):
-                adjusted = ", ".join(otherwise[0].adjustment_set) or "nothing"
-                values = self._values(otherwise)
-                text += f" If {pair.treatment} came first, the estimate adjusted for {adjusted} would be {values}."
-            elif otherwise and self.coverage.study.privacy:
-                text += " The noise is too large to estimate it."
-        elif pair.open_neighbours:
-            edges = ", ".join(f"{pair.treatment} – {neighbour}" for neighbour in pair.open_neighbours)
-            values = self._values(rows)
-            text = f"{subject} is only bounded, not identified: {values}, since the direction of {edges} is open."
-        elif unadjusted:
-            text = f"{subject} is not identified: the estimate is {self._values(rows)}."
-        else:
-            given = "that the adjustment set is valid" if self.basis in ("set", "tiers") else "the graph"
-            text = f"{subject} is identified, given {given}: {self._values(rows)}."
-        if is_resampled and not (is_zero and pair.is_ruled_out) and rows[0].overall_low is not None:
-            ends = self._span(rows[0].overall_low, rows[0].overall_high)
-            text += f" With the uncertainty of the graph, the {100 * self.settings.confidence:g}% interval is {ends}."
-        if unadjusted and any(row.std_error for row in (*rows, *otherwise)):
-            text += f" It may be confounded by {', '.join(dict.fromkeys(unadjusted))}, which the noise hid."
-        edges_open = tuple((pair.treatment, other) for other in pair.open_neighbours)
-        is_identified = not (edges_open or unadjusted) and (pair.is_ruled_out or not is_zero)
-        return Conclusion(pair.treatment, pair.outcome, is_identified, edges_open, text)
-
-    def _values(self, rows: Sequence[Estimate]) -> str:
-        by_level: dict[str | None, list[Estimate]] = {}
-        for row in rows:
-            by_level.setdefault(row.level, []).append(row)
-        parts = []
-        for level, own in by_level.items():
-            text = self._span(own[0].effect, own[-1].effect)
-            if len(own) == 1 and own[0].std_error:
-                text += f" ({100 * self.settings.confidence:g}% interval {self._span(own[0].ci_low, own[0].ci_high)})"
-            parts.append(text + f" for {level}" * (len(by_level) > 1))
-        return f"{scale_of(self.settings)} " * (self.settings.model in RATIOS) + "; ".join(parts)
-
-    def _span(self, *ends: float | None) -> str:
-        shown = (math.exp(min(end or 0, 700)) if self.settings.model in RATIOS else end for end in ends)
-        return " to ".join(dict.fromkeys(f"{end:.4g}" for end in shown))
-
-    def _treatment(self, name: str) -> str:
-        levels = self.coverage.schema.of(name).levels
-        return f"{name} ({levels[1] if len(levels) == 2 else 'each level'} against {levels[0]})" if levels else name
-
-    def _outcome(self, name: str) -> str:
-        return f"{name} being {levels[1]}" if (levels := self.coverage.schema.of(name).levels) else name
+        graph = graph.to_networkx()
+    if isinstance(graph, nx.DiGraph):
+        unsettled = [edge for *edge, direction in graph.edges(data="direction") if direction in ("weak", "open")]
+        if unsettled:
+            remarks.append(
+                warning(
+                    f"the data did not settle the direction of {quoted(arrows(unsettled), 8)} in the given graph, but "
+                    "it is taken as right here; find the graph again with background knowledge"
+                )
+            )
+    return remarks
 
 
-def _knowledge(knowledge: Knowledge) -> str:
-    tiers = " before ".join(", ".join(map(str, listed(tier))) for tier in listed(knowledge.tiers))
-    edges = [
-        f"{kind} {', '.join(' → '.join(map(str, edge)) for edge in listed(pairs))}"
-        for kind, pairs in (("forbidden", knowledge.forbidden), ("required", knowledge.required))
-        if listed(pairs)
+def about_stated_nodes(in_no_table: Sequence[str], not_in_graph: Sequence[str]) -> list[Remark]:
+    remarks = []
+    if in_no_table:
+        remarks.append(warning(f"the graph's {quoted(in_no_table)} is in no table, and so counts as unobserved"))
+    if not_in_graph:
+        remarks.append(warning(f"{quoted(not_in_graph)} is not in the graph, and so counts as having no edge"))
+    return remarks
+
+
+def about_learned_graph(
+    *, overruled: Sequence[str], reversed_pairs: Sequence[tuple[str, str]], assumed_first: Sequence[str]
+) -> list[Remark]:
+    remarks = []
+    if overruled:
+        remarks.append(
+            warning(
+                f"the tests gave no valid CPDAG at {quoted(overruled)}; the better supported colliders were kept and "
+                "the other edges directed without a cycle, so treat the edges at these variables with care"
+            )
+        )
+    for treatment, outcome in reversed_pairs:
+        remarks.append(
+            warning(
+                f"the learned graph makes the outcome {outcome!r} a cause of the treatment {treatment!r}; if you know "
+                "which came first, say so with " + TIERS
+            )
+        )
+    if assumed_first:
+        remarks.append(
+            warning(
+                f"the category {quoted(assumed_first)} was adjusted for as if it came before the treatment; say "
+                "whether it does with " + TIERS
+            )
+        )
+    return remarks
+
+
+def about_plan(profile: Profile, settings: Settings, plan: Plan, is_resampled: bool, is_new: bool) -> list[Remark]:
+    """Say where the adjustment sets, or the rows that they use, limit what the estimates mean."""
+    remarks = []
+    if plan.basis == "learned" and not is_resampled:
+        text = Advice("The graph was not resampled, so the overall intervals are conditional on it")
+        if is_new and not settings.is_vote and not settings.by:
+            text += "; to add its uncertainty, ask for " + option("resamples", 80)
+        remarks.append(note(text + "."))
+
+    causes = _treatments_that_affect(plan, settings.by)
+    if causes:
+        remarks.append(
+            warning(
+                f"in the graph, {quoted(causes)} affects {settings.by!r}, so the estimates in its subgroups are no "
+                "total effects; split by something that came before the treatment"
+            )
+        )
+
+    dropped = profile.flow.dropped if profile.flow else 0
+    use_different_columns = len({frozenset(pair.columns) for pair in plan.pairs}) > 1
+    if dropped and use_different_columns and plan.basis != "learned":
+        remarks.append(
+            warning(
+                f"all these effects are from the rows that are complete in {quoted(profile.variables)}, which dropped "
+                f"{dropped:,}; ask for each effect by itself to keep the rows whose missing values do not concern it"
+            )
+        )
+
+    lacking = _covariates_that_some_sites_lack(profile.coverage, plan)
+    if lacking and plan.basis == "learned" and not settings.pairwise:
+        remarks.append(
+            warning(
+                f"some sites lack the covariate {quoted(lacking)}, and still add to the covariances of their other "
+                "columns; to leave those sites out, ask again with this result as " + option("graph")
+            )
+        )
+    return remarks
+
+
+def pairwise_covariance(lacking: str) -> Remark:
+    return note(
+        f"Some sites lack {lacking}, so each pair of columns comes from the sites that hold both. That is valid only "
+        "if the sites' patients are alike."
+    )
+
+
+def without_residuals(reason: str, was_asked_for: bool) -> Remark:
+    text = Advice("Errors are classical, and heterogeneity was not tested, since ") + reason + "."
+    return warning(text) if was_asked_for else note(text)
+
+
+def classical_for_extreme_row(columns: str) -> Remark:
+    return warning(
+        f"errors are classical: one person is so far from the rest in {columns} that the sums for robust errors would "
+        "show their residual; check the value, or take logarithms"
+    )
+
+
+def voters_abstained(models: Sequence[Model], least: int) -> Remark:
+    pairs = dict.fromkeys((model.treatment, model.outcome) for model in models)
+    return warning(
+        f"some sites could not fit {quoted(arrows(pairs))} and abstained; where fewer than "
+        + option("min_contributors", least)
+        + " could, the effect is withheld as NaN. "
+        + option("method", "score")
+        + " needs no site to fit alone"
+    )
+
+
+def coordinator_withheld(least: int) -> Remark:
+    return caveat(f"The coordinator saw, and withheld, sums of fewer than {least} sites' estimates.")
+
+
+def about_one_sum(models: Sequence[Model], fits: Sequence[Fit], sites: int) -> list[Remark]:
+    remarks = [
+        caveat("Together with other fits of the same rows, the weighted mean narrows down each site's estimate.")
     ]
-    return "; ".join(filter(None, [tiers, *edges]))
+    for model, fit in zip(models, fits, strict=True):
+        abstained = sites - (fit.sites or 0)
+        if abstained > 0:
+            remarks.append(
+                warning(f"{abstained} of the sites could not fit the model of {model.outcome!r} alone, and abstained")
+            )
+    return remarks
+
+
+def about_weighting(models: Sequence[Model], fits: Sequence[Fit], sites: int) -> list[Remark]:
+    """Say where AIPW lost sites, lacked overlap, or left the arms unbalanced."""
+    remarks = []
+    for model, fit in zip(models, fits, strict=True):
+        treatment, left_out = model.treatment, sites - (fit.sites or 0)
+        if left_out > 0:
+            remarks.append(warning(f"{left_out} of the sites lacked a level of {treatment!r}, and were left out"))
+        if fit.share_clipped > _POOR_OVERLAP:
+            remarks.append(
+                warning(
+                    f"poor overlap: {quoted(model.covariates)} all but decide {treatment!r} for "
+                    f"{fit.share_clipped:.0%} of the patients, so their part of the effect rests on the outcome's "
+                    "model alone"
+                )
+            )
+        # A difference counts only if it is beyond what chance gives in arms of these effective sizes.
+        sizes = [arm.effective_rows for arm in fit.overlap]
+        limit = max(_IMBALANCE, 2 * math.sqrt(1 / min(sizes) + 1 / max(sizes)))
+        uneven = dict.fromkeys(row.covariate for row in fit.balance if abs(row.difference_after) > limit)
+        if uneven:
+            remarks.append(warning(f"after weighting, the arms of {treatment!r} still differ in {quoted(uneven)}"))
+    return remarks
+
+
+def about_blurring(fits: Sequence[Fit], added_variance: float) -> list[Remark]:
+    """Say how far blurring may have moved the effects. `added_variance` is a share of the sampling variance."""
+    distance = f"about {math.sqrt(added_variance):.1g} standard errors"
+    if any(fit.remaining_blur is None for fit in fits):
+        text = (
+            f"Blurring moves an effect from the pooled one by {distance}, which its interval includes. The effects "
+            "were not corrected, since the correction is only for a few effects at a time, from sums over sites that "
+            "hold all their columns."
+        )
+    elif any(fit.remaining_blur for fit in fits):
+        text = (
+            f"An effect may be {distance} from the pooled one, which its interval includes. An exact correction was "
+            "released before for nearly the same patients, and a second one could show who differs."
+        )
+    else:
+        text = f"Totals are blurred, but after its correction an effect is only {distance} from the pooled one."
+    remarks = [note(text)]
+    if any(fit.has_blurred_counts for fit in fits):
+        remarks.append(
+            note(
+                "Counts of events, and the sizes of arms and subgroups, may be off by about 2 people, since exact ones "
+                "were released before for nearly the same patients."
+            )
+        )
+    return remarks
+
+
+def about_heterogeneity(tests: Sequence[Heterogeneity], pairs: int) -> list[Remark]:
+    return [
+        warning(
+            f"the sites disagree on the effect of {test.treatment!r} on {test.outcome!r} (Q = {test.q:.3g} on "
+            f"{test.df} degrees of freedom, I² = {test.i2:.0%}); check that every site codes both columns in the same "
+            "way and in the same units"
+        )
+        for test in tests
+        if test.p_value < _SITES_DIFFER / pairs
+    ]
+
+
+def lost_in_noise(effects: Sequence[str]) -> Remark:
+    return warning(
+        f"the effect {quoted(dict.fromkeys(effects), 8)} is left out, since the noise is about as large as the "
+        "variation of the treatment or of what is adjusted for; " + LESS_NOISE
+    )
+
+
+def _treatments_that_affect(plan: Plan, column: str | None) -> list[str]:
+    if column not in plan.nodes:
+        return []
+    directed, target = pdag.directed(plan.graph), plan.nodes.index(column)
+    treatments = dict.fromkeys(pair.treatment for pair in plan.pairs)
+    return [name for name in treatments if pdag.reachable(directed, plan.nodes.index(name))[target]]
+
+
+def _covariates_that_some_sites_lack(coverage: Coverage, plan: Plan) -> list[str]:
+    sites = coverage.held.any(axis=1).sum()
+    holders = dict(zip(coverage.variables, coverage.held.sum(axis=0), strict=True))
+    covariates = {name for pair in plan.pairs for names in pair.multiplicities for name in names or ()}
+    return sorted(name for name in covariates if holders.get(name, sites) < sites)

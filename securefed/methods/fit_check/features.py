@@ -1,4 +1,4 @@
-"""What the summed features say of each pair of residuals: whether they are independent, and in which direction."""
+"""Tests on the summed features: whether two residuals are independent, and which way the edge between them runs."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ from securefed.array_types import Matrix
 from securefed.methods.fit_check.statistics import FEATURES, FitSums
 
 LEVEL = 1e-3
-# A mix of the features that varies in fewer than about this many rows has no Gaussian mean, and is damped.
+"""The chance that the check fails somewhere, although the model holds."""
+# If a mix of the features varies in fewer rows than this, its mean is far from Gaussian. A ridge damps such mixes.
 _FEWEST_ROWS = 3
-# The length that the information of two Gaussian residuals reaches by chance, in standard errors.
+# Two Gaussian residuals say nothing of a direction, but by chance they seem to say this much, in standard errors.
 _INFORMATION_BY_CHANCE = 5
 
 
 def threshold(pairs: int) -> float:
-    """Return the dependence above which a pair fails.
+    """Return the value of `dependence` above which a pair fails, when so many pairs are tested.
 
-    It is Bonferroni's with the count raised to a power, which simulation chose: the far tail is heavier than χ²'s.
+    This is Bonferroni's correction with the number of pairs raised to the power 1.5. Simulation chose that power,
+    because the statistic's far tail is heavier than that of χ².
     """
     return float(chdtri(FEATURES**2 - 1, LEVEL / pairs**1.5))
 
 
 def dependence(asked: FitSums, sums: Mapping[str, Matrix], rows: float) -> Matrix:
-    """Return for each pair a statistic that is near χ² with 8 degrees of freedom, or below, if they are independent.
+    """Return a test statistic for each pair of residuals. If the two are independent, it is at most about χ²(8).
 
-    Least squares has moved the later residual along the earlier one, so that one direction of the 9 is taken out.
+    The statistic is the squared length of the 3 × 3 covariances between the two residuals' features. One of those 9
+    dimensions is projected out, because fitting the slope between the two variables has already used it.
     """
     across, (_, earlier), (later, _) = _whitened(asked, sums, rows, _FEWEST_ROWS)
     moved = earlier[:, :, None] * later[:, None, :]
@@ -38,13 +41,16 @@ def dependence(asked: FitSums, sums: Mapping[str, Matrix], rows: float) -> Matri
 
 
 def certainty(asked: FitSums, sums: Mapping[str, Matrix], rows: float, slopes: Matrix) -> Matrix:
-    """Return for each pair the chance that its direction is right, if the model holds and both were as likely before.
+    """Return for each pair the probability that the edge runs from the earlier variable to the later one.
+
+    It assumes that the model holds, and that both directions were equally likely beforehand.
+
+    Reversing an edge rotates the two residuals by the angle arctan(slope). The features measure by how much the
+    residuals are rotated away from independence, and the less Gaussian the residuals are, the more precise that is.
+    A rotation by a right angle only swaps the two residuals, and so cannot be seen.
 
     Args:
-        slopes: Of the later variable on the earlier, in standard deviations of their residuals.
-
-    The reverse direction has the same two residuals, turned by arctan(slope). The features show how far they are
-    from turned, the more precisely the less Gaussian they are. A quarter turn only swaps them, and shows nothing.
+        slopes: The slope of the later variable on the earlier one, in standard deviations of their residuals.
     """
     across, (earlier_slope, earlier), (later_slope, later) = _whitened(asked, sums, rows, 1)
     turned = earlier_slope[:, :, None] * later[:, None, :] - earlier[:, :, None] * later_slope[:, None, :]
@@ -61,7 +67,8 @@ def _whitened(
 ) -> tuple[Matrix, tuple[Matrix, Matrix], tuple[Matrix, Matrix]]:
     """Make each residual's features uncorrelated, with variance 1.
 
-    Return the pairs' covariances; and for each end the features' mean derivatives and covariances with the residual.
+    Return three things: the covariances between the two residuals' features, for each pair; and then, for the earlier
+    and for the later residual, its features' mean derivatives and their covariances with the residual itself.
     """
     own = np.zeros((len(asked.tested), FEATURES, FEATURES))
     upper = np.triu_indices(FEATURES)

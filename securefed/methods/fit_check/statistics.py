@@ -1,4 +1,4 @@
-"""The site's side of the fit check: sums of bounded functions of residuals, and of each slope's score."""
+"""The site's side of the fit check: sums of bounded functions of the residuals, and of each edge's score."""
 
 from __future__ import annotations
 
@@ -19,18 +19,19 @@ Pairs = list[tuple[Position, Position]]
 
 
 class FitSums(Combined):
-    """The features of a residual r are 2 tanh(r/2), tanh r and exp(−r²/2).
+    """Sums of the residuals' features and of their products. A residual r has 2 tanh(r/2), tanh r and exp(−r²/2).
 
-    With r itself, one row in the tails of two honest residuals would fail their pair. With r clipped, the difference
-    from the covariance would be the rows that were clipped, exactly.
+    The features are bounded, because otherwise one row in the tails of two independent residuals could fail the pair.
+    They are smooth, because the sum of a clipped r, subtracted from the covariance, would reveal the clipped rows.
     """
 
     name = "fit check"
 
     pairs: Pairs
-    """Of the combinations whose features' products are summed."""
+    """The pairs of residuals to test for independence, as positions in `weights`."""
     slopes: Pairs
-    """For each edge: what the effect's other causes leave of the cause, and the effect's residual."""
+    """For each edge, two positions in `weights`: the cause's residual on the effect's other causes, and the effect's
+    residual on all its causes. Their product is a row's score for the edge's weight."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,11 +54,12 @@ class FitSums(Combined):
         return "the residuals' sums for the fit check"
 
     def moment(self) -> tuple[int, int]:
-        """Mixed with r, the features can single out a far row about as well as r² can."""
+        """Count as third moments: together with r itself, the features single out an extreme row as well as r² does."""
         return 3, 1
 
     @property
     def tested(self) -> list[int]:
+        """The positions of the residuals that are in some pair."""
         return sorted({member for pair in self.pairs for member in pair})
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
@@ -78,7 +80,8 @@ class FitSums(Combined):
         scores, squared_scores, score_variances = np.zeros((3, len(causes)))
         squares = np.zeros(len(self.weights))
         for values, weights in self.chunks(rows, len(self.weights) + len(products)):
-            features, slopes = _features(residuals := values[tested], weights)
+            residuals = values[tested]
+            features, slopes = _features(residuals, weights)
             totals += features @ weights
             with_residual += (features @ (residuals * weights)[:, :, None])[:, :, 0]
             flat = np.multiply(features, np.sqrt(weights), out=features).reshape(len(products), len(weights))
@@ -97,7 +100,7 @@ class FitSums(Combined):
         return {
             "own": blocks[range(len(tested)), range(len(tested))][:, *np.triu_indices(FEATURES)],
             "with residual": with_residual,
-            # Times the site's own variance, these equal the line above for Gaussian noise of any spread.
+            # Multiplied by the site's own variance. For Gaussian noise they then equal "with residual" (Stein's lemma).
             "derivatives": derivatives * squares[tested, None] / count,
             "across": blocks[first, second],
             "disagreement": scores**2 / np.maximum(variances, 1e-12),
@@ -106,7 +109,7 @@ class FitSums(Combined):
 
 
 def as_from_fewer_rows(sums: Mapping[str, Matrix], inflation: float) -> dict[str, Matrix]:
-    """Scale the features' blurred sums to those of as many unweighted rows as would be equally precise."""
+    """Scale the features' blurred sums down to the number of unweighted rows that would be equally precise."""
     return {**sums, **{name: sums[name] / inflation for name in ("own", "with residual", "derivatives", "across")}}
 
 

@@ -20,8 +20,8 @@ class Knowledge:
 
     Args:
         tiers: Groups of variables, earliest first. No variable has an effect on one of an earlier tier.
-        forbidden: Pairs (cause, effect) that are no edge. List both directions to forbid any edge between two.
-        required: Pairs (cause, effect) that are an edge.
+        forbidden: Pairs (cause, effect) that must not be an edge. List both directions to forbid any edge.
+        required: Pairs (cause, effect) that must be an edge.
     """
 
     tiers: Sequence[Sequence[str] | str] = ()
@@ -31,9 +31,10 @@ class Knowledge:
 
 @dataclass(frozen=True)
 class Constraints:
-    """Knowledge as matrices indexed [cause, effect]. `precedes` is transitive."""
+    """Knowledge as matrices indexed [cause, effect]."""
 
     precedes: Flags
+    """Whether the first variable must come before the second in the causal order, directly or by way of others."""
     forbidden: Flags
     required: Flags
 
@@ -49,7 +50,8 @@ class Constraints:
             raise InputError(f"knowledge must be a securefed.Knowledge, not a {type(knowledge).__name__}")
         forbidden = _pairs(knowledge.forbidden, variables, "forbidden")
         required = _pairs(knowledge.required, variables, "required")
-        for cause, effect in np.argwhere(forbidden & required):
+        if (forbidden & required).any():
+            cause, effect = np.argwhere(forbidden & required)[0]
             raise _contradiction(f"{variables[cause]!r} → {variables[effect]!r} is both required and forbidden")
         order = _tier_order(knowledge.tiers, variables) | required
         if cycle := pdag.find_cycle(order):
@@ -59,13 +61,18 @@ class Constraints:
         np.fill_diagonal(precedes, False)
         return cls(precedes, forbidden | precedes.T, required)
 
+    def among(self, kept: Sequence[int]) -> Constraints:
+        """Return a copy for the variables at these positions."""
+        at = np.ix_(kept, kept)
+        return Constraints(self.precedes[at], self.forbidden[at], self.required[at])
+
     @property
     def arrows(self) -> Flags:
         """Mark the direction that an edge must have, if it exists."""
         return self.forbidden.T & ~self.forbidden
 
     def ready(self, remaining: Sequence[int]) -> Flags:
-        """Mark the remaining variables that none of the others must precede."""
+        """Mark the remaining variables that may come next, because no other remaining one must precede them."""
         return np.asarray(~self.precedes[np.ix_(remaining, remaining)].any(axis=0))
 
     def sort(self, preferred: Iterable[int]) -> list[int]:
@@ -77,8 +84,11 @@ class Constraints:
 
 
 def named_in(knowledge: Knowledge | None) -> list[str]:
-    groups = vars(knowledge).values() if isinstance(knowledge, Knowledge) else ()
-    return [name for group in groups for names in listed(group) for name in listed(names)]
+    """List the columns that the knowledge mentions."""
+    if not isinstance(knowledge, Knowledge):
+        return []
+    groups = [*listed(knowledge.tiers), *listed(knowledge.forbidden), *listed(knowledge.required)]
+    return [name for group in groups for name in listed(group)]
 
 
 def _pairs(pairs: Iterable[Any], variables: Sequence[str], kind: str) -> Flags:

@@ -1,7 +1,8 @@
 """A search for the order of variables whose graph has the best BIC, on a covariance matrix alone.
 
-It is a best order score search: move one variable at a time to its best place, where an order's graph gives each
-variable the parents that grow-shrink selects among those before it. Sets of variables are bit masks.
+This is the best order score search (BOSS). An order defines a graph: each variable's parents are chosen among the
+variables before it, by first adding every parent that improves the score and then removing any that no longer do
+(grow-shrink). The search moves one variable at a time to its best place in the order. Sets of variables are bit masks.
 """
 
 from __future__ import annotations
@@ -17,26 +18,27 @@ from securefed.methods.graphs.knowledge import Constraints
 
 _TOLERANCE = 1e-6  # a smaller gain is rounding error between equivalent graphs
 
-MAX_WORK = 600_000  # in regressions on few variables; counting them, not seconds, keeps results reproducible
+MAX_WORK = 600_000
+"""The search's limit, in small regressions. A limit in seconds would make results depend on the machine."""
 
 
 class TooDenseError(InputError):
-    """A search met its limit."""
+    """The graph has so many edges that a search or a count would take too long."""
 
 
-class _Node:
-    """A set of parents reached by growing, and the additions that would improve it, best first."""
+class _Growth:
+    """One step of growing a set of parents: the parents so far, and the variables that would improve it, best first."""
 
     __slots__ = ("additions", "children", "parents", "shrunk")
 
     def __init__(self, parents: list[int], additions: list[int]) -> None:
         self.parents, self.additions = parents, additions
-        self.children: dict[int, _Node] = {}
+        self.children: dict[int, _Growth] = {}
         self.shrunk: tuple[float, list[int]] | None = None
 
 
-class _Family:
-    """Selects one variable's parents, and remembers every step for the many orders that share it."""
+class _ParentSelector:
+    """Selects one variable's parents. It caches every step in a tree, because many orders lead to the same steps."""
 
     def __init__(self, search: OrderSearch, child: int) -> None:
         self._search, self._child = search, child
@@ -58,7 +60,7 @@ class _Family:
                     node.shrunk = self._shrink(node.parents)
                 return node.shrunk
 
-    def _grow(self, parents: list[int]) -> _Node:
+    def _grow(self, parents: list[int]) -> _Growth:
         search, child = self._search, self._child
         search.work += 1 + len(parents) / 4
         if search.work > MAX_WORK:
@@ -74,7 +76,7 @@ class _Family:
         allowed[[child, *parents]] = False
         explained = allowed * covariances**2 / np.maximum(variances * variances[child], 1e-300)
         useful = np.flatnonzero(explained > -math.expm1(-search.penalty / search.rows))
-        return _Node(parents, useful[np.argsort(-explained[useful], kind="stable")].tolist())
+        return _Growth(parents, useful[np.argsort(-explained[useful], kind="stable")].tolist())
 
     def _shrink(self, grown: list[int]) -> tuple[float, list[int]]:
         search, parents, fixed = self._search, list(grown), len(self._required)
@@ -95,14 +97,14 @@ class OrderSearch:
     def __init__(self, correlation: Matrix, rows: float, penalty: float, constraints: Constraints) -> None:
         self.correlation, self.rows, self.penalty, self.constraints = correlation, rows, penalty, constraints
         self.work = 0.0
-        self._families = [_Family(self, child) for child in range(len(correlation))]
-        self._bound = (constraints.precedes | constraints.precedes.T).tolist()
+        self._selectors = [_ParentSelector(self, child) for child in range(len(correlation))]
+        self._cannot_pass = (constraints.precedes | constraints.precedes.T).tolist()
 
     def graph(self, order: Sequence[int]) -> tuple[float, Flags]:
         """Return the order's cost, and its edges as [cause, effect]."""
         edges, total, before = np.zeros(self.correlation.shape, bool), 0.0, 0
         for variable in order:
-            cost, parents = self._families[variable].best(before)
+            cost, parents = self._selectors[variable].best(before)
             edges[parents, variable] = True
             total, before = total + cost, before | 1 << variable
         return total, edges
@@ -117,21 +119,23 @@ class OrderSearch:
         return order
 
     def _move(self, order: list[int], variable: int) -> bool:
+        """Move one variable to its best place in the order, and say whether that is a new place."""
         home, bit = order.index(variable), 1 << variable
-        own, bound = self._families[variable].best, self._bound[variable]
+        own, cannot_pass = self._selectors[variable].best, self._cannot_pass[variable]
         at_home = sum(1 << other for other in order[:home])
         best_place, best_cost = home, own(at_home)[0] - _TOLERANCE
         for places, sign in ((range(home - 1, -1, -1), 1), (range(home + 1, len(order)), -1)):
             before, others_change = at_home, 0.0
             for place in places:
                 other = order[place]
-                if bound[other]:
+                if cannot_pass[other]:
                     break
                 # Passing `other` changes its candidates by this variable alone.
-                passed, shared = self._families[other].best, before & ~(1 << other)
+                passed, shared = self._selectors[other].best, before & ~(1 << other)
                 others_change += sign * (passed(shared | bit)[0] - passed(shared)[0])
                 before ^= 1 << other
-                if (cost := own(before)[0] + others_change) < best_cost:
+                cost = own(before)[0] + others_change
+                if cost < best_cost:
                     best_place, best_cost = place, cost - _TOLERANCE
         order.insert(best_place, order.pop(home))
         return best_place != home

@@ -1,4 +1,7 @@
-"""Partially directed graphs as matrices: [a, b] alone is a → b, and with [b, a] it is a – b."""
+"""Partially directed graphs as boolean matrices.
+
+If only [a, b] is set, the graph has the edge a → b. If [b, a] is set too, it has the undirected edge a – b.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,15 +25,17 @@ def adjacent(graph: Flags) -> Flags:
 
 
 def members(flags: Flags) -> list[int]:
+    """List the positions that are marked."""
     return [int(index) for index in np.flatnonzero(flags)]
 
 
 def pairs(flags: Flags) -> list[tuple[int, int]]:
+    """List the marked entries of a matrix, such as a graph's edges."""
     return [(int(a), int(b)) for a, b in np.argwhere(flags)]
 
 
 def reachable(edges: Flags, start: int) -> Flags:
-    """Mark `start` and all that it leads to."""
+    """Mark `start`, and every node that can be reached from it along the edges."""
     seen = frontier = np.arange(len(edges)) == start
     while frontier.any():
         frontier = edges[frontier].any(axis=0) & ~seen
@@ -53,7 +58,10 @@ def collider_edges(graph: Flags) -> Flags:
 
 
 def close(graph: Flags) -> Flags:
-    """Orient all that Meek's four rules imply. Some orientation must exist with no cycle and no new collider."""
+    """Direct every edge whose direction follows from Meek's four rules.
+
+    The graph must have at least one orientation with no cycle and no new collider.
+    """
     apart = _apart(graph)
     while True:
         arrows, loose = directed(graph), undirected(graph)
@@ -108,14 +116,16 @@ def components(graph: Flags) -> Iterator[list[int]]:
 
 
 def find_cycle(arrows: Flags) -> list[int]:
-    """Return the nodes of a directed cycle, or none."""
+    """Return the nodes of a directed cycle, or an empty list if there is no cycle."""
     graph = nx.DiGraph(arrows)
     return [] if nx.is_directed_acyclic_graph(graph) else [cause for cause, _ in nx.find_cycle(graph)]
 
 
 def _apart(graph: Flags) -> Flags:
+    """Mark the pairs of different nodes that no edge joins."""
     return ~adjacent(graph) & ~np.eye(len(graph), dtype=bool)
 
 
 def _chain(first: Flags, second: Flags) -> Flags:
+    """Mark [a, b] if some c has both first[a, c] and second[c, b]. Floats make the product fast."""
     return np.asarray(first.astype(np.float32) @ second.astype(np.float32) > 0)

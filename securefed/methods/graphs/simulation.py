@@ -20,7 +20,7 @@ _NOISE: dict[str, Callable[[np.random.Generator, tuple[int, int]], Matrix]] = {
 
 @dataclass(frozen=True, eq=False)
 class LinearModel:
-    """x = Bx + noise, with B indexed [effect, cause]."""
+    """The causal model x = Bx + noise, where B is `weights`, indexed [effect, cause]."""
 
     variables: list[str]
     weights: Matrix

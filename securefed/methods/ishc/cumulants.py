@@ -1,4 +1,8 @@
-"""Summed cumulants of one order, and how a source's contribution is taken out of them."""
+"""Summed cumulants, and how to deflate them.
+
+To deflate is to regress a source out of the other variables. The cumulants of the residuals follow from the cumulants
+that were summed, so the whole search needs no further sum.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +19,20 @@ from securefed.tables.tensor_cells import Extent, cells, symmetric
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Every cell. Cumulants are multilinear, so deflation gives exactly those of the regression residuals."""
+    """All the cumulants of one order. They are multilinear, so deflation gives the residuals' cumulants exactly."""
 
     order: int
     folded: Matrix
     """The original variables' cumulants: a row for each pair ab, and a column for each c or each pair cd."""
     residuals: Matrix
-    """Each remaining variable, as a combination of the original ones."""
+    """In each row, one of the remaining variables as a combination of the original variables."""
 
     def slice(self, times: int) -> Matrix:
-        """Return [a, b]: the cumulant of a, taken `times` times, with b for the rest."""
+        """Return [a, b]: the cumulant that has a `times` times, and b in the other places, such as cum(a, a, b)."""
         return self._slices[times]
 
     def deflate(self, source: int, effects: Matrix) -> Tensor:
-        """Replace the other variables by themselves less `effects` times the source."""
+        """Remove the source, and subtract its `effects` from each of the other variables."""
         others = np.delete(self.residuals, source, axis=0)
         return replace(self, residuals=others - np.outer(effects, self.residuals[source]))
 
@@ -42,14 +46,18 @@ class Tensor:
         squares = _squares(residuals)
         twice = squares @ self.folded
         if self.order == 3:
-            return {2: (mixed := twice @ residuals.T), 1: mixed.T}
+            mixed = twice @ residuals.T
+            return {2: mixed, 1: mixed.T}
         thrice = (residuals[:, None] @ twice.take(_pair_numbers(size), axis=1))[:, 0] @ residuals.T
         return {3: thrice, 2: twice @ squares.T, 1: thrice.T}
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """The cells of at most two variables. Deflation assumes that the source is independent of the residuals."""
+    """The cumulants of one order that involve at most two variables. Its methods are those of `Tensor`.
+
+    These are far fewer numbers. But deflation is not exact: it assumes that the source is independent of the residuals.
+    """
 
     slices: dict[int, Matrix]
 
@@ -76,6 +84,7 @@ class Cumulants:
 
 
 def assemble(variables: int, at: Indices, values: Matrix, extent: Extent) -> Tensor | Pairs:
+    """Arrange a flat list of cumulants. Each row of `at` has the variables of one value."""
     if extent == "full":
         return Tensor(at.shape[1], _fold(variables, at, values), np.eye(variables))
     order, first, last = at.shape[1], at[:, 0], at[:, -1]
@@ -102,9 +111,11 @@ def _fold(variables: int, at: Indices, values: Matrix) -> Matrix:
 
 @lru_cache(maxsize=8)
 def _pair_numbers(variables: int) -> Indices:
+    """Return [a, b]: the position of the pair ab in the list of pairs."""
     pairs = cells(variables, 2)
     return symmetric(variables, pairs, np.arange(len(pairs), dtype=float)).astype(np.intp)
 
 
 def without(matrix: Matrix, index: int) -> Matrix:
+    """Delete one variable's row and column."""
     return np.delete(np.delete(matrix, index, axis=0), index, axis=1)

@@ -1,31 +1,25 @@
-"""`fed_ishc`: the screening, the sums from which a solver finds the graph, and a check of that graph."""
+"""`fed_ishc`: checks the arguments, runs the exact or the private steps, and assembles the result."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from securefed.analysis.column_selection import Wanted
-from securefed.analysis.opening import is_private, session_on
+from securefed.analysis.analysis import Analysis
+from securefed.analysis.column_selection import ColumnSelection
+from securefed.analysis.opening import is_private, open_analysis
 from securefed.analysis.private_session import PrivateSession
-from securefed.analysis.screening.scales import Screening
-from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
-from securefed.disclosure.rule import Moment
-from securefed.errors import InputError, check_choice, whole_number
+from securefed.errors import check_choice, whole_number
 from securefed.methods.fit_check.statistics import FitSums
-from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Knowledge, named_in
-from securefed.methods.ishc import directions, plan, private
-from securefed.methods.ishc.conditioning import Levels, Roles
+from securefed.methods.ishc import directions, exact, private, wording
+from securefed.methods.ishc.conditioning import Roles
+from securefed.methods.ishc.directions import JudgedGraph
 from securefed.methods.ishc.entropy_method import Entropies
 from securefed.methods.ishc.result import Discovery, total_effects
-from securefed.methods.ishc.review import Reviewer
-from securefed.methods.ishc.solving import Graph, solve, units_of
 from securefed.methods.ishc.statistics import MAX_REPLICATES, AdjustedCumulants, CumulantSums
-from securefed.methods.linear import statistic as linear
+from securefed.methods.ishc.summing import FEWEST_REPLICATES
+from securefed.methods.linear.statistic import check_columns
 from securefed.methods.noisy.statistic import PrivateMoments
 from securefed.names import listed
 from securefed.option_text import as_keywords, option
@@ -38,8 +32,8 @@ STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
     "ishc": (CumulantSums, FitSums),
     "hc": (CumulantSums, FitSums),
 }
+"""The statistics that a study must allow for each method."""
 METHODS = tuple(STATISTICS_OF)
-_NOTABLE_TRIM = 0.1
 
 
 def fed_ishc(
@@ -59,115 +53,72 @@ def fed_ishc(
 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
-        backend: "shamir" by default. A connection's study has its own.
-        method: "tensor"; "entropy", which is DirectLiNGAM; or the paper's "ishc" or "hc", which depend on units.
+        backend: "shamir" by default. With a connection, the study decides.
+        method: "tensor" uses third and fourth cumulants. "entropy" is DirectLiNGAM, which takes more sums but is less
+            easily misled. "ishc" and "hc" are the paper's methods, whose results depend on the columns' units.
         knowledge: Tiers, and forbidden and required edges.
-        replicates: For "ishc" and "hc", the replicates behind the test for zero and the standard errors.
+        replicates: For "ishc" and "hc": into how many parts the rows are split, for the tests and standard errors.
         given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
-        outliers: "keep", or "trim" to have each site set its stray rows aside.
+        outliers: "keep", or "trim" to have each site leave out its rows that are far from the rest.
         check_fit: False saves a sum, and leaves the fit and the directions unchecked.
-        privacy: What it may spend under differential privacy. See docs/how-to/differential-privacy.md.
+        privacy: What the analysis may spend under differential privacy. See docs/how-to/differential-privacy.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     check_choice("method", method, METHODS)
     check_choice("outliers", outliers, ("keep", "trim"))
-    replicates = whole_number("replicates", replicates, plan.FEWEST_REPLICATES, MAX_REPLICATES)
-    arguments = {"method": method, "knowledge": knowledge, **options}
-    arguments |= {"given": given} if (given := list(listed(given))) else {}
-    arguments |= {"outliers": outliers} if outliers == "trim" else {}
-    arguments |= {} if check_fit else {"check_fit": False}
-    arguments |= {"privacy": privacy} if privacy else {}
+    replicates = whole_number("replicates", replicates, FEWEST_REPLICATES, MAX_REPLICATES)
+    settings = exact.Settings(method, replicates, trims=outliers == "trim", check_fit=check_fit)
+    given = list(listed(given))
     statistics = STATISTICS_OF[method]
     if is_private(sites, privacy):
         private.check_settings(method, outliers)
         statistics = (PrivateMoments,)
-    wanted = Wanted(
+
+    selection = ColumnSelection(
         [*given, *named_in(knowledge), *listed(options.get("categorical") or ())],
         kinds=("number", "binary"),
-        if_left_out=", since it is a category; to hold it fixed, name it in " + option("given"),
+        why_left_out="it is a category; to hold it fixed, name it in " + option("given"),
     )
-    with session_on(sites, statistics, backend, options | {"privacy": privacy}, wanted) as session:
-        linear.check_columns(session.variables)
-        session.command = f"securefed.fed_ishc(sites{as_keywords(arguments)})"
-        roles = Roles.of(session, given, knowledge)
+    with open_analysis(sites, statistics, backend, options, selection, privacy) as analysis:
+        check_columns(analysis.variables)
+        arguments = {"method": method, "knowledge": knowledge, **options}
+        analysis.command = _command(arguments, given, settings, privacy)
+        session = analysis.session
+        roles = Roles.of(session.coverage, given, knowledge)
         if isinstance(session, PrivateSession):
-            return private.discover_privately(session, roles)
-        if outliers == "trim":
-            session.trim()
-        _screen(session, roles, method, replicates)
-        levels = Levels.summed(session) if roles.is_category.any() else None
-        graph = solve(session, method, roles.among_nodes, levels, replicates, check_fit)
-        return _reviewed(session, roles, graph, levels, check_fit)
+            found = private.find_graph(analysis, session, roles)
+        else:
+            found = exact.find_graph(analysis, roles, settings)
+        return _assemble(analysis, found)
 
 
-def _screen(session: Session, roles: Roles, method: str, replicates: int) -> None:
-    highest = {"tensor": [Moment(4)], "entropy": []}.get(method, [Moment(3, replicates)])
-    can_check, has_category = session.allows(FitSums), roles.is_category.any()
-    moments = [Moment(3), *highest]
-    if has_category and method in ("ishc", "hc"):
-        raise InputError(
-            f"the paper's methods cannot hold the category {session.coverage.names(roles.is_category)} fixed; leave it "
-            "out, or use " + option("method", "tensor")
-        )
-    if has_category or method == "entropy":
-        # A residual needs every column, so a site that lacks one adds nothing.
-        kinds = [AdjustedCumulants if has_category else CumulantSums, *[Entropies] * (method == "entropy")]
-        session.screen(kinds, Screening(False, False, False), False, moments, discrete=can_check)
-    else:
-        linear.screen(session, CumulantSums, moments=moments, discrete=can_check)
-    if session.study.is_blurred:
-        session.notes.append(
-            f"Blurring moves each weight from the pooled one by about {math.sqrt(session.scales.blur.typical):.1g} "
-            "standard errors, which its own standard error includes, so a faint edge may come or go."
-        )
-    if session.trimmed is not None:
-        _count_trimmed(session, session.trimmed)
+def _command(arguments: dict[str, Any], given: list[str], settings: exact.Settings, privacy: Privacy | None) -> str:
+    """Write the call out for the result's record, without the data."""
+    if given:
+        arguments["given"] = given
+    if settings.trims:
+        arguments["outliers"] = "trim"
+    if not settings.check_fit:
+        arguments["check_fit"] = False
+    if privacy:
+        arguments["privacy"] = privacy
+    return f"securefed.fed_ishc(sites{as_keywords(arguments)})"
 
 
-def _count_trimmed(session: Session, trimmed: int) -> None:
-    share = trimmed / (session.rows + trimmed)
-    session.notes.append(f"The sites set {trimmed:,} stray row{'s' * (trimmed != 1)} aside ({share:.1%}).")
-    if share > _NOTABLE_TRIM:
-        session.warnings.append(
-            f"trimming set {share:.0%} of the rows aside, which is more than a few strays; the result is about the "
-            "rest alone. If the columns have long tails, take logarithms"
-        )
-    if trimmed:
-        session.caveats.append("Beside a total with the stray rows in it, this one shows something of those rows.")
-
-
-def _reviewed(session: Session, roles: Roles, graph: Graph, levels: Levels | None, check_fit: bool) -> Discovery:
-    names, fit, nodes = session.variables, graph.fit, pdag.members(~roles.is_category)
-    forbidden = roles.of_nodes(roles.constraints.forbidden & ~roles.is_fixed)
-    reviewer = Reviewer(session, graph.nodes, fit.order, fit.weights.T != 0, forbidden)
-    review = reviewer.review(check_fit, graph.method, roles.is_fixed[nodes], graph.fourth)
-    weights, std_errors = np.zeros((2, len(names), len(names)))
-    weights[among := np.ix_(nodes, nodes)], std_errors[among] = fit.weights, fit.std_errors
-    errors = "classical" if graph.mixing is None else "jackknife"
-    if review.robust_errors is not None and graph.mixing is None:
-        errors, std_errors[among] = "robust", review.robust_errors.T * units_of(session, graph.nodes)
-    if graph.mixing is None:  # the paper's jackknife has the blur in it already
-        # Rows that are far out have noisier weights, and also more say in a slope.
-        std_errors *= math.sqrt((1 + session.scales.blur.typical) / graph.nodes.covariance.inflation)
-    for category, effect in pdag.pairs(roles.is_category[:, None] & ~roles.constraints.forbidden & ~roles.is_category):
-        assert levels is not None
-        node = nodes.index(effect)
-        causes = pdag.members(fit.weights[node] != 0)
-        if roles.constraints.required[category, effect] or levels.has_effect(names[category], node, causes):
-            weights[effect, category] = std_errors[effect, category] = np.nan  # each level has its own
-    order, edges = [*pdag.members(roles.is_category), *(nodes[node] for node in fit.order)], weights.T != 0
-    judged = directions.judge(session, roles, edges, review, graph.gaussian)
-    directions.say_if_nearly_complete(session, edges[np.ix_(~roles.is_fixed, ~roles.is_fixed)], review.fit)
+def _assemble(analysis: Analysis, found: JudgedGraph) -> Discovery:
+    names, graph = analysis.variables, found.graph
+    undirectable = directions.ends_of_open_edges(found.discrete, found.judgements)
+    analysis.add(wording.about_discrete(analysis.coverage.schema, found.discrete, undirectable))
     return Discovery(
-        method=graph.method,
-        causal_order=[names[variable] for variable in order],
-        adjacency_matrix=weights,
-        std_errors=std_errors,
-        mixing_matrix=total_effects(weights, order) if graph.mixing is None else graph.mixing,
-        fit=review.fit,
-        errors=errors,
-        trimmed=session.trimmed,
-        unplaced=directions.unplaced(session, judged),
-        _judgements=judged,
-        **session.facts(),
+        method=found.method,
+        causal_order=[names[variable] for variable in graph.order],
+        adjacency_matrix=graph.weights,
+        std_errors=graph.std_errors,
+        mixing_matrix=total_effects(graph.weights, graph.order) if found.mixing is None else found.mixing,
+        fit=found.fit,
+        errors=found.errors,
+        trimmed=analysis.session.profile.trimmed,
+        unplaced=[name for name in names if name in undirectable or name in found.swamped],
+        _judgements=found.judgements,
+        **analysis.result_fields(),
     )

@@ -1,4 +1,7 @@
-"""DirectLiNGAM's search (Hyvärinen and Smith, 2013), with one sum of bounded influence for each source."""
+"""DirectLiNGAM's search for the causal order (Hyvärinen and Smith, 2013), with one secure sum for each source.
+
+It measures non-Gaussianity with functions that grow slowly, so an outlier misleads it less than it does cumulants.
+"""
 
 from __future__ import annotations
 
@@ -20,23 +23,27 @@ from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
-# Of the maximum-entropy approximation (Hyvärinen, 1998).
+# The constants of the maximum-entropy approximation of negentropy (Hyvärinen, 1998).
 _EVEN_WEIGHT, _ODD_WEIGHT, _GAUSSIAN_LOG_COSH = 79.047, 7.4129, 0.37457
 
 
 class Entropies(Combined):
-    """[a, b]: the sums of log cosh u and u·exp(−u²/2), where u is b's standardised residual on a, or a itself."""
+    """The sums from which the entropies of residuals are estimated.
+
+    Entry [a, b] has the sums of log cosh u ("even") and of u·exp(−u²/2) ("odd"), where u is the standardised residual
+    of b on a. On the diagonal, u is a itself.
+    """
 
     name = "entropies"
     sums_cumulants = True
 
     correlations: list[list[Annotated[float, msgspec.Meta(gt=-1, lt=1)]]]
-    """Of the combinations, with 0 on the diagonal."""
+    """The correlations between the combinations, with 0 on the diagonal."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if {len(self.correlations), *map(len, self.correlations)} != {len(self.weights)}:
-            raise ValueError("it takes a correlation for each pair of combinations")
+            raise ValueError("there must be a correlation for each pair of combinations")
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -62,7 +69,11 @@ class Entropies(Combined):
 
 
 def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | None:
-    """Say why the sums could not all be made, if that shows before the first. `before` is one that precedes them."""
+    """Return the reason why the method could not finish, if that is known before its first sum.
+
+    Args:
+        before: Another sum that has to be made first.
+    """
     numbers = sum(2 * size**2 for size in range(2, nodes + 1))
     if not session.may_release(before, numbers):
         return (
@@ -74,29 +85,32 @@ def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | No
 
 
 def find_order(session: Session, nodes: Nodes, constraints: Constraints) -> tuple[list[int], Flags]:
-    """Take out one source after another. Return the order, and whose noise could pass for Gaussian."""
+    """Return the causal order, and a mark for each node whose noise could pass for Gaussian."""
     remaining, order = list(range(len(nodes.names))), []
-    residuals, own = np.eye(len(remaining)), np.full(len(remaining), np.inf)
+    residuals = np.eye(len(remaining))
+    noise_negentropy = np.full(len(remaining), np.inf)
     while remaining:
-        matrix, ready = residuals @ nodes.covariance.matrix @ residuals.T, constraints.ready(remaining)
+        matrix = residuals @ nodes.covariance.matrix @ residuals.T
+        ready = constraints.ready(remaining)
         source = int(ready.argmax())
         if ready.sum() > 1:
             negentropies = _negentropies(session, nodes, residuals, matrix)
             source = best_source(negentropies.diagonal(), negentropies, constraints, remaining)
-            own[remaining] = negentropies[source]
+            noise_negentropy[remaining] = negentropies[source]
         order.append(remaining.pop(source))
-        residuals = np.delete(
-            residuals - np.outer(matrix[source] / matrix[source, source], residuals[source]), source, 0
-        )
-    return order, 2 * session.rows / nodes.covariance.inflation * own < chdtri(2, GAUSSIAN_LEVEL)
+        effects = matrix[source] / matrix[source, source]
+        residuals = np.delete(residuals - np.outer(effects, residuals[source]), source, axis=0)
+    effective_rows = session.profile.rows / nodes.covariance.inflation
+    return order, 2 * effective_rows * noise_negentropy < chdtri(2, GAUSSIAN_LEVEL)
 
 
 def _negentropies(session: Session, nodes: Nodes, residuals: Matrix, matrix: Matrix) -> Matrix:
-    """Return [a, b]: how far b's residual on a, or a itself, is from Gaussian."""
+    """Return [a, b]: how far the residual of b on a is from Gaussian. The diagonal has that of a itself."""
+    rows = session.profile.rows
     rho = correlation(matrix)
     np.fill_diagonal(rho, 0)
     # DirectLiNGAM divides a variance by the rows, and not by the degrees of freedom.
-    weights = nodes.standardised(residuals) * math.sqrt(session.rows / nodes.covariance.unblurred_rows)
+    weights = nodes.standardised(residuals) * math.sqrt(rows / nodes.covariance.unblurred_rows)
     sums = session.sum(Entropies(weights.tolist(), rho.tolist())).value
-    even, odd = sums["even"] / session.rows, sums["odd"] / session.rows
+    even, odd = sums["even"] / rows, sums["odd"] / rows
     return np.asarray(_EVEN_WEIGHT * (even - _GAUSSIAN_LOG_COSH) ** 2 + _ODD_WEIGHT * odd**2)

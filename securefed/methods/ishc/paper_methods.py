@@ -1,7 +1,8 @@
 """FedISHC and FedHC (Chen et al., AAAI 2026). For the paper's errors, see docs/reference/discovery-algorithms.md.
 
-A cumulant matrix holds cum(a, a, b) at [a, b]. The solver carries a stack of them: the whole sample's first, then
-one without each replicate, so that every quantity that it derives has jackknife replicates too.
+A cumulant matrix holds cum(a, a, b) at [a, b]. The rows are split into parts, and each part gives one replicate of the
+matrix. The solver works on a stack of matrices: first that of all the rows, and then one without each part. So every
+quantity that it derives comes with jackknife replicates, which give its tests and standard errors.
 """
 
 from dataclasses import dataclass
@@ -18,18 +19,21 @@ NEGLIGIBLE = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """Matrices are indexed [effect, cause]."""
+    """A causal order, with total effects (`mixing`) and direct effects (`weights`), indexed [effect, cause]."""
 
     order: list[int]
     mixing: Matrix
     weights: Matrix
     std_errors: Matrix
     symmetric: Flags
-    """Marks the variables whose third cumulant, by which effects are divided, could pass for 0."""
+    """Marks the variables whose third cumulant could pass for 0. Their effects are divided by it, and so unreliable."""
 
 
 def solve(replicates: Matrix, constraints: Constraints, *, eliminate: bool = True, alpha: float = 0.05) -> Solution:
-    """Find the order and the effects. The mean of the replicates is the cumulant matrix."""
+    """Find the order and the effects from replicates whose mean is the cumulant matrix.
+
+    With `eliminate` this is FedISHC, which deflates the matrix after each source. Without, it is FedHC.
+    """
     count, size = len(replicates), replicates.shape[1]
     whole = replicates.mean(axis=0, keepdims=True)
     stack = whole if count == 1 else np.concatenate([whole, (count * whole - replicates) / (count - 1)])
@@ -58,7 +62,7 @@ def solve(replicates: Matrix, constraints: Constraints, *, eliminate: bool = Tru
 
 
 def tau(cumulants: Matrix) -> Matrix:
-    """Eq. 4: [a, b] is 0 if a is a source. The diagonal is 0."""
+    """Return the paper's τ (Eq. 4). If a is a source, its whole row is 0."""
     return np.asarray(np.abs(cumulants.diagonal()[:, None] * cumulants.T - cumulants**2))
 
 
@@ -69,13 +73,14 @@ def p_values(stack: Matrix) -> Matrix:
         return np.asarray(stack[0] == 0, float)
     pseudo = (count * stack[0] - (count - 1) * stack[1:]).reshape(count, -1)
     observed = np.abs(pseudo.sum(axis=0)) * (1 - 1e-12)
-    blocks = np.array_split(_signs(count), 1 + (pseudo.shape[1] << count >> 22))
+    blocks = np.array_split(_signs(count), 1 + pseudo.shape[1] * 2**count // 2**22)  # to bound the memory
     extreme = sum((np.abs(signs @ pseudo) >= observed).sum(axis=0) for signs in blocks)
     return np.asarray(extreme / 2 ** (count - 1)).reshape(stack.shape[1:])
 
 
 @cache
 def _signs(count: int) -> Matrix:
+    """Return every pattern of `count` signs whose last sign is +, one in each row."""
     return np.asarray(1.0 - 2 * (np.arange(2 ** (count - 1))[:, None] >> np.arange(count) & 1))
 
 
@@ -89,7 +94,7 @@ def _direct_effects(mixing: Matrix, order: list[int]) -> Matrix:
 
 
 def _siblings_first(mixing: Matrix, order: list[int], constraints: Constraints) -> list[int]:
-    """Sort by level, so that sibling sources, which depend on none of each other, stand together."""
+    """Sort the order by depth in the graph, so that sources which do not affect each other stand together."""
     level = np.zeros(len(order), int)
     for position, effect in enumerate(order):
         above = [cause for cause in order[:position] if mixing[effect, cause] or constraints.precedes[cause, effect]]

@@ -1,4 +1,4 @@
-"""A site's unbiased third and fourth cumulants (k-statistics), times its rows."""
+"""Computes a site's unbiased third and fourth cumulants (k-statistics), each multiplied by the site's rows."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -9,18 +9,27 @@ from securefed.array_types import Indices, Matrix
 from securefed.tables.tensor_cells import Extent
 
 Chunks = Callable[[int], Iterable[tuple[Matrix, Matrix]]]
-"""Given how many numbers will be made of each row, yields chunks of centred rows and their weights, longest first."""
+"""Yields chunks of centred rows with their weights. No chunk is longer than the first.
+
+Its argument is how many numbers will be computed from each row, which sets the size of a chunk.
+"""
 
 
 class PowerSums:
+    """Sums products of three and four columns over a site's rows, and turns the sums into cumulants."""
+
     def __init__(self, chunks: Chunks, scatter: Matrix, rows: int, extents: dict[int, Extent]) -> None:
         self._chunks, self._scatter, self._rows, self._extents = chunks, scatter, rows, extents
 
     def cumulants(self, at: Indices) -> Matrix:
+        """Return the cumulant of the three or four variables in each row of `at`."""
         order = at.shape[1]
         if self._rows < order:
             return np.zeros(len(at))  # so few rows say nothing of a cumulant
-        sums = self._all.of(at) if self._extents[order] == "full" else _pair_sums(self._chunks, len(self._scatter), at)
+        if self._extents[order] == "full":
+            sums = self._all.of(at)
+        else:
+            sums = _pair_sums(self._chunks, len(self._scatter), at)
         return third(sums, self._rows) if order == 3 else _fourth(sums, self._scatter, at, self._rows)
 
     @cached_property
@@ -29,6 +38,7 @@ class PowerSums:
 
 
 def third(sums: Matrix, n: int) -> Matrix:
+    """Turn sums of products of three centred columns over n rows into n times their k-statistic."""
     return sums * (n * n / ((n - 1) * (n - 2)))
 
 
@@ -50,22 +60,28 @@ class _AllSums:
     def __init__(self, chunks: Chunks, size: int, with_fourth: bool) -> None:
         # Where each b begins among the left factors, and each c among the right ones.
         self._left = left = np.cumsum(np.arange(size + 1))
-        self._right = right = np.cumsum([0, *(1 + with_fourth * (size - c) for c in range(size))])
+        widths = [1 + size - c if with_fourth else 1 for c in range(size)]
+        self._right = right = np.cumsum([0, *widths])
         self._total = np.zeros((left[-1], right[-1]))
         buffer = np.empty((right[-1], 0))
         for chunk, weights in chunks(right[-1]):
-            buffer = buffer if buffer.size else np.empty((right[-1], len(chunk)))
+            if not buffer.size:
+                buffer = np.empty((right[-1], len(chunk)))
             columns, factors = np.ascontiguousarray(chunk.T), buffer[:, : len(chunk)]
             factors[right[:-1]] = columns
-            for c in range(size if with_fourth else 0):
-                np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
+            if with_fourth:
+                for c in range(size):
+                    np.multiply(columns[c], columns[c:], out=factors[right[c] + 1 : right[c + 1]])
             for b in range(size):
                 products = columns[: b + 1] * (columns[b] * weights)
                 self._total[left[b] : left[b + 1], right[b] :] += products @ factors[right[b] :].T
 
     def of(self, at: Indices) -> Matrix:
-        a, b, c, *d = at.T
-        return np.asarray(self._total[self._left[b] + a, self._right[c] + (1 + d[0] - c if d else 0)])
+        a, b, c = at.T[:3]
+        right = self._right[c]
+        if at.shape[1] == 4:
+            right = right + 1 + at[:, 3] - c
+        return np.asarray(self._total[self._left[b] + a, right])
 
 
 def _pair_sums(chunks: Chunks, size: int, at: Indices) -> Matrix:

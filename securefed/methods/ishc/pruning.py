@@ -1,4 +1,4 @@
-"""From a causal order to a sparse graph."""
+"""Turns a causal order into a sparse graph, by regression."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.linear.covariance import Covariance
 from securefed.tables.collinearity import correlation
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
-    """A causal order, and matrices indexed [effect, cause]."""
+class WeightedGraph:
+    """A causal order, with the edges' weights and standard errors indexed [effect, cause]. 0 is no edge."""
 
     order: list[int]
     weights: Matrix
     std_errors: Matrix
 
     @property
-    def edge_count(self) -> int:
-        return int(np.count_nonzero(self.weights))
+    def edges(self) -> Flags:
+        """The edges, indexed [cause, effect] as the functions on graphs take them."""
+        return np.asarray(self.weights.T != 0)
+
+    def in_units(self, units: Matrix) -> "WeightedGraph":
+        return WeightedGraph(self.order, self.weights * units, self.std_errors * units)
 
 
-def prune(covariance: Covariance, order: Sequence[int], constraints: Constraints) -> Fit:
-    """Regress each variable on those before it, and drop the weakest until each has z² above log n.
+def prune(covariance: Covariance, order: Sequence[int], constraints: Constraints) -> WeightedGraph:
+    """Regress each variable on all the earlier ones, and drop the weakest cause until each has z² above log n.
 
     On complete data that is backward elimination by BIC.
     """
@@ -42,11 +46,14 @@ def prune(covariance: Covariance, order: Sequence[int], constraints: Constraints
                 weights[effect, causes], variances[effect, causes] = slopes, errors
                 break
             del causes[int(strength.argmin())]
-    return Fit(list(order), weights, np.sqrt(variances))
+    return WeightedGraph(list(order), weights, np.sqrt(variances))
 
 
 def _shortlist(covariance: Covariance, effect: int, causes: list[int], constraints: Constraints) -> list[int]:
-    """Make the same eliminations on complete data by updating one inverse, which spares a regression for each."""
+    """Return the causes that `prune` will keep, much faster. It needs complete data.
+
+    It updates one inverse matrix after each elimination, in place of running a new regression.
+    """
     involved = [*causes, effect]
     precision = np.linalg.inv(correlation(covariance.matrix[np.ix_(involved, involved)]))
     passed_over = np.where(constraints.required[causes, effect], np.inf, 0)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import networkx as nx
@@ -12,9 +12,19 @@ import numpy as np
 import pandas as pd
 
 from securefed.array_types import Matrix
-from securefed.methods.ishc.directions import Judgement, Judgements
 from securefed.results.result import Result, StoredResult, finite
 from securefed.results.sections import Direction, Edge, FitCheck, GraphSection
+
+
+class Judgement(NamedTuple):
+    """What an edge's direction rests on and, if the data gave it, the probability that it is right."""
+
+    direction: Direction
+    certainty: float | None = None
+
+
+Judgements = Mapping[tuple[str, str], Judgement]
+"""By the names of each edge's cause and effect."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -25,19 +35,20 @@ class Discovery(Result):
 
     causal_order: list[str]
     adjacency_matrix: Matrix
-    """Direct effects [effect, cause]: the paper's B. An edge from a category has no one weight, and is NaN."""
+    """Direct effects [effect, cause]: the paper's B. An edge from a category has no single weight, and is NaN."""
     std_errors: Matrix
     """The standard errors of the direct effects, given the graph."""
     mixing_matrix: Matrix
-    """Total effects [effect, cause]: the paper's mixing matrix A. For "ishc" and "hc", from before pruning."""
+    """Total effects [effect, cause]: the paper's mixing matrix A. "ishc" and "hc" give it before pruning."""
     fit: FitCheck = field(default_factory=FitCheck)
     """Whether the model holds: `passed`, and the `pairs` for which it does not."""
     errors: str = ""
     """Whether the standard errors are "robust", "classical" or the paper's "jackknife"."""
     trimmed: int | None = None
-    """How many stray rows the sites set aside, if they were asked to."""
+    """How many outlying rows the sites set aside, if they were asked to."""
     unplaced: list[str] = field(default_factory=list)
-    """Discrete columns with "open" edges, and any that noise swamps. Their place in `causal_order` means nothing."""
+    """The columns whose place in `causal_order` means nothing: discrete columns with "open" edges and, under
+    differential privacy, columns that vary no more than the noise."""
     _judgements: Judgements = field(default_factory=dict)
 
     @property
@@ -63,7 +74,7 @@ class Discovery(Result):
 
     @property
     def total_effects(self) -> pd.DataFrame:
-        """The effect of each column on each row, through all paths of the graph."""
+        """The total effect of each variable (a column of the frame) on each other (a row), through all paths."""
         index = pd.Index(self.variables)
         return pd.DataFrame(
             total_effects(self.adjacency_matrix, self._order), index.rename("effect"), index.rename("cause")
@@ -81,7 +92,7 @@ class Discovery(Result):
         return self.edges
 
     def to_networkx(self) -> nx.DiGraph:
-        """Return the graph, with the columns of `directions` on each edge. An "open" one could as well be reversed."""
+        """Return the graph, with the columns of `directions` on each edge. An "open" edge could as well be reversed."""
         graph = nx.DiGraph()
         graph.add_nodes_from(self.variables)
         for row in self.directions.to_dict("records"):
@@ -112,12 +123,11 @@ class Discovery(Result):
 
     def _stored(self, **common: Any) -> StoredDiscovery:
         mixing = [[*map(finite, row)] for row in self.mixing_matrix.tolist()]
-        fit = None if self.fit == FitCheck() else self.fit
         return StoredDiscovery(
             self.causal_order,
             self._weighted_edges(),
             mixing,
-            fit,
+            self.fit,
             self.errors,
             self.trimmed,
             (*self.unplaced,),
@@ -138,7 +148,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
     causal_order: list[str]
     edges: list[_StoredEdge]
     mixing_matrix: list[list[float | None]]
-    fit: FitCheck | None = None
+    fit: FitCheck = msgspec.field(default_factory=FitCheck)
     errors: str = ""
     trimmed: int | None = None
     unplaced: tuple[str, ...] = ()
@@ -158,7 +168,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
             adjacency_matrix=weights,
             std_errors=std_errors,
             mixing_matrix=mixing,
-            fit=self.fit or FitCheck(),
+            fit=self.fit,
             errors=self.errors,
             trimmed=self.trimmed,
             unplaced=list(self.unplaced),
@@ -171,6 +181,6 @@ def total_effects(weights: Matrix, order: Sequence[int]) -> Matrix:
     total = np.eye(len(weights))
     for effect in order:
         causes = weights[effect] != 0
-        # A category's NaN must reach its own column alone.
+        # NaN × 0 is NaN, so skip the zeros. A category's NaN then stays in that category's own column.
         total[effect] += np.where(total[causes] != 0, weights[effect, causes, None] * total[causes], 0).sum(axis=0)
     return total

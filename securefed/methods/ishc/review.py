@@ -1,4 +1,4 @@
-"""Checks a discovered graph against the data, in one more sum: its fit, its directions, and its errors."""
+"""Checks a discovered graph against the data in one more sum, which gives its fit, directions and robust errors."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from scipy.special import chdtri
 
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
-from securefed.errors import quoted
-from securefed.methods.fit_check import asking, features
+from securefed.methods.fit_check import asking, features, outcome
 from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs import pdag
+from securefed.methods.ishc import wording
 from securefed.methods.ishc.cumulants import Tensor
 from securefed.methods.linear.combinations import MAX_WEIGHTS, Nodes
-from securefed.option_text import option
+from securefed.results.remarks import Remark
 from securefed.results.sections import FitCheck
 from securefed.tables.collinearity import correlation
 
@@ -25,115 +25,148 @@ _MOST_PAIRS = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Review:
-    """Matrices are over the nodes, indexed [cause, effect]."""
+    """What the check found. Matrices are over the nodes, indexed [cause, effect]."""
 
     fit: FitCheck
     steepness: Matrix
     """Each edge's slope, in standard deviations of the two variables' noise."""
     certainty: Matrix
-    """NaN where it is not known."""
+    """The probability that each direction is right, or NaN if the pair was not tested."""
     is_misfit: Flags
-    """Marks the nodes of the pairs that are not independent."""
+    """Marks the nodes of the pairs that failed."""
     robust_errors: Matrix | None
+    """The standard errors of the weights between the scaled columns, if they could be found."""
+    remarks: list[Remark]
 
 
 class Reviewer:
-    """Takes the nodes' causal order; and their edges, and those that the user forbids, [cause, effect]."""
+    """Works out the residuals of a graph, has the sites sum their features, and reads the totals.
+
+    Args:
+        order: The causal order of the nodes.
+        edges: The graph, indexed [cause, effect].
+        forbidden: The edges that the user's knowledge forbids.
+    """
 
     def __init__(self, session: Session, nodes: Nodes, order: list[int], edges: Flags, forbidden: Flags) -> None:
-        self._session, self._nodes, self._order, self._edges = session, nodes, order, pdag.pairs(edges)
-        size, self._cells = len(order), np.nonzero(edges)
+        self._session, self._nodes, self._order = session, nodes, order
+        self._edges = pdag.pairs(edges)
+        self._cause_of_edge, self._effect_of_edge = np.nonzero(edges)
+        size, covariance = len(order), nodes.covariance
+
+        # Three kinds of residual, each with one combination of the nodes in a row.
         self._noise = nodes.in_order(order)
-        # For each edge, what the effect's other causes leave of the cause; and for each node, its residual.
-        self._causes, self._residuals = np.zeros((len(self._edges), size)), np.eye(size)
+        """Each node's residual on all the earlier nodes. These are tested for independence."""
+        self._effect_residuals = np.eye(size)
+        """Each node's residual on its causes."""
+        self._cause_residuals = np.zeros((len(self._edges), size))
+        """For each edge, the cause's residual on the other causes of the same effect."""
         for effect in range(size):
-            if causes := pdag.members(edges[:, effect]):
-                precision = np.linalg.inv(nodes.covariance.matrix[np.ix_(causes, causes)])
-                self._causes[np.ix_(self._cells[1] == effect, causes)] = precision / precision.diagonal()[:, None]
-                self._residuals[effect, causes] = -precision @ nodes.covariance.matrix[causes, effect]
+            causes = pdag.members(edges[:, effect])
+            if causes:
+                precision = np.linalg.inv(covariance.matrix[np.ix_(causes, causes)])
+                into_effect = np.ix_(self._effect_of_edge == effect, causes)
+                self._cause_residuals[into_effect] = precision / precision.diagonal()[:, None]
+                self._effect_residuals[effect, causes] = -precision @ covariance.matrix[causes, effect]
+
         spreads = nodes.spreads(self._noise)
-        self._steepness = -self._residuals.T * np.outer(spreads, 1 / spreads) * edges
-        self._freedom = nodes.covariance.rows - edges.sum(axis=0)[self._cells[1]]
-        self._missed = self._missed_edges(edges, forbidden) if nodes.covariance.is_complete else {}
+        self._steepness = -self._effect_residuals.T * np.outer(spreads, 1 / spreads) * edges
+        self._freedom = covariance.rows - edges.sum(axis=0)[self._effect_of_edge]
+        self._wrongly_forbidden = self._needed_edges(edges, forbidden) if covariance.is_complete else {}
 
     def review(self, is_wanted: bool, method: str, is_fixed: Flags, fourth: Tensor | None) -> Review:
-        """Take the method that found the graph, the nodes held fixed, and the fourth cumulants if all were summed."""
-        session, nodes, size = self._session, self._nodes, len(self._order)
-        certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
-        if missed := [" → ".join(self._named(pair)) for pair in self._missed]:
-            session.warnings.append(
-                f"the data clearly show {quoted(missed, 8)}, which the background knowledge forbids; other edges and "
-                "their weights then stand in for it, so check that knowledge"
-            )
-        try:
-            asking.check_possible(session, nodes.covariance, is_wanted)
-            asked, sums = asking.sum_first_allowed(session, self._ladder(is_fixed))
-        except asking.NotCheckedError as why:
-            fit = asking.not_checked(session, why)
-            return Review(fit, self._steepness, certainty, is_misfit, self._errors_from(fourth))
-        pairs, rows = tuple(np.transpose(asked.pairs)), nodes.covariance.rows
-        certainty[pairs] = features.certainty(asked, sums, rows, self._steepness[pairs])
-        dependence = features.dependence(asked, sums, rows)
-        failed = {
-            asked.pairs[at]: dependence[at] for at in pdag.members(dependence > features.threshold(len(dependence)))
-        }
-        failed |= self._missed
-        is_misfit[[node for pair in failed for node in pair]] = True
-        most = chdtri(max(session.sites_taking_part - 1, 1), features.LEVEL / max(len(self._edges), 1))
-        differing = pdag.members(sums["disagreement"] > most)
-        fit = asking.conclude(
-            session,
-            len(asked.pairs),
-            {self._named(pair): value for pair, value in failed.items()},
-            [self._named(self._edges[at]) for at in differing],
-            "Do not trust the edges at these variables"
-            + ("; if values may be stray, try " + option("outliers", "trim") if session.trimmed is None else "")
-            + ("; " + option("method", "entropy") + " is less easily misled" if method != "entropy" else ""),
-        )
-        products = sums["squared scores"] * session.rows / nodes.covariance.unblurred_rows**2
-        errors = self._errors(products) if len(products) == len(self._edges) else self._errors_from(fourth)
-        return Review(fit, self._steepness, certainty, is_misfit, errors)
+        """Run the check, or say why it cannot run.
 
-    def _missed_edges(self, edges: Flags, forbidden: Flags) -> dict[tuple[int, int], float]:
-        """Return z² for the forbidden edges that the data want. The check's sum sees only the order, and not these."""
-        covariance, missed = self._nodes.covariance, {}
+        Args:
+            method: The method that found the graph.
+            is_fixed: Marks the nodes that are held fixed.
+            fourth: The fourth cumulants, if all were summed. They give robust errors even without the check.
+        """
+        session, covariance, size = self._session, self._nodes.covariance, len(self._order)
+        certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
+        remarks = []
+        if self._wrongly_forbidden:
+            remarks.append(wording.forbidden_edges_are_needed([self._named(edge) for edge in self._wrongly_forbidden]))
+        try:
+            asking.check_possible(session, covariance, is_wanted)
+            asked, sums = asking.sum_first_allowed(session, self._choices(is_fixed))
+        except asking.NotCheckedError as why:
+            fit, reasons = outcome.not_checked(why)
+            return Review(fit, self._steepness, certainty, is_misfit, self._errors_from(fourth), remarks + reasons)
+
+        pairs = tuple(np.transpose(asked.pairs))
+        certainty[pairs] = features.certainty(asked, sums, covariance.rows, self._steepness[pairs])
+        dependence = features.dependence(asked, sums, covariance.rows)
+        is_dependent = dependence > features.threshold(len(dependence))
+        failed = {asked.pairs[at]: dependence[at] for at in pdag.members(is_dependent)} | self._wrongly_forbidden
+        is_misfit[[node for pair in failed for node in pair]] = True
+        fit, failures = outcome.checked(
+            tested=len(asked.pairs),
+            dependent={self._named(pair): value for pair, value in failed.items()},
+            disagreeing=self._disagreeing_edges(sums["disagreement"]),
+            advice=wording.advice_on_misfit(method, is_trimmed=session.profile.trimmed is not None),
+        )
+        if len(asked.slopes) == len(self._edges):
+            errors = self._errors(sums["squared scores"] * session.profile.rows / covariance.unblurred_rows**2)
+            return Review(fit, self._steepness, certainty, is_misfit, errors, remarks + failures)
+        remarks += [wording.SITES_NOT_COMPARED, *failures]
+        return Review(fit, self._steepness, certainty, is_misfit, self._errors_from(fourth), remarks)
+
+    def _needed_edges(self, edges: Flags, forbidden: Flags) -> dict[tuple[int, int], float]:
+        """Return z² for each forbidden edge that the data clearly need.
+
+        The check's sum would miss these, since it tests only the causal order. The covariance shows them.
+        """
+        covariance, needed = self._nodes.covariance, {}
         pairs = [pair for pair in combinations(self._order, 2) if forbidden[pair]]
         for cause, effect in pairs:
-            left = np.array([self._nodes.residual(cause, pdag.members(edges[:, effect])), self._residuals[effect]])
-            squared = covariance.rows * correlation(left @ covariance.matrix @ left.T)[0, 1] ** 2
-            if squared > features.threshold(len(pairs)):
-                missed[cause, effect] = squared
-        return missed
+            of_cause = self._nodes.residual(cause, pdag.members(edges[:, effect]))
+            residuals = np.array([of_cause, self._effect_residuals[effect]])
+            z_squared = covariance.rows * correlation(residuals @ covariance.matrix @ residuals.T)[0, 1] ** 2
+            if z_squared > features.threshold(len(pairs)):
+                needed[cause, effect] = z_squared
+        return needed
 
-    def _ladder(self, is_fixed: Flags) -> list[FitSums]:
-        """All pairs, or else just those that an edge joins, where most faults show."""
-        session, nodes, size = self._session, self._nodes, len(self._order)
-        continuous = [node for node in self._order if not session.is_discrete(nodes.names[node])]
-        if not (pairs := [pair for pair in combinations(continuous, 2) if not is_fixed[pair[1]]]):
+    def _choices(self, is_fixed: Flags) -> list[FitSums]:
+        """Return a sum that tests all pairs, and a smaller one for the pairs with an edge, where most faults show."""
+        profile, nodes, size = self._session.profile, self._nodes, len(self._order)
+        continuous = [node for node in self._order if not profile.is_discrete(nodes.names[node])]
+        all_pairs = [(earlier, later) for earlier, later in combinations(continuous, 2) if not is_fixed[later]]
+        if not all_pairs:
             raise asking.NotCheckedError("it takes two continuous columns")
-        joined = [pair for pair in pairs if self._steepness[pair]]
-        weights = nodes.standardised(np.vstack([self._noise, self._residuals, self._causes]))
-        slopes = [(2 * size + at, size + effect) for at, (_, effect) in enumerate(self._edges)]
+        joined_pairs = [pair for pair in all_pairs if self._steepness[pair]]
+        weights = nodes.standardised(np.vstack([self._noise, self._effect_residuals, self._cause_residuals]))
+        slopes = [(2 * size + number, size + effect) for number, (_, effect) in enumerate(self._edges)]
         if weights.size > MAX_WEIGHTS:
             weights, slopes = weights[:size], []
-            session.notes.append("With so many edges, it was not tested whether the sites agree on them.")
-        listed = weights.tolist()
-        return [FitSums(listed, own, slopes) for own in (pairs, joined) if 0 < len(own) <= _MOST_PAIRS]
+        combinations_sent = weights.tolist()
+        return [
+            FitSums(combinations_sent, pairs, slopes)
+            for pairs in (all_pairs, joined_pairs)
+            if 0 < len(pairs) <= _MOST_PAIRS
+        ]
+
+    def _disagreeing_edges(self, disagreement: Matrix) -> list[tuple[str, str]]:
+        """Test each edge's summed disagreement against χ², with Bonferroni's correction for the number of edges."""
+        freedom = max(self._session.profile.sites - 1, 1)
+        limit = chdtri(freedom, features.LEVEL / max(len(self._edges), 1))
+        return [self._named(self._edges[at]) for at in pdag.members(disagreement > limit)]
 
     def _errors_from(self, fourth: Tensor | None) -> Matrix | None:
         if fourth is None:
             return None
-        causes, residuals = (
-            own / self._nodes.spreads(own)[:, None] for own in (self._causes, self._residuals[self._cells[1]])
+        causes, effects = (
+            residuals / self._nodes.spreads(residuals)[:, None]
+            for residuals in (self._cause_residuals, self._effect_residuals[self._effect_of_edge])
         )
-        # A cumulant from few rows can come out lower than any distribution has it.
-        return self._errors(np.maximum(1 + fourth.of_squares(causes, residuals), 0.1))
+        # A cumulant that is estimated from few rows can be lower than any distribution allows.
+        return self._errors(np.maximum(1 + fourth.of_squares(causes, effects), 0.1))
 
     def _errors(self, products: Matrix) -> Matrix:
-        """Return White's errors (HC1), from the mean of cause² × residual² for each edge, both standardised."""
+        """Return White's errors (HC1), given each edge's mean product of its two standardised residuals' squares."""
         nodes, errors = self._nodes, np.zeros_like(self._steepness)
-        ratio = nodes.spreads(self._residuals)[self._cells[1]] / nodes.spreads(self._causes)
-        errors[self._cells] = ratio * np.sqrt(products / self._freedom)
+        ratio = nodes.spreads(self._effect_residuals)[self._effect_of_edge] / nodes.spreads(self._cause_residuals)
+        errors[self._cause_of_edge, self._effect_of_edge] = ratio * np.sqrt(products / self._freedom)
         return errors
 
     def _named(self, pair: tuple[int, int]) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What the searches by cumulants and by entropies share: the choice of a source, and the doubt of Gaussian noise."""
+"""What the searches by cumulants and by entropies share: choosing a source, and noticing Gaussian noise."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,27 @@ import numpy as np
 from securefed.array_types import Flags, Matrix
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
-from securefed.methods.ishc.pruning import Fit
+from securefed.methods.ishc.pruning import WeightedGraph
 
-# Strict, because the search itself favours orders whose noise looks least Gaussian.
+# The level of the test for Gaussian noise. It is strict, because the search favours orders whose noise
+# looks least Gaussian.
 GAUSSIAN_LEVEL = 1e-4
 
 
 def best_source(own: Matrix, residual: Matrix, constraints: Constraints, remaining: Sequence[int]) -> int:
-    """Take the negentropy of each remaining variable a, and [a, b] that of b's residual on a."""
+    """Return the position, among the remaining variables, of the one with the least evidence against being a source.
+
+    Args:
+        own: Each variable's negentropy, which measures how far it is from Gaussian.
+        residual: [a, b]: the negentropy of the residual of b on a.
+    """
     # [a, b] estimates the log-likelihood ratio of a → b to b → a.
     evidence = (own[:, None] + residual) - (own[:, None] + residual).T
     against = np.minimum(evidence, 0) * ~constraints.precedes[np.ix_(remaining, remaining)]
     return int(np.where(constraints.ready(remaining), (against**2).sum(axis=1), np.inf).argmin())
 
 
-def unsettled(fit: Fit, gaussian: Flags, constraints: Constraints) -> Flags:
-    """Mark the ends of edges between two variables whose noise could pass for Gaussian."""
-    edges = (fit.weights.T != 0) & np.outer(gaussian, gaussian) & ~constraints.precedes
+def unsettled(graph: WeightedGraph, gaussian: Flags, constraints: Constraints) -> Flags:
+    """Mark the ends of the edges whose direction is unreliable, because the noise at both ends looks Gaussian."""
+    edges = graph.edges & np.outer(gaussian, gaussian) & ~constraints.precedes
     return np.asarray(pdag.adjacent(edges).any(axis=0))

@@ -1,4 +1,4 @@
-"""The site's side: the scatter of its scaled columns, and n times each higher unbiased cumulant (k-statistic)."""
+"""What a site sends for FedISHC: the sums of products of its scaled columns, and its rows times its cumulants."""
 
 import hashlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ MAX_CELLS = 200_000
 
 
 class CumulantSums(LinearStatistic):
-    """The covariance and higher cumulants: `third` and `fourth` say which cells, and `replicates` is the paper's N."""
+    """The covariance and higher cumulants of the scaled columns, each about the site's own means."""
 
     name = "cumulants"
     # With variances of at most 1, n times a cumulant is at most about n², which fits for any 30 million rows.
@@ -32,7 +32,9 @@ class CumulantSums(LinearStatistic):
     exponents: Exponents
     third: Extent
     fourth: Extent
+    """Which cumulants of that order to send: all of them, those of at most two variables, or none."""
     replicates: Annotated[int, msgspec.Meta(ge=0, le=MAX_REPLICATES)] = 0
+    """For the paper's methods: send the pairwise third cumulants separately for this many parts of the rows."""
     whole_sites: bool = False
     """Leave out the sites that lack a column."""
 
@@ -49,17 +51,21 @@ class CumulantSums(LinearStatistic):
         return not self.whole_sites
 
     def label(self) -> str:
-        parts = _higher(self.third, self.fourth)
-        if self.replicates:
-            parts.append(
-                f"pairwise third cumulants {f'in {self.replicates}' if self.replicates > 1 else 'without'} replicates"
-            )
-        return ", ".join(["the covariance", *parts[:-1]]) + "".join(f" and {last}" for last in parts[-1:])
+        parts = ["the covariance", *_higher(self.third, self.fourth)]
+        if self.replicates > 1:
+            parts.append(f"pairwise third cumulants in {self.replicates} replicates")
+        elif self.replicates:
+            parts.append("pairwise third cumulants without replicates")
+        if len(parts) == 1:
+            return parts[0]
+        return f"{', '.join(parts[:-1])} and {parts[-1]}"
 
     def moment(self) -> tuple[int, int]:
         if self.fourth != "none":
             return 4, max(self.replicates, 1)
-        return (3, max(self.replicates, 1)) if self.third != "none" or self.replicates else (2, 1)
+        if self.third != "none" or self.replicates:
+            return 3, max(self.replicates, 1)
+        return 2, 1
 
     @property
     def extents(self) -> dict[int, Extent]:
@@ -78,7 +84,8 @@ class CumulantSums(LinearStatistic):
         return [at for at in self.by_order().values() if len(at)]
 
     def shape(self, coverage: Coverage) -> dict[str, Matrix]:
-        like: dict[str, Matrix] = {"replicates": np.zeros((self.replicates, *[len(coverage.variables)] * 2))}
+        size = len(coverage.variables)
+        like: dict[str, Matrix] = {"replicates": np.zeros((self.replicates, size, size))}
         for order, at in self.by_order().items():
             like |= {f"order {order}": np.zeros(len(at)), f"rows {order}": coverage.denominators(at)[0]}
         return like
@@ -88,13 +95,15 @@ class CumulantSums(LinearStatistic):
         scatter, statistic = rows.scatter / np.outer(scale, scale), self.shape(rows.coverage)
         higher = PowerSums(lambda width: rows.chunks(rows.mean, scale, width), scatter, n, self.extents)
         for order, at in self.by_order().items():
-            (mine, local), values = rows.locate(at), statistic[f"order {order}"]
+            is_held, local = rows.locate(at)
+            values = statistic[f"order {order}"]
             statistic[f"rows {order}"] = rows.denominators(at)
             if order == 2:
-                # As in `Scatter`: under two weightings they would be two equations in the sites' own.
-                values[mine] = scatter[*local.T]
+                # The same numbers as `Scatter` sends. If the two weighted the sites differently, their totals would be
+                # two equations in the sites' own covariances.
+                values[is_held] = scatter[*local.T]
             elif len(local):
-                values[mine] = higher.cumulants(local)
+                values[is_held] = higher.cumulants(local)
         if self.replicates and n > 2:
             own = _replicates(rows, scale, scatter, self.replicates)
             statistic["replicates"][:, np.outer(rows.held, rows.held)] = own.reshape(self.replicates, -1)
@@ -102,7 +111,10 @@ class CumulantSums(LinearStatistic):
 
 
 class AdjustedCumulants(Combined):
-    """The scatter of some combinations, or else their higher cumulants. It serves to hold categories fixed."""
+    """Cumulants of linear combinations of the columns, for holding categories fixed.
+
+    With neither third nor fourth cumulants, it gives the combinations' sums of products.
+    """
 
     name = "adjusted cumulants"
     sums_cumulants = True
@@ -114,8 +126,8 @@ class AdjustedCumulants(Combined):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "if a category is held fixed: the covariance of the columns and its levels, and then cumulants as above "
-            "of what the levels leave of each column"
+            "if a category is held fixed: the covariance of the columns and its levels, and then third and fourth "
+            "cumulants of each column's residual on those levels"
         )
 
     def label(self) -> str:
@@ -172,10 +184,10 @@ def _check_size(size: int) -> None:
 
 
 def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matrix:
-    """Split n·cum(a, a, b) into nearly independent parts, one for each of `count` secret folds of the rows.
+    """Split n·cum(a, a, b) into nearly independent replicates, one for each of `count` secret folds of the rows.
 
-    A part is an equal share of the whole, plus its rows' influence on it. The influences total 0, so the parts
-    add up to the whole exactly, and no fold needs a size or a mean of its own.
+    A replicate is an equal share of the whole cumulant, plus the influence of its fold's rows on that cumulant. The
+    influences add up to 0, so the replicates add up to the whole exactly, and no fold's size or mean has to be sent.
     """
     products, firsts = np.zeros((count, len(scale), len(scale))), np.zeros((count, len(scale)))
     sizes = np.zeros(count)
@@ -190,7 +202,11 @@ def _replicates(data: Rows, scale: Matrix, scatter: Matrix, count: int) -> Matri
 
 
 def _folds(data: Rows, scale: Matrix, count: int) -> Iterator[tuple[int, Matrix, Matrix]]:
-    """Deal out the rows by a hash of the table: it is secret, yet asking again releases nothing new."""
+    """Yield chunks of each fold's rows, with the fold's number and the rows' weights.
+
+    A hash of the table assigns the rows to folds. So the coordinator cannot know the folds, and a repeated question
+    gets the same folds and releases nothing new.
+    """
     order = data.by_content()
     digests = sorted(hashlib.sha256(data[name][order].tobytes()).digest() for name in data.columns)
     generator = np.random.default_rng(int.from_bytes(hashlib.sha256(b"".join(digests)).digest()))

@@ -1,4 +1,4 @@
-"""The default solver: a unit-free source search on third and fourth cumulants."""
+"""The default search for the causal order, on third and fourth cumulants. Its result does not depend on units."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.graphs.order_search import OrderSearch, TooDenseError
 from securefed.methods.ishc.cumulants import Cumulants, Pairs, Tensor, without
-from securefed.methods.ishc.pruning import Fit, prune
+from securefed.methods.ishc.pruning import WeightedGraph, prune
 from securefed.methods.ishc.sources import GAUSSIAN_LEVEL, best_source, unsettled
 from securefed.tables.collinearity import correlation
 
@@ -22,13 +22,14 @@ _MOST_VARIABLES_TO_REVISE = 50
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    fit: Fit
+    graph: WeightedGraph
     doubtful: Flags
     """Marks the ends of edges between two variables whose noise could pass for Gaussian."""
     rough: Flags
-    """The same for symmetric noise, if that forced the search from exact third to pairwise fourth cumulants."""
+    """Marks the ends of edges between two variables with symmetric noise. Third cumulants say nothing of those, so
+    the search had to use pairwise fourth cumulants, which cannot be deflated exactly."""
     fourth: Tensor | None = None
-    """The fourth cumulants, if they are exact for any combination of the columns."""
+    """The fourth cumulants, if all of them were summed from the same rows. They can then give robust errors."""
 
 
 def solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
@@ -46,28 +47,29 @@ def solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
 def _solve(cumulants: Cumulants, constraints: Constraints) -> Solution:
     covariance = cumulants.covariance
     order, gaussian = _search(cumulants, constraints)
-    fit = prune(covariance, order, constraints)
+    graph = prune(covariance, order, constraints)
     is_exact = covariance.is_complete and not any(isinstance(c, Pairs) for c in (cumulants.third, cumulants.fourth))
     if not is_exact and len(order) <= _MOST_VARIABLES_TO_REVISE:
-        # Here sampling errors do not cancel in deflation, and a wrong source shows as surplus edges.
-        first, tolerated = fit, 1.1 * _misfit(cumulants, order)
+        # Deflation is inexact here, so a wrong source may have been chosen, which shows as surplus edges. Search
+        # again within the directions that a sparse graph implies, and keep the result if it has fewer edges.
+        first, tolerated = graph, 1.1 * _misfit(cumulants, order)
         for strictness in (2, 8):
             try:
                 order, flags = _search(cumulants, _sparsest_class(cumulants, first, strictness, constraints))
             except TooDenseError:
                 continue  # then there is no sparse graph to find
-            if order != fit.order and _misfit(cumulants, order) <= tolerated:
+            if order != graph.order and _misfit(cumulants, order) <= tolerated:
                 revised = prune(covariance, order, constraints)
-                if revised.edge_count < fit.edge_count:
-                    fit, gaussian = revised, flags
+                if revised.edges.sum() < graph.edges.sum():
+                    graph, gaussian = revised, flags
     fourth = cumulants.fourth if is_exact and isinstance(cumulants.fourth, Tensor) else None
-    return Solution(fit, unsettled(fit, gaussian, constraints), np.zeros_like(gaussian), fourth)
+    return Solution(graph, unsettled(graph, gaussian, constraints), np.zeros_like(gaussian), fourth)
 
 
 def _search(cumulants: Cumulants, constraints: Constraints) -> tuple[list[int], Flags]:
-    """Take out one source after another. Return the order, and whose noise could pass for Gaussian."""
+    """Return the causal order, and a mark for each node whose noise could pass for Gaussian."""
     matrix, third, fourth = cumulants.covariance.matrix, cumulants.third, cumulants.fourth
-    # Heavy tails make fourth cumulants noisy, which matters unless the errors of all cells cancel.
+    # Heavy tails make fourth cumulants noisy. Their errors cancel only if all of them come from the same rows.
     damped = not (cumulants.covariance.is_complete and isinstance(fourth, Tensor))
     critical = chdtri(1 if fourth is None else 2, GAUSSIAN_LEVEL)
     remaining, order, gaussian = list(range(len(matrix))), [], np.zeros(len(matrix), bool)
@@ -79,14 +81,16 @@ def _search(cumulants: Cumulants, constraints: Constraints) -> tuple[list[int], 
         gaussian[order[-1]] = 2 * cumulants.covariance.rows * own[source] < critical
         effects = np.delete(matrix[source], source) / matrix[source, source]
         matrix = without(matrix, source) - matrix[source, source] * np.outer(effects, effects)
-        third, fourth = third.deflate(source, effects), fourth and fourth.deflate(source, effects)
+        third = third.deflate(source, effects)
+        if fourth is not None:
+            fourth = fourth.deflate(source, effects)
     return order, gaussian
 
 
 def _negentropies(
     matrix: Matrix, third: Tensor | Pairs, fourth: Tensor | Pairs | None, damped: bool
 ) -> tuple[Matrix, Matrix]:
-    """Return the Edgeworth negentropy of each variable a, and [a, b] that of b's residual on a."""
+    """Return Edgeworth's approximation of each variable's negentropy, and at [a, b] that of the residual of b on a."""
     own, residual = (skewness**2 / 12 for skewness in _standardised(matrix, third, 3))
     if fourth is not None:
         terms = [(kurtosis / 2) ** 2 for kurtosis in _standardised(matrix, fourth, 4)]
@@ -96,7 +100,7 @@ def _negentropies(
 
 
 def _standardised(matrix: Matrix, cumulant: Tensor | Pairs, order: int) -> tuple[Matrix, Matrix]:
-    """Return the standardised cumulant of each a, and [a, b] that of (b − ρa) / √(1 − ρ²)."""
+    """Return each variable's standardised cumulant, and at [a, b] that of the residual (b − ρa) / √(1 − ρ²)."""
     spread, rho = np.sqrt(matrix.diagonal()), correlation(matrix)
     np.fill_diagonal(rho, 0)
     own = cumulant.slice(1).diagonal() / spread**order
@@ -107,17 +111,19 @@ def _standardised(matrix: Matrix, cumulant: Tensor | Pairs, order: int) -> tuple
     return own, total / (1 - rho**2) ** (order / 2)
 
 
-def _sparsest_class(cumulants: Cumulants, fit: Fit, strictness: float, constraints: Constraints) -> Constraints:
-    """Search the covariance for a sparser order, and add the directions that its colliders compel."""
+def _sparsest_class(
+    cumulants: Cumulants, graph: WeightedGraph, strictness: float, constraints: Constraints
+) -> Constraints:
+    """Search the covariance for a sparser graph, and return the constraints plus the directions of its CPDAG."""
     covariance = cumulants.covariance
     penalty = strictness * math.log(covariance.rows)
-    order = OrderSearch(correlation(covariance.matrix), covariance.rows, penalty, constraints).improve(fit.order)
-    compelled = pdag.directed(pdag.cpdag(prune(covariance, order, constraints).weights.T != 0))
+    order = OrderSearch(correlation(covariance.matrix), covariance.rows, penalty, constraints).improve(graph.order)
+    compelled = pdag.directed(pdag.cpdag(prune(covariance, order, constraints).edges))
     return replace(constraints, precedes=constraints.precedes | compelled)
 
 
 def _misfit(cumulants: Cumulants, order: list[int]) -> float:
-    """Measure how far the pairwise cumulants are from those of independent noise mixed in this order."""
+    """Measure how far the pairwise cumulants are from what a linear model with this causal order predicts."""
     arranged = np.ix_(order, order)
     spread = np.sqrt(cumulants.covariance.matrix.diagonal())[order]
     mixing = np.linalg.cholesky(correlation(cumulants.covariance.matrix)[arranged])

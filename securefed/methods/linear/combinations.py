@@ -1,7 +1,7 @@
-"""Linear combinations of the columns, such as residuals: how the coordinator names them, and a site makes them.
+"""Linear combinations of the columns, such as residuals.
 
-A combination is a weight for each term. The terms are the columns that are no categories, and then an indicator for
-each level of a category but its first.
+The coordinator sends a combination as one coefficient for each term, and a site computes it for each of its rows.
+The terms are first the numeric and binary columns, and then an indicator for each level of a category but its first.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from securefed.analysis.session import Session
+from securefed.analysis.profile import Profile
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.linear.covariance import Covariance
-from securefed.methods.regression.model import Term
-from securefed.methods.regression.statistics import ModelStatistic
+from securefed.methods.linear.statistic import FURTHER_EQUATIONS
+from securefed.methods.terms import Term
 from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
@@ -32,21 +32,26 @@ Weights = list[list[Annotated[float, msgspec.Meta(ge=-1e60, le=1e60)]]]
 
 
 def terms_of(coverage: Coverage) -> list[Term]:
+    """List the terms in the order in which a combination gives their coefficients."""
     numbers = [Term(name) for name in coverage.variables if coverage.schema.of(name).kind != "category"]
     return numbers + [Term(name, level) for name, level in coverage.levels if level]
 
 
 class Combined(Statistic):
-    """A statistic of combinations about the site's own means. The coordinator scales each to a variance near 1."""
+    """A statistic of linear combinations of the columns, which a site centres on its own means.
+
+    The coordinator scales each combination to a variance near 1, so that the sums fit the encoding.
+    """
 
     encoding = Encoding(2.0**50, 2.0**-40)
-    counted_with = ModelStatistic.counted_with
+    counted_with = FURTHER_EQUATIONS
 
     weights: Weights
+    """[combination, term]: the coefficients. These are public, unlike the rows' secret weights."""
 
     def __post_init__(self) -> None:
         if not 0 < sum(map(len, self.weights)) <= MAX_WEIGHTS:
-            raise ValueError(f"it takes from 1 to {MAX_WEIGHTS:,} weights")
+            raise ValueError(f"the combinations must have from 1 to {MAX_WEIGHTS:,} weights in all")
 
     def moment(self) -> tuple[int, int]:
         return 2, 1
@@ -55,19 +60,23 @@ class Combined(Statistic):
         return [cells(len(coverage.variables), 2)]
 
     def chunks(self, rows: Rows, width: int) -> Iterator[tuple[Matrix, Matrix]]:
-        """Yield [combination, row] for a few rows at a time, with the rows' secret weights.
+        """Yield the combinations' values [combination, row] for a few rows at a time, with those rows' secret weights.
 
-        `width` is how many numbers the caller makes of each row.
+        `width` is how many numbers the caller will compute from each row. It sets the size of a chunk.
         """
         terms = terms_of(rows.coverage)
         if any(len(weights) != len(terms) for weights in self.weights):
             raise not_allowed("a combination does not have one weight for each term")
-        columns = [rows[name] if level is None else 1.0 * (rows[name] == level) for name, level in terms]
-        own_means = dict(zip(rows.columns, rows.mean, strict=True))
-        means = [
-            own_means[name] if level is None else rows.weights @ own / len(rows)
-            for (name, level), own in zip(terms, columns, strict=True)
-        ]
+        column_means = dict(zip(rows.columns, rows.mean, strict=True))
+        columns, means = [], []
+        for name, level in terms:
+            if level is None:
+                columns.append(rows[name])
+                means.append(column_means[name])
+            else:
+                indicator = (rows[name] == level).astype(float)
+                columns.append(indicator)
+                means.append(rows.weights @ indicator / len(rows))
         weights, step = np.array(self.weights), rows.chunk_rows(width)
         for start in range(0, len(rows), step):
             centred = np.array([column[start : start + step] for column in columns]) - np.c_[means]
@@ -76,40 +85,50 @@ class Combined(Statistic):
 
 @dataclass(frozen=True, eq=False)
 class Nodes:
-    """The scaled columns that a graph is over, each less whatever the levels of any categories explain."""
+    """The variables of a graph: the scaled numeric and binary columns.
+
+    If categories are held fixed, each node is its column's residual after regression on the categories' levels.
+    """
 
     names: list[str]
     covariance: Covariance
     basis: Matrix
-    """[node, term]: each node as a combination."""
+    """[node, term]: each node as a combination of the terms."""
 
     @classmethod
-    def plain(cls, session: Session, names: Sequence[str], covariance: Covariance) -> Nodes:
-        return cls(list(names), covariance, scaled_terms(session, list(map(Term, names))))
+    def plain(cls, profile: Profile, names: Sequence[str], covariance: Covariance) -> Nodes:
+        """Return the nodes of an analysis that holds no category fixed."""
+        return cls(list(names), covariance, scaled_terms(profile, list(map(Term, names))))
 
     @classmethod
-    def given_levels(cls, session: Session, terms: Sequence[Term], scatter: Matrix) -> Nodes:
-        """Take the sums of products of these scaled terms, about the sites' own means."""
+    def given_levels(cls, profile: Profile, terms: Sequence[Term], scatter: Matrix) -> Nodes:
+        """Return the nodes with the categories held fixed.
+
+        Args:
+            scatter: The sums of products of the scaled `terms`, about each site's own means.
+        """
         is_level = np.array([term.level is not None for term in terms])
         levels, across = scatter[is_level][:, is_level], scatter[is_level][:, ~is_level]
         explained, _, rank, _ = np.linalg.lstsq(levels, across, rcond=1e-12)
-        freedom = session.rows - session.sites_taking_part - rank
+        freedom = profile.rows - profile.sites - rank
         matrix = (scatter[~is_level][:, ~is_level] - across.T @ explained) / freedom
         if np.linalg.eigvalsh(matrix)[0] < 1e-10 * matrix.diagonal().max():
             names = dict.fromkeys(term.column for term in terms)
-            raise InputError(f"some of {quoted(names)} determine another; leave one out")
+            raise InputError(
+                f"the columns {quoted(names)} are collinear: some of them determine another; leave one out"
+            )
         covariance = Covariance.of_sums(
-            session, matrix, np.full(matrix.shape, freedom), np.ones((1, len(matrix)), bool)
+            profile, matrix, np.full(matrix.shape, freedom), np.ones((1, len(matrix)), bool)
         )
-        scaled = scaled_terms(session, terms)
+        scaled = scaled_terms(profile, terms)
         names_of_nodes = [term.column for term in terms if term.level is None]
         return cls(names_of_nodes, covariance, scaled[~is_level] - explained.T @ scaled[is_level])
 
-    def quote(self, marked: Flags) -> str:
-        return quoted(compress(self.names, marked))
+    def named(self, marked: Flags) -> list[str]:
+        return list(compress(self.names, marked))
 
     def residual(self, node: int, predictors: Sequence[int]) -> Matrix:
-        """Return what least squares leaves of a node, as weights on the nodes."""
+        """Return a node's residual after regression on other nodes, as a combination of the nodes."""
         weights = np.zeros(len(self.names))
         weights[node] = 1
         if predictors:
@@ -117,7 +136,7 @@ class Nodes:
         return weights
 
     def in_order(self, order: Sequence[int]) -> Matrix:
-        """Return [node, node]: each node's residual on all before it."""
+        """Return each node's residual after regression on all the nodes before it, as one combination in each row."""
         arranged, spread = np.ix_(order, order), np.sqrt(self.covariance.matrix.diagonal())
         weights = np.zeros((len(order), len(order)))
         weights[arranged] = np.linalg.inv(np.linalg.cholesky(correlation(self.covariance.matrix)[arranged]))
@@ -128,13 +147,14 @@ class Nodes:
         return np.asarray(np.sqrt(((combinations @ self.covariance.matrix) * combinations).sum(axis=1)))
 
     def standardised(self, combinations: Matrix) -> Matrix:
-        """Turn combinations of the nodes into those of the terms, each with variance 1."""
+        """Turn combinations of the nodes into combinations of the terms, as a site takes them, each with variance 1."""
         return np.asarray(combinations / self.spreads(combinations)[:, None] @ self.basis)
 
 
-def scaled_terms(session: Session, chosen: Sequence[Term]) -> Matrix:
-    """Return each of these terms as a combination, scaled as `session.scales` has it."""
-    scale, terms = dict(zip(session.variables, session.scales.scale, strict=True)), terms_of(session.coverage)
+def scaled_terms(profile: Profile, chosen: Sequence[Term]) -> Matrix:
+    """Return each chosen term as a combination, divided by its column's scale. An indicator is not scaled."""
+    scale = dict(zip(profile.variables, profile.scales.scale, strict=True))
+    terms = terms_of(profile.coverage)
     weights = np.zeros((len(chosen), len(terms)))
     for row, term in zip(weights, chosen, strict=True):
         row[terms.index(term)] = 1 / scale[term.column] if term.level is None else 1

@@ -1,16 +1,31 @@
-"""What the methods for linear causal models ask of the columns."""
+"""What the statistics of linear causal models have in common, and the screening that they need."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-from securefed.analysis.screening.scales import Screening
-from securefed.analysis.session import RangeChecks, Session
+from securefed.analysis.screening.needs import Needs
+from securefed.analysis.screening.scales import ColumnScales
+from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, quoted
+
+FURTHER_EQUATIONS = (
+    "regression",
+    "residuals",
+    "site fits",
+    "weighted outcomes",
+    "fit check",
+    "entropies",
+    "adjusted cumulants",
+)
+"""The statistics that take coefficients from the coordinator.
+
+With other coefficients, each gives new equations in the same rows. So the rule of released numbers adds up all their
+answers over the whole study.
+"""
 
 
 class LinearStatistic(Statistic):
-    """A statistic of numbers, to which each site contributes the cells whose columns it holds."""
+    """A statistic of numeric columns. A site that lacks some of them adds to the entries whose columns it holds."""
 
     kinds = ("number", "binary")
 
@@ -23,21 +38,21 @@ def check_columns(variables: tuple[str, ...]) -> None:
         raise InputError(f"at least two numeric columns are needed, but the sites hold {quoted(variables) or 'none'}")
 
 
-def screen(
-    session: Session,
-    following: type[Statistic],
-    pooled: bool = False,
-    is_covariance: bool = True,
-    moments: Sequence[Moment] = (),
-    discrete: bool = False,
-    ranges: RangeChecks | None = None,
-    outcomes: tuple[str, ...] = (),
-) -> None:
+def screen(session: Session, needs: Needs, *, pooled: bool = False, sums_covariance: bool = True) -> None:
+    """Screen the data for a `LinearStatistic`, with the sum of the columns' scales that it takes.
+
+    Args:
+        pooled: Measure values from the mean over all sites, and not from each site's own mean.
+        sums_covariance: Whether the method goes on to sum a covariance.
+    """
     coverage = session.coverage
-    if idle := [site for site in session.study.site_names if not coverage.held_by(site)]:
+    without_columns = [site for site in session.study.site_names if not coverage.held_by(site)]
+    if without_columns:
         raise InputError(
-            f"site {quoted(idle)} has no column of numbers among {quoted(coverage.variables)}; leave it out"
+            f"site {quoted(without_columns)} has no column of numbers among {quoted(coverage.variables)}; "
+            "leave that site out"
         )
-    # Only a covariance whose cells all come from the same rows shows a collinearity by itself.
-    screening = Screening(pooled, collinear=not (is_covariance and coverage.is_complete))
-    session.screen([following], screening, moments=moments, ranges=ranges, discrete=discrete, outcomes=outcomes)
+    # A covariance shows collinear columns by itself, if all its entries come from the same rows.
+    # Otherwise each site has to look for them.
+    covariance_shows_collinearity = sums_covariance and coverage.is_complete
+    session.screen(replace(needs, scales=ColumnScales(pooled, collinear=not covariance_shows_collinearity)))

@@ -1,4 +1,8 @@
-"""Turns columns into terms whose sizes are known without the data. protocols/privacy derives the lengths."""
+"""Maps each row into a box of known size, so that one row can move a sum of products only by a known amount.
+
+That amount is the sensitivity, which sets the noise. It must follow from the declared bounds and levels alone, and
+never from the data. protocols/privacy derives the lengths that are used here.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +16,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.array_types import Matrix
-from securefed.methods.regression.model import Term, terms_of_column
+from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.schema import Column, Schema
 
 UNIT = 2**13
-"""A term is rounded to a whole number of these parts of 1, so that its products add up exactly."""
+"""Terms are rounded to multiples of 1 / UNIT and held as whole numbers, so that their products add up exactly."""
 SLACK = 1 - 1e-9
-"""Each weight is lowered by this, which outweighs the errors of the floats in which it was worked out."""
+"""Each weight is multiplied by this, so that rounding errors in the weight cannot raise the sensitivity above 1."""
 
-# By kind, what a column adds to a row's squared length: at most from its midpoint, at most from any other row, and as
-# allowed for on average.
+# What one column of each kind adds to a row's squared distance: at most, from the middle of the box; at most, from
+# any other point in the box; and what is allowed for on average, from the site's mean.
 _SQUARES = {"number": (1, 4, 0.5), "binary": (0.25, 1, 0.5), "category": (1, 2, 1)}
 _ROOM_FOR_ONE_EXTREME, _ROOM_FOR_TWO = 3.5, 7.5
 
 
 @dataclass(frozen=True)
 class Box:
-    """A number is put between −1 and 1, a binary column at ±½, and each level but the first at 0 or 1."""
+    """The mapping of rows to bounded terms.
+
+    A number is clipped to its bounds and scaled to lie between −1 and 1. A binary column becomes ±½. A category becomes
+    an indicator, 0 or 1, for each level but its first.
+    """
 
     schema: Schema
     variables: Sequence[str]
@@ -39,29 +47,35 @@ class Box:
 
     @cached_property
     def spans(self) -> Matrix:
-        """By column, how much of its own unit is 1 in its terms."""
+        """For each column, how much a step of 1 in its term is in the column's own unit."""
         return np.array([half_range(self.schema.of(name)) for name in self.variables])
 
     @property
     def corner_squared(self) -> float:
-        """The squared length of the longest row."""
+        """The squared distance from the middle of the box to its farthest corner."""
         return float(self._squares[0])
 
     @property
     def radius_squared(self) -> float:
-        """Of the distance from its site's centre, to which a row is pulled in. Few real rows are so far out.
+        """The largest squared distance of a row from its site's centre. A row that is farther out is pulled in.
 
-        A row may be at the far ends of two columns, since a rare treatment's effect on a rare outcome is all in such.
+        Few real rows are so far out. The radius leaves room for a row to be extreme in two columns, because all the
+        evidence for a rare treatment's effect on a rare outcome is in such rows.
         """
         _, most, usual = self._squares
         return float(min(most, max(usual + _ROOM_FOR_ONE_EXTREME, usual / 2 + _ROOM_FOR_TWO)))
 
     def place(self, values: Matrix) -> Matrix:
-        """Take complete rows of the variables, and return their terms in `UNIT`s."""
+        """Map complete rows of the variables to their terms, multiplied by `UNIT` and rounded."""
         placed = np.empty((len(values), len(self.terms)))
         for column, (name, level) in zip(placed.T, self.terms, strict=True):
-            own, declared = values[:, self.variables.index(name)], self.schema.of(name)
-            column[:] = scaled(own, declared) if declared.bounds else own - 0.5 if level is None else own == level
+            original, declared = values[:, self.variables.index(name)], self.schema.of(name)
+            if declared.bounds:
+                column[:] = scaled(original, declared)
+            elif level is None:
+                column[:] = original - 0.5
+            else:
+                column[:] = original == level
         return np.asarray(np.rint(placed * UNIT))
 
     @property
@@ -74,13 +88,13 @@ def half_range(declared: Column) -> float:
 
 
 def scaled(values: Matrix, declared: Column) -> Matrix:
-    """Clip a number to its bounds, and put those at −1 and 1."""
+    """Clip a number to its bounds, and scale it so that the bounds are at −1 and 1."""
     assert declared.bounds is not None
     low, high = declared.bounds
     return np.asarray(np.clip(2 * (np.clip(values, low, high) - low) / (high - low) - 1, -1, 1))
 
 
 def weighted(sums: Any, weights: Any) -> NDArray[np.object_]:
-    """Multiply whole numbers by floats, without rounding."""
+    """Multiply whole numbers by floats exactly, as fractions. A rounding error would add to the sensitivity."""
     pairs = np.broadcast(np.asarray(sums, object), np.asarray(weights, float))
     return np.array([int(total) * Fraction(weight) for total, weight in pairs], object).reshape(pairs.shape)

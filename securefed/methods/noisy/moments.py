@@ -1,184 +1,151 @@
-"""Asks for the noisy moments, reads them, and says what the noise, the clipping and the gaps have done to them."""
+"""Asks for the noisy moments, and reads them at the coordinator."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from securefed.analysis.private_session import PrivateSession
+from securefed.analysis.profile import Profile
 from securefed.array_types import Matrix
-from securefed.errors import quoted
-from securefed.methods.noisy.covariance import NoisyCovariance
-from securefed.methods.noisy.statistic import SITE_WEIGHT, PrivateMoments, Weights
-from securefed.methods.regression.model import Term, column_or_levels
-from securefed.option_text import option, setting
-
-CLEAR = 4.0
-"""In standard deviations of the noise: the size from which a number is taken to be more than noise."""
-
-LESS_NOISE = "spend a larger " + setting("epsilon") + ", use fewer columns, or narrow their bounds"
-_NOTABLY_DROPPED = 0.5
+from securefed.methods.noisy import wording
+from securefed.methods.noisy.covariance import CLEAR, NoisyCovariance
+from securefed.methods.noisy.statistic import SITE_WEIGHT, EntryWeights, PrivateMoments
+from securefed.methods.terms import Term
+from securefed.results.remarks import Remark
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Over the terms, each scaled as `Session.scales` says."""
+    """Noisy second and third moments of the terms, which are scaled as `profile.scales` says."""
 
+    profile: Profile
     terms: Sequence[Term]
     covariance: NoisyCovariance
     third: Matrix
-    """The whole tensor of third moments, if they were summed."""
+    """The whole tensor of third moments. It is empty if they were not summed."""
     third_noise: Matrix
-    """With N for this, the noise in the third moment of one combination a has variance (aNa)³."""
+    """A matrix N such that the noise in the third moment of any combination a has variance (aNa)³."""
     centre_noise: Matrix
-    """The covariance of the error in the sites' centres, taken together."""
+    """The covariance of the combined error in the sites' noisy centres."""
     is_lost: bool
-    """Whether no rows showed through the noise."""
+    """True if the rows are too few to show through the noise, so that the moments say nothing."""
 
     @cached_property
     def places(self) -> dict[str, list[int]]:
-        """Of each column's terms."""
-        columns = [term.column for term in self.terms]
-        return {name: [at for at, own in enumerate(columns) if own == name] for name in columns}
+        """The positions of each column's terms."""
+        places: dict[str, list[int]] = {}
+        for at, term in enumerate(self.terms):
+            places.setdefault(term.column, []).append(at)
+        return places
 
     @cached_property
     def _clear(self) -> dict[str, Matrix]:
-        """By column, one in each row: the combinations of its terms that show through the noise."""
+        """For each column, the combinations of its terms that show through the noise, one in each row."""
         return {name: self.covariance.part(at).clear_combinations(CLEAR) for name, at in self.places.items()}
 
-    def combinations(self, session: PrivateSession, names: Sequence[str], covariates: Sequence[str] = ()) -> Matrix:
-        """Return one in each row: these columns' terms, and then what of the covariates is to be held fixed.
+    def combinations(self, names: Sequence[str], covariates: Sequence[str] = ()) -> Matrix:
+        """Return the variables of a regression, as one combination of the terms in each row.
 
-        A level that is too rare to show through the noise is left out, and a warning names it.
+        First come the terms of `names`, then those of the continuous covariates, and then those of the discrete ones.
+        A discrete covariate loses the levels that are too rare to show through the noise: see `unadjusted`.
         """
 
-        def terms(chosen: Sequence[str]) -> Matrix:
-            return np.eye(len(self.terms))[[at for name in chosen for at in self.places[name]]]
+        def terms_of(columns: Sequence[str]) -> Matrix:
+            return np.eye(len(self.terms))[[at for name in columns for at in self.places[name]]]
 
-        rows = [terms([*names, *(name for name in covariates if not session.is_discrete(name))])]
-        rows += (self._clear[name] @ terms([name]) for name in filter(session.is_discrete, covariates))
-        for name, hidden in self.hidden(session, covariates).items():
-            rare = (
-                f"{column_or_levels(name, hidden)} varies too little to show through the noise, and was not adjusted "
-                "for; " + LESS_NOISE
-            )
-            if rare not in session.warnings:
-                session.warnings.append(rare)
-        return np.vstack(rows)
+        discrete = [name for name in covariates if self.profile.is_discrete(name)]
+        continuous = [name for name in covariates if name not in discrete]
+        clear_levels = [self._clear[name] @ terms_of([name]) for name in discrete]
+        return np.vstack([terms_of([*names, *continuous]), *clear_levels])
 
-    def hidden(self, session: PrivateSession, covariates: Sequence[str]) -> dict[str, list[str]]:
-        """Return those that cannot be held fixed in full, each with its rare levels, or with none if it is all lost."""
-        found = {}
-        for name in filter(session.is_discrete, covariates):
+    def unadjusted(self, covariates: Sequence[str]) -> dict[str, list[str]]:
+        """Return the covariates that `combinations` cannot hold fixed in full.
+
+        Each has the names of its rare levels, or an empty list if the whole covariate is lost in the noise.
+        """
+        unadjusted = {}
+        for name in filter(self.profile.is_discrete, covariates):
             clear, size = self._clear[name].shape
             if clear < size:
-                own = self.covariance.part(self.places[name]).matrix
-                # The first level has no term, and varies as the sum of the others does.
-                variances = [own.sum(), *own.diagonal()]
+                covariance = self.covariance.part(self.places[name]).matrix
+                # The first level has no term. It varies as much as the sum of the other levels does.
+                variances = [covariance.sum(), *covariance.diagonal()]
                 rarest = sorted(np.argsort(variances)[: size - clear]) if clear else []
-                found[name] = [session.coverage.level_name(name, level) for level in rarest]
-        return found
+                unadjusted[name] = [self.profile.coverage.level_name(name, level) for level in rarest]
+        return unadjusted
 
-    def given(self, session: PrivateSession, names: Sequence[str], fixed: Sequence[str]) -> Moments:
-        """Return the moments of these numbers and binary columns, once those other columns are held fixed."""
-        weights, size = self.combinations(session, names, fixed), len(names)
-        beside = self.covariance.of_combinations(weights)
-        weights = (beside.mended() if fixed else beside).residuals(range(size), range(size, len(weights))) @ weights
-        third = (
-            np.einsum("abc,ia,jb,kc->ijk", self.third, *[weights] * 3, optimize=True) if self.third.size else self.third
+    def given(self, names: Sequence[str], fixed: Sequence[str]) -> Moments:
+        """Return the moments of these numeric and binary columns' residuals on the `fixed` columns."""
+        weights, size = self.combinations(names, fixed), len(names)
+        joint = self.covariance.of_combinations(weights)
+        if fixed:
+            joint = joint.regularised()
+        weights = joint.residuals(range(size), range(size, len(weights))) @ weights
+        third = self.third
+        if third.size:
+            third = np.einsum("abc,ia,jb,kc->ijk", third, weights, weights, weights, optimize=True)
+        return replace(
+            self,
+            terms=[Term(name) for name in names],
+            covariance=self.covariance.of_combinations(weights),
+            third=third,
+            third_noise=weights @ self.third_noise @ weights.T,
+            centre_noise=weights @ self.centre_noise @ weights.T,
         )
-        of_third, of_centre = (weights @ own @ weights.T for own in (self.third_noise, self.centre_noise))
-        return Moments(
-            [*map(Term, names)], self.covariance.of_combinations(weights), third, of_third, of_centre, self.is_lost
-        )
 
 
-def sum_moments(session: PrivateSession, pooled: bool = False, third: bool = False) -> Moments:
-    asked = PrivateMoments(**session.terms, pooled=pooled, third=third)
-    total, weights = session.noisy_sum(asked), asked.weights(session.coverage)
-    sums, noise_std, box = total.value, total.noise_std, weights.box
-    session.count_rows(sums["rows"] / weights.count, noise_std / weights.count, box.spans)
-    _count_sites(session, weights, round(sums["sites"][0] / SITE_WEIGHT))
-    rows = max(session.rows - (1 if pooled else session.sites_taking_part), fewest := weights.size + 10)
-    if is_lost := rows <= max(CLEAR * noise_std / weights.count, fewest):
-        # The budget is spent, so this is a result that says so, and no error.
-        session.warnings.append(
-            f"the complete rows of {quoted(session.variables)} are too few to show through the noise, so nothing can "
-            "be learned; use more rows or columns with fewer gaps, or spend a larger " + setting("epsilon")
-        )
-    _say_what_was_changed(session, sums["flow"] / weights.flow, noise_std / weights.flow)
-
-    of_columns = dict(zip(box.variables, box.spans / session.scales.scale, strict=True))
-    units = np.array([of_columns[term.column] for term in box.terms] + [1.0] * pooled)
-    variance = noise_std**2 / 2 + max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
-    noise = np.diag(units**2) * math.sqrt(variance) / weights.of_order(2) / rows
-    covariance = NoisyCovariance.of(
-        noise if is_lost else weights.tensor(sums, 2) * np.outer(units, units) / rows, noise, rows
+def sum_moments(session: PrivateSession, *, pooled: bool = False, third: bool = False) -> tuple[Moments, list[Remark]]:
+    """Make the analysis's one noisy sum. That also fills in the session's profile."""
+    asked = PrivateMoments(session.cost, session.release, pooled=pooled, third=third)
+    total = session.noisy_sum(asked)
+    sums, weights = total.value, asked.weights(session.coverage)
+    count_noise = total.noise_std / weights.count
+    profile = session.set_noisy_profile(
+        rows=sums["rows"] / weights.count,
+        spans=weights.box.spans,
+        sites_without_rows=round(sums["sites"][0] / SITE_WEIGHT),
     )
-    if pooled:
-        covariance = covariance.of_combinations(covariance.residuals(range(len(box.terms)), [len(box.terms)]))
-        units = units[:-1]
-    return Moments(
-        box.terms,
-        covariance,
-        weights.tensor(sums, 3) * np.outer(units, units) * units[:, None, None] / rows if third else np.zeros(0),
-        np.diag(units**2) * ((noise_std / weights.of_order(3) / rows) ** (2 / 3) if third else 0),
-        np.diag(units**2) * 2 * session.sites_taking_part * (weights.centring.noise_std(1) / rows) ** 2,
-        is_lost,
-    )
+    remarks = [wording.noisy_row_count(count_noise)]
+    if profile.sites_without_rows:
+        remarks.append(wording.small_sites(profile, weights.fewest_rows, could_pool=not third))
+
+    least_freedom = weights.size + 10
+    freedom = max(profile.rows - (1 if pooled else profile.sites), least_freedom)
+    is_lost = freedom <= max(CLEAR * count_noise, least_freedom)
+    if is_lost:
+        # The budget is already spent, so the user gets a result that says so, and no error.
+        remarks.append(wording.too_few_rows(profile.variables))
+    remarks += wording.about_changed_rows(profile, sums["flow"] / weights.flow, total.noise_std / weights.flow)
+    return _read(profile, weights, sums, total.noise_std, freedom, is_lost), remarks
 
 
-def name_swamped(session: PrivateSession, covariance: NoisyCovariance, names: Sequence[str]) -> list[str]:
-    """Warn of the columns that the noise swamps, and return them."""
-    if swamped := list(compress(names, covariance.swamped(CLEAR))):
-        session.warnings.append(
-            f"the noise is about as large as the variation of {quoted(swamped)} given the other columns, so edges "
-            "there may be missing or false; " + LESS_NOISE
-        )
-    return swamped
+def _read(
+    profile: Profile, weights: EntryWeights, sums: dict[str, Any], noise_std: float, freedom: int, is_lost: bool
+) -> Moments:
+    """Divide the totals by the rows, undo the weights, and work out how much noise each moment has."""
+    box = weights.box
+    unit_of_column = dict(zip(box.variables, box.spans / profile.scales.scale, strict=True))
+    units = np.array([unit_of_column[term.column] for term in box.terms])
+    all_units = np.append(units, 1.0) if weights.pooled else units  # pooled rows end with a constant term
 
+    # The sites report how much variance their noisy centres add. Only what is clearly more than noise is counted.
+    from_centres = max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
+    noise = np.diag(all_units**2) * math.sqrt(noise_std**2 / 2 + from_centres) / weights.of_order(2) / freedom
+    matrix = noise if is_lost else weights.tensor(sums, 2) * np.outer(all_units, all_units) / freedom
+    covariance = NoisyCovariance.of(matrix, noise, freedom)
+    if weights.pooled:
+        constant = len(box.terms)
+        covariance = covariance.of_combinations(covariance.residuals(range(constant), [constant]))
 
-def _count_sites(session: PrivateSession, weights: Weights, sitting_out: int) -> None:
-    sites = session.sites_taking_part
-    session.sites_without_rows = sitting_out = min(max(sitting_out, 0), sites)
-    small = (
-        f"{sitting_out} of the {sites} sites seemed to have fewer than {weights.fewest_rows:,.0f} complete rows, too "
-        "few to find their own means at this ε, and added only noise; spend a larger "
-        + setting("epsilon")
-        + ("" if weights.third else ", or treat the tables as one with " + option("center", "pooled"))
-    )
-    if sitting_out:
-        session.warnings.append(small)
-
-
-def _say_what_was_changed(session: PrivateSession, flow: Matrix, noise_std: float) -> None:
-    *clipped, pulled, dropped = np.where(flow > CLEAR * noise_std, flow, 0) / max(session.rows, flow[:-1].sum(), 1)
-    if shares := {name: share for name, share in zip(session.variables, clipped, strict=True) if share}:
-        # A row counts for its first clipped column alone.
-        said = ", ".join(f"{name} ({share:.1%}{' more' * bool(at)})" for at, (name, share) in enumerate(shares.items()))
-        session.warnings.append(
-            f"rows are past the bounds of {said}, and clipping them can bias the result by more than its errors allow "
-            "for; widen the bounds, and check that every site uses the same units"
-        )
-    elif any(session.coverage.schema.of(name).bounds for name in session.variables):
-        session.notes.append(
-            "The result is of the numbers as clipped to their bounds, and its errors allow for no bias from that. Up "
-            f"to about {CLEAR * noise_std:,.0f} clipped rows in a column would not show through the noise."
-        )
-    if pulled:
-        session.warnings.append(
-            f"about {pulled:.1%} of the rows were near the ends of so many columns that they were given less weight, "
-            "which can bias the result; declare any column of 0 and 1 as binary, or widen the bounds"
-        )
-    if dropped:
-        share = dropped / (1 + dropped)
-        said = f"about {share:.0%} of the rows were dropped for gaps, or for cells that could not be read"
-        if share > _NOTABLY_DROPPED:
-            session.warnings.append(said + "; leave out the columns with the most")
-        else:
-            session.notes.append(f"A{said[1:]}.")
+    third, third_noise = np.zeros(0), 0.0
+    if weights.third:
+        third = weights.tensor(sums, 3) * np.outer(units, units) * units[:, None, None] / freedom
+        third_noise = (noise_std / weights.of_order(3) / freedom) ** (2 / 3)
+    centre_noise = np.diag(units**2) * 2 * profile.sites * (weights.centring.noise_std(1) / freedom) ** 2
+    return Moments(profile, box.terms, covariance, third, np.diag(units**2) * third_noise, centre_noise, is_lost)

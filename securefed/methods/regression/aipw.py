@@ -1,124 +1,143 @@
-"""The coordinator's side of AIPW: fit both models, then ask for the arms' means, then for their errors."""
+"""The coordinator's side of augmented inverse probability weighting (AIPW).
 
+For each arm of the treatment, AIPW fits a linear model of the outcome and a logistic model of the propensity to be in
+that arm. One more sum gives the arms' means, and a last one their errors. `weighting.py` has the sites' side.
+"""
+
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from securefed.analysis.profile import Profile
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
-from securefed.methods.regression.fits import Fit, counted, heterogeneity
+from securefed.methods.regression.families import LOGISTIC
+from securefed.methods.regression.fits import Balance, Fit, Overlap, with_counts, with_heterogeneity
 from securefed.methods.regression.model import Model
-from securefed.methods.regression.newton import Path, solve
+from securefed.methods.regression.newton import Iteration, solve
 from securefed.methods.regression.weighting import Slopes, WeightedOutcomes
 
-_POOR_OVERLAP, _NO_OVERLAP, _IMBALANCE = 0.01, 0.25, 0.1
+_NO_OVERLAP = 0.25
+"""If a larger share of the patients' propensities is at the floor, no effect is estimated."""
 
 
-def doubly_robust(session: Session, models: Sequence[Model], corrects: bool) -> list[Fit]:
-    """Estimate the average effect over all patients. Each arm has a linear model and a logistic one."""
-    models = [replace(model, arms=tuple(session.present_levels(model.treatment))) for model in models]
-    # Of two arms, the chance of the first is the mirror of the second's.
-    parts = {
-        model: (
-            [replace(model, arm=arm) for arm in model.arms],
-            [replace(model, family="logistic", arm=arm) for arm in model.arms[len(model.arms) == 2 :]],
-        )
-        for model in models
-    }
-    wanted = list(dict.fromkeys(part for outcomes, chances in parts.values() for part in outcomes + chances))
-    paths = dict(zip(wanted, solve(session, wanted, robust=False, with_errors=False), strict=True))
-    fitted = [tuple([paths[part] for part in side] for side in parts[model]) for model in models]
+@dataclasses.dataclass(frozen=True)
+class _ArmModels:
+    """The fitted models behind one effect."""
 
-    slopes = [
-        Slopes([path.coefficients.tolist() for path in outcomes], _chance_slopes(chances))
-        for outcomes, chances in fitted
-    ]
-    means = session.sum(asked := WeightedOutcomes(session.scales.exponents, models, slopes)).value
+    outcomes: list[Iteration]
+    propensities: list[Iteration]
+    """With two arms there is only the second arm's model, since the first arm's is its mirror image."""
+
+    def slopes(self) -> Slopes:
+        propensities = [iteration.coefficients for iteration in self.propensities]
+        if len(propensities) == 1:
+            propensities = [-propensities[0], propensities[0]]
+        outcomes = [iteration.coefficients for iteration in self.outcomes]
+        return Slopes([slopes.tolist() for slopes in outcomes], [slopes.tolist() for slopes in propensities])
+
+    def through_slopes(self, means: dict[str, Any]) -> Slopes:
+        """Return how a patient's scores move each arm's mean, by way of the fitted slopes."""
+        propensities = self.propensities
+        if len(propensities) == 1:
+            propensities = [propensities[0], propensities[0]]
+        return Slopes(_times_inverse(self.outcomes, means["outcome"]), _times_inverse(propensities, means["chance"]))
+
+
+def doubly_robust(session: Session, models: Sequence[Model], *, corrects: bool) -> list[Fit]:
+    """Estimate each model's average effect over all patients."""
+    profile = session.profile
+    models = [replace(model, arms=tuple(profile.present_levels(model.treatment))) for model in models]
+    fitted = _fit_arms(session, models)
+
+    asked = WeightedOutcomes(profile.scales.exponents, models, [arms.slopes() for arms in fitted])
+    means = session.sum(asked).value
     for model, sums in zip(models, means, strict=True):
-        _check_overlap(session, model, sums)
+        if _share_clipped(sums) > _NO_OVERLAP:
+            raise InputError(
+                f"no overlap: {quoted(model.covariates)} all but decide {model.treatment!r} for "
+                f"{_share_clipped(sums):.0%} of the patients; restrict the study to patients who could get either "
+                "treatment"
+            )
     effects = [(sums["means"][1:] - sums["means"][0]) / sums["weighted people"].sum() for sums in means]
-    through_slopes = [
-        Slopes(
-            _through_slopes(outcomes, sums["outcome"]),
-            _through_slopes(chances * (2 if len(chances) == 1 else 1), sums["chance"]),
-        )
-        for (outcomes, chances), sums in zip(fitted, means, strict=True)
-    ]
-    listed = [each.tolist() for each in effects]
-    errors = session.sum(replace(asked, through_slopes=through_slopes, effects=listed, corrects=corrects)).value
-    return [_fit(session, *each) for each in zip(models, effects, means, errors, strict=True)]
 
-
-def _chance_slopes(paths: list[Path]) -> list[list[float]]:
-    slopes = [path.coefficients for path in paths]
-    return [each.tolist() for each in ([-slopes[0], slopes[0]] if len(slopes) == 1 else slopes)]
-
-
-def _through_slopes(paths: list[Path], gradients: Matrix) -> list[list[float]]:
-    return [(path.inverse @ gradient).tolist() for path, gradient in zip(paths, gradients, strict=True)]
-
-
-def _check_overlap(session: Session, model: Model, sums: dict[str, Any]) -> None:
-    sites, treatment = session.sites_taking_part, model.treatment
-    if sums["sites"] < sites:
-        session.warnings.append(
-            f"{sites - sums['sites']:.0f} of the sites lacked a level of {treatment!r}, and sat out"
-        )
-    share = sums["clipped"].sum() / sums["rows"]
-    problem = f"{quoted(model.covariates)} all but decide {treatment!r} for {share:.0%} of the patients"
-    if share > _NO_OVERLAP:
-        raise InputError(f"no overlap: {problem}; restrict the study to patients who could get either treatment")
-    if share > _POOR_OVERLAP:
-        session.warnings.append(
-            f"poor overlap: {problem}, so their part of the effect rests on the outcome's model alone"
-        )
-
-
-def _fit(session: Session, model: Model, effects: Matrix, means: dict[str, Any], errors: dict[str, Any]) -> Fit:
-    coverage, rows = session.coverage, float(means["weighted people"].sum())
-    unit, terms = model.outcome_unit(coverage, session.scales.exponents), replace(model, arm=0).terms(coverage)
-    arms = [coverage.level_name(model.treatment, arm) for arm in model.arms]
-    *spreads, spread = np.sqrt(means["squares"] / (rows - means["sites"]))
-    before, after = (
-        means[sums] / means[of][:, None] for sums, of in (("plain", "weighted people"), ("weighted", "weights"))
+    asked = replace(
+        asked,
+        through_slopes=[arms.through_slopes(sums) for arms, sums in zip(fitted, means, strict=True)],
+        effects=[of_model.tolist() for of_model in effects],
+        corrects=corrects,
     )
-    balance = [
-        (
-            term.column if term.level is None else f"{term.column} = {coverage.level_name(*term)}",  # type: ignore[arg-type]
-            arms[arm],
-            float((before[arm, at] - before[0, at]) / spreads[at]),
-            float((after[arm, at] - after[0, at]) / spreads[at]),
-        )
-        for arm in range(1, len(arms))
-        for at, term in enumerate(terms)
-        if spreads[at] > 0
+    errors = session.sum(asked).value
+    return [_fit(profile, *of_model) for of_model in zip(models, effects, means, errors, strict=True)]
+
+
+def _fit_arms(session: Session, models: Sequence[Model]) -> list[_ArmModels]:
+    def outcome_models(model: Model) -> list[Model]:
+        return [replace(model, arm=arm) for arm in model.arms]
+
+    def propensity_models(model: Model) -> list[Model]:
+        arms = model.arms[1:] if len(model.arms) == 2 else model.arms
+        return [replace(model, family=LOGISTIC.name, arm=arm) for arm in arms]
+
+    needed = list(dict.fromkeys(one for model in models for one in outcome_models(model) + propensity_models(model)))
+    solved = dict(zip(needed, solve(session, needed, robust=False, with_errors=False), strict=True))
+    return [
+        _ArmModels([solved[one] for one in outcome_models(model)], [solved[one] for one in propensity_models(model)])
+        for model in models
     ]
-    effective = means["weights"] ** 2 / means["squared weights"]
-    # Beyond what chance alone gives, at this effective size.
-    limit = max(_IMBALANCE, 2 * np.sqrt(1 / effective.min() + 1 / effective.max()))
-    if uneven := dict.fromkeys(name for name, _, _, difference in balance if abs(difference) > limit):
-        session.warnings.append(f"after weighting, the arms of {model.treatment!r} still differ in {quoted(uneven)}")
-    is_category, is_binary = coverage.schema.of(model.treatment).kind == "category", session.is_binary(model.outcome)
-    return Fit(
+
+
+def _times_inverse(iterations: list[Iteration], gradients: Matrix) -> list[list[float]]:
+    return [(one.inverse @ gradient).tolist() for one, gradient in zip(iterations, gradients, strict=True)]
+
+
+def _share_clipped(means: dict[str, Any]) -> float:
+    return float(means["clipped"].sum() / means["rows"])
+
+
+def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any], errors: dict[str, Any]) -> Fit:
+    coverage = profile.coverage
+    rows = float(means["weighted people"].sum())
+    unit = model.outcome_unit(coverage, profile.scales.exponents)
+    terms = [coverage.label(*term) for term in replace(model, arm=0).terms(coverage)]
+    arms = [coverage.level_name(model.treatment, arm) for arm in model.arms]
+    *term_spreads, outcome_spread = np.sqrt(means["squares"] / (rows - means["sites"]))
+    freedom = max(rows - len(arms) * (len(terms) + means["sites"]), rows / 2)
+    is_category = coverage.schema.of(model.treatment).kind == "category"
+    fit = Fit(
         list(model.arms[1:]) if is_category else [None],
         (effects + errors.get("correction", 0) / rows) * unit,
-        errors["meat"] * (unit / rows) ** 2 * rows / max(rows - len(arms) * (len(terms) + means["sites"]), rows / 2),
+        errors["meat"] * (unit / rows) ** 2 * rows / freedom,
         round(float(means["rows"])),
-        **counted(means | errors, rows),
-        risk=float(means["means"][0] / rows * unit) if is_binary else None,
-        spread=float(spread * unit),
-        balance=balance,
-        overlap=list(
-            zip(
-                arms,
-                np.rint(means["people"]).astype(int).tolist(),
-                effective.tolist(),
-                np.rint(means["unlikely"].clip(0)).astype(int).tolist(),
-                strict=True,
-            )
-        ),
-        **heterogeneity(session, errors["q"], means["sites"] * len(effects), len(effects)),
+        risk=float(means["means"][0] / rows * unit) if profile.is_binary(model.outcome) else None,
+        spread=float(outcome_spread * unit),
+        balance=_balance(terms, term_spreads, arms, means),
+        overlap=_overlap(arms, means),
+        share_clipped=_share_clipped(means),
     )
+    fit = with_counts(fit, means | errors, rows)
+    return with_heterogeneity(fit, profile, errors["q"], means["sites"] * len(effects))
+
+
+def _balance(terms: list[str], spreads: list[float], arms: list[str], means: dict[str, Any]) -> list[Balance]:
+    before = means["plain"] / means["weighted people"][:, None]
+    after = means["weighted"] / means["weights"][:, None]
+    balance = []
+    for arm in range(1, len(arms)):
+        for at, (term, spread) in enumerate(zip(terms, spreads, strict=True)):
+            if spread > 0:
+                differences = (float((table[arm, at] - table[0, at]) / spread) for table in (before, after))
+                balance.append(Balance(term, arms[arm], *differences))
+    return balance
+
+
+def _overlap(arms: list[str], means: dict[str, Any]) -> list[Overlap]:
+    effective_rows = means["weights"] ** 2 / means["squared weights"]
+    return [
+        Overlap(name, round(means["people"][arm]), float(effective_rows[arm]), round(max(means["unlikely"][arm], 0)))
+        for arm, name in enumerate(arms)
+    ]

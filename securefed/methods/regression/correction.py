@@ -1,10 +1,11 @@
-"""The correction by which an effect from blurred totals equals the pooled one.
+"""The correction that brings an effect from blurred totals back to the pooled effect.
 
-The weighted fit is off by the sum of each patient's influence times (weight − 1). So each site sends one number for
-each effect: its patients' influence without the weights, less that with them. What remains is of second order.
+A fit with secret weights differs from the unweighted fit by the sum of each patient's influence times (weight − 1).
+So each site sends one number for each effect: its patients' total influence without the weights, less their total
+influence with them. The error that remains is of second order.
 
-That number is all but exact. It is therefore sent for a few effects only, and is blurred after all if an exact one was
-sent for nearly the same patients: see `disclosure/exact_numbers.py`.
+That number is nearly exact, and so is a risk to privacy. A site therefore sends it for a few effects only. If it has
+already sent an exact number for nearly the same patients, it blurs this one too: see `disclosure/exact_numbers.py`.
 """
 
 from collections.abc import Callable
@@ -14,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from securefed.array_types import Matrix
-from securefed.methods.regression.model import Model, Sample
+from securefed.methods.regression.model import Model
+from securefed.methods.regression.sample import Sample
 from securefed.tables.noise import Weights, noise_labels
 from securefed.tables.rows import Rows
 
 MOST_CORRECTED = 24
-"""In one sum. Many more exact numbers would amount to an exact covariance."""
+"""The most effects that one sum corrects. Many more exact numbers would amount to an exact covariance."""
 _JITTER = 0.05
-"""Noise of about a tenth of one patient's influence. An exact number's last digits would show the sites' sizes."""
+"""Adds noise of about a tenth of one patient's influence, since an exact number's last digits show the sites' sizes."""
 
 
 def check_count(effects: int) -> None:
@@ -37,9 +39,11 @@ def of_site(model: Model, sample: Sample, rows: Rows, influence_of: Callable[[Sa
     """Return a site's part of the correction.
 
     Args:
-        influence_of: Returns [row, effect], with the site's own intercept fitted under the sample's weights.
+        influence_of: Returns each row's influence on each effect, as [row, effect]. It must fit the site's own
+            intercept under the weights of the sample that it is given.
     """
-    exact, influence = rows.blur.for_exact_number(*model.effect_columns), influence_of(sample)
+    exact = rows.blur.for_exact_number(*model.effect_columns)
+    influence = influence_of(sample)
     unweighted = replace(sample, weights=exact.values[sample.marked])
     correction = unweighted.weights @ influence_of(unweighted) - sample.weights @ influence
     labels = noise_labels(model.outcome, range(len(correction)), repr(model))
@@ -48,7 +52,10 @@ def of_site(model: Model, sample: Sample, rows: Rows, influence_of: Callable[[Sa
 
 
 def remaining_blur(sample: Sample, influence: Matrix, exact: Weights) -> float:
-    """Return the site's rows times the variance that the correction leaves, as a share of the sampling variance."""
+    """Return the variance that blurring leaves in a corrected effect, as a share of its sampling variance.
+
+    The share is multiplied by the site's rows, so that the coordinator can average it. It is 0 if `exact` is exact.
+    """
     squares = sample.weights * np.square(influence).sum(axis=1)
     if not squares.any():
         return 0.0

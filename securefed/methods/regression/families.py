@@ -1,129 +1,211 @@
-"""A site's share of each model's likelihood, once its own intercept or baseline hazard has been fitted.
+"""The families of regression. To add one, write its class here and list it in `FAMILIES`.
 
-Given the common slopes, that part of the model involves no other site. So it is solved here and never leaves, and the
-sums of what remains are the score and information of the model on the stacked rows.
+Each site has its own intercept, or its own baseline hazard. Given the common slopes, that part of the model involves
+no other site, so the site solves for it and never sends it. What the sites then send adds up to the score and the
+information of the same model on the stacked rows.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from typing import Literal
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 
+from securefed.analysis.screening.needs import Range
 from securefed.array_types import Matrix
-from securefed.methods.regression.model import Sample
+from securefed.errors import InputError
+from securefed.methods.regression import cox
+from securefed.methods.regression.sample import Evaluation, Sample, centred
+from securefed.option_text import option
 
 _WIDEST = 600
-"""Linear predictors are kept this close to the largest, so that their exponentials do not vanish."""
+"""Linear predictors are kept within this distance of the largest, so that their exponentials do not underflow to 0."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
-    likelihood: float
-    """Its logarithm. For a linear model, minus half the sum of squared residuals."""
-    information: Matrix
-    scores: Matrix
-    """[row, term]: each patient's part of the score, before it is multiplied by their weight."""
-    weights: Matrix
-    fitted: Matrix | None = None
-    centre: Matrix | None = None
-    """The design's means, under the model's working weights."""
+class Family(ABC):
+    """Everything that differs between two kinds of regression."""
 
-    @property
-    def score(self) -> Matrix:
-        return np.asarray(self.weights @ self.scores)
+    name: str
+    """The value of `model=`, which is also how a question names the family."""
+    label: str
+    """The name in running text, as in "a Poisson model"."""
+    description: str
+    """How a result describes the model."""
+    is_least_squares = False
+    """Whether the outcome is a measurement, and effects are differences. Otherwise the outcome counts events, and
+    effects are the logarithms of ratios."""
+    is_robust_by_default = False
+    """True if the family's own formula for the outcome's variance is seldom right."""
+    has_intercept = True
+    time: Literal["none", "optional", "required"] = "none"
+    """Whether the model takes `time=`."""
+
+    @abstractmethod
+    def evaluate(self, sample: Sample, slopes: Matrix) -> Evaluation:
+        """Return the site's share of the likelihood at these slopes."""
+
+    @abstractmethod
+    def scale(self, has_time: bool) -> str:
+        """Return "effect" for a difference, or else the name of the ratio."""
+
+    @abstractmethod
+    def check_outcome(self, name: str, values: Range) -> None:
+        """Raise `InputError` if the outcome has values that the family cannot model."""
+
+    def check_time(self, name: str, values: Range) -> None:
+        if values.has_negative:
+            raise InputError(
+                f"the time {name!r} is negative for someone; correct it or, if it is a code for a missing value, "
+                "declare the code with " + option("missing")
+            )
+
+    def as_risk_ratio(self, ratio: float) -> float:
+        """Convert the family's ratio to a risk ratio for a common outcome, as the E-value needs."""
+        return ratio
 
 
-def evaluate(sample: Sample, coefficients: Matrix) -> Evaluation:
-    design, outcome, weights = centred(sample.design, sample.weights), sample.outcome, sample.weights
-    predictor = design @ coefficients
-    if sample.family == "linear":
-        residuals = centred(outcome, weights) - predictor
-        return _profiled(sample, design, -float(weights @ residuals**2) / 2, residuals, np.ones(len(design)))
-    if not outcome.any() or (sample.family == "logistic" and outcome.all()):
-        # The intercept is then infinite, and fits these rows whatever the slopes.
-        return Evaluation(0, np.zeros((design.shape[1],) * 2), np.zeros_like(design), weights)
-    predictor = np.maximum(predictor - predictor.max(), -_WIDEST)
-    if sample.family == "cox":
+class Linear(Family):
+    name = label = "linear"
+    description = "Linear regression"
+    is_least_squares = True
+    is_robust_by_default = True
+
+    def evaluate(self, sample: Sample, slopes: Matrix) -> Evaluation:
+        design = centred(sample.design, sample.weights)
+        residuals = centred(sample.outcome, sample.weights) - design @ slopes
+        likelihood = -float(sample.weights @ residuals**2) / 2
+        return Evaluation.of_rows(sample, design, likelihood, residuals, curvatures=np.ones(len(design)))
+
+    def scale(self, has_time: bool) -> str:
+        return "effect"
+
+    def check_outcome(self, name: str, values: Range) -> None:
+        """Any number will do."""
+
+
+class EventFamily(Family):
+    """A family whose outcome counts events. By default a row has one event or none."""
+
+    def evaluate(self, sample: Sample, slopes: Matrix) -> Evaluation:
+        design = centred(sample.design, sample.weights)
+        if not self.has_finite_intercept(sample.outcome):
+            # An infinite intercept fits these rows whatever the slopes are, so the site says nothing about them.
+            return Evaluation(0, np.zeros((design.shape[1],) * 2), np.zeros_like(design), sample.weights)
+        predictor = design @ slopes
+        return self.at_best_intercept(sample, design, np.maximum(predictor - predictor.max(), -_WIDEST))
+
+    @abstractmethod
+    def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
+        """Solve for the site's intercept, and evaluate the likelihood there.
+
+        Args:
+            design: The centred terms.
+            predictor: Each row's linear predictor without an intercept. The largest is 0.
+        """
+
+    def has_finite_intercept(self, outcome: Matrix) -> bool:
+        return bool(outcome.any())
+
+    def check_outcome(self, name: str, values: Range) -> None:
+        self.check_coding(name, values)
+        if not values.has_positive:
+            raise InputError(
+                f"no events: {name!r} is 0 for everyone, so there is no ratio to estimate; check its coding"
+            )
+
+    def check_coding(self, name: str, values: Range) -> None:
+        if values.is_not_binary:
+            raise InputError(
+                f"the outcome {name!r} of a {self.label} model must be 0 or 1, but has other values; recode it, or "
+                "name its two levels with " + option("categorical")
+            )
+
+
+class Logistic(EventFamily):
+    name = label = "logistic"
+    description = "Logistic regression"
+
+    def scale(self, has_time: bool) -> str:
+        return "odds ratio"
+
+    def has_finite_intercept(self, outcome: Matrix) -> bool:
+        return bool(outcome.any() and not outcome.all())
+
+    def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
+        outcome, weights = sample.outcome, sample.weights
+        events = weights @ outcome
+
+        def surplus_of_events(intercept: float) -> float:
+            return float(weights @ expit(intercept + predictor) - events)
+
+        # The best intercept predicts as many events as there are.
+        log_odds = logit(events / weights.sum())
+        predictor = predictor + brentq(surplus_of_events, log_odds - 1, log_odds + 1 - predictor.min(), xtol=1e-14)
+        risks = expit(predictor)
+        likelihood = float(weights @ (outcome * predictor - np.logaddexp(0, predictor)))
+        return Evaluation.of_rows(sample, design, likelihood, outcome - risks, risks * expit(-predictor))
+
+    def as_risk_ratio(self, ratio: float) -> float:
+        return math.sqrt(ratio)
+
+
+class Poisson(EventFamily):
+    name = "poisson"
+    label = "Poisson"
+    description = "Poisson regression"
+    is_robust_by_default = True
+    time = "optional"
+
+    def scale(self, has_time: bool) -> str:
+        return "rate ratio" if has_time else "risk ratio"
+
+    def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
+        outcome, weights = sample.outcome, sample.weights
+        relative_means = np.exp(predictor)
+        if sample.time is not None:
+            relative_means = relative_means * sample.time
+        # The best intercept predicts as many events as there are.
+        means = relative_means * (weights @ outcome) / (weights @ relative_means)
+        likelihood = float((weights * outcome) @ np.log(means))
+        return Evaluation.of_rows(sample, design, likelihood, outcome - means, means)
+
+    def check_coding(self, name: str, values: Range) -> None:
+        if values.has_negative:
+            raise InputError(
+                f"the outcome {name!r} of a Poisson model counts events, but has a negative value; correct it"
+            )
+
+    def check_time(self, name: str, values: Range) -> None:
+        super().check_time(name, values)
+        if values.has_zero:
+            raise InputError(
+                f"the time at risk {name!r} is 0 for someone; make it positive or, to drop such rows, declare 0 as a "
+                "missing value with " + option("missing")
+            )
+
+
+class Cox(EventFamily):
+    name = "cox"
+    label = "Cox"
+    description = "Cox regression, stratified by site, with Efron's rule for ties"
+    has_intercept = False
+    time = "required"
+
+    def scale(self, has_time: bool) -> str:
+        return "hazard ratio"
+
+    def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
         assert sample.time is not None
-        return _cox(design, outcome > 0, sample.time, predictor, weights)
-    events = weights @ outcome
-    if sample.family == "poisson":
-        relative = np.exp(predictor) * (1 if sample.time is None else sample.time)
-        means = relative * events / (weights @ relative)
-        return _profiled(sample, design, (weights * outcome) @ np.log(means), outcome - means, means)
-    # The intercept is the one that predicts as many events as there are.
-    low = logit(events / weights.sum())
-    predictor += brentq(
-        lambda at: weights @ expit(at + predictor) - events, low - 1, low + 1 - predictor.min(), xtol=1e-14
-    )
-    chances, likelihood = expit(predictor), weights @ (outcome * predictor - np.logaddexp(0, predictor))
-    return _profiled(sample, design, likelihood, outcome - chances, chances * expit(-predictor))
+        return cox.partial_likelihood(design, sample.outcome > 0, sample.time, predictor, sample.weights)
+
+    def as_risk_ratio(self, ratio: float) -> float:
+        return float((1 - 0.5 ** math.sqrt(ratio)) / (1 - 0.5 ** math.sqrt(1 / ratio)))
 
 
-def fit_alone(sample: Sample, ridge: float) -> tuple[Matrix, Evaluation]:
-    """Fit the model to one site's rows. The ridge keeps finite the slopes that these rows do not determine."""
-    coefficients, penalty = np.zeros(size := sample.design.shape[1]), ridge * np.eye(size)
-    found = evaluate(sample, coefficients)
-    for _ in range(100):
-        gradient = found.score - ridge * coefficients
-        step = np.linalg.solve(found.information + penalty, gradient)
-        if step @ gradient < 1e-20:
-            break
-        reached = found.likelihood - ridge * coefficients @ coefficients / 2
-        for moved in (coefficients + step / 2**halvings for halvings in range(30)):
-            if (found := evaluate(sample, moved)).likelihood - ridge * moved @ moved / 2 >= reached - 1e-12 * abs(
-                reached
-            ):
-                break
-        coefficients = moved
-    return coefficients, found
+LINEAR, LOGISTIC = Linear(), Logistic()
 
-
-def centred(values: Matrix, weights: Matrix) -> Matrix:
-    """From the first row, so that a large offset costs no digits and a constant becomes exactly 0."""
-    shifted = values - values[0]
-    return np.asarray(shifted - weights @ shifted / weights.sum())
-
-
-def _profiled(sample: Sample, design: Matrix, likelihood: float, residuals: Matrix, variances: Matrix) -> Evaluation:
-    working = sample.weights * variances
-    centre = working @ design / max(working.sum(), 1e-300)
-    design = design - centre
-    information, scores = (design.T * working) @ design, design * residuals[:, None]
-    return Evaluation(float(likelihood), information, scores, sample.weights, sample.outcome - residuals, centre)
-
-
-def _cox(design: Matrix, is_event: np.ndarray, time: Matrix, predictor: Matrix, weights: Matrix) -> Evaluation:
-    """The partial likelihood, with Efron's rule: of d tied events, the k-th has k/d of each of them out of risk.
-
-    Each of the d counts with their mean weight.
-    """
-    times, at = np.unique(time, return_inverse=True)
-    risks = np.exp(predictor)
-    weighted = np.column_stack([risks, design * risks[:, None]]) * weights[:, None]
-
-    def by_time(values: Matrix, places: np.ndarray) -> Matrix:
-        return np.column_stack([np.bincount(places, column, len(times)) for column in values.T])
-
-    events = np.sort(at[is_event])
-    tied = np.bincount(events, minlength=len(times))
-    gone = ((np.arange(len(events)) - (tied.cumsum() - tied)[events]) / tied[events])[:, None]
-    at_risk = by_time(weighted, at)[::-1].cumsum(axis=0)[::-1][events]
-    at_risk -= gone * by_time(weighted[is_event], at[is_event])[events]
-    means = at_risk[:, 1:] / at_risk[:, :1]
-    counted = np.bincount(at[is_event], weights[is_event], len(times))[events] / tied[events]
-
-    # Each row's cumulative hazard, and the same with each step weighted by the risk set's means.
-    steps = np.column_stack([np.ones(len(events)), means]) * counted[:, None] / at_risk[:, :1]
-    hazards = by_time(steps, events).cumsum(axis=0)[at] - is_event[:, None] * by_time(steps * gone, events)[at]
-    hazards *= risks[:, None]
-    observed = is_event[:, None] * (design - (by_time(means, events) / np.maximum(tied, 1)[:, None])[at])
-    return Evaluation(
-        float(weights[is_event] @ predictor[is_event] - counted @ np.log(at_risk[:, 0])),
-        (design.T * (weights * hazards[:, 0])) @ design - (means.T * counted) @ means,
-        observed - (design * hazards[:, :1] - hazards[:, 1:]),
-        weights,
-    )
+FAMILIES: dict[str, Family] = {family.name: family for family in (LINEAR, LOGISTIC, Poisson(), Cox())}

@@ -1,139 +1,187 @@
-"""From a model to its treatment's effects, in the columns' own units."""
+"""Fits models, and returns the treatment's effects in the columns' own units."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from securefed.analysis.profile import Profile
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.regression.model import Model
-from securefed.methods.regression.newton import Path, solve, unpacked
+from securefed.methods.regression.newton import Iteration, solve, unpacked
 from securefed.methods.regression.statistics import SiteFits
 from securefed.option_text import option
 
 
+class Balance(NamedTuple):
+    """How far one covariate's mean in one arm is from its mean in the reference arm, in standard deviations."""
+
+    covariate: str
+    arm: str
+    difference_before: float
+    difference_after: float
+    """After weighting by the inverse propensities."""
+
+
+class Overlap(NamedTuple):
+    """How well one arm's patients can stand for everyone."""
+
+    arm: str
+    rows: int
+    effective_rows: float
+    """How many rows without propensity weights would be as precise."""
+    unlikely: int
+    """How many patients, in any arm, were very unlikely to be in this one."""
+
+
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The effect of each level of a treatment against the first, or of one unit of it."""
+    """One model's estimates of the treatment's effect."""
 
     levels: Sequence[int | None]
+    """The treatment's level for each effect, which compares it with the first level. None stands for one unit more."""
     effects: Matrix
     covariance: Matrix
     rows: int
     freedom: float = np.inf
+    """The degrees of freedom of the t distribution for intervals. Infinity stands for the normal distribution."""
     sites: int | None = None
-    """That add to it, if that may be fewer than have rows."""
+    """How many sites contributed, if the sum counted them. A site with rows may have abstained."""
     events: float | None = None
-    """Of no meaning, unless the outcome is binary or a count."""
+    """The total of the outcome, which is the number of events if the outcome is binary or a count."""
     has_blurred_counts: bool = False
     """Whether `events`, or the rows of a subgroup or arm, are blurred."""
     remaining_blur: float | None = None
-    """If it was corrected: the variance that the correction itself has, as a share of the sampling variance."""
+    """The variance that blurring leaves after the correction, as a share of the sampling variance. None if there was
+    no correction."""
     q: float = np.nan
-    """Cochran's, with `q_freedom` degrees of freedom; NaN if too few sites could add to it."""
+    """Cochran's Q for heterogeneity between the sites, or NaN if too few sites could add to it."""
     q_freedom: int = 0
     classical_errors: Matrix | None = None
-    """Of a linear model, whose robustness value rests on them."""
+    """For a linear model: the classical standard errors, which the robustness value needs."""
     risk: float | None = None
-    """The share of patients with an event; under AIPW, in the reference arm."""
-    spread: float | None = None
-    """Under AIPW, the outcome's standard deviation."""
-    balance: Sequence[tuple[str, str, float, float]] = ()
-    """Under AIPW, for each covariate and arm: the standardised difference from the reference, before and after."""
-    overlap: Sequence[tuple[str, int, float, int]] = field(default=())
-    """Under AIPW, for each arm: its rows, their effective number, and the patients who were unlikely to be in it."""
+    """The share of patients with an event. Under AIPW, that share if everyone were in the reference arm."""
     unadjusted: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Under privacy, the covariates that the noise hid: each with the levels that it hid, or with none if all."""
+    """Under differential privacy: the covariates that vary too little to be adjusted for. Each has the levels that were
+    left out, or an empty list if the whole covariate was."""
+
+    # The rest is known only under AIPW.
+    spread: float | None = None
+    """The outcome's standard deviation."""
+    balance: Sequence[Balance] = ()
+    overlap: Sequence[Overlap] = ()
+    share_clipped: float = 0
+    """The share of patients whose propensity was so low that it was raised to a floor."""
 
 
-def by_newton(session: Session, models: Sequence[Model], robust: bool, corrects: bool) -> list[Fit]:
+def by_newton(session: Session, models: Sequence[Model], *, robust: bool, corrects: bool) -> list[Fit]:
     """Fit each model as on the stacked rows."""
-    return [_fit(session, path, robust) for path in solve(session, models, robust, corrects=corrects)]
+    iterations = solve(session, models, robust=robust, corrects=corrects)
+    return [_from_iteration(session.profile, iteration, robust) for iteration in iterations]
 
 
-def in_one_sum(session: Session, models: Sequence[Model], corrects: bool) -> list[Fit]:
-    """Average the sites' own fits, by their precision."""
-    fits, least = [], session.study.min_contributors
-    totals = session.sum(SiteFits(session.scales.exponents, list(models), corrects)).value
-    for model, sums in zip(models, totals, strict=True):
-        if sums["sites"] < least:
-            raise InputError(
-                f"only {sums['sites']:.0f} sites could fit the {model.family} model of {model.outcome!r} on "
-                f"{model.treatment!r} alone, and {least} must; leave "
-                + option("one_sum")
-                + " out, which needs no site to"
-            )
-        kept = sums["precision"].diagonal() > 1e-9 * sums["precision"].max()
-        precision = sums["precision"][np.ix_(kept, kept)]
-        if np.linalg.matrix_rank(precision, rtol=1e-9) < kept.sum():
-            raise InputError(
-                f"no overlap: no site that could fit has the first level of {model.treatment!r}; merge levels"
-            )
-        covariance = np.linalg.inv(precision)
-        effects = covariance @ sums["weighted"][kept]
-        q = max(sums["square"] - effects @ sums["weighted"][kept], 0)
-        fits.append(_in_own_units(session, model, kept, effects, covariance, sums | {"q": q}))
-        if (abstained := session.sites_taking_part - int(sums["sites"])) > 0:
-            session.warnings.append(
-                f"{abstained} of the sites could not fit the model of {model.outcome!r} alone, and abstained"
-            )
-    return fits
+def in_one_sum(session: Session, models: Sequence[Model], *, corrects: bool) -> list[Fit]:
+    """Average the sites' own fits, each weighted by its precision."""
+    totals = session.sum(SiteFits(session.profile.scales.exponents, list(models), corrects)).value
+    return [_from_site_fits(session.profile, model, sums) for model, sums in zip(models, totals, strict=True)]
 
 
-def heterogeneity(session: Session, q: float, rank: float, terms: int) -> dict[str, Any]:
-    """Take the summed Q, and how many effects the sites' rows determine, all told."""
-    is_enough = rank >= max(session.study.min_contributors, 2) * terms or (terms > 1 and rank > 2 * terms)
-    return {"q": float(q), "q_freedom": round(rank) - terms} if is_enough else {}
+def with_counts(fit: Fit, sums: Mapping[str, Any], rows: float) -> Fit:
+    """Fill in whatever these totals say of the sites, the events and the correction."""
+    return replace(
+        fit,
+        sites=int(sums["sites"]) if "sites" in sums else None,
+        events=float(sums["events"]) if "events" in sums else None,
+        has_blurred_counts=bool(sums.get("blurred counts")),
+        remaining_blur=float(sums["remaining blur"] / rows) if "remaining blur" in sums else None,
+    )
 
 
-def counted(sums: Mapping[str, Any], rows: float) -> dict[str, Any]:
-    """Return those fields of a `Fit` that these totals have, on its counts and its correction."""
-    return {
-        "sites": int(sums["sites"]) if "sites" in sums else None,
-        "events": float(sums["events"]) if "events" in sums else None,
-        "has_blurred_counts": bool(sums.get("blurred counts")),
-        "remaining_blur": float(sums["remaining blur"] / rows) if "remaining blur" in sums else None,
-    }
+def with_heterogeneity(fit: Fit, profile: Profile, q: float, site_effects: float) -> Fit:
+    """Fill in Cochran's Q, if enough sites added to it.
+
+    Args:
+        site_effects: How many effects the sites could estimate alone, summed over the sites.
+    """
+    effects = len(fit.levels)
+    has_enough_sites = site_effects >= max(profile.study.min_contributors, 2) * effects
+    # With several levels, a site may lack some of them, and over two sites' worth of effects is enough.
+    if has_enough_sites or (effects > 1 and site_effects > 2 * effects):
+        return replace(fit, q=float(q), q_freedom=round(site_effects) - effects)
+    return fit
 
 
-def _fit(session: Session, path: Path, robust: bool) -> Fit:
-    sums, size = path.sums, len(path.model.treatment_terms(session.coverage))
-    classical, more, inflation = path.inverse, dict[str, Any](), 1.0
-    if path.model.family == "linear":
-        if (freedom := float(sums["rows"] - sums["sites"] - path.kept.sum())) < 1:
-            raise InputError(f"{sums['rows']:.0f} rows are too few for {path.subject}; use fewer covariates")
-        classical, inflation = classical * -2 * sums["likelihood"] / freedom, sums["rows"] / freedom
-        more = {"freedom": freedom, "classical_errors": np.sqrt(classical.diagonal())[:size][path.kept[:size]]}
-    covariance = path.inverse @ unpacked(sums["meat"]) @ path.inverse * inflation if robust else classical
-    kept = np.flatnonzero(path.kept[:size])
-    effects = (path.coefficients[:size] + sums.get("correction", 0))[kept]
-    return _in_own_units(session, path.model, path.kept[:size], effects, covariance[np.ix_(kept, kept)], sums, **more)
+def _from_site_fits(profile: Profile, model: Model, sums: dict[str, Any]) -> Fit:
+    least = profile.study.min_contributors
+    if sums["sites"] < least:
+        raise InputError(
+            f"only {sums['sites']:.0f} sites could fit the {model.kind.label} model of {model.outcome!r} on "
+            f"{model.treatment!r} alone, and {least} must; leave "
+            + option("one_sum")
+            + " out, so that the sites fit one model together"
+        )
+    kept = sums["precision"].diagonal() > 1e-9 * sums["precision"].max()
+    precision = sums["precision"][np.ix_(kept, kept)]
+    if np.linalg.matrix_rank(precision, rtol=1e-9) < kept.sum():
+        raise InputError(
+            f"no overlap: no site that could fit the model has the first level of {model.treatment!r}, with which the "
+            "other levels are compared; merge levels"
+        )
+    covariance = np.linalg.inv(precision)
+    effects = covariance @ sums["weighted"][kept]
+    q = max(sums["square"] - effects @ sums["weighted"][kept], 0)
+    return _in_own_units(profile, model, kept, effects, covariance, sums | {"q": q})
+
+
+def _from_iteration(profile: Profile, iteration: Iteration, robust: bool) -> Fit:
+    model, sums, inverse = iteration.model, iteration.sums, iteration.inverse
+    classical, freedom, small_sample_factor = inverse, np.inf, 1.0
+    if model.kind.is_least_squares:
+        freedom = float(sums["rows"] - sums["sites"] - iteration.kept.sum())
+        if freedom < 1:
+            raise InputError(f"{sums['rows']:.0f} rows are too few for {iteration.subject}; use fewer covariates")
+        classical = inverse * -2 * sums["likelihood"] / freedom
+        small_sample_factor = sums["rows"] / freedom
+    covariance = inverse @ unpacked(sums["meat"]) @ inverse * small_sample_factor if robust else classical
+
+    size = len(model.treatment_terms(profile.coverage))
+    kept = iteration.kept[:size]
+    effects = iteration.coefficients[:size] + sums.get("correction", 0)
+    classical_errors = np.sqrt(classical.diagonal())[:size][kept] if model.kind.is_least_squares else None
+    covariance = covariance[:size, :size][np.ix_(kept, kept)]
+    fit = _in_own_units(profile, model, kept, effects[kept], covariance, sums, classical_errors)
+    return replace(fit, freedom=freedom)
 
 
 def _in_own_units(
-    session: Session, model: Model, kept: Flags, effects: Matrix, covariance: Matrix, sums: dict[str, Any], **more: Any
+    profile: Profile,
+    model: Model,
+    kept: Flags,
+    effects: Matrix,
+    covariance: Matrix,
+    sums: dict[str, Any],
+    classical_errors: Matrix | None = None,
 ) -> Fit:
-    coverage, exponents = session.coverage, session.scales.exponents
-    terms = [term for term, is_kept in zip(model.treatment_terms(coverage), kept, strict=True) if is_kept]
+    """Undo the scaling of the columns. `kept` marks the treatment's terms that have an effect."""
+    coverage, exponents = profile.coverage, profile.scales.exponents
+    terms = list(compress(model.treatment_terms(coverage), kept))
     if not terms:
         raise InputError(
-            f"no overlap: {model.treatment!r} does not vary within any site of a subgroup; merge subgroups"
+            f"no overlap: in one subgroup, {model.treatment!r} does not vary within any site; merge subgroups"
         )
     units = model.outcome_unit(coverage, exponents) / model.units(coverage, exponents, terms)
-    if "classical_errors" in more:
-        more["classical_errors"] = more["classical_errors"] * units
-    return Fit(
+    fit = Fit(
         [term.level for term in terms],
         effects * units,
         covariance * np.outer(units, units),
         round(float(sums["rows"])),
-        risk=None if model.family == "linear" else float(sums["events"] / sums["rows"]),
-        **counted(sums, sums["rows"]),
-        **heterogeneity(session, sums["q"], sums["rank"], len(terms)),
-        **more,
+        classical_errors=None if classical_errors is None else classical_errors * units,
+        risk=None if model.kind.is_least_squares else float(sums["events"] / sums["rows"]),
     )
+    return with_heterogeneity(with_counts(fit, sums, sums["rows"]), profile, sums["q"], sums["rank"])

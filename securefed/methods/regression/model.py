@@ -1,89 +1,124 @@
-"""A model as it travels to the sites, and the numbers that a site makes of its rows for it."""
+"""A regression as the coordinator describes it to the sites, and the sample that a site makes of its rows for it."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from securefed.array_types import Flags, Matrix, Position
+from securefed.errors import unknown
+from securefed.methods.regression.families import FAMILIES, LINEAR, LOGISTIC, Family
+from securefed.methods.regression.sample import Sample
+from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
-from securefed.tables.schema import Schema
-
-Family = Literal["linear", "logistic", "poisson", "cox"]
-
-MAX_TERMS = 200
-
-
-class Term(NamedTuple):
-    """A column, or one level of a category set against its reference."""
-
-    column: str
-    level: int | None = None
 
 
 class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One regression, in which each site has its own intercept or baseline hazard."""
+    """One regression of an outcome on a treatment and covariates, with an intercept or baseline hazard for each site.
 
-    family: Family
+    Its `repr` labels the noise in a site's answers. Renaming the class or a field would give a repeated question new
+    noise, which the coordinator could average away.
+    """
+
+    family: str
+    """A name in `FAMILIES`."""
     outcome: str
     treatment: str
     covariates: tuple[str, ...] = ()
     time: str | None = None
-    """For Cox, the time to the event; for Poisson, the time at risk."""
+    """The column of times to the event, or of times at risk, if the family takes one."""
     subgroup: tuple[str, Position] | None = None
-    """Only the rows with this level of this column."""
+    """A column and one of its levels. Only the rows with that level are used."""
     arm: Position | None = None
-    """For AIPW. A linear model is then of the outcome in this arm, and a logistic one of being in this arm."""
+    """A level of the treatment, for the two models that AIPW fits for each arm. The linear one models the outcome of
+    the patients in this arm, and the logistic one models whether a patient is in this arm."""
     arms: tuple[Position, ...] = ()
-    """For AIPW: a site takes part only if it has patients in all of these."""
+    """For AIPW: a site takes part only if it has patients at all these levels of the treatment."""
+
+    def __post_init__(self) -> None:
+        if self.family not in FAMILIES:
+            raise ValueError(unknown("family", self.family, FAMILIES))
+
+    @property
+    def kind(self) -> Family:
+        """The object that `family` names."""
+        return FAMILIES[self.family]
+
+    @property
+    def is_propensity_model(self) -> bool:
+        """Whether this is AIPW's model of being in an arm."""
+        return self.arm is not None and self.kind is LOGISTIC
 
     @property
     def columns(self) -> tuple[str, ...]:
-        optional = self.time, self.subgroup and self.subgroup[0]
-        return self.treatment, self.outcome, *self.covariates, *filter(None, optional)
+        columns = [self.treatment, self.outcome, *self.covariates]
+        if self.time:
+            columns.append(self.time)
+        if self.subgroup:
+            columns.append(self.subgroup[0])
+        return tuple(columns)
 
     @property
     def effect_columns(self) -> tuple[str, ...]:
-        """The outcome, the treatment and any time: what its correction and its count of events are about."""
-        return self.outcome, self.treatment, *([self.time] if self.time else [])
+        """The outcome, the treatment and any time: the columns that an exact correction or count of events reads."""
+        if self.time:
+            return self.outcome, self.treatment, self.time
+        return self.outcome, self.treatment
+
+    @property
+    def splitting_columns(self) -> tuple[str, ...]:
+        """The columns by whose levels the rows are split: that of the subgroup and, for AIPW, the treatment."""
+        columns = []
+        if self.subgroup:
+            columns.append(self.subgroup[0])
+        if self.arms or self.arm is not None:
+            columns.append(self.treatment)
+        return tuple(columns)
 
     def treatment_terms(self, coverage: Coverage) -> list[Term]:
-        return terms_of_column(coverage.schema, self.treatment) if self.arm is None else []
+        """In AIPW's models of one arm, the treatment is no term."""
+        if self.arm is not None:
+            return []
+        return terms_of_column(coverage.schema, self.treatment)
 
     def terms(self, coverage: Coverage) -> list[Term]:
-        """The treatment's come first."""
-        return self.treatment_terms(coverage) + [
-            term for name in self.covariates for term in terms_of_column(coverage.schema, name)
-        ]
+        """List the treatment's terms, and then the covariates' terms."""
+        terms = self.treatment_terms(coverage)
+        for name in self.covariates:
+            terms += terms_of_column(coverage.schema, name)
+        return terms
 
     def units(self, coverage: Coverage, exponents: list[int], terms: list[Term] | None = None) -> Matrix:
-        """Sites divide each term by this power of two, which brings numbers to about one size."""
-        power = dict(zip(coverage.variables, exponents, strict=True))
-        terms = self.terms(coverage) if terms is None else terms
-        return np.array([2.0 ** (power[term.column] * (term.level is None)) for term in terms])
+        """Return the power of two by which the sites divide each term, so that all terms are of about one size."""
+        exponent = dict(zip(coverage.variables, exponents, strict=True))
+        if terms is None:
+            terms = self.terms(coverage)
+        return np.array([2.0 ** exponent[term.column] if term.level is None else 1.0 for term in terms])
 
     def outcome_unit(self, coverage: Coverage, exponents: list[int]) -> float:
-        return float(self.units(coverage, exponents, [Term(self.outcome)])[0]) if self.family == "linear" else 1.0
+        """Return the power of two by which the sites divide the outcome. Events are not scaled."""
+        if not self.kind.is_least_squares:
+            return 1.0
+        return float(self.units(coverage, exponents, [Term(self.outcome)])[0])
 
     def taking_part(self, rows: Rows) -> Flags:
-        """Mark the rows of the subgroup, or none if the site lacks one of the model's columns or arms."""
+        """Mark the site's rows that are in the subgroup, or none if the site lacks a column or an arm of the model."""
         if not set(self.columns) <= set(rows.columns):
             return np.zeros(len(rows), bool)
-        marked = rows.among([self.subgroup[0]], [self.subgroup[1]]) if self.subgroup else np.ones(len(rows), bool)
-        return marked & all((rows[self.treatment][marked] == arm).any() for arm in self.arms)
+        marked = np.ones(len(rows), bool)
+        if self.subgroup:
+            marked = rows[self.subgroup[0]] == self.subgroup[1]
+        has_every_arm = all((rows[self.treatment][marked] == arm).any() for arm in self.arms)
+        return marked & has_every_arm
 
     def sample(self, rows: Rows, exponents: list[int], marked: Flags | None = None) -> Sample | None:
-        """Return the rows that the model is fitted to, or these, if there are any."""
+        """Return the sample to which the model is fitted, or that of the `marked` rows. None if it would be empty."""
         if len(exponents) != len(rows.held):
             raise not_allowed("a parameter does not have one entry for each variable")
         if marked is None:
             marked = self.taking_part(rows)
-            if self.arm is not None and self.family == "linear" and marked.any():
+            if self.arm is not None and self.kind is LINEAR and marked.any():
                 marked &= rows[self.treatment] == self.arm
         if not marked.any():
             return None
@@ -92,30 +127,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         for column, term, unit in zip(design.T, terms, self.units(rows.coverage, exponents), strict=True):
             values = rows[term.column][marked]
             column[:] = (values if term.level is None else values == term.level) / unit
-        is_chance = self.arm is not None and self.family == "logistic"
-        outcome = 1.0 * (rows[self.treatment] == self.arm) if is_chance else rows[self.outcome]
-        outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
+        outcome = rows[self.treatment] == self.arm if self.is_propensity_model else rows[self.outcome]
+        scaled_outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
         time = rows[self.time][marked] if self.time else None
-        return Sample(self.family, design, outcome, rows.weights[marked], marked, time)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sample:
-    family: Family
-    design: Matrix
-    outcome: Matrix
-    weights: Matrix
-    marked: Flags
-    """Which of the site's rows these are."""
-    time: Matrix | None = None
-
-
-def terms_of_column(schema: Schema, name: str) -> list[Term]:
-    if schema.of(name).kind != "category":
-        return [Term(name)]
-    return [Term(name, level) for level in range(1, len(schema[name].levels))]
-
-
-def column_or_levels(name: str, levels: Sequence[str]) -> str:
-    """Name a column, or only some of its levels."""
-    return f"{name} being {' or '.join(levels)}" if levels else name
+        return Sample(design, scaled_outcome, rows.weights[marked], marked, time)

@@ -1,4 +1,4 @@
-"""What a site sends for a regression: steps of Newton's method, sums of residuals, or its own fit."""
+"""What a site sends for a regression: its part of a step of Newton's method, sums of residuals, or its own fit."""
 
 from __future__ import annotations
 
@@ -11,36 +11,36 @@ import numpy as np
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices, Matrix
+from securefed.methods.linear.statistic import FURTHER_EQUATIONS
 from securefed.methods.regression import correction
-from securefed.methods.regression.families import Evaluation, evaluate, fit_alone
-from securefed.methods.regression.model import MAX_TERMS, Model, Sample, Term
+from securefed.methods.regression.families import LINEAR, Family
+from securefed.methods.regression.model import Model
+from securefed.methods.regression.sample import Sample, sum_of_squares
+from securefed.methods.regression.site_fit import disagreement, fit_alone, for_treatment, pseudo_inverse
+from securefed.methods.terms import MAX_TERMS, Term
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import cells
 
 MAX_SLOPE = 30
-"""Per standard deviation. A steeper model would put all weight on a few patients, whose rows the sums would show."""
+"""The steepest slope, per standard deviation, at which a site evaluates a model of events.
+
+A steeper model would put nearly all weight on a few patients, and the sums would then reveal their rows.
+"""
 
 Coefficients = list[list[Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]]]
 
 COUNTED = "rows", "sites", "events", "blurred counts"
+"""The entries that `counts` returns."""
 
-_STARTING_RIDGE, _NO_RIDGE, _UNDETERMINED = 0.1, 1e-9, 1e-5
+_STARTING_RIDGE, _NO_RIDGE = 0.1, 1e-9
 
 
 class ModelStatistic(Statistic):
-    """Sums for several models at once."""
+    """A statistic with one dict of sums for each of several models, so that one secure sum serves them all."""
 
     encoding = Encoding(2.0**100, 2.0**-80)
-    counted_with = (
-        "regression",
-        "residuals",
-        "site fits",
-        "weighted outcomes",
-        "fit check",
-        "entropies",
-        "adjusted cumulants",
-    )
+    counted_with = FURTHER_EQUATIONS
 
     exponents: Exponents
     models: list[Model]
@@ -49,10 +49,7 @@ class ModelStatistic(Statistic):
         return list(dict.fromkeys(name for model in self.models for name in model.columns))
 
     def subgroups(self) -> tuple[str, ...]:
-        splits = {
-            (*(model.subgroup or ())[:1], *[model.treatment] * bool(model.arms or model.arm is not None))
-            for model in self.models
-        }
+        splits = {model.splitting_columns for model in self.models}
         if len(splits) > 1:
             raise not_allowed("its models split the rows by different columns")
         return splits.pop() if splits else ()
@@ -71,30 +68,35 @@ class ModelStatistic(Statistic):
     def compute(self, rows: Rows) -> list[dict[str, Any]]:
         answers = self.shape(rows.coverage)
         for number, model in enumerate(self.models):
-            if (sample := model.sample(rows, self.exponents)) is not None:
-                found = self._sums(number, sample, rows)
-                answers[number] = {name: found[name] for name in answers[number]}
+            sample = model.sample(rows, self.exponents)
+            if sample is not None:
+                sums = self._sums(number, sample, rows)
+                answers[number] = {name: sums[name] for name in answers[number]}
         return answers
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
+        """Return zeros for the entries that are sent for the model at this position."""
         raise NotImplementedError
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
+        """Return the site's sums for that model. Only the entries that `_zeros` has are sent."""
         raise NotImplementedError
 
 
 class Steps(ModelStatistic, omit_defaults=True):
-    """The score and information at the coordinator's coefficients."""
+    """One step of Newton's method: each model's score and information at the coordinator's coefficients."""
 
     name = "regression"
 
     coefficients: Coefficients | None = None
-    """Without them, each site expands its likelihood about its own rough fit, which gives a good start."""
+    """None in the first step. Each site then expands its likelihood about its own rough fit, which starts Newton's
+    method close to the solution."""
     last: bool = False
-    """Add what is needed at the solution."""
+    """Also send what is needed only at the solution: the counts of rows and events, and the heterogeneity."""
     robust: bool = False
+    """In the last step, also send the sums for robust standard errors."""
     contrasts: list[Coefficients] | None = None
-    """To have the effects corrected: for each model, the treatment's rows of the inverse information."""
+    """For each model, the treatment's rows of the inverse information. Given only to ask for `correction`."""
 
     def __post_init__(self) -> None:
         correction.check_count(sum(map(len, self.contrasts or ())))
@@ -102,56 +104,79 @@ class Steps(ModelStatistic, omit_defaults=True):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "for each step of a linear, logistic, Poisson or Cox fit, its likelihood, score and information; at the "
-            "last also the counts of rows and events, the sums for robust errors, and one number for heterogeneity. A "
-            "fit usually takes two to six steps. A site's intercept or baseline hazard stays there"
+            "for each step in fitting a regression: its likelihood, score and information. The last step adds the "
+            "counts of rows and events, the sums for robust errors, and one number for heterogeneity. A fit usually "
+            "takes two to six steps. A site's intercept or baseline hazard never leaves the site"
         )
 
     def label(self) -> str:
-        return "a model's score and information" + ", with its errors and heterogeneity" * self.last
+        if self.last:
+            return "a model's score and information, with its errors and heterogeneity"
+        return "a model's score and information"
 
     def moment(self) -> tuple[int, int]:
         return (3 if self.last and self.robust else 2), 1
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
-        model, size = self.models[number], len(self.models[number].terms(coverage))
+        model = self.models[number]
+        size = len(model.terms(coverage))
         zeros = {"likelihood": 0, "score": np.zeros(size), "information": np.zeros(size * (size + 1) // 2)}
-        if self.coefficients is None and model.family != "linear":
+        if self._starts_from_own_fit(model):
             del zeros["likelihood"]
         if self.last:
             zeros |= dict.fromkeys((*COUNTED, "q", "rank"), 0)
         if self.contrasts is not None:
             if not self.last or self.coefficients is None or len(self.contrasts) != len(self.models):
-                raise not_allowed("only the last step is corrected, with contrasts for each model")
+                raise not_allowed("only the last step is corrected, and it needs contrasts for each model")
             zeros |= correction.zeros(len(self.contrasts[number]))
-        return zeros | ({"meat": zeros["information"]} if self.last and self.robust else {})
+        if self.last and self.robust:
+            zeros["meat"] = zeros["information"]
+        return zeros
+
+    def _starts_from_own_fit(self, model: Model) -> bool:
+        """Least squares needs no good start, since one step from anywhere solves it."""
+        return self.coefficients is None and not model.kind.is_least_squares
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
-        upper = np.triu_indices(size := sample.design.shape[1])
-        if self.coefficients is None and sample.family != "linear":
-            own, found = fit_alone(sample, _STARTING_RIDGE)
-            return {"score": found.score + found.information @ own, "information": found.information[upper]} | (
-                dict.fromkeys((*COUNTED, "q", "rank"), 0) | {"meat": 0 * upper[0]}
-            )
-        given = np.zeros(size) if self.coefficients is None else checked(self.coefficients, number, sample)
-        found = evaluate(sample, given)
-        sums = {"likelihood": found.likelihood, "score": found.score, "information": found.information[upper]}
+        model = self.models[number]
+        family, size = model.kind, sample.design.shape[1]
+        upper = np.triu_indices(size)
+        if self._starts_from_own_fit(model):
+            own_slopes, evaluation = fit_alone(family, sample, _STARTING_RIDGE)
+            score_at_zero = evaluation.score + evaluation.information @ own_slopes
+            start = {"score": score_at_zero, "information": evaluation.information[upper]}
+            return self._zeros(number, rows.coverage) | start
+
+        slopes: Matrix = np.zeros(size)
+        if self.coefficients is not None:
+            slopes = safe_slopes(family, self.coefficients, number, sample)
+        evaluation = family.evaluate(sample, slopes)
+        sums: dict[str, Any] = {
+            "likelihood": evaluation.likelihood,
+            "score": evaluation.score,
+            "information": evaluation.information[upper],
+        }
         if self.last:
-            sums |= counts(self.models[number], sample, rows) | {"meat": squared(found.scores, sample.weights)[upper]}
-            sums |= _disagreement(sample, found, len(self.models[number].treatment_terms(rows.coverage)))
+            sums["meat"] = sum_of_squares(evaluation.scores, sample.weights)[upper]
+            sums |= counts(model, sample, rows)
+            sums |= disagreement(family, sample, evaluation, len(model.treatment_terms(rows.coverage)))
         if self.contrasts is not None:
-            given_rows = self.contrasts[number]
-            contrasts = np.array(
-                [checked(given_rows, at, replace(sample, family="linear")) for at in range(len(given_rows))]
-            )
-            sums |= correction.of_site(
-                self.models[number], sample, rows, lambda weighted: evaluate(weighted, given).scores @ contrasts.T
-            )
+            given = self.contrasts[number]
+            contrasts = np.array([per_term(given, effect, sample) for effect in range(len(given))])
+
+            def influence(weighted: Sample) -> Matrix:
+                return np.asarray(family.evaluate(weighted, slopes).scores @ contrasts.T)
+
+            sums |= correction.of_site(model, sample, rows, influence)
         return sums
 
 
 class Residuals(ModelStatistic, omit_defaults=True):
-    """For linear models that were fitted on a covariance: the robust error, heterogeneity, events and correction."""
+    """What a covariance cannot give for a linear model that was fitted on it.
+
+    That is the robust standard error, the heterogeneity between sites, the count of events, and the correction for
+    blurring. All four come from the rows' residuals at the fitted coefficients.
+    """
 
     name = "residuals"
 
@@ -160,7 +185,7 @@ class Residuals(ModelStatistic, omit_defaults=True):
     """For each model, the treatment's row of the inverse information."""
     robust: bool
     centre: list[float] | None = None
-    """Of each variable, if the rows are treated as pooled. Heterogeneity is then not tested."""
+    """Each variable's mean over all sites, if the rows are treated as one table. Heterogeneity is then not tested."""
     counts_events: bool = False
     corrects: bool = False
 
@@ -176,6 +201,7 @@ class Residuals(ModelStatistic, omit_defaults=True):
 
     @property
     def uses(self) -> list[str]:
+        """What this sum is asked for. If the list is empty, there is no need to ask."""
         wanted = {
             "robust errors": self.robust,
             "heterogeneity": self.centre is None,
@@ -191,25 +217,32 @@ class Residuals(ModelStatistic, omit_defaults=True):
         return (3 if self.robust else 2), 1
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
-        if self.models[number].family != "linear":
+        if self.models[number].kind is not LINEAR:
             raise not_allowed("residuals are for linear models")
         wanted = {"q": self.centre is None, "rank": self.centre is None, "meat": self.robust}
         wanted |= {"events": self.counts_events, "blurred counts": self.counts_events}
         zeros: dict[str, Any] = {name: 0 for name, is_wanted in wanted.items() if is_wanted}
-        return zeros | (correction.zeros(1) if self.corrects else {})
+        if self.corrects:
+            zeros |= correction.zeros(1)
+        return zeros
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
-        model, coefficients = self.models[number], checked(self.coefficients, number, sample)
-        contrast, found = checked(self.contrasts, number, sample), evaluate(sample, coefficients)
+        model = self.models[number]
+        coefficients = per_term(self.coefficients, number, sample)
+        contrast = per_term(self.contrasts, number, sample)
+        evaluation = LINEAR.evaluate(sample, coefficients)
 
         def influence(weighted: Sample) -> Matrix:
-            if self.centre is None:
-                scores = (found if weighted is sample else evaluate(weighted, coefficients)).scores
-            else:
+            if self.centre is not None:
                 scores = self._pooled_scores(model, sample, rows, coefficients)
+            elif weighted is sample:
+                scores = evaluation.scores
+            else:
+                scores = LINEAR.evaluate(weighted, coefficients).scores
             return np.asarray(scores @ contrast)[:, None]
 
-        sums = {"meat": squared(influence(sample), sample.weights)[0, 0], **_disagreement(sample, found, 1)}
+        sums = disagreement(LINEAR, sample, evaluation, treatment_terms=1)
+        sums["meat"] = sum_of_squares(influence(sample), sample.weights)[0, 0]
         if self.counts_events:
             sums |= counts(model, sample, rows)
         if self.corrects:
@@ -217,6 +250,7 @@ class Residuals(ModelStatistic, omit_defaults=True):
         return sums
 
     def _pooled_scores(self, model: Model, sample: Sample, rows: Rows, coefficients: Matrix) -> Matrix:
+        """Return the rows' scores with one intercept for all sites."""
         assert self.centre is not None
         terms = [*model.terms(rows.coverage), Term(model.outcome)]
         means = dict(zip(rows.columns, rows.own(self.centre), strict=True))
@@ -226,12 +260,15 @@ class Residuals(ModelStatistic, omit_defaults=True):
 
 
 class SiteFits(ModelStatistic):
-    """Each site's own estimate of the treatment's effect, weighted by its precision: a fit in a single sum."""
+    """Each site's own estimate of the treatment's effect, weighted by its precision, for a fit in a single sum.
+
+    A site that cannot fit the model alone abstains, and sends zeros.
+    """
 
     name = "site fits"
 
     corrects: bool = False
-    """Where totals are blurred, take each site's estimate from its unweighted rows, and only its precision not."""
+    """If totals are blurred: take the site's estimate from its unweighted rows. Its precision stays blurred."""
 
     def __post_init__(self) -> None:
         correction.check_count(len(self.models) if self.corrects else 0)
@@ -248,90 +285,68 @@ class SiteFits(ModelStatistic):
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         size = len(self.models[number].treatment_terms(coverage))
-        numbers = dict.fromkeys((*COUNTED, "square", "rank", *(["remaining blur"] if self.corrects else [])), 0)
+        numbers = dict.fromkeys((*COUNTED, "square", "rank"), 0)
+        if self.corrects:
+            numbers["remaining blur"] = 0
         return numbers | {"precision": np.zeros((size, size)), "weighted": np.zeros(size)}
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
-        size, count = len(self.models[number].treatment_terms(rows.coverage)), len(sample.outcome)
-        coefficients, found = fit_alone(sample, _NO_RIDGE)
-        information, scores = _for_treatment(found, size)
-        precision, rank = _inverse(_inverse(information)[0], tolerance=0)
-        left = count - 1 - np.linalg.matrix_rank(found.information)
-        if is_robust(sample.family):
-            inflation = count / max(left, 1) if sample.family == "linear" else 1
-            precision = precision @ _inverse(squared(scores, sample.weights) * inflation, tolerance=0)[0] @ precision
-        # An arm without events has an infinite effect. With hardly more rows than terms, a site would seem too precise.
-        arms = len(np.unique(sample.design[:, :size], axis=0)) if size > 1 else 2
-        if not 0 < rank == arms - 1 or left < rows.coverage.study.rules.min_rows / 2 or np.abs(precision).max() > 1e25:
-            return self._zeros(number, rows.coverage)
         model = self.models[number]
+        family, size, count = model.kind, len(model.treatment_terms(rows.coverage)), len(sample.outcome)
+        slopes, evaluation = fit_alone(family, sample, _NO_RIDGE)
+        information, scores = for_treatment(evaluation, size)
+        covariance, _ = pseudo_inverse(information)
+        precision, rank = pseudo_inverse(covariance, tolerance=0)
+        freedom = count - 1 - np.linalg.matrix_rank(evaluation.information)
+        if family.is_robust_by_default:
+            small_sample_factor = count / max(freedom, 1) if family.is_least_squares else 1
+            inverse_meat, _ = pseudo_inverse(sum_of_squares(scores, sample.weights) * small_sample_factor, tolerance=0)
+            precision = precision @ inverse_meat @ precision
+
+        arms = len(np.unique(sample.design[:, :size], axis=0)) if size > 1 else 2
+        has_finite_effects = 0 < rank == arms - 1  # an arm without events has an infinite effect
+        # With hardly more rows than terms, a site would seem far too precise.
+        is_overfitted = freedom < rows.coverage.study.rules.min_rows / 2 or np.abs(precision).max() > 1e25
+        if is_overfitted or not has_finite_effects:
+            return self._zeros(number, rows.coverage)
+
         sums = counts(model, sample, rows) | {"precision": precision, "rank": rank}
         if self.corrects:
             exact = rows.blur.for_exact_number(*model.effect_columns)
-            coefficients = fit_alone(replace(sample, weights=exact.values[sample.marked]), _NO_RIDGE)[0]
+            slopes, _ = fit_alone(family, replace(sample, weights=exact.values[sample.marked]), _NO_RIDGE)
             sums["remaining blur"] = correction.remaining_blur(sample, scores, exact)
-        weighted = precision @ coefficients[:size]
-        return sums | {"weighted": weighted, "square": coefficients[:size] @ weighted}
+        weighted = precision @ slopes[:size]
+        return sums | {"weighted": weighted, "square": slopes[:size] @ weighted}
 
 
-def is_robust(family: str) -> bool:
-    """Whether errors are robust by default. A linear or Poisson model's own variance is seldom right."""
-    return family not in ("logistic", "cox")
-
-
-def checked(coefficients: list[list[float]], number: int, sample: Sample) -> Matrix:
-    if number >= len(coefficients) or len(own := np.array(coefficients[number], float)) != sample.design.shape[1]:
+def per_term(lists: list[list[float]], number: int, sample: Sample) -> Matrix:
+    """Return one of the coordinator's lists, or refuse it unless it has a number for each of the sample's terms."""
+    if number >= len(lists) or len(lists[number]) != sample.design.shape[1]:
         raise not_allowed("a model does not have one coefficient for each term")
-    if sample.family != "linear" and np.abs(own).max(initial=0) > MAX_SLOPE:
+    return np.array(lists[number], float)
+
+
+def safe_slopes(family: Family, lists: list[list[float]], number: int, sample: Sample) -> Matrix:
+    """Like `per_term`, and also refuse slopes above `MAX_SLOPE`."""
+    slopes = per_term(lists, number, sample)
+    if not family.is_least_squares and np.abs(slopes).max(initial=0) > MAX_SLOPE:
         raise not_allowed("a model is so steep that it would single patients out")
-    return own
+    return slopes
 
 
 def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
-    """Return what `COUNTED` names. Where totals are blurred, the counts are exact unless they would show a person."""
-    used = [rows.blur.for_exact_count(model.subgroup[0])] if model.subgroup else []
-    people = used[0].values[sample.marked].sum() if used else len(sample.outcome)
-    events = 0.0
-    if model.family != "linear" or rows.has_levels(model.outcome):
-        used.append(rows.blur.for_exact_count(*model.effect_columns))
-        events = float(used[-1].values[sample.marked] @ rows[model.outcome][sample.marked])
-    is_blurred = any(weights.variances.any() for weights in used)
+    """Count the sample's rows and events.
+
+    The counts are exact even if totals are blurred, unless an exact count was sent before for nearly the same
+    patients. The difference of the two would then reveal a patient, so the count is blurred.
+    """
+    people, events, is_blurred = float(len(sample.outcome)), 0.0, False
+    if model.subgroup:
+        weights = rows.blur.for_exact_count(model.subgroup[0])
+        people = weights.values[sample.marked].sum()
+        is_blurred |= bool(weights.variances.any())
+    if not model.kind.is_least_squares or rows.has_levels(model.outcome):
+        weights = rows.blur.for_exact_count(*model.effect_columns)
+        events = float(weights.values[sample.marked] @ rows[model.outcome][sample.marked])
+        is_blurred |= bool(weights.variances.any())
     return {"rows": people, "sites": 1, "events": events, "blurred counts": is_blurred}
-
-
-def squared(scores: Matrix, weights: Matrix) -> Matrix:
-    """Sum the products of each patient's scores."""
-    return np.asarray((scores.T * weights) @ scores)
-
-
-def _disagreement(sample: Sample, found: Evaluation, size: int) -> dict[str, Any]:
-    """The site's score test of its own effect against the common one. Summed over the sites, that is Cochran's Q."""
-    if not size or len(sample.outcome) <= sample.design.shape[1] + 2:
-        return {"q": 0, "rank": 0}
-    information, scores = _for_treatment(found, size)
-    inverse, rank = _inverse(information)
-    if not rank:
-        return {"q": 0, "rank": 0}
-    # The variance of a weighted score has the squares of the weights in it.
-    total, variance = sample.weights @ scores, squared(scores, np.square(sample.weights))
-    if is_robust(sample.family):
-        inverse = _inverse(variance, tolerance=0)[0]
-    elif variance.any():
-        inverse = inverse * squared(scores, sample.weights).trace() / variance.trace()
-    return {"q": total @ inverse @ total, "rank": rank}
-
-
-def _for_treatment(found: Evaluation, size: int) -> tuple[Matrix, Matrix]:
-    """Return the information and the patients' scores for the first terms, once the others have been fitted."""
-    information = found.information
-    through = np.linalg.lstsq(information[size:, size:], information[size:, :size], rcond=1e-12)[0]
-    return information[:size, :size] - information[:size, size:] @ through, found.scores[:, :size] - found.scores[
-        :, size:
-    ] @ through
-
-
-def _inverse(matrix: Matrix, tolerance: float = _UNDETERMINED) -> tuple[Matrix, int]:
-    """Invert in the directions that the site's rows determine, and count those."""
-    values, vectors = np.linalg.eigh(matrix)
-    kept = values > max(tolerance, 1e-10 * values.max(initial=0))
-    return (vectors[:, kept] / values[kept]) @ vectors[:, kept].T, int(kept.sum())

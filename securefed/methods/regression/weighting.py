@@ -1,7 +1,10 @@
-"""A site's side of AIPW: each arm's mean outcome, from a model of that outcome and a model of who gets that arm.
+"""A site's side of AIPW: each arm's mean outcome, from a model of the outcome and a model of who is in that arm.
 
-A patient's part in the mean of arm a is  μ + [in a] (y − μ) / π,  with μ the predicted outcome and π the chance of a.
-Its error is the sandwich of the whole procedure, with the fitting of both models, so it holds when either is wrong.
+A patient contributes  μ + [in a] (y − μ) / π  to the mean of arm a. Here y is the patient's outcome, μ the outcome that
+is predicted for them in arm a, and π their propensity: their predicted probability of being in arm a.
+
+The standard error is the sandwich estimator of the whole procedure, including the fitting of both models. So it holds
+even if one of the two models is wrong.
 """
 
 from __future__ import annotations
@@ -16,53 +19,64 @@ from msgspec.structs import replace
 
 from securefed.array_types import Matrix
 from securefed.methods.regression import correction
-from securefed.methods.regression.families import centred, evaluate
-from securefed.methods.regression.model import Model, Sample
-from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, checked, counts, squared
+from securefed.methods.regression.families import LINEAR, LOGISTIC
+from securefed.methods.regression.model import Model
+from securefed.methods.regression.sample import Sample, centred, sum_of_squares
+from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, counts, per_term, safe_slopes
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows, not_allowed
 
-LEAST_CHANCE, UNLIKELY = 0.02, 0.1
-"""As shares of an arm's share at the site. No one is weighted as if their chance were below the first."""
+# Both limits are relative to the share of the site's patients who are in the arm.
+LEAST_PROPENSITY = 0.02
+"""A lower propensity is raised to this floor, so that no patient gets an enormous weight."""
+UNLIKELY = 0.1
+"""A patient with a lower propensity is counted as unlikely to be in the arm."""
 
 
 class Slopes(msgspec.Struct, forbid_unknown_fields=True):
-    """For each arm, a number for each covariate's term, in the model of the outcome and in that of the arm."""
+    """One number for each arm and covariate term, in each of AIPW's two models."""
 
     outcome: Coefficients
-    chance: Coefficients
+    propensity: Coefficients = msgspec.field(name="chance")
 
 
 @dataclass(frozen=True, eq=False)
 class _Arm:
-    """One site's patients, for the mean of one arm."""
+    """What each of a site's patients contributes to the mean of one arm."""
 
     is_in: Matrix
     weights: Matrix
-    """The inverse of each patient's chance of the arm, or 0 for those in another."""
+    """The inverse of the propensity for a patient in the arm, and 0 for any other patient."""
     is_unlikely: Matrix
-    parts: Matrix
+    """[2, row]: whether the propensity is below `UNLIKELY`, and whether it is below `LEAST_PROPENSITY`."""
+    contributions: Matrix
     by_intercepts: Matrix
-    """How each patient moves the mean through the site's own two intercepts."""
+    """How each patient moves the mean by way of the site's own two intercepts."""
     gradients: tuple[Matrix, Matrix]
-    """Of the site's sum of parts, by the slopes of the two models."""
+    """The derivatives of the site's total contribution by the slopes of the outcome model and the propensity model."""
     scores: tuple[Matrix, Matrix]
+    """Each patient's scores in those two models."""
 
 
 class WeightedOutcomes(ModelStatistic, omit_defaults=True):
-    """Asked twice: for the means, and then for their errors. Each of `models` names the columns, with no `arm`."""
+    """AIPW's sums. They are asked for twice: first for the arms' means, and then, with `effects`, for the errors.
+
+    Each of `models` names the columns and the `arms`, and has no single `arm`.
+    """
 
     name = "weighted outcomes"
 
     slopes: list[Slopes]
     through_slopes: list[Slopes] | None = None
-    """The summed gradients times the inverse information, for the errors."""
+    """For the errors: the summed gradients times the inverse information."""
     effects: Coefficients | None = None
+    """For the errors: the effects that the first sum gave."""
     corrects: bool = False
 
     def __post_init__(self) -> None:
-        correction.check_count(sum(map(len, self.effects or ())) if self.corrects else 0)
+        if self.corrects:
+            correction.check_count(sum(map(len, self.effects or ())))
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -72,9 +86,9 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         )
 
     def label(self) -> str:
-        return "weighted sums by arm, " + (
-            "for the means, balance and overlap" if self.effects is None else "for the errors"
-        )
+        if self.effects is None:
+            return "weighted sums by arm, for the means, balance and overlap"
+        return "weighted sums by arm, for the errors"
 
     def moment(self) -> tuple[int, int]:
         return (2 if self.effects is None else 3), 1
@@ -83,9 +97,11 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         answers = self.shape(rows.coverage)
         for number, model in enumerate(self.models):
             sample = replace(model, arm=0).sample(rows, self.exponents, model.taking_part(rows))
-            if sample is not None and self.effects is None:
+            if sample is None:
+                continue
+            if self.effects is None:
                 answers[number] = _means(model, sample, rows, self._arms(number, sample, rows))
-            elif sample is not None:
+            else:
                 answers[number] = self._errors(number, sample, rows)
         return answers
 
@@ -93,7 +109,7 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         model = self.models[number]
         arms, size = len(model.arms), len(replace(model, arm=0).terms(coverage))
         given: list[Any] = [self.slopes, *filter(None, (self.through_slopes, self.effects))]
-        if model.family != "linear" or arms < 2 or any(len(each) != len(self.models) for each in given):
+        if model.kind is not LINEAR or arms < 2 or any(len(each) != len(self.models) for each in given):
             raise not_allowed("AIPW takes a linear model, two arms or more, and its slopes")
         if self.effects is not None:
             errors = {"meat": np.zeros((arms - 1, arms - 1)), "q": 0}
@@ -109,10 +125,11 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         return [_arm(sample, is_in, self.slopes[number], at) for at, is_in in enumerate(members)]
 
     def _errors(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
-        own, by_slopes = self._influence(number, sample, rows)
-        total, variance = sample.weights @ own, squared(own, np.square(sample.weights))
+        direct, by_slopes = self._influence(number, sample, rows)
+        total = sample.weights @ direct
+        variance = sum_of_squares(direct, np.square(sample.weights))
         sums = {
-            "meat": squared(own + by_slopes, sample.weights),
+            "meat": sum_of_squares(direct + by_slopes, sample.weights),
             "q": total @ np.linalg.pinv(variance, hermitian=True) @ total,
         }
         if self.corrects:
@@ -128,49 +145,57 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
             raise not_allowed("the errors of AIPW take its effects, and how those depend on the slopes")
         through, moved = self.through_slopes[number], []
         for at, arm in enumerate(arms):
-            by_slopes = sum(
-                scores @ checked(slopes, at, sample)
-                for scores, slopes in zip(arm.scores, (through.outcome, through.chance), strict=True)
-            )
-            moved.append(np.stack([arm.parts + arm.by_intercepts, by_slopes]))
+            outcome_scores, propensity_scores = arm.scores
+            by_slopes = outcome_scores @ per_term(through.outcome, at, sample)
+            by_slopes += propensity_scores @ per_term(through.propensity, at, sample)
+            moved.append(np.stack([arm.contributions + arm.by_intercepts, by_slopes]))
         influence = np.stack([each - moved[0] for each in moved[1:]], axis=-1)
         influence[0] -= self.effects[number]
         return influence
 
 
 def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
-    secret, members = sample.weights, sample.weights * is_in
-    design, share = centred(sample.design, secret), is_in.mean()
-    from_arm = design - members @ design / members.sum()
-    residuals = centred(sample.outcome, secret) - from_arm @ checked(slopes.outcome, at, sample)
+    secret = sample.weights
+    members = secret * is_in
+    design = centred(sample.design, secret)
+
+    # The outcome model, with the intercept that fits this site's patients in the arm.
+    design_from_arm = design - members @ design / members.sum()
+    residuals = centred(sample.outcome, secret) - design_from_arm @ per_term(slopes.outcome, at, sample)
     residuals -= members @ residuals / members.sum()
 
-    of_arm = dataclasses.replace(sample, family="logistic", outcome=is_in)
-    chance = evaluate(of_arm, checked(slopes.chance, at, of_arm))
-    assert chance.fitted is not None
-    assert chance.centre is not None
-    weights = is_in / np.maximum(chance.fitted, LEAST_CHANCE * share)
-    # How a patient's part changes with their predicted outcome, and with the log odds of their arm.
+    # The propensity model.
+    membership = dataclasses.replace(sample, outcome=is_in)
+    evaluation = LOGISTIC.evaluate(membership, safe_slopes(LOGISTIC, slopes.propensity, at, membership))
+    assert evaluation.fitted is not None
+    assert evaluation.centre is not None
+    propensities, share = evaluation.fitted, is_in.mean()
+    weights = is_in / np.maximum(propensities, LEAST_PROPENSITY * share)
+
+    # How a patient's contribution changes with their predicted outcome, and with the log odds of their propensity.
     by_outcome = secret * (1 - weights)
-    by_odds = -secret * weights * residuals * (1 - chance.fitted) * (chance.fitted > LEAST_CHANCE * share)
+    by_odds = -secret * weights * residuals * (1 - propensities) * (propensities > LEAST_PROPENSITY * share)
+    by_outcome_intercept = by_outcome.sum() * is_in * residuals / members.sum()
+    intercept_information = max((secret * propensities) @ (1 - propensities), 1e-12)
+    by_odds_intercept = by_odds.sum() * (is_in - propensities) / intercept_information
     return _Arm(
         is_in,
         weights,
-        np.array([chance.fitted < limit * share for limit in (UNLIKELY, LEAST_CHANCE)], float),
-        sample.outcome - residuals + weights * residuals,
-        by_outcome.sum() * is_in * residuals / members.sum()
-        + by_odds.sum() * (is_in - chance.fitted) / max((secret * chance.fitted) @ (1 - chance.fitted), 1e-12),
-        (by_outcome @ from_arm, by_odds @ (design - chance.centre)),
-        (from_arm * (is_in * residuals)[:, None], chance.scores),
+        is_unlikely=np.array([propensities < limit * share for limit in (UNLIKELY, LEAST_PROPENSITY)], float),
+        contributions=sample.outcome - residuals + weights * residuals,
+        by_intercepts=by_outcome_intercept + by_odds_intercept,
+        gradients=(by_outcome @ design_from_arm, by_odds @ (design - evaluation.centre)),
+        scores=(design_from_arm * (is_in * residuals)[:, None], evaluation.scores),
     )
 
 
 def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[str, Any]:
-    secret, for_sizes = sample.weights, rows.blur.for_exact_count(model.treatment)
+    secret = sample.weights
+    for_sizes = rows.blur.for_exact_count(model.treatment)
     design = centred(sample.design, secret)
     few = np.array([arm.is_unlikely.sum(axis=1) for arm in arms]).T
     labels = [noise_labels(model.treatment, model.arms, f"{what} {model!r}") for what in range(2)]
-    # Most sites have no such patient, and add no noise. So each site that has one adds all the noise.
+    # Most sites have no unlikely patient, and add no noise. So a site that has one adds all the noise, not a share.
     few += (few > 0) * rows.blur.count_noise(np.array(labels, np.uint64), is_shared=False)
     sums = counts(model, sample, rows)
     return sums | {
@@ -178,7 +203,7 @@ def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[s
         "squares": secret @ np.square(np.column_stack([design, centred(sample.outcome, secret)])),
         "people": np.array([for_sizes.values[sample.marked] @ arm.is_in for arm in arms]),
         "weighted people": np.array([secret @ arm.is_in for arm in arms]),
-        "means": np.array([secret @ arm.parts for arm in arms]),
+        "means": np.array([secret @ arm.contributions for arm in arms]),
         "weights": np.array([secret @ arm.weights for arm in arms]),
         "squared weights": np.array([secret @ np.square(arm.weights) for arm in arms]),
         "unlikely": few[0],

@@ -1,4 +1,7 @@
-"""Fisher z tests in batches. A site runs them on its own rows, or the coordinator on a summed covariance."""
+"""Fisher's z tests of conditional independence, in batches.
+
+A site runs them on its own rows, or the coordinator runs them on a summed covariance.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +21,11 @@ _MAX_SETS_PER_END = 256
 _BATCH = 2048
 
 Candidates = dict[tuple[int, int], list[tuple[int, ...]]]
-"""For the ends of each unshielded triple, the sets that might separate them."""
+"""For each two variables that have a common neighbour but no edge: the sets that might make them independent."""
 
 
 def check_layer(skeleton: Flags, size: int) -> None:
+    """Refuse a round of the PC algorithm that would need too many conditioning sets of this size."""
     sets = sum(math.comb(int(degree), size) for degree in skeleton.sum(axis=0) if degree > size)
     if sets > MAX_SETS_PER_LAYER:
         raise TooDenseError(
@@ -35,9 +39,10 @@ def check_layer(skeleton: Flags, size: int) -> None:
 
 
 def largest_p_values(correlation: Matrix, rows: float, skeleton: Flags, size: int) -> Matrix:
-    """Run one layer of PC-stable: each edge's largest p-value given `size` other neighbours of one of its ends.
+    """Run one round of PC-stable, and return each edge's largest p-value.
 
-    It is 0 where there is no such set, and NaN where there are some but none could be tested.
+    An edge is tested given each set of `size` other neighbours of one of its ends. Its entry is 0 if there is no such
+    set, and NaN if there are such sets but no test could be made.
     """
     check_layer(skeleton, size)
     largest, testable = np.full(skeleton.shape, np.nan), np.zeros_like(skeleton)
@@ -55,7 +60,7 @@ def largest_p_values(correlation: Matrix, rows: float, skeleton: Flags, size: in
 
 
 def separating_candidates(skeleton: Flags, max_size: int | None) -> Candidates:
-    """List the subsets of either end's neighbours: all of them, or for a hub the smallest."""
+    """List the subsets of either variable's neighbours. If a variable has many neighbours, list only the small ones."""
     small = [_small_subsets(pdag.members(around), max_size) for around in skeleton]
     ends = sorted({(a, b) for a, _, b in pdag.unshielded_triples(skeleton)})
     if sum(len(small[a]) + len(small[b]) for a, b in ends) > 5 * MAX_SETS_PER_LAYER:
@@ -74,11 +79,14 @@ def candidate_p_values(correlation: Matrix, rows: float, candidates: Candidates)
         partial = _partial_correlations(correlation, at[:, 0], at[:, 1:2], at[:, 2:])
         return _p_values(np.abs(partial[:, 0]), rows, at.shape[1] - 2)
 
-    return tested(candidates, test)
+    return in_batches(candidates, test)
 
 
-def tested(candidates: Candidates, test: Callable[[Indices], Matrix]) -> Matrix:
-    """Hand `test` the candidates in batches of one size, each as a row of the two ends and the set."""
+def in_batches(candidates: Candidates, test: Callable[[Indices], Matrix]) -> Matrix:
+    """Return every candidate's p-value from `test`.
+
+    `test` gets a batch of sets of one size. Each row has the two variables, and then the members of the set.
+    """
     tests = [(*ends, *given) for ends, sets in candidates.items() for given in sets]
     sizes, p_values = np.array([len(test) - 2 for test in tests]), np.empty(len(tests))
     for size in set(sizes.tolist()):
@@ -89,7 +97,10 @@ def tested(candidates: Candidates, test: Callable[[Indices], Matrix]) -> Matrix:
 
 
 def _partial_correlations(correlation: Matrix, first: int | Indices, others: Indices, given: Indices) -> Matrix:
-    """Return [set, other], by a Cholesky factorisation of all the sets at once."""
+    """Return [set, other]: the partial correlation of `first` with each of `others`, given each set.
+
+    It runs the Cholesky factorisations of all the sets together, one column at a time.
+    """
     count, size = given.shape
     nodes = np.column_stack([given, np.broadcast_to(first, count), np.broadcast_to(others, (count, others.shape[-1]))])
     factor = np.zeros((count, size, nodes.shape[1]))
@@ -115,7 +126,7 @@ def _p_values(sizes: Matrix, rows: float, given: int) -> Matrix:
 
 
 def subsets(nodes: Sequence[int], size: int) -> Iterator[Indices]:
-    """Yield them in batches."""
+    """Yield all the subsets of this size, in batches, with one subset in each row."""
     chosen = combinations(nodes, size)
     while batch := list(islice(chosen, _BATCH)):
         yield np.array(batch, np.intp).reshape(len(batch), size)
@@ -123,8 +134,10 @@ def subsets(nodes: Sequence[int], size: int) -> Iterator[Indices]:
 
 def _small_subsets(nodes: list[int], max_size: int | None) -> list[tuple[int, ...]]:
     sizes, count = [0], 1
-    for size in range(1, (len(nodes) if max_size is None else min(max_size, len(nodes))) + 1):
-        if (count := count + math.comb(len(nodes), size)) > _MAX_SETS_PER_END and size > 1:
+    largest = len(nodes) if max_size is None else min(max_size, len(nodes))
+    for size in range(1, largest + 1):
+        count += math.comb(len(nodes), size)
+        if count > _MAX_SETS_PER_END and size > 1:
             break
         sizes.append(size)
     return list(chain.from_iterable(combinations(nodes, size) for size in sizes))

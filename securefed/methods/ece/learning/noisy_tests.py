@@ -1,4 +1,4 @@
-"""Learns a graph from a noisy covariance, with the noise's variance in each test and in the score."""
+"""Independence tests on a noisy covariance, under differential privacy. Each allows for the variance of the noise."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import ndtr
 
 from securefed.array_types import Flags, Indices, Matrix
-from securefed.methods.ece import independence
-from securefed.methods.ece.evidence import PooledEvidence
-from securefed.methods.ece.independence import Candidates
+from securefed.methods.ece.learning import independence
+from securefed.methods.ece.learning.evidence import PooledEvidence
+from securefed.methods.ece.learning.independence import Candidates
 from securefed.methods.graphs import pdag
 from securefed.methods.noisy.covariance import NoisyCovariance
 
@@ -31,12 +31,12 @@ class NoisyEvidence(PooledEvidence):
         return skeleton & ~pdag.adjacent(is_separated)
 
     def support(self, skeleton: Flags, candidates: Candidates, max_size: int | None) -> Matrix:
-        found = independence.tested(candidates, lambda tests: p_values(self.covariance, tests))
+        found = independence.in_batches(candidates, lambda tests: p_values(self.covariance, tests))
         return np.asarray((found >= self.alpha) + found / 2)
 
 
 def p_values(covariance: NoisyCovariance, tests: Indices) -> Matrix:
-    """Take rows of two variables and those that are given, and test whether their partial covariance is 0."""
+    """Test whether partial covariances are 0. Each row of `tests` has two variables, and then the conditioning set."""
     matrix, noise = (own[tests[:, :, None], tests[:, None, :]] for own in (covariance.matrix, covariance.noise))
     slopes = np.linalg.solve(matrix[:, 2:, 2:], matrix[:, 2:, :2])
     residuals = np.concatenate([np.broadcast_to(np.eye(2), (len(tests), 2, 2)), -slopes], axis=1)

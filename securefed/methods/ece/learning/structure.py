@@ -1,4 +1,4 @@
-"""Learns the class of graphs that fit: by independence tests, or by a score."""
+"""Learns the CPDAG, which stands for all the DAGs that fit equally well: by independence tests, or by a score."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from securefed import progress
 from securefed.array_types import Flags
-from securefed.methods.ece.evidence import Evidence
-from securefed.methods.ece.independence import separating_candidates
+from securefed.methods.ece.learning.evidence import Evidence
+from securefed.methods.ece.learning.independence import separating_candidates
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.graphs.order_search import MAX_WORK, OrderSearch, TooDenseError
@@ -24,15 +24,17 @@ Triple = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Structure:
+    """A learned CPDAG."""
+
     graph: Flags
     overruled: Sequence[int] = ()
-    """The variables at which the tests gave no valid class of graphs, so that a rule had to decide."""
+    """The variables at which the tests contradicted each other or the knowledge, so that some had to be overruled."""
     work: float = 0
-    """Of one start of the score search, in regressions."""
+    """How many regressions the first start of the score search took. It predicts the cost of resampling."""
 
 
 def by_tests(evidence: Evidence, constraints: Constraints, max_depth: int | None = None) -> Structure:
-    """PC-stable, with each collider decided by the best supported separating set."""
+    """Run PC-stable. Whether a – m – b is a collider is decided by the best supported set that separates a and b."""
     skeleton = pdag.adjacent(~constraints.forbidden & ~np.eye(len(constraints.forbidden), dtype=bool))
     for size in count() if max_depth is None else range(max_depth + 1):
         if skeleton.sum(axis=0).max() <= size:
@@ -42,7 +44,7 @@ def by_tests(evidence: Evidence, constraints: Constraints, max_depth: int | None
 
 
 def _colliders(evidence: Evidence, skeleton: Flags, max_size: int | None) -> list[Triple]:
-    """Return the triples whose middle is not in the winning set, those that won by most first."""
+    """Return the triples a – m – b whose best separating set leaves m out, with the clearest cases first."""
     candidates = separating_candidates(skeleton, max_size)
     if not candidates:
         return []
@@ -61,7 +63,7 @@ def _colliders(evidence: Evidence, skeleton: Flags, max_size: int | None) -> lis
 
 
 def resolve(skeleton: Flags, colliders: Sequence[Triple], constraints: Constraints, rank: Sequence[int]) -> Structure:
-    """Make a valid class: take knowledge first, then each collider that closes no cycle, then orient the rest."""
+    """Make a valid CPDAG: apply the knowledge, then each collider that closes no cycle, and then orient the rest."""
     before = constraints.precedes.copy()
     for a, b in sorted(pdag.pairs(constraints.arrows & skeleton), key=lambda edge: [rank.index(end) for end in edge]):
         if pdag.reachable(before, b)[a]:
@@ -81,9 +83,9 @@ def resolve(skeleton: Flags, colliders: Sequence[Triple], constraints: Constrain
 
 
 def by_score(covariance: Covariance, constraints: Constraints, restarts: int) -> Structure:
-    """Search orders for the best extended BIC, from one fixed start and `restarts` seeded ones."""
+    """Search the orders of the variables for the best extended BIC, from a fixed order and `restarts` random ones."""
     rows, rank = covariance.effective_rows, np.array(covariance.rank)
-    # Plain BIC admits a fixed share of all pairs, and in a large graph those false edges turn true ones round.
+    # Plain BIC admits a fixed share of all pairs, and in a large graph those false edges reverse true ones.
     penalty = math.log(rows) + 2 * math.log(len(rank))
     search = OrderSearch(correlation(covariance.matrix), rows, penalty, constraints)
     generator = np.random.default_rng(0)

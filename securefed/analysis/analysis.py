@@ -1,0 +1,99 @@
+"""One analysis from its first sum to its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from securefed.analysis.session import Session
+from securefed.analysis.statistic import Statistic
+from securefed.errors import InputError, warn
+from securefed.protocol.total import Total
+from securefed.results.remarks import Remark
+from securefed.results.result import Result
+from securefed.results.sections import ContentSection
+from securefed.tables.coverage import Coverage
+
+
+class Analysis:
+    """A session, and the remarks that its result will carry. `open_session` returns one.
+
+    Only a method's top-level steps see this object. Solvers get the session, and return their remarks.
+
+    Attributes:
+        warnings: Reasons to doubt the result. You may append your own.
+        notes: What was done differently from the usual. You may append your own.
+        command: The call that the result records.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+        self.command = ""
+        self._caveats: list[str] = []
+        self._is_open = True
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The columns of the analysis."""
+        return self.session.variables
+
+    @property
+    def coverage(self) -> Coverage:
+        return self.session.coverage
+
+    @property
+    def rows(self) -> int:
+        """How many rows the analysis reads, at all sites together. It is known after the first sum."""
+        return self.session.profile.rows
+
+    def sum(self, statistic: Statistic) -> Total:
+        """Return the sites' total of a statistic. The first call also screens the data."""
+        if not self._is_open:
+            raise InputError("this session has ended; ask for every sum inside its `with` block")
+        total = self.session.sum(statistic)
+        self.add()
+        return total
+
+    def add(self, remarks: Iterable[Remark] = ()) -> None:
+        """Keep these remarks for the result, after any new ones that the session has. Each is kept only once."""
+        lists = {"warning": self.warnings, "note": self.notes, "caveat": self._caveats}
+        for kind, text in [*self.session.remarks(), *remarks]:
+            if text not in lists[kind]:
+                lists[kind].append(text)
+
+    def result(self, method: str, *sections: ContentSection) -> Result:
+        """Return a result with these sections, the remarks so far, and a record of all that was released."""
+        return Result(method=method, extra_sections=sections, **self.result_fields())
+
+    def result_fields(self, rows: int | None = None, sites: int | None = None) -> dict[str, Any]:
+        """Return the fields that every `Result` has.
+
+        Args:
+            rows, sites: The numbers behind the result, if the method could not use the rows of some sites.
+        """
+        self.add()
+        profile = self.session.profile
+        if rows is None:
+            rows = profile.rows
+        fields = {
+            "variables": list(self.variables),
+            "rows": rows,
+            "sites": profile.sites if sites is None else sites,
+            "warnings": self.warnings,
+            "notes": self.notes,
+            "disclosure": replace(self.session.disclosure(self._caveats), command=self.command),
+        }
+        if profile.flow is not None:
+            fields["dropped"] = profile.flow.dropped
+            fields["left_out"] = profile.flow.all_rows - profile.flow.dropped - rows
+        return fields
+
+    def close(self) -> None:
+        """End the analysis, and give its warnings. They are also given before an error, which they often explain."""
+        self._is_open = False
+        self.add()
+        for message in self.warnings:
+            warn(message)

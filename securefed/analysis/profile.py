@@ -1,0 +1,83 @@
+"""What the coordinator knows about the data before a method's own sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from securefed.analysis.screening.scales import Scales
+from securefed.array_types import Indices
+from securefed.disclosure.contributors import Contributors
+from securefed.disclosure.patient_flow import PatientFlow
+from securefed.tables.coverage import Coverage
+from securefed.tables.study import Study
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Profile:
+    """The counts, scales and kinds of the data. Solvers read it, and so need no session unless they ask for a sum.
+
+    It comes from the screening. Under differential privacy there is no screening, and the little that is known comes
+    from the one noisy sum.
+    """
+
+    coverage: Coverage
+    rows: int
+    """How many rows the analysis reads, at all sites together."""
+    sites_without_rows: int = 0
+    """How many sites hold the columns, but add no row."""
+    flow: PatientFlow | None = None
+    """The exact counts of the rows that are used and dropped. None under differential privacy."""
+    trimmed: int | None = None
+    """How many outliers the sites left out, or None if they were not asked to."""
+    known_scales: Scales | None = None
+    known_site_counts: Contributors | None = None
+    discrete: frozenset[str] = frozenset()
+    """The numeric columns that were found to have few values."""
+    binary: frozenset[str] = frozenset()
+    """Of the columns whose `Range` was asked for, those that are always 0 or 1."""
+
+    @property
+    def study(self) -> Study:
+        return self.coverage.study
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.coverage.variables
+
+    @property
+    def sites(self) -> int:
+        """How many sites have rows in the analysis."""
+        return int(self.coverage.held.any(axis=1).sum()) - self.sites_without_rows
+
+    @property
+    def scales(self) -> Scales:
+        assert self.known_scales is not None, "a method that reads the scales must ask for them in its Needs"
+        return self.known_scales
+
+    @property
+    def site_counts(self) -> Contributors:
+        """At how many sites each column varies, and each level or subgroup occurs."""
+        assert self.known_site_counts is not None, "sites are not counted under differential privacy"
+        return self.known_site_counts
+
+    def contributors(self, at: Indices) -> Indices:
+        """Count the sites that add to each of these cells.
+
+        The coordinator does not know which sites have no rows, and so subtracts their number from every cell.
+        """
+        return np.maximum(self.coverage.contributors(at) - self.sites_without_rows, 1)
+
+    def present_levels(self, name: str) -> list[int]:
+        """List the positions of the column's levels that someone has, or of all its levels if that is not known."""
+        if self.known_site_counts is None:
+            return list(range(self.coverage.level_count(name)))
+        return self.known_site_counts.present_levels(self.coverage, name)
+
+    def is_binary(self, name: str) -> bool:
+        return name in self.binary
+
+    def is_discrete(self, name: str) -> bool:
+        """Say whether a column has declared levels or, at most sites, one value in over a fifth of the rows."""
+        return self.coverage.schema.of(name).kind != "number" or name in self.discrete

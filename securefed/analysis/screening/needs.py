@@ -1,0 +1,51 @@
+"""What a method tells the screening about the sums that it is going to ask for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
+
+from securefed.analysis.screening.scales import ColumnScales
+from securefed.analysis.statistic import Statistic
+from securefed.disclosure.rule import Moment
+from securefed.disclosure.subgroups import Split
+from securefed.tables.questions import Columns
+
+
+class Range(NamedTuple):
+    """Which kinds of value a column has, at any site."""
+
+    has_negative: bool
+    has_zero: bool
+    has_positive: bool
+    is_not_binary: bool
+    """Whether it has a value other than 0 and 1."""
+
+
+RangeChecks = Mapping[str, Callable[[Range], None] | None]
+"""The columns whose `Range` is wanted. Each may have a function that raises if the values do not suit the method."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The sites count for the disclosure rules only once, so a method has to say beforehand what it may ask."""
+
+    statistics: Sequence[type[Statistic]]
+    """The statistics that the method cannot do without. The study must allow them."""
+    _: KW_ONLY
+    scales: ColumnScales | None = None
+    """The sum of the columns' scales, if the method needs them."""
+    partial_sites: bool = True
+    """Whether a site that lacks some of the columns takes part."""
+    moments: Sequence[Moment] = ()
+    """The highest products of columns that the method may ask for."""
+    split: Split | None = None
+    """The models that the method will fit, and their subgroups."""
+    ranges: RangeChecks = field(default_factory=dict)
+    finds_discrete: bool = False
+    """Find out which numeric columns have few values, for `Profile.is_discrete`."""
+    complete_in: Columns | None = None
+    """By default a row is dropped if any of its values is missing. If this is given, only these columns count."""
+    outcomes: Columns = ()
+    """The columns about which the method wants exact numbers, such as a count of events."""
+    trims: bool = False
+    """Have each site leave out its outlying rows."""

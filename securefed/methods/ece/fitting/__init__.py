@@ -1,0 +1,1 @@
+"""The ways to fit the models that a plan needs. Each is a `Fitter`."""

@@ -1,0 +1,168 @@
+"""What every way of fitting provides, and what the ways without differential privacy share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+
+from securefed.analysis.session import Session
+from securefed.disclosure.rule import Moment
+from securefed.errors import InputError, whole_number
+from securefed.methods.ece import wording
+from securefed.methods.ece.fitting import blurring
+from securefed.methods.ece.learning.evidence import PooledEvidence, VotedEvidence, sum_covariance, sum_given_categories
+from securefed.methods.ece.learning.learner import GraphEvidence, Learner
+from securefed.methods.ece.settings import Settings, check_level
+from securefed.methods.fit_check.statistics import FitSums
+from securefed.methods.linear.combinations import Nodes
+from securefed.methods.linear.covariance import Covariance
+from securefed.methods.regression.fits import Fit
+from securefed.methods.regression.model import Model
+from securefed.option_text import option
+from securefed.results.remarks import Remark
+from securefed.tables.coverage import Coverage
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fit for each model that was asked for."""
+
+    fits: list[Fit]
+    errors: str
+    """Either "robust" or "classical". If the rules forbid robust errors, it is not the kind that was asked for."""
+    remarks: Sequence[Remark] = ()
+
+
+class Fitter(ABC):
+    """One way to get effects from sums. Call `screen`, then `graph_evidence` if a graph is needed, and then `fit`."""
+
+    averages_sites = False
+    """Whether each site fits the model alone, and the estimates are averaged."""
+
+    @abstractmethod
+    def screen(self) -> list[Remark]:
+        """Run the sums that open the analysis, and refuse data that do not suit the model."""
+
+    @abstractmethod
+    def graph_evidence(self, learner: Learner) -> GraphEvidence:
+        """Return what the learner needs in order to find the graph over its nodes."""
+
+    @abstractmethod
+    def fit(self, models: Sequence[Model]) -> Fitted: ...
+
+    @property
+    def has_events(self) -> bool:
+        """Whether the result can report a number of events."""
+        return False
+
+
+class ExactFitter(Fitter):
+    """A fitter whose totals are exact or blurred.
+
+    Args:
+        pairs: The name of each treatment and outcome.
+        is_learned: Whether a graph will be learned, for which the screening has to prepare.
+    """
+
+    def __init__(
+        self, session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], is_learned: bool
+    ) -> None:
+        self.session, self.settings, self.pairs, self.is_learned = session, settings, pairs, is_learned
+        self.outcomes = tuple(dict.fromkeys(outcome for _, outcome in pairs))
+
+    @property
+    @abstractmethod
+    def needs_whole_sites(self) -> bool:
+        """Whether only the sites that hold every column take part. Otherwise each site adds what it holds."""
+
+    @abstractmethod
+    def fit_models(self, models: Sequence[Model], corrects: bool) -> Fitted:
+        """Fit one model or more. With `corrects`, also ask for the correction for blurring."""
+
+    @property
+    def wanted_errors(self) -> str:
+        return "robust" if self.settings.is_robust else "classical"
+
+    @property
+    def has_events(self) -> bool:
+        if len(self.outcomes) > 1:
+            return False
+        return not self.settings.family.is_least_squares or self.session.profile.is_binary(self.outcomes[0])
+
+    @property
+    def checks_graph(self) -> bool:
+        """Whether the fit check of a learned graph may follow."""
+        return self.is_learned and not self.settings.is_vote and self.session.allows(FitSums)
+
+    @property
+    def moments(self) -> list[Moment]:
+        """The moments that will be summed. Robust errors and the fit check reveal as much as third moments."""
+        if self.wanted_errors == "robust" or self.checks_graph:
+            return [Moment(2), Moment(3)]
+        return [Moment(2)]
+
+    def graph_evidence(self, learner: Learner) -> GraphEvidence:
+        session, settings = self.session, self.settings
+        if categories_of(session.coverage):
+            nodes = sum_given_categories(session, learner.nodes, learner.held_fixed)
+            return GraphEvidence(PooledEvidence(nodes.covariance, settings.alpha), nodes)
+        if settings.is_vote:
+            return GraphEvidence(self.votes(), remarks=wording.VOTING_CAVEATS)
+        covariance = self.covariance
+        if len(learner.nodes) < len(session.variables):
+            covariance = covariance.part([session.variables.index(name) for name in learner.nodes])
+        evidence = GraphEvidence(PooledEvidence(covariance, settings.alpha), remarks=self.covariance.remarks)
+        if settings.is_pooled:
+            return evidence
+        return replace(evidence, nodes=Nodes.plain(session.profile, learner.nodes, covariance))
+
+    def fit(self, models: Sequence[Model]) -> Fitted:
+        if not models:
+            return Fitted([], self.wanted_errors)
+        profile = self.session.profile
+        fitted = self.fit_models(models, blurring.can_correct(profile.coverage, models))
+        if not profile.study.is_blurred:
+            return fitted
+        shares = [blurring.added_variance(profile, model, fit) for model, fit in zip(models, fitted.fits, strict=True)]
+        widened = [
+            replace(fit, covariance=fit.covariance * (1 + share))
+            for fit, share in zip(fitted.fits, shares, strict=True)
+        ]
+        return Fitted(widened, fitted.errors, [*fitted.remarks, *wording.about_blurring(widened, max(shares))])
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        """The covariance of all the variables. It is summed once, and serves both the graph and the effects."""
+        return sum_covariance(self.session, self.needs_whole_sites)
+
+    def votes(self) -> VotedEvidence:
+        return VotedEvidence(self.session, self.settings.alpha, self._share_to_keep_an_edge())
+
+    def check_voting(self, needs_same_columns: bool) -> list[Remark]:
+        """Refuse settings or columns with which the sites cannot vote."""
+        coverage = self.session.coverage
+        if needs_same_columns and not coverage.is_complete:
+            raise InputError(
+                f"voting needs the same columns at every site, but not all hold {partly_held(coverage)}; leave those "
+                "columns out, or use " + option("method", "score")
+            )
+        self._share_to_keep_an_edge()
+        return [wording.POOLED_DOES_NOT_APPLY] if self.settings.is_pooled else []
+
+    def _share_to_keep_an_edge(self) -> float:
+        beta, sites = self.settings.beta, len(self.session.study.sites)
+        if isinstance(beta, Integral):
+            beta = whole_number("beta", beta, 1, sites) / sites
+        return beta if beta == 1 else check_level("beta", beta)
+
+
+def categories_of(coverage: Coverage) -> list[str]:
+    return [name for name in coverage.variables if coverage.schema.of(name).kind == "category"]
+
+
+def partly_held(coverage: Coverage) -> str:
+    """Name the columns that some site lacks."""
+    return coverage.names(coverage.held.sum(axis=0) < len(coverage.study.sites))

@@ -1,0 +1,186 @@
+"""Fits a linear model of numeric columns, for which a covariance or the sites' own slopes are enough."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from securefed.analysis.profile import Profile
+from securefed.analysis.screening.needs import Needs, RangeChecks
+from securefed.analysis.screening.scales import ColumnScales
+from securefed.disclosure.rule import Moment
+from securefed.methods.ece import wording
+from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted, partly_held
+from securefed.methods.ece.least_squares import Regression, Slopes, slopes_from
+from securefed.methods.ece.statistics import Scatter, SiteEstimates
+from securefed.methods.graphs import pdag
+from securefed.methods.linear import statistic as linear
+from securefed.methods.regression.fits import Fit, with_counts, with_heterogeneity
+from securefed.methods.regression.model import Model
+from securefed.methods.regression.statistics import Residuals
+from securefed.option_text import option
+from securefed.results.remarks import Remark
+from securefed.tables.coverage import Coverage
+
+MOST_RESIDUALS = 500
+"""With more estimates than this, errors are classical unless robust ones are asked for."""
+
+
+class CovarianceFitter(ExactFitter):
+    """Takes every slope from one summed covariance. One more sum, of residuals, gives the robust errors."""
+
+    @cached_property
+    def needs_whole_sites(self) -> bool:
+        """Sites that lack a column are left out if enough others remain, unless a graph or the user needs them."""
+        session = self.session
+        if session.coverage.is_complete or self.settings.pairwise or self.is_learned:
+            return False
+        whole_sites = Coverage.of(session.study, session.variables, partial_sites=False).held.any(axis=1).sum()
+        return bool(whole_sites >= session.study.min_contributors)
+
+    def screen(self) -> list[Remark]:
+        session, is_pooled, remarks = self.session, self.settings.is_pooled, []
+        needs = Needs([Scatter], moments=self.moments, ranges=_range_of_outcome(self.outcomes), outcomes=self.outcomes)
+        if self.needs_whole_sites:
+            scales = ColumnScales(is_pooled, collinear=False, partial_sites=False)
+            session.screen(replace(needs, scales=scales, partial_sites=False))
+        else:
+            if not session.coverage.is_complete:
+                remarks.append(wording.pairwise_covariance(partly_held(session.coverage)))
+            linear.screen(session, replace(needs, finds_discrete=self.checks_graph), pooled=is_pooled)
+        if is_pooled:
+            remarks.append(wording.POOLED_CAVEAT)
+        return remarks
+
+    def fit_models(self, models: Sequence[Model], corrects: bool) -> Fitted:
+        session, covariance = self.session, self.covariance
+        regressions = _as_regressions(models, session.variables)
+        slopes = slopes_from(covariance, regressions)
+        asked, remarks = self._allowed_residuals(models, regressions, corrects)
+        totals: list[dict[str, Any]] = [{} for _ in models]
+        if asked is not None and asked.uses:
+            totals = session.sum(asked).value
+        errors = "robust" if asked is not None and asked.robust else "classical"
+        return Fitted(_fits(session.profile, regressions, slopes, totals), errors, [*covariance.remarks, *remarks])
+
+    def _allowed_residuals(
+        self, models: Sequence[Model], regressions: list[Regression], corrects: bool
+    ) -> tuple[Residuals | None, list[Remark]]:
+        """Return as much of the sum of residuals as is possible and allowed, and say why anything is missing."""
+        session, settings = self.session, self.settings
+        if not session.allows(Residuals):
+            reason = "the study does not allow the sum of residuals"
+        elif not self.covariance.is_complete:
+            reason = "the entries of the covariance come from different sites"
+        elif len(models) > MOST_RESIDUALS and settings.errors is None:
+            reason = f"there are over {MOST_RESIDUALS} estimates; ask with " + option("errors", "robust")
+        else:
+            asked = self._residuals(models, regressions, corrects)
+            if session.may_release(asked):
+                extreme = session.dominated(asked)
+                asked.robust = settings.is_robust and not extreme.any()
+                if settings.is_robust and extreme.any():
+                    return asked, [wording.classical_for_extreme_row(session.coverage.names(extreme))]
+                return asked, []
+            reason = "more would break the rule of released numbers"
+        return None, [wording.without_residuals(reason, was_asked_for=settings.errors == "robust")]
+
+    def _residuals(self, models: Sequence[Model], regressions: list[Regression], corrects: bool) -> Residuals:
+        covariance, scales = self.covariance, self.session.profile.scales
+        coefficients, contrasts = [], []
+        for regression in regressions:
+            terms = [regression.treatment, *regression.adjustment]
+            inverse = np.linalg.inv(covariance.matrix[np.ix_(terms, terms)])
+            coefficients.append((inverse @ covariance.matrix[terms, regression.outcome]).tolist())
+            contrasts.append((inverse[0] / covariance.unblurred_rows).tolist())
+        return Residuals(
+            scales.exponents,
+            list(models),
+            coefficients,
+            contrasts,
+            robust=True,
+            centre=None if scales.centre is None else scales.centre.tolist(),
+            counts_events=self.has_events,
+            corrects=corrects,
+        )
+
+
+class VotingFitter(ExactFitter):
+    """The paper's method: each site fits each regression alone, and the slopes are averaged."""
+
+    averages_sites = True
+
+    @property
+    def needs_whole_sites(self) -> bool:
+        return False
+
+    @property
+    def wanted_errors(self) -> str:
+        return "classical"
+
+    def screen(self) -> list[Remark]:
+        remarks = self.check_voting(needs_same_columns=True)
+        ranges = _range_of_outcome(self.outcomes)
+        needs = Needs([SiteEstimates], moments=[Moment(2)], ranges=ranges, outcomes=self.outcomes)
+        linear.screen(self.session, needs, sums_covariance=False)
+        return remarks
+
+    def fit_models(self, models: Sequence[Model], corrects: bool) -> Fitted:
+        profile, by_rows = self.session.profile, self.settings.site_weights == "rows"
+        regressions = _as_regressions(models, profile.variables)
+        sums = self.session.sum(SiteEstimates(profile.scales.exponents, regressions, by_rows)).value
+        least = profile.study.min_contributors
+        is_withheld = sums["sites"] < least
+        weights = np.where(is_withheld, np.nan, sums["rows" if by_rows else "sites"])
+        slopes = Slopes(sums["slopes"] / weights, sums["variances"] / weights**2, np.full(len(weights), np.inf))
+        totals = [{"rows": rows, "sites": sites} for rows, sites in zip(sums["rows"], sums["sites"], strict=True)]
+
+        remarks = list(wording.VOTING_CAVEATS)
+        with_abstentions = [models[at] for at in pdag.members(sums["sites"] < profile.sites)]
+        if with_abstentions:
+            remarks.append(wording.voters_abstained(with_abstentions, least))
+        if (is_withheld & (sums["sites"] > 0)).any():
+            remarks.append(wording.coordinator_withheld(least))
+        return Fitted(_fits(profile, regressions, slopes, totals), "classical", remarks)
+
+
+def _range_of_outcome(outcomes: Sequence[str]) -> RangeChecks:
+    """A single outcome's range shows whether it is binary, in which case the result counts events."""
+    return {outcomes[0]: None} if len(outcomes) == 1 else {}
+
+
+def _as_regressions(models: Sequence[Model], variables: Sequence[str]) -> list[Regression]:
+    place = {name: at for at, name in enumerate(variables)}
+    return [
+        Regression(place[model.outcome], place[model.treatment], tuple(place[name] for name in model.covariates))
+        for model in models
+    ]
+
+
+def _fits(
+    profile: Profile, regressions: Sequence[Regression], slopes: Slopes, totals: Sequence[Mapping[str, Any]]
+) -> list[Fit]:
+    """Put each slope into the columns' own units, with whatever else was summed for it."""
+    scale, fits = profile.scales.scale, []
+    for at, (regression, sums) in enumerate(zip(regressions, totals, strict=True)):
+        unit = scale[regression.outcome] / scale[regression.treatment]
+        variance = slopes.variances[at]
+        if "meat" in sums:
+            variance = sums["meat"] * profile.rows / slopes.freedom[at]
+        fit = Fit(
+            levels=[None],
+            effects=(slopes.values[at : at + 1] + sums.get("correction", 0)) * unit,
+            covariance=np.array([[variance * unit**2]]),
+            rows=int(sums.get("rows", profile.rows)),
+            freedom=slopes.freedom[at],
+            classical_errors=np.array([np.sqrt(slopes.variances[at]) * unit]),
+        )
+        fit = with_counts(fit, sums, profile.rows)
+        if "q" in sums:
+            fit = with_heterogeneity(fit, profile, sums["q"], sums["rank"])
+        fits.append(fit)
+    return fits

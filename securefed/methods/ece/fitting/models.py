@@ -1,0 +1,137 @@
+"""Fits any model that a covariance cannot give: other families, categories, subgroups and AIPW."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from securefed.analysis.screening.needs import Needs, Range, RangeChecks
+from securefed.analysis.screening.scales import ColumnScales
+from securefed.analysis.session import Session
+from securefed.analysis.statistic import Statistic
+from securefed.disclosure.subgroups import Split
+from securefed.errors import InputError, quoted
+from securefed.methods.ece import wording
+from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted, categories_of
+from securefed.methods.ece.settings import Settings
+from securefed.methods.regression import fits
+from securefed.methods.regression.aipw import doubly_robust
+from securefed.methods.regression.model import Model
+from securefed.methods.regression.statistics import SiteFits, Steps
+from securefed.methods.regression.weighting import WeightedOutcomes
+from securefed.option_text import option
+from securefed.results.remarks import Remark
+
+MOST_MODELS = 200
+
+
+class ModelFitter(ExactFitter):
+    """Fits by Newton's method, by AIPW, or by averaging the sites' own fits in one sum."""
+
+    def __init__(
+        self, session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], is_learned: bool
+    ) -> None:
+        super().__init__(session, settings, pairs, is_learned)
+        self.averages_sites = settings.one_sum or settings.is_vote
+        if self.averages_sites:
+            settings.check_default_errors()
+        if settings.is_pooled or settings.pairwise:
+            raise InputError(
+                option("center", "pooled")
+                + " and "
+                + option("pairwise")
+                + " are for a linear model of numbers, without subgroups. In any other model each site has its own "
+                "intercept, and needs all the columns; leave these options out"
+            )
+
+    @property
+    def needs_whole_sites(self) -> bool:
+        return True
+
+    def screen(self) -> list[Remark]:
+        session, settings, pairs = self.session, self.settings, tuple(self.pairs)
+        remarks = self.check_voting(needs_same_columns=self.is_learned) if settings.is_vote else []
+        treatments = list(dict.fromkeys(treatment for treatment, _ in pairs))
+        statistics: list[type[Statistic]]
+        if settings.is_aipw:
+            if len(treatments) > 1:
+                raise InputError("AIPW takes one treatment at a time; run one analysis for each treatment")
+            statistics, split = [Steps, WeightedOutcomes], Split(pairs, settings.by, "has every arm")
+        elif self.averages_sites:
+            statistics, split = [SiteFits], Split(pairs, settings.by, "fits alone")
+        else:
+            statistics, split = [Steps], Split(pairs, settings.by, "adds")
+        session.screen(
+            Needs(
+                statistics,
+                scales=ColumnScales(pooled=False, collinear=False, partial_sites=False),
+                partial_sites=False,
+                moments=self.moments,
+                split=split,
+                ranges=self._range_checks(),
+                finds_discrete=self.checks_graph,
+                outcomes=self.outcomes,
+            )
+        )
+        for treatment in treatments:
+            if 0 not in session.profile.present_levels(treatment):
+                reference = session.coverage.level_name(treatment, 0)
+                raise InputError(
+                    f"no one has {reference!r}, the reference level of {treatment!r}; declare its levels with another "
+                    "level first"
+                )
+        return remarks
+
+    def fit_models(self, models: Sequence[Model], corrects: bool) -> Fitted:
+        session, profile = self.session, self.session.profile
+        if len(models) > MOST_MODELS:
+            raise InputError(
+                f"these effects take {len(models):,} fits, and the limit is {MOST_MODELS}; ask for fewer at once"
+            )
+        if self.settings.is_aipw:
+            found = doubly_robust(session, models, corrects=corrects)
+            return Fitted(found, "robust", wording.about_weighting(models, found, profile.sites))
+        if self.averages_sites:
+            found = fits.in_one_sum(session, models, corrects=corrects)
+            return Fitted(found, self.wanted_errors, wording.about_one_sum(models, found, profile.sites))
+
+        errors, remarks = self.wanted_errors, []
+        extreme = session.dominated(Steps(profile.scales.exponents, list(models), [], last=True, robust=True))
+        if errors == "robust" and extreme.any():
+            errors = "classical"
+            remarks.append(wording.classical_for_extreme_row(session.coverage.names(extreme)))
+        return Fitted(fits.by_newton(session, models, robust=errors == "robust", corrects=corrects), errors, remarks)
+
+    def _range_checks(self) -> RangeChecks:
+        """Give each column that has a role in the model a check of its values."""
+        roles: dict[str, list[str]] = {}
+        for treatment, outcome in self.pairs:
+            roles.setdefault(outcome, []).append("outcome")
+            roles.setdefault(treatment, []).append("treatment")
+        for role, name in (("time", self.settings.time), ("by", self.settings.by)):
+            if name is None:
+                continue
+            if name in roles:
+                raise InputError(f"{name!r} is given as " + option(role) + " and in another role too; name it once")
+            roles[name] = [role]
+        categories = categories_of(self.session.coverage)
+        misplaced = [name for name in categories if {"outcome", "time"} & set(roles.get(name, ()))]
+        if misplaced:
+            raise InputError(
+                f"{quoted(misplaced)} is a category, and so cannot be an outcome or a time; code it as a number or as "
+                "two levels"
+            )
+        return {name: partial(self._check_range, name, roles[name]) for name in roles if name not in categories}
+
+    def _check_range(self, name: str, roles: list[str], values: Range) -> None:
+        if "outcome" in roles:
+            self.settings.family.check_outcome(name, values)
+        if "time" in roles:
+            self.settings.family.check_time(name, values)
+        if not values.is_not_binary:
+            return
+        fix = "levels: group its values, and name it in " + option("categorical")
+        if "by" in roles:
+            raise InputError(f"{name!r} has other values than 0 and 1. Subgroups need " + fix)
+        if "treatment" in roles and self.settings.is_aipw:
+            raise InputError(f"{name!r} has other values than 0 and 1. AIPW needs " + fix)

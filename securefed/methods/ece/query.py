@@ -1,0 +1,85 @@
+"""Which effects the user asks for, and what the user states about the causal structure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from securefed.analysis.column_selection import ColumnSelection
+from securefed.errors import InputError
+from securefed.methods.ece import planning
+from securefed.methods.ece.planning import Plan
+from securefed.methods.ece.result import Effects
+from securefed.methods.ece.settings import Settings
+from securefed.methods.ece.stated_graph import StatedGraph, as_digraph
+from securefed.methods.graphs.knowledge import Knowledge, named_in
+from securefed.names import listed
+from securefed.option_text import Advice, option
+from securefed.results.result import Result
+
+Names = str | Sequence[str]
+
+
+class Query:
+    """The arguments of `fed_ece` that say what to estimate. Its docstring describes each of them."""
+
+    def __init__(
+        self,
+        treatment: Names,
+        outcome: Names,
+        settings: Settings,
+        *,
+        adjustment_set: Names | None,
+        graph: Any,
+        knowledge: Knowledge | None,
+        unobserved: Names,
+    ) -> None:
+        self.treatments, self.outcomes = listed(treatment), listed(outcome)
+        if not (self.treatments and self.outcomes):
+            raise InputError("give at least one treatment and one outcome")
+        if adjustment_set is not None and (graph is not None or knowledge is not None):
+            raise InputError(
+                "a stated adjustment set uses no graph; give either the set, or "
+                + option("graph")
+                + Advice(" and knowledge=", " and background knowledge")
+            )
+        if listed(unobserved) and graph is None:
+            raise InputError(option("unobserved") + " names nodes of a stated graph; give one with " + option("graph"))
+        self.graph, self.knowledge = graph, knowledge
+        self._other_columns = [name for name in (settings.time, settings.by) if name]
+        self._adjustment_set = None if adjustment_set is None else listed(adjustment_set)
+        self._stated_graph = None
+        if graph is not None:
+            self._stated_graph = StatedGraph(
+                graph=as_digraph(graph),
+                is_learned=isinstance(graph, Result),
+                treatments=self.treatments,
+                outcomes=self.outcomes,
+                estimator=settings.estimator,
+                knowledge=knowledge,
+                unobserved=listed(unobserved),
+                other_columns=self._other_columns,
+                held_fixed=graph.details.held_fixed if isinstance(graph, Effects) else [],
+            )
+
+    def column_selection(self, categorical: Any) -> ColumnSelection:
+        """Say which columns to read. With a stated graph or set no others are needed, so no others are released."""
+        named, kinds = [*self.treatments, *self.outcomes, *self._other_columns], ("number", "binary")
+        if self._stated_graph is not None:
+            stated = self._stated_graph
+            named += [node for node in stated.graph if node not in stated.unobserved]
+            return ColumnSelection(named, only_named=True, narrow=stated.choose_columns, kinds=kinds)
+        if self._adjustment_set is not None:
+            return ColumnSelection([*named, *self._adjustment_set], only_named=True, kinds=kinds)
+        # A category is read only if the user names it in some way. It is then held fixed.
+        return ColumnSelection([*named, *named_in(self.knowledge), *listed(categorical)], kinds=kinds)
+
+    def pairs(self, variables: Sequence[str]) -> list[tuple[int, int]]:
+        """List the positions of each treatment and outcome among the variables."""
+        return planning.positions(self.treatments, self.outcomes, variables)
+
+    def stated_plan(self, variables: Sequence[str]) -> Plan | None:
+        """Return what to adjust for, or None if a graph has to be learned first."""
+        if self._stated_graph is not None:
+            return self._stated_graph.plan
+        if self._adjustment_set is not None:
+            return planning.from_set(self.pairs(variables), self._adjustment_set, variables)
+        return None

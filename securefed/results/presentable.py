@@ -1,0 +1,47 @@
+"""What the writers of files and pages read from a result.
+
+A result imports the writers, for `result.save(path)`. The writers see only this interface, and so do not import it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from securefed.protocol.released import Disclosure
+from securefed.results.sections import Section
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SomeSection = TypeVar("SomeSection", bound=Section)
+
+
+class Presentable(Protocol):
+    """The members of `Result` that the writers use. `Result` describes each of them."""
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def subtitle(self) -> str: ...
+
+    @property
+    def patient_flow(self) -> list[str]: ...
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+    @property
+    def notes(self) -> list[str]: ...
+
+    @property
+    def disclosure(self) -> Disclosure: ...
+
+    @property
+    def sections(self) -> tuple[Section, ...]: ...
+
+    def section(self, kind: type[SomeSection]) -> SomeSection: ...
+
+    def to_frame(self) -> pd.DataFrame: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
