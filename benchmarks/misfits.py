@@ -14,7 +14,7 @@ NOISE = {
     "Gaussian": lambda generator, shape: generator.normal(size=shape),
 }
 HOLDS = (*NOISE, "steep weights", "sites' noise differs")
-FAILS = ("hidden cause", "nonlinear", "noise grows", "1% stray rows", "1% stray cells", "slopes differ")
+FAILS = ("hidden cause", "nonlinear", "noise grows", "1% outlying rows", "1% outlying cells", "slopes differ")
 
 
 def draw(scenario, generator, size=6, sites=4, rows=500):
@@ -36,7 +36,7 @@ def draw(scenario, generator, size=6, sites=4, rows=500):
         for effect in order:
             mean = (2 * np.tanh(values) if scenario == "nonlinear" else values) @ own[effect]
             values[:, effect] = mean + noise[:, effect] * (0.5 + abs(mean) / 2 if scenario == "noise grows" else 1)
-        if "stray" in scenario:
+        if "outlying" in scenario:
             chance = 0.01 if "cells" in scenario else 0.01 / size
             errors = 10 * values.std(axis=0) * generator.choice([-1, 1], values.shape)
             values += errors * (generator.random(values.shape) < chance)

@@ -127,7 +127,7 @@ def test_a_site_with_another_version_says_so(tmp_path, histogram, monkeypatch):
         ("histogram", "json:loads", "both claim"),
         ("broken", "no_such_module:Thing", "could not be loaded"),
         ("function", "json:loads", "must be a subclass"),
-        ("alias", "securefed_histogram:Histogram", "give both one name"),
+        ("alias", "securefed_histogram:Histogram", "give both the same name"),
     ],
 )
 def test_a_faulty_entry_point_is_named(tmp_path, histogram, install, name, target, complaint):

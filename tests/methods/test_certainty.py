@@ -83,12 +83,15 @@ def test_any_model_takes_a_learned_graph_with_a_category_held_fixed(model, outco
 def test_subgroups_of_a_mediator_and_rows_that_pairs_share_are_warned_of():
     tables = [table.assign(m=table.m > 0, z=table.y.mask(table.index < 50) ** 2) for table in from_edges("xm my")]
     assert "'x' affects 'm'" in heard(sf.fed_ece, tables, "x", "y", graph=nx.DiGraph(["xm", "my"]), by="m")[1]
-    assert "which dropped 150; asked by itself" in heard(sf.fed_ece, tables, "x", ["y", "z"], adjustment_set=[])[1]
+    assert (
+        "which dropped 150; ask for each effect by itself"
+        in heard(sf.fed_ece, tables, "x", ["y", "z"], adjustment_set=[])[1]
+    )
 
 
 def test_a_treatment_with_levels_needs_tiers_or_a_set():
     tables = [table[["age", "arm", "bp"]] for table in trial()]
-    with pytest.raises(sf.InputError, match="say what precedes and follows 'arm'"):
+    with pytest.raises(sf.InputError, match="say what comes before and after 'arm'"):
         sf.fed_ece(tables, "arm", "bp")
     result = sf.fed_ece(tables, "arm", "bp", knowledge=sf.Knowledge(tiers=["age", "arm", "bp"]))
     assert result.effects["adjustment_set"].tolist() == [("age",)] * 2

@@ -1,4 +1,4 @@
-"""Discovery on stray values, binary columns and categories, and by entropies."""
+"""Discovery on outliers, binary columns and categories, and by entropies."""
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ def test_entropy_is_exact_on_every_backend_and_takes_a_sum_for_each_source(backe
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("scenario", ["Gaussian", "t3", "nonlinear", "1% stray cells"])
+@pytest.mark.parametrize("scenario", ["Gaussian", "t3", "nonlinear", "1% outlying cells"])
 def test_entropy_gives_lingams_order_even_where_that_is_arbitrary(scenario):
     lingam = pytest.importorskip("lingam")
     for seed in range(3):
@@ -89,14 +89,14 @@ def test_entropy_is_refused_before_it_starts_if_it_could_not_finish(tmp_path):
     assert at_once(federation, sf.fed_ishc).rows == 600
 
 
-@pytest.mark.parametrize("scenario", ["1% stray rows", "1% stray cells", "exponential"])
+@pytest.mark.parametrize("scenario", ["1% outlying rows", "1% outlying cells", "exponential"])
 def test_trimming_finds_the_graph_and_counts_its_rows(scenario):
     truth, tables = misfits.draw(scenario, np.random.default_rng(3))
     tables[0].iloc[:4, 0] = np.nan
     found = discover(tables, outliers="trim")
     assert (set(directions(found)), found.fit.passed) == (truth, True)
     assert (found.dropped, found.rows + found.trimmed) == (4, 1996)
-    assert f"set {found.trimmed} stray rows aside" in found.notes[0]
+    assert f"set {found.trimmed} outlying rows aside" in found.notes[0]
     assert discover(tables).trimmed is None
 
 
@@ -105,7 +105,7 @@ def marked(values):
     return outliers(Table(names, values), sf.Schema(), names, np.ones(len(values), bool))
 
 
-def test_a_stray_is_far_by_mahalanobis_distance_though_not_in_any_column():
+def test_an_outlier_is_far_by_mahalanobis_distance_though_not_in_any_column():
     values = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.99], [0.99, 1]], 5000)
     values[:3] = [[1, -1], [-1, 0.5], [0.2, 0]]
     distances = cdist(values, [values[2:].mean(axis=0)], "mahalanobis", VI=np.linalg.inv(np.cov(values[2:].T)))[:, 0]
@@ -124,7 +124,7 @@ def test_a_gross_typo_is_found_whatever_the_units_order_and_flags(seed, rows, si
     assert np.array_equal(marked(changed), marked(values)[order])
 
 
-def with_a_stray(size):
+def with_an_outlier(size):
     tables = from_edges("xy yz", 400, noise="uniform")
     tables[0].loc[7, "z"] = size
     return tables
@@ -135,7 +135,7 @@ def trimmed(sites):
 
 
 def test_a_trimmed_answer_does_not_let_a_typo_through_later(tmp_path):
-    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
+    federation = Deployment(tmp_path, "plaintext", tables=with_an_outlier(1000))
     first = at_once(federation, trimmed)
     assert (first.method, first.trimmed, first.rows, first.left_out) == ("tensor", 1, 1199, 1)
     with pytest.raises(sf.InputError, match=r"extreme values.*'z'"):
@@ -145,15 +145,15 @@ def test_a_trimmed_answer_does_not_let_a_typo_through_later(tmp_path):
 
 
 def test_an_effect_after_trimming_uses_every_row_and_says_so(tmp_path):
-    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(3.5))
+    federation = Deployment(tmp_path, "plaintext", tables=with_an_outlier(3.5))
     first = at_once(federation, trimmed)
     effects = at_once(federation, lambda sites: sf.fed_ece(sites, "y", "z", graph=first))
     assert (first.rows, effects.rows) == (1199, 1200)
-    assert "effects do not trim" in effects.warnings[0]
+    assert "effects use every row" in effects.warnings[0]
 
 
 def test_a_typo_that_is_refused_can_then_be_trimmed(tmp_path):
-    federation = Deployment(tmp_path, "plaintext", tables=with_a_stray(1000))
+    federation = Deployment(tmp_path, "plaintext", tables=with_an_outlier(1000))
     with pytest.raises(sf.SecureFedError, match="extreme values"):
         at_once(federation, sf.fed_ishc)
     found = at_once(federation, trimmed)

@@ -182,7 +182,7 @@ def test_a_baseline_table_states_its_noise_as_forecast():
 
 
 @pytest.mark.parametrize("analysis", [effect_of_drug, partial(sf.fed_describe, schema=TRIAL)])
-@pytest.mark.filterwarnings("ignore:.*check its unit:securefed.SecureFedWarning")
+@pytest.mark.filterwarnings("ignore:.*check the column's unit:securefed.SecureFedWarning")
 def test_a_site_in_other_units_shows_as_clipping(analysis):
     tables = trial(2000)
     tables[2]["age"] *= 12
