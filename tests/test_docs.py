@@ -46,6 +46,13 @@ def runner_for(language, code):
     return [sys.executable]
 
 
+@pytest.fixture(scope="module")
+def demo_tables(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, "-m", "securefed", "demo", "--write", folder], check=True, capture_output=True)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="the examples use a POSIX shell")
 @pytest.mark.parametrize(
@@ -57,8 +64,8 @@ def test_the_examples_run(page, tmp_path, request):
     all_code = "".join(code for _, code in blocks)
     if page.name == "trial.md":
         shutil.copytree(request.getfixturevalue("shared") / "data/ist", tmp_path, dirs_exist_ok=True)
-    elif ".csv" in all_code and "demo --write" not in all_code:
-        blocks.insert(0, ("sh", "securefed demo --write ."))
+    elif ".csv" in all_code and not re.search(r"^securefed demo --write", all_code, re.MULTILINE):
+        shutil.copytree(request.getfixturevalue("demo_tables"), tmp_path, dirs_exist_ok=True)
     script = tmp_path / "test_example.py"
     for language, code in blocks:
         script.write_text(code, "utf-8")
