@@ -8,17 +8,18 @@ COUNTS = {"north": [12, 30], "south": [7, 41], "east": [20, 8]}
 
 
 def site(name, pipe):
+    """Run one site: send its public key, receive the study, and then answer the coordinator's requests."""
     keys = sf.PrivateKeys.generate(name)  # the private half never leaves this process
     pipe.send_bytes(keys.public.to_json().encode())
     # Between institutions, compare study.fingerprint by another channel before going on.
     party = sf.Site(sf.Study.from_json(pipe.recv_bytes()), keys)
     party.offer(COUNTS[name])
-    while message := pipe.recv_bytes():
+    while message := pipe.recv_bytes():  # an empty message means that the work is done
         pipe.send_bytes(party.receive(message))
 
 
 class Pipes:
-    """A transport is this one method."""
+    """A transport needs only one method, which delivers each party's request and returns the answers."""
 
     def __init__(self, pipes):
         self.pipes = pipes
@@ -38,6 +39,8 @@ if __name__ == "__main__":
     study = sf.Study([sf.PublicKeys.from_json(pipe.recv_bytes()) for pipe in pipes.values()], keys.public)
     for pipe in pipes.values():
         pipe.send_bytes(study.to_json().encode())
-    print(sf.Connection(sf.Coordinator(study, keys), Pipes(pipes)).sum(like=[0, 0]).value)
+    connection = sf.Connection(sf.Coordinator(study, keys), Pipes(pipes))
+    total = connection.sum(like=[0, 0])  # `like` gives the shape of each site's input
+    print(total.value)
     for pipe in pipes.values():
         pipe.send_bytes(b"")

@@ -1,4 +1,4 @@
-"""Names for the arrays that the causal code passes around."""
+"""Short names for the types of NumPy array that the analyses use."""
 
 from typing import Annotated, Any
 
@@ -10,4 +10,4 @@ Matrix = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 Position = Annotated[int, msgspec.Meta(ge=0)]
-"""Of a variable, in a statistic's parameters."""
+"""The index of a variable, as a parameter of a statistic. A site refuses a question with a negative one."""

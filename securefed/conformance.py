@@ -1,9 +1,11 @@
-"""Checks that a backend adds exactly and fails cleanly. It says nothing about secrecy.
+"""Checks that a backend adds exactly and fails cleanly. To check what it leaks, use `securefed.audit` too.
 
-from securefed.conformance import check_backend
+Call it from your own tests:
 
-def test_my_backend():
-    check_backend("my-backend")
+    from securefed.conformance import check_backend
+
+    def test_my_backend():
+        check_backend("my-backend")
 """
 
 import math
@@ -26,7 +28,7 @@ __all__ = ["CHECKS", "check_backend"]
 
 
 def check_backend(backend: str | Backend, /, **options: Any) -> None:
-    """Run all `CHECKS`. The first to fail raises AssertionError."""
+    """Run all `CHECKS` on a backend with these options. Raise `AssertionError` at the first that fails."""
     loaded = load_backend(backend, **options)
     for check in CHECKS:
         try:
@@ -71,6 +73,7 @@ def works_after_a_refusal(backend: Backend) -> None:
 
 
 def finishes_with_the_replies_it_needs(backend: Backend) -> None:
+    """A sum must finish with exactly `replies_needed` holders, and must not finish with one fewer."""
     aggregator, rows = _aggregator(backend, 5), [[k, -k] for k in range(5)]
     holders = aggregator.study.holders
     spare = len(holders) - backend.replies_needed(5)
@@ -81,6 +84,7 @@ def finishes_with_the_replies_it_needs(backend: Backend) -> None:
 
 
 def adds_a_partial_cohort_or_refuses(backend: Backend) -> None:
+    """If some sites give no input, the backend must either add the others exactly or raise `CohortError`."""
     aggregator = _aggregator(backend, 5, min_sites=3)
     try:
         total = aggregator.sum({"0": 1, "2": 20, "3": 300})
@@ -90,29 +94,32 @@ def adds_a_partial_cohort_or_refuses(backend: Backend) -> None:
 
 
 def is_rebuilt_from_its_options(backend: Backend) -> None:
-    _require(type(backend)(**asdict(backend)) == backend, "its dataclass fields are not its options")
-    _require(bool(backend.exposure(5)), "it does not say who can learn an input")
+    """A study stores a backend as its dataclass fields, so those must be enough to make it again."""
+    _require(type(backend)(**asdict(backend)) == backend, "it cannot be made again from its dataclass fields")
+    _require(bool(backend.exposure(5)), "exposure() does not say who can learn an input")
 
 
 def condenses_under_no_holders_name(backend: Backend) -> None:
+    """`condense` must keep a running total under "", where the next holder's reply cannot overwrite it."""
     for (job, holder, *_), reply in _calls(backend)["reply"]:
         kept = backend.condense(job, {holder: reply})
         _require(set(kept) <= {"", holder}, "condense keeps a reply under a name that a later holder could have")
 
 
 def rejects_bytes_of_the_wrong_size(backend: Backend) -> None:
+    """A summand, share or reply that is too short or too long must raise `ProtocolError`."""
     calls = _calls(backend)
     (job, _, summand), _ = calls["add"][0]
     _rejects_damage("summand", summand, partial(backend.add, job, None))
-    if calls["reply"]:
-        (_, first, added, given, secret), reply = calls["reply"][0]
-        replies, (_, summed, notes, _) = (
-            {arguments[1]: reply for arguments, reply in calls["reply"]},
-            calls["finish"][0][0],
-        )
-        _rejects_damage("sum", added, lambda bad: backend.reply(job, first, bad, given, secret))
-        _rejects_damage("share", given["2"], lambda bad: backend.reply(job, first, added, given | {"2": bad}, secret))
-        _rejects_damage("reply", reply, lambda bad: backend.finish(job, summed, notes, replies | {first: bad}))
+    if not calls["reply"]:
+        return
+    (_, holder, summed, shares, secret), reply = calls["reply"][0]
+    _rejects_damage("sum", summed, lambda bad: backend.reply(job, holder, bad, shares, secret))
+    _rejects_damage("share", shares["2"], lambda bad: backend.reply(job, holder, summed, shares | {"2": bad}, secret))
+
+    replies = {name: given for (_, name, *_), given in calls["reply"]}
+    (_, final_sum, notes, _), _ = calls["finish"][0]
+    _rejects_damage("reply", reply, lambda bad: backend.finish(job, final_sum, notes, replies | {holder: bad}))
 
 
 CHECKS: tuple[Callable[[Backend], None], ...] = (
@@ -139,7 +146,8 @@ def _calls(backend: Backend) -> dict[str, list[tuple[Any, Any]]]:
 
     def noting(step: str) -> Callable[..., Any]:
         def call(_: Backend, *arguments: Any) -> Any:
-            calls[step].append((arguments, result := getattr(backend, step)(*arguments)))
+            result = getattr(backend, step)(*arguments)
+            calls[step].append((arguments, result))
             return result
 
         return call
@@ -156,7 +164,11 @@ def _expect_total(aggregator: SecureAggregator, rows: Sequence[Sequence[int]], *
 
 
 def _rejects_damage(what: str, data: bytes, use: Callable[[bytes], object]) -> None:
-    for damaged in (bytes(data)[:4], bytes(data)[:-1], bytes(data) + bytes(8)) if len(data) > 4 else ():
+    """Check that `use` refuses the data when they are cut short or made longer."""
+    if len(data) <= 4:
+        return  # the backend does not use this part
+    data = bytes(data)
+    for damaged in (data[:4], data[:-1], data + bytes(8)):
         with _raises(ProtocolError, f"a {what} of the wrong size was accepted"):
             use(damaged)
 

@@ -1,4 +1,7 @@
-"""Every error that a user can cause. No message holds a site's value."""
+"""The errors and warnings that a user can cause, and helpers that word them.
+
+A message names the cause and the fix. It never holds a value from a site's data, unless it stays at that site.
+"""
 
 import inspect
 import re
@@ -13,7 +16,11 @@ from securefed.option_text import Advice, Option, setting
 
 
 class SecureFedError(Exception):
-    """The base of all errors. Only `code` ever leaves the party at which one arose."""
+    """The base of all securefed's errors.
+
+    `code` is a short, stable name for the cause, such as "budget". When a site refuses, only this code is sent to the
+    coordinator, because the message could reveal something about the site's data.
+    """
 
     code = "failed"
 
@@ -24,7 +31,10 @@ class SecureFedError(Exception):
 
     @property
     def advice(self) -> Advice:
-        """The message, with the options in it. Use this, not `str`, to make it part of another message."""
+        """The message as `Advice`, which remembers how the command line spells the options in it.
+
+        To include the message in another one, add this to it. `str(error)` would lose those spellings.
+        """
         return Advice.of(self.args[0])
 
     @property
@@ -46,29 +56,32 @@ class StudyError(SecureFedError, ValueError):
 
 
 class MessageError(SecureFedError):
-    """Received bytes were rejected. The party's state is unchanged."""
+    """A party rejected a message that it received, such as a damaged or replayed one. Its state is unchanged."""
 
     code = "malformed"
 
 
 class OutOfStepError(MessageError):
-    """An authentic request that this party is past, or of whose first round it has no record."""
+    """A request is authentic, but does not fit where this party is in the protocol.
+
+    Either the party has already moved past that sum, or it has no record of the sum's first round.
+    """
 
 
 class CohortError(SecureFedError):
-    """Too few parties took part, or other ones than earlier in the run."""
+    """Too few parties took part in a sum, or the set of sites differs from that in the earlier sums of the run."""
 
     code = "cohort"
 
 
 class WaitingError(CohortError):
-    """Parties have not answered in time. The same call resumes the analysis."""
+    """Some parties have not answered in time. Make the same call again to resume the analysis."""
 
     code = "waiting"
 
 
 class RefusalError(SecureFedError):
-    """A site declined to answer."""
+    """A site declined to answer. `site` is its name, and `code` says why."""
 
     def __init__(self, message: str, code: str | None = None, site: str = "") -> None:
         super().__init__(message, code)
@@ -76,13 +89,13 @@ class RefusalError(SecureFedError):
 
 
 class ProtocolError(SecureFedError):
-    """Authentic messages that do not add up, or a call that is out of turn."""
+    """Authentic messages contradict each other, or a party's methods were called in the wrong order."""
 
     code = "protocol"
 
 
 class SecureFedWarning(UserWarning):
-    """A result stands, but something about it or its data needs attention."""
+    """A result was produced, but something about it or its data needs attention."""
 
 
 RESTART = Advice(
@@ -93,6 +106,7 @@ RESTART = Advice(
 
 
 def out_of_step(cause: str) -> ProtocolError:
+    """Return the error for an analysis that cannot be resumed, because the parties' records of it disagree."""
     return ProtocolError(
         f"this analysis cannot go on: {cause}, as happens when a ledger is restored from a backup; " + RESTART,
         "out-of-step",
@@ -100,38 +114,47 @@ def out_of_step(cause: str) -> ProtocolError:
 
 
 def warn(message: str) -> None:
-    """Warn as from the first caller outside this package."""
-    level, frame = 1, inspect.currentframe()
+    """Issue a `SecureFedWarning` that points at the user's own line of code, outside this package."""
+    level = 1
+    frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("securefed.", "contextlib")):
-        level, frame = level + 1, frame.f_back
+        level += 1
+        frame = frame.f_back
     warnings.warn(SecureFedWarning(message), stacklevel=level)
 
 
 def explain(error: BaseException) -> Advice:
-    """Say what went wrong at a site, for its own operator. A fault in a statistic's code is shown with its line."""
+    """Describe an error at a site, for that site's own operator.
+
+    For an exception in the user's own code, such as a statistic's `compute`, this adds the file and the line.
+    """
     if isinstance(error, SecureFedError):
         return error.advice
     frames = traceback.extract_tb(error.__traceback__)
-    # The first frame past ours is the user's function, and later ones are the libraries that it called.
-    own = [number for number, frame in enumerate(frames) if Path(frame.filename).is_relative_to(Path(__file__).parent)]
-    where = frames[max(own, default=-1) + 1 :] or frames[-1:]
-    return Advice(repr(error) + "".join(f" in {frame.filename}, line {frame.lineno}" for frame in where[:1]))
+    if not frames:
+        return Advice(repr(error))
+    package = Path(__file__).parent
+    ours = [number for number, frame in enumerate(frames) if Path(frame.filename).is_relative_to(package)]
+    # The first frame after our last is the user's function. Later ones are libraries that it called.
+    after_ours = frames[max(ours, default=-1) + 1 :]
+    frame = after_ours[0] if after_ours else frames[-1]
+    return Advice(f"{error!r} in {frame.filename}, line {frame.lineno}")
 
 
 def plain_spaces(text: str) -> str:
-    """Make no-break, thin and ideographic spaces ordinary ones, which is how they look."""
+    """Replace no-break, thin and ideographic spaces with ordinary spaces, which they look like."""
     return re.sub("[\u00a0\u1680\u2000-\u200a\u202f\u205f\u3000]", " ", text)
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:
-    """List names for a message."""
+    """List names for a message, as in `'a', 'b' and 3 more`."""
     shown = [repr(plain_spaces(name) if isinstance(name, str) else name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that a name is unknown, with the nearest known one or else the choices."""
+    """Word the error for a name that is not among the known ones. It suggests the nearest, and lists the choices."""
     folded = {choice.casefold(): choice for choice in known}
     nearest = get_close_matches(str(name).casefold(), folded, n=1)
     hint = f"did you mean {folded[nearest[0]]!r}? " if nearest else ""
@@ -139,17 +162,19 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def check_choice(kind: str, value: str, choices: Sequence[str]) -> None:
+    """Raise `InputError` unless the value is one of the choices."""
     if value not in choices:
         raise InputError(unknown(kind, value, choices))
 
 
 def require(what: str, value: object, kind: type) -> None:
+    """Raise `StudyError` unless the setting `what` has the right type."""
     if not isinstance(value, kind):
         raise StudyError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
-    """Check a setting that counts something."""
+    """Return the setting `name` as an int. Raise `StudyError` unless it is a whole number within the limits."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= least and (most is None or number <= most):

@@ -1,4 +1,4 @@
-"""Reads and writes whole files, with errors that name them."""
+"""Reads and writes whole files safely, and turns the system's errors into ones that say what to do."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def concerning(what: object) -> Iterator[None]:
-    """Start the message of any error with the file, site or column that it is about."""
+    """Put `what` in front of the message of any securefed error in the block, as in `north.csv: it cannot be read`."""
     try:
         yield
     except SecureFedError as error:
@@ -28,27 +28,35 @@ def concerning(what: object) -> Iterator[None]:
 
 
 def read_bytes(path: PathLike, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Read a whole file. Call it inside `concerning(path)`, because its errors do not name the file."""
     try:
         with Path(path).open("rb") as file:
-            # A pipe has no size to ask for.
-            data = b"" if (size := os.fstat(file.fileno()).st_size) > limit else file.read(size or limit + 1)
+            size = os.fstat(file.fileno()).st_size
+            # A pipe reports a size of 0. Reading one byte past the limit then shows whether it is too long.
+            data = b"" if size > limit else file.read(size or limit + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"it cannot be read ({getattr(error, 'strerror', error)}); check the path") from None
     if max(size, len(data)) > limit:
-        raise InputError(f"it is larger than the limit of {limit >> 20:,} MiB; export less")
+        raise InputError(f"it is larger than the limit of {limit >> 20:,} MiB; export fewer rows or columns")
     return data
 
 
 def write_atomically(path: PathLike, data: bytes, *, private: bool = False, replace: bool = True) -> None:
-    """Write so that the file is, even after a crash, either whole or as it was."""
+    """Write a file so that, even after a crash, it either has all the new data or is as it was.
+
+    Args:
+        private: Let only the owner read the file.
+        replace: If False, refuse to overwrite an existing file.
+    """
     path = Path(path)
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    mode = 0o600 if private else 0o666
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             flush_to_disk(file)
         if not replace:
-            path.touch(0o600 if private else 0o666, exist_ok=False)  # claims the name, or fails
+            path.touch(mode, exist_ok=False)  # claims the name, or fails if it is taken
         _replace(draft, path)
         _sync_folder(path.parent)
     except FileExistsError:
@@ -65,7 +73,7 @@ def unwritable(path: Path, error: OSError) -> InputError:
 
 
 def flush_to_disk(file: BinaryIO) -> None:
-    """Return only when what was written would survive a power cut."""
+    """Wait until everything written to the file would survive a power cut."""
     file.flush()
     _sync(file.fileno())
 
@@ -82,23 +90,25 @@ def _sync(descriptor: int) -> None:
     if sys.platform == "darwin":
         import fcntl
 
-        # There, fsync leaves the data in the drive's own cache. Network drives do not offer more.
+        # On macOS, fsync leaves the data in the drive's own cache. Network drives refuse this stronger call.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _replace(draft: Path, path: Path) -> None:
-    # Windows refuses while a reader, a virus scanner or a sync client has either file open.
-    for pause in _REPLACE_PAUSES if sys.platform == "win32" else ():
-        with suppress(PermissionError):
-            draft.replace(path)
-            return
-        time.sleep(pause)
+    # Windows refuses while a reader, a virus scanner or a sync client has either file open, so retry for a while.
+    if sys.platform == "win32":
+        for pause in _REPLACE_PAUSES:
+            with suppress(PermissionError):
+                draft.replace(path)
+                return
+            time.sleep(pause)
     draft.replace(path)
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some shared folders cannot do it
+    """Make a rename in this folder survive a power cut."""
+    with suppress(OSError):  # Windows and some shared folders cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             _sync(descriptor)

@@ -1,4 +1,8 @@
-"""Column names match whatever their letter case, Unicode form, kind of space or surrounding spaces."""
+"""Matches and displays the names of columns and levels.
+
+Sites spell the same name in slightly different ways. So names match whatever their letter case, Unicode form, kind of
+space or surrounding spaces.
+"""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -8,17 +12,19 @@ from securefed.errors import InputError, plain_spaces, unknown
 
 
 def tidy(name: object) -> str:
+    """Return a name as it is shown: in Unicode's composed form, without surrounding spaces."""
     return unicodedata.normalize("NFC", str(name)).strip()
 
 
 def key(name: object) -> str:
+    """Return the form in which names are compared. Two names match if their keys are equal."""
     if isinstance(name, str) and name.isascii():
         return name.strip().lower()
     return unicodedata.normalize("NFC", plain_spaces(tidy(name)).casefold())
 
 
 def find(name: object, variables: Sequence[str]) -> int:
-    """Return a variable's position, or suggest the nearest name."""
+    """Return the position of the variable that matches the name. If none does, the error suggests the nearest."""
     if name in variables:
         return variables.index(name)
     keys = [key(variable) for variable in variables]
@@ -28,7 +34,7 @@ def find(name: object, variables: Sequence[str]) -> int:
 
 
 def listed(names: Any) -> list[Any]:
-    """Take one name as a list of one."""
+    """Return names as a list. A single name becomes a list of one, so that options can take either."""
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 

@@ -1,4 +1,9 @@
-"""Text that names options, so that Python can say `max_depth=2` and the command line `--max-depth 2`."""
+"""Messages that name options in the reader's own spelling: `max_depth=2` in Python, `--max-depth 2` in a terminal.
+
+Build such a message by adding strings to what `option` or `setting` returns:
+
+    raise InputError("the search is too slow; try " + option("max_depth", 2))
+"""
 
 from __future__ import annotations
 
@@ -7,25 +12,30 @@ from typing import NamedTuple
 
 
 class Option(NamedTuple):
-    """A keyword, with the value that is suggested for it, if any."""
+    """An option that a message names, with the value that the message suggests for it, if any."""
 
     name: str
     value: object = None
 
 
 class Advice(str):
-    """A message as Python spells it, which remembers the command line's spelling. Join its pieces with +."""
+    """A message in Python's spelling of the options, which also carries the command line's spelling.
+
+    Join the pieces of a message with +. An f-string gives a plain string, and so loses the second spelling.
+    """
 
     options: tuple[Option, ...]
     for_command_line: str
 
     def __new__(cls, text: str, for_command_line: str | None = None, options: tuple[Option, ...] = ()) -> Advice:
         advice = super().__new__(cls, text)
-        advice.for_command_line, advice.options = for_command_line or str(text), options
+        advice.for_command_line = for_command_line or str(text)
+        advice.options = options
         return advice
 
     @classmethod
     def of(cls, text: object) -> Advice:
+        """Return any text as `Advice`. A plain string reads the same in both spellings."""
         return text if isinstance(text, Advice) else cls(str(text))
 
     def __add__(self, other: str) -> Advice:
@@ -37,14 +47,14 @@ class Advice(str):
 
 
 def option(name: str, value: object = None) -> Advice:
-    """Name a keyword to pass: `name=`, or `name=value`."""
+    """Name an option for the reader to pass. It reads `name=value` in Python, and `--name value` in a terminal."""
     if value is None:
         return Advice(f"{name}=", _flag(name), (Option(name),))
     return Advice(f"{name}={value!r}", f"{_flag(name)} {value}", (Option(name, value),))
 
 
 def setting(name: str) -> Advice:
-    """Name a keyword as a word of the sentence, as in "lower min_rows"."""
+    """Name an option within a sentence. It reads `min_rows` in Python, and `--min-rows` in a terminal."""
     return Advice(name, _flag(name), (Option(name),))
 
 
@@ -53,5 +63,5 @@ def _flag(name: str) -> str:
 
 
 def as_keywords(arguments: Mapping[str, object]) -> str:
-    """Write arguments as they follow the positional ones in a call. A long value is cut short."""
+    """Write keyword arguments as the end of a Python call: `, by='arm', alpha=0.05`. Long values are cut short."""
     return "".join(f", {name}={value!r:.500}" for name, value in arguments.items())

@@ -1,7 +1,7 @@
 """A Flower app that fits a linear model by FedAvg. The lines marked `secure` are all that securefed changes.
 
-Each node's config has securefed-study and securefed-key, and a site's also has a seed for its made-up data.
-The run config has study and key for the server.
+Each node's config gives the paths `securefed-study` and `securefed-key`. A site's config also gives the `seed` of its
+made-up data. The run config gives the server's two paths, `study` and `key`.
 """
 
 import numpy as np
@@ -32,7 +32,8 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    study, keys = sf.Study.load(context.run_config["study"]), sf.PrivateKeys.load(context.run_config["key"])  # secure
+    study = sf.Study.load(context.run_config["study"])  # secure
+    keys = sf.PrivateKeys.load(context.run_config["key"])  # secure
     strategy = SecureFedAvg(study, keys, train_metrics=["loss"])  # secure, in place of FedAvg()
     result = strategy.start(grid, ArrayRecord({"weights": Array(np.zeros(3))}), num_rounds=3)
     print("weights:", result.arrays["weights"].numpy())

@@ -1,4 +1,4 @@
-"""A statistic in a package of its own. Every party that installs it can allow it, answer it and ask for it."""
+"""An example of your own statistic, in a package of its own. Every party of a study installs the package."""
 
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ MOST_EDGES = 21
 
 
 class Histogram(sf.Statistic):
-    """Counts the rows between each two edges, and those below the first and from the last on."""
+    """Counts a column's values in bins: below the first edge, between each two edges, and from the last edge up."""
 
     name = "histogram"
     encoding = sf.Encoding(bound=1e9, resolution=1)
@@ -20,11 +20,11 @@ class Histogram(sf.Statistic):
     edges: list[float]
 
     def __post_init__(self) -> None:
-        # The coordinator chooses the edges, and with enough of them would read off every value.
+        # The coordinator chooses the edges. With enough of them, it could read every value from the counts.
         if not 1 <= len(self.edges) <= MOST_EDGES:
             raise ValueError(f"give 1 to {MOST_EDGES} edges")
         if not all(low < high for low, high in pairwise([-np.inf, *self.edges, np.inf])):
-            raise ValueError("the edges must be finite, and rise")
+            raise ValueError("the edges must be finite, and in increasing order")
 
     @classmethod
     def describe(cls, coverage: sf.Coverage) -> str:
@@ -44,7 +44,7 @@ class Histogram(sf.Statistic):
         return np.bincount(bins, rows.weights, minlength=len(self.edges) + 1)
 
     def sensitivity(self) -> float:
-        return 1
+        return 1  # adding or removing one row changes one count by 1
 
     def tabulate(self, total: sf.Total, coverage: sf.Coverage) -> sf.TableSection:
         bins = pairwise([-np.inf, *self.edges, np.inf])

@@ -1,7 +1,8 @@
 """A Flower app that trains a small convolutional network. The lines marked `secure` are all that securefed changes.
 
-Each node's config has securefed-study, securefed-key, and a seed for its made-up images. The run config has study and
-key for the server. Make the study with `securefed study ... --models --min-sites N`.
+Each node's config gives the paths `securefed-study` and `securefed-key`, and the `seed` of its made-up images. The run
+config gives the server's two paths, `study` and `key`. Make the study with
+`securefed study ... --models --min-sites N`.
 """
 
 import torch
@@ -25,7 +26,7 @@ def network():
 
 
 def images(seed, count):
-    """Ten patterns under heavy noise, in proportions that differ from seed to seed."""
+    """Make up labelled images: ten patterns under heavy noise, in proportions that differ from seed to seed."""
     patterns = torch.randn(10, 1, 16, 16, generator=torch.Generator().manual_seed(0))
     own = torch.Generator().manual_seed(1 + seed)
     labels = torch.multinomial(torch.rand(10, generator=own) + 0.2, count, replacement=True, generator=own)
@@ -40,14 +41,16 @@ def train(message, context):
     optimiser = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.9)
     for batch in torch.arange(len(labels)).split(50):
         optimiser.zero_grad()
-        (loss := nn.functional.cross_entropy(net(inputs[batch]), labels[batch])).backward()
+        loss = nn.functional.cross_entropy(net(inputs[batch]), labels[batch])
+        loss.backward()
         optimiser.step()
     metrics = MetricRecord({"num-examples": len(labels), "loss": loss.item()})
     return Message(RecordDict({"arrays": ArrayRecord(net.state_dict()), "metrics": metrics}), reply_to=message)
 
 
 def evaluate(number, arrays):
-    (net := network().eval()).load_state_dict(arrays.to_torch_state_dict())
+    net = network().eval()
+    net.load_state_dict(arrays.to_torch_state_dict())
     inputs, labels = images(100, 5000)
     with torch.no_grad():
         accuracy = (net(inputs).argmax(1) == labels).float().mean().item()
@@ -57,7 +60,8 @@ def evaluate(number, arrays):
 
 @server.main()
 def main(grid, context):
-    study, keys = sf.Study.load(context.run_config["study"]), sf.PrivateKeys.load(context.run_config["key"])  # secure
+    study = sf.Study.load(context.run_config["study"])  # secure
+    keys = sf.PrivateKeys.load(context.run_config["key"])  # secure
     strategy = FedAvg(fraction_evaluate=0)
     strategy = SecureStrategy(strategy, study, keys, train_metrics=["loss"])  # secure
     strategy.start(grid, ArrayRecord(network().state_dict()), context.run_config["rounds"], evaluate_fn=evaluate)

@@ -1,1 +1,1 @@
-"""Turns real numbers into exact integers and back, in whatever structure of arrays the caller uses."""
+"""Turns real numbers into exact integers and back, keeping whatever structure of arrays the caller uses."""

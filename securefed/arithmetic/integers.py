@@ -1,4 +1,7 @@
-"""Vectors of signed integers of any fixed width, held in NumPy words."""
+"""Vectors of signed integers of any fixed width, held as rows of 64-bit words.
+
+Exact totals often need more than 64 bits. Python's own integers would be too slow for millions of values.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,18 @@ _BLOCK = 1 << 15  # words that stay in the processor's cache
 
 
 def word_count(bits: int) -> int:
+    """Return how many 64-bit words hold an integer of this width."""
     return -(-bits // 64)
 
 
 @dataclass(frozen=True, eq=False)
 class Integers:
-    """Integers in [-2**(bits-1), 2**(bits-1)), with arithmetic modulo 2**bits.
+    """A vector of integers from -2**(bits-1) to 2**(bits-1) - 1. Adding and subtracting wrap modulo 2**bits.
 
-    `words[k, i]` is the k-th least significant word of integer i in two's complement, sign-extended.
+    Masks rely on that wrapping. A real total never wraps, because the width is chosen to hold it.
+
+    `words[k, i]` is word k of integer i, with the least significant word first. The integers are in two's complement,
+    and the top word is sign-extended.
     """
 
     words: Words
@@ -33,7 +40,7 @@ class Integers:
 
     @classmethod
     def wrap(cls, words: Words, bits: int) -> Integers:
-        """Reduce `words` modulo 2**bits, in place."""
+        """Make integers from these words, which are reduced modulo 2**bits in place."""
         if spare := -bits % 64:
             top = words[-1].view(np.int64)
             top <<= spare
@@ -57,16 +64,17 @@ class Integers:
 
     @classmethod
     def from_bytes(cls, data: Buffer, length: int, bits: int) -> Integers:
+        """Read `length` integers that `to_bytes` wrote. Raise `ProtocolError` if the size is wrong."""
         return cls.total([data], length, bits)
 
     @classmethod
     def total(cls, vectors: Iterable[Buffer], length: int, bits: int) -> Integers:
-        """Add serialised vectors without copying them."""
+        """Add up vectors that are each given as the bytes that `to_bytes` wrote."""
         first, *others = [words_of(data, length, bits) for data in vectors] or [cls.zeros(length, bits).words]
         return combined(first, bits, lambda span: ((other[:, span], False) for other in others))
 
     def to_bytes(self) -> bytes:
-        """Serialise at a fixed width, so that the size says nothing about the values."""
+        """Write the integers at a fixed width, so that the number of bytes reveals nothing about their values."""
         return bytes(self.to_buffer())
 
     def to_buffer(self) -> memoryview:
@@ -75,7 +83,7 @@ class Integers:
 
     @classmethod
     def from_digits(cls, digits: Sequence[NDArray[np.int64]], width: int, bits: int) -> Integers:
-        """Return the sum of digits[k] * 2**(k * width). Digits may be negative or too large: they carry."""
+        """Return the sum of digits[k] * 2**(k * width). A digit may be negative or too large, and is then carried."""
         words = np.zeros((word_count(bits), len(digits[0])), np.uint64)
         carry = np.zeros(words.shape[1], np.int64)
         for place, offset in enumerate(range(0, bits, width)):
@@ -90,7 +98,7 @@ class Integers:
         return cls.wrap(words, bits)
 
     def digits(self, width: int) -> NDArray[np.int64]:
-        """Split the residues modulo 2**bits into unsigned digits, least significant first."""
+        """Cut each integer, modulo 2**bits, into unsigned digits of `width` bits. Row 0 is the least significant."""
         rows = []
         for offset in range(0, self.bits, width):
             word, shift = divmod(offset, 64)
@@ -112,7 +120,8 @@ class Integers:
             return np.asarray(np.multiply(self.words[0].view(np.int64), 2.0**exponent, dtype=np.float64))
         negative = self.is_negative()
         words = np.where(negative, add_words(np.zeros_like(self.words), self.words, subtract=True), self.words)
-        # Keep the leading 63 or 64 bits, and fold all the others into the last: that rounds as the whole.
+        # Keep the leading 63 or 64 bits, and set the last of them if any lower bit is set. That shorter number rounds
+        # to the same float as the whole one.
         used = words != 0
         top = np.maximum((used * np.arange(len(words))[:, None]).max(axis=0), 1)
         column = np.arange(len(self))
@@ -142,12 +151,13 @@ class Integers:
 
 
 def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
-    """Add to `total` in place, carrying from word to word."""
+    """Add `other` to `total` in place, or subtract it, with carries from each word to the next."""
     operation = np.subtract if subtract else np.add
     carry = None
     for place, (word, operand) in enumerate(zip(total, other, strict=True)):
         overflows = []
-        for term in (operand,) if carry is None else (operand, carry):
+        terms = [operand] if carry is None else [operand, carry]
+        for term in terms:
             if place < len(total) - 1:
                 overflows.append(word < term if subtract else ~word < term)
             operation(word, term, out=word)
@@ -156,13 +166,18 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
 
 
 def combined(words: Words, bits: int, terms: Callable[[slice], Iterable[tuple[Words, bool]]]) -> Integers:
-    """Add the terms to a copy of the words, or subtract those that are marked, one stretch after another."""
+    """Return `words` with several vectors added or subtracted.
+
+    The work goes through the positions in stretches that fit the processor's cache. For each stretch, `terms` yields
+    that stretch of every vector, together with whether to subtract it.
+    """
     result = np.empty(words.shape, np.uint64)
     for span in _stretches(words):
         block, so_far = result[:, span], words[:, span]
         for term, subtract in terms(span):
-            if len(words) == 1:  # without carries, the first term can make the copy too
-                (np.subtract if subtract else np.add)(so_far, term, out=block)
+            if len(words) == 1:  # there are no carries, so one operation can both copy and add
+                operation = np.subtract if subtract else np.add
+                operation(so_far, term, out=block)
             else:
                 block[:] = so_far
                 add_words(block, term, subtract)
@@ -178,17 +193,20 @@ def _stretches(words: Words) -> Iterator[slice]:
 
 
 def buffer_of(array: NDArray[Any]) -> memoryview:
+    """Return an array's bytes, without a copy if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def view_of(data: Buffer, length: int, bits: int) -> Integers:
-    """Do as `Integers.from_bytes` does, but without copying the words or reducing them to their width."""
+    """Read integers like `Integers.from_bytes`, but without copying them or reducing them modulo 2**bits."""
     return Integers(words_of(data, length, bits), bits)
 
 
 def words_of(data: Buffer, length: int, bits: int) -> Words:
-    """Read a serialised vector's words without copying them, or reducing them to its width."""
+    """Return the words in a vector's bytes, without copying them or reducing them modulo 2**bits."""
     count = word_count(bits)
     if len(data) != 8 * count * length:
-        raise ProtocolError(f"expected {8 * count * length} bytes of integers but got {len(data)}")
+        raise ProtocolError(
+            f"a vector of integers is damaged: it should have {8 * count * length} bytes, but has {len(data)}"
+        )
     return np.frombuffer(data, "<u8").reshape(count, length)

@@ -1,4 +1,7 @@
-"""Ways to add integers so that only the sum is seen, and what it takes to write another."""
+"""The backends: protocols that add the sites' integers so that only the total is revealed.
+
+This package exports what you need to write another one. Start with `Backend`.
+"""
 
 from securefed.arithmetic.integers import Integers
 from securefed.backends.base import Backend, Job, Upload

@@ -1,4 +1,4 @@
-"""Variants of a backend, with which conformance and the audit look inside it while the real parties run it."""
+"""Makes variants of a backend, so that the conformance checks and the audit can watch it while real parties run it."""
 
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -9,6 +9,6 @@ SomeBackend = TypeVar("SomeBackend", bound=Backend)
 
 
 def altered(backend: SomeBackend, **methods: Any) -> SomeBackend:
-    """Return the same backend with some methods replaced."""
+    """Return a backend with the same options, whose class is a subclass with these methods replaced."""
     kind: type[SomeBackend] = type(type(backend).__name__, (type(backend),), methods)
     return kind(**asdict(backend))

@@ -1,4 +1,4 @@
-"""The interface that every way of adding integers in secret implements."""
+"""The interface of a backend, which is a protocol for adding integers so that only the total is revealed."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ from securefed.errors import ProtocolError
 
 @dataclass(frozen=True)
 class Job:
-    """The facts of one sum. All but `seed_with` are public, and the same for every party."""
+    """What a backend is told about one vector that is to be summed.
+
+    Everything except `seed_with` is public, and is the same for every party.
+    """
 
     sites: tuple[str, ...]
-    """The whole roster, in the study's order."""
+    """All the study's sites, in the study's order, whether or not they take part in this sum."""
     length: int
     """How many integers each site gives."""
     bits: int
@@ -28,32 +31,43 @@ class Job:
     key_holder: str = "key holder"
     """The key holder's name."""
     shuffled: tuple[str, ...] = field(default=(), repr=False)
-    """The roster in an order that is drawn from the sites' keys, and so is nobody's choice."""
+    """The same sites in a pseudorandom order. It comes from a hash of their keys, so the coordinator cannot pick it."""
     invited: tuple[str, ...] = ()
     """The sites that were asked for an input, if not all were."""
     seed_with: Callable[[str], bytes] | None = field(default=None, repr=False, compare=False)
-    """In `upload`: gives the seed for this job that this site and the named one share, and no one else knows."""
+    """Only in `upload`: returns the seed for this job that only the uploading site and the named site know."""
 
 
 @dataclass(frozen=True, repr=False)
 class Upload:
-    """What a site makes of its integers. Each part is sealed to the party that it is for."""
+    """What a site sends in place of its integers. A backend uses whichever of the three parts it needs.
+
+    Each part is encrypted to the party that it is for, so the coordinator cannot read the shares that it passes on.
+    """
 
     summand: bytes = b""
-    """The coordinator adds this to the others, and keeps only the result."""
+    """The coordinator adds this to the other sites' summands, and keeps only the result."""
     shares: Mapping[str, Buffer] = field(default_factory=dict)
-    """By holder. Each is sealed to its holder, who can tell that this site dealt it for this very question."""
+    """One share for each holder, by name. The holder can verify that this site made it, and for this question."""
     note: bytes = b""
     """The coordinator keeps this until it finishes the sum."""
 
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """Adds integer vectors exactly. Subclass it as a frozen dataclass whose fields are its options.
+    """A protocol that adds integer vectors exactly. Subclass it as a frozen dataclass whose fields are its options.
 
-    A sum is `upload` at each site, `add` at the coordinator, `reply` at each holder, and `finish` at the
-    coordinator. A backend keeps no state, and raises `ProtocolError` for bytes that it cannot use.
-    To save a copy, a share or a reply may be a memoryview. A backend gets one back only if it gave one.
+    A holder is a party whose help the coordinator needs to open a total, because it holds shares or a key. A sum has
+    four steps:
+
+        1. `upload`, at each site, protects the site's integers.
+        2. `add`, at the coordinator, combines the uploads' summands.
+        3. `reply`, at each holder, contributes to opening the total.
+        4. `finish`, at the coordinator, returns the total.
+
+    The parties take care of encrypting and routing the messages, so a backend keeps no state. It raises `ProtocolError`
+    for bytes that it cannot use. To save a copy, a backend may give a share or a reply as a memoryview. It is passed
+    memoryviews only if it gives them.
     """
 
     name: ClassVar[str]
@@ -62,87 +76,106 @@ class Backend(ABC):
     audience: ClassVar[str] = "the coordinator"
     """Who sees the total."""
     holders_unmask: ClassVar[bool] = False
-    """Whether shares and replies are only short keys to the summands. `federation/flows.py` has what follows."""
+    """Whether the holders get only short seeds that unmask the summands, and never a vector, as in SecAgg.
+
+    If so, all parts of a long vector are uploaded before any is opened: see protocol/coordinator/schedules.py.
+    """
 
     def suited_to(self, sites: int, min_sites: int) -> Self:
-        """Return the backend with the options that a study of this size implies."""
+        """Return this backend with any options filled in that depend on the size of the study."""
         return self
 
     @abstractmethod
     def exposure(self, sites: int) -> str:
-        """Name the smallest coalition that can learn one site's input."""
+        """Name the smallest group of parties that could together learn one site's input, for reports.
+
+        An example is "the coordinator and the key holder together".
+        """
 
     def check(self, job: Job) -> None:  # noqa: B027
-        """Raise `StudyError` if the options or the key do not suit such a job."""
+        """Raise `StudyError` if the backend's options or the key holder's key cannot handle this job."""
 
     def check_cohort(self, job: Job, contributors: Collection[str]) -> None:  # noqa: B027
-        """Raise `CohortError` if opening a sum of just these sites would show more than their total."""
+        """Raise `CohortError` if opening a sum of only these sites would reveal more than their total."""
 
     def generate_keys(self) -> tuple[bytes, bytes]:
-        """Return the key holder's public and secret key."""
+        """Make a new public and secret key for the key holder, if the backend has one."""
         return b"", b""
 
     def replies_needed(self, sites: int) -> int:
+        """Return how many holders must reply before the coordinator can finish a sum."""
         return {"nobody": 0, "sites": sites, "key holder": 1}[self.holders]
 
     def colluders_withstood(self, sites: int) -> int:
-        """Return how many sites can pool their views and learn nothing but what the total shows."""
+        """Return how many sites can pool everything that they saw, and still learn no more than the total reveals."""
         return self.replies_needed(sites) - 1 if self.holders == "sites" else sites - 1
 
     def agreement(self, job: Job, min_sites: int, required: int = 0) -> Agreement:
-        """Return how holders agree on the contributors, against at least `required` colluders if they can."""
+        """Return how many holders must confirm the list of contributors when a site is absent: see agreement.py.
+
+        The quorum withstands at least `required` colluders, if the backend can withstand that many.
+        """
         sites = len(job.sites)
         withstood = self.colluders_withstood(sites)
         if self.holders != "sites" or min_sites == sites:
             return Agreement(0, most_colluders(withstood, min_sites))
         holders = len(self.holder_names(job))
-        return agree(Committee(holders, min(withstood + 1, holders)), self.replies_needed(sites), min_sites, required)
+        committee = Committee(size=holders, threshold=min(withstood + 1, holders))
+        return agree(committee, self.replies_needed(sites), min_sites, required)
 
     def upload_bytes(self, job: Job) -> int:
-        """Estimate what one site sends, by which long inputs are cut into parts."""
+        """Estimate how many bytes one site uploads. The estimate decides into how many parts a long input is cut."""
         return 8 * word_count(job.bits) * job.length
 
     def holder_names(self, job: Job) -> tuple[str, ...]:
+        """Return the names of the parties whose `reply` is called."""
         return {"nobody": (), "sites": job.sites, "key holder": (job.key_holder,)}[self.holders]
 
     def partners(self, job: Job, site: str) -> Collection[str]:
-        """Return the sites for which this one calls `job.seed_with`."""
+        """Return the sites for which this site's `upload` calls `job.seed_with`."""
         return ()
 
     @abstractmethod
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
-        """Protect one site's integers."""
+        """Turn one site's integers into an upload that reveals nothing by itself."""
 
     def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
-        """Check one site's summand, and add it to those before it, if any."""
+        """Check one site's summand, and add it to `summed`: the sum of the earlier summands, or None for the first."""
         if summand:
-            raise ProtocolError(f"the {self.name} backend has no summands")
+            raise ProtocolError(f"an upload holds a summand, but the {self.name} backend does not use summands")
         return b""
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
-        """Answer as a holder, given the added summands, each contributor's share, and any secret key."""
-        raise ProtocolError(f"the {self.name} backend has no holders")
+        """Compute one holder's part in opening the total.
+
+        Args:
+            summed: The result of `add`.
+            shares: By contributor, the share that it dealt to this holder.
+            secret: The secret key, if this holder is the key holder.
+        """
+        raise ProtocolError(f"a party was asked to reply as a holder, but the {self.name} backend has no holders")
 
     def condense(self, job: Job, replies: dict[str, Buffer]) -> dict[str, Buffer]:
-        """Return what to keep for `finish`, given what was kept so far and the newest holder's reply.
+        """Shrink the replies that the coordinator stores until `finish`. By default it keeps them all.
 
-        Keep a running total under "", which is no party's name.
+        `replies` holds what this method last returned, and the newest holder's reply. To keep only a running total,
+        return it under the key "", which is no party's name.
         """
         return replies
 
     @abstractmethod
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
-        """Return the total, given the added summands, each contributor's note, and the holders' replies."""
+        """Return the total, given the result of `add`, each contributor's note, and the holders' replies."""
 
     def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:
-        """Return all that the key holder sees on decrypting, for the audit to examine."""
+        """Return everything that the key holder sees when it decrypts, so that the audit can search it for leaks."""
         return b""
 
     def _new_seed(self) -> bytes:
-        """A method, so that the audit can run the backend's own code on chosen randomness."""
+        """Draw a random seed. This is a method so that the audit can run the backend on randomness that it chooses."""
         return new_seed()
 
 
 def options_of(backend: Backend | type[Backend]) -> list[Field[Any]]:
-    """Return the fields that a user sets and a study stores. The others are filled in by `suited_to`."""
+    """Return the backend's fields that a user sets and a study stores. `suited_to` fills in any others."""
     return [option for option in fields(backend) if not option.metadata.get("from_study")]

@@ -1,4 +1,4 @@
-"""CKKS encryption to a key holder, made exact with integer limbs. See protocols/ckks."""
+"""The backend that encrypts with the lattice scheme CKKS, and rounds to exact totals. See protocols/ckks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,11 @@ from securefed.crypto.stream import apply_masks
 
 @dataclass(frozen=True)
 class Limbs:
-    """How a job's integers are cut up: into as few limbs as the noise allows, all equally wide."""
+    """How a job's integers are cut into small pieces, called limbs, for encryption.
+
+    CKKS adds noise, so it is exact only for integers that are small enough to be rounded back. We use as few limbs as
+    that allows. Each has `width` bits, and is multiplied by 2**`scale` when it is encrypted.
+    """
 
     count: int
     width: int
@@ -30,6 +34,11 @@ class Limbs:
 
 @dataclass(frozen=True)
 class CKKS(Backend):
+    """Sites encrypt to a key holder, the coordinator adds the ciphertexts, and the key holder decrypts the sum.
+
+    It is safe as long as the coordinator and the key holder do not collude. The key holder does not learn the total.
+    """
+
     name = "ckks"
     holders = "key holder"
 
@@ -46,10 +55,11 @@ class CKKS(Backend):
         return 16 * Limbs.of(job).count * job.length
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
-        # Limb sums say more than the total, and the key holder sees them. A mask that only the coordinator
-        # can remove makes them independent of the input. The pad, which only the key holder can remove, keeps the
-        # input hidden whatever the coordinator has decrypted. Neither costs extra bits.
-        limbs, mask_seed, pad_seed = Limbs.of(job), self._new_seed(), self._new_seed()
+        # The key holder sees the sum of each limb, which reveals more than the total does. The mask, which only the
+        # coordinator can remove, makes those sums random. The pad, which only the key holder can remove, hides the
+        # input even from a coordinator that has tricked the key holder into decrypting it. Neither costs extra bits.
+        limbs = Limbs.of(job)
+        mask_seed, pad_seed = self._new_seed(), self._new_seed()
         masked = apply_masks(values, [mask_seed, pad_seed])
         centred = masked.digits(limbs.width).reshape(-1) - (1 << limbs.width - 1)
         ciphertexts = ckks.encrypt(centred, limbs.scale, job.public_key)
@@ -62,7 +72,7 @@ class CKKS(Backend):
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> bytes:
         width = Limbs.of(job).width
-        sums = self._limb_sums(job, summed, secret) + (len(shares) << width - 1)
+        sums = self._limb_sums(job, summed, secret) + (len(shares) << width - 1)  # undoes each site's centring
         padded = Integers.from_digits(list(sums), width, job.bits)
         return apply_masks(padded, shares.values(), subtract=True).to_bytes()
 

@@ -1,4 +1,4 @@
-"""Pairwise masks that cancel in the sum. See protocols/masking."""
+"""The backend in which each pair of sites shares a random mask that cancels in the sum. See protocols/masking."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,11 @@ from securefed.crypto.stream import apply_masks
 
 @dataclass(frozen=True)
 class Masking(Backend):
-    """Pairwise masks alone. It needs no key holder, and every site until the end."""
+    """For each pair of sites, one adds a random mask to its input and the other subtracts the same mask.
+
+    Each site's masked vector looks random, and the masks cancel in the total. No key holder is needed, but nobody may
+    drop out: if one site does not reply, its masks cannot be removed.
+    """
 
     name = "masking"
     holders = "sites"
@@ -22,6 +26,7 @@ class Masking(Backend):
         # Of each pair, the site that is earlier on the roster draws the seed and adds the mask.
         seeds = {other: self._new_seed() for other in job.sites[job.sites.index(site) + 1 :]}
         masked = self._apply(job, values, seeds.values(), subtract=False)
+        # The site keeps its masked input, as its own share, until it has the earlier sites' seeds too.
         return Upload(shares=seeds | {site: masked.to_buffer()})
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
@@ -37,4 +42,5 @@ class Masking(Backend):
         return Integers.total(replies.values(), job.length, job.bits)
 
     def _apply(self, job: Job, values: Integers, seeds: Iterable[Buffer], subtract: bool) -> Integers:
+        """Add or subtract the seeds' masks. This is a method so that the audit can replace it."""
         return apply_masks(values, seeds, subtract)

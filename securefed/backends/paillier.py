@@ -1,4 +1,4 @@
-"""Paillier encryption to a key holder, with many values in each ciphertext. See protocols/paillier."""
+"""The backend that encrypts with Paillier's scheme, with many values in each ciphertext. See protocols/paillier."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +9,18 @@ from securefed.crypto import paillier
 from securefed.crypto.stream import Stream
 from securefed.errors import StudyError, whole_number
 
-_GUARD_BITS = 32  # left empty in each plaintext, so that the key holder can tell noise from a total
+_GUARD_BITS = 32  # left empty in each plaintext, so that the key holder can tell a damaged ciphertext from a total
 
 
 @dataclass(frozen=True)
 class Paillier(Backend):
-    """`key_bits` is the size of the modulus: 3072 for 128-bit security, 2048 for 112."""
+    """Sites encrypt to a key holder, the coordinator adds the ciphertexts, and the key holder decrypts the sum.
+
+    It is safe as long as the coordinator and the key holder do not collude. Both of them learn the total.
+
+    Args:
+        key_bits: The size of the modulus. 3072 bits give 128-bit security, and 2048 give 112.
+    """
 
     key_bits: int = 3072
 
@@ -33,7 +39,10 @@ class Paillier(Backend):
     def check(self, job: Job) -> None:
         self._key(job)
         if job.bits > self.key_bits - _GUARD_BITS:
-            raise StudyError(f"totals of {job.bits} bits do not fit the key; raise key_bits= or narrow bound=")
+            raise StudyError(
+                f"the totals need {job.bits} bits, which a Paillier key of {self.key_bits} bits cannot hold; "
+                "raise key_bits=, or lower bound="
+            )
 
     def generate_keys(self) -> tuple[bytes, bytes]:
         return paillier.generate_keys(self.key_bits)
@@ -44,7 +53,8 @@ class Paillier(Backend):
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         key, numbers = self._key(job), values.to_ints()
         packed = (paillier.pack(numbers[span.start : span.stop], job.bits, key.n) for span in self._spans(job))
-        # The pads keep the input hidden whatever the coordinator has decrypted.
+        # Only the key holder can remove the pads, and it removes them only from a whole total. So a coordinator that
+        # has it decrypt one site's ciphertext learns nothing.
         seed = self._new_seed()
         padded = ((plaintext + pad) % key.n for plaintext, pad in zip(packed, self._pads(job, seed), strict=True))
         return Upload(summand=key.encrypt(padded), shares={job.key_holder: seed})
@@ -74,8 +84,9 @@ class Paillier(Backend):
         return b"".join(plaintext.to_bytes(key.size) for plaintext in plaintexts)
 
     def _pads(self, job: Job, seed: Buffer) -> list[int]:
-        """Return a pad for each plaintext. It is 128 bits longer than the modulus, and so uniform once reduced."""
-        size, count = self.key_bits // 8 + 16, len(self._spans(job))
+        """Expand a seed into one pad for each plaintext. A pad has 128 bits more than n, so it is uniform modulo n."""
+        size = self.key_bits // 8 + 16
+        count = len(self._spans(job))
         stream = Stream(seed).read(size * count).tobytes()
         return [int.from_bytes(stream[start : start + size]) for start in range(0, len(stream), size)]
 
@@ -83,6 +94,6 @@ class Paillier(Backend):
         return paillier.PublicKey.load(job.public_key, self.key_bits)
 
     def _spans(self, job: Job) -> list[range]:
-        """Return the values that each ciphertext holds."""
+        """Return, for each ciphertext, the positions of the values that it holds."""
         slots = (self.key_bits - _GUARD_BITS) // job.bits
         return [range(start, min(start + slots, job.length)) for start in range(0, job.length, slots)]

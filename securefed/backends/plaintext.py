@@ -1,4 +1,4 @@
-"""The reference backend, which hides nothing from the coordinator. See protocols/plaintext."""
+"""The backend that protects nothing, as a reference for tests and benchmarks. See protocols/plaintext."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from securefed.backends.base import Backend, Job, Upload
 
 @dataclass(frozen=True)
 class Plaintext(Backend):
+    """Sites send their integers as they are, so the coordinator sees every site's input."""
+
     name = "plaintext"
     holders = "nobody"
 

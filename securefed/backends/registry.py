@@ -1,4 +1,4 @@
-"""Finds a backend by name, among the built-in ones and installed entry points."""
+"""Finds a backend by its name, among the built-in backends and those that other packages install."""
 
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -26,7 +26,10 @@ def available_backends() -> tuple[str, ...]:
 
 
 def load_backend(backend: str | Backend, /, **options: Any) -> Backend:
-    """Return the backend of this name, or the one given, with the options applied."""
+    """Return a backend with these options, as in `load_backend("shamir", threshold=3)`.
+
+    `backend` is a name from `available_backends()`, or a backend whose options are to be changed.
+    """
     kind = type(backend) if isinstance(backend, Backend) else _find(backend)
     known = [option.name for option in options_of(kind)]
     if extra := [name for name in options if name not in known]:
@@ -39,7 +42,9 @@ def load_backend(backend: str | Backend, /, **options: Any) -> Backend:
 
 def _find(name: object) -> type[Backend]:
     # A built-in name always wins, so that no installed package can stand in for it.
-    target = (_BUILT_IN.get(name) or _installed().get(name)) if isinstance(name, str) else None
+    target = None
+    if isinstance(name, str):
+        target = _BUILT_IN.get(name) or _installed().get(name)
     if target is None:
         raise StudyError(unknown("backend", name, available_backends()))
     try:
@@ -48,15 +53,20 @@ def _find(name: object) -> type[Backend]:
         if isinstance(error, ModuleNotFoundError) and error.name == "tenseal":
             raise StudyError(
                 "the ckks backend needs TenSEAL, which is not installed: it has no wheel for some systems, such as "
-                "Intel Macs; build it from source, or use paillier, which trusts the same parties"
+                "Intel Macs; install tenseal or build it from source, or use the paillier backend, which trusts the "
+                "same parties"
             ) from None
-        raise StudyError(f"the {name} backend could not be loaded ({error}); install it again") from error
+        raise StudyError(f"the {name} backend could not be loaded ({error}); reinstall its package") from error
     if not (isinstance(kind, type) and issubclass(kind, Backend) and getattr(kind, "name", None) == name):
-        raise StudyError(f"the entry point {name!r} must be a subclass of Backend with that name")
+        raise StudyError(
+            f"a package offers the backend {name!r}, but its entry point is not a subclass of Backend with "
+            f"name = {name!r}; correct that package"
+        )
     return kind
 
 
 def _installed() -> dict[str, str]:
+    """Return the import path of each backend that an installed package offers, by name."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}

@@ -1,4 +1,13 @@
-"""Double masking that survives dropouts, on a ring of neighbours. See protocols/secagg."""
+"""The SecAgg backend: masks that the coordinator can remove even if sites drop out. See protocols/secagg.
+
+Each site adds two kinds of mask to its input: one of its own, and one that it shares with each neighbouring site. The
+pairwise masks cancel in the sum. The site also splits the seeds of all its masks among the holders, by Shamir's scheme.
+Once the list of contributors is fixed, the holders reveal the seeds of the masks that did not cancel: each
+contributor's own mask, and the masks that it shares with absent sites.
+
+The holders never reveal a seed that two contributors share, nor the own seed of an absent site. So every single upload
+stays masked, even one that arrives late.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +32,27 @@ from securefed.backends.topology import (
     drawn_ring,
     smallest_committee,
 )
-from securefed.crypto.field import Field
+from securefed.crypto.field import Field, shares_disagree, too_few_shares
 from securefed.crypto.stream import SEED_BYTES, apply_masks
 from securefed.errors import CohortError, ProtocolError, StudyError
 from securefed.option_text import setting
 
 _USUAL_DROPOUT = 0.1
 # A seed is eight words of 31 bits, so that each is an element of the field in which it is shared.
-_FIELD, _SEED_WORDS, _WORD_MASK = Field((2**32 - 5,)), SEED_BYTES // 4, 2**31 - 1
+_FIELD = Field((2**32 - 5,))
+_SEED_WORDS = SEED_BYTES // 4
+_WORD_MASK = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class SecAgg(Backend):
-    """The backend for models, and for many sites. Sites may drop out before or after they upload.
+    """The backend for model-sized vectors and for many sites. Sites may drop out before or after they upload.
 
     Args:
-        collusion: The share of the sites that may collude with the coordinator. A large roster is sized for 0.2.
-        dropout: The share that may be gone by the end of a sum. The default is 0.1, or more if `min_sites` allows
-            more. Where a site may be absent, over half of the holders must stay all the same.
+        collusion: The share of the sites that may collude with the coordinator. Above 55 sites, the default is 0.2.
+        dropout: The share of the sites that may be gone by the end of a sum. The default is 0.1, or the share that
+            `min_sites` allows to be absent if that is more. If any site may be absent, more than half of the holders
+            must still stay.
     """
 
     collusion: float | None = None
@@ -53,13 +65,16 @@ class SecAgg(Backend):
 
     def __post_init__(self) -> None:
         for option in ("collusion", "dropout"):
-            if (share := getattr(self, option)) is not None:
-                if isinstance(share, bool) or not (isinstance(share, Real) and 0 <= float(share) < 1):
-                    raise StudyError(f"{option} must be a share of the sites, from 0 to under 1, not {share!r}")
-                object.__setattr__(self, option, float(share))
+            share = getattr(self, option)
+            if share is None:
+                continue
+            if isinstance(share, bool) or not (isinstance(share, Real) and 0 <= float(share) < 1):
+                raise StudyError(f"{option} must be a share of the sites, from 0 to under 1, not {share!r}")
+            object.__setattr__(self, option, float(share))
 
     def suited_to(self, sites: int, min_sites: int) -> Self:
-        dropout, may_be_absent = self.dropout, (sites - min_sites) / sites
+        dropout = self.dropout
+        may_be_absent = (sites - min_sites) / sites
         if dropout is None and may_be_absent > _USUAL_DROPOUT:
             dropout = may_be_absent
         return replace(self, dropout=dropout, min_sites=min_sites)
@@ -70,50 +85,56 @@ class SecAgg(Backend):
             return f"the coordinator and any {committee.threshold} of the {sites} sites together"
         return (
             f"the coordinator with {committee.threshold} of the {committee.size} holders, or with all of that site's "
-            f"neighbours that contribute; {self.colluders_withstood(sites)} colluders, who cannot choose their "
-            "places, are either with a chance under 2^-39"
+            f"neighbours that contribute; holders and neighbours are drawn at random, so the chance that "
+            f"{self.colluders_withstood(sites)} colluders make up such a group is under 2^-39"
         )
 
     def check(self, job: Job) -> None:
         if self.collusion is None:
             return
         sites = len(job.sites)
-        colluders, absent, dropouts = self._colluders(sites), self._absent(sites), self._dropouts(sites)
-        if absent and colluders > (most := most_colluders(colluders, sites - absent)):
+        colluders = self._colluder_count(sites)
+        absent = self._absent_count(sites)
+        most = most_colluders(colluders, sites - absent)
+        if absent and colluders > most:
             raise StudyError(
                 f"{colluders} colluders could subtract their inputs from a total over {sites - absent} sites, and "
-                "leave one site's; raise "
+                "learn one site's input; raise "
                 + setting("min_sites")
-                + f" to {min(colluders + 2, sites)}, or lower collusion= to {_share_of(most, sites):g}"
+                + f" to {min(colluders + 2, sites)}, or lower collusion= to {_as_share(most, sites):g}"
             )
         if colluders > self.colluders_withstood(sites):
             raise StudyError(
                 f"among {sites} sites, secagg cannot withstand {colluders} colluders and also finish without "
-                f"{dropouts} sites; lower dropout= to {_share_of(sites - colluders - 1, sites):g}"
+                f"{self._dropout_count(sites)} sites; lower dropout= to {_as_share(sites - colluders - 1, sites):g}"
             )
 
     def check_cohort(self, job: Job, contributors: Collection[str]) -> None:
         if not self._ring(job).holds_together(contributors):
-            raise CohortError("so many neighbouring sites are missing that the masks could fall apart; wait for more")
+            raise CohortError(
+                "so many neighbouring sites are missing that the contributors could fall apart into groups with no "
+                "masks between them, and each group's sum would be revealed; wait for more sites"
+            )
 
     def replies_needed(self, sites: int) -> int:
         return self._committee(sites).threshold
 
     def colluders_withstood(self, sites: int) -> int:
         if self._drawn_committee(sites):
-            return self._colluders(sites)
+            return self._colluder_count(sites)
         most = self._committee(sites).threshold - 1
-        return most if sites <= LARGEST_SMALL_ROSTER else min(most, self._colluders(sites))
+        return most if sites <= LARGEST_SMALL_ROSTER else min(most, self._colluder_count(sites))
 
     def agreement(self, job: Job, min_sites: int, required: int = 0) -> Agreement:
         sites = len(job.sites)
-        committee, most = self._committee(sites), most_colluders(self.colluders_withstood(sites), min_sites)
+        committee = self._committee(sites)
+        most = most_colluders(self.colluders_withstood(sites), min_sites)
         if min_sites == sites:
             return Agreement(0, most)
         if self._drawn_committee(sites):
             return Agreement(committee.threshold, most)
         if self.collusion is not None:
-            required = max(required, self._colluders(sites))
+            required = max(required, self._colluder_count(sites))
         agreement = agree(committee, committee.threshold, min_sites, required)
         return replace(agreement, colluders=min(agreement.colluders, most))
 
@@ -131,116 +152,143 @@ class SecAgg(Backend):
 
     def upload(self, job: Job, site: str, values: Integers) -> Upload:
         if job.seed_with is None:
-            raise ProtocolError("secagg needs the seeds that a site shares with the others")
+            raise ProtocolError(
+                "secagg needs the seeds that a site shares with the others; pass upload a job with seed_with set"
+            )
         ring = self._ring(job)
         drawn = b"".join([self._new_seed(), *map(job.seed_with, self.partners(job, site))])
         seeds = np.frombuffer(drawn, "<u4") & _WORD_MASK
-        masked = apply_masks(values, _each(seeds), _is_subtracted(ring, [site])[0])
+        masked = apply_masks(values, _as_seed_bytes(seeds), _is_subtracted(ring, [site])[0])
         return Upload(summand=masked.to_buffer(), shares=self._deal(job, seeds))  # type: ignore[arg-type]
 
     def add(self, job: Job, summed: bytes | None, summand: bytes) -> bytes:
         words = words_of(summand, job.length, job.bits)
         if summed is None:
             return memoryview(summand).toreadonly()  # type: ignore[return-value]
-        # From the third summand on, the sum is in a buffer that was made here. Spare bits are cleared in `finish`.
+        # The first summand is read-only, and is copied once. Later ones are added in place. `finish` clears any
+        # overflow above the job's width.
         total = words_of(summed, job.length, job.bits)
         return buffer_of(add_words(total if total.flags.writeable else total.copy(), words))  # type: ignore[return-value]
 
     def reply(self, job: Job, holder: str, summed: bytes, shares: Mapping[str, Buffer], secret: bytes) -> Buffer:
-        opened = _to_open(self._ring(job), shares)
+        opened = _seeds_to_open(self._ring(job), shares)
         held = _FIELD.parse_each(list(shares.values()), opened.shape[1] * _SEED_WORDS)
         return buffer_of(held.reshape(*opened.shape, _SEED_WORDS)[opened])
 
     def finish(self, job: Job, summed: bytes, notes: Mapping[str, bytes], replies: Mapping[str, Buffer]) -> Integers:
-        ring, needed, holders = self._ring(job), self.replies_needed(len(job.sites)), self.holder_names(job)
+        ring = self._ring(job)
+        needed = self.replies_needed(len(job.sites))
         if len(replies) < needed:
-            raise ProtocolError(f"{len(replies)} shares are fewer than the threshold of {needed}")
-        opened, points = _to_open(ring, notes), [holders.index(holder) + 1 for holder in replies]
+            raise too_few_shares(len(replies), needed)
+        opened = _seeds_to_open(ring, contributors=notes)
+        holders = self.holder_names(job)
+        points = [holders.index(holder) + 1 for holder in replies]
         shares = [_FIELD.parse(reply, int(opened.sum()) * _SEED_WORDS) for reply in replies.values()]
+        # The first replies give the seeds. Any further replies must lie on the same polynomials.
         seeds, *spare = _FIELD.interpolate(points[:needed], shares[:needed], [0, *points[needed:]])
         if seeds.max() > _WORD_MASK or not all(map(np.array_equal, spare, shares[needed:])):
-            raise ProtocolError("the holders' shares disagree, so one of them is faulty; nothing is released")
+            raise shares_disagree()
         masked = view_of(summed, job.length, job.bits)
-        return apply_masks(masked, _each(seeds), ~_is_subtracted(ring, notes)[opened])
+        return apply_masks(masked, _as_seed_bytes(seeds), ~_is_subtracted(ring, notes)[opened])
 
     def seeds_shared(self, job: Job, shares: Mapping[str, bytes]) -> list[tuple[bytes, list[bytes]]]:
-        """For the audit: given all that one site dealt, return each of its seeds with every holder's share of it."""
+        """For the audit: given all the shares that one site dealt, return each seed with every holder's share of it."""
         needed = self.replies_needed(len(job.sites))
         dealt = [shares[holder] for holder in self.holder_names(job)]
         words = [_FIELD.parse(share, len(share) // 4) for share in dealt[:needed]]
         (seeds,) = _FIELD.interpolate(range(1, needed + 1), words, [0])
-        by_holder = [_cut(share) for share in dealt]
-        return [(seed, [pieces[number] for pieces in by_holder]) for number, seed in enumerate(_each(seeds))]
+        by_holder = [_split_into_seeds(share) for share in dealt]
+        return [(seed, [pieces[number] for pieces in by_holder]) for number, seed in enumerate(_as_seed_bytes(seeds))]
 
     def _deal(self, job: Job, seeds: NDArray[np.uint32]) -> dict[str, Buffer]:
-        """Share each word by Shamir's scheme. Random values at threshold - 1 points fix a random polynomial."""
-        holders, free = self.holder_names(job), self.replies_needed(len(job.sites)) - 1
+        """Split the seeds among the holders by Shamir's scheme, word by word. Return each holder's share.
+
+        The first threshold - 1 shares are drawn at random. With the secret, they fix the polynomial and the other
+        shares.
+        """
+        holders = self.holder_names(job)
+        free = self.replies_needed(len(job.sites)) - 1
         drawn = _FIELD.random(self._new_seed(), free * seeds.size).reshape(free, 1, seeds.size)
         computed = _FIELD.interpolate(
             range(free + 1), [seeds.reshape(1, -1), *drawn], range(free + 1, len(holders) + 1)
         )
         return {holder: share.tobytes() for holder, share in zip(holders, [*drawn, *computed], strict=True)}
 
-    def _colluders(self, sites: int) -> int:
+    def _colluder_count(self, sites: int) -> int:
         return count_of(USUAL_COLLUSION if self.collusion is None else self.collusion, sites)
 
-    def _dropouts(self, sites: int) -> int:
+    def _dropout_count(self, sites: int) -> int:
         return count_of(_USUAL_DROPOUT if self.dropout is None else self.dropout, sites)
 
-    def _absent(self, sites: int) -> int:
-        """Count the sites that may give no input."""
+    def _absent_count(self, sites: int) -> int:
+        """Return how many sites the study allows to give no input."""
         return sites - (self.min_sites or sites)
 
     def _drawn_committee(self, sites: int) -> Committee | None:
+        """Return the committee of a large study, in which only some sites hold shares. None if all sites must."""
         if sites <= LARGEST_SMALL_ROSTER:
             return None
-        return smallest_committee(sites, self._colluders(sites), self._dropouts(sites), self._absent(sites) > 0)
+        return smallest_committee(
+            sites, self._colluder_count(sites), self._dropout_count(sites), self._absent_count(sites) > 0
+        )
 
     def _committee(self, sites: int) -> Committee:
+        """Return how many sites hold shares of the seeds, and how many of them can open a seed."""
         if drawn := self._drawn_committee(sites):
             return drawn
-        if self._absent(sites):
-            # Never under a majority, or two groups of holders could each open another list of contributors.
-            stated = 0 if self.collusion is None else self._colluders(sites)
+        if self._absent_count(sites):
+            # The threshold is at least a majority. Otherwise two groups of holders could open two different lists.
+            stated = 0 if self.collusion is None else self._colluder_count(sites)
             return Committee(sites, (sites + stated) // 2 + 1)
-        threshold = min(max(sites // 2, self._colluders(sites)) + 1, sites - self._dropouts(sites))
+        threshold = min(max(sites // 2, self._colluder_count(sites)) + 1, sites - self._dropout_count(sites))
         return Committee(sites, min(max(threshold, 2), sites))  # at 1, each share would be the seed itself
 
     def _ring(self, job: Job) -> Ring:
-        """Return the ring of the invited sites or, if that needs more masks, the roster's, with the others absent."""
-        roster, named = job.shuffled or job.sites, set(job.invited)
+        """Return the graph that says which sites share masks.
+
+        If only some sites are invited, there are two choices: a ring of those sites, or the ring of all sites with the
+        others counted as absent. We take the one that needs fewer masks.
+        """
+        roster = job.shuffled or job.sites
+        named = set(job.invited)
         invited = tuple(site for site in roster if site in named) if named else roster
         if len(roster) <= LARGEST_SMALL_ROSTER:
             return complete_ring(invited)
-        colluders, absent = self._colluders(len(roster)), self._absent(len(roster))
+        colluders, absent = self._colluder_count(len(roster)), self._absent_count(len(roster))
         of_roster = drawn_ring(roster, colluders, absent)
         of_invited = chosen_ring(invited, colluders, absent - (len(roster) - len(invited)))
         return of_invited if of_invited.degree <= of_roster.degree else of_roster
 
 
-def _share_of(count: int, sites: int) -> float:
-    """Round up to three decimals, so that `count_of` gives the count back."""
+def _as_share(count: int, sites: int) -> float:
+    """Return count / sites for a message, rounded up to three decimals so that `count_of` gives the count back."""
     return math.ceil(1000 * count / sites) / 1000
 
 
-def _each(seeds: NDArray[np.uint32]) -> list[bytes]:
-    return _cut(seeds.astype("<u4").tobytes())
+def _as_seed_bytes(seeds: NDArray[np.uint32]) -> list[bytes]:
+    return _split_into_seeds(seeds.astype("<u4").tobytes())
 
 
-def _cut(data: bytes) -> list[bytes]:
+def _split_into_seeds(data: bytes) -> list[bytes]:
     return [data[start : start + SEED_BYTES] for start in range(0, len(data), SEED_BYTES)]
 
 
 def _is_subtracted(ring: Ring, sites: Collection[str]) -> NDArray[np.bool_]:
-    """Mark each site's seeds, its own first. Of two neighbours, the one that is later on the ring subtracts."""
+    """Say for each site, and each of its seeds, whether the site subtracts that seed's mask.
+
+    A site's own seed comes first, and is added. Of two neighbours, the one that is later on the ring subtracts.
+    """
     own = np.array([ring.places[site] for site in sites])[:, None]
     return np.hstack([np.zeros_like(own, bool), ring.neighbours(sites) < own])
 
 
-def _to_open(ring: Ring, contributors: Collection[str]) -> NDArray[np.bool_]:
-    """Mark the seeds whose masks do not cancel: each contributor's own, and those that it has with an absent site."""
+def _seeds_to_open(ring: Ring, contributors: Collection[str]) -> NDArray[np.bool_]:
+    """Say for each contributor, and each of its seeds, whether the holders must reveal that seed.
+
+    These are the masks that do not cancel: a contributor's own, and those that it shares with an absent site.
+    """
     if strangers := [site for site in contributors if site not in ring.places]:
-        raise ProtocolError(f"{strangers[0]!r} was not invited to this sum")
+        raise ProtocolError(f"{strangers[0]!r} is listed as a contributor, but was not invited to this sum")
     is_absent = np.ones(len(ring.sites), bool)
     is_absent[[ring.places[site] for site in contributors]] = False
     return np.hstack([np.ones((len(contributors), 1), bool), is_absent[ring.neighbours(contributors)]])

@@ -1,1 +1,1 @@
-"""Published constructions, assembled from cryptography, phe and TenSEAL. Nothing here knows of messages."""
+"""Published cryptographic constructions, built on cryptography, phe and TenSEAL. Nothing here knows about messages."""

@@ -1,7 +1,8 @@
-"""CKKS on Microsoft SEAL, through TenSEAL, for sums of small integers.
+"""CKKS encryption of small integers, with Microsoft SEAL through TenSEAL.
 
-SEAL can crash the interpreter on malformed input. So keys and ciphertexts travel as bare coefficients of a
-fixed size, are range-checked here, and reach SEAL only inside a frame that this module wrote.
+SEAL can crash the interpreter on malformed input. So SEAL's own file format is never sent between parties. Keys and
+ciphertexts travel as bare coefficients of a fixed size. This module checks their range, and then wraps them in a header
+that the local SEAL wrote.
 """
 
 from __future__ import annotations
@@ -24,15 +25,19 @@ from tenseal import sealapi
 
 from securefed.errors import ProtocolError, StudyError
 
-DEGREE = 4096  # also the integers per ciphertext: half as many complex slots, with two parts each
+# A ciphertext has DEGREE / 2 complex slots. Each holds two integers, as its real and imaginary parts.
+DEGREE = 4096
 CIPHERTEXT_BYTES = 2 * DEGREE * 8
-# 60 bits, where degree 4096 allows 109 at 128-bit security.
+# This has 60 bits. At degree 4096, 128-bit security allows up to 109.
 _MODULUS = 1152921504606830593
-# TenSEAL makes no keys without a second modulus, for multiplications. The public key's residues for it are dropped.
+# TenSEAL makes keys only with a second modulus, which multiplication would need. We drop that half of the public key.
 _KEY_MODULUS_BITS = [_MODULUS.bit_length(), 49]
 
-_NOISE_BITS = 13.5  # a fresh ciphertext's noise has σ < 2**13.5 / scale in a slot's part, over keys and slots
-_MARGIN_BITS = 7  # half a unit is 64σ or more: the noise has exponential tails
+# The noise that encryption adds to each integer has a standard deviation σ under 2**_NOISE_BITS / 2**scale.
+_NOISE_BITS = 13.5
+# Rounding fails only if the noise passes 64σ. The margin is so wide because the noise has exponential tails.
+_MARGIN_BITS = 7
+# A decrypted value that is further than this from an integer means that something is damaged.
 _TOLERANCE = 0.25
 
 _HEADER = struct.Struct("<5sB2sQ")  # SEAL's: magic and version, compression, reserved, total size
@@ -47,13 +52,17 @@ def scale_bits(limb_bits: int, sites: int) -> int:
 
 
 def widest_limb(sites: int) -> int:
+    """Return the most bits that one encrypted integer may have, if the sum over this many sites is to be exact."""
     return scale_bits(0, sites) - math.ceil(_NOISE_BITS + math.log2(sites) / 2 + _MARGIN_BITS)
 
 
 def generate_keys() -> tuple[bytes, bytes]:
+    """Return a new public key, as bare coefficients, and its secret key in TenSEAL's own format."""
     context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=_KEY_MODULUS_BITS, n_threads=1)
     if not _seal().fits(context):
-        raise ProtocolError("this TenSEAL picks another modulus than the protocol's; install version 0.3.18")
+        raise ProtocolError(
+            "the installed TenSEAL makes keys with other parameters than securefed needs; install tenseal 0.3.18"
+        )
     with _scratch_file() as path:
         residues = _save(context.public_key().data, path)[-2 * CIPHERTEXT_BYTES :]
     public = np.frombuffer(residues, "<u8").reshape(2, len(_KEY_MODULUS_BITS), DEGREE)[:, 0].tobytes()
@@ -66,14 +75,16 @@ def generate_keys() -> tuple[bytes, bytes]:
 def check_public_key(key: bytes) -> None:
     if len(key) == CIPHERTEXT_BYTES:
         coefficients = np.frombuffer(key, "<u8")
-        # A real key is uniform, so it has no zeros to speak of; a blank one would not encrypt.
+        # A real key is uniformly random, so it has almost no zeros. A key of zeros would leave the input unencrypted.
         if coefficients.max() < _MODULUS and (coefficients == 0).sum() < 8:
             return
-    raise StudyError("the key holder's key is no CKKS public key; make it again")
+    raise StudyError(
+        "the key holder's key is not a CKKS public key; make one with `securefed keygen NAME --key-holder ckks`"
+    )
 
 
 def encrypt(limbs: NDArray[np.int64], scale: int, public_key: bytes) -> bytes:
-    """Encrypt signed limbs, DEGREE to a ciphertext."""
+    """Encrypt small signed integers, multiplied by 2**scale. Each ciphertext holds `DEGREE` of them."""
     check_public_key(public_key)
     seal = _seal()
     slots = np.zeros(-(-limbs.size // DEGREE) * DEGREE)
@@ -91,25 +102,29 @@ def encrypt(limbs: NDArray[np.int64], scale: int, public_key: bytes) -> bytes:
 
 
 def parse(data: bytes, limbs: int) -> Coefficients:
+    """Read the ciphertexts of this many limbs, and check their size and range."""
     size = -(-limbs // DEGREE) * CIPHERTEXT_BYTES
     if len(data) != size:
-        raise ProtocolError(f"expected {size} bytes of ciphertext but got {len(data)}")
+        raise ProtocolError(f"a CKKS ciphertext is damaged: it should have {size} bytes, but has {len(data)}")
     coefficients = np.frombuffer(data, "<u8")
     if coefficients.max(initial=0) >= _MODULUS:
-        raise ProtocolError("a ciphertext holds a coefficient outside the modulus")
+        raise ProtocolError("a CKKS ciphertext is damaged: it holds a coefficient outside the modulus")
     return coefficients
 
 
 def add(left: Coefficients, right: Coefficients) -> bytes:
     """Add ciphertexts as SEAL does: coefficient by coefficient."""
     total = left + right
-    # Where the total is already reduced, the subtraction wraps round to something larger.
+    # This reduces modulo _MODULUS. Where the total is below it, the unsigned subtraction wraps to a larger number.
     np.minimum(total, total - _MODULUS, out=total)
     return total.tobytes()
 
 
 def decrypt(ciphertexts: Coefficients, scale: int, secret_key: bytes) -> NDArray[np.int64]:
-    """Decrypt and round. Unrounded results must never leave: their noise gives the key away."""
+    """Decrypt, and round to integers.
+
+    The unrounded values must never leave the key holder, because their noise reveals the secret key.
+    """
     slots = decrypt_unrounded(ciphertexts, scale, secret_key)
     rounded = np.rint(slots)
     if not (np.abs(slots - rounded) <= _TOLERANCE).all():
@@ -136,11 +151,11 @@ def _decryptor(secret_key: bytes) -> Any:
         owner = tenseal.context_from(secret_key, n_threads=1)
         if _seal().fits(owner):
             return sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
-    raise ProtocolError("the key holder's secret key is no CKKS key of this protocol")
+    raise ProtocolError("the key holder's secret key is not a CKKS key that securefed made; check its key file")
 
 
 class _Seal:
-    """SEAL's public parameters, and the frames in which this version of it stores coefficients."""
+    """SEAL's objects for our public parameters, and the headers (frames) that this version of SEAL expects."""
 
     def __init__(self) -> None:
         parameters = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
@@ -162,6 +177,7 @@ class _Seal:
         return bool(owner.seal_context().data.first_parms_id() == self.context.first_parms_id())
 
     def load(self, target: Any, body: bytes, path: Path) -> None:
+        """Load bytes into one of SEAL's objects, by way of the scratch file."""
         path.write_bytes(_HEADER.pack(self._version, 0, b"", _HEADER.size + len(body)) + body)
         target.load(self.context, str(path))
 
@@ -172,13 +188,17 @@ def _seal() -> _Seal:
 
 
 def _save(source: Any, path: Path) -> bytes:
+    """Return the bytes of one of SEAL's objects, without its outer header and uncompressed."""
     source.save(str(path))
     return zstandard.ZstdDecompressor().decompressobj().decompress(path.read_bytes()[_HEADER.size :])
 
 
 @contextmanager
 def _scratch_file() -> Iterator[Path]:
-    """Lend a path, since SEAL's bindings take nothing else. Only public keys and ciphertexts go there."""
+    """Provide a temporary path, because SEAL's bindings can load and save only through files.
+
+    On Linux the file is in memory. Only public keys and ciphertexts are ever written to it.
+    """
     if hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir():
         descriptor = os.memfd_create("securefed")
         try:

@@ -1,4 +1,9 @@
-"""Vectorised arithmetic modulo a product of primes below 2**32: a residue number system."""
+"""Arithmetic on vectors modulo primes, for Shamir's secret sharing.
+
+Totals can be hundreds of bits wide, but NumPy is fast only on 64-bit words. So each integer is held as its remainders
+modulo several primes below 2**32, which is called a residue number system. Each prime's row is shared and added
+separately, and the Chinese remainder theorem gives the integer back.
+"""
 
 from __future__ import annotations
 
@@ -17,21 +22,21 @@ from securefed.errors import ProtocolError
 
 Residues = NDArray[np.uint32]  # indexed [prime, value]
 
-# A coefficient below 2**31 in size times 16 bits is below 2**47, so float64 adds 64 such terms exactly.
+# A coefficient of size under 2**31 times a 16-bit number is under 2**47, so float64 can add 64 such terms exactly.
 _EXACT_TERMS = 64
 _BLOCK_CELLS = 1 << 15
 
 
 @dataclass(frozen=True)
 class Field:
-    """One prime field for each prime. Together they hold one integer modulo the primes' product."""
+    """The integers modulo a product of primes, as one prime field for each of them."""
 
     primes: tuple[int, ...]
 
     @staticmethod
     @cache
     def holding(bits: int) -> Field:
-        """Take the largest primes below 2**32 until their product reaches 2**bits."""
+        """Return a field for integers of this width: the largest primes below 2**32, until their product suffices."""
         odd = np.arange(3, 1 << 16, 2)
         primes: list[int] = []
         candidate = 2**32 - 1
@@ -42,15 +47,17 @@ class Field:
         return Field(tuple(primes))
 
     def random(self, seed: Buffer, length: int) -> Residues:
+        """Expand a seed into a uniformly random vector."""
         return np.asarray(self.random_each([seed], length)[0])
 
     def random_each(self, seeds: Sequence[Buffer], length: int) -> Residues:
-        """The result is indexed [seed, prime, value]."""
+        """Expand each seed into a uniformly random vector. The result is indexed [seed, prime, value]."""
         return draw_below(seeds, self.primes, length)
 
     def total(self, seeds: Sequence[Buffer], shares: Sequence[Buffer], length: int) -> Residues:
-        """Add the vectors that the seeds expand to and the serialised ones. Short ones are taken many at a time."""
-        sums, step = np.zeros((len(self.primes), length), np.uint64), max(_BLOCK_CELLS // (length or 1), 1)
+        """Add up shares, of which some are given as seeds and the others as bytes."""
+        sums = np.zeros((len(self.primes), length), np.uint64)
+        step = max(_BLOCK_CELLS // (length or 1), 1)  # short vectors are handled many at a time
         for start in range(0, len(seeds), step):
             drawn = self.random_each(seeds[start : start + step], length)
             sums += drawn[0] if len(drawn) == 1 else drawn.sum(axis=0, dtype=np.uint64)
@@ -60,23 +67,26 @@ class Field:
         return self.reduce(sums)
 
     def parse(self, data: Buffer, length: int) -> Residues:
+        """Read one share of `length` values from its bytes."""
         return np.asarray(self.parse_each([data], length)[0])
 
     def parse_each(self, shares: Sequence[Buffer], length: int) -> Residues:
+        """Read shares from their bytes, and check their size and range. The result is indexed [share, prime, value]."""
         size = 4 * len(self.primes) * length
         if wrong := [len(share) for share in shares if len(share) != size]:
-            raise ProtocolError(f"expected a share of {size} bytes but got {wrong[0]}")
+            raise ProtocolError(f"a share is damaged: it should have {size} bytes, but has {wrong[0]}")
         data = shares[0] if len(shares) == 1 else b"".join(shares)
         residues = np.frombuffer(data, "<u4").reshape(len(shares), len(self.primes), length)
         if residues.max(initial=0) >= min(self.primes) and (residues >= self._moduli).any():
-            raise ProtocolError("a share holds a number outside the field")
+            raise ProtocolError("a share is damaged: it holds a number outside the field")
         return residues
 
     def reduce(self, sums: NDArray[np.uint64]) -> Residues:
         return _mod(sums, self._moduli).astype(np.uint32)
 
     def from_integers(self, values: Integers) -> Residues:
-        """Horner's rule on 32-bit digits, after the top word, which has the sign."""
+        """Return the integers' remainders modulo each prime, by Horner's rule on their 32-bit digits."""
+        # The top word carries the sign.
         residues = _mod(values.words[-1].view(np.int64), self._moduli.view(np.int64)).view(np.uint64)
         for word in values.words[-2::-1]:
             for digit in (word >> 32, word & 0xFFFFFFFF):
@@ -86,12 +96,14 @@ class Field:
         return residues.astype(np.uint32)
 
     def to_integers(self, residues: Residues, bits: int) -> Integers:
-        """Invert `from_integers` by Garner's algorithm."""
+        """Recover signed integers of this width from their remainders, by Garner's algorithm."""
         offset = 1 << bits - 1  # makes every value non-negative
+        # First find each value's digits in the mixed radix of the primes.
         digits = _mod(residues + self._residues_of(offset), self._moduli)
         for done, inverses in enumerate(self._radix_inverses, start=1):
             moduli = self._moduli[done:]
             digits[done:] = _mod(_mod(digits[done:] + 2 * moduli - digits[done - 1], moduli) * inverses, moduli)
+        # Then multiply those out into 32-bit limbs.
         limbs: list[NDArray[Any]] = []
         for carry, radix in zip(digits[::-1], reversed(self.primes), strict=True):
             for place, limb in enumerate(limbs):
@@ -99,7 +111,9 @@ class Field:
                 limbs[place], carry = carry & 0xFFFFFFFF, carry >> 32
             limbs.append(carry)
         if any((limbs[place] >> max(bits - 32 * place, 0)).any() for place in range(bits // 32, len(limbs))):
-            raise ProtocolError("the shares disagree: they add up to more than any total can be")
+            raise ProtocolError(
+                "the shares disagree: they give a total larger than any valid one, so a party sent a faulty share"
+            )
         shifted = Integers.from_digits([limb.view(np.int64) for limb in limbs], 32, bits)
         return shifted - Integers.from_ints([offset], bits)
 
@@ -108,9 +122,11 @@ class Field:
 
         The result is indexed [point, prime, value]. No wanted point may be a known one.
         """
-        # Exact matrix products through float64 BLAS, on the 16-bit halves of the values.
+        # Interpolation is a matrix product. Splitting each value into 16-bit halves keeps the product exact in float64,
+        # so that BLAS can do it.
         is_small = len(known) * len(wanted) * len(self.primes) <= _BLOCK_CELLS
-        coefficients = (_kept_coefficients if is_small else Field._coefficients)(self, tuple(known), tuple(wanted))
+        find_coefficients = _cached_coefficients if is_small else Field._coefficients
+        coefficients = find_coefficients(self, tuple(known), tuple(wanted))
         moduli = self._moduli[:, :, None].astype(np.float64)
         rows, length = len(known), values[0].shape[1]
         result = np.empty((len(wanted), len(self.primes), length), np.uint32)
@@ -138,7 +154,7 @@ class Field:
 
     @cached_property
     def _radix_inverses(self) -> list[NDArray[np.uint64]]:
-        """The inverse of each prime modulo those after it."""
+        """For Garner's algorithm: the inverse of each prime, modulo each later prime."""
         return [
             np.array([[pow(radix, -1, prime)] for prime in self.primes[done:]], np.uint64)
             for done, radix in enumerate(self.primes[:-1], start=1)
@@ -148,13 +164,19 @@ class Field:
         return np.array([[number % prime] for prime in self.primes], np.uint64)
 
     def _coefficients(self, known: tuple[int, ...], wanted: tuple[int, ...]) -> NDArray[np.float64]:
-        """Return the basis for the low halves and then for the high ones, each as its residue that is nearest 0."""
+        """Return the matrix that `interpolate` applies to the values' low 16 bits and then to their high 16 bits.
+
+        Each entry is the representative that is nearest to 0, which keeps the products small enough for float64.
+        """
         basis, primes = self._lagrange_basis(known, wanted), self._moduli[:, :, None]
         coefficients = np.concatenate([basis, (basis << 16) % primes], axis=2).astype(np.float64)
         return np.asarray(coefficients - primes * (coefficients > primes / 2))
 
     def _lagrange_basis(self, known: Sequence[int], wanted: Sequence[int]) -> NDArray[np.uint64]:
-        """Return [prime, w, k]: the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j])."""
+        """Return the Lagrange coefficients, indexed [prime, w, k].
+
+        Each is the product over j ≠ k of (wanted[w] - known[j]) / (known[k] - known[j]).
+        """
         span, primes = max([*known, *wanted]) - min([*known, *wanted]), self._moduli
         inverse, gaps = _inverses(self.primes, span), np.subtract.outer(np.array(wanted, np.int64), known)
         weights = _products(inverse[:, np.subtract.outer(known, known) + span], primes)
@@ -163,8 +185,19 @@ class Field:
         return np.asarray(nodal[:, :, None] * weights[:, None, :] % moduli * inverse[:, gaps + span] % moduli)
 
 
-# A dealer uses the same points in every sum.
-_kept_coefficients = lru_cache(maxsize=256)(Field._coefficients)
+# A site deals its shares to the same points in every sum.
+_cached_coefficients = lru_cache(maxsize=256)(Field._coefficients)
+
+
+def too_few_shares(found: int, needed: int) -> ProtocolError:
+    return ProtocolError(f"the total cannot be opened: {found} shares are fewer than the threshold of {needed}")
+
+
+def shares_disagree() -> ProtocolError:
+    return ProtocolError(
+        "the holders' shares disagree, so at least one holder sent a faulty reply; no total is released. Ask again, "
+        "and check the holders' installations if it recurs"
+    )
 
 
 def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:
@@ -175,7 +208,10 @@ def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:
 
 
 def _float_mod(values: NDArray[np.float64], moduli: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Reduce in place. It is exact, since the quotient of integers below 2**53 never rounds up to a whole number."""
+    """Reduce whole floats modulo the primes, in place.
+
+    This is exact, because the quotient of two integers below 2**53 never rounds up to a whole number.
+    """
     multiples = values / moduli
     np.floor(multiples, out=multiples)
     multiples *= moduli
@@ -184,7 +220,7 @@ def _float_mod(values: NDArray[np.float64], moduli: NDArray[np.float64]) -> NDAr
 
 
 def _products(factors: NDArray[np.uint64], primes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Multiply along the last axis."""
+    """Multiply along the last axis, modulo each prime."""
     product = np.ones(factors.shape[:2], np.uint64)
     for column in factors.transpose(2, 0, 1):
         product = product * column % primes
@@ -193,5 +229,5 @@ def _products(factors: NDArray[np.uint64], primes: NDArray[np.uint64]) -> NDArra
 
 @lru_cache(maxsize=64)
 def _inverses(primes: tuple[int, ...], span: int) -> NDArray[np.uint64]:
-    """Tabulate 1/x for x from -span to span, with 1 at 0 so that products can run over the diagonal."""
+    """Tabulate 1/x modulo each prime, for x from -span to span. The entry for 0 is 1, so that a product skips it."""
     return np.array([[pow(x, -1, prime) if x else 1 for x in range(-span, span + 1)] for prime in primes], np.uint64)

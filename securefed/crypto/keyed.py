@@ -1,4 +1,4 @@
-"""Keyed digests of many 64-bit words at once: AES-256 as a pseudorandom function of one block."""
+"""Keyed hashes of many 64-bit words at once, using AES-256 on single blocks as a pseudorandom function."""
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -6,7 +6,10 @@ from numpy.typing import NDArray
 
 
 def keyed_digests(key: bytes, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Return a digest of each word, which is never 0. Equal words get equal digests, so keep the digests secret."""
+    """Return a 64-bit digest of each word under this key. A digest is never 0.
+
+    Equal words get equal digests. So the digests show which words repeat, and must be kept secret.
+    """
     blocks = np.zeros((len(words), 2), "<u8")
     blocks[:, 0] = words
     digests = Cipher(algorithms.AES256(key), modes.ECB()).encryptor().update(blocks.tobytes())

@@ -1,4 +1,8 @@
-"""The keys that two parties agree on once: static X25519 and HKDF-SHA256, then AES-256-GCM and HMAC-SHA256."""
+"""The long-lived secret key that each pair of parties shares.
+
+Both parties derive it from their X25519 identity keys with HKDF-SHA256, so they need no messages to agree on it. One
+half encrypts with AES-256-GCM. The other half makes seeds and tags with HMAC-SHA256.
+"""
 
 import hmac
 import os
@@ -16,7 +20,10 @@ NONCE_BYTES, TAG_BYTES = 12, 16
 
 
 class PairKey:
-    """Only the two parties can seal, open or derive seeds with it. Nonces are random, so it keeps no counter."""
+    """A key that only two parties know. To seal is to encrypt and authenticate with it.
+
+    Nonces are random, so the key keeps no counter, and a party that is restored from a backup cannot reuse a nonce.
+    """
 
     __slots__ = ("_sealing", "_seeding")
 
@@ -25,9 +32,12 @@ class PairKey:
         self._sealing, self._seeding = keys[:32], keys[32:]
 
     def seal(self, plaintext: Sequence[Buffer], header: bytes, relayed: Sequence[Buffer] = ()) -> tuple[bytes, ...]:
-        """Return the nonce, the ciphertext of the pieces, and a tag that also covers the header and relayed bytes."""
+        """Encrypt a plaintext that is given in pieces. Join the returned pieces to get what `open` takes.
+
+        `header` and `relayed` are not encrypted, but the tag covers them, so nobody can change them unnoticed.
+        """
         nonce = os.urandom(NONCE_BYTES)
-        if len(plaintext) == 1 and not relayed:  # the quicker call, but it takes no pieces
+        if len(plaintext) == 1 and not relayed:  # this call is faster, but takes only a single piece
             return nonce, AESGCM(self._sealing).encrypt(nonce, plaintext[0], header)
         cipher = Cipher(algorithms.AES256(self._sealing), modes.GCM(nonce)).encryptor()
         for piece in (header, *relayed):
@@ -35,7 +45,7 @@ class PairKey:
         return nonce, *map(cipher.update, plaintext), cipher.finalize(), cipher.tag
 
     def open(self, sealed: Buffer, header: Buffer, relayed: Buffer = b"") -> bytes | None:
-        """Return the plaintext, or None if any byte is not as it was sealed."""
+        """Return the plaintext, or None if any byte of the three arguments differs from what was sealed."""
         if len(sealed) < NONCE_BYTES + TAG_BYTES:
             return None
         nonce = sealed[:NONCE_BYTES]
@@ -50,11 +60,14 @@ class PairKey:
             return None
 
     def digest(self, purpose: bytes) -> bytes:
-        """Return 32 bytes that only the two parties can work out, such as a seed."""
+        """Derive 32 bytes for this purpose, such as a mask's seed, which only the two parties can compute."""
         return hmac.digest(self._seeding, purpose, "sha256")
 
     def tag(self, statement: bytes) -> bytes:
-        """Return what shows the other party that this one made the statement. The statement must name its maker."""
+        """Return a tag that proves to the other party that this party made the statement.
+
+        Both parties can compute the same tag. So the statement must name its author, or it could be reflected back.
+        """
         return self.digest(statement)[:TAG_BYTES]
 
     def is_tag_of(self, statement: bytes, tag: bytes) -> bool:

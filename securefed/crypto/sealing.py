@@ -1,4 +1,8 @@
-"""A party's identity: it signs with Ed25519 (RFC 8032), and is sealed to with HPKE (RFC 9180) or a pair's key."""
+"""A party's identity keys: an Ed25519 key for signatures (RFC 8032), and an X25519 key for encryption.
+
+To seal bytes to a party is to encrypt them so that only that party can open them. This module does that with HPKE (RFC
+9180). The X25519 key also yields the `PairKey` that a party shares with each other party.
+"""
 
 import os
 
@@ -22,12 +26,12 @@ def new_secret() -> bytes:
 
 
 def fingerprint(digest: bytes) -> str:
-    """Shorten a hash to what can be read out on the telephone: 128 bits."""
+    """Shorten a hash to 128 bits, written so that people can compare it over the telephone."""
     return digest[:16].hex("-", 2)
 
 
 class PublicIdentity:
-    """Checks one party's signatures, and seals bytes to it."""
+    """The public half of a party's keys, with which others check its signatures and encrypt to it."""
 
     def __init__(self, public: bytes) -> None:
         _check_length(public)
@@ -35,13 +39,16 @@ class PublicIdentity:
         self._sealing = X25519PublicKey.from_public_bytes(public[32:])
 
     def check(self) -> None:
-        """Refuse a sealing key of low order, to which nothing can be sealed."""
+        """Refuse an X25519 key of low order. Key agreement with such a key gives no secret."""
         try:
             self.seal(b"", b"")
         except ValueError:
-            raise StudyError("an identity key is not usable; make it again") from None
+            raise StudyError(
+                "a party's public key cannot be used for encryption; make new keys with `securefed keygen`"
+            ) from None
 
     def signed(self, digest: bytes, signature: bytes) -> bool:
+        """Say whether this party made this signature of the digest."""
         try:
             self._verifying.verify(signature, digest)
         except InvalidSignature:
@@ -49,11 +56,12 @@ class PublicIdentity:
         return True
 
     def seal(self, plaintext: bytes, context: bytes) -> bytes:
+        """Encrypt to this party. It must give the same `context` to open the result."""
         return _SUITE.encrypt(plaintext, self._sealing, info=context)
 
 
 class SecretIdentity:
-    """Signs as one party, and opens what was sealed to it."""
+    """The secret half of a party's keys, with which it signs, and decrypts what was sealed to it."""
 
     def __init__(self, secret: bytes) -> None:
         _check_length(secret)
@@ -63,8 +71,9 @@ class SecretIdentity:
         self._pair_keys: dict[bytes, PairKey] = {}
 
     def pair_key(self, other: bytes) -> PairKey:
-        """Return the key that is shared with the party of this public identity."""
-        if (key := self._pair_keys.get(other)) is None:
+        """Return the key that this party shares with the party whose public identity is `other`."""
+        key = self._pair_keys.get(other)
+        if key is None:
             shared = self._opening.exchange(X25519PublicKey.from_public_bytes(other[32:]))
             key = self._pair_keys[other] = PairKey(shared, [self.public, other])
         return key
@@ -73,12 +82,15 @@ class SecretIdentity:
         return self._signing.sign(digest)
 
     def open(self, sealed: Buffer, context: bytes) -> bytes:
-        if (plaintext := self._decrypt(sealed, context)) is not None:
+        plaintext = self._decrypt(sealed, context)
+        if plaintext is not None:
             return plaintext
-        # The library swallows a Ctrl-C and reports a bad tag. A tag that is really bad is bad again.
+        # The library turns a Ctrl-C during decryption into a bad tag. So if a second try works, it was a Ctrl-C.
         if self._decrypt(sealed, context) is not None:
             raise KeyboardInterrupt
-        raise MessageError("the message was sealed to another key", "wrong-key")
+        raise MessageError(
+            "the message cannot be decrypted: it was sealed to another key than this party's", "wrong-key"
+        )
 
     def _decrypt(self, sealed: Buffer, context: bytes) -> bytes | None:
         try:
@@ -89,4 +101,4 @@ class SecretIdentity:
 
 def _check_length(key: bytes) -> None:
     if not isinstance(key, bytes) or len(key) != KEY_BYTES:
-        raise StudyError(f"an identity key must be {KEY_BYTES} bytes; this one is damaged")
+        raise StudyError(f"a party's key is damaged: it must have {KEY_BYTES} bytes; get a fresh copy of the key file")

@@ -1,4 +1,7 @@
-"""Random seeds, and their expansion with AES-256 in counter mode."""
+"""Random seeds, and their expansion into long pseudorandom streams with AES-256 in counter mode.
+
+Two parties with the same 32-byte seed get the same stream. So they can share a mask of any length by sharing a seed.
+"""
 
 import math
 import os
@@ -22,11 +25,11 @@ def new_seed() -> bytes:
 
 
 class Stream:
-    """The key stream of one seed. A seed is used for one purpose only, so the counter starts at 0."""
+    """The pseudorandom bytes of one seed. The counter always starts at 0, so never use a seed for two purposes."""
 
     def __init__(self, seed: Buffer) -> None:
         if len(seed) != SEED_BYTES:
-            raise ProtocolError(f"expected a seed of {SEED_BYTES} bytes but got {len(seed)}")
+            raise ProtocolError(f"a seed is damaged: it should have {SEED_BYTES} bytes, but has {len(seed)}")
         self._cipher = Cipher(algorithms.AES256(seed), _FROM_ZERO).encryptor()
 
     def read(self, size: int) -> NDArray[np.uint8]:
@@ -35,19 +38,30 @@ class Stream:
         return output[:size]
 
     def write_to(self, space: memoryview, size: int) -> None:
+        """Write the next `size` bytes into `space`, which must have 15 bytes to spare."""
         for start in range(0, size, len(_ZEROS)):
             self._cipher.update_into(_ZEROS[: size - start], space[start:])
 
     def below(self, limits: Sequence[int], length: int) -> NDArray[np.uint32]:
-        """Draw a row of integers that are uniform below each limit. Rejection, unlike reduction, leaves no bias."""
+        """For each limit, draw a row of `length` integers that are uniform below that limit.
+
+        Numbers that are too large are drawn again. Reducing them modulo the limit would favour the small values.
+        """
         drawn = self.read(4 * len(limits) * length).view("<u4").reshape(len(limits), length)
-        while drawn.max(initial=0) >= min(limits) and (rejected := drawn >= np.array(limits)[:, None]).any():
+        while drawn.max(initial=0) >= min(limits):  # a quick test, which nearly always ends the loop
+            rejected = drawn >= np.array(limits)[:, None]
+            if not rejected.any():
+                break
             drawn[rejected] = self.read(4 * int(rejected.sum())).view("<u4")
         return drawn
 
 
 def draw_below(seeds: Sequence[Buffer], limits: Sequence[int], length: int) -> NDArray[np.uint32]:
-    """Return what `Stream.below` gives for each seed, with one look at them all for numbers to reject."""
+    """Return what `Stream.below` gives for each seed, but faster.
+
+    Numbers are rarely too large. So all streams are drawn and checked together, and only those with such a number are
+    redone.
+    """
     size = 4 * len(limits) * length
     space = np.empty(len(seeds) * size + _SLACK, np.uint8)
     for number, seed in enumerate(seeds):
@@ -59,14 +73,21 @@ def draw_below(seeds: Sequence[Buffer], limits: Sequence[int], length: int) -> N
 
 
 def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool | NDArray[np.bool_] = False) -> Integers:
-    """Add one uniform mask per seed, or subtract all or the marked ones. A stream gives each value's words in turn."""
+    """Expand each seed into a uniformly random mask, and add the masks to the values.
+
+    `subtract` is one flag for all the masks, or one for each. A stream supplies all the words of one value before the
+    next.
+    """
     streams = [Stream(seed) for seed in seeds]
     signed = list(zip(streams, np.broadcast_to(subtract, len(streams)).tolist(), strict=True))
 
     def masks(span: slice) -> Iterator[tuple[Words, bool]]:
         shape = values.words[:, span].shape
-        space = np.empty((size := 8 * math.prod(shape)) + _SLACK, np.uint8)
-        view, mask = space.data, space[:size].view("<u8").reshape(shape[::-1]).T
+        size = 8 * math.prod(shape)
+        space = np.empty(size + _SLACK, np.uint8)
+        # Each mask overwrites the one before, in the same memory.
+        view = space.data
+        mask = space[:size].view("<u8").reshape(shape[::-1]).T
         for stream, is_subtracted in signed:
             stream.write_to(view, size)
             yield mask, is_subtracted

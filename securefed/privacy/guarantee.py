@@ -1,4 +1,4 @@
-"""The guarantee that a user asks for, and how much of it has been used."""
+"""The differential privacy that a user asks for, and the reports of how much of it has been spent."""
 
 from __future__ import annotations
 
@@ -20,22 +20,23 @@ SHARES_OF_TABLES = 4
 
 @dataclass(frozen=True, repr=False)
 class Privacy:
-    """(ε, δ)-differential privacy for adding or removing one row, with no trusted party.
+    """(ε, δ)-differential privacy for adding or removing one row. The sites add the noise, so no party is trusted.
 
-    On a study or an aggregator it is the whole budget. On one analysis it is what that analysis spends.
+    Given to a study or an aggregator, it is the whole budget. Given to one analysis, it is what that analysis spends.
 
     Args:
-        epsilon: Smaller is more private, and noisier.
-        delta: It should be well under one over the number of rows.
-        bounds: For tables: by column, the least and greatest value, to which each is clipped. They must be known
-            without looking at the data, and take the place of the schema's.
-        sensitivity: For sums of arrays: the most by which one row can move a site's whole input, as a Euclidean
-            length. Nothing checks it.
-        colluders: How many sites may side with the coordinator. The default is the most that are fewer than half, or
-            as many as the backend withstands if that is fewer.
-        shares: Into how many equal shares a budget is cut. A sum of arrays takes one, and so does an analysis that
-            names no ε. The default is 1 for arrays and 4 for tables.
-        release: Any text. Sites answer a repeated analysis with the same numbers, free of charge, until it changes.
+        epsilon: A smaller value is more private, and noisier.
+        delta: Keep it well under 1 / the number of rows.
+        bounds: For tables: each column's least and greatest value, to which its values are clipped. Choose them
+            without looking at the data. They replace any bounds in the schema.
+        sensitivity: For sums of arrays: the most by which one row can change a site's whole input, as a Euclidean
+            length. Nothing checks this, and the guarantee fails if it is too small.
+        colluders: How many sites may reveal their noise to the coordinator. The other sites add more to make up for
+            them. The default is just under half of the sites, or as many as the backend withstands if that is fewer.
+        shares: The number of equal shares into which a budget is split. A sum of arrays spends one share, and so
+            does an analysis that is given no ε of its own. The default is 1 for arrays and 4 for tables.
+        release: A label of your choice. Sites answer a repeated analysis with the same numbers, at no cost. With a
+            new label they draw new noise, and spend budget again.
     """
 
     epsilon: float
@@ -48,9 +49,10 @@ class Privacy:
     release: str = ""
 
     def __post_init__(self) -> None:
-        require("bounds", bounds := self.bounds or {}, Mapping)
+        bounds = self.bounds or {}
+        require("bounds", bounds, Mapping)
         require("release", self.release, str)
-        vars(self).update(
+        vars(self).update(  # a frozen dataclass allows no ordinary assignment
             epsilon=_within("epsilon", self.epsilon, 1e-3, 1e12),
             delta=_within("delta", self.delta, 1e-30, 0.1),
             bounds={str(name): _checked_bounds(name, ends) for name, ends in bounds.items()},
@@ -58,39 +60,47 @@ class Privacy:
         if self.sensitivity is not None:
             vars(self).update(sensitivity=_within("sensitivity", self.sensitivity, 1e-100, 1e100))
         for name, least in (("colluders", 0), ("shares", 1)):
-            if (count := getattr(self, name)) is not None:
+            count = getattr(self, name)
+            if count is not None:
                 vars(self)[name] = whole_number(name, count, least, 10**6)
         assert self.share >= LEAST_COST
 
     @property
     def cost(self) -> float:
-        """The ρ of zero-concentrated differential privacy. Unlike ε, it adds up exactly."""
+        """The guarantee as the ρ of zero-concentrated differential privacy. Unlike ε, costs add up exactly."""
         return cost_of(self.epsilon, self.delta)
 
     @property
     def share(self) -> float:
-        """The cost of one share."""
+        """The cost of one of the budget's `shares`."""
         return self.cost / (self.shares or 1)
 
     def allows(self, cost: float) -> bool:
+        """Say whether this total cost stays within the budget."""
         return cost <= self.cost * (1 + ROUNDING)
 
     def settled(self, backend: Backend, sites: int, is_of_tables: bool) -> Privacy:
-        """Return it as a study stores it: with every default filled in, and the bounds left to the schema."""
+        """Check that these settings suit a study, and return them as the study stores them.
+
+        Every default is filled in. The bounds are removed, because a study keeps them in its schema.
+        """
         if isinstance(backend, Plaintext):
             raise StudyError(
-                "the plaintext backend shows the coordinator each site's input with only a share of the noise, and so "
-                "cannot be private; use " + option("backend", "shamir")
+                "the plaintext backend cannot be private: each site adds only part of the noise, and this backend "
+                "shows the coordinator each site's input; use " + option("backend", "shamir")
             )
         if is_of_tables and self.sensitivity is not None:
             raise StudyError(
-                "the sensitivity of a table comes from its bounds; leave " + option("sensitivity") + " out"
+                "for tables, the sensitivity is worked out from the columns' bounds; leave "
+                + option("sensitivity")
+                + " out"
             )
         if not is_of_tables and (self.sensitivity is None or self.bounds or self.release):
             raise StudyError(
-                "a private sum of arrays takes no bounds or release, and needs "
+                "a private sum of arrays needs "
                 + option("sensitivity")
-                + ": the most by which one row can move a site's input"
+                + ", the most by which one row can change a site's input; it takes no bounds or release, which are "
+                "for tables"
             )
         most = backend.colluders_withstood(sites)
         if (self.colluders or 0) > most:
@@ -104,7 +114,10 @@ class Privacy:
         return replace(self, bounds={}, colluders=colluders, shares=shares, release="")
 
     def honest(self, contributors: int) -> int:
-        """Count the contributors whose noise stays secret. The site whose row is at stake is always one."""
+        """Return how many of a sum's contributors keep their noise secret from the coordinator.
+
+        It is at least 1, because the site whose row is being protected does not collude against that row.
+        """
         assert self.colluders is not None
         return max(contributors - self.colluders, 1)
 
@@ -115,10 +128,10 @@ class Privacy:
 
 @dataclass(frozen=True)
 class PrivacyBudget:
-    """How much of a study's ε is spent, at its δ.
+    """How much of a study's ε has been spent, at the study's δ.
 
-    `left` is the largest ε that one more analysis can have. It is more than `limit` less `spent`, since several
-    releases together tell less than the sum of their ε.
+    `left` is the largest ε that one more analysis can have. It can be more than `limit - spent`, because several
+    releases together reveal less than the sum of their ε suggests.
     """
 
     spent: float
@@ -128,7 +141,8 @@ class PrivacyBudget:
 
     @classmethod
     def of(cls, privacy: Privacy, cost: float) -> PrivacyBudget:
-        left = privacy.cost - cost if privacy.allows(cost + 2 * ROUNDING * privacy.cost) else 0
+        is_more_than_rounding_left = privacy.allows(cost + 2 * ROUNDING * privacy.cost)
+        left = privacy.cost - cost if is_more_than_rounding_left else 0
         return cls(epsilon_of(cost, privacy.delta), epsilon_of(left, privacy.delta), privacy.epsilon, privacy.delta)
 
     def __str__(self) -> str:
@@ -138,30 +152,38 @@ class PrivacyBudget:
 
 @dataclass(frozen=True)
 class Guarantee:
-    """What a private result promises of each row."""
+    """The differential privacy of one result: how little it can reveal about any one row."""
 
     epsilon: float
-    """Of this result alone."""
+    """The ε of this result alone."""
     delta: float
     colluders: int
     budget: PrivacyBudget | None = None
-    """With all earlier results, by the coordinator's count."""
+    """The study's budget after this and all earlier results, as the coordinator has counted it."""
 
     @classmethod
     def of(cls, privacy: Privacy, cost: float) -> Guarantee:
         return cls(epsilon_of(cost, privacy.delta), privacy.delta, privacy.colluders or 0)
 
     def lines(self) -> list[str]:
-        allies = f", even with the help of {self.colluders} site{'s' * (self.colluders > 1)}" * bool(self.colluders)
-        return [
+        """Describe the guarantee in sentences, for reports."""
+        allies = ""
+        if self.colluders:
+            allies = f", even with the help of {self.colluders} {'site' if self.colluders == 1 else 'sites'}"
+        lines = [
             f"Differential privacy: ε = {self.epsilon:.3g} and δ = {self.delta:g} for this result. That limits what "
-            f"the coordinator can learn of any one row{allies}.",
-            *([f"Privacy budget, by the coordinator's count: {self.budget}."] if self.budget else []),
+            f"the coordinator can learn of any one row{allies}."
         ]
+        if self.budget:
+            lines.append(f"Privacy budget, by the coordinator's count: {self.budget}.")
+        return lines
 
 
 def _rounded_down(epsilon: float) -> float:
-    """So that what is shown as left can be asked for. An ε that was asked for and converted back stays as it was."""
+    """Round down to three significant digits, so that the ε shown as left can really be asked for.
+
+    A round ε that was converted to a cost and back is slightly too small, and is restored rather than rounded down.
+    """
     unit = 10.0 ** (math.floor(math.log10(epsilon)) - 2)
     return math.floor(epsilon * (1 + 3 * ROUNDING) / unit) * unit
 
@@ -178,5 +200,7 @@ def _checked_bounds(name: object, ends: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         low = high = math.nan
     if not -1e30 <= low < high <= 1e30:
-        raise StudyError(f"the bounds of {name!r} are its least and greatest value, such as (18, 100), not {ends!r}")
+        raise StudyError(
+            f"the bounds of {name!r} must be its least and greatest value, such as (18, 100), not {ends!r}"
+        )
     return low, high
