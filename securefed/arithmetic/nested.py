@@ -57,7 +57,10 @@ def layout_of(values: Any) -> Layout:
     """Return the keys and shapes of an input. Refuse an input that is too large for one sum."""
     layout = _layout_of(values, 0, "the input")
     if size_of(layout) > MAX_VALUES:
-        raise InputError(f"{size_of(layout):,} values are more than the limit of {MAX_VALUES:,}; use several sums")
+        raise InputError(
+            f"{size_of(layout):,} values are more than the {MAX_VALUES:,} that one sum can take; "
+            "split them into several sums"
+        )
     return layout
 
 
