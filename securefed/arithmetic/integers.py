@@ -207,6 +207,6 @@ def words_of(data: Buffer, length: int, bits: int) -> Words:
     count = word_count(bits)
     if len(data) != 8 * count * length:
         raise ProtocolError(
-            f"a vector of integers is damaged: it should have {8 * count * length} bytes, but has {len(data)}"
+            f"a vector of integers is damaged: expected {8 * count * length} bytes, but got {len(data)}"
         )
     return np.frombuffer(data, "<u8").reshape(count, length)

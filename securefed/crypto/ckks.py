@@ -105,7 +105,7 @@ def parse(data: bytes, limbs: int) -> Coefficients:
     """Read the ciphertexts of this many limbs, and check their size and range."""
     size = -(-limbs // DEGREE) * CIPHERTEXT_BYTES
     if len(data) != size:
-        raise ProtocolError(f"a CKKS ciphertext is damaged: it should have {size} bytes, but has {len(data)}")
+        raise ProtocolError(f"a CKKS ciphertext is damaged: expected {size} bytes, but got {len(data)}")
     coefficients = np.frombuffer(data, "<u8")
     if coefficients.max(initial=0) >= _MODULUS:
         raise ProtocolError("a CKKS ciphertext is damaged: it holds a coefficient outside the modulus")
@@ -151,7 +151,7 @@ def _decryptor(secret_key: bytes) -> Any:
         owner = tenseal.context_from(secret_key, n_threads=1)
         if _seal().fits(owner):
             return sealapi.Decryptor(owner.seal_context().data, owner.secret_key().data)
-    raise ProtocolError("the key holder's secret key is not a CKKS key that securefed made; check its key file")
+    raise ProtocolError("the key holder's key file holds no CKKS key that can be used; restore it from a backup")
 
 
 class _Seal:

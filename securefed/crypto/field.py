@@ -74,7 +74,7 @@ class Field:
         """Read shares from their bytes, and check their size and range. The result is indexed [share, prime, value]."""
         size = 4 * len(self.primes) * length
         if wrong := [len(share) for share in shares if len(share) != size]:
-            raise ProtocolError(f"a share is damaged: it should have {size} bytes, but has {wrong[0]}")
+            raise ProtocolError(f"a party sent damaged data: expected a share of {size} bytes, but got {wrong[0]}")
         data = shares[0] if len(shares) == 1 else b"".join(shares)
         residues = np.frombuffer(data, "<u4").reshape(len(shares), len(self.primes), length)
         if residues.max(initial=0) >= min(self.primes) and (residues >= self._moduli).any():

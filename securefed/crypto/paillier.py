@@ -76,7 +76,7 @@ class PublicKey:
         """Read `count` ciphertexts, and check their size and range."""
         if len(data) != 2 * self.size * count:
             raise ProtocolError(
-                f"a Paillier ciphertext is damaged: it should have {2 * self.size * count} bytes, but has {len(data)}"
+                f"a Paillier ciphertext is damaged: expected {2 * self.size * count} bytes, but got {len(data)}"
             )
         ciphertexts = _split(data, 2 * self.size)
         if not all(0 < ciphertext < self._modulus for ciphertext in ciphertexts):

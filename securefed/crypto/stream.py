@@ -29,7 +29,9 @@ class Stream:
 
     def __init__(self, seed: Buffer) -> None:
         if len(seed) != SEED_BYTES:
-            raise ProtocolError(f"a seed is damaged: it should have {SEED_BYTES} bytes, but has {len(seed)}")
+            raise ProtocolError(
+                f"a party sent damaged data: expected a seed of {SEED_BYTES} bytes, but got {len(seed)}"
+            )
         self._cipher = Cipher(algorithms.AES256(seed), _FROM_ZERO).encryptor()
 
     def read(self, size: int) -> NDArray[np.uint8]:

@@ -51,7 +51,7 @@ def test_malformed_ciphertexts_never_reach_seal(data):
 
 def test_a_secret_key_with_other_parameters_is_named(keys):
     other = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[50, 49], n_threads=1)
-    with pytest.raises(ProtocolError, match="not a CKKS key"):
+    with pytest.raises(ProtocolError, match="no CKKS key"):
         ckks.decrypt(encrypt([1], keys[0]), 20, other.serialize(save_secret_key=True))
 
 
