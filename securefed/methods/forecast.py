@@ -17,7 +17,7 @@ from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.privacy.mechanism import Mechanism
-from securefed.protocol.study import MAX_SITES
+from securefed.protocol.study import MAX_SITES, BaseStudy
 from securefed.tables.schema import Schema
 from securefed.tables.study import Study
 
@@ -30,7 +30,7 @@ mean, and a level that a fifth of the patients have."""
 
 def forecast_noise(
     privacy: Privacy,
-    sites: int | Study,
+    sites: int | BaseStudy,
     rows: int | None = None,
     *,
     columns: Sequence[str] | None = None,
@@ -55,7 +55,8 @@ def forecast_noise(
         categorical: The levels of each binary column and category that is not in the schema.
     """
     require("privacy", privacy, Privacy)
-    if isinstance(sites, Study):
+    if isinstance(sites, BaseStudy):
+        sites = Study.of(sites)
         budget = check_spending(sites, privacy if sites.columns else None)
         count, honest, declared = len(sites.sites), budget.honest(sites.min_sites), sites.schema
     else:

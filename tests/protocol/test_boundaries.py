@@ -70,3 +70,11 @@ def test_the_protocols_study_never_drops_settings_that_it_cannot_read(settings):
 def test_a_converted_state_has_its_fields_in_the_present_order(present):
     fields = getattr(converted, present.__name__).__struct_fields__
     assert fields == present.__struct_fields__[: len(fields)]
+
+
+def test_an_aggregators_study_serves_wherever_a_study_does():
+    privacy = sf.Privacy(1, 1e-6, sensitivity=1)
+    own = sf.SecureAggregator(list("abc"), privacy=privacy).study
+    loaded = sf.Study.from_json(own.to_json())
+    assert loaded.hash == own.hash
+    assert str(sf.forecast_noise(privacy, own)) == str(sf.forecast_noise(privacy, loaded))

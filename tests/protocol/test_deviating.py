@@ -202,7 +202,8 @@ def test_a_decryption_that_fails_is_the_key_holders_one_reply(tmp_path, has_ledg
     """Whether it fails depends on the total, so further tries would search for that of a second list."""
     stage = Federation(quick("paillier"), list("abcd"), min_sites=3)
     if has_ledger:
-        (ledger := deploy.Ledger(tmp_path / "ledger")).approve(stage.study, keys := stage.keys["key holder"])
+        ledger, keys = deploy.Ledger(tmp_path / "ledger"), stage.keys["key holder"]
+        ledger.approve(stage.study, keys)
         stage.rehearsal.transport.parties["key holder"] = deploy.Participant(stage.study, keys, ledger)
     play = ScriptedSum(stage)
     play.ask("abcd")

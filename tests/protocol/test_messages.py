@@ -19,7 +19,7 @@ from tests.support import Parties
 TOTAL = [6, -60]
 
 
-def play(parties, meddle):
+def run_sum(parties, meddle):
     """Run a sum, and call meddle(receive, message) before each delivery."""
     requests = parties.ask()
     while requests:
@@ -43,7 +43,7 @@ def test_every_flipped_byte_and_every_truncation():
             refused(receive, message[:at], "truncated")
             refused(receive, message[:at] + bytes([message[at] ^ 1]) + message[at + 1 :])
 
-    assert play(Parties(), meddle) == TOTAL
+    assert run_sum(Parties(), meddle) == TOTAL
 
 
 @settings(max_examples=15)
@@ -54,7 +54,7 @@ def test_spliced_bytes(backend, where, cut, inserted):
         for damaged in {message[:at] + inserted + message[at + cut :], message + inserted, inserted} - {message}:
             refused(receive, damaged)
 
-    assert play(Parties(backend), meddle) == TOTAL
+    assert run_sum(Parties(backend), meddle) == TOTAL
 
 
 def test_replays_within_a_sum_and_from_earlier_sums_and_runs(backend):
@@ -65,9 +65,9 @@ def test_replays_within_a_sum_and_from_earlier_sums_and_runs(backend):
             refused(earlier_receive, earlier, "replayed")
         seen.append((receive, message))
 
-    assert play(parties, meddle) == play(parties, meddle) == TOTAL
+    assert run_sum(parties, meddle) == run_sum(parties, meddle) == TOTAL
     parties.hub.new_run()
-    assert play(parties, meddle) == TOTAL
+    assert run_sum(parties, meddle) == TOTAL
 
 
 def test_messages_for_another_party(backend):
@@ -81,7 +81,7 @@ def test_messages_for_another_party(backend):
                 fields[6] = parties.study.numbers[party.name]
                 refused(party.receive, HEADER.pack(*fields) + message[HEADER.size :], "altered")
 
-    assert play(parties, meddle) == TOTAL
+    assert run_sum(parties, meddle) == TOTAL
 
 
 def test_oversized_messages_are_neither_read_nor_sent():

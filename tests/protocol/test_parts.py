@@ -109,8 +109,8 @@ def test_through_a_folder_with_a_small_limit_and_new_processes_at_each_step(tmp_
             break
     assert [list(total.value) for total in totals] == [list(6 * LONG), list(6 * LONG + 3)]
     assert (read, totals[1].disclosure.budget.spent) == (list("abcabc"), 2)
-    book = federation.ledger("a").read()
-    assert (book.budget.spent, [name for name in book.payloads if b"part" in name]) == (2, [])
+    contents = federation.ledger("a").read()
+    assert (contents.budget.spent, [name for name in contents.payloads if b"part" in name]) == (2, [])
 
 
 def test_a_finished_long_sum_is_given_again_to_a_resumed_analysis(tmp_path):
