@@ -210,8 +210,8 @@ def _usable(values: Values, codes: list[str], table: RawTable) -> Values:
     values = without_codes(values, codes)
     if len(values) and max(np.fmax.reduce(values), -np.fmin.reduce(values)) > _LARGEST:
         raise InputError(
-            f"{table.place((np.abs(values) > _LARGEST).argmax())} is infinite or larger than {_LARGEST:g}; "
-            "correct it, or declare it as a missing value with " + option("missing")
+            f"the value on {table.place((np.abs(values) > _LARGEST).argmax())} is infinite or larger than "
+            f"{_LARGEST:g}; correct it, or declare it as a missing value with " + option("missing")
         )
     return values
 

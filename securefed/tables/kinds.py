@@ -171,7 +171,7 @@ def _levels(name: str, words: Sequence[Words], may_be_many: bool) -> list[str]:
     """
     spellings = {level_key(text): text for own in reversed(words) for text in reversed(own.texts)}
     if len(spellings) < 2:
-        raise InputError(f"the column {name!r} is constant; leave it out")
+        raise InputError(f"the column {name!r} is constant: everyone has the same level in it; leave it out")
     filled = _filled_cells(words)
     if len(spellings) > MAX_LEVELS or (len(spellings) > max(filled / 2, 2) and not may_be_many):
         raise InputError(

@@ -237,7 +237,7 @@ def _read_one(column: RawColumn, table: RawTable, reading: Reading, is_needed: b
         raise InputError(f"the column holds text, but the schema has it as a {schema}; declare its levels there")
     if isinstance(content, str) and is_named:
         what = "dates" if content == "dates" else f"text, or a category with more than the limit of {MAX_LEVELS} levels"
-        raise InputError(f"it holds {what}; code the column as numbers or as fewer levels, or leave it out")
+        raise InputError(f"the column holds {what}; code it as numbers or as fewer levels, or leave it out")
     return content
 
 

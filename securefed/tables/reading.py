@@ -134,7 +134,9 @@ class Reading:
         try:
             "".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, TypeError, ValueError):
-            raise InputError(f"{self.encoding!r} is no known encoding; give a name such as 'gbk' or 'cp1251'") from None
+            raise InputError(
+                f"{self.encoding!r} is not a known text encoding; give a name such as 'gbk' or 'cp1251'"
+            ) from None
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
         if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):

@@ -103,7 +103,7 @@ def _as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.Te
     examined = _SAMPLE if data.isascii() else len(data)
     found = encoding or chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"]
     if found is None:
-        raise InputError("the file is no kind of table that can be read; export it as CSV, Excel or Parquet")
+        raise InputError("the file is not a table in any format that can be read; export it as CSV, Excel or Parquet")
     return io.TextIOWrapper(io.BytesIO(data), found, errors)
 
 

@@ -164,7 +164,7 @@ def test_the_stated_share_of_all_orders_is_a_false_alarm(monkeypatch):
 
 
 def test_a_report_with_a_check_that_could_not_run_does_not_pass(monkeypatch):
-    def stops(bench):
+    def stops(audit):
         raise sf.ProtocolError("too wide")
 
     monkeypatch.setattr(protocol_checks, "_CHECKS", [("sizes", "", _BackendAudit.sizes), ("stops", "", stops)])

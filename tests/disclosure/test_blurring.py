@@ -277,11 +277,12 @@ def test_the_arm_of_one_new_patient_is_not_in_the_totals(tmp_path):
 def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_row(tmp_path_factory, examples):
     @settings(max_examples=examples)
     @given(
-        st.integers(0, 2**32), st.lists(st.sampled_from(["admit", "remove", "gaps", "correct"]), min_size=3, max_size=5)
+        st.integers(0, 2**32),
+        st.lists(st.sampled_from(["admit", "remove", "blank", "correct"]), min_size=3, max_size=5),
     )
     @example(1, ["admit"] * 3)  # one site alone tells the others that many of its rows have changed
     @example(234, ["remove", "admit", "admit"])  # the same tails are summed twice
-    def play(seed, changes):
+    def run_history(seed, changes):
         generator, names = np.random.default_rng(seed), ["age", "dose", "bp", "drug"]
         federation = deployed(tmp_path_factory.mktemp("history"), [table[names] for table in trial(150, 3)], seed=seed)
         asked = []
@@ -295,7 +296,7 @@ def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_
                 elif change == "remove":
                     federation.tables[site] = table[~is_chosen].reset_index(drop=True)
                 elif change != "none":
-                    value = np.nan if change == "gaps" else table[column].median()
+                    value = np.nan if change == "blank" else table[column].median()
                     federation.tables[site] = table.assign(**{column: table[column].mask(is_chosen, value)})
                 analysis = effect("bp", adjustment_set=names[: generator.integers(3)])
                 result, everyone = at_once(federation, analysis), pd.concat(federation.tables)
@@ -309,7 +310,7 @@ def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_
         for result, analysis, tables in asked:
             assert distance(result, analysis(tables, backend="plaintext")) < 0.7
 
-    play()
+    run_history()
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic", "cox", "aipw"])

@@ -62,11 +62,11 @@ def test_a_named_index_is_a_column():
 
 
 @pytest.mark.parametrize("package", ["sav", "dta"])
-def test_value_labels_are_levels_and_declared_codes_are_gaps(tmp_path, package):
+def test_value_labels_are_levels_and_declared_codes_are_missing(tmp_path, package):
     path, frame = tmp_path / f"site.{package}", CODED.astype({"dose": float if package == "sav" else object})
     frame.loc[:2, "dose"] = -9 if package == "sav" else "a"
-    gaps = {"missing_ranges": {"dose": [-9]}} if package == "sav" else {"missing_user_values": {"dose": ["a"]}}
-    getattr(pyreadstat, f"write_{package}")(frame, path, variable_value_labels=LABELS, **gaps)
+    missing = {"missing_ranges": {"dose": [-9]}} if package == "sav" else {"missing_user_values": {"dose": ["a"]}}
+    getattr(pyreadstat, f"write_{package}")(frame, path, variable_value_labels=LABELS, **missing)
     schema = sf.draft_schema(path)
     assert (schema["ward"].levels, schema["pain"].kind) == (("north", "east", "west"), "number")
     assert (
@@ -87,7 +87,7 @@ def test_labels_that_overrule_the_codes_are_not_mixed_with_bare_codes(tmp_path):
         sf.draft_schema([path, frame])
 
 
-def test_a_gap_between_single_spaces_shifts_nothing(read_text):
+def test_an_empty_cell_between_single_spaces_shifts_nothing(read_text):
     text = CLEAN.assign(dose=CLEAN.dose.mask(CLEAN.index == 3)).to_csv(sep=" ", index=False)
     assert read_text(text, columns=["dose"]).values[:, 0].tolist() == CLEAN.dose.drop(3).tolist()
 
@@ -99,7 +99,7 @@ def test_another_encoding_is_never_garbled_in_silence(read_text, saved_as, names
     assert list(read_text(text, saved_as, encoding=saved_as).columns) == names
     with pytest.raises(sf.InputError, match="the file's text is not in utf-8; name its encoding"):
         read_text(text, saved_as, encoding="utf-8")
-    with pytest.raises(sf.InputError, match="'chinese-ish' is no known encoding"):
+    with pytest.raises(sf.InputError, match="'chinese-ish' is not a known text encoding"):
         read_text(text, encoding="chinese-ish")
 
 
@@ -124,7 +124,7 @@ def test_what_a_sheet_hides_is_said_of_that_sheet_alone(tmp_path):
     assert "has formulas with no saved value" in table.warnings
 
 
-def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
+def test_a_lone_cell_in_the_far_corner_is_refused(tmp_path):
     book = openpyxl.Workbook()
     book.active["A1"] = book.active["XFD1048576"] = "x"
     book.save(tmp_path / "site.xlsx")

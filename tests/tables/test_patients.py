@@ -126,7 +126,7 @@ def test_units_labels_and_comment_marks_round_the_header(read_text, top):
     assert (list(table.columns), table.values.tolist()) == (list(patients()), patients().to_numpy().tolist())
 
 
-def test_rows_between_a_stray_quote_and_an_inch_mark_are_not_lost_in_silence(read_text):
+def test_rows_between_an_unmatched_quote_and_an_inch_mark_are_not_lost_in_silence(read_text):
     text = 'age,bp,note\n40,120,"dizzy\n' + "50,130,ok\n" * 9 + '60,140,height 70"\n' + "55,125,ok\n" * 9
     assert "a quote on line 2 makes one cell" in read_text(text, columns=["age", "bp"]).warnings
 
@@ -136,7 +136,7 @@ def test_a_name_may_begin_with_a_number_sign(read_text):
     assert read_text("# born,age\n3,50\n1,60\n3,40\n", columns=["# born"]).columns == ("# born",)
 
 
-def test_the_rows_of_repeating_forms_are_no_patients_with_gaps(read_text):
+def test_the_rows_of_repeating_forms_are_not_patients_with_missing_values(read_text):
     clean = patients()
     visits = pd.DataFrame(
         {"record_id": np.repeat(clean.index, 3), "redcap_repeat_instance": [1, 2, 3] * 60, "visit_complete": 2}
@@ -147,9 +147,9 @@ def test_the_rows_of_repeating_forms_are_no_patients_with_gaps(read_text):
     assert len(read_text(export.to_csv(index=False), columns=["age", "bp"]).values) == 60
 
 
-@pytest.mark.parametrize("gap", ["#NULL!", ".a", ".Z", "._"])
-def test_the_gaps_of_statistics_packages(read_text, gap):
-    assert read_text(f"a,b\n1.5,2\n{gap},3\n4,5\n").values.tolist() == [[1.5, 2], [4, 5]]
+@pytest.mark.parametrize("missing", ["#NULL!", ".a", ".Z", "._"])
+def test_the_missing_values_of_statistics_packages(read_text, missing):
+    assert read_text(f"a,b\n1.5,2\n{missing},3\n4,5\n").values.tolist() == [[1.5, 2], [4, 5]]
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_particular_files(read_text, text, options, first_column):
         ("M,north\nF,south\nF,north\nM,south\nM,east\nF,east\nM,west\nF,west\n" * 2, "no (header|column of numbers)"),
         ("a,b\n" + "1,2\n" * 30 + "1\x005,2\n", "line 32"),
         ("a,b\n1,2\ninf,3\n4,5\n", "column 'a'.*line 3"),
-        ("a,b\n1,2\n1e99,3\n", "column 'a': line 3 is infinite or larger"),
+        ("a,b\n1,2\n1e99,3\n", "column 'a': the value on line 3 is infinite or larger"),
         ("a,b\n1,2\n3,4\n1,5,3\n", "line 4 has 3 cells"),
         ("a,b\n1,2,5\n1,4,5\n", "one cell more than the header"),
         ('a,b\n1,2\n"3,4\n5,6\n', "line 3 has an unmatched quote"),
@@ -140,7 +140,7 @@ def test_particular_files(read_text, text, options, first_column):
         ("a," * 10_001 + "\n" + "1," * 10_001, "limit of 10,000 columns"),
         ("x" * 3_000_000, "line 1 .* cell of over 131,072"),
         (b"\x1f\x8b\x08\0\0\0\0\0\0\x03abcdefghij", "damaged gzip"),
-        (b"%PDF-1.4\0\1\2", "no kind of table"),
+        (b"%PDF-1.4\0\1\2", "not a table in any format"),
         (b"$FL2 broken", "cannot be read as a Stata, SPSS or SAS file"),
         (b"PK\x03\x04 broken", "damaged"),
         (b"PAR1\0 broken", "damaged Parquet"),
@@ -189,5 +189,5 @@ def test_identifiers_dates_and_text_are_left_out_aloud():
     assert table.columns == ("lipid", "income")
     assert [name for name in frame if repr(name) in table.warnings] == list(frame)[:-2]
     assert read(frame, columns=["line", "lipid"]).columns == ("line", "lipid")
-    with pytest.raises(sf.InputError, match="column 'seen': it holds dates"):
+    with pytest.raises(sf.InputError, match="column 'seen': the column holds dates"):
         read(frame, columns=["seen"])

@@ -60,7 +60,7 @@ def check_deviations(federation: Federation) -> Outcome:
         case for variant in variants for colluders in _colluders(variant) for case in _deviations(variant, colluders)
     )
     return _find_leaks(
-        cases, f"the coordinator cheated in {len(_DEVIATIONS)} ways, alone and with colluders: {tolerances}"
+        cases, f"the coordinator cheated in {len(_DEVIATIONS)} ways, alone and with this many colluders: {tolerances}"
     )
 
 
@@ -115,7 +115,8 @@ def _late_uploads(federation: Federation) -> Iterator[Case]:
     for variant in _with_absences_allowed(federation)[1:]:
         sites, holders = variant.study.site_names, variant.study.holders
         for late in groups_of(sites, len(sites) - variant.study.min_sites, 5):
-            scripted, contributors = ScriptedSum(variant), _without(sites, late)
+            contributors = _without(sites, late)
+            scripted = ScriptedSum(variant)
             scripted.ask(sites)
             scripted.open(contributors, holders, holders)
             yield Case(
@@ -155,7 +156,8 @@ def _two_lists(federation: Federation, colluders: Names, victim: str) -> Iterato
     Each list of contributors goes to some of the honest holders, and is then tried on the other holders too.
     """
     sites, holders = federation.study.site_names, federation.study.holders
-    honest, other = _without(holders, colluders), _without(sites, (*colluders, victim))[0]
+    honest = _without(holders, colluders)
+    other = _without(sites, (*colluders, victim))[0]
     half = len(honest) // 2
     for first in sites, _without(sites, (other,)):
         second = _without(sites, (victim,))
