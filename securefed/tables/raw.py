@@ -159,7 +159,8 @@ class RawColumn:
         type_of_cell, types = pd.factorize(cells.map(type))
 
         def is_of_type(wanted: Any) -> Flags:
-            return np.take(np.array([issubclass(kind, wanted) for kind in types], bool), type_of_cell)
+            is_wanted = np.array([issubclass(kind, wanted) for kind in types], bool)
+            return np.asarray(is_wanted[type_of_cell])
 
         is_stored = is_of_type(Real | Decimal | np.bool_)
         is_time = is_of_type(datetime.date | datetime.time | datetime.timedelta)
