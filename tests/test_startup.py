@@ -41,3 +41,4 @@ def test_help_loads_no_analysis(command):
     imported = imported_by("-m", "securefed", *command, "--help")
     assert "securefed.cli" in imported
     assert not (HEAVY | {"flwr", "securefed.analysis", "securefed.methods"}) & imported
+    assert command or "rich" not in imported  # its Markdown renderer would double the time of the first page

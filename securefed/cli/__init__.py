@@ -7,12 +7,12 @@ exports (`sf.fed_ishc`), and import NumPy, pandas and the library's inner module
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated
 
 import typer
-from typer.core import TyperArgument, TyperCommand
 
 from securefed.cli import analyses, audit, demo, flower, planning, saved_results, study_setup, taking_part
+from securefed.cli.help_pages import Command, CommandGroup
 from securefed.cli.options.groups import expand_groups
 from securefed.cli.terminal import fail, show_warning
 from securefed.errors import SecureFedError, SecureFedWarning
@@ -21,20 +21,8 @@ from securefed.version import __version__
 _DEPLOYMENT_PANEL = "Commands for parties on separate machines"
 
 
-class _Command(TyperCommand):
-    """Restores the help of positional arguments, which is lost when Typer 0.20 runs on Click 8.5."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        annotations = get_type_hints(self.callback, include_extras=True)
-        for parameter in self.params:
-            if isinstance(parameter, TyperArgument) and parameter.name:
-                _, declared = get_args(annotations[parameter.name])
-                parameter.help = declared.help
-
-
 def _add_command(parent: typer.Typer, command: Callable[..., None], panel: str | None = None) -> None:
-    parent.command(cls=_Command, rich_help_panel=panel)(expand_groups(command))
+    parent.command(cls=Command, rich_help_panel=panel)(expand_groups(command))
 
 
 app = typer.Typer(
@@ -43,7 +31,9 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode="rich",
+    cls=CommandGroup,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
 command: Callable[..., None]
 for command in (
@@ -72,6 +62,7 @@ for command in (
 _flower_app = typer.Typer(
     help="Exchange a study's messages through Flower instead of a folder.\n\nExample: securefed flower local --help",
     no_args_is_help=True,
+    cls=CommandGroup,
 )
 for command in (flower.node, flower.local):
     _add_command(_flower_app, command)

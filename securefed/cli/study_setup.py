@@ -46,7 +46,7 @@ class TableStudyOptions(OptionGroup):
     columns: Annotated[list[str] | None, Option(metavar="A,B,C", help="The columns that every site has.")] = None
     holds: Annotated[
         list[str] | None,
-        Option(metavar="SITE=A,B", help="The columns of a site that has other ones than --columns. Can be repeated."),
+        Option(metavar="SITE=A,B", help="One site's columns, if they differ from --columns. Can be repeated."),
     ] = None
     methods: Annotated[
         str, Option(metavar="A,B", help="The methods of discover and effect that sites will answer. Give '' for none.")

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from typing import TYPE_CHECKING, NoReturn
 
 from securefed import progress
 from securefed.errors import RefusalError, SecureFedError, WaitingError, explain
 from securefed.names import printable
 from securefed.option_text import Advice
 
+if TYPE_CHECKING:
+    from rich.console import Console
 
-def console(stderr: bool = False) -> Console:
+
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     # Markup, emoji and highlighting are off, because a column may be called [bold] or :x:.
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
@@ -53,6 +54,8 @@ def fail(error: SecureFedError) -> NoReturn:
 @contextmanager
 def progress_bar(enabled: bool = True) -> Iterator[None]:
     """Show the library's progress reports during the block, if standard error is a terminal."""
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     errors = console(stderr=True)
     if not (enabled and errors.is_terminal):
         yield
@@ -67,6 +70,8 @@ def progress_bar(enabled: bool = True) -> Iterator[None]:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False, header_style="underline")
     for name in headings:
         table.add_column(name, overflow="fold")

@@ -1,5 +1,6 @@
 """Options are declared once, in groups, and every command that takes a group has all of its flags."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated
@@ -91,8 +92,19 @@ def test_commands_that_apply_rules_have_every_rule(command):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_option_has_help(command):
-    assert [name for name, option in options_of(command).items() if not option.help] == []
+def test_every_option_has_help(run, command):
+    options = [option for option in COMMANDS[command].params if option.param_type_name == "option"]
+    assert [option.name for option in options if not option.help] == []
+    shown = run(*command.split(), "--help").out
+    assert [option.name for option in options if option.opts[0] not in shown] == []
+    assert " None\n" not in shown  # an argument without help
+    assert "\\[" not in shown
+
+
+def test_the_help_has_a_section_for_each_group(run):
+    shown = run("describe", "--help").out
+    assert re.search(r"Arguments:.*One table for each site.*Disclosure rules:.*--max-row-share", shown, re.DOTALL)
+    assert re.search(r"Commands:.*discover.*separate machines:.*keygen", run("--help").out, re.DOTALL)
 
 
 def test_the_help_states_the_library_s_defaults():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import Field, fields
+from functools import cache
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_type_hints
@@ -31,6 +32,7 @@ _SPECIAL_SYNTAX = {
 }
 
 
+@cache
 def _syntax_of(name: str) -> _Syntax:
     """A field is written as a single value if its type is one, and otherwise as a list with commas."""
     if name in _SPECIAL_SYNTAX:
