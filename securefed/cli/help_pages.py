@@ -19,12 +19,15 @@ class Command(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: _Sections = defaultdict(list, {"Arguments": [], "Options": []})
         for parameter in self.get_params(ctx):
+            record = parameter.get_help_record(ctx)
+            if record is None:
+                continue
+            label, text = record
             if isinstance(parameter, TyperArgument):
-                sections["Arguments"].append((parameter.make_metavar(ctx), self._help_of_argument(parameter)))
-            elif record := parameter.get_help_record(ctx):
-                flags, text = record
-                # Typer escapes "[default: ...]" for its own renderer, even when that is turned off.
-                sections[_heading_of(parameter, "Options")].append((flags, text.replace("\\[", "[")))
+                sections["Arguments"].append((label, self._help_of_argument(parameter)))
+            else:
+                # Typer 0.20 escapes "[default: ...]" for its own renderer, even when that is turned off.
+                sections[_heading_of(parameter, "Options")].append((label, text.replace("\\[", "[")))
         _write(sections, formatter)
 
     def _help_of_argument(self, argument: TyperArgument) -> str:

@@ -83,8 +83,8 @@ def test_options_become_flags_and_users_text_stays(run):
     Path("a min_rows=3.csv").write_text("x,y\n1,2\n3,method='pc'\n5,6\n")
     assert run("discover", "a min_rows=3.csv", status=2).err == (
         "error: a min_rows=3.csv: column 'y': \"method='pc'\" on line 3 is not a number; "
-        "correct it, declare it with --missing, or leave the column out with --exclude. If its values are levels, "
-        "say so with --categorical\n"
+        "correct it, declare it as a missing value with --missing, or leave the column out with --exclude. "
+        "If the column is a category, say so with --categorical\n"
     )
 
 
