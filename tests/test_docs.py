@@ -90,22 +90,17 @@ def test_every_export_exists_and_is_documented(module):
     assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
 
 
-def test_the_architecture_page_lists_the_whole_package():
-    layout = (ROOT / "docs/architecture.md").read_text("utf-8").split("```text")[1].split("protocols/")[0]
-    present = {path.name + "/" * path.is_dir() for path in (ROOT / "securefed").iterdir()}
-    assert set(re.findall(r"(?:^  |, )(\w+(?:/|\.py))", layout, re.MULTILINE)) - {
-        "checking/",
-        "ishc/",
-        "ece/",
-        "regression/",
-        "describe/",
-        "private/",
-    } == present - {
-        "__init__.py",
-        "__init__.pyi",
-        "__pycache__/",
-        "py.typed",
-    }
+def test_the_architecture_page_matches_the_tree():
+    package, page = ROOT / "securefed", (ROOT / "docs/architecture.md").read_text("utf-8")
+    listed, folders = set(), []
+    for indent, names in re.findall(r"^((?:  )+)([\w./]+(?:, [\w.]+)*)", page.split("```")[1], re.MULTILINE):
+        folders[len(indent) // 2 - 1 :] = [names]
+        listed |= {"".join(folders[:-1]) + name for name in names.split(", ")}
+    subpackages = {f"{path.parent.relative_to(package).as_posix()}/" for path in package.glob("*/**/__init__.py")}
+    assert listed == subpackages | {path.name for path in package.glob("*.py")} - {"__init__.py"}
+    named = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page)
+    exist = [path for path in named if (package / path).exists() or (ROOT / path).exists()]
+    assert set(named) - set(exist) == {"data/", "oracle/"}
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from numbers import Real
+from typing import Any
 
 from msgspec import UNSET, UnsetType, to_builtins
 
@@ -13,6 +14,11 @@ from securefed.option_text import setting
 from securefed.protocol.study_file import StoredSettings
 
 SMALL_SITES = ("take part", "sit out", "refuse")
+
+
+def _setting(default: Any, help_text: str) -> Any:
+    """Declare a setting with its help text, from which the command line makes a flag."""
+    return field(default=default, metadata={"help": help_text})
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,19 @@ class Rules:
             they differ. False releases exact totals.
     """
 
-    min_rows: int = 10
-    min_differing: int = 10
-    max_release_ratio: float | None = 0.5
+    min_rows: int = _setting(10, "A site with fewer complete rows is small: see --small-sites.")
+    min_differing: int = _setting(10, "Refuse a column in which fewer people than this differ from everyone else.")
+    max_release_ratio: float | None = _setting(
+        0.5, "Limit the count of released numbers to this share of rows × columns."
+    )
     _: KW_ONLY
-    max_row_share: float = 0.9
-    small_sites: str = "take part"
-    blur: bool = True
+    max_row_share: float = _setting(
+        0.9,
+        "Refuse a column in which one person's extreme value makes up more than this share of a sum of powers. "
+        "1 turns the rule off.",
+    )
+    small_sites: str = _setting("take part", "What a small site does: take-part, sit-out or refuse.")
+    blur: bool = True  # its flags differ between commands: --blur for files, and --exact for a study
 
     def __post_init__(self) -> None:
         vars(self).update(  # a frozen dataclass allows no ordinary assignment

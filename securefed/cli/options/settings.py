@@ -1,14 +1,17 @@
 """The flags for the backend, the disclosure rules and background knowledge, and a few shared arguments."""
 
+from dataclasses import fields
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from typer import Argument, Option
 
 import securefed as sf
-from securefed.cli.options.groups import OptionGroup
+from securefed.cli.options.groups import OptionGroup, parameter
 from securefed.cli.options.parsing import parse_names
 from securefed.cli.options.reading import ReadingOptions
+from securefed.tables.rule_settings import Rules
 
 SiteFiles = Annotated[
     list[Path] | None,
@@ -63,28 +66,15 @@ class RuleOptions(OptionGroup):
     min_contributors: Annotated[
         int | None, Option(help="Release a number only if at least this many sites add to it. Default: 3.")
     ] = None
-    min_rows: Annotated[
-        int | None,
-        Option(help="A site with fewer complete rows is small: see --small-sites. Default: 10."),
-    ] = None
-    small_sites: Annotated[
-        str | None, Option(help="What a small site does: take-part (the default), sit-out or refuse.")
-    ] = None
-    min_differing: Annotated[
-        int | None,
-        Option(help="Refuse a column in which fewer people than this differ from everyone else. Default: 10."),
-    ] = None
-    max_row_share: Annotated[
-        float | None,
-        Option(
-            help="Refuse a column in which one person's extreme value makes up more than this share of a sum of "
-            "powers. 1 turns the rule off. Default: 0.9."
-        ),
-    ] = None
-    max_release_ratio: Annotated[
-        float | None,
-        Option(help="Limit the count of released numbers to this share of rows × columns. Default: 0.5."),
-    ] = None
+
+    @classmethod
+    def parameters(cls) -> list[Parameter]:
+        flags, types = super().parameters(), get_type_hints(Rules)
+        for field in fields(Rules):
+            if "help" in field.metadata:
+                help_text = f"{field.metadata['help']} Default: {field.default}."
+                flags.append(parameter(field.name, Annotated[types[field.name] | None, Option(help=help_text)]))
+        return flags
 
 
 class TableOptions(OptionGroup):
