@@ -141,7 +141,9 @@ class SecureAggregator:
     def _weights_by_site(self, weights: PerSite, sites_with_input: list[str]) -> dict[str, Any]:
         named = by_site(weights, "weights", sites_with_input)
         if unmatched := named.keys() ^ set(sites_with_input):
-            raise InputError(f"site {quoted(sorted(unmatched))} has an input or a weight, but not both")
+            raise InputError(
+                f"site {quoted(sorted(unmatched))} has an input or a weight, but not both; give each site both"
+            )
         in_order = list(self.study.in_order(sites_with_input))
         if not is_keyed(weights, in_order) and sites_with_input != in_order:
             raise InputError(

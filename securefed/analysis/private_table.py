@@ -38,7 +38,7 @@ class PrivateStatistic(Statistic):
 
     def __post_init__(self) -> None:
         if not 0 < self.cost < math.inf:
-            raise ValueError("the cost must be positive")
+            raise ValueError("a question's privacy cost must be a positive number")
 
     def sensitivity(self) -> float:
         return 1.0

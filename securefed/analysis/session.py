@@ -108,7 +108,7 @@ class Session:
         return screened.of(ExtremeValues).dominated_columns(screened.plan, Moment(*moment))
 
     def remarks(self) -> list[Remark]:
-        """Return what any result should say of the sums so far, whatever its method."""
+        """Return the warnings and notes that apply whatever the method is, such as that a site had no complete row."""
         return wording.about_sums(self._questioner, self._profile)
 
     def disclosure(self, caveats: Sequence[str]) -> Disclosure:

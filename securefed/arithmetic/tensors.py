@@ -80,7 +80,10 @@ def _labelled_like(template: Any, mean: NDArray[np.float64]) -> Any:
     """Return the mean as a pandas Series or DataFrame with the template's labels and dtypes."""
     if template.ndim == 1:
         if template.dtype.name == "category":
-            raise InputError("the template has a categorical column, which cannot hold a mean; use total.mean instead")
+            raise InputError(
+                "the pandas object given to mean_like has a categorical column, which cannot hold a mean; use "
+                "total.mean instead"
+            )
         values = _in_dtype(mean, np.dtype(getattr(template.dtype, "numpy_dtype", template.dtype)))
         return type(template)(values, template.index, template.dtype, template.name)
     # Columns are taken by position, because their names may repeat.

@@ -42,7 +42,10 @@ def node(
     party_name = _check_party(study, key, data, reading.keywords())
     supernode_arguments = supernode or []
     if any(argument.startswith(_UNSAFE_SUPERNODE_FLAGS) for argument in supernode_arguments):
-        raise InputError("--isolation and runtime dependency installation would let submitted code run; leave them out")
+        raise InputError(
+            "Flower's flags for --isolation and for installing dependencies at run time would let the SuperLink run "
+            "its own code on this machine; leave them out of the SuperNode's arguments"
+        )
     settings = {
         "name": party_name,
         "study": str(study.absolute()),

@@ -376,7 +376,7 @@ def _is_curable(error: SecureFedError) -> bool:
 
 
 def _start_of_run(question: Question, contents: LedgerContents) -> str:
-    """Return the time at which the question's run began, or if the ledger does not say, that of its last entry."""
+    """Return the time at which the question's run began. If that is not recorded, return the ledger's latest time."""
     return contents.history.first_of_run.get(question.run, contents.entries[-1]).time
 
 

@@ -23,7 +23,10 @@ _SURPLUS = 5
 
 
 def counted_up_to(study: Study, limit: int) -> int:
-    """Return the number at which a site stops counting, for a rule with this limit."""
+    """Return the cap on a count of people that a site sends, for a rule with this limit.
+
+    The rule needs to know only whether the total reaches its limit. A larger count would reveal more for no purpose.
+    """
     return max(limit, 1) + (_BEYOND_NOISE if study.is_blurred else 0)
 
 

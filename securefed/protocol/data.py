@@ -45,7 +45,7 @@ class Source(Protocol):
     """Anything from which a site can answer questions, such as `Data` or `Update`."""
 
     def digests(self, question: Question) -> DataDigests:
-        """Return the digests by which the policy recognises these data again."""
+        """Return hashes of the site's data, by which the site can tell in a later question whether they changed."""
 
     def answer(self, question: Question, context: AnswerContext) -> tuple[Any, Any]:
         """Return the values, and their weight or None. Raise to refuse the question."""

@@ -181,7 +181,7 @@ class Holder:
     def _replayed(self, question: Question) -> MessageError:
         return OutOfStepError(
             f"the message is replayed: {self.name!r} is past sum {question.number} of this run, and answers each "
-            "request only once",
+            "request only once. If the coordinator lost its state, start a new run",
             "replayed",
         )
 

@@ -1,4 +1,4 @@
-"""Lays a section out as a table of text, which the terminal and the HTML page both show."""
+"""Turns a result's edges, estimates or table into rows of text, which the terminal and the HTML page both show."""
 
 import math
 from collections.abc import Callable, Sequence

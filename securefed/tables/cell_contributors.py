@@ -35,6 +35,8 @@ def check_holders(study: BaseStudy, counts: NDArray[np.intp]) -> None:
     """Apply the check again at a site, which does not rely on the coordinator to have applied it."""
     if not has_enough_holders(study, counts):
         raise InputError(
-            "the question asks for a number whose columns are held by fewer sites than " + setting("min_contributors"),
+            "the question uses columns that fewer sites hold together than "
+            + setting("min_contributors")
+            + ", so its total would show those sites' own statistics; ask without those columns",
             "too-few-holders",
         )

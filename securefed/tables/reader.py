@@ -57,8 +57,9 @@ def open_source(
 
     Args:
         split_by: The column that names each row's site. Its cells stay text, so that "01" is not made 1.
-        needed: The keys of the columns that the question names.
-        is_private: Return every row below the header, and keep each cell as it is. See `private_reader.py`.
+        needed: The columns that the question is about, each spelled by `names.key`.
+        is_private: For differential privacy. Return every row below the header, and keep each cell as it is.
+            See `private_reader.py`.
     """
     named = {*map(key, [*reading.named, *reading.rename]), *needed}
 

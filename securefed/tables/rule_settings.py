@@ -68,8 +68,9 @@ class Rules:
 class StoredRules(StoredSettings):
     """The rules in a study's file. Which settings are present there is part of the study's hash.
 
-    A setting that is added later must be left out wherever it has the value that studies without it meant, as `blur`
-    is. Do not rely on `omit_defaults` for a number or a string: it compares by identity, and not by value.
+    If you add a setting, a study that was stored without it must keep its hash. So leave the setting out of that study,
+    as `stored_rules` does. Do not rely on msgspec's `omit_defaults` for that: it compares a number or a string with the
+    default by identity, and not by value.
     """
 
     min_rows: int

@@ -19,7 +19,7 @@ Names = str | Sequence[str]
 
 
 class Query:
-    """The arguments of `fed_ece` that say what to estimate. Its docstring describes each of them."""
+    """The arguments of `fed_ece` that say what to estimate. See `fed_ece` for each of them."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ AIPW = "aipw"
 
 @dataclass(kw_only=True)
 class Settings:
-    """The arguments of `fed_ece` that say how to estimate. Its docstring describes each of them."""
+    """The arguments of `fed_ece` that say how to estimate. See `fed_ece` for each of them."""
 
     method: str
     estimator: str

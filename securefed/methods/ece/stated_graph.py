@@ -85,7 +85,7 @@ class StatedGraph:
             if key(name) in map(key, available):
                 continue
             if key(name) in map(key, seen):
-                raise InputError(f"the column {name!r} is empty or left out, but this analysis needs it")
+                raise InputError(f"the column {name!r} is empty or left out, but this analysis needs it; include it")
             raise InputError(unknown("column", name, seen))
 
 

@@ -11,7 +11,7 @@ from securefed.methods.fit_check.statistics import FitSums, as_from_fewer_rows
 from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import setting
 
-_TOO_MUCH = "it would break the rule of released numbers (" + setting("max_release_ratio") + ")"
+_TOO_MUCH = "the fit check would break the rule of released numbers (" + setting("max_release_ratio") + ")"
 _REASON_FOR_REFUSAL = {"budget": "the study's budget of sums is spent", "too-much": _TOO_MUCH}
 
 
@@ -22,13 +22,13 @@ class NotCheckedError(Exception):
 def check_possible(session: Session, covariance: Covariance, is_wanted: bool) -> None:
     """Raise `NotCheckedError` if it is already clear that the check cannot run."""
     if not is_wanted:
-        raise NotCheckedError("the check was turned off")
+        raise NotCheckedError("the fit check was turned off")
     if not session.allows(FitSums):
-        raise NotCheckedError("the study does not allow its sum")
+        raise NotCheckedError("the study does not allow the fit check's sum")
     if not covariance.is_complete:
-        raise NotCheckedError("a residual needs all the columns, and some sites lack one")
+        raise NotCheckedError("the fit check needs every column at every site, and some sites lack one")
     if session.dominated(FitSums([[1]], [], [])).any():
-        raise NotCheckedError("its sums would show an extreme row (" + setting("max_row_share") + ")")
+        raise NotCheckedError("the fit check's sums would reveal an extreme row (" + setting("max_row_share") + ")")
 
 
 def sum_first_allowed(session: Session, choices: Sequence[FitSums]) -> tuple[FitSums, Mapping[str, Matrix]]:

@@ -101,7 +101,7 @@ class OrderSearch:
         self._cannot_pass = (constraints.precedes | constraints.precedes.T).tolist()
 
     def graph(self, order: Sequence[int]) -> tuple[float, Flags]:
-        """Return the order's cost, and its edges as [cause, effect]."""
+        """Return the score of the best graph with this order (lower is better), and its matrix [cause, effect]."""
         edges, total, before = np.zeros(self.correlation.shape, bool), 0.0, 0
         for variable in order:
             cost, parents = self._selectors[variable].best(before)

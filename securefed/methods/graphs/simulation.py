@@ -56,4 +56,4 @@ def random_holdings(generator: np.random.Generator, sites: int, size: int, share
         held = generator.permuted(np.tile(np.arange(size) < round(share * size), (sites, 1)), axis=1)
         if (held.T @ held).all():
             return held
-    raise ValueError("so few sites with so few columns do not cover every pair")
+    raise ValueError("some pair of columns is held by no simulated site; use more sites, or a larger share of columns")

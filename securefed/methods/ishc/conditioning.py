@@ -46,7 +46,8 @@ class Roles:
         is_fixed = is_given | is_category
         if (~is_fixed).sum() < 2:
             raise InputError(
-                f"beside {coverage.names(is_fixed)}, which would be held fixed, at least two numeric columns are needed"
+                f"beside {coverage.names(is_fixed)}, which would be held fixed, at least two numeric columns are "
+                "needed for a graph; add a column, or hold fewer fixed"
             )
         follows_another = is_fixed & known.precedes[~is_fixed].any(axis=0)
         is_late = follows_another | (is_category & known.required.any(axis=0))

@@ -43,7 +43,7 @@ class Entropies(Combined):
     def __post_init__(self) -> None:
         super().__post_init__()
         if {len(self.correlations), *map(len, self.correlations)} != {len(self.weights)}:
-            raise ValueError("there must be a correlation for each pair of combinations")
+            raise ValueError("'correlations' must be a square matrix with one row for each row of 'weights'")
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:

@@ -28,7 +28,7 @@ from securefed.option_text import option
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `fed_ishc` that say how to find the graph. Its docstring describes each of them."""
+    """The arguments of `fed_ishc` that say how to find the graph. See `fed_ishc` for each of them."""
 
     method: str
     replicates: int

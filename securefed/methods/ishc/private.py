@@ -84,7 +84,7 @@ def find_graph(analysis: Analysis, session: PrivateSession, roles: Roles) -> Jud
         method="tensor",
         graph=graph,
         judgements=judgements,
-        fit=FitCheck(reason="it cannot be private yet"),
+        fit=FitCheck(reason="the fit check cannot be private yet"),
         errors="classical",
         discrete=discrete,
         swamped=swamped,

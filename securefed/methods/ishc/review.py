@@ -133,7 +133,7 @@ class Reviewer:
         continuous = [node for node in self._order if not profile.is_discrete(nodes.names[node])]
         all_pairs = [(earlier, later) for earlier, later in combinations(continuous, 2) if not is_fixed[later]]
         if not all_pairs:
-            raise asking.NotCheckedError("it takes two continuous columns")
+            raise asking.NotCheckedError("the fit check needs at least two continuous columns")
         joined_pairs = [pair for pair in all_pairs if self._steepness[pair]]
         weights = nodes.standardised(np.vstack([self._noise, self._effect_residuals, self._cause_residuals]))
         slopes = [(2 * size + number, size + effect) for number, (_, effect) in enumerate(self._edges)]

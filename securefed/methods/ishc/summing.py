@@ -129,7 +129,7 @@ def sum_replicates(session: Session, wanted: int) -> tuple[Replicates, list[Rema
 
 
 def dominated_third(session: Session) -> Flags:
-    """Mark the columns in which an extreme row forbids third cumulants, and so also the fit check."""
+    """Mark the columns in which one person is so extreme that the rules refuse third cumulants and the fit check."""
     return session.dominated(CumulantSums(session.profile.scales.exponents, "pairs", "none"))
 
 

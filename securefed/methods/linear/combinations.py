@@ -51,7 +51,10 @@ class Combined(Statistic):
 
     def __post_init__(self) -> None:
         if not 0 < sum(map(len, self.weights)) <= MAX_WEIGHTS:
-            raise ValueError(f"the combinations must have from 1 to {MAX_WEIGHTS:,} weights in all")
+            raise ValueError(
+                f"the parameter 'weights', which lists linear combinations of the columns, must hold from 1 to "
+                f"{MAX_WEIGHTS:,} coefficients in all"
+            )
 
     def moment(self) -> tuple[int, int]:
         return 2, 1

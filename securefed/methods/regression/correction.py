@@ -28,7 +28,7 @@ _JITTER = 0.05
 
 def check_count(effects: int) -> None:
     if effects > MOST_CORRECTED:
-        raise ValueError(f"at most {MOST_CORRECTED} effects are corrected in one sum")
+        raise ValueError(f"one sum may correct at most {MOST_CORRECTED} effects for blurring; ask for fewer")
 
 
 def zeros(effects: int) -> dict[str, Any]:

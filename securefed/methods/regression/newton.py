@@ -162,8 +162,9 @@ class Iteration:
             )
         others = self._determining_terms(information, kept, at)
         return InputError(
-            f"no overlap: in {self.subject}, {treatment!r} is determined by the site and {others}; leave such a "
-            "column out, and make sure that some patients have the treatment's first level, which is the reference"
+            f"no overlap: in {self.subject}, {treatment!r} is determined by the site and {others}, so its effect "
+            "cannot be told from theirs; do not adjust for that column. This also happens if no patient has the "
+            "treatment's first level, with which the other levels are compared"
         )
 
     def _determining_terms(self, information: Matrix, kept: Flags, at: int) -> str:

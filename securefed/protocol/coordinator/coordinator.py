@@ -45,7 +45,7 @@ class Coordinator:
 
     It runs one sum at a time, and leaves the delivery of its messages to the caller:
 
-        requests = coordinator.ask(like)
+        requests = coordinator.ask(like)  # `like` has the shape of each site's input
         while requests:
             for name, message in requests.items():
                 coordinator.receive(parties[name].receive(message))

@@ -35,9 +35,9 @@ def check(session: Session, nodes: Nodes | None, graph: Flags, is_wanted: bool) 
     """Run the check, or say why it cannot run. `nodes` is None if the graph came from no suitable covariance."""
     try:
         if session.study.privacy:
-            raise asking.NotCheckedError("it cannot be private yet")
+            raise asking.NotCheckedError("the fit check cannot be private yet")
         if nodes is None:
-            raise asking.NotCheckedError("it needs a covariance about the sites' own means")
+            raise asking.NotCheckedError("the fit check does not work with voting or with pooled centring")
         asking.check_possible(session, nodes.covariance, is_wanted)
         return _check(session, nodes, graph)
     except asking.NotCheckedError as why:
@@ -49,10 +49,12 @@ def _check(session: Session, nodes: Nodes, graph: Flags) -> tuple[FitCheck, list
     is_tested &= pdag.undirected(graph).sum(axis=0) <= _MOST_UNDIRECTED_EDGES
     trials = list(_trials(graph, is_tested, nodes.names))
     if not trials:
-        raise asking.NotCheckedError("no edge joins two continuous columns that have few undirected edges")
+        raise asking.NotCheckedError(
+            "the fit check tests edges between continuous columns with few undirected edges, and the graph has none"
+        )
     residuals = list(dict.fromkeys(residual for trial in trials for residual in trial))
     if len(residuals) * nodes.basis.shape[1] > MAX_WEIGHTS:
-        raise asking.NotCheckedError("the graph has too many undirected edges")
+        raise asking.NotCheckedError("the graph has too many undirected edges for the fit check to try")
 
     position = {residual: at for at, residual in enumerate(residuals)}
     weights = nodes.standardised(np.array([nodes.residual(node, sorted(parents)) for node, parents in residuals]))
