@@ -1,4 +1,5 @@
 import os
+import random
 import tempfile
 
 # The test workers already use every core.
@@ -22,6 +23,19 @@ from tests.support import BACKENDS, quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Apply `quick_cases(count)`: a fixed sample of a test's cases stays quick, and the others run with `-m slow`."""
+    cases_of = {}
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            cases_of.setdefault(item.function, []).append(item)
+    for cases in cases_of.values():
+        (count,) = cases[0].get_closest_marker("quick_cases").args
+        for case in random.Random(0).sample(cases, max(len(cases) - count, 0)):
+            case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from securefed.backends.shamir import Shamir
 from securefed.conformance import CHECKS, check_backend
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("check", CHECKS)
 def test_built_in_backends_conform(backend, check):
     check(backend)

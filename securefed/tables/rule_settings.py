@@ -1,4 +1,7 @@
-"""The settings of the disclosure rules, as a study holds and stores them. The rules themselves are in `disclosure/`."""
+"""The settings of the disclosure rules, as a study holds and stores them. The rules themselves are in `disclosure/`.
+
+The command line imports this module for `--help`, so it must import neither the protocol nor NumPy.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,10 @@ from dataclasses import KW_ONLY, asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
-from msgspec import UNSET, UnsetType, to_builtins
+from msgspec import UNSET, Struct, UnsetType, to_builtins
 
 from securefed.errors import StudyError, quoted, whole_number
 from securefed.option_text import setting
-from securefed.protocol.study_file import StoredSettings
 
 SMALL_SITES = ("take part", "sit out", "refuse")
 
@@ -65,7 +67,7 @@ class Rules:
         )
 
 
-class StoredRules(StoredSettings):
+class StoredRules(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The rules in a study's file. Which settings are present there is part of the study's hash.
 
     If you add a setting, a study that was stored without it must keep its hash. So leave the setting out of that study,

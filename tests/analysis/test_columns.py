@@ -22,6 +22,7 @@ def tables():
     return tables
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "analysis",
     [

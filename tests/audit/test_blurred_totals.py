@@ -68,6 +68,7 @@ def one_very_large_cost():
     yield sf.fed_describe, tables, {}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("blur", [False, True])
 @pytest.mark.parametrize(
     ("history", "check"),

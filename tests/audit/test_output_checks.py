@@ -24,6 +24,7 @@ def failures(report):
     return {finding.check for finding in report.findings if finding.status == "failed"}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("method", ["tensor", "ishc", "hc", "score", "pc", "vote"])
 def test_solvers_receive_sums_only(backend, method):
     tables = from_edges("ac bc", 200, noise="exponential")
@@ -38,6 +39,7 @@ def test_solvers_receive_sums_only(backend, method):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sizes", [(10, 10, 10), (8, 10, 12)])
 def test_a_small_table_comes_back_from_its_moments_unless_the_rules_are_on(sizes):
     tables = [table[:size] for table, size in zip(simulated(size=20, density=0.1, rows=12)[1], sizes, strict=True)]
@@ -49,6 +51,7 @@ def test_a_small_table_comes_back_from_its_moments_unless_the_rules_are_on(sizes
     assert {observed.statistic for observed in recording.sums} == {"flow", "counts", "tails", "screening"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [sf.fed_ishc, lambda sites, **rules: sf.fed_ece(sites, "x0", "x1", **rules)])
 def test_one_person_among_5000_comes_back_unless_the_rules_are_on(run):
     tables = [table.assign(rare=0) for table in simulated(size=8, sites=5, rows=1000)[1]]
@@ -88,6 +91,7 @@ def test_equal_inputs_are_no_false_alarm_and_recording_leaves_no_trace():
     assert aggregator.transcript == []
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", pipelines.LEAKY)
 def test_a_leaky_pipeline_trips_its_check(name):
     pipeline, check = pipelines.LEAKY[name]
@@ -99,6 +103,7 @@ def test_a_leaky_pipeline_from_another_hand_fails(pipeline):
     assert not audited(pipeline).passed
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("pipeline", [*deviation_leaks.PIPELINES, *unseen_deviations.PIPELINES])
 def test_inputs_that_nearly_recur_and_power_sums_are_found(pipeline):
     with record() as recording:
@@ -107,6 +112,7 @@ def test_inputs_that_nearly_recur_and_power_sums_are_found(pipeline):
     assert failures(recording.audit()) & {"isolation", "power-sums"}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "pipeline",
     [

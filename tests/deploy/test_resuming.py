@@ -122,6 +122,7 @@ def test_an_unreadable_request_is_reported_and_replaced(tmp_path):
     assert federation.run(effect).rows == 600
 
 
+@pytest.mark.slow
 def test_asking_again_is_free_and_results_show_the_budget(tmp_path):
     federation = Deployment(tmp_path, max_sums=6)
     assert [federation.run(analysis).disclosure.budget.left for analysis in (sf.fed_ishc, effect) * 2] == [3, 0, 0, 0]

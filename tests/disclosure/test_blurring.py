@@ -16,7 +16,7 @@ from securefed.audit import record
 from securefed.methods.regression.families import FAMILIES
 from securefed.methods.regression.sample import Sample
 from securefed.methods.regression.site_fit import fit_alone
-from tests.support import EXACT, Deployment, at_once, findings, from_edges, slow, trial
+from tests.support import EXACT, Deployment, at_once, findings, from_edges, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -54,6 +54,7 @@ def admit(federation, site, count, **values):
     federation.tables[site] = pd.concat([federation.tables[site], new], ignore_index=True)
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(
     "analysis",
     [
@@ -203,6 +204,7 @@ def test_after_one_new_patient_the_correction_is_blurred_until_there_are_ten(tmp
     assert found == [True, True, False, False, True]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("column", "value", "later", "stays_exact"),
     [
@@ -228,6 +230,7 @@ def record_deaths(federation, site, count):
     table.loc[table.query("died == 0").index[:count], "died"] = 1
 
 
+@pytest.mark.slow
 def test_a_large_update_at_one_site_keeps_the_correction_exact_and_a_repeat_free(tmp_path):
     federation = deployed(tmp_path)
     found = [is_exact(federation, effect())]
@@ -273,9 +276,9 @@ def test_the_arm_of_one_new_patient_is_not_in_the_totals(tmp_path):
     assert table.arms["0"] + table.arms["1"] == table.rows == 1201
 
 
-@pytest.mark.parametrize("examples", [2, *slow([12])])
-def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_row(tmp_path_factory, examples):
-    @settings(max_examples=examples)
+@pytest.mark.slow
+def test_whatever_the_history_every_complete_row_is_used_and_the_audit_finds_no_row(tmp_path_factory):
+    @settings(max_examples=12)
     @given(
         st.integers(0, 2**32),
         st.lists(st.sampled_from(["admit", "remove", "blank", "correct"]), min_size=3, max_size=5),

@@ -181,6 +181,7 @@ def with_flags(tables, formula):
     return [table.eval(f"c = {formula}").drop(columns="first") for table in flagged]
 
 
+@pytest.mark.quick_cases(4)
 @lenient
 @pytest.mark.parametrize("rules", [sf.Rules(), EXACT])
 @pytest.mark.parametrize(
@@ -202,6 +203,7 @@ def test_a_few_people_may_not_be_the_only_ones_in_whom_columns_disagree(tmp_path
     assert at_once(federation, partial(effect, exclude=["c"])).rows == 1057
 
 
+@pytest.mark.quick_cases(3)
 @lenient
 @pytest.mark.parametrize("rows", [1, 3, 57])
 @pytest.mark.parametrize("analysis", [effect, partial(effect, model="aipw", center="site", treatment="a")])

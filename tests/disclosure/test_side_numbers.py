@@ -41,6 +41,7 @@ def has_exact_events(federation, analysis):
     return all(fit["events"] == round(fit["events"]) for fit in recording.sums[-1].total.value)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("lacking_both", "is_exact"), [(0, True), (1, False), (15, True)])
 def test_four_models_do_not_isolate_the_patient_who_lacks_two_values(tmp_path, lacking_both, is_exact):
     tables = patients()

@@ -28,6 +28,7 @@ def start(strategy, grid, rounds=1):
     return strategy.start(grid, ArrayRecord({"weights": Array(np.zeros(3))}), num_rounds=rounds)
 
 
+@pytest.mark.quick_cases(1)
 def test_it_matches_plain_fedavg(tmp_path, backend):
     federation, plain_app = Deployment(tmp_path, backend.name, values=True), ClientApp()
     plain_app.train()(fedavg.train)

@@ -35,6 +35,7 @@ def spent(federation):
     return {name: federation.party(name)[2].read().budget.spent for name in [*federation.sites, "hub"]}
 
 
+@pytest.mark.quick_cases(13)
 @pytest.mark.parametrize("stop", STOPS)
 @pytest.mark.parametrize(("kind", "backend"), [one for one in SCENARIOS if one[0] in ("closed", "absent", "long")])
 def test_an_exact_sum_gives_the_same_total_within_a_budget_of_one(kind, backend, stop, tmp_path):
@@ -79,6 +80,7 @@ def _saved(folder, result):
     return path
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stop", STOPS)
 def test_an_analysis_of_tables_is_not_charged_twice_for_the_sum_that_was_under_way(stop, tmp_path):
     federation, expected = unpack(tmp_path, "tables", "shamir", stop)

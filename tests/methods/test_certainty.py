@@ -62,6 +62,7 @@ def test_a_gap_in_a_node_that_is_not_used_costs_no_row():
     assert (result.rows, result.variables) == (3000, ["m", "t", "x", "y"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 @pytest.mark.parametrize(
     ("model", "outcome", "time"), [("logistic", "died", None), ("cox", "died", "days"), ("aipw", "bp", None)]

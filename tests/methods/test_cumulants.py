@@ -122,6 +122,7 @@ def test_chunks_add_up(monkeypatch):
     assert sum_tensors(screened(tables)).fourth.folded == pytest.approx(whole, rel=1e-10)
 
 
+@pytest.mark.slow
 def test_replicates_spread_as_the_cumulant_does_from_sample_to_sample():
     estimates, variances = [], []
     for seed in range(150):

@@ -91,6 +91,7 @@ def test_fedhc_removes_no_source():
     assert without != with_removal
 
 
+@pytest.mark.quick_cases(5)
 @lenient
 @pytest.mark.parametrize("method", METHODS)
 def test_every_backend_gives_the_same_bits(backend, method):

@@ -25,6 +25,7 @@ def least_squares(table, outcome, predictors):
     return weights[0], math.sqrt(np.linalg.inv(design.T @ design)[0, 0] * squares / (len(table) - len(weights)))
 
 
+@pytest.mark.slow
 @lenient
 @pytest.mark.parametrize("number", ["01", "02", "03", "05", "06", "08", "11", "12"])
 def test_against_pcalg(shared, number):
@@ -97,6 +98,7 @@ def test_beta_is_how_many_sites_must_keep_an_edge():
     assert kept == [True, True, False, False, False]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("estimator", ["optimal", "local", "global"])
 def test_identified_and_bounded_effects(method, estimator):
@@ -111,6 +113,7 @@ def test_identified_and_bounded_effects(method, estimator):
     assert len(result.disclosure.released) == (6 if method == "vote" else 4)
 
 
+@pytest.mark.quick_cases(2)
 @lenient
 @pytest.mark.parametrize("method", METHODS)
 def test_every_backend_gives_the_same_bits(backend, method):
@@ -119,6 +122,7 @@ def test_every_backend_gives_the_same_bits(backend, method):
     assert findings(found) == findings(reference)
 
 
+@pytest.mark.quick_cases(4)
 @lenient
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("seed", range(4))
@@ -136,6 +140,7 @@ def test_tests_that_give_no_valid_cpdag_bring_a_warning():
         assert len(skeleton(sf.fed_ece(hidden_cause, "a", "d", method="pc"))) == 3
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", METHODS)
 def test_knowledge(method):
     def graph(edges, **knowledge):

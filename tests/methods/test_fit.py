@@ -140,6 +140,7 @@ def test_a_nearly_exact_relation_has_a_weak_direction(check_fit):
     assert any("hardly tell the direction" in warning for warning in found.warnings)
 
 
+@pytest.mark.slow
 def test_directions_that_are_called_found_are_right_as_often_as_they_claim():
     """The noise is only a little skewed, so that many directions are near the limit."""
     judged = []

@@ -60,6 +60,7 @@ def numbers(result):
     return result.effects[["effect", "std_error"]].to_numpy()
 
 
+@pytest.mark.quick_cases(8)
 @pytest.mark.parametrize("treatment", ["drug", "arm", "dose"])
 @pytest.mark.parametrize(
     ("model", "errors"),
@@ -105,6 +106,7 @@ def test_the_robust_error_of_a_cox_model_is_the_infinitesimal_jackknifes():
     assert found == pytest.approx([estimate(np.ones(120)), np.linalg.norm(influence)], rel=1e-6)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 @pytest.mark.parametrize(
     ("model", "outcome", "time"),

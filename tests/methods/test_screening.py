@@ -57,6 +57,7 @@ def test_fewer_rows_than_columns(analyse):
         analyse(tables)
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("blur", [False, True])
 @pytest.mark.parametrize("rows", [1, 2, 3, 4])
 def test_a_small_site_takes_part(analyse, tables, rows, blur):
@@ -81,6 +82,7 @@ def test_rule_of_rare_values(analyse, tables):
     assert "rare" in analyse(tables, min_differing=8).variables
 
 
+@pytest.mark.quick_cases(2)
 def test_rule_of_released_numbers(analyse):
     tables = [table.rename(columns={"x0": "a", "x1": "b"}) for table in simulated(size=25, density=0.05, rows=10)[1]]
     with pytest.raises(sf.InputError, match=r"released numbers.*max_release_ratio=\d"):

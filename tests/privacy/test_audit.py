@@ -73,12 +73,14 @@ def attacked(run, tables, epsilon):
     return recording.audit()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("epsilon", "status"), [(None, "failed"), (NO_NOISE, "failed"), (1, "passed")])
 def test_a_small_table_comes_back_from_its_moments_only_without_noise(epsilon, status):
     tables = simulated(size=20, density=0.1, rows=8)[1]
     assert attacked(sf.fed_ishc, tables, epsilon)["moments"].status == status
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("run", [sf.fed_ishc, lambda sites, **given: sf.fed_ece(sites, "x0", "x1", **given)])
 @pytest.mark.parametrize(("epsilon", "status"), [(None, "failed"), (NO_NOISE, "failed"), (1, "passed")])
 def test_one_person_among_5000_comes_back_only_without_noise(run, epsilon, status):

@@ -161,6 +161,7 @@ def test_a_question_cannot_name_a_cost_that_escapes_the_budget(federation, cost)
     assert at_once(federation, lambda connection: connection.sum(like, PrivateTallies.name, params)).noise_std
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 @pytest.mark.parametrize("lines", ["", "1,2,3\n", "1,1,1\n" * 500, "1e300,?,x\n" * 50, ",,1\n" * 50], ids=len)
 def test_no_table_makes_a_site_refuse_or_send_another_size(federation, lines):

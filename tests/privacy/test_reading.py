@@ -75,6 +75,7 @@ def assert_one_row_more_at_most(before, after, place):
     assert any(np.array_equal(before, own, equal_nan=True) for own in kept)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(row, max_size=4), row, st.integers(0, 9), st.sampled_from(",;\t"))
 @example(others=[], added=("9e307", "", ""), place=0, delimiter=",")

@@ -106,6 +106,7 @@ def leaks(backend, with_dropouts=False):
     return (found for seed in SEEDS if (found := leak(*cheat(backend, seed, with_dropouts))))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("with_dropouts", [False, True])
 @pytest.mark.parametrize("name", [*SECURE, *slow(["paillier"])])
 def test_it_never_isolates_an_input(name, with_dropouts):
@@ -167,11 +168,13 @@ def test_it_does_without_a_safeguard(monkeypatch, safeguard, name):
     assert next(leaks(quick(name)), None)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [UnpaddedCKKS, UnpaddedPaillier])
 def test_it_does_without_the_pads(kind):
     assert next(leaks(kind()), None)
 
 
+@pytest.mark.slow
 def test_it_does_without_a_share_from_each_contributor(monkeypatch):
     """The built-in backends reject an empty share by themselves. One that does not is protected all the same."""
     sound = quick("ckks")

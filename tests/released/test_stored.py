@@ -80,6 +80,7 @@ def test_a_study_of_arrays_goes_on_to_the_answer_of_the_release(sample, unpack, 
     )
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("sample", [name for name in stops("folder/") if "values" not in name])
 def test_a_study_of_tables_goes_on_after_one_approval(sample, unpack, tmp_path):
     expected, folder = unpack(sample), Folder(tmp_path)
