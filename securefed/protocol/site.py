@@ -127,7 +127,11 @@ class Site(Holder):
         """Reject a question that is not for this site or that it has seen before. Otherwise mark it as seen."""
         messages.check_shares(relayed, envelope, [])
         if self.name not in question.asked(self.study) or (question.repeats and not self._may_be_asked_again):
-            raise MessageError(f"the question from {envelope.sender!r} is not for {self.name!r}", "unexpected")
+            raise MessageError(
+                f"the question from {envelope.sender!r} is not for {self.name!r}: this site is not among those that it "
+                "asks, or may not be asked a second time",
+                "unexpected",
+            )
         run = self._state.runs.setdefault(question.run, RunProgress())
         if run.was_asked(question):
             raise self._replayed(question)

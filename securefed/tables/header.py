@@ -179,7 +179,7 @@ def _recurring_words(rows: list[Row]) -> set[tuple[int, Any]]:
 
 
 def _captions(body: list[Row]) -> list[Row]:
-    """Return any rows of units or labels at the top: rows without a number, and with words above numbers."""
+    """Return any rows of units or labels under the header. They have no number, and have text in a numeric column."""
     count = next((at for at, cells in enumerate(body) if any(map(is_number, cells))), 0)
     if not 0 < count <= _MOST_CAPTIONS:
         return []

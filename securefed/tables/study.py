@@ -56,9 +56,11 @@ class Study(BaseStudy):
         backend: A backend's name, or a backend with options from `load_backend`.
         statistics: The names of the statistics that may be asked for, each with its `Encoding`. The default is
             "values" alone.
-        min_contributors: The fewest sites whose total may be released.
-        min_sites: The fewest sites that must contribute to each sum. The default is all sites.
-        max_sums: The query budget: the most sums to which a site contributes. The default is no limit.
+        min_contributors: The floor for privacy: no number is released unless this many sites add to it.
+        min_sites: How many sites must be present for a sum to finish. Lower it from all sites, the default, to allow
+            dropouts. It cannot be below `min_contributors`.
+        max_sums: The query budget: the most sums to which a site contributes. The default here is no limit.
+            `causal_study` and the command line set one.
         max_message_bytes: The size of the largest message that a party sends or reads.
         columns: For tables, the columns that each site holds, by the site's name.
         rules: For tables, the disclosure rules.

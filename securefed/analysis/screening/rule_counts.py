@@ -23,7 +23,11 @@ NOISY_COUNTS = Encoding(2.0**40, 2.0**-16)
 
 
 class Counts(Statistic, omit_defaults=True):
-    """Every rule's own counts, in one sum. An analysis asks for it up to three times, with more known each time."""
+    """The counts that all the disclosure rules need, in one sum.
+
+    An analysis asks for it up to three times: for the noisy counts of people, then for all the counts, and once more
+    if `Tails` has shown which extreme values are extreme among all the sites' rows.
+    """
 
     name = COUNTS
     encoding = NOISY_COUNTS

@@ -51,7 +51,7 @@ class LedgerFile:
                 start = _read_start(path)
                 file = _read_version_1(path) if start == earlier_ledgers.VERSION_1 else _read_journal(path, start)
             except OSError as error:
-                raise InputError(f"it cannot be read ({error.strerror}); check the path", "io") from None
+                raise InputError(f"the ledger cannot be read ({error.strerror}); check the path", "io") from None
             if file is None:
                 raise StudyError("the ledger is damaged, so nothing will be sent; restore it from a backup")
             return file

@@ -155,7 +155,7 @@ def _approval_of(study: BaseStudy, new_cohort: bool, previous: Approval) -> Appr
 
 
 def _carry_over_spending(contents: LedgerContents, study: BaseStudy) -> None:
-    """Charge a study for the sums that it made under its hash in an earlier release. An upgrade brings no budget."""
+    """Count the sums that a study made before an upgrade changed its hash, so that upgrading resets no budget."""
     earlier_hash = study.earlier_hash
     spent_earlier = contents.history.spent[earlier_hash]
     if spent_earlier and not contents.history.spent[study.hash]:

@@ -156,7 +156,7 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
     def to_result(self) -> Discovery:
         size, place = len(self.variables), self.variables.index
         if sorted(self.causal_order) != sorted(self.variables):
-            raise ValueError("the causal order does not list the variables")
+            raise ValueError("its causal order must list each of its variables once; save the result again")
         weights, std_errors = np.zeros((2, size, size))
         for edge in self.edges:
             cell = place(edge.effect), place(edge.cause)

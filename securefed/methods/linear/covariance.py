@@ -107,7 +107,11 @@ class Covariance:
 
     @cached_property
     def rank(self) -> list[int]:
-        """An order of the variables for breaking ties. It depends neither on their units nor on how they are listed."""
+        """The variables from the least to the most correlated with the others.
+
+        Graph searches break ties in this order, so that their result depends neither on the columns' units nor on how
+        the columns are listed.
+        """
         return [int(node) for node in np.argsort((correlation(self.matrix) ** 2).sum(axis=0), kind="stable")]
 
     def part(self, kept: Sequence[int]) -> Covariance:

@@ -43,7 +43,11 @@ class NoisyCovariance(Covariance):
         return self.of(factor @ factor.T, self.noise, self.rows)
 
     def clear_combinations(self, signal: float) -> Matrix:
-        """Return the combinations, one in each row, whose variance is at least `signal` times the size of the noise."""
+        """Return the directions in which the data vary clearly more than the noise does.
+
+        Each row is a linear combination of the variables, whose variance is at least `signal` standard deviations of
+        the noise in that variance.
+        """
         root, values, vectors = self._against_noise
         return np.linalg.solve(root.T / math.sqrt(self.noise.diagonal().min()), vectors[:, values >= signal]).T
 

@@ -22,7 +22,11 @@ from securefed.results.remarks import Remark
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Noisy second and third moments of the terms, which are scaled as `profile.scales` says."""
+    """The covariance and third moments that one private sum gave, with the size of their noise.
+
+    Their variables are `terms`: each numeric or binary column divided by its scale, and an indicator for each level of
+    a category but its first.
+    """
 
     profile: Profile
     terms: Sequence[Term]

@@ -128,7 +128,9 @@ class Iteration:
         )
 
     def _estimable_terms(self, information: Matrix) -> Flags:
-        """Mark the terms that vary and are not collinear with earlier terms. Raise if the model needs another one.
+        """Mark the terms that vary and are not collinear with earlier terms. The others are dropped.
+
+        Raise if the treatment, or a numeric covariate that varies, would have to be dropped.
 
         The covariates are tried before the treatment, so that a treatment which they determine is noticed.
         """
