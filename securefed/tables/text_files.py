@@ -35,7 +35,7 @@ def read_text(data: bytes, encoding: str | None = None, is_named: Callable[[str]
 
     # The start of the file is examined first, so that too many columns are refused at once.
     head = _as_text(data[:_HEAD_BYTES], encoding, errors="replace").read().lstrip("\ufeff")
-    sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)].replace("\0", "")
+    sample = head[: min(max(_SAMPLE, 3 * head.find("\n")), 8 * _SAMPLE)]
     delimiter = _delimiter_of_names(sample, is_named) if is_named else _sniffed_delimiter(sample)
     lengths = [len(cells) for _, cells in islice(_records(io.StringIO(head), delimiter), HEAD_ROWS)]
     # If single spaces give every line the same number of cells, then two spaces in a row enclose an empty cell.
@@ -104,7 +104,14 @@ def _as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.Te
     found = encoding or chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"]
     if found is None:
         raise InputError("the file is not a table in any format that can be read; export it as CSV, Excel or Parquet")
-    return io.TextIOWrapper(io.BytesIO(data), found, errors)
+    return _VisibleNuls(io.BytesIO(data), found, errors)
+
+
+class _VisibleNuls(io.TextIOWrapper):
+    """Hands pandas the symbol ␀ for each NUL. Before version 3.1, pandas would silently end the cell at the NUL."""
+
+    def read(self, size: int | None = -1) -> str:
+        return super().read(size).replace("\0", "␀")
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:

@@ -36,7 +36,7 @@ class FitSums(Combined):
     def __post_init__(self) -> None:
         super().__post_init__()
         if any(max(pair) >= len(self.weights) for pair in (*self.pairs, *self.slopes)):
-            raise ValueError("an entry of 'pairs' or 'slopes' is past the end of 'weights'")
+            raise ValueError("'pairs' or 'slopes' names a combination that 'weights' does not have")
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
