@@ -95,7 +95,7 @@ def secure_sum(backend, budget, sites=10, values=10_000, width="narrow", dropout
 
 
 def whole_sum(backend, budget, sites, values, absent=0, min_sites=None, leaving=0):
-    """Through the public API alone, so that an earlier release can run it too. Each sum is a run of its own."""
+    """Time a whole sum through the public API, and count its round trips. Each sum is a run of its own."""
     inputs, (bound, resolution), trips = inputs_of(sites, values)[absent:], WIDTHS["narrow"], []
     aggregator = sf.SecureAggregator(
         range(sites), backend, bound=bound, resolution=resolution, min_sites=min_sites or sites - absent

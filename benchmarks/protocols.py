@@ -6,14 +6,10 @@
 Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
 """
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -23,14 +19,12 @@ BACKENDS = ["plaintext", "masking", "secagg", "shamir", "ckks", "paillier"]
 ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "secagg": 50, "shamir": 200, "ckks": 650, "paillier": 45_000}
 # A shared machine's speed drifts, so cases that are compared take turns, and each pass gives a ratio of its own.
 PASSES = 3
-FIRST_RELEASE, SEMI_HONEST_RELEASE = "aba6af9", "86c14f2"
 
 
-def measure(case, budget=None, source=None):
-    """`budget` is the seconds to spend on repeats, if not the usual, and `source` the folder of another securefed."""
+def measure(case, budget=None):
+    """`budget` is the seconds to spend on repeats, if not the usual."""
     # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    environment |= {"PYTHONPATH": source} if source else {}
     asked = case if budget is None else case | {"budget": budget}
     command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(asked)]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -45,15 +39,6 @@ def ours(backend, values, **more):
 
 def whole(backend, sites, values, **more):
     return {"kind": "whole", "backend": backend, "sites": sites, "values": values, **more}
-
-
-@contextmanager
-def checked_out(commit):
-    """Yield a folder with the package as it was at that commit."""
-    archive = subprocess.check_output(["git", "archive", commit, "securefed"], cwd=Path(__file__).parents[1])
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-        yield folder
 
 
 def peer(name, values):
@@ -149,39 +134,27 @@ def against_peers(asked):
     publish(asked.out, "protocols-peers", table.filter([*shown, "error", "note"]).dropna(axis=1, how="all"), frame)
 
 
-def against_ourselves(asked):
-    """Beside the first release, which is taken from the repository's history, and 1,000 sites beside 100."""
+def many_sites(asked):
+    """Sums over 100 and 1,000 sites, and of a whole model."""
     if asked.quick:
-        print("\nrelease is skipped in quick mode")
+        print("\nsites is skipped in quick mode")
         return
-    with checked_out(FIRST_RELEASE) as release:
-        contests = {
-            "secagg, 100 × 1e5, beside masking": (whole("secagg", 100, 10**5), whole("masking", 100, 10**5), release),
-            "secagg, 100 × 1e3, beside masking": (whole("secagg", 100, 1000), whole("masking", 100, 1000), release),
-            "masking, 100 × 1e3": (whole("masking", 100, 1000), whole("masking", 100, 1000), release),
-            "shamir, 100 × 3": (whole("shamir", 100, 3), whole("shamir", 100, 3), release),
-            "for_models, 10 × 11e6, beside the default": (
-                *({"kind": "model", "for_models": is_ours} for is_ours in (True, False)),
-                release,
-            ),
-            "secagg, 100 × 1e3, beside 1,000 × 1e3 today; 10% absent": (
-                *(whole("secagg", sites, 1000, absent=sites // 10) for sites in (100, 1000)),
-                None,
-            ),
-        }
-        records = []
-        for name in progress([*contests] * PASSES, "release"):
-            case, rival, source = contests[name]
-            seconds, rival_seconds = measure(case)["CPU s"], measure(rival, source=source)["CPU s"]
-            records.append({"case": name, "CPU s": seconds, "beside": rival_seconds, "times": rival_seconds / seconds})
-    summary = {"CPU s": "median", "beside": "median", "times": ["median", "min", "max"]}
-    publish(asked.out, "protocols-release", pd.DataFrame(records).groupby("case", sort=False).agg(summary), records, 2)
+    cases = {
+        "masking, 100 × 1e3": whole("masking", 100, 1000),
+        "shamir, 100 × 3": whole("shamir", 100, 3),
+        "secagg, 100 × 1e3, 10% absent": whole("secagg", 100, 1000, absent=10),
+        "secagg, 1,000 × 1e3, 10% absent": whole("secagg", 1000, 1000, absent=100),
+        "for_models, 10 × 11e6": {"kind": "model", "for_models": True},
+    }
+    records = [{"case": name, "CPU s": measure(cases[name])["CPU s"]} for name in progress([*cases] * PASSES, "sites")]
+    table = pd.DataFrame(records).groupby("case", sort=False)["CPU s"].agg(["median", "min", "max"])
+    publish(asked.out, "protocols-sites", table, records, 2)
 
 
-def against_deviation(asked):
-    """What the guarantee costs, beside the last release that trusted the coordinator."""
+def with_dropouts(asked):
+    """What it costs to allow dropouts, and to have them."""
     if asked.quick:
-        print("\ndeviation is skipped in quick mode")
+        print("\ndropouts is skipped in quick mode")
         return
     cases = [whole(name, 10, values) for name in BACKENDS[1:5] for values in (100, 10**5)]
     cases += [whole("paillier", 10, 1000), whole("ckks", 100, 1000)]
@@ -193,16 +166,13 @@ def against_deviation(asked):
             cases += [
                 whole(name, sites, values, min_sites=least, absent=(sites - least) // 2, leaving=(sites - least) // 2)
             ]
-    with checked_out(SEMI_HONEST_RELEASE) as release:
-        records = []
-        for case in progress(cases * PASSES, "deviation"):
-            now, before = measure(case, 1.5), measure(case, 1.5, release)
-            usual = {"min_sites": case["sites"], "absent": 0, "leaving": 0}
-            ratio = {"trips": now["trips"], "trips before": before["trips"], "times": now["CPU s"] / before["CPU s"]}
-            records.append(usual | case | {"CPU ms": 1000 * now["CPU s"]} | ratio)
+    records = []
+    for case in progress(cases * PASSES, "dropouts"):
+        measured = measure(case, 1.5)
+        usual = {"min_sites": case["sites"], "absent": 0, "leaving": 0}
+        records.append(usual | case | {"CPU ms": 1000 * measured["CPU s"], "trips": measured["trips"]})
     groups = pd.DataFrame(records).groupby(["backend", "sites", "values", "min_sites", "absent", "leaving"], sort=False)
-    summary = {"trips": "max", "trips before": "max", "CPU ms": "median", "times": ["median", "min", "max"]}
-    publish(asked.out, "protocols-deviation", groups.agg(summary), records, 2)
+    publish(asked.out, "protocols-dropouts", groups.agg({"trips": "max", "CPU ms": "median"}), records, 2)
 
 
 def at_scale(asked):
@@ -266,8 +236,8 @@ def imports(asked):
 PARTS = {
     "sweep": sweep,
     "peers": against_peers,
-    "release": against_ourselves,
-    "deviation": against_deviation,
+    "sites": many_sites,
+    "dropouts": with_dropouts,
     "scale": at_scale,
     "growth": growth,
     "import": imports,
