@@ -53,7 +53,8 @@ class PrivateSession(Session):
         questioner.coverage = coverage = Coverage.of(self.study, self.variables, statistic.takes_partial_sites())
         holders = coverage.contributors(cells(len(self.variables), 1))
         check_contributors(self.study, holders, lambda short: coverage.names(short & ~is_held_everywhere))
-        self.study.encoding(check_version(self.study, type(statistic)).name)  # raises unless the study allows it
+        check_version(self.study, type(statistic))
+        self.study.check_allows(statistic.name)
         try:
             total = questioner.ask(statistic)
         except RefusalError as refusal:
@@ -76,7 +77,7 @@ class PrivateSession(Session):
         if spans is not None:
             exponents = np.round(np.log2(spans)).astype(int).tolist()
             scales = Scales(np.full(len(self.variables), rows), centre=None, exponents=exponents)
-        sites = int(self.coverage.held.any(axis=1).sum())
+        sites = self.coverage.sites_taking_part
         self._profile = Profile(
             coverage=self.coverage,
             rows=max(round(rows), 0),

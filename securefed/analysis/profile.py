@@ -49,7 +49,7 @@ class Profile:
     @property
     def sites(self) -> int:
         """How many sites have rows in the analysis."""
-        return int(self.coverage.held.any(axis=1).sum()) - self.sites_without_rows
+        return self.coverage.sites_taking_part - self.sites_without_rows
 
     @property
     def scales(self) -> Scales:

@@ -72,7 +72,7 @@ def repeated_noisy_sum(time: str) -> Remark:
 
 def _about_few_sites(profile: Profile, keeps_incomplete_rows: bool) -> list[Remark]:
     coverage, remarks = profile.coverage, []
-    if not coverage.held[coverage.held.any(axis=1)].all():
+    if not coverage.held[coverage.takes_part].all():
         remarks.append(caveat("Sites hold different columns, so the row counts per cell can give a site's row count."))
     if keeps_incomplete_rows:
         return remarks

@@ -98,7 +98,11 @@ class ObservedSum:
 
     def values(self, site: str) -> list[Integers]:
         """Return a site's integers, without its weight."""
-        return [vector for job, vector in enumerate(self.inputs[site]) if not (self.weighted and job == _WEIGHT_JOB)]
+        return [vector for job, vector in enumerate(self.inputs[site]) if not self.is_weight(job)]
+
+    def is_weight(self, job: int) -> bool:
+        """Say whether the job at this position adds up the sites' weights."""
+        return self.weighted and job == _WEIGHT_JOB
 
     @property
     def released(self) -> list[Integers]:
@@ -224,8 +228,7 @@ def _whole(parts: Sequence[ObservedSum]) -> ObservedSum:
     for site in first.inputs:
         inputs[site] = []
         for job, vectors in enumerate(zip(*(part.inputs[site] for part in parts), strict=True)):
-            is_weight = first.weighted and job == _WEIGHT_JOB
-            inputs[site].append(vectors[0] if is_weight else _joined(vectors))
+            inputs[site].append(vectors[0] if first.is_weight(job) else _joined(vectors))
     any_input = next(iter(inputs.values()))
     jobs = [replace(job, length=len(vector)) for job, vector in zip(first.jobs, any_input, strict=True)]
     transcript = [record for part in parts for record in part.transcript]

@@ -85,7 +85,7 @@ def _row_counts(sums: Sums) -> Outcome:
             study, coverage = observed.study, observed.coverage
             site_names[study.hash] = study.site_names
             sites_of_group, _ = coverage.groups(at)
-            equations.setdefault(study.hash, [coverage.held.any(axis=1)]).extend(sites_of_group)
+            equations.setdefault(study.hash, [coverage.takes_part]).extend(sites_of_group)
     if not equations:
         return "not applicable", "no statistic of tables was summed"
     exposed: list[str] = []

@@ -27,7 +27,7 @@ def recoveries(opened: Opened, coalitions: Sequence[Coalition], thorough: bool =
                     continue
                 for how, guess in guesses(view, victim, opened.whole[job] if thorough else None):
                     if guess.to_bytes() == truth.to_bytes():
-                        what = "weight" if job == 1 and opened.observed.weighted else "input"
+                        what = "weight" if opened.observed.is_weight(job) else "input"
                         yield f"{quoted(coalition)} recovered the {what} of {victim!r} {how}"
                         break
 

@@ -185,7 +185,7 @@ class Contributors(Rule):
         is_new_column = np.diff(at) != 0
         constant_at = (coverage.held.sum(axis=0) - self.varying)[at]
         constant_at[:, 1:] *= is_new_column  # a column that stands twice in a cell counts once
-        with_a_constant = coverage.held.any(axis=1).sum() - self.without_a_constant
+        with_a_constant = coverage.sites_taking_part - self.without_a_constant
         bounds = coverage.contributors(at) - np.minimum(constant_at.sum(axis=1), with_a_constant)
         has_three_columns = is_new_column.sum(axis=1) > 1
         _, _, fewest_for_a_pair = self.least_varying_pair

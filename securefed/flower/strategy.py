@@ -77,7 +77,7 @@ class SecureStrategy(Strategy):
         self._timeout = timeout
         self._grace = grace
         self._retries = whole_number("retries", retries, 0)
-        study.encoding(VALUES)  # raises if the study does not allow sums of arrays
+        study.check_allows(VALUES)
         for task in filter(self._is_run, self._metrics):
             self._check_sampling(task)
         self.error_bound = 0.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
-from securefed.results.sections import Edge, Estimate, EstimatesSection, GraphSection, Section, TableSection
+from securefed.results.sections import Edge, Estimate, EstimatesSection, GraphSection, Section, TableSection, as_ratio
 
 _DIRECTIONS = {
     "found": "A percentage is the chance that the direction is right, if the model holds.",
@@ -64,9 +64,9 @@ def _cell(value: float | None) -> str:
 
 def on_scale(section: EstimatesSection, value: float | None) -> float | None:
     """Return an effect as it is shown: a difference as it is, and the logarithm of a ratio as that ratio."""
-    if value is None or section.scale == "effect":
+    if section.scale == "effect":
         return value
-    return math.exp(min(value, 700))
+    return as_ratio(value)
 
 
 def _resampled_edges(graph: GraphSection) -> TextTable:

@@ -1,5 +1,6 @@
 """The parts of which every result is made. Reports show a result by its sections, whatever its method."""
 
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -176,6 +177,13 @@ class DisclosureSection(_Section, frozen=True, tag="disclosure"):
 
 ContentSection = GraphSection | EstimatesSection | TableSection
 Section = ContentSection | FitCheck | DiagnosticsSection | DisclosureSection
+
+
+def as_ratio(logarithm: float | None) -> float | None:
+    """Return the ratio that has this logarithm. A ratio too large for a float is capped."""
+    if logarithm is None:
+        return None
+    return math.exp(min(logarithm, 700))
 
 
 def _plain(cell: Any) -> Any:

@@ -148,7 +148,7 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
         return "text"
 
     # The stored numbers come first, each under its value label if it has one. The texts follow.
-    labels = {as_written(float(code)): label for code, label in column.value_labels.items()}
+    labels = column.label_of_text
     texts = [text if level_key(text) in declared else labels.get(text, text) for text in stored.texts]
     places = stored.codes
     if column.codes is not None:

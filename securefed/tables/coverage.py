@@ -66,11 +66,28 @@ class Coverage:
     def schema(self) -> Schema:
         return self.study.schema
 
+    @property
+    def takes_part(self) -> Flags:
+        """Marks the sites that contribute at least one column."""
+        return np.asarray(self.held.any(axis=1))
+
+    @property
+    def sites_taking_part(self) -> int:
+        return int(self.takes_part.sum())
+
+    @property
+    def is_category(self) -> Flags:
+        """Marks the columns that are categories. A binary column is not a category."""
+        return np.array([self.schema.of(name).kind == "category" for name in self.variables], bool)
+
+    @property
+    def categories(self) -> list[str]:
+        return list(compress(self.variables, self.is_category))
+
     @cached_property
     def levels(self) -> list[tuple[str, int]]:
         """Every level of every category, as (column, position of the level). Binary columns are not listed."""
-        categories = [name for name in self.variables if self.schema.of(name).kind == "category"]
-        return [(name, position) for name in categories for position in range(len(self.schema[name].levels))]
+        return [(name, position) for name in self.categories for position in range(len(self.schema[name].levels))]
 
     @cached_property
     def columns_and_levels(self) -> list[tuple[str, int | None]]:

@@ -79,7 +79,7 @@ def _read_levels(column: RawColumn, schema: Column, codes: list[str]) -> Values:
         return from_text
     # A stored number matches a level by its value label, or else by the number itself.
     stored = Words.of(column.stored)
-    labels = {as_written(float(code)): level_key(label) for code, label in column.value_labels.items()}
+    labels = {text: level_key(label) for text, label in column.label_of_text.items()}
     found = [positions.get(labels.get(text, text), positions.get(text, np.nan)) for text in stored.texts]
     return np.asarray(np.fmax(from_text, stored.recoded(found)))
 

@@ -117,6 +117,11 @@ class RawColumn:
         values = self.per_cell(self.spelled[mark] if self.codes is not None else [], np.nan)
         return values if self.stored is None else np.fmax(values, self.stored)
 
+    @property
+    def label_of_text(self) -> dict[str, str]:
+        """`value_labels`, with each code spelled as a cell would be, as in {"1": "male"}."""
+        return {as_written(float(code)): label for code, label in self.value_labels.items()}
+
     def is_blank(self, rows: Indices) -> Flags:
         blank = np.ones(len(rows), bool) if self.stored is None else np.isnan(self.stored[rows])
         return blank if self.codes is None else blank & (self.codes[rows] < 0)

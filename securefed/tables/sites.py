@@ -23,7 +23,7 @@ from securefed.tables.raw import RawTable
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema
-from securefed.tables.spelling import MISSING, as_written
+from securefed.tables.spelling import MISSING
 from securefed.tables.table import FEW_ROWS, IncompleteRowsError, Table
 
 
@@ -226,7 +226,7 @@ def _split(table: RawTable, name: str) -> dict[str, RawTable]:
         raise InputError(f"{name!r} has more than {MAX_SITES} different values; split by a column that names sites")
 
     # A row's site is its text if it has one, or else its number's value label, or else the number itself.
-    value_labels = {as_written(float(code)): label for code, label in column.value_labels.items()}
+    value_labels = column.label_of_text
     site_of_row = np.array([*(value_labels.get(text, text) for text in stored.texts), ""], object)[stored.codes]
     if column.codes is not None:
         site_of_row = np.where(column.codes < 0, site_of_row, np.array(column.texts.to_pylist(), object)[column.codes])

@@ -69,7 +69,7 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
         flow_counts = FlowCounts.from_params(question.params)
         flow = flow_counts.read(total)
         coverage = Coverage.of(study, columns_of(question), flow_counts.plan.partial_sites)
-        if flow.sites < min(study.min_contributors, coverage.held.any(axis=1).sum()):
+        if flow.sites < min(study.min_contributors, coverage.sites_taking_part):
             raise unscreened()
         # Under blurring, what is too rare is not known until the next sum has counted people.
         return Screened(flow, replace(flow_counts.plan, tails=(), too_rare=None if study.is_blurred else TooRare()))

@@ -105,7 +105,7 @@ class FlowCounts(Statistic):
 
 def sites_without_rows(flow: PatientFlow, coverage: Coverage) -> str:
     """Say, for a message, how many of the sites that hold the columns add no row. The text is empty if all add some."""
-    sites = int(coverage.held.any(axis=1).sum())
+    sites = coverage.sites_taking_part
     if flow.sites == sites:
         return ""
     if flow.sitting_out:

@@ -56,7 +56,7 @@ def _checked_coverage(all_sites: Coverage, needs: Needs) -> Coverage:
     study = all_sites.study
     coverage = Coverage.of(study, all_sites.variables, needs.partial_sites)
     for kind in needs.statistics:
-        study.encoding(kind.name)  # raises unless the study allows the statistic
+        study.check_allows(kind.name)
         coverage.check_readable(check_version(study, kind).name, (), kind.kinds)
     if needs.complete_in is None:
         # Check with the partial sites first, because that message names only the columns that are really lacking.
@@ -110,7 +110,7 @@ def _count_for_rules(questioner: Questioner, counts: Counts, needs: Needs) -> Pr
     profile = Profile(
         coverage=coverage,
         rows=flow.rows,
-        sites_without_rows=int(coverage.held.any(axis=1).sum()) - flow.sites,
+        sites_without_rows=coverage.sites_taking_part - flow.sites,
         flow=flow,
         trimmed=flow.trimmed if needs.trims else None,
         known_site_counts=questioner.screened.of(Contributors),

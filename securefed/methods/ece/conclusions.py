@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from securefed.methods.ece.settings import Settings
 from securefed.methods.graphs.knowledge import Knowledge
 from securefed.names import listed
 from securefed.results.remarks import arrows
-from securefed.results.sections import Estimate
+from securefed.results.sections import Estimate, as_ratio
 from securefed.tables.coverage import Coverage
 
 _AIPW = (
@@ -153,7 +152,7 @@ class Sentences:
     def _span(self, *ends: float | None) -> str:
         """Write "low to high", or one number if both ends read the same."""
         if self._is_ratio:
-            ends = tuple(math.exp(min(end or 0, 700)) for end in ends)
+            ends = tuple(as_ratio(end or 0) for end in ends)
         return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
 
     def _treatment(self, name: str) -> str:

@@ -16,7 +16,7 @@ from securefed.backends import Backend
 from securefed.errors import InputError
 from securefed.methods.ece import private, wording
 from securefed.methods.ece.conclusions import Sentences
-from securefed.methods.ece.fitting.fitter import Fitter, categories_of
+from securefed.methods.ece.fitting.fitter import Fitter
 from securefed.methods.ece.fitting.linear import CovarianceFitter, VotingFitter
 from securefed.methods.ece.fitting.models import ModelFitter
 from securefed.methods.ece.learning import graph_fit
@@ -186,7 +186,7 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
 def _choose_fitter(session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], is_learned: bool) -> Fitter:
     if isinstance(session, PrivateSession):
         return private.PrivateFitter(session, settings, pairs)
-    needs_only_slopes = settings.is_linear and not (settings.by or settings.one_sum or categories_of(session.coverage))
+    needs_only_slopes = settings.is_linear and not (settings.by or settings.one_sum or session.coverage.categories)
     if needs_only_slopes and not settings.is_vote:
         return CovarianceFitter(session, settings, pairs, is_learned)
     if needs_only_slopes and settings.errors != "robust":
@@ -212,13 +212,14 @@ def _fit_and_assemble(
         fit_check, remarks = graph_fit.check(session, learned.nodes, plan.graph, settings.check_fit)
         analysis.add(remarks)
 
-    fields = analysis.result_fields()
     largest = _fits_with_most_rows(fits)
     site_counts = [fit.sites for fit in largest if fit.sites]
     if site_counts and (fitter.averages_sites or settings.is_aipw):
         # Under these methods a site may abstain, and its patients then count as left out.
         rows = min(sum(fit.rows for fit in largest), analysis.rows)
         fields = analysis.result_fields(rows=rows, sites=max(site_counts))
+    else:
+        fields = analysis.result_fields()
     events = [fit.events for fit in largest if fit.events is not None]
     if events and fitter.has_events:
         fields["events"] = round(sum(events))

@@ -10,7 +10,7 @@ from securefed.analysis.private_session import PrivateSession, cannot_be_private
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.ece import wording
-from securefed.methods.ece.fitting.fitter import Fitted, Fitter, categories_of
+from securefed.methods.ece.fitting.fitter import Fitted, Fitter
 from securefed.methods.ece.learning.learner import GraphEvidence, Learner
 from securefed.methods.ece.learning.noisy_tests import NoisyEvidence
 from securefed.methods.ece.settings import Settings
@@ -48,7 +48,7 @@ class PrivateFitter(Fitter):
 
     def __init__(self, session: PrivateSession, settings: Settings, pairs: Sequence[tuple[str, str]]) -> None:
         self._session, self._settings = session, settings
-        misplaced = [outcome for _, outcome in pairs if outcome in categories_of(session.coverage)]
+        misplaced = [outcome for _, outcome in pairs if outcome in session.coverage.categories]
         if misplaced:
             raise InputError(
                 f"{quoted(misplaced)} is a category, and so cannot be an outcome; code it as a number or as two levels"

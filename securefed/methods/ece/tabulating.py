@@ -23,7 +23,7 @@ from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.methods.terms import column_or_levels
 from securefed.results.result import finite
-from securefed.results.sections import Estimate
+from securefed.results.sections import Estimate, as_ratio
 
 Subgroup = tuple[str, int] | None
 """A column and one of its levels, or None for all the rows."""
@@ -188,9 +188,10 @@ class Tabulator:
     def _with_ratios(self, row: Estimate) -> Estimate:
         if self._settings.scale == "effect":
             return row
+        row = replace(row, ratio=as_ratio(row.effect))
         if row.is_undetected:
-            return replace(row, ratio=_ratio(row.effect))
-        return replace(row, ratio=_ratio(row.effect), ratio_low=_ratio(row.ci_low), ratio_high=_ratio(row.ci_high))
+            return row
+        return replace(row, ratio_low=as_ratio(row.ci_low), ratio_high=as_ratio(row.ci_high))
 
     def _add_diagnostics(self, tables: Tables, pair: Pair, fitted: SubgroupFits) -> None:
         fits = [fit for _, fit in fitted]
@@ -227,10 +228,6 @@ def _in_order(rows: list[Estimate]) -> list[Estimate]:
     """Group the rows by level, and sort each level's possible values from low to high."""
     levels = list(dict.fromkeys(row.level for row in rows))
     return sorted(rows, key=lambda row: (levels.index(row.level), math.inf if row.effect is None else row.effect))
-
-
-def _ratio(logarithm: float | None) -> float | None:
-    return None if logarithm is None else math.exp(min(logarithm, 700))
 
 
 def _add_new_rows(table: list[tuple[Any, ...]], rows: list[tuple[Any, ...]]) -> None:

@@ -274,7 +274,7 @@ def _treatments_that_affect(plan: Plan, column: str | None) -> list[str]:
 
 
 def _covariates_that_some_sites_lack(coverage: Coverage, plan: Plan) -> list[str]:
-    sites = coverage.held.any(axis=1).sum()
+    sites = coverage.sites_taking_part
     holders = dict(zip(coverage.variables, coverage.held.sum(axis=0), strict=True))
     covariates = {name for pair in plan.pairs for names in pair.multiplicities for name in names or ()}
     return sorted(name for name in covariates if holders.get(name, sites) < sites)

@@ -41,7 +41,7 @@ class Roles:
     def of(cls, coverage: Coverage, given: Sequence[str], knowledge: Knowledge | None) -> Roles:
         names = coverage.variables
         known = Constraints.of(knowledge, names)
-        is_category = np.array([coverage.schema.of(name).kind == "category" for name in names])
+        is_category = coverage.is_category
         is_given = np.isin(range(len(names)), [find(name, names) for name in given])
         is_fixed = is_given | is_category
         if (~is_fixed).sum() < 2:

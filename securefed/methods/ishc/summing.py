@@ -140,8 +140,8 @@ def _reasons_for_entropy(
 
     An extreme row that forbids fourth cumulants also distorts third cumulants, but it sways entropies far less.
     """
-    extreme, held = session.dominated(richest), session.coverage.held
-    all_sites_are_whole = held[held.any(axis=1)].all()
+    extreme, coverage = session.dominated(richest), session.coverage
+    all_sites_are_whole = coverage.held[coverage.takes_part].all()
     if not (extreme.any() and session.allows(Entropies) and all_sites_are_whole):
         return []
     if entropy_method.obstacle(session, nodes, covariance):

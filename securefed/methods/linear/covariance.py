@@ -59,7 +59,7 @@ class Covariance:
             spread = np.sqrt(matrix.diagonal())
             reflected = (vectors * np.maximum(np.abs(values), _LEAST_EIGENVALUE)) @ vectors.T
             matrix = correlation(reflected) * np.outer(spread, spread)
-        held = coverage.held[coverage.held.any(axis=1)]
+        held = coverage.held[coverage.takes_part]
         return replace(cls.of_sums(profile, matrix, freedom, held), repaired=repaired)
 
     @property

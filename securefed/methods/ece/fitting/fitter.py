@@ -106,7 +106,7 @@ class ExactFitter(Fitter):
 
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
         session, settings = self.session, self.settings
-        if categories_of(session.coverage):
+        if session.coverage.categories:
             nodes = sum_given_categories(session, learner.nodes, learner.held_fixed)
             return GraphEvidence(PooledEvidence(nodes.covariance, settings.alpha), nodes)
         if settings.is_vote:
@@ -157,10 +157,6 @@ class ExactFitter(Fitter):
         if isinstance(beta, Integral):
             beta = whole_number("beta", beta, 1, sites) / sites
         return beta if beta == 1 else check_level("beta", beta)
-
-
-def categories_of(coverage: Coverage) -> list[str]:
-    return [name for name in coverage.variables if coverage.schema.of(name).kind == "category"]
 
 
 def partly_held(coverage: Coverage) -> str:

@@ -39,8 +39,8 @@ class CovarianceFitter(ExactFitter):
         session = self.session
         if session.coverage.is_complete or self.settings.pairwise or self.is_learned:
             return False
-        whole_sites = Coverage.of(session.study, session.variables, partial_sites=False).held.any(axis=1).sum()
-        return bool(whole_sites >= session.study.min_contributors)
+        whole_sites = Coverage.of(session.study, session.variables, partial_sites=False).sites_taking_part
+        return whole_sites >= session.study.min_contributors
 
     def screen(self) -> list[Remark]:
         session, is_pooled, remarks = self.session, self.settings.is_pooled, []

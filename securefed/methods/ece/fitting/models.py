@@ -12,7 +12,7 @@ from securefed.analysis.statistic import Statistic
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.methods.ece import wording
-from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted, categories_of
+from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted
 from securefed.methods.ece.settings import Settings
 from securefed.methods.regression import fits
 from securefed.methods.regression.aipw import doubly_robust
@@ -114,7 +114,7 @@ class ModelFitter(ExactFitter):
             if name in roles:
                 raise InputError(f"{name!r} is given as " + option(role) + " and in another role too; name it once")
             roles[name] = [role]
-        categories = categories_of(self.session.coverage)
+        categories = self.session.coverage.categories
         misplaced = [name for name in categories if {"outcome", "time"} & set(roles.get(name, ()))]
         if misplaced:
             raise InputError(

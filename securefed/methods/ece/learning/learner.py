@@ -75,7 +75,7 @@ class Learner:
         self._names, self._settings, self._pairs = names, settings, pairs
         self._known = Constraints.of(knowledge, names)
         self._treatments = sorted({treatment for treatment, _ in pairs})
-        is_category = np.array([coverage.schema.of(name).kind == "category" for name in names])
+        is_category = coverage.is_category
         self._kept = [at for at in pdag.members(~is_category) if names[at] != settings.time]
         follows_a_treatment = self._known.precedes[self._treatments].any(axis=0)
         fixed = pdag.members(is_category & ~follows_a_treatment)
