@@ -37,7 +37,7 @@ from securefed.tables.study import Study
 from securefed.tables.table import Table
 
 FALSE_ALARM = 1e-6
-"""The most chance that one check fails although the claim is true."""
+"""The probability, at most, that one check fails although the claim of privacy is true."""
 
 _THRESHOLDS = np.linspace(0.05, 0.95, 7)
 _TRIALS_OF_SUMS = 50_000

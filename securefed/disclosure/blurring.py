@@ -51,7 +51,7 @@ _FOR_EACH_LEVEL = 4.0
 _FOR_EACH_ARM = 3.0
 """Further noise for the means of a baseline table, since one person who changes arms shows in both arms."""
 _FOR_A_MEASUREMENT = 1.5
-"""A row that is z standard deviations from its site's mean gets this times 1 + z²."""
+"""The noise for a measurement. A row that is z standard deviations from its site's mean gets this × (1 + z²)."""
 _FOR_A_MISSING_VALUE = 16.0
 """This is divided by the number of rows that a column drops, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5

@@ -26,7 +26,7 @@ _ACCEPTED_RISK = 1e-4
 _ACCEPTED_RISK_IF_LABELLED = 0.02
 """The same, for rows that also have a word where other rows have none. All such rows share this risk."""
 _LONGEST_BLOCK = 10
-"""The most summary rows in a row that are looked for, such as a mean, a standard deviation and quartiles."""
+"""How many consecutive summary rows are looked for, such as a mean, a standard deviation and quartiles."""
 _FEWEST_ROWS = 2
 _MANY_ROWS = 30
 _MOST_GROUPS = 2000

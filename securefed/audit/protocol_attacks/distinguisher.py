@@ -17,7 +17,7 @@ from securefed.backends import Integers, Job
 from securefed.errors import SecureFedError, quoted
 
 FALSE_ALARM = 1e-7
-"""The most chance that one test of a long sum blames a sound backend, over all its bits and coalitions."""
+"""The probability, at most, that one test of a long sum blames a sound backend, over all bits and coalitions."""
 
 _TRAINING_RUNS = 40
 _BYTES_PER_END = 512
