@@ -13,6 +13,10 @@ HEAD_ROWS = 200
 """How many of a file's first rows are searched for the header."""
 
 
+class Percentage(float):
+    """A workbook's number whose cell has a percent format. Its value is as stored: 0.45 for a cell that shows 45%."""
+
+
 @dataclass(frozen=True, repr=False)
 class Grid:
     """A file's cells before any is interpreted. The frame's index gives each row's place in the file."""
