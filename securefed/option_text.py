@@ -50,7 +50,8 @@ def option(name: str, value: object = None) -> Advice:
     """Name an option for the reader to pass. It reads `name=value` in Python, and `--name value` in a terminal."""
     if value is None:
         return Advice(f"{name}=", _flag(name), (Option(name),))
-    return Advice(f"{name}={value!r}", f"{_flag(name)} {value}", (Option(name, value),))
+    typed = "''" if value == "" else value
+    return Advice(f"{name}={value!r}", f"{_flag(name)} {typed}", (Option(name, value),))
 
 
 def setting(name: str) -> Advice:

@@ -1,15 +1,51 @@
 """Recognises columns of identifiers and dates, which look like numbers but measure nothing."""
 
 import re
+from enum import IntEnum
 from functools import lru_cache
 
 import numpy as np
 
+from securefed.names import key
 from securefed.tables.raw import Values
 
 _IDENTIFIERS = {"id", "identifier", "mrn", "uuid", "ssn"}
 _COUNTERS = {"index", "row", "no", "nr", "pid", "key", "case", "record", "subject", "patient", "participant", "sample"}
 _DATES = {"date", "dob", "birthdate", "timestamp", "datetime"}
+
+# These patterns match a name's words, joined without anything between them.
+_PERSON = "(patient|subject|participant|person|individual)"
+_NUMBER = "(id|identifier|uuid|no|nr|num|number|code|key)"
+_PATIENTS_NUMBER = (
+    f"(u|unique|study|anon|pseudo)?({_PERSON}|subj|pat|pt){_NUMBER}|(id|identifier){_PERSON}|.*{_PERSON}id"
+    f"|(mrn|ssn|nhs|medicalrecord){_NUMBER}?"
+)
+_ROWS_NUMBER = f"id|identifier|uuid|uid|pid|record|(record|case|study|unique){_NUMBER}"
+
+
+class NamesPatient(IntEnum):
+    """How surely a column's name marks it as the patients' identifier, from the most sure to the least."""
+
+    CERTAINLY = 1
+    """Such as "patient_id", "MRN" or "USUBJID"."""
+    PROBABLY = 2
+    """Such as "subject"."""
+    POSSIBLY = 3
+    """Such as "id" or "record_id", which may instead number the rows."""
+
+
+def how_it_names_a_patient(name: str) -> NamesPatient | None:
+    """Return None for any other name, including that of another thing's identifier, such as "ward_id"."""
+    words = _words(name.replace("#", " no"))
+    joined = "".join(words)
+    has_patient_id = "mrn" in words or ("id" in words and any(re.fullmatch(_PERSON, word) for word in words))
+    if has_patient_id or re.fullmatch(_PATIENTS_NUMBER, joined):
+        return NamesPatient.CERTAINLY
+    if re.fullmatch(_PERSON, joined):
+        return NamesPatient.PROBABLY
+    if re.fullmatch(_ROWS_NUMBER, joined):
+        return NamesPatient.POSSIBLY
+    return None
 
 
 def non_measurement_kind(name: str, values: Values, is_index: bool = False) -> str | None:
@@ -46,6 +82,11 @@ def names_an_identifier(name: str) -> bool:
 def names_a_counter(name: str) -> bool:
     """Say whether a name such as "record" or "case no" marks an identifier, provided that no value repeats."""
     return bool(_COUNTERS.intersection(_words(name))) or "#" in name or name.startswith("Unnamed: ")
+
+
+def names_rows(name: str) -> bool:
+    """Say whether a name suits a column that tells the rows or the patients apart."""
+    return names_an_identifier(name) or (names_a_counter(name) and len(key(name).split()) <= 2)
 
 
 @lru_cache(maxsize=1024)

@@ -9,8 +9,7 @@ import pandas as pd
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import InputError
-from securefed.names import key
-from securefed.tables.identifiers import names_a_counter, names_an_identifier, non_measurement_kind
+from securefed.tables.identifiers import names_rows, non_measurement_kind
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.spelling import MISSING, is_label, is_number
 from securefed.tables.summaries import find_summaries
@@ -78,7 +77,7 @@ def empty_rows(table: RawTable, read: Iterable[Values]) -> Indices:
     is_empty = np.zeros(len(rows), bool)
     if measurements:
         is_empty |= np.all([np.isnan(values[rows]) for values in measurements], axis=0)
-    identifier = next((column for column in table.columns if _names_people(column.name)), None)
+    identifier = next((column for column in table.columns if names_rows(column.name)), None)
     if identifier is not None:
         people = pd.Series(identifier.numbers(".") if identifier.codes is None else identifier.codes)
         is_empty |= people.duplicated(keep=False).to_numpy()[rows] & ~identifier.is_blank(rows)
@@ -193,7 +192,7 @@ def _out_of_place_words(column: RawColumn) -> Flags:
 def _unusual_identifier_warnings(table: RawTable) -> list[str]:
     """Warn of a row that has a word in place of a patient's number, although its values summarise nothing."""
     for column in table.columns:
-        if column.codes is None or (column.name and not _names_people(column.name)):
+        if column.codes is None or (column.name and not names_rows(column.name)):
             continue
         is_unusual = column.is_word & ~column.matching(_HAS_A_DIGIT)
         if 0 < column.counts[is_unusual].sum() <= min(_MOST_UNUSUAL_IDENTIFIERS, column.size // 10):
@@ -203,7 +202,3 @@ def _unusual_identifier_warnings(table: RawTable) -> list[str]:
                 "as a patient; delete that row if it is not one"
             ]
     return []
-
-
-def _names_people(name: str) -> bool:
-    return names_an_identifier(name) or (names_a_counter(name) and len(key(name).split()) <= 2)

@@ -16,6 +16,7 @@ from securefed.option_text import option
 from securefed.tables import declared
 from securefed.tables.codes import code_warnings
 from securefed.tables.columns import Words, level_key, without_codes
+from securefed.tables.patient_column import find_identifier_by_name
 from securefed.tables.patients import without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reader import chosen_columns
@@ -37,6 +38,7 @@ def read_for_private_study(label: str, table: RawTable, names: Sequence[str], re
     table = table.take(~is_blank_row)
     with concerning(label):
         columns = chosen_columns(table, Reading(columns=names), frozenset(spelling))
+        identifier, patient_labels = find_identifier_by_name(table, reading) or (None, None)
     matrix = np.empty((len(table.lines), len(columns)), order="F")
     warnings = list(_summary_row_warnings(table))
     for values, column in zip(matrix.T, columns, strict=True):
@@ -45,7 +47,9 @@ def read_for_private_study(label: str, table: RawTable, names: Sequence[str], re
         warnings += _number_warnings(column, values, table, reading)
     for warning in warnings:
         warn(f"{label}: " + warning)
-    return Table(tuple(spelling[key(column.name)] for column in columns), matrix, schema=reading.schema)
+    return Table(
+        tuple(spelling[key(column.name)] for column in columns), matrix, reading.schema, identifier, patient_labels
+    )
 
 
 def _read_column(column: RawColumn, table: RawTable, reading: Reading) -> Values:

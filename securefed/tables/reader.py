@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
@@ -24,6 +25,7 @@ from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
 from securefed.tables.header import below_header
 from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
+from securefed.tables.patient_column import find_identifier, keeping_identifiers_apart, patient_labels
 from securefed.tables.patients import empty_rows, without_filler, without_summaries
 from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
@@ -38,6 +40,9 @@ class SiteColumns:
     percentages: set[str] = field(default_factory=set)
     """The columns with percent signs, in which it is not yet settled whether 45% is 45 or 0.45."""
     warnings: list[str] = field(default_factory=list)
+    identifier: str | None = None
+    patient_labels: Indices | None = None
+    """As in `Table`."""
 
     def values(self, name: str) -> Values:
         """Return a column that holds numbers, or whose words have already been turned into numbers."""
@@ -90,11 +95,14 @@ def open_source(
     value_labels = grid.value_labels
     del grid
     for name, heading in zip(names, header, strict=True):
+        cells = unread.pop()
         if is_private:
-            column = RawColumn.for_private_study(name, unread.pop())
+            column = RawColumn.for_private_study(name, cells)
         else:
             names_sites = split_by is not None and key(name) == key(split_by)
-            column = RawColumn.of(name, unread.pop(), keep_text=reading.has_levels(name) or names_sites)
+            column = RawColumn.of(name, cells, keep_text=reading.has_levels(name) or names_sites)
+        column = keeping_identifiers_apart(column, cells, reading)
+        del cells
         labels = {code: label for code, label in value_labels.get(heading, {}).items() if not isinstance(code, str)}
         table.columns.append(replace(column, value_labels=labels, is_index=heading in index_names))
         if table.delimiter:
@@ -114,12 +122,17 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
         needed: The keys of the columns that the user named. Such a column is read or refused, but never left out.
     """
     contents: dict[RawColumn, Numbers | Words | Values | str] = {}
+    identifier = find_identifier(table, reading)
     for column in chosen_columns(table, reading, needed):
+        is_needed = key(column.name) in needed
+        if identifier and column.name == identifier.name and not (is_needed or column.name in reading.schema):
+            contents[column] = "identifiers"
+            continue
         with concerning(f"column {column.name!r}"):
-            contents[column] = _read_one(column, table, reading, key(column.name) in needed)
+            contents[column] = _read_one(column, table, reading, is_needed)
     clear_marks = _clear_decimal_marks(contents.values())
 
-    site = SiteColumns(len(table.lines))
+    site = SiteColumns(len(table.lines), identifier=identifier.name if identifier else None)
     for column, content in contents.items():
         name = column.name
         is_needed = key(name) in needed
@@ -139,7 +152,8 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
             _add_numbers(site, column, values, table, reading, is_needed)
         else:
             _add_numbers(site, column, content, table, reading, is_needed)
-    _drop_empty_rows(site, table, needed)
+    kept = _drop_empty_rows(site, table, needed)
+    site.patient_labels = patient_labels(table, identifier, reading, kept)
     return site
 
 
@@ -289,18 +303,23 @@ def _decimal_mark(name: str, column: Numbers, clear_marks: set[str], delimiter: 
     )
 
 
-def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> None:
-    """Leave out the rows that `empty_rows` finds. They are not patients, so they do not count towards `max_dropped`."""
+def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> Flags:
+    """Leave out the rows that `empty_rows` finds, and return a mark for each row that is kept.
+
+    The empty rows are not patients, so they do not count towards `max_dropped`.
+    """
+    kept = np.ones(site.rows, bool)
     read = [
         content.recoded([0] * len(content.texts)) if isinstance(content, Words) else content
         for name, content in site.contents.items()
         if key(name) in needed or not isinstance(content, Words)
     ]
     if not read:
-        return
+        return kept
     empty = empty_rows(table, read)
     if not 0 < len(empty) < site.rows:
-        return
+        return kept
+    kept[empty] = False
     site.warnings.append(
         f"{len(empty):,} of {site.rows:,} rows have no value in any column that is read, and were left out; the first "
         f"is {table.place(empty[0])}"
@@ -311,3 +330,4 @@ def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str])
             site.contents[name] = replace(content, codes=np.delete(content.codes, empty))
         else:
             site.contents[name] = np.delete(content, empty)
+    return kept

@@ -68,6 +68,13 @@ class Reading:
             set_by_study=True,
         ),
     )
+    patient: str | None = field(
+        default=None,
+        metadata=_about(
+            "The column whose value is the same in all rows of one patient. By default it is the table's identifier, "
+            "if it has one. Give '' if every row is another patient."
+        ),
+    )
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -137,6 +144,8 @@ class Reading:
             raise InputError(
                 f"{self.encoding!r} is not a known text encoding; give a name such as 'gbk' or 'cp1251'"
             ) from None
+        if not isinstance(self.patient, str | None):
+            raise InputError(setting("patient") + f" takes the name of one column, or '', not {self.patient!r}")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
         if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):

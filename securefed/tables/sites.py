@@ -179,7 +179,7 @@ def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     for column, name in zip(matrix.T, held, strict=True):
         column[:] = site.values(name)
         del site.contents[name]
-    return Table(tuple(held), matrix)
+    return Table(tuple(held), matrix, identifier=site.identifier, patient_labels=site.patient_labels)
 
 
 def table_label(site: str, source: Any) -> str:

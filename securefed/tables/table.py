@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.array_types import Flags
+from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
+from securefed.tables.grouping import Patients
 from securefed.tables.schema import Schema
 
 FEW_ROWS = 10
@@ -50,6 +51,14 @@ class Table:
     values: NDArray[np.float64] = field(repr=False)
     schema: Schema = field(default_factory=Schema)
     """Says which columns are binary or categories, and gives their levels."""
+    identifier: str | None = None
+    """The name of the file's column that identifies the patients, if it has one."""
+    patient_labels: Indices | None = field(default=None, repr=False)
+    """For each row, a number that only the same patient's rows share. None if the table has no identifier."""
+
+    @cached_property
+    def patients(self) -> Patients:
+        return Patients(len(self.values), self.patient_labels)
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
@@ -80,15 +89,24 @@ class Table:
             if self.has_missing(name):
                 column[np.isnan(column)] = np.nan  # NaN has many bit patterns, which would hash differently
             hashes = pd.util.hash_array(hashes ^ column.view(np.uint64))
-        order = np.argsort(hashes)
+        patients, labels = self.patients, None
+        if patients.has_repeats:
+            # Each patient's rows stay together. Two patients with equal rows can come in either order.
+            order = np.lexsort((hashes, patients.of_row, patients.spread(patients.sum(hashes))))
+            labels = patients.among(order).of_row
+        else:
+            order = np.argsort(hashes)
         for column in values.T:
             column[:] = column.take(order)
-        return replace(self, columns=tuple(names), values=values)
+        return replace(self, columns=tuple(names), values=values, patient_labels=labels)
 
     @cached_property
     def digest(self) -> bytes:
-        """A hash of the values. It depends on the order of the rows and columns, so call `sorted` first."""
-        return hashlib.sha256(np.asfortranarray(self.values).T.data if self.values.size else b"").digest()
+        """A hash of the values and of whose they are. It depends on the order of the rows, so call `sorted` first."""
+        digest = hashlib.sha256(np.asfortranarray(self.values).T.data if self.values.size else b"")
+        if self.patients.has_repeats:
+            digest.update(self.patients.sizes.astype("<i8").data)
+        return digest.digest()
 
     @cached_property
     def _columns_with_missing(self) -> frozenset[str]:
@@ -102,6 +120,12 @@ class Table:
         """
         complete = self.is_complete(columns)
         warnings = self._dropped_rows_warnings(columns, complete, max_dropped)
+        patients, rows = self.patients.count(complete), int(complete.sum())
+        if patients < rows:
+            warnings.append(
+                f"{self.identifier!r} shows that {rows:,} rows are of {patients:,} patients; if that is the wrong "
+                "column, name the right one with " + option("patient")
+            )
         for name in columns:
             column = self.column(name) if complete.all() else self.column(name)[complete]
             if len(column) >= FEW_ROWS and self.schema.of(name).kind == "number" and column.min() == column.max():
@@ -120,7 +144,8 @@ class Table:
         values = np.empty((int(rows.sum()), len(columns)), order="F")
         for column, name in zip(values.T, columns, strict=True):
             column[:] = self.column(name)[rows]
-        return Table(tuple(columns), values, self.schema)
+        labels = self.patients.of_row[rows] if self.patients.has_repeats else None
+        return replace(self, columns=tuple(columns), values=values, patient_labels=labels)
 
     def _dropped_rows_warnings(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
         if complete.all():

@@ -1,5 +1,4 @@
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 
 import securefed as sf
@@ -24,7 +23,4 @@ def read_sites(sites, reading, **options):
     """Return each site's complete rows."""
     read = SiteTables(sites, reading, **options)
     read.check_missing_values(list(read.schema))
-    return {
-        site: replace(table, values=table.values[table.is_complete(table.columns)])
-        for site, table in read.tables.items()
-    }
+    return {site: table.select(table.columns, table.is_complete(table.columns)) for site, table in read.tables.items()}
