@@ -1,89 +1,66 @@
 """Recognises a file's format by its first bytes, whatever the file is called, and opens it with the right library."""
 
-import io
+import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from securefed.errors import InputError
 from securefed.files import MAX_FILE_BYTES, read_bytes
-from securefed.tables.grid import Grid, check_size
+from securefed.tables.grid import Grid, check_unpacked
+from securefed.tables.package_files import read_package
+from securefed.tables.parquet_files import read_parquet
+from securefed.tables.private_text import read_private_text
 from securefed.tables.text_files import read_text
 from securefed.tables.workbooks import read_workbook
 
+# No pattern looks past a text's first line that is not blank, so no row can make a text pass for another format.
+_PARQUET = rb"PAR1[\0-\x08\x0e-\x1f]"
+_MARKUP = rb"(?i)\s{0,1000}<(!doctype|html|table|\?xml)"
+_WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"  # .xlsx and .ods are ZIP archives; the other is .xls
 _STATISTICS_PACKAGES = {
-    (b"<stata_dta>", *(bytes([release, order, 1, 0]) for release in range(104, 116) for order in (1, 2))): "dta",
-    (b"$FL2", b"$FL3"): "sav",
-    (bytes(12) + b"\xc2\xea\x81\x60",): "sas7bdat",
-    (b"HEADER RECORD*******LIB",): "xport",
+    "dta": rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01\0",
+    "sav": rb"\$FL[23]",
+    "por": rb"[^\r\n]{0,86}SPSS PORT FILE",
+    "sas7bdat": rb"\0{12}\xc2\xea\x81\x60",
+    "xport": rb"HEADER RECORD\*{7}LIB",
 }
-"""Maps the bytes with which a file may start to pyreadstat's name for its format."""
+"""Maps pyreadstat's name for each format to the bytes with which such a file starts."""
 
 
 def read_grid(
     path: Path, sheet: str | None = None, encoding: str | None = None, is_named: Callable[[str], bool] | None = None
 ) -> Grid:
-    """Return a file's cells. `is_named` is given only under differential privacy: see `read_text`."""
+    """Return a file's cells.
+
+    Args:
+        is_named: Says whether a text is the name of a declared column. It is given only under differential privacy,
+            where no row may cause an error, or affect how other rows are read.
+    """
     data = read_bytes(path)
-    package = _statistics_package(data)
-    try:
-        if data.startswith(b"\x1f\x8b"):
-            data = pa.input_stream(pa.py_buffer(data), "gzip").read(MAX_FILE_BYTES + 1)
-            if len(data) > MAX_FILE_BYTES:
-                raise InputError(
-                    f"the file unpacks to more than the limit of {MAX_FILE_BYTES >> 20:,} MiB; export fewer columns"
-                )
-        if data.startswith(b"PAR1") and b"\0" in data[:1000]:
-            return _read_parquet(data)
-    except (pa.ArrowException, OSError):
-        kind = "Parquet" if data[:1] == b"P" else "gzip"
-        raise InputError(f"this is a damaged {kind} file; export it again") from None
-    if data[:1000].lstrip().lower().startswith((b"<!doctype", b"<html", b"<table", b"<?xml")):
+    if data.startswith(b"\x1f\x8b"):
+        data = _without_gzip(data)
+    if re.match(_PARQUET, data):
+        return read_parquet(data)
+    if re.match(_MARKUP, data):
         raise InputError(
             "the file is a web page or XML, whatever its name; open it in a spreadsheet program, and save it as .xlsx"
         )
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # .xlsx and .ods are ZIP archives; the other is .xls
+    if re.match(_WORKBOOK, data):
         return read_workbook(data, sheet, is_named)
-    if package:
-        return _read_package(package, data, path, encoding)
-    return read_text(data.rstrip(b"\x1a"), encoding, is_named)  # DOS ends a file with Ctrl-Z
+    for package, start in _STATISTICS_PACKAGES.items():
+        if re.match(start, data):
+            return read_package(package, data, path, encoding, is_private=is_named is not None)
+    if is_named:
+        return read_private_text(data, encoding, is_named)
+    return read_text(data, encoding)
 
 
-def _statistics_package(data: bytes) -> str | None:
-    if b"SPSS PORT FILE" in data[:100]:
-        return "por"
-    return next((name for starts, name in _STATISTICS_PACKAGES.items() if data.startswith(starts)), None)
-
-
-def _read_parquet(data: bytes) -> Grid:
-    import pyarrow.parquet as pq
-
-    file = pq.ParquetFile(pa.BufferReader(data))
-    check_size(file.metadata.num_rows, file.metadata.num_columns)
-    return Grid(file.read().to_pandas())
-
-
-def _read_package(package: str, data: bytes, path: Path, encoding: str | None) -> Grid:
-    """Read a Stata, SPSS or SAS file, with its value labels."""
-    import pyreadstat
-
-    # SAS keeps its value labels in a catalogue beside the data.
-    catalogues = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")] if package == "sas7bdat" else []
-    read = getattr(pyreadstat, f"read_{package}")
-    if encoding:
-        read = partial(read, encoding=encoding)
+def _without_gzip(data: bytes) -> bytes:
     try:
-        about = read(io.BytesIO(data), metadataonly=True)[1]
-        check_size(about.number_rows or 1, about.number_columns)
-        labels = about.value_labels
-        for catalogue in filter(Path.exists, catalogues):
-            labels = pyreadstat.read_sas7bcat(catalogue, encoding=encoding)[1].value_labels | labels
-        frame = read(io.BytesIO(data))[0]
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise InputError(f"this cannot be read as a Stata, SPSS or SAS file ({error}); export it again") from None
-    by_column = {name: labels.get(label_set, {}) for name, label_set in about.variable_to_label.items()}
-    # In a column of text, the labels simply replace the codes.
-    of_texts = {name: by_column.pop(name) for name in list(by_column) if frame[name].dtype.kind not in "iuf"}
-    return Grid(frame.replace(of_texts), value_labels=by_column)
+        unpacked: bytes = pa.input_stream(pa.py_buffer(data), "gzip").read(MAX_FILE_BYTES + 1)
+    except (pa.ArrowException, OSError):
+        raise InputError("this is a damaged gzip file; export it again") from None
+    check_unpacked(len(unpacked), MAX_FILE_BYTES)
+    return unpacked

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.tables.grid import Grid
+from securefed.tables.merges import filled_down, without_merges_across
 from securefed.tables.spelling import as_written, is_blank, is_label, is_number
 
 Row = Sequence[Any]
@@ -41,6 +42,7 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
         by_names: Take as the header the first row that has such a name, and keep all rows below it. This is for
             differential privacy, where no patient's row may decide whether another is read, or under which names.
     """
+    grid = filled_down(grid, is_private=by_names)
     frame, is_spaced = grid.frame, grid.delimiter == " "
     filled = _first_filled_rows(grid)
     places = list(filled)
@@ -63,7 +65,7 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
         # Of several lines of comment above the data, only the last can be the header.
         comments = len(list(takewhile(lambda cells: as_written(cells[0]).startswith("#"), filled.values())))
         first = comments - 1 if 1 < comments < len(head) else 0
-        position = first + _header_position(head[first:], places[first:])
+        position = first + _header_position(head[first:], frame.index[places[first:]].tolist())
 
     body = [] if by_names else head[position + 1 :]
     captions = _captions(body)
@@ -81,7 +83,8 @@ def below_header(grid: Grid, is_named: Callable[[str], bool], by_names: bool = F
             "those are garbled, name the right encoding with " + option("encoding")
         )
     rows = rows.iloc[:, : len(names)].set_axis(names, axis=1)
-    return replace(grid, frame=rows, lengths=None, warnings=warnings), captions
+    grid = replace(grid, frame=rows, lengths=None, warnings=warnings)
+    return without_merges_across(grid, frame.index[places[position]], is_named, is_private=by_names), captions
 
 
 def _first_filled_rows(grid: Grid) -> dict[int, Row]:

@@ -1,82 +1,93 @@
-"""Picks the sheet that holds a workbook's table, and warns of hidden rows, error cells and unsaved formulas."""
+"""Picks the sheet that holds a workbook's table, and gathers its rows within the limits."""
 
 import io
-import re
-from collections.abc import Callable
-from itertools import chain
-from pathlib import PurePosixPath
-from xml.etree import ElementTree
-from zipfile import BadZipFile, ZipFile
+import warnings
+from collections.abc import Callable, Iterator
+from copy import copy
+from itertools import chain, islice
+from zipfile import ZipFile
 
 import pandas as pd
-import python_calamine as calamine
 
 from securefed.errors import InputError, quoted, unknown
-from securefed.files import MAX_FILE_BYTES
+from securefed.files import MAX_FILE_BYTES, concerning
 from securefed.option_text import option
-from securefed.tables.grid import HEAD_ROWS, Grid, check_size
+from securefed.tables.grid import HEAD_ROWS, Grid, cell_name, check_padding, check_size, check_unpacked
+from securefed.tables.ods_sheets import ods_sheets
+from securefed.tables.sheets import MAX_SHEET_CELLS, NumberedRow, Sheet
 from securefed.tables.spelling import as_written, is_blank, is_number
-
-# Each warning, with the XML by which .xlsx and .ods files show its cause. calamine reports only the cells' values.
-_HIDDEN_PROBLEMS = {
-    "has hidden or filtered rows, which were read like the others; delete them if they should not count": re.compile(
-        rb'<(\w+:)?row [^>]*hidden="(1|true)"|<table:table-row [^>]*visibility="(collapse|filter)"'
-    ),
-    "has errors such as #DIV/0!, which count as missing": re.compile(
-        rb't="e"[^>]*>(<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>#(?!N/A|NULL)'
-    ),
-    "has formulas with no saved value, which count as missing; open the workbook and save it again": re.compile(
-        rb'<c (?![^>]*t="str")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>'
-        rb"|<table:table-cell (?![^>]*value-type)[^>]*table:formula[^>]*/>"
-    ),
-}
+from securefed.tables.xlsx_sheets import xlsx_sheets
 
 
 def read_workbook(data: bytes, sheet: str | None, is_named: Callable[[str], bool] | None = None) -> Grid:
-    """Return the cells of the named sheet, or else of the only sheet that holds a table.
+    """Return the filled rows of the named sheet, or else of the only sheet that holds a table.
 
     Args:
-        is_named: Says whether a text is the name of a declared column. It is given under differential privacy, and the
-            sheet is then chosen by those names and not by its rows.
+        is_named: Says whether a text is the name of a declared column. It is given under differential privacy. The
+            header then decides the sheet and the table's width, and the rows decide nothing.
     """
     try:
-        archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
-        if archive:
-            _check_archive(archive)
-        chosen = _choose_sheet(calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)), sheet, is_named)
-        source = _xml_of(archive, chosen.name) if archive else b""
-    except calamine.PasswordError:
-        raise InputError("the workbook is protected by a password; save it without one") from None
-    except (calamine.CalamineError, BadZipFile, ElementTree.ParseError, KeyError) as error:
-        raise InputError(f"the workbook is damaged, or too large ({error}); save its table as CSV") from None
-    check_size(chosen.height, chosen.width)
-    frame = pd.DataFrame(chosen.to_python(skip_empty_area=False), dtype=object)
-    warnings = [f"the sheet {chosen.name!r} {what}" for what, sign in _HIDDEN_PROBLEMS.items() if sign.search(source)]
-    return Grid(frame.set_axis(frame.index + 1), lengths=[frame.shape[1]] * HEAD_ROWS, warnings=warnings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # of features that it could not save again
+            sheets, size = _open(data, is_private=is_named is not None)
+            chosen = _choose_sheet(sheets, sheet, is_named)
+            if is_named:
+                chosen.rows = _within_header(chosen, _header(chosen, is_named), chosen.rows)
+            frame = _as_frame(chosen, size)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # openpyxl and xlrd raise all kinds of error for a damaged file
+        raise InputError(f"the workbook is damaged ({str(error)[:100]}); save it again, or save it as CSV") from None
+    problems = [f"the sheet {chosen.name!r} {problem}" for problem in sorted(chosen.problems)]
+    return Grid(frame, lengths=[frame.shape[1]] * HEAD_ROWS, warnings=problems, merges=chosen.merges)
 
 
-def _check_archive(archive: ZipFile) -> None:
-    if sum(part.file_size for part in archive.infolist()) > MAX_FILE_BYTES:
-        raise InputError(f"the workbook unpacks to more than the limit of {MAX_FILE_BYTES >> 20:,} MiB; save it as CSV")
-    if not any(name.startswith("xl/") or name == "content.xml" for name in archive.namelist()):
-        raise InputError(
-            f"the file is a ZIP archive of {quoted(archive.namelist(), 3)}, and not a workbook; unpack the table first"
-        )
+def _open(data: bytes, is_private: bool) -> tuple[list[Sheet], int]:
+    """Return a workbook's sheets, and its size after unpacking."""
+    if not data.startswith(b"PK"):
+        from securefed.tables.xls_sheets import xls_sheets
+
+        return xls_sheets(data), len(data)
+    archive = ZipFile(io.BytesIO(data))
+    size = _unpacked_size(archive)
+    parts = archive.namelist()
+    if "xl/workbook.xml" in parts:
+        return xlsx_sheets(data, archive, is_private), size
+    if "content.xml" in parts:
+        return ods_sheets(archive), size
+    if "xl/workbook.bin" in parts:
+        raise InputError("the workbook is in the binary format .xlsb; save it as .xlsx")
+    raise InputError(f"the file is a ZIP archive of {quoted(parts, 3)}, and not a workbook; unpack the table first")
 
 
-def _choose_sheet(
-    book: calamine.CalamineWorkbook, name: str | None, is_named: Callable[[str], bool] | None
-) -> calamine.CalamineSheet:
-    names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
-    if not names:
+def _unpacked_size(archive: ZipFile) -> int:
+    """Measure the parts by unpacking them, since the sizes that the archive states may be too small."""
+    check_unpacked(sum(part.file_size for part in archive.infolist()), MAX_FILE_BYTES)
+    size = 0
+    for part in map(copy, archive.infolist()):
+        part.file_size = 2 * MAX_FILE_BYTES  # or else `zipfile` would stop at the stated size
+        with archive.open(part) as file:
+            while block := file.read(2**18):
+                size += len(block)
+                check_unpacked(size, MAX_FILE_BYTES)
+    return size
+
+
+def _choose_sheet(sheets: list[Sheet], name: str | None, is_named: Callable[[str], bool] | None) -> Sheet:
+    if not sheets:
         raise InputError("the file is a document without sheets; save its table as a workbook or as CSV")
-    if name is not None and len(names) > 1:
+    if len(sheets) == 1:
+        return sheets[0]
+    names = [sheet.name for sheet in sheets]
+    if name is not None:
         if name not in names:
             raise InputError(unknown("sheet", name, names))
-        names = [name]
-    sheets = [book.get_sheet_by_name(title, load_merged_cells=False) for title in names]
+        return sheets[names.index(name)]
     if is_named:
-        tables = [sheet for sheet in sheets if _names_a_column(sheet, is_named)]
+        # One name may be a word in a codebook, or in a patient's row on another sheet.
+        counts = [sum(map(is_named, _header(sheet, is_named))) for sheet in sheets]
+        enough = 2 if max(counts) > 1 else 1
+        tables = [sheet for sheet, count in zip(sheets, counts, strict=True) if count >= enough]
     else:
         # Numbers tell a table from notes or a codebook. Failing that, a table of categories is still a table.
         tables = [sheet for sheet in sheets if _rows_of_several(sheet, is_number) > 3]
@@ -87,25 +98,58 @@ def _choose_sheet(
     return (tables or sheets)[0]
 
 
-def _names_a_column(sheet: calamine.CalamineSheet, is_named: Callable[[str], bool]) -> bool:
-    return any(is_named(as_written(cell)) for cell in chain(*sheet.to_python(nrows=HEAD_ROWS)))
+def _head(sheet: Sheet) -> list[list[object]]:
+    """Return a sheet's first filled rows, and leave them to be read again."""
+    head = list(islice(_filled(sheet.rows), HEAD_ROWS))
+    sheet.rows = chain(head, sheet.rows)
+    return [cells for _, cells in head]
 
 
-def _rows_of_several(sheet: calamine.CalamineSheet, is_wanted: Callable[[object], bool]) -> int:
+def _filled(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+    return (row for row in rows if any(row[1]) or row[1].count("") < len(row[1]))
+
+
+def _header(sheet: Sheet, is_named: Callable[[str], bool]) -> list[str]:
+    """Return the first row that names a declared column, or no cells if there is none."""
+    rows = (list(map(as_written, cells)) for cells in _head(sheet))
+    return next((names for names in rows if any(map(is_named, filter(None, names)))), [])
+
+
+def _rows_of_several(sheet: Sheet, is_wanted: Callable[[object], bool]) -> int:
     """Count how many of a sheet's first rows have at least two of the wanted cells."""
-    return sum(sum(map(is_wanted, cells)) > 1 for cells in sheet.to_python(nrows=HEAD_ROWS))
+    return sum(sum(is_wanted(cell) for cell in cells if cell != "") > 1 for cells in _head(sheet))
 
 
-def _xml_of(archive: ZipFile, sheet: str) -> bytes:
-    """Return the XML of one sheet, or no bytes if it cannot be found."""
-    if "content.xml" in archive.namelist():
-        tables = archive.read("content.xml").split(b"<table:table ")[1:]
-        return next((table for table in tables if f'table:name="{sheet}"'.encode() in table[:1000]), b"")
-    if "xl/workbook.xml" not in archive.namelist():
-        return b""
-    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
-    # The sheet's entry links to its file by an attribute whose namespace varies, so all its attributes are tried.
-    link_ids = {value for entry in sheets if entry.get("name") == sheet for value in entry.attrib.values()} - {sheet}
-    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    targets = [PurePosixPath("/xl", link.get("Target", "")) for link in links if link.get("Id") in link_ids]
-    return archive.read(str(targets[0])[1:]) if targets else b""
+def _within_header(sheet: Sheet, header: list[str], rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+    """Cut the rows off after the header's last name."""
+    width = max((count for count, name in enumerate(header, 1) if name.strip()), default=None)
+    is_reported = False
+    for number, cells in rows:
+        if width and not is_reported and not all(map(is_blank, cells[width:])):
+            sheet.problems.add(
+                f"has cells beyond the header's last name, which were left out; the first is on row {number}"
+            )
+            is_reported = True
+        yield number, cells[:width]
+
+
+def _as_frame(sheet: Sheet, size: int) -> pd.DataFrame:
+    """Gather the filled rows under their numbers. Raise as soon as they are past a limit."""
+    numbers, rows = [], []
+    width = widest_row = characters = 0
+    for number, cells in _filled(sheet.rows):
+        while len(cells) > width and cells[-1] == "":  # formatted cells may reach far past the table
+            cells.pop()
+        if len(cells) > width:
+            width, widest_row = len(cells), number
+        numbers.append(number)
+        rows.append(cells)
+        characters += sum([len(cell) for cell in cells if type(cell) is str])
+        try:
+            check_size(len(rows), width, MAX_SHEET_CELLS)
+            check_padding(len(rows) * width, size)
+            check_unpacked(characters)
+        except InputError:
+            with concerning(f"the sheet {sheet.name!r} reaches to the cell {cell_name(widest_row, width - 1)}"):
+                raise
+    return pd.DataFrame([cells + [""] * (width - len(cells)) for cells in rows], numbers, dtype=object)

@@ -121,12 +121,12 @@ def test_a_line_typed_by_hand_changes_no_other_or_stops_the_site(study, tmp_path
         assert_one_row_more_at_most(before, read(study, path), place)
 
 
-def test_a_note_may_have_several_lines_unless_they_look_like_rows(study, tmp_path):
+def test_a_note_may_have_several_lines_and_counts_once(study, tmp_path):
     (path := tmp_path / "a.csv").write_text('age,died,ward,note\n50,0,a,"dizzy,\nthen well"\n60,1,b,\n')
     assert read(study, path).tolist() == [[50, 0, 0], [60, 1, 1]]
     path.write_text('age,died,ward,note\n50,0,a,"dizzy\n60,1,b,height 70"\n')
-    with pytest.raises(sf.InputError, match="a quote on line 2 makes one cell of what looks like several rows"):
-        read(study, path)
+    with pytest.warns(sf.SecureFedWarning, match="line 3 had a stray quote"):
+        assert read(study, path).tolist() == [[50, 0, 0]]
 
 
 def test_the_header_is_the_first_line_that_names_a_column(study, tmp_path):

@@ -124,14 +124,6 @@ def test_what_a_sheet_hides_is_said_of_that_sheet_alone(tmp_path):
     assert "has formulas with no saved value" in table.warnings
 
 
-def test_a_lone_cell_in_the_far_corner_is_refused(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "x"
-    book.save(tmp_path / "site.xlsx")
-    with pytest.raises(sf.InputError, match="too large"):
-        read(tmp_path / "site.xlsx")
-
-
 def test_an_archive_is_not_called_damaged(tmp_path):
     with zipfile.ZipFile(tmp_path / "site.zip", "w") as archive:
         archive.writestr("site.csv", CLEAN.to_csv())

@@ -1,0 +1,117 @@
+"""Reads a Stata, SPSS or SAS file, with its value labels."""
+
+import codecs
+import io
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from securefed.errors import InputError
+from securefed.files import MAX_FILE_BYTES
+from securefed.option_text import option
+from securefed.tables.grid import MAX_CELLS, Grid, check_size, check_unpacked
+from securefed.tables.package_times import as_times
+from securefed.tables.stored_times import impossible_time_warning
+
+Reader = Callable[..., tuple[pd.DataFrame, Any]]
+
+
+def read_package(package: str, data: bytes, path: Path, encoding: str | None, is_private: bool) -> Grid:
+    """Read a file in the format that pyreadstat calls `package`.
+
+    Args:
+        is_private: For differential privacy. Bytes that are not in the encoding then spoil only their own cell.
+    """
+    import pyreadstat
+
+    def read(**options: Any) -> Any:
+        return getattr(pyreadstat, f"read_{package}")(io.BytesIO(data), disable_datetime_conversion=True, **options)
+
+    try:
+        if package == "por":  # such a file has its own table of characters
+            encoding = None
+        elif is_private and not encoding:
+            encoding = read(metadataonly=True)[1].file_encoding or _usual_encoding(package, data)
+        # ReadStat knows encodings by other names than Python does. So it passes the bytes on, and Python decodes them.
+        as_bytes: dict[str, Any] = {"encoding": "ISO-8859-1"} if encoding else {}
+        about = read(metadataonly=True, **as_bytes)[1]
+        _check_limits(partial(read, **as_bytes), about)
+        if package == "dta":
+            _check_long_strings(data, about)
+        label_sets = about.value_labels
+        for catalogue in _catalogues(path) if package == "sas7bdat" else []:
+            label_sets = pyreadstat.read_sas7bcat(catalogue, **as_bytes)[1].value_labels | label_sets
+        errors = "replace" if is_private else "strict"
+        decode = partial(_decoded, encoding=encoding, errors=errors) if encoding else None
+        return _as_grid(read(**as_bytes)[0], about, label_sets, package, decode)
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError, LookupError) as error:
+        is_encoding = isinstance(error, UnicodeError) or "encoding" in str(error)
+        remedy = "name its encoding with " + option("encoding") if is_encoding else "export it again"
+        raise InputError(f"this cannot be read as a Stata, SPSS or SAS file ({error}); " + remedy) from None
+
+
+def _usual_encoding(package: str, data: bytes) -> str:
+    is_before_unicode = package == "dta" and (not data.startswith(b"<") or b"<release>117" in data[:40])
+    return "cp1252" if is_before_unicode else "utf-8"
+
+
+def _catalogues(path: Path) -> list[Path]:
+    """SAS keeps its value labels in a catalogue beside the data."""
+    table = path.with_name(path.name.removesuffix(".gz"))
+    return list(filter(Path.exists, [table.with_suffix(".sas7bcat"), table.with_name("formats.sas7bcat")]))
+
+
+def _check_limits(read: Reader, about: Any) -> None:
+    columns = about.number_columns
+    check_size(1, columns)
+    row_bytes = sum(about.variable_storage_width.values())
+    rows = about.number_rows
+    if not rows and columns:
+        # The file does not say how many rows it has. ReadStat skips rows fast, so look for the first one too many.
+        most = min(MAX_CELLS // columns, MAX_FILE_BYTES // max(row_bytes, 1))
+        rows = most + len(read(row_offset=most, row_limit=1)[0])
+    check_size(rows or 0, columns)
+    check_unpacked((rows or 0) * row_bytes)
+
+
+def _check_long_strings(data: bytes, about: Any) -> None:
+    """Stata stores a strL once, however many rows have it. ReadStat would copy it for each row, and pandas does not."""
+    if about.number_rows * about.number_columns * len(data) <= MAX_FILE_BYTES or b"<strls>GSO" not in data:
+        return
+    with pd.option_context("future.infer_string", False):
+        frame = pd.read_stata(io.BytesIO(data), convert_dates=False, convert_categoricals=False)
+    check_unpacked(sum(sum(map(len, texts)) for _, texts in frame.select_dtypes(object).items()))
+
+
+def _decoded(cell: Any, encoding: str, errors: str) -> Any:
+    if not isinstance(cell, str) or cell.isascii():
+        return cell
+    # This decoder overlooks half a character at the end, as where a text was cut to its column's width.
+    return codecs.getincrementaldecoder(encoding)(errors).decode(cell.encode("latin-1"))
+
+
+def _as_grid(
+    frame: pd.DataFrame, about: Any, label_sets: dict[str, Any], package: str, decode: Callable[[Any], Any] | None
+) -> Grid:
+    columns, value_labels, warnings = {}, {}, []
+    for stored_name, stored in frame.items():
+        name, labels = stored_name, label_sets.get(about.variable_to_label.get(stored_name), {})
+        kind = about.readstat_variable_types[stored_name]
+        if decode:
+            name, labels = decode(name), {decode(code): decode(label) for code, label in labels.items()}
+        if kind == "string":
+            # In a column of text, the labels simply replace the codes.
+            texts = stored.map(decode) if decode else stored
+            columns[name] = texts.replace(labels) if labels else texts
+            continue
+        numbers = stored.astype(np.float32) if kind == "float" else pd.to_numeric(stored)
+        columns[name] = as_times(numbers, package, about.original_variable_types[stored_name] or "")
+        if labels:
+            value_labels[name] = labels
+        if columns[name] is not numbers and (is_impossible := columns[name].isna() & numbers.notna()).any():
+            warnings.append(impossible_time_warning(name, int(is_impossible.argmax()) + 1))
+    return Grid(pd.DataFrame(columns, copy=False), value_labels=value_labels, warnings=warnings)
