@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,9 @@ from securefed.tables.package_times import as_times
 from securefed.tables.stored_times import impossible_time_warning
 
 Reader = Callable[..., tuple[pd.DataFrame, Any]]
+
+_STRL_START = rb"(?s)GSO.{8,12}[\x81\x82]"
+_BATCH_BYTES = 2**28
 
 
 def read_package(package: str, data: bytes, path: Path, encoding: str | None, is_private: bool) -> Grid:
@@ -41,7 +45,7 @@ def read_package(package: str, data: bytes, path: Path, encoding: str | None, is
         about = read(metadataonly=True, **as_bytes)[1]
         _check_limits(partial(read, **as_bytes), about)
         if package == "dta":
-            _check_long_strings(data, about)
+            _check_long_strings(partial(read, **as_bytes), about, data)
         label_sets = about.value_labels
         for catalogue in _catalogues(path) if package == "sas7bdat" else []:
             label_sets = pyreadstat.read_sas7bcat(catalogue, **as_bytes)[1].value_labels | label_sets
@@ -78,13 +82,20 @@ def _check_limits(read: Reader, about: Any) -> None:
     check_unpacked((rows or 0) * row_bytes)
 
 
-def _check_long_strings(data: bytes, about: Any) -> None:
-    """Stata stores a strL once, however many rows have it. ReadStat would copy it for each row, and pandas does not."""
-    if about.number_rows * about.number_columns * len(data) <= MAX_FILE_BYTES or b"<strls>GSO" not in data:
+def _check_long_strings(read: Reader, about: Any, data: bytes) -> None:
+    """Stata stores a strL once, however many rows have it. If the copies could pass the limit, measure them."""
+    names = [name for name, width in about.variable_storage_width.items() if not width]
+    if not names:
         return
-    with pd.option_context("future.infer_string", False):
-        frame = pd.read_stata(io.BytesIO(data), convert_dates=False, convert_categoricals=False)
-    check_unpacked(sum(sum(map(len, texts)) for _, texts in frame.select_dtypes(object).items()))
+    starts = [found.start() for found in re.finditer(_STRL_START, data)]
+    longest_row = len(names) * int(np.diff([*starts, len(data)]).max(initial=1))
+    if about.number_rows * longest_row <= MAX_FILE_BYTES:
+        return
+    size, step = 0, max(_BATCH_BYTES // longest_row, 1)
+    for offset in range(0, about.number_rows, step):
+        texts = read(usecols=names, row_offset=offset, row_limit=step, output_format="dict")[0]
+        size += sum(len(text or "") for column in texts.values() for text in column)
+        check_unpacked(size)
 
 
 def _decoded(cell: Any, encoding: str, errors: str) -> Any:

@@ -78,6 +78,7 @@ def test_rows_are_counted_also_where_a_file_does_not_state_them(tmp_path, packag
     assert_refused(path, "limit of 1,000 cells")
 
 
+@pytest.mark.slow
 def test_a_long_string_of_stata_counts_in_each_row(tmp_path):
     pd.DataFrame({"note": ["x" * 2**20] * 1100}, dtype=object).to_stata(tmp_path / "a", version=118)
     assert_refused(tmp_path / "a", "unpacks to more")
