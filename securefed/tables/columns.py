@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,17 +14,26 @@ from securefed.array_types import Flags
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
+from securefed.tables import durations, labels
+from securefed.tables.codes import without_codes
+from securefed.tables.garbling import garblings
 from securefed.tables.raw import RawColumn, RawTable, Values
-from securefed.tables.spelling import DATE, MISSING, TRUTH, as_written, is_number
+from securefed.tables.spelling import DATE, LEADING_ZERO, MISSING, TRUTH, as_written, is_number
+from securefed.tables.widths import as_typed
 
 MAX_LEVELS = 50
 NONE = "none"
 """This word is a missing value among numbers or truth values, but a level among words such as "mild" and "severe"."""
+MAKE_A_DURATION = (
+    "a time must be a duration, so subtract each patient's start date from the date, as in `end - start`, and give the "
+    "result as it is or as a number of days"
+)
 
 _LARGEST = 1e30
 _ACCOUNTING = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[-$€£¥]|[(][0-9][0-9., ]*[)]"
 """Matches numbers such as $4, 1.5- and (1.5). A column of them is refused, and not left out as text."""
 _FLAGS = TRUTH | {"0": 0.0, "1": 1.0, NONE: np.nan}
+_LONG_DECIMAL = re.compile(r"(?=.{9})-?(0|[1-9][0-9]*)\.[0-9]+")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +44,8 @@ class Numbers:
     """The values under each decimal mark that fits every cell, with NaN for a missing value."""
     example: str = ""
     """If the two decimal marks give different values, a cell that shows the difference, such as "1,234"."""
-    is_percent: bool = False
+    has_durations: bool = False
+    """Whether some cells are durations. They are NaN in `readings`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,8 +85,13 @@ class Words:
 
 
 def level_key(level: object) -> str:
-    """Return the form in which levels are compared. Case and surrounding spaces do not count, and "2.0" is "2"."""
+    """Return the form in which levels are compared. Case and surrounding spaces do not count.
+
+    "2.0" is "2", and "0.10000000149", which a narrow float makes of 0.1, is "0.1".
+    """
     text = key(level)
+    if _LONG_DECIMAL.fullmatch(text) and (typed := as_typed(float(text))) != float(text):
+        return as_written(typed)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
@@ -86,37 +102,66 @@ def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number:
 
     Args:
         codes: The user's codes for a missing value.
-        as_number: The schema declares the column without levels. That overrules a categorical dtype or value labels.
+        as_number: The user declares the column to be a number. That overrules a categorical dtype, value labels and
+            leading zeros.
     """
     if column.is_dates:
         return "dates"
-    if not as_number and (column.categories is not None or _is_labelled(column, codes)):
-        return read_words(column, codes)
+    is_categorical = column.categories is not None and not column.is_durations
+    if not as_number and (is_categorical or _is_labelled(column, codes) or code_with_leading_zero(column, codes)):
+        return "dates" if _is_mostly_dates(column) else read_words(column, codes)
     if column.codes is None:  # no cell holds text
-        values = _usable(column.numbers("."), codes, table)
+        values = _usable(column, column.numbers("."), codes, table)
         return Numbers(dict.fromkeys("." if column.shows_point else ".,", values))
 
     # These masks have one entry for each distinct text, and not for each cell.
     is_missing = column.among([*MISSING, *map(key, codes)])
-    is_number_under = {mark: ~np.isnan(spelled) & ~is_missing for mark, spelled in column.spelled.items()}
+    is_duration = ~np.isnan(durations.in_unit(column, durations.DAYS)) & ~is_missing
+    if is_duration.any() and not as_number and durations.are_levels(column):
+        is_duration[:] = False
+    is_number_under = {
+        mark: (~np.isnan(spelled) & ~is_missing) | is_duration for mark, spelled in column.spelled.items()
+    }
     has_numbers = column.stored is not None or any(map(np.any, is_number_under.values()))
     marks = [mark for mark, fits in is_number_under.items() if (fits | is_missing).all()]
     if has_numbers and marks:
-        return _read_numbers(column, marks, is_missing, codes, table)
+        numbers = _read_numbers(column, marks, is_missing | is_duration, codes, table)
+        return replace(numbers, has_durations=bool(is_duration.any()))
 
     words = read_words(column, codes) if len(column.texts) <= MAX_LEVELS + len(MISSING) + len(codes) else "text"
     if isinstance(words, Words) and words.are_flags:
         return words
-    stored_numbers = 0 if column.stored is None else np.isfinite(column.stored).sum()
-    if 2 * column.counts[column.matching(DATE)].sum() > column.counts[~is_missing].sum() + stored_numbers:
+    if _is_mostly_dates(column):
         return "dates"
+    stored_numbers = 0 if column.stored is None else np.isfinite(column.stored).sum()
     best_fit = max(is_number_under.values(), key=lambda fits: column.counts[fits].sum())
     is_other = ~best_fit & ~is_missing
     is_mostly_words = column.counts[best_fit].sum() + stored_numbers < column.counts[is_other].sum() / 4
     if is_mostly_words and not column.matching(_ACCOUNTING)[is_other].all():
         return words
     row = int(column.per_cell(is_other, False).argmax())
+    if column.per_cell(column.matching(DATE), False)[row]:
+        raise InputError(
+            f"{column.text_at(row)[:40]!r} on {table.place(row)} is not a number, but a date among numbers; correct "
+            "it, or declare it as a missing value with " + option("missing")
+        )
     raise _not_a_number(column.text_at(row), table.place(row), may_be_category=isinstance(words, Words))
+
+
+def code_with_leading_zero(column: RawColumn, codes: list[str]) -> str:
+    """Return one of the column's texts such as "031", unless it has none besides the codes for a missing value."""
+    is_code = column.matching(LEADING_ZERO)
+    if is_code.any():
+        is_code = is_code & ~column.among([key(code) for code in codes])
+    return str(column.texts[int(is_code.argmax())]) if is_code.any() else ""
+
+
+def _is_mostly_dates(column: RawColumn) -> bool:
+    """Say whether most cells are dates, or most of many different texts are, as beside "still alive"."""
+    is_date, is_filled = column.matching(DATE), ~column.among(MISSING)
+    stored_numbers = 0 if column.stored is None else np.isfinite(column.stored).sum()
+    has_many_dates = 2 * is_date.sum() > max(is_filled.sum() + stored_numbers, MAX_LEVELS / 5)
+    return bool(has_many_dates or 2 * column.counts[is_date].sum() > column.counts[is_filled].sum() + stored_numbers)
 
 
 def _not_a_number(cell: str, place: str, may_be_category: bool) -> InputError:
@@ -143,13 +188,13 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
     if column.stored is None:
         stored = Words(np.full(column.size, -1), [])
     else:
-        stored = Words.of(without_codes(column.stored, codes))
+        stored = Words.of(without_codes(column.stored, codes, column.width))
     if len(stored.texts) + len(column.texts) > len(declared) + 10 * MAX_LEVELS:
         return "text"
 
     # The stored numbers come first, each under its value label if it has one. The texts follow.
-    labels = column.label_of_text
-    texts = [text if level_key(text) in declared else labels.get(text, text) for text in stored.texts]
+    label_of_code = column.label_of_text
+    texts = [text if level_key(text) in declared else label_of_code.get(level_key(text), text) for text in stored.texts]
     places = stored.codes
     if column.codes is not None:
         places = np.where(column.codes < 0, places, column.codes.astype(np.intp) + len(texts))
@@ -158,23 +203,23 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
     missing = set(MISSING) - {NONE}
     if any(set(text) <= set("+±") for text in texts):
         missing -= set("-–−")  # beside + and ++, a dash is a test's negative result
-    missing = (missing | set(map(level_key, codes))) - declared
+    missing = (missing | set(map(level_key, codes)).union(*map(garblings, codes))) - declared
     kept = [place for place, text in enumerate(texts) if level_key(text) not in missing]
     renumbered = np.full(len(texts) + 1, -1, np.int16)
     renumbered[kept] = range(len(kept))
 
-    order = [label for _, label in sorted(column.value_labels.items())] if labels else column.categories
+    order = column.categories
+    if label_of_code:
+        order = [label_of_code.get(code, code) for code in sorted({*label_of_code, *stored.keys}, key=float)]
     overrules = any(TRUTH.get(key(label), code) != code for code, label in column.value_labels.items())
     words = Words(renumbered[places], [texts[place].strip() for place in kept], order, overrules)
     return words if declared or len(words.keys) <= MAX_LEVELS else "text"
 
 
 def _is_labelled(column: RawColumn, codes: list[str]) -> bool:
-    """Say whether every value has a value label. A scale with labels only at its ends is still a number."""
     if not column.value_labels or column.stored is None:
         return False
-    values = without_codes(column.stored, codes)
-    return bool((np.isin(values, list(column.value_labels)) | np.isnan(values)).all())
+    return labels.is_category(column.value_labels, without_codes(column.stored, codes, column.width))
 
 
 def _read_numbers(column: RawColumn, marks: list[str], is_missing: Flags, codes: list[str], table: RawTable) -> Numbers:
@@ -185,40 +230,20 @@ def _read_numbers(column: RawColumn, marks: list[str], is_missing: Flags, codes:
         values = column.numbers(mark)
         if missing_cells is not None:
             values = np.where(missing_cells, np.nan, values)
-        return _usable(values, codes, table)
+        return _usable(column, values, codes, table)
 
     is_ambiguous = (column.spelled["."] != column.spelled[","]) & ~is_missing
     if len(marks) == 2 and is_ambiguous.any():
-        numbers = Numbers({mark: read(mark) for mark in marks}, example=str(column.texts[int(is_ambiguous.argmax())]))
-    else:
-        numbers = Numbers(dict.fromkeys(marks, read(marks[0])))
-
-    is_percent = column.matching(".*%") & ~is_missing
-    if not is_percent.any():
-        return numbers
-    lacks_sign = ~column.per_cell(is_percent, False) & (np.abs(numbers.readings[marks[0]]) > 0)
-    if lacks_sign.any():
-        raise InputError(
-            f"the value on {table.place(lacks_sign.argmax())} has no percent sign, though others have, so it could be "
-            "a fraction; write every value with the sign, or none"
-        )
-    return replace(numbers, is_percent=True)
+        return Numbers({mark: read(mark) for mark in marks}, example=str(column.texts[int(is_ambiguous.argmax())]))
+    return Numbers(dict.fromkeys(marks, read(marks[0])))
 
 
-def _usable(values: Values, codes: list[str], table: RawTable) -> Values:
+def _usable(column: RawColumn, values: Values, codes: list[str], table: RawTable) -> Values:
     """Turn the codes for a missing value into NaN, and refuse any value that is too large to sum."""
-    values = without_codes(values, codes)
+    values = without_codes(values, codes, column.width)
     if len(values) and max(np.fmax.reduce(values), -np.fmin.reduce(values)) > _LARGEST:
         raise InputError(
             f"the value on {table.place((np.abs(values) > _LARGEST).argmax())} is infinite or larger than "
             f"{_LARGEST:g}; correct it, or declare it as a missing value with " + option("missing")
         )
     return values
-
-
-def without_codes(values: Values, codes: list[str]) -> Values:
-    """Replace with NaN each value that equals one of the user's codes for a missing value."""
-    if not codes:
-        return values
-    numbers = pd.to_numeric(pd.Series([code.replace(",", ".") for code in codes], dtype=object), errors="coerce")
-    return np.where(np.isin(values, numbers), np.nan, values)

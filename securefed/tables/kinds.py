@@ -6,18 +6,23 @@ the study's schema decides.
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from securefed.errors import InputError, quoted, warn
 from securefed.names import key
 from securefed.option_text import option
+from securefed.tables import garbling
 from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
 from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
 from securefed.tables.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
+from securefed.tables.scales import SitesOfColumn, check_scales_are_declared, settle_scale
 from securefed.tables.schema import Column
+from securefed.tables.spelling import LEADING_ZERO
 from securefed.tables.table import is_zero_or_one
 
 _FEW_LEVELS = 20
@@ -25,9 +30,6 @@ _FEW_LEVELS = 20
 _UNCLEAR_FLAGS = ({"f"}, {"n"}, {"t", "n"})
 """Sets of words that may not mean yes and no. A column of nothing but F could mean female."""
 _NO = ("no", "false")
-
-SitesOfColumn = Mapping[str, tuple[SiteColumns, str]]
-"""The tables that hold one column. Maps each table's label to the table, and its spelling of the column's name."""
 
 
 def settle_kinds(
@@ -42,7 +44,13 @@ def settle_kinds(
     """
     kinds = {}
     for name, tables in _by_column(sites).items():
-        _scale_percentages(tables)
+        if any(name in site.with_leading_zeros for site in sites.values()):
+            is_too_varied = any(
+                name in site.with_leading_zeros and label not in tables for label, site in sites.items()
+            )
+            _read_as_codes(tables, is_too_varied)
+            tables = {label: (site, own) for label, (site, own) in tables.items() if own in site.contents}
+        unit = settle_scale(tables, reading)
         is_named = name in needed or reading.has_levels(name)
         levels = _settle_words(tables, is_named, all_categories, reading.has_levels(name))
         held = [site.values(own) for site, own in tables.values() if own in site.contents]
@@ -50,19 +58,20 @@ def settle_kinds(
             kinds[name] = reading.schema[name]
         elif levels:
             kinds[name] = Column("binary" if len(levels) == 2 else "category", tuple(levels))
+        elif unit:
+            kinds[name] = Column(unit=unit)
         else:
             kinds[name] = Column("binary" if all(map(is_zero_or_one, held)) else "number")
     return kinds
 
 
-def settle_as_declared(site: SiteColumns) -> None:
+def settle_as_declared(site: SiteColumns, reading: Reading) -> None:
     """Turn one site's remaining words into numbers, in a deployment. Raise if a column is a category.
 
     A column without declared levels must be a number or a flag. Levels are never taken from the data, since the other
     sites could not know them.
     """
-    for name in sorted(site.percentages & site.contents.keys()):
-        _scale_percentages({"": (site, name)})  # with no other site to compare, this only warns
+    check_scales_are_declared(site, reading)
     for name, words in site.contents.items():
         if not isinstance(words, Words):
             continue
@@ -83,6 +92,23 @@ def _by_column(sites: Mapping[str, SiteColumns]) -> dict[str, dict[str, tuple[Si
         for name in site.contents:
             columns.setdefault(key(name), {})[label] = site, name
     return columns
+
+
+def _read_as_codes(tables: SitesOfColumn, is_too_varied: bool) -> None:
+    """Turn a column's numbers into words, since another site has codes such as 031 in it.
+
+    Args:
+        is_too_varied: Some site has left the column out, because it has too many codes for a category.
+    """
+    for site, name in tables.values():
+        content = site.contents[name]
+        site.scales.pop(name, None)
+        words = content if isinstance(content, Words) else replace(Words.of(content), order=[])
+        if is_too_varied or len(words.texts) > MAX_LEVELS:
+            del site.contents[name]
+            site.warnings.append(f"{name!r} holds codes, with leading zeros at some site, and was left out")
+        else:
+            site.contents[name] = words
 
 
 def _settle_words(tables: SitesOfColumn, is_named: bool, all_categories: bool, is_categorical: bool) -> Sequence[str]:
@@ -135,6 +161,7 @@ def _settle_words(tables: SitesOfColumn, is_named: bool, all_categories: bool, i
     if is_category:
         words |= {label: Words.of(values) for label, values in numbers.items()}
         levels = _levels(name, list(words.values()), may_be_many=is_categorical or are_numbers)
+        _check_spelled_alike(name, words, levels)
         _recode(tables, words, levels)
         _warn_of_similar_levels(name, levels)
         return levels
@@ -144,7 +171,7 @@ def _settle_words(tables: SitesOfColumn, is_named: bool, all_categories: bool, i
         is_flag = are_flags or (own.are_flags and own.keys - {NONE} not in _UNCLEAR_FLAGS and own.order is None)
         if is_flag and (is_named or not non_measurement_kind(name, own.as_flags())):
             site.contents[spelling] = own.as_flags()
-        elif len(keys) <= 2 and (values := _as_numbers(own.texts)) is not None:
+        elif are_numbers and len(keys) <= 2 and (values := _as_numbers(own.texts)) is not None:
             site.contents[spelling] = own.recoded(values)
         else:
             _leave_out(site, spelling, own, looks_like_category)
@@ -188,6 +215,36 @@ def _levels(name: str, words: Sequence[Words], may_be_many: bool) -> list[str]:
     return [spellings[level] if level_key(spellings[level]) == key(spellings[level]) else level for level in levels]
 
 
+def _check_spelled_alike(name: str, words: Mapping[str, Words], levels: Sequence[str]) -> None:
+    """Raise if two levels may be one, which a wrong encoding or a spreadsheet has changed at some site."""
+    held = {label: own.keys for label, own in words.items()}
+
+    def describe(level: str) -> str:
+        return f"{level!r} in {next(label for label, keys in held.items() if level_key(level) in keys)}"
+
+    if pair := garbling.garbled_pair(levels, levels):
+        raise InputError(
+            f"column {name!r} has {describe(pair[0])} and {describe(pair[1])}, which seem to be one level in two "
+            "encodings; " + garbling.REMEDY + ", or list the column's levels in " + option("categorical")
+        )
+    for level, other in product(levels, levels):
+        are_held_together = any({level_key(level), level_key(other)} <= keys for keys in held.values())
+        if level_key(other) in _as_a_spreadsheet_stores(level) and not are_held_together:
+            raise InputError(
+                f"column {name!r} has {describe(level)} and {describe(other)}, which may be one level; code it alike "
+                "at every site, or if they differ, list the column's levels in " + option("categorical")
+            )
+
+
+def _as_a_spreadsheet_stores(level: str) -> list[str]:
+    """List the plain numbers that a level such as "031" or "45%" may have become."""
+    if re.fullmatch(LEADING_ZERO, level):
+        return [level_key(f"{float(level.replace(',', '.')):.15g}")]
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)? ?%", level):
+        return [f"{float(level[:-1]) / divisor:.12g}" for divisor in (1, 100)]
+    return []
+
+
 def _recode(tables: SitesOfColumn, words: Mapping[str, Words], levels: Sequence[str]) -> None:
     """Replace each site's words by their positions among the levels."""
     positions = {level_key(level): position for position, level in enumerate(levels)}
@@ -212,32 +269,9 @@ def _warn_of_similar_levels(name: str, levels: Sequence[str]) -> None:
 
 
 def _as_numbers(texts: Collection[str]) -> list[float] | None:
+    if any(re.fullmatch(LEADING_ZERO, text) for text in texts):
+        return None
     try:
         return [float(text) for text in texts]
     except ValueError:
         return None
-
-
-def _scale_percentages(tables: SitesOfColumn) -> None:
-    """Decide whether 45% means 45 or 0.45, by the size of the plain numbers that other sites have in this column."""
-    with_signs = [(site, name) for site, name in tables.values() if name in site.percentages]
-    if not with_signs:
-        return
-    sizes = [_mean_size(site.contents[name]) for site, name in tables.values() if name not in site.percentages]
-    sizes = [size for size in sizes if size > 0]
-    usual = np.median(sizes) if sizes else np.inf
-    for site, name in with_signs:
-        values = site.values(name)
-        if _mean_size(values) > 10 * usual:
-            site.contents[name] = values / 100
-            site.warnings.append(
-                f"{name!r} has percent signs, and 45% was read as 0.45, like the other sites' values; a deployment "
-                "reads it that way only if the schema gives the column an upper bound of at most 1"
-            )
-        else:
-            site.warnings.append(f"{name!r} has percent signs, and 45% was read as 45")
-
-
-def _mean_size(values: Values | Words) -> float:
-    present = np.zeros(0) if isinstance(values, Words) else np.abs(values[~np.isnan(values)])
-    return float(present.mean()) if len(present) else 0

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,12 +15,12 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from securefed.array_types import Flags, Indices
+from securefed.tables.objects import plain_cells
 from securefed.tables.spelling import MISSING, SPACES, as_written, number_pattern
 
 Values = NDArray[np.float64]
 
 _PROBE = 100
-_WITH_TIME = (datetime.datetime, datetime.timedelta)
 _COMMON_MISSING = pa.array(["", "NA", "NaN", "N/A", "."])
 
 
@@ -44,7 +41,13 @@ class RawColumn:
     texts: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
     shows_point: bool = False
     """Whether the stored numbers were written with what can only be a decimal point."""
+    width: int = 8
+    """How many bytes each stored number had, if the column's type tells."""
+    has_percent_format: Flags | None = None
+    """Marks the stored numbers that a workbook shows as percentages. None if it shows none that way."""
     is_dates: bool = False
+    is_durations: bool = False
+    """Whether any cell has the type of a duration. Such a cell is kept as its text, as a date is."""
     is_index: bool = False
     categories: Sequence[str] | None = None
     """The levels of a pandas Categorical in their order, or empty if it has no order. None for any other column."""
@@ -54,32 +57,33 @@ class RawColumn:
     def of(cls, name: str, cells: pd.Series, keep_text: bool = False) -> RawColumn:
         """Take a column of a frame. With `keep_text`, a text such as "01" stays text, and is not made a number."""
         column = cls(name, len(cells))
-        if cells.dtype.kind in "mM" or isinstance(cells.dtype, pd.PeriodDtype):
+        if cells.dtype.kind == "M" or isinstance(cells.dtype, pd.PeriodDtype):
             return replace(cls.of(name, cells.astype("string"), keep_text=True), is_dates=True)
+        if cells.dtype.kind == "m":
+            return replace(cls.of(name, cells.astype("string"), keep_text=True), is_durations=True)
         if cells.dtype.kind in "biuf":
-            return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan))
+            width = min(cells.iloc[:0].to_numpy().itemsize, 8) if cells.dtype.kind == "f" else 8
+            return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan), width=width)
         if isinstance(cells.dtype, pd.CategoricalDtype):
             levels = [as_written(level).strip() for level in cells.cat.categories]
             # pandas sorts the categories if it is given no order, and then the order says nothing.
             has_order = cells.cat.ordered or not cells.cat.categories.is_monotonic_increasing
-            return replace(cls.of(name, cells.astype(object), keep_text=True), categories=levels if has_order else [])
-        if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
+            return replace(column._with_objects(cells.astype(object)), categories=levels if has_order else [])
+        if _is_arrow_text(cells.dtype):
             return column._with_text(pa.chunked_array(pa.array(cells)), keep_text)
         return column._with_objects(cells.astype(object))
 
     @classmethod
-    def for_private_study(cls, name: str, cells: pd.Series) -> RawColumn:
-        """Like `of` with `keep_text`, but so that no cell affects how another is spelled.
+    def for_private_study(cls, name: str, cells: pd.Series, is_file: bool) -> RawColumn:
+        """Like `of` with `keep_text`, but so that no cell affects how another is read.
 
-        If one date in a column has a time of day, pandas would print a time for all of them.
+        If one date in a column has a time of day, pandas would print a time for all of them. And one odd cell changes
+        the type of a frame's column, so only a file can say how wide its floats are.
         """
-        if cells.dtype.kind in "mMO" and not isinstance(cells.dtype, pd.StringDtype):
-            spelled = [
-                str(cell).removesuffix(" 00:00:00") if isinstance(cell, _WITH_TIME) and cell is not pd.NaT else cell
-                for cell in cells
-            ]
-            cells = pd.Series(spelled, dtype=object)
-        return cls.of(name, cells, keep_text=True)
+        if cells.dtype.kind not in "biuf" and not _is_arrow_text(cells.dtype):
+            return cls(name, len(cells))._with_objects(cells.astype(object))
+        column = cls.of(name, cells, keep_text=True)
+        return column if is_file else replace(column, width=8)
 
     def per_cell(self, per_text: ArrayLike, otherwise: object) -> NDArray[Any]:
         """Take one value for each of `texts`, and return each cell's value. A cell without text gets `otherwise`."""
@@ -130,7 +134,12 @@ class RawColumn:
         return "" if self.codes is None or self.codes[row] < 0 else str(self.texts[int(self.codes[row])])
 
     def take(self, rows: Flags) -> RawColumn:
-        column = replace(self, size=int(rows.sum()), stored=None if self.stored is None else self.stored[rows])
+        column = replace(
+            self,
+            size=int(rows.sum()),
+            stored=None if self.stored is None else self.stored[rows],
+            has_percent_format=None if self.has_percent_format is None else self.has_percent_format[rows],
+        )
         return column if self.codes is None else column._coded(self.codes[rows], self.texts)
 
     def _with_text(self, text: pa.ChunkedArray, keep_text: bool) -> RawColumn:
@@ -149,7 +158,8 @@ class RawColumn:
     def _as_plain_numbers(self, text: pa.ChunkedArray) -> RawColumn | None:
         """Read a column of plain numbers the fast way. Raise `ArrowInvalid` if it holds anything else.
 
-        Return None if its points might separate thousands, as in 1.234. Such a column stays text for now.
+        Return None if its points might separate thousands, as in 1.234, or if a cell has a leading zero, as in
+        031. Such a column stays text for now.
         """
         probe = text.slice(0, _PROBE)
         _as_floats(probe)  # raises at once for most columns of words
@@ -157,26 +167,21 @@ class RawColumn:
         shows_point = pc.all(fits_comma).as_py() is False
         if not shows_point and pc.any(pc.match_substring(text, ".")).as_py():
             return None
+        if any(map(_has_leading_zero, text.chunks)):
+            return None
         return replace(self, stored=_as_floats(text), shows_point=shows_point)
 
     def _with_objects(self, cells: pd.Series) -> RawColumn:
-        """Take cells of mixed Python types, as a workbook gives them."""
-        type_of_cell, types = pd.factorize(cells.map(type))
-
-        def is_of_type(wanted: Any) -> Flags:
-            is_wanted = np.array([issubclass(kind, wanted) for kind in types], bool)
-            return np.asarray(is_wanted[type_of_cell])
-
-        is_stored = is_of_type(Real | Decimal | np.bool_)
-        is_time = is_of_type(datetime.date | datetime.time | datetime.timedelta)
-        is_blank = (cells.isna() | cells.isin([""])).to_numpy() if not is_stored.all() else ~is_stored
-        is_dates = bool(2 * (is_time & ~is_blank).sum() > (~is_blank).sum())
-        stored = np.full(len(cells), np.nan)
-        # By way of Decimal, an integer that no float can hold becomes infinite, and is refused as that.
-        stored[is_stored] = [float(Decimal(cell) if isinstance(cell, int) else cell) for cell in cells[is_stored]]
-        text = pa.chunked_array([cells.mask(is_stored | is_blank, "").map(str).tolist()], pa.string())
-        column = self._with_text(text, keep_text=True)
-        return replace(column, stored=None if np.isnan(stored).all() else stored, is_dates=is_dates)
+        plain = plain_cells(cells)
+        column = self._with_text(plain.texts, keep_text=True)
+        is_number = ~np.isnan(plain.numbers)
+        return replace(
+            column,
+            stored=plain.numbers if is_number.any() else None,
+            has_percent_format=plain.is_percentage if plain.is_percentage.any() else None,
+            is_dates=bool(2 * plain.is_date.sum() > is_number.sum() + column.counts.sum()),
+            is_durations=bool(plain.is_duration.any()),
+        )
 
     def _coded(self, codes: NDArray[np.signedinteger], texts: pa.Array) -> RawColumn:
         """Return the column with these codes and texts, without any text that is blank or that no cell holds."""
@@ -222,6 +227,25 @@ class RawTable:
         kept[rows] = False
         warnings = [*self.warnings, warning] if len(rows) else self.warnings
         return replace(self.take(kept), warnings=warnings)
+
+
+def _is_arrow_text(dtype: Any) -> bool:
+    """Say whether Arrow holds a column's text. Python's own strings may have characters that Arrow refuses."""
+    return pd.api.types.is_string_dtype(dtype) and getattr(dtype, "storage", "").startswith("pyarrow")
+
+
+def _has_leading_zero(piece: pa.Array) -> bool:
+    """Say whether a text starts with a zero and another digit. Reading the bytes costs a tenth of Arrow's search."""
+    _, offsets, data = piece.buffers()
+    if not (len(piece) and data):
+        return False
+    offset_type = "i8" if pa.types.is_large_string(piece.type) else "i4"
+    starts = np.frombuffer(offsets, offset_type, piece.offset + len(piece) + 1)[piece.offset :]
+    characters = np.frombuffer(data, np.uint8)
+    rows = np.flatnonzero(characters.take(starts[:-1], mode="clip") == ord("0"))
+    seconds = starts[rows] + 1
+    following = characters[seconds[seconds < starts[rows + 1]]]
+    return bool(((following >= ord("0")) & (following <= ord("9"))).any())
 
 
 def _as_floats(text: pa.ChunkedArray) -> Values:

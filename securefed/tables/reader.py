@@ -18,9 +18,18 @@ from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
 from securefed.option_text import option
-from securefed.tables import declared
+from securefed.tables import declared, measurements
 from securefed.tables.codes import code_warnings
-from securefed.tables.columns import MAX_LEVELS, Numbers, Words, level_key, read_column, read_words
+from securefed.tables.columns import (
+    MAKE_A_DURATION,
+    MAX_LEVELS,
+    Numbers,
+    Words,
+    code_with_leading_zero,
+    level_key,
+    read_column,
+    read_words,
+)
 from securefed.tables.formats import read_grid
 from securefed.tables.grid import Grid, check_size
 from securefed.tables.header import below_header
@@ -37,8 +46,10 @@ class SiteColumns:
 
     rows: int
     contents: dict[str, Values | Words] = field(default_factory=dict)
-    percentages: set[str] = field(default_factory=set)
-    """The columns with percent signs, in which it is not yet settled whether 45% is 45 or 0.45."""
+    scales: dict[str, str] = field(default_factory=dict)
+    """The `Measurements.scale` of each column with percentages or durations. `scales.py` compares the sites'."""
+    with_leading_zeros: set[str] = field(default_factory=set)
+    """The keys of the columns that have codes such as 031. Such a column is a number at no site."""
     warnings: list[str] = field(default_factory=list)
     identifier: str | None = None
     patient_labels: Indices | None = None
@@ -74,7 +85,7 @@ def open_source(
     if is_path(source):
         grid = read_grid(Path(source), reading.sheet, reading.encoding, is_named if is_private and named else None)
     else:
-        grid = Grid(_as_frame(source))
+        grid = Grid(_as_frame(source, is_private))
     index_names = {name for name in grid.frame.index.names if name not in grid.frame.columns}
     is_text_or_workbook = grid.lengths is not None
     caption_rows: list[Any] = []
@@ -97,13 +108,14 @@ def open_source(
     for name, heading in zip(names, header, strict=True):
         cells = unread.pop()
         if is_private:
-            column = RawColumn.for_private_study(name, cells)
+            column = RawColumn.for_private_study(name, cells, is_path(source))
         else:
             names_sites = split_by is not None and key(name) == key(split_by)
             column = RawColumn.of(name, cells, keep_text=reading.has_levels(name) or names_sites)
         column = keeping_identifiers_apart(column, cells, reading)
         del cells
-        labels = {code: label for code, label in value_labels.get(heading, {}).items() if not isinstance(code, str)}
+        given_labels = value_labels.get(heading, {})
+        labels = {float(code): label for code, label in given_labels.items() if not isinstance(code, str)}
         table.columns.append(replace(column, value_labels=labels, is_index=heading in index_names))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
@@ -136,6 +148,8 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
     for column, content in contents.items():
         name = column.name
         is_needed = key(name) in needed
+        if isinstance(content, str | Words) and code_with_leading_zero(column, reading.codes_for(name)):
+            site.with_leading_zeros.add(key(name))
         if isinstance(content, str):
             site.warnings.append(f"{name!r} holds {content} and was left out")
         elif isinstance(content, Words):
@@ -144,12 +158,12 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
                 site.warnings += _level_warnings(name, content, table)
         elif isinstance(content, Numbers):
             values = content.readings[_decimal_mark(name, content, clear_marks, table.delimiter, reading.decimal)]
-            bounds = reading.schema.of(name).bounds
-            if content.is_percent and bounds and bounds[1] <= 1:
-                values = values / 100
-            elif content.is_percent:
-                site.percentages.add(name)
-            _add_numbers(site, column, values, table, reading, is_needed)
+            with concerning(f"column {name!r}"):
+                measured = measurements.measured(column, values, content.has_durations, table, reading)
+            site.warnings += measured.warnings
+            _add_numbers(site, column, measured.values, table, reading, is_needed)
+            if measured.scale and name in site.contents:
+                site.scales[name] = measured.scale
         else:
             _add_numbers(site, column, content, table, reading, is_needed)
     kept = _drop_empty_rows(site, table, needed)
@@ -173,23 +187,26 @@ def _add_numbers(
     schema = reading.schema.of(name)
     with concerning(f"column {name!r}"):
         declared.check_unit(schema, table.captions.get(name, ()))
-        declared.check_range(values, schema, table)
+        declared.check_range(values, schema, table, column.width)
     site.warnings += declared.unit_warnings(name, values, schema)
     if schema.kind == "number":
-        site.warnings += code_warnings(name, values, column.value_labels)
+        site.warnings += code_warnings(name, values)
     site.contents[name] = values
 
 
-def _as_frame(source: Any) -> pd.DataFrame:
+def _as_frame(source: Any, is_private: bool) -> pd.DataFrame:
+    """Under differential privacy, a list's cells keep their types, since one cell can make a conversion fail."""
     if isinstance(source, pd.DataFrame):
         return source
     try:
         if hasattr(source, "to_pandas"):
             return pd.DataFrame(source.to_pandas())
+        is_typed = getattr(source, "dtype", np.dtype(object)).kind != "O"
+        dtype = object if is_private and not is_typed else None
         if isinstance(source, Mapping) or getattr(getattr(source, "dtype", None), "names", None):
-            return pd.DataFrame(source)
-        if np.ndim(source) == 2:
-            return pd.DataFrame(source, columns=[f"x{k}" for k in range(np.shape(source)[1])], copy=False)
+            return pd.DataFrame(source, dtype=dtype)
+        if len(shape := np.asarray(source, dtype).shape) == 2:
+            return pd.DataFrame(source, columns=[f"x{k}" for k in range(shape[1])], dtype=dtype, copy=False)
     except (TypeError, ValueError):
         pass
     raise InputError(
@@ -245,14 +262,27 @@ def _read_one(column: RawColumn, table: RawTable, reading: Reading, is_needed: b
     if reading.has_levels(name) and not column.is_dates:
         content: Numbers | Words | str = read_words(column, codes)
     else:
-        content = read_column(column, codes, table, as_number=name in reading.schema)
+        as_number = name in reading.schema or key(name) in map(key, reading.keep_labelled)
+        content = read_column(column, codes, table, as_number)
+    if content == "dates" and is_named:
+        raise InputError(f"the column holds dates or times of day; {MAKE_A_DURATION}. Otherwise leave the column out")
+    is_undeclared = column.categories is None and not reading.has_levels(name) and name not in reading.schema
+    if is_named and is_undeclared and (example := code_with_leading_zero(column, codes)):
+        raise InputError(
+            f"{example[:40]!r} has a leading zero, so it may be a code and no number; name the column in "
+            + option("categorical")
+            + ", or declare it as a number in "
+            + option("schema")
+        )
     if isinstance(content, Words) and name in reading.schema:
         if content.are_flags:
             return content.as_flags()
         raise InputError(f"the column holds text, but the schema has it as a {schema}; declare its levels there")
     if isinstance(content, str) and is_named:
-        what = "dates" if content == "dates" else f"text, or a category with more than the limit of {MAX_LEVELS} levels"
-        raise InputError(f"the column holds {what}; code it as numbers or as fewer levels, or leave it out")
+        raise InputError(
+            f"the column holds text, or a category with more than the limit of {MAX_LEVELS} levels; code it as numbers "
+            "or as fewer levels, or leave it out"
+        )
     return content
 
 

@@ -75,6 +75,14 @@ class Reading:
             "if it has one. Give '' if every row is another patient."
         ),
     )
+    percent: str | None = field(
+        default=None,
+        metadata=_about("Read 45% as 45 with 'points', or as 0.45 with 'fraction', where the schema gives no unit."),
+    )
+    keep_labelled: Sequence[str] = field(
+        default=(),
+        metadata=_about("In these columns of a Stata, SPSS or SAS file, read values with labels as measurements."),
+    )
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -105,6 +113,7 @@ class Reading:
             *self.codes,
             *self.schema,
             *self.categorical,
+            *self.keep_labelled,
         ]
 
     def has_levels(self, column: str) -> bool:
@@ -124,6 +133,7 @@ class Reading:
         if self.columns is not None:
             object.__setattr__(self, "columns", listed(self.columns))
         object.__setattr__(self, "exclude", listed(self.exclude))
+        object.__setattr__(self, "keep_labelled", listed(self.keep_labelled))
 
         categorical = self.categorical
         if not isinstance(categorical, Mapping):
@@ -148,5 +158,7 @@ class Reading:
             raise InputError(setting("patient") + f" takes the name of one column, or '', not {self.patient!r}")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        if self.percent not in (None, "points", "fraction"):
+            raise InputError(setting("percent") + f" must be 'points' or 'fraction', not {self.percent!r}")
         if not (isinstance(self.max_dropped, Real) and 0 <= self.max_dropped <= 1):
             raise InputError(setting("max_dropped") + f" must be a share from 0 to 1, not {self.max_dropped!r}")

@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from securefed import progress
 from securefed.aggregator.per_site import by_site
 from securefed.errors import InputError, quoted, unknown, warn
 from securefed.files import concerning
-from securefed.names import find, key
+from securefed.names import key
 from securefed.option_text import option
-from securefed.protocol.study import MAX_SITES
-from securefed.tables.columns import Words
+from securefed.tables import garbling
 from securefed.tables.kinds import settle_as_declared, settle_kinds
 from securefed.tables.raw import RawTable
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema
-from securefed.tables.spelling import MISSING
+from securefed.tables.splitting import split, without_rows_of_no_site
 from securefed.tables.table import FEW_ROWS, IncompleteRowsError, Table
 
 
@@ -55,10 +53,12 @@ class SiteTables:
     ) -> None:
         self._reading = reading
         self._labels: dict[str, str] = {}
+        self._headers: dict[str, list[str]] = {}
         self.seen: dict[str, None] = {}
         needed_keys = frozenset(map(key, [*needed, *(reading.columns or ())]))
         read = dict(self._read(sites, split_by, needed_keys, replace(reading, columns=()) if only else reading))
         check_names(reading, list(self.seen))
+        _check_encodings_of_names(self._headers, {name for columns in read.values() for name in columns.contents})
         by_label = {self._labels[site]: columns for site, columns in read.items()}
         kinds = settle_kinds(by_label, reading, needed_keys, all_categories)
 
@@ -104,6 +104,7 @@ class SiteTables:
             if split_by:
                 self.seen[split_by] = None
             self._labels[site] = label
+            self._headers[label] = [column.name for column in table.columns]
             with concerning(label):
                 columns = read_columns(table, reading, needed)
             yield site, columns
@@ -117,17 +118,23 @@ def open_sites(
     `open_source` explains `needed` and `is_private`.
     """
     sources = _name_sources(sites) if split_by is None else {"": _single_table(sites)}
+    headers: dict[str, list[str]] = {}
     for done, (name, source) in enumerate(sources.items()):
         label = table_label(name, source)
         progress.report(f"reading {label}", done, len(sources))
         with concerning(label):
             table = open_source(source, reading, split_by, needed, is_private)
-            by_name = {name: table} if split_by is None else _split(table, split_by)
+            if split_by is not None and is_private:
+                table = without_rows_of_no_site(table, split_by)
+            by_name = {name: table} if split_by is None else split(table, split_by)
+        headers[label] = [column.name for column in table.columns]
         for warning in table.warnings:
             warn(f"{label}: " + warning)
         for site, own_table in by_name.items():
             own_label = label if split_by is None else f"{label}, site {site!r}"
             yield site, own_label, own_table
+    if is_private:
+        _check_encodings_of_names(headers, [*needed, *(reading.columns or reading.schema)])
 
 
 def draft_schema(sites: Any, split_by: str | None = None, **reading: Any) -> Schema:
@@ -153,7 +160,7 @@ def read_own_table(site: str, source: Any, reading: Reading) -> Table:
         seen = [column.name for column in raw.columns]
         columns = read_columns(raw, reading, frozenset(map(key, reading.columns or ())))
         del raw  # frees the cells' text before the matrix is made
-        settle_as_declared(columns)
+        settle_as_declared(columns, reading)
     check_names(reading, seen)
     table = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
     if empty := _chosen_but_empty(reading, table.columns):
@@ -218,34 +225,31 @@ def _single_table(sites: Any) -> Any:
     return sites
 
 
-def _split(table: RawTable, name: str) -> dict[str, RawTable]:
-    """Cut one table into a table for each site, by the column that names each row's site."""
-    column = table.columns[find(name, [column.name for column in table.columns])]
-    stored = Words.of(column.numbers(".") if column.stored is None else column.stored)
-    if len(stored.texts) > MAX_SITES or len(column.texts) > MAX_SITES + len(MISSING):
-        raise InputError(f"{name!r} has more than {MAX_SITES} different values; split by a column that names sites")
-
-    # A row's site is its text if it has one, or else its number's value label, or else the number itself.
-    value_labels = column.label_of_text
-    site_of_row = np.array([*(value_labels.get(text, text) for text in stored.texts), ""], object)[stored.codes]
-    if column.codes is not None:
-        site_of_row = np.where(column.codes < 0, site_of_row, np.array(column.texts.to_pylist(), object)[column.codes])
-
-    codes, sites = pd.factorize(site_of_row)
-    for code, site in enumerate(sites):
-        if site.lower() in MISSING:
-            where = table.place((codes == code).argmax())
-            raise InputError(f"{where} has no value in {name!r}, so it belongs to no site; fill in its site")
-    rest = replace(table, columns=[other for other in table.columns if other is not column])
-    return {site: rest.take(codes == code) for code, site in enumerate(sites)}
+def _check_encodings_of_names(headers: Mapping[str, list[str]], used: Iterable[str]) -> None:
+    """Raise if a site seems to lack a column that is used, only because a wrong encoding has garbled its name."""
+    used_keys = set(map(key, used))
+    spellings = {key(name): name for header in headers.values() for name in header if key(name) in used_keys}
+    for label, header in headers.items():
+        held = set(map(key, header))
+        lacking = [name for name_key, name in spellings.items() if name_key not in held]
+        if lacking and (pair := garbling.garbled_pair(lacking, header)):
+            raise InputError(
+                f"{label}: {quoted(pair)} seem to be one column's name in two encodings; "
+                + garbling.REMEDY
+                + ", or give the columns other names with "
+                + option("rename")
+            )
 
 
 def check_names(reading: Reading, seen: list[str]) -> None:
     """Raise if an option names a column that no table has. Ignoring a misspelt name would change the analysis."""
     known = {"*", *map(key, seen)}
     for name in reading.named:
-        if key(name) not in known:
-            raise InputError(unknown("column", name, filter(None, seen)))
+        if key(name) in known:
+            continue
+        if pair := garbling.garbled_pair([name], seen):
+            raise InputError(f"{quoted(pair)} seem to be one column's name in two encodings; " + garbling.REMEDY)
+        raise InputError(unknown("column", name, filter(None, seen)))
 
 
 def _chosen_but_empty(reading: Reading, held: Iterable[str]) -> list[str]:

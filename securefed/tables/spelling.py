@@ -11,7 +11,35 @@ MISSING = frozenset(
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
 SPACES = " \u00a0\u202f\u2009'\u2019"
 """Spaces and apostrophes that separate thousands. Unlike a point or a comma, they cannot be a decimal mark."""
-DATE = r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}(?:[ T].*)?|[0-9]{1,2}:[0-9]{2}.*"
+LEADING_ZERO = "0[0-9]+(?:[.,][0-9]*)?"
+"""Matches a code such as 031 or 003.1. Neither 0 nor 0.5 is one."""
+
+_YEAR = "(?:19|20)[0-9]{2}"
+_MONTH = "(?:0?[1-9]|1[0-2])"
+_DAY = r"[0-3]?[0-9](?:st|nd|rd|th|er)?"
+_MONTH_NAME = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
+    "|nov(?:ember)?|dec(?:ember)?|mär|mrz|mai|okt|dez|ene|abr|ago|dic)"
+)
+_GAP = "(?:[-/., ']{0,2}| of | de )"
+_DATE_FORMS = (
+    "[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}",  # 2020-01-05 and 5/1/20
+    f"{_YEAR}[.]? {_MONTH}[.]? {_DAY}[.]?|{_DAY}[.]? {_MONTH}[.]? {_YEAR}",
+    f"{_YEAR}[01][0-9][0-3][0-9]|[0-3][0-9][0-3][0-9]{_YEAR}",  # 20200105, where it is not read as a number
+    rf"{_DAY}{_GAP}\pL{{3,}}{_GAP}{_YEAR}(?: ?\pL[.])?|\pL{{3,}}{_GAP}{_DAY}, ?{_YEAR}",  # with any month's name
+    f"(?:{_DAY}{_GAP}{_MONTH_NAME}|{_MONTH_NAME}{_GAP}{_DAY})(?:{_GAP}(?:{_YEAR}|[0-9]{{2}}))?",  # 05JAN20 and Jan 5
+    f"{_MONTH_NAME}{_GAP}(?:{_YEAR}|[0-9]{{2}})|{_YEAR}{_GAP}{_MONTH_NAME}(?:{_GAP}{_DAY})?",
+    f"{_YEAR}[-/m]{_MONTH}|{_MONTH}[-/.]{_YEAR}|{_YEAR}-[0-3][0-9]{{2}}",  # a month, and a day of the year
+    f"{_YEAR}[- ]?(?:w[0-9]{{1,2}}(?:-?[1-7])?|q[1-4])|q[1-4][-/ ]?{_YEAR}",  # a week, and a quarter
+    f"{_YEAR}[年년] ?{_MONTH}[月월](?: ?{_DAY}[日일])?",
+    f"{_YEAR}-[0-9-]{{5}}/{_YEAR}-[0-9-]{{5}}",  # a week, as pandas writes it
+)
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? |\pL+, "
+DATE = (
+    f"(?i:(?:{_WEEKDAY})?(?:{'|'.join(_DATE_FORMS)})(?:(?:,? |[T:_]).*)?"
+    f"|[0-9]{{1,2}}:[0-9]{{2}}.*|(?:{_WEEKDAY}){_MONTH_NAME} +{_DAY} .*)"
+)
+"""Matches a date or a time of day. It is in the syntax of Arrow's regular expressions."""
 
 
 def number_pattern(decimal: str) -> str:

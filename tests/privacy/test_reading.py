@@ -165,7 +165,7 @@ def test_one_time_of_day_changes_no_other_date(parse, level, odd, kind):
 @pytest.mark.parametrize("end", ["\n", "\r"])
 def test_a_line_in_another_encoding_spoils_only_itself(tmp_path, end):
     for path in (paths := [tmp_path / f"{site}.csv" for site in "abc"]):
-        path.write_bytes(end.join(["city", *["Genève"] * 900, ""]).encode() + f"Genève{end}".encode("cp1252"))
+        path.write_bytes(end.join(["city", *["Genève"] * 900, ""]).encode() + f"Zürich{end}".encode("cp1252"))
     with pytest.warns(sf.SecureFedWarning, match=r"1 of the 901 cells.*encoding"):
         result = sf.fed_describe(paths, categorical={"city": ["Genève", "Bern"]}, privacy=sf.Privacy(1e9, DELTA))
     assert [cell.count for cell in result.cells] == [2700, 0, 3]

@@ -1,0 +1,143 @@
+"""Tells what the value labels of a Stata, SPSS or SAS column mean: levels, points of a scale, or missing values."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from securefed.errors import InputError
+from securefed.names import key
+from securefed.option_text import option
+from securefed.tables.codes import looks_like_a_code
+from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.schema import Column
+from securefed.tables.spelling import as_written
+from securefed.tables.widths import is_among
+
+Labels = Mapping[float, str]
+
+_NO_ANSWER = re.compile(
+    r"\b(refus\w*|declined|missing|unknown|unsure|inapplicable|invalid|skipped|dk|n/?a|no (answer|response|data|reply)"
+    r"|(do|does|did|can|could) ?n.?t (know|remember|recall|say)|prefer not|non.?response"
+    r"|not (yet )?(ask|answer|appl|availab|ascertain|assess|collect|done|known|measur|record|report|stated|sure|test))"
+    r"(\w{0,4}\b)"
+)
+_NOTHING = re.compile(r"(no|non|none|never|nil|zero|not at all|absent|less than|under)\b|<")
+_COMPARISON = re.compile(r"[<>≤≥+]|\b(or|and|over|under|above|below|than|least|plus)\b")
+_WIDEST_SCALE = 100
+
+
+def is_category(labels: Labels, values: Values) -> bool:
+    """Say whether a column's values are codes of levels: all have labels, or most of the file's codes do."""
+    if all(_NO_ANSWER.search(key(label)) or _is_large_code(code, label) for code, label in labels.items()):
+        return False
+    unlabelled = np.unique(values[~np.isnan(values) & ~is_among(values, labels)])
+    if not len(unlabelled):
+        return True
+    described = labels.keys() - _sure_codes(labels, unlabelled[0])
+    if {*described, *unlabelled} <= {0, 1}:
+        return False  # it is binary as it stands
+    anchors = _anchors(described, unlabelled[0], unlabelled[-1])
+    has_labels_only_at_ends = len(anchors) == 2 and max(anchors) - min(anchors) > 2
+    return len(described) > len(unlabelled) and not has_labels_only_at_ends
+
+
+def missing_codes(column: RawColumn, values: Values, declared: Column, table: RawTable) -> list[float]:
+    """List the labelled values that stand for a missing value in a column of numbers. Raise if one is doubtful."""
+    labels = column.value_labels
+    unlabelled = values[~np.isnan(values) & ~is_among(values, labels)]
+    if not len(unlabelled) or is_category(labels, values):  # the schema asks for the codes of the levels
+        return list(_sure_codes(labels, min(unlabelled, default=0)))
+    if declared.kind == "binary" or np.isin(unlabelled, (0, 1)).all():
+        labels = {code: label for code, label in labels.items() if code not in (0, 1) or _NO_ANSWER.search(key(label))}
+    codes = _sure_codes(labels, unlabelled.min()) | _beyond_bounds(labels, declared)
+    anchors = _anchors(labels.keys() - codes, unlabelled.min(), unlabelled.max())
+    for code in sorted(labels.keys() - codes - anchors):
+        has_code = is_among(values, [code])
+        if has_code.any() and not _is_quantity(code, labels[code]):
+            raise InputError(
+                f"{as_written(code)} on {table.place(has_code.argmax())} has the label {labels[code][:40]!r}, and most "
+                "values have none; if it is a code for a missing value, declare it with "
+                + option("missing")
+                + ". If it is a measurement, name the column in "
+                + option("keep_labelled")
+                + ", and if the column is a category, in "
+                + option("categorical")
+            )
+    return list(codes)
+
+
+def missing_codes_by_bounds(labels: Labels, declared: Column) -> list[float]:
+    """Like `missing_codes`, for differential privacy. The bounds stand in for the values, and a doubt is a code."""
+    assert declared.bounds is not None
+    low, high = declared.bounds
+    if (low, high) == (0, 1):
+        labels = {code: label for code, label in labels.items() if code not in (0, 1) or _NO_ANSWER.search(key(label))}
+    beyond = _beyond_bounds(labels, declared)
+    codes = _sure_codes(labels, low) | set(filter(looks_like_a_code, beyond))
+    # Bounds may be somewhat wider or narrower than a scale, so its ends need only enclose their middle.
+    margin = (high - low) / 3
+    anchors = _anchors(labels.keys() - codes, low + margin, high - margin, reach=high)
+    return [code for code in labels if code in codes or not (code in anchors or _is_quantity(code, labels[code]))]
+
+
+def dropped_code_warnings(column: RawColumn, values: Values, codes: Collection[float]) -> list[str]:
+    """Say which of these labelled codes occur among the values."""
+    found = [code for code in sorted(codes) if is_among(values, [code]).any()]
+    if not found:
+        return []
+    listing = ", ".join(f"{as_written(code)} ({column.value_labels[code][:40]!r})" for code in found)
+    return [
+        f"in {column.name!r}, each labelled {listing} was read as a missing value; if these are measurements, name the "
+        "column in " + option("keep_labelled")
+    ]
+
+
+def _sure_codes(labels: Labels, lowest: float) -> set[float]:
+    """Collect the codes that their wording or their value shows to be no measurement.
+
+    Args:
+        lowest: The least value that the column measures. If it is not negative, a negative value is a code, unless
+            the labels describe a scale around 0.
+    """
+    codes = {code for code, label in labels.items() if _NO_ANSWER.search(key(label)) or _is_large_code(code, label)}
+    rest = labels.keys() - codes
+    if lowest < 0 or not rest or min(rest) == -max(rest) or -7 < min(rest) == -max(rest) - 1 < -2:
+        return codes
+    return codes | {code for code in rest if code < 0 and not _is_quantity(code, labels[code])}
+
+
+def _is_large_code(code: float, label: str) -> bool:
+    return abs(code) > 10 and looks_like_a_code(code) and not _is_quantity(code, label)
+
+
+def _is_quantity(code: float, label: str) -> bool:
+    """Say whether a label only puts its value into words, as 0 = "none" and 90 = "90 or older" do."""
+    if code == 0 and _NOTHING.match(key(label)):
+        return True
+    if as_written(code) not in re.findall(r"(?<![0-9])-?[0-9]+(?:\.[0-9]+)?", label):
+        return False
+    # Some files start every label with its code, as in "999. Verweigert".
+    is_numbered = re.match(r"\W*[0-9]+ ?[-.:=)\]] ?[^\W\d]", label) or looks_like_a_code(code)
+    return bool(_COMPARISON.search(key(label)) or not is_numbered)
+
+
+def _beyond_bounds(labels: Labels, declared: Column) -> set[float]:
+    low, high = (0, 1) if declared.kind == "binary" else declared.bounds or (-np.inf, np.inf)
+    return {code for code, label in labels.items() if not low <= code <= high and not _is_quantity(code, label)}
+
+
+def _anchors(codes: Collection[float], low: float, high: float, reach: float | None = None) -> set[float]:
+    """Return the labelled points of a scale whose labelled ends enclose `low` and `high`, or nothing.
+
+    Args:
+        reach: An 8 or a 9 above this is not on the scale, since it is the usual code for "don't know" there. By default
+            it is the next value after `high`.
+    """
+    reach = high + 1 if reach is None else reach
+    points = set(codes)
+    if max(points, default=0) <= 9:
+        points -= {code for code in (8, 9) if code > reach}
+    if len(points) < 2 or max(points) - min(points) > _WIDEST_SCALE:
+        return set()
+    return points if min(points) <= low and high <= max(points) else set()
