@@ -60,7 +60,9 @@ class RawColumn:
         if cells.dtype.kind == "M" or isinstance(cells.dtype, pd.PeriodDtype):
             return replace(cls.of(name, cells.astype("string"), keep_text=True), is_dates=True)
         if cells.dtype.kind == "m":
-            return replace(cls.of(name, cells.astype("string"), keep_text=True), is_durations=True)
+            # By way of NumPy's type, since pandas 2 prints Arrow's durations as counts of their resolution.
+            spans = pd.Series(pa.array(cells).to_numpy(zero_copy_only=False))
+            return replace(cls.of(name, spans.astype("string"), keep_text=True), is_durations=True)
         if cells.dtype.kind in "biuf":
             width = min(cells.iloc[:0].to_numpy().itemsize, 8) if cells.dtype.kind == "f" else 8
             return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan), width=width)

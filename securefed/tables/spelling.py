@@ -1,6 +1,7 @@
 """How people write numbers, truth values and missing values."""
 
 import re
+from decimal import Decimal
 from string import ascii_lowercase
 
 MISSING = frozenset(
@@ -71,4 +72,6 @@ def as_written(cell: object) -> str:
     """Spell a stored cell as a person would. Workbooks, and columns with a missing value, store 2 as 2.0."""
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
+    if type(cell) is int:
+        return str(Decimal(cell))  # `str` refuses an integer of thousands of digits
     return "" if cell is None else str(cell)

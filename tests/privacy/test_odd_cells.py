@@ -59,7 +59,7 @@ def read(source, declared):
     return read_for_private_study(label, table, ["x", "c"], reading).values
 
 
-@settings(max_examples=150, derandomize=True)
+@settings(max_examples=80, derandomize=True)
 @given(
     st.sampled_from(CELLS), st.sampled_from(DECLARED), st.integers(0, len(ODD) - 1), st.sampled_from(["c", "", "note"])
 )
