@@ -43,7 +43,9 @@ def read_package(package: str, data: bytes, path: Path, encoding: str | None, is
         # ReadStat knows encodings by other names than Python does. So it passes the bytes on, and Python decodes them.
         as_bytes: dict[str, Any] = {"encoding": "ISO-8859-1"} if encoding else {}
         about = read(metadataonly=True, **as_bytes)[1]
-        _check_limits(partial(read, **as_bytes), about)
+        rows = _count_rows(package, partial(read, **as_bytes), about, data)
+        check_size(rows, about.number_columns)
+        check_unpacked(rows * _row_bytes(about))
         if package == "dta":
             _check_long_strings(partial(read, **as_bytes), about, data)
         label_sets = about.value_labels
@@ -69,17 +71,21 @@ def _catalogues(path: Path) -> list[Path]:
     return list(filter(Path.exists, [table.with_suffix(".sas7bcat"), table.with_name("formats.sas7bcat")]))
 
 
-def _check_limits(read: Reader, about: Any) -> None:
-    columns = about.number_columns
-    check_size(1, columns)
-    row_bytes = sum(about.variable_storage_width.values())
-    rows = about.number_rows
-    if not rows and columns:
-        # The file does not say how many rows it has. ReadStat skips rows fast, so look for the first one too many.
-        most = min(MAX_CELLS // columns, MAX_FILE_BYTES // max(row_bytes, 1))
-        rows = most + len(read(row_offset=most, row_limit=1)[0])
-    check_size(rows or 0, columns)
-    check_unpacked((rows or 0) * row_bytes)
+def _count_rows(package: str, read: Reader, about: Any, data: bytes) -> int:
+    """Return roughly how many rows a file has, without reading them. It may be 0 if they are not too many."""
+    columns: int = max(about.number_columns, 1)
+    if about.number_rows:
+        return int(about.number_rows)
+    if package == "xport":
+        return len(data) // _row_bytes(about)
+    if package == "por":  # each value has a /, or is the missing value *.
+        return (data.count(b"/") + data.count(b"*.")) // columns
+    most: int = min(MAX_CELLS // columns, MAX_FILE_BYTES // _row_bytes(about))
+    return most + 1 if len(read(row_offset=most, row_limit=1)[0]) else 0
+
+
+def _row_bytes(about: Any) -> int:
+    return int(sum(about.variable_storage_width.values())) or 1
 
 
 def _check_long_strings(read: Reader, about: Any, data: bytes) -> None:

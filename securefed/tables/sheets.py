@@ -30,6 +30,9 @@ class Sheet:
     """The rows in order. Empty ones may be missing."""
     merges: list[Merge] = field(default_factory=list)
     problems: set[str] = field(default_factory=set)
+    width: int = 0
+    """How many columns the sheet is so far known to have. A reader that knows it early spares reading all the rows."""
+    widest_row: int = 0
 
 
 def is_percent_format(code: str) -> bool:

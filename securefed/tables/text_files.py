@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
@@ -81,17 +82,40 @@ def cut_into_cells(text: TextIO, delimiter: str, width: int, is_padded: bool = T
 
 def _count_lines(text: TextIO, delimiter: str, width: int) -> int:
     """Count the lines, whatever their encoding and line ends. Raise as soon as the text is past a limit."""
-    lines = characters = 0
+    size = TextSize(width)
+    quotes, previous = 0, ""
     while block := text.read(_BLOCK):
         block += text.readline(MAX_LINE + 1)
         for start, line in _long_lines(block):
-            _check_line(line, lines + block.count("\n", 0, start) + 1, delimiter)
+            _check_line(line, size.lines + block.count("\n", 0, start) + 1, delimiter)
+        if '"' in block:
+            quotes += block.count('"')
+        elif quotes % 2 and '"' in previous:
+            # If the last quote opened a cell, this raises. pandas would gather the rest of the file into that cell.
+            opening = previous[previous.rfind("\n", 0, previous.rfind('"')) + 1 :]
+            next(records(io.StringIO(opening + block), delimiter, first_line=size.lines + 1 - opening.count("\n")))
+        size.add(block)
+        previous = block
+    if previous.rstrip(_END_OF_FILE.decode())[-1:] not in "\n":
+        size.add("\n")
+    return size.lines
+
+
+@dataclass
+class TextSize:
+    """Counts a text's lines block by block, and raises as soon as they are too many for rows of this `width`."""
+
+    width: int
+    lines: int = 0
+    characters: int = 0
+
+    def add(self, block: str) -> None:
         ends = block.count("\n")
-        lines += ends + bool(block[-1] != "\n" and block.rstrip("\x1a")[-1:] != "\n")
-        characters += 0 if block.isspace() else len(block) - ends
-        check_size(lines, max(width, 1))
-    check_padding(lines * max(width, 1), 2 * characters)  # twice, since some programs put a blank line after each row
-    return lines
+        self.lines += ends
+        self.characters += 0 if block.isspace() else len(block) - ends
+        # The characters count twice, since some programs put a blank line after each row.
+        check_padding(self.lines * max(self.width, 1), 2 * self.characters)
+        check_size(self.lines, self.width)
 
 
 def _long_lines(block: str) -> Iterator[tuple[int, str]]:
@@ -121,7 +145,8 @@ def _sniffed_delimiter(sample: str) -> str:
     choices = DELIMITERS
     if "\t" not in sample and 2 * spaced_lines > sample.count("\n"):
         choices += " "
-    dialect = clevercsv.Sniffer().sniff(sample, choices)
+    # CleverCSV takes quadratic time over a long word.
+    dialect = clevercsv.Sniffer().sniff(re.sub(r"(\w{200})\w+", r"\1", sample), choices)
     return dialect.delimiter if dialect and dialect.delimiter else ","
 
 

@@ -136,20 +136,26 @@ def _within_header(sheet: Sheet, header: list[str], rows: Iterator[NumberedRow])
 def _as_frame(sheet: Sheet, size: int) -> pd.DataFrame:
     """Gather the filled rows under their numbers. Raise as soon as they are past a limit."""
     numbers, rows = [], []
-    width = widest_row = characters = 0
+    characters = 0
     for number, cells in _filled(sheet.rows):
-        while len(cells) > width and cells[-1] == "":  # formatted cells may reach far past the table
+        while len(cells) > sheet.width and cells[-1] == "":  # formatted cells may reach far past the table
             cells.pop()
-        if len(cells) > width:
-            width, widest_row = len(cells), number
+        if len(cells) > sheet.width:
+            sheet.width, sheet.widest_row = len(cells), number
         numbers.append(number)
         rows.append(cells)
         characters += sum([len(cell) for cell in cells if type(cell) is str])
-        try:
-            check_size(len(rows), width, MAX_SHEET_CELLS)
-            check_padding(len(rows) * width, size)
-            check_unpacked(characters)
-        except InputError:
-            with concerning(f"the sheet {sheet.name!r} reaches to the cell {cell_name(widest_row, width - 1)}"):
-                raise
-    return pd.DataFrame([cells + [""] * (width - len(cells)) for cells in rows], numbers, dtype=object)
+        check_unpacked(characters)
+        _check_cells(sheet, len(rows), size)
+    for cells in rows:
+        cells += [""] * (sheet.width - len(cells))
+    return pd.DataFrame(rows, numbers, dtype=object)
+
+
+def _check_cells(sheet: Sheet, rows: int, size: int) -> None:
+    try:
+        check_size(rows, sheet.width, MAX_SHEET_CELLS)
+        check_padding(rows * sheet.width, size)
+    except InputError:
+        with concerning(f"the sheet {sheet.name!r} reaches to the cell {cell_name(sheet.widest_row, sheet.width - 1)}"):
+            raise

@@ -70,10 +70,13 @@ def _rows(book: Any, sheet: Sheet) -> Iterator[NumberedRow]:
             sheet.problems.add(IMPOSSIBLE_TIMES)
         return "" if time is None else time
 
+    as_stored = {xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK, xlrd.XL_CELL_TEXT}
+    if not percent_styles | duration_styles:
+        as_stored.add(xlrd.XL_CELL_NUMBER)
     for row in range(stored.nrows):
         cells = stored.row_values(row)
         for column, kind in enumerate(stored.row_types(row)):
-            if kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK, xlrd.XL_CELL_TEXT):
+            if kind not in as_stored:
                 cells[column] = value_of(kind, cells[column], stored.cell_xf_index(row, column))
         yield row + 1, cells
 

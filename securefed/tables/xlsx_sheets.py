@@ -57,7 +57,12 @@ class _Workbook:
 
     def rows(self, sheet: Sheet, part: str) -> Iterator[NumberedRow]:
         xml = self._read(part)
-        if not self.is_private and xlsx_survey.is_plain(xml, self._styles, self._string_lengths):
+        is_plain = False
+        if not self.is_private:
+            reach = xlsx_survey.extent(xml)
+            sheet.width, sheet.widest_row = reach.columns, reach.widest_row
+            is_plain = xlsx_survey.is_plain(xml, reach, self._styles, self._string_lengths)
+        if is_plain:
             stored = self._for_calamine.get_sheet_by_name(sheet.name, load_merged_cells=False)
             yield from enumerate(stored.to_python(skip_empty_area=False), 1)
         else:

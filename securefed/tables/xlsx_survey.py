@@ -1,7 +1,9 @@
 """Searches the XML of an .xlsx sheet for what the libraries that read its values do not report."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from string import ascii_uppercase, digits
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -22,8 +24,8 @@ _BYTES_PER_CELL = 8
 # In these patterns, <~ stands for the start of a tag, with whatever prefix the sheet gives its tags.
 _FORMULA = rb"(?:<~f[^>]*/>|<~f[^>]*>[^<]*</~f>)"
 _UNPLACED_CELL = rb'<~c(?! r="[A-Z]{1,3}[0-9]{1,7}")[\s>]'
-_FILLED_CELL = rb'<~c r="([A-Z]+[0-9]+)"[^>/]*>'
-_SHARED_STRING = rb't="s"[^>]*>\s*<~v>([0-9]+)'
+_FILLED_CELL = rb'<~c r="([A-Z]{1,3}[0-9]{1,7})"[^>/]*>'
+_SHARED_STRING = rb't="s"[^>]*>\s*<~v>([0-9]+)<'
 _DOUBTFUL_TIME = rb"[^>]*>\s*" + _FORMULA + rb"?\s*<~v>(?![0-9]{1,5}(?:\.[0-9]*)?(?:[eE]-[0-9]+)?<|<)"
 _MERGE = rb"""<~mergeCell\s+ref=["']\$?([A-Z]{1,3})\$?([0-9]{1,9}):\$?([A-Z]{1,3})\$?([0-9]{1,9})"""
 _PROBLEMS = {
@@ -60,29 +62,45 @@ def string_lengths(xml: bytes) -> list[int]:
     return [end - start for start, end in zip(starts, [*starts[1:], len(xml)], strict=False)]
 
 
-def is_plain(xml: bytes, styles: Styles, string_lengths: list[int]) -> bool:
+class Extent(NamedTuple):
+    """How far a sheet's filled cells reach."""
+
+    rows: int
+    columns: int
+    widest_row: int
+
+
+def extent(xml: bytes) -> Extent:
+    """Find how far the cells reach, or stop at a cell that is past the limit on columns."""
+    rows = columns = widest_row = 0
+    for names in _in_blocks(_FILLED_CELL, xml):
+        places = pa.array(names, pa.string())
+        letters = pc.ascii_rtrim(places, digits)
+        numbers = pc.ascii_ltrim(places, ascii_uppercase).cast("int64")
+        rows = max(rows, pc.max(numbers).as_py())
+        last = max(pc.unique(letters).to_pylist(), key=_column)
+        if _column(last) >= columns:
+            columns, widest_row = _column(last) + 1, numbers[pc.index(letters, last).as_py()].as_py()
+        if columns > MAX_COLUMNS:
+            break
+    return Extent(rows, columns, widest_row)
+
+
+def is_plain(xml: bytes, reach: Extent, styles: Styles, string_lengths: list[int]) -> bool:
     """Say whether a sheet is a compact block of cells, without percentages or dates that may be impossible."""
+    if reach.columns > MAX_COLUMNS or reach.rows * reach.columns > len(xml) // _BYTES_PER_CELL + MAX_PADDING:
+        return False
     if 0 in styles.percent + styles.time or _pattern(_UNPLACED_CELL, xml).search(xml):
         return False
     if styles.percent and _pattern(_with_style(styles.percent) + rb"[^>/]*>", xml).search(xml):
         return False
     if styles.time and _pattern(_with_style(styles.time) + _DOUBTFUL_TIME, xml).search(xml):
         return False
-    rows = columns = text_size = 0
-    for start in range(0, len(xml), _BLOCK):
-        end = start + _BLOCK + _LONGEST_TAG
-        if names := _pattern(_FILLED_CELL, xml).findall(xml, start, end):
-            places = pa.array(names, pa.string())
-            letters = pc.unique(pc.ascii_rtrim(places, "0123456789")).to_pylist()
-            rows = max(rows, pc.max(pc.ascii_ltrim(places, "".join(set("".join(letters)))).cast("int64")).as_py())
-            columns = max(columns, max(map(_column, letters)) + 1)
-        if string_lengths:
-            used = map(int, _pattern(_SHARED_STRING, xml).findall(xml, start, end))
-            text_size += sum(map(string_lengths.__getitem__, used))
-        is_sparse = rows * columns > len(xml) // _BYTES_PER_CELL + MAX_PADDING
-        if is_sparse or columns > MAX_COLUMNS or text_size > MAX_FILE_BYTES:
-            return False
-    return True
+    # calamine copies a shared string for each cell that has it.
+    if max(string_lengths, default=0) * reach.rows * reach.columns <= MAX_FILE_BYTES:
+        return True
+    used = chain.from_iterable(_in_blocks(_SHARED_STRING, xml))
+    return sum(string_lengths[int(string)] for string in used) <= MAX_FILE_BYTES
 
 
 def merges(xml: bytes) -> list[Merge]:
@@ -95,6 +113,13 @@ def merges(xml: bytes) -> list[Merge]:
 
 def problems(xml: bytes) -> set[str]:
     return {what for what, (hint, sign) in _PROBLEMS.items() if hint in xml and _pattern(sign, xml).search(xml)}
+
+
+def _in_blocks(pattern: bytes, xml: bytes) -> Iterator[list[bytes]]:
+    """Yield the matches a few at a time, to save memory. One at the edge of a block may come twice."""
+    for start in range(0, len(xml), _BLOCK):
+        if found := _pattern(pattern, xml).findall(xml, start, start + _BLOCK + _LONGEST_TAG):
+            yield found
 
 
 def _pattern(pattern: bytes, xml: bytes) -> re.Pattern[bytes]:

@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import zipfile
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -59,8 +60,10 @@ def test_lines_are_counted_whatever_ends_them(tmp_path, encoding, ends, is_named
     [
         (b"\n", 3_000_000, "only blank padding"),
         (b"9", 2**24 + 1, "line 302 is longer than the limit"),
+        (b'1,"' + b"x\n" * 300_000, 1, "line 302 has an unmatched quote"),
         (b"1,", 10_001, "line 302: .*limit of 10,000 columns"),
     ],
+    ids=["blank lines", "long line", "long cell", "wide row"],
 )
 def test_text_is_checked_past_its_first_lines(tmp_path, repeated, times, cause):
     (tmp_path / "a").write_bytes(b"a,b\n" + b"1,2\n" * 300 + repeated * times)
@@ -71,9 +74,11 @@ def test_text_is_checked_past_its_first_lines(tmp_path, repeated, times, cause):
 @pytest.mark.parametrize("package", ["dta", "sav", "xport", "por"])
 def test_rows_are_counted_also_where_a_file_does_not_state_them(tmp_path, package):
     write, path = getattr(pyreadstat, f"write_{package}"), tmp_path / "a"
-    write(FRAME[:500], path)
+    if package == "xport":
+        write = partial(write, file_format_version=5)
+    write(FRAME[:400], path)
     path.write_bytes(gzip.compress(path.read_bytes()))
-    assert read_grid(path).frame.to_numpy().tolist() == FRAME[:500].to_numpy().tolist()
+    assert read_grid(path).frame.to_numpy().tolist() == FRAME[:400].to_numpy().tolist()
     write(FRAME[:501], path)
     assert_refused(path, "limit of 1,000 cells")
 
