@@ -68,11 +68,13 @@ class Analysis:
         """Return a result with these sections, the remarks so far, and a record of all that was released."""
         return Result(method=method, extra_sections=sections, **self.result_fields())
 
-    def result_fields(self, rows: int | None = None, sites: int | None = None) -> dict[str, Any]:
+    def result_fields(
+        self, rows: int | None = None, patients: int | None = None, sites: int | None = None
+    ) -> dict[str, Any]:
         """Return the fields that every `Result` has.
 
         Args:
-            rows, sites: The numbers behind the result, if the method could not use the rows of some sites.
+            rows, patients, sites: The numbers behind the result, if the method could not use the rows of some sites.
         """
         self.add()
         profile = self.session.profile
@@ -87,6 +89,7 @@ class Analysis:
             "disclosure": replace(self.session.disclosure(self._caveats), command=self.command),
         }
         if profile.flow is not None:
+            fields["patients"] = profile.patients if patients is None else patients
             fields["dropped"] = profile.flow.dropped
             fields["left_out"] = profile.flow.all_rows - profile.flow.dropped - rows
         return fields

@@ -41,11 +41,13 @@ def open_analysis(
             raise cannot_be_private(f"the statistic {statistic.name!r}")
 
     connection, columns, left_out = _connect(sites, statistics, backend, options, selection, privacy)
+    patient = options.get("patient")
+    require("patient", patient or "", str)
     if private:
         # The columns keep the study's order, so that asking again in another order is a free repeat.
-        analysis = Analysis(PrivateSession(connection, columns, privacy))
+        analysis = Analysis(PrivateSession(connection, columns, privacy, patient))
     else:
-        analysis = Analysis(Session(connection, selection.ordered(columns, options.get("columns"))))
+        analysis = Analysis(Session(connection, selection.ordered(columns, options.get("columns")), patient))
     if left_out and not selection.only_named and options.get("columns") is None:
         analysis.add([wording.columns_left_out(left_out, selection.why_left_out)])
     if not any(statistic.keeps_incomplete_rows for statistic in statistics):  # a baseline table names every level
@@ -87,7 +89,7 @@ def _connect(
 
 def _check_decided_by_study(study: Study, backend: str | Backend | None, options: dict[str, Any]) -> None:
     """Refuse the options that the coordinator cannot set on a connection, unless they only repeat the study."""
-    decided = [name for name in options if name not in ("columns", "exclude")]
+    decided = [name for name in options if name not in ("columns", "exclude", "patient")]
     if options.get("blur") == study.is_blurred:
         decided.remove("blur")
     if backend not in (None, study.backend, study.backend.name):

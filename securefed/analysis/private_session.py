@@ -39,8 +39,8 @@ class PrivateSession(Session):
         cost, release: The parameters that every `PrivateStatistic` takes.
     """
 
-    def __init__(self, connection: Connection, columns: Columns, privacy: Privacy | None) -> None:
-        super().__init__(connection, columns)
+    def __init__(self, connection: Connection, columns: Columns, privacy: Privacy | None, patient: str | None) -> None:
+        super().__init__(connection, columns, patient)
         self._budget = check_spending(self.study, privacy)
         self._takes_a_share = privacy is None
         self.cost = privacy.cost if privacy else self._budget.share
@@ -81,6 +81,7 @@ class PrivateSession(Session):
         self._profile = Profile(
             coverage=self.coverage,
             rows=max(round(rows), 0),
+            patients=max(round(rows), 0),
             sites_without_rows=min(max(sites_without_rows, 0), sites),
             known_scales=scales,
         )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.site_table import checked_coverage
+from securefed.analysis.site_table import check_identifier, checked_coverage
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.protocol.data import AnswerContext
@@ -67,6 +67,7 @@ class PrivateTable:
         if not isinstance(statistic, PrivateStatistic):
             raise not_allowed("the statistic is not private")
         coverage = checked_coverage(self._study, question, statistic)
+        check_identifier(self.table, question)
         self.latest, zeros = None, statistic.shape(coverage)
         if not coverage.held_by(self._site):
             return zeros, None

@@ -25,6 +25,8 @@ class Profile:
     coverage: Coverage
     rows: int
     """How many rows the analysis reads, at all sites together."""
+    patients: int
+    """How many patients those rows are of."""
     sites_without_rows: int = 0
     """How many sites hold the columns, but add no row."""
     flow: PatientFlow | None = None
@@ -50,6 +52,16 @@ class Profile:
     def sites(self) -> int:
         """How many sites have rows in the analysis."""
         return self.coverage.sites_taking_part - self.sites_without_rows
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some patient has several rows. Errors must then be clustered by patient."""
+        return self.patients < self.rows
+
+    def check_one_row_each(self, what: str, alternative: str) -> None:
+        """Raise if some patient has several rows, since `what` would take each row for another patient."""
+        if self.flow is not None:
+            self.flow.check_one_row_each(what, alternative)
 
     @property
     def scales(self) -> Scales:

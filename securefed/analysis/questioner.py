@@ -23,7 +23,7 @@ from securefed.protocol.connection import Connection
 from securefed.protocol.question import RESTS_ON
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import COLUMNS, SCREENED, TRIMMED, Columns
+from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TRIMMED, Columns
 from securefed.tables.study import Study
 
 
@@ -49,7 +49,7 @@ class Questioner:
         waived: The objections of rules that only warn. See `is_enforced`.
     """
 
-    def __init__(self, connection: Connection, columns: Columns) -> None:
+    def __init__(self, connection: Connection, columns: Columns, patient: str | None) -> None:
         self.connection, self.study = connection, Study.of(connection.study)
         self.in_one_process = isinstance(connection, InProcessConnection)
         self.coverage = Coverage.of(self.study, columns)
@@ -59,6 +59,7 @@ class Questioner:
         self.asked: list[Asked] = []
         self.numbers_released = 0
         self.waived: list[InputError] = []
+        self._patient = patient
         self._latest_checked_sum = ""
 
     def ask(self, statistic: Statistic) -> Total:
@@ -79,6 +80,8 @@ class Questioner:
     def parameters(self, statistic: Statistic) -> dict[str, Any]:
         """Return the statistic's own parameters, and those that tell a site which rows to use and what is known."""
         params = statistic.params() | {COLUMNS: self.coverage.variables}
+        if self._patient is not None:
+            params[PATIENT] = self._patient
         if self.trims:
             params[TRIMMED] = True
         if self.screened and not isinstance(statistic, Counts):  # `Counts` has its own parameters for that
@@ -89,6 +92,8 @@ class Questioner:
 
     def enforce(self, statistic: Statistic | None) -> None:
         """Raise if a rule forbids the statistic. With None, apply the rules to the screening's counts alone."""
+        if statistic is not None and self.flow is not None:
+            statistic.check_repeats(self.flow)
         for rule, objection in self.objections(statistic):
             if self.is_enforced(rule):
                 raise objection

@@ -35,12 +35,15 @@ class Session:
     A method calls `screen` once, and then `sum` as often as it needs. With the other members it can find out beforehand
     whether a sum would be allowed, and choose a smaller one if not.
 
+    Args:
+        patient: The column by which the sites are expected to identify their patients. A site with another refuses.
+
     Attributes:
         variables: The columns of the analysis.
     """
 
-    def __init__(self, connection: Connection, columns: Columns = ()) -> None:
-        self._questioner = Questioner(connection, columns)
+    def __init__(self, connection: Connection, columns: Columns = (), patient: str | None = None) -> None:
+        self._questioner = Questioner(connection, columns, patient)
         self.study, self.variables = self._questioner.study, self.coverage.variables
         self._profile: Profile | None = None
         self._screening_sums = 0

@@ -30,12 +30,14 @@ from securefed.disclosure.table_history import EarlierAnswers
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted, warn
 from securefed.files import concerning
+from securefed.names import key
+from securefed.option_text import option
 from securefed.protocol.data import AnswerContext
 from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import SCREENED, TRIMMED, Columns, columns_of
+from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED, Columns, columns_of
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.study import Study
 from securefed.tables.table import Table
@@ -86,6 +88,7 @@ class SiteTable:
         # The questions of one analysis read the same rows, so what was worked out for the last question is kept.
         self._examined: set[Columns] = set()
         self._outliers: dict[Columns, Flags] = {}
+        self._kept_table: Table | None = None
         self._kept_rows: Rows | None = None
         self._blurred_for: tuple[PatientFlow, AnalysisPlan, float] | None = None
 
@@ -104,9 +107,11 @@ class SiteTable:
             self._claims.check(question, screened, context.checked_total)
             if not coverage.is_same(Coverage.of(self._study, columns_of(question), plan.partial_sites)):
                 raise unscreened()
+            statistic.check_repeats(screened.flow)
+        check_identifier(self._table, question)
         counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
         selection = self._select(coverage, plan, TRIMMED in question.params)
-        rows = self._rows(coverage, selection.used, screened)
+        rows = self._rows(coverage, plan, selection.used, screened)
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
         for rule, objection in objections(proposal, counted):
@@ -139,8 +144,9 @@ class SiteTable:
             for warning in warnings:
                 warn(f"{self._label}: " + warning)
 
-    def complete_rows(self) -> int:
-        return int(self._table.is_complete(self._table.columns).sum())
+    @property
+    def table(self) -> Table:
+        return self._table
 
     def _select(self, coverage: Coverage, plan: AnalysisPlan, is_trimmed: bool) -> Selection:
         """Choose the rows for a question. Only missing values and outliers decide, and never earlier answers."""
@@ -148,26 +154,28 @@ class SiteTable:
         needed = held if plan.complete_in is None else plan.complete_in
         nobody = np.zeros(len(table.values), bool)
         if not (held and set(needed) <= set(held)):
-            return Selection(nobody)
+            return Selection(table, nobody)
         if is_trimmed and plan.keeps_incomplete_rows:
             raise not_allowed("rows cannot be trimmed for a statistic that keeps those with missing values")
         complete = table.is_complete(needed)
         if is_trimmed and held not in self._outliers:
             self._outliers = {held: outliers(table, coverage.schema, held, complete)}
         trimmed = self._outliers[held] if is_trimmed else nobody
-        selection = Selection(complete & ~trimmed, needed, int((~complete).sum()), int(trimmed.sum()))
-        if not small_sites.takes_part(self._study, self._site, int(selection.used.sum()), held):
+        selection = Selection(table, complete & ~trimmed, needed, int((~complete).sum()), int(trimmed.sum()))
+        if not small_sites.takes_part(self._study, self._site, table.patients.count(selection.used), held):
             return replace(selection, used=nobody, sits_out=True)
-        if not plan.keeps_incomplete_rows:
-            self.examine(held)
+        if plan.keeps_incomplete_rows:
+            return _one_row_each(selection)
+        self.examine(held)
         return selection
 
-    def _rows(self, coverage: Coverage, used: Flags, screened: Screened | None) -> Rows:
+    def _rows(self, coverage: Coverage, plan: AnalysisPlan, used: Flags, screened: Screened | None) -> Rows:
         """Return the chosen rows, with their secret weights if totals are blurred."""
-        rows = self._kept_rows
+        table = self._table.filled_within_patients if plan.keeps_incomplete_rows else self._table
+        rows = self._kept_rows if table is self._kept_table else None
         if rows is None or not rows.coverage.is_same(coverage) or not np.array_equal(rows.used, used):
-            rows = Rows(coverage, self._site, self._table, used, partial(check_holders, self._study))
-            self._kept_rows, self._blurred_for = rows, None
+            rows = Rows(coverage, self._site, table, used, partial(check_holders, self._study))
+            self._kept_table, self._kept_rows, self._blurred_for = table, rows, None
         if self._secret is None or screened is None or not len(rows):
             return rows
         variance = max(screened.of(ExtremeValues).variances, default=0) if screened.totals else 0
@@ -190,6 +198,30 @@ def checked_coverage(study: Study, question: Question, statistic: Statistic) -> 
     coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
     check_holders(study, coverage.held.sum(axis=0))
     return coverage
+
+
+def check_identifier(table: Table, question: Question) -> None:
+    """Raise if the question expects the rows to be grouped by another column than the site's own identifier.
+
+    The coordinator can only check the identifier. If it could choose one, it could have the rules count visits.
+    """
+    expected = question.params.get(PATIENT)
+    if expected is not None and key(expected) != key(table.identifier or ""):
+        raise InputError(
+            f"the question expects the patients' identifier to be {expected!r:.100}, but here it is "
+            f"{table.identifier or ''!r}; if the question is right, read the table with " + option("patient"),
+            OTHER_IDENTIFIER,
+        )
+
+
+def _one_row_each(selection: Selection) -> Selection:
+    """Keep only each patient's first row, since a baseline table describes patients and not visits."""
+    if not selection.table.patients.has_repeats:
+        return selection
+    positions = np.flatnonzero(selection.used)
+    firsts = np.zeros_like(selection.used)
+    firsts[selection.table.patients.among(positions).first(positions)] = True
+    return replace(selection, used=firsts, merged=len(positions) - int(firsts.sum()))
 
 
 def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, Screened | None]:

@@ -13,17 +13,19 @@ import numpy as np
 
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Moment, Proposal
+from securefed.option_text import option
 from securefed.protocol.question import RESTS_ON, plain_params
 from securefed.protocol.total import Total
 from securefed.results.sections import TableSection
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import COLUMNS, SCREENED, TAILS, TRIMMED
+from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TAILS, TRIMMED
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.schema import ColumnKind
 from securefed.tables.tensor_cells import cells
 
-_OWN_PARAMETERS = (COLUMNS, RESTS_ON, SCREENED, TRIMMED)
+_OWN_PARAMETERS = (COLUMNS, PATIENT, RESTS_ON, SCREENED, TRIMMED)
 """The parameters that belong to a question as a whole, and not to its statistic."""
 
 
@@ -58,6 +60,8 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Whether each column's sums use all the rows that have that column, as in a baseline table."""
     sums_cumulants: ClassVar[bool] = False
     """Whether it releases so many numbers about each column, as cumulants do, that the rows need noisier weights."""
+    needs_independent_rows: ClassVar[bool] = False
+    """Whether it takes each row for another patient. It is then refused if some patient has several rows."""
     is_screening: ClassVar[bool] = False
     """Whether it is one of the opening counts, on which the rules for later sums rest."""
 
@@ -146,6 +150,17 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         if self.subgroups() not in ((), plan.strata_columns) or (self.sums_cumulants and not plan.has_cumulants):
             return False
         return self.name == TAILS or self.keeps_incomplete_rows == plan.keeps_incomplete_rows
+
+    @classmethod
+    def check_repeats(cls, flow: PatientFlow) -> None:
+        """Raise if some patient has several rows, and this statistic cannot allow for that."""
+        if cls.needs_independent_rows:
+            flow.check_one_row_each(
+                f"the statistic {cls.name!r}",
+                "estimate effects with a stated "
+                + option("adjustment_set")
+                + " in a model that the sites fit together, whose errors are clustered by patient",
+            )
 
     def params(self) -> dict[str, Any]:
         """Return the parameters as plain values, in the form in which a question carries them."""

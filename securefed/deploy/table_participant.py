@@ -32,6 +32,7 @@ from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema
 from securefed.tables.sites import check_names, open_sites, read_own_table, table_label
 from securefed.tables.study import Study
+from securefed.tables.table import Table
 from securefed.version import __version__
 
 
@@ -98,26 +99,35 @@ def check(
         lines += privacy_so_far(contents, PrivacyBudget.of(study.privacy, contents.history.cost))
     if table is not None:
         check_table = _check_private_table if study.privacy else _check_table
-        rows, columns = check_table(study, keys, table, reading)
-        lines.append(f"The table fits: {rows:,} complete rows of {columns} columns. Nothing was sent.")
+        lines += _about_table(check_table(study, keys, table, reading))
     return lines
 
 
-def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> tuple[int, int]:
-    """Warn if the site could not answer a question about all its columns. Count its complete rows and its columns."""
-    table, columns = _open(study, keys, source, options), study.columns[keys.name]
+def _about_table(table: Table) -> list[str]:
+    if table.identifier is None:
+        patients = "The table has no identifier, so each row counts as another patient."
+    else:
+        patients = f"By {table.identifier!r}, which is never sent, the table has {len(table.patients):,} patients."
+    rows = table.is_complete(table.columns).sum()
+    return [patients, f"The table fits: {rows:,} complete rows of {len(table.columns)} columns. Nothing was sent."]
+
+
+def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> Table:
+    """Read the table, and warn if the site could not answer a question about all its columns."""
+    site, columns = _open(study, keys, source, options), study.columns[keys.name]
+    patients = site.table.patients.count(site.table.is_complete(columns))
     try:
-        if small_sites.takes_part(study, keys.name, table.complete_rows(), columns):
-            table.examine(columns)
+        if small_sites.takes_part(study, keys.name, patients, columns):
+            site.examine(columns)
         else:
             warn("this site has so few complete rows that it would sit out a question about all the columns")
     except InputError as error:
         warn("a question about all the columns would be refused: " + error.advice)
-    return table.complete_rows(), len(columns)
+    return site.table
 
 
-def _check_private_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> tuple[int, int]:
-    """Raise if a column has no usable value. Count the table's complete rows and its columns.
+def _check_private_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> Table:
+    """Read the table, and raise if a column has no usable value.
 
     A private site never refuses because of its data, so this check is the operator's chance to see such a fault.
     """
@@ -126,7 +136,7 @@ def _check_private_table(study: Study, keys: PrivateKeys, source: Any, options: 
         raise InputError(
             f"{table_label(keys.name, source)}: no cell of {quoted(empty)} can be used; correct the column"
         )
-    return int(table.is_complete(table.columns).sum()), len(table.columns)
+    return table
 
 
 def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:

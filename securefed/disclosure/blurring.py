@@ -5,7 +5,7 @@ mostly noise. The noise has the shape of the data, needs no bounds, and leaves n
 privacy, and gives no guarantee.
 
 The size of the noise is given in *people*. Noise of 4 people has the variance of the sum of 4 random people's values,
-over all sites together.
+over all sites together. All the rows of one patient get the same weight, since separate weights would average out.
 
 The logarithm of a weight is a sum of independent Gaussian layers. Each layer has a key of its own, and comes back
 unchanged in every question that has the same key, so that asking many related questions cannot average it away.
@@ -53,7 +53,7 @@ _FOR_EACH_ARM = 3.0
 _FOR_A_MEASUREMENT = 1.5
 """The noise for a measurement. A row that is z standard deviations from its site's mean gets this × (1 + z²)."""
 _FOR_A_MISSING_VALUE = 16.0
-"""This is divided by the number of rows that a column drops, since those people also hide each other."""
+"""This is divided by the number of patients that a column drops, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5
 """A row gets this times its leverage among the question's columns. That adds up to about this much per column."""
 _IN_THE_TAIL = 4.0
@@ -70,7 +70,7 @@ _PRESENCE_BITS = 26
 _MOST_LOG_VARIANCE = math.log(2)  # a weight's own variance is then 1
 
 _Layer = tuple[object, Matrix | float]
-"""One layer of noise: the purpose from which its key is derived, and its variance for each row."""
+"""One layer of noise: the purpose from which its key is derived, and its variance for each patient."""
 
 
 class SecretBlur(Blur):
@@ -95,7 +95,8 @@ class SecretBlur(Blur):
         self._plan = plan
         self._least_variance = max(least_variance, CUMULANT_VARIANCE if plan.has_cumulants else 0)
         self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
-        self._share = len(rows) / max(flow.rows, len(rows))
+        self._share = len(rows.patients) / max(flow.patients, len(rows.patients))
+        self._patients_in_use = rows.patients.first(secret.table.patients.of_row[rows.used])
         self.exact_numbers: ExactNumbers | None = None
 
     @cached_property
@@ -153,7 +154,7 @@ class SecretBlur(Blur):
 
     def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
         too_rare = self._plan.too_rare
-        is_small = len(self._rows) < self._rows.coverage.study.rules.min_rows
+        is_small = len(self._rows.patients) < self._rows.coverage.study.rules.min_rows
         if too_rare is None or (too_rare.small_sites and is_small):
             return False
         return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
@@ -174,10 +175,10 @@ class SecretBlur(Blur):
         # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
         for name in sorted(dropped_only_for, key=key):
             if dropped := dropped_only_for[name]:
-                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_rows
+                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_patients
 
     def _column_variances(self, name: str) -> Matrix:
-        """Return each row's variance in one column's layer.
+        """Return each patient's variance in one column's layer, which is the mean over their rows.
 
         The variances depend on the whole column, and not on the rows that a question uses. Otherwise two questions
         would have the same draws at different scales, and comparing them would reveal the noise.
@@ -193,14 +194,17 @@ class SecretBlur(Blur):
         elif len(values):
             squares = np.square(values - values.mean())
             people[is_present] = _FOR_A_MEASUREMENT + squares * (_FOR_A_MEASUREMENT / squares.mean())
-        return np.asarray(self._in_use(people) / self._flow.all_rows)
+        of_patients = table.patients.sum(people) / table.patients.sizes
+        return np.asarray(self._in_use(of_patients) / self._flow.all_patients)
 
     def _in_use(self, for_whole_table: NDArray[Any]) -> NDArray[Any]:
-        """Pick the entries of the rows that the question uses."""
-        return for_whole_table if len(for_whole_table) == len(self._rows) else for_whole_table[self._rows.used]
+        """Take an entry for each patient of the table, and pick those of the patients that the question uses."""
+        if len(for_whole_table) == len(self._patients_in_use):
+            return for_whole_table
+        return for_whole_table.take(self._patients_in_use)
 
     def _question_variances(self) -> Matrix:
-        """Return each row's variance in the question's layer, which is in proportion to the row's leverage.
+        """Return each patient's variance in the question's layer, which is in proportion to their rows' leverage.
 
         Leverage is taken within each subgroup or arm, since each is summed by itself.
         """
@@ -212,7 +216,7 @@ class SecretBlur(Blur):
             for marked in subgroups.members(rows, self._plan.strata_columns):
                 if marked.any():
                     leverage[marked] = leverages(rows.with_levels(marked))
-        return _FOR_THE_QUESTION * self._share * leverage
+        return np.asarray(_FOR_THE_QUESTION * self._share * rows.patients.sum(leverage))
 
     def _tail_variances(self) -> Matrix:
         """Return further variance for the rows that are far out in some column, for an analysis of cumulants.
@@ -225,20 +229,22 @@ class SecretBlur(Blur):
                 squares = np.square(self._rows[name] - self._rows[name].mean())
                 np.maximum(largest, squares / (squares.mean() or 1), out=largest)
         largest = np.minimum(largest / _IN_THE_TAIL**2, 1)
+        largest = self._rows.patients.reduce(np.maximum, largest)
         return np.asarray(largest * largest * largest * _MOST_LOG_VARIANCE)
 
     def _combined(self, layers: Iterable[_Layer]) -> Weights:
         """Draw each layer, and turn their sum into lognormal weights whose variance is at most 1."""
-        logarithms, variances = np.zeros((2, len(self._rows)))
+        patients = self._rows.patients
+        logarithms, variances = np.zeros((2, len(patients)))
         for purpose, variance in layers:
-            # One draw for each row of the whole table, so that a row keeps its draw whichever others are dropped.
-            draws = Stream(self._key(purpose)).read(2 * len(self._rows.used)).view("<u2")
+            # One draw for each patient of the table, so that they keep their draw whichever others are dropped.
+            draws = Stream(self._key(purpose)).read(2 * len(self._secret.table.patients)).view("<u2")
             logarithms += np.sqrt(variance) * _normal_values().take(self._in_use(draws))
             variances += variance
         capped = np.minimum(variances, _MOST_LOG_VARIANCE)
-        weights = np.exp(logarithms * np.sqrt(capped / np.maximum(variances, 1e-300)) - capped / 2)
+        weights = patients.spread(np.exp(logarithms * np.sqrt(capped / np.maximum(variances, 1e-300)) - capped / 2))
         # With a mean of exactly 1, a weighted sum is still divided by the number of rows.
-        return Weights(weights / weights.mean(), np.expm1(capped))
+        return Weights(weights / weights.mean(), patients.spread(np.expm1(capped)))
 
     def _key(self, *purpose: object) -> bytes:
         return self._secret.key_of_table(self._flow.seed, *purpose)

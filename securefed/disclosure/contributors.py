@@ -224,4 +224,4 @@ def _readiness(rows: Rows, split: Split, in_group: Flags, treatment: str, outcom
     fewest_rows = 0.0
     if split.each_site == "fits alone":
         fewest_rows = len(rows.coverage.columns_and_levels) + rows.coverage.study.rules.min_rows / 2
-    return int(len(arms) > 1 and np.ptp(rows[outcome][in_group]) > 0 and in_group.sum() >= fewest_rows)
+    return int(len(arms) > 1 and np.ptp(rows[outcome][in_group]) > 0 and rows.patients.count(in_group) >= fewest_rows)

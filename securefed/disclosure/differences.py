@@ -26,13 +26,14 @@ from securefed.errors import InputError, quoted
 from securefed.option_text import setting
 from securefed.tables.collinearity import collinear
 from securefed.tables.coverage import Coverage
+from securefed.tables.grouping import Patients
 from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
 
 _FULL_LEVERAGE = 1 - 1e-6
-"""A row with this leverage is the only one to vary in some combination of the columns."""
+"""A patient with this leverage is the only one to vary in some combination of the columns."""
 _SPARE_ROWS = 3
-"""A site needs this many more rows than columns to tell an exact relation from a coincidence."""
+"""A site needs this many more patients than columns to tell an exact relation from a coincidence."""
 _ALL_ROWS = 0
 """The number of the group that holds all the rows. The strata follow it, from 1."""
 
@@ -149,10 +150,11 @@ def _count_disagreeing(rows: Rows, among: Flags | slice, most: int) -> Indices:
     The pattern is a constant difference, as for two copies of a column, or a constant sum, as for opposite flags.
     """
     first, second = _pairs(rows.coverage)
-    values = rows.with_levels(among)
+    all_values, patients = rows.with_levels(among), rows.patients.among(among)
     counts = np.zeros(len(first), np.intp)
-    if len(values) < 2:
+    if len(all_values) < 2:
         return counts
+    values = patients.first(all_values)  # whoever disagrees in their first row disagrees
 
     # The first 100 rows rule out most measurements, so that few columns need a full pass.
     is_flag = np.array([bool(((column == 0) | (column == 1)).all()) for column in values[:100].T])
@@ -168,40 +170,44 @@ def _count_disagreeing(rows: Rows, among: Flags | slice, most: int) -> Indices:
     counts[of_flags] = np.minimum(unequal, len(values) - unequal)
 
     # The first rows settle most other pairs.
-    counts[~of_flags] = _count_off_pattern(values[: 4 * most], first[~of_flags], second[~of_flags])
-    for pair in np.flatnonzero(~of_flags & (counts < most)):
-        counts[[pair]] = _count_off_pattern(values, first[[pair]], second[[pair]])
+    head = values[: 4 * most]
+    counts[~of_flags] = _count_off_pattern(head, Patients(len(head)), first[~of_flags], second[~of_flags])
+    is_settled = (counts >= most) | (of_flags & (not patients.has_repeats))
+    for pair in np.flatnonzero(~is_settled):
+        counts[[pair]] = _count_off_pattern(all_values, patients, first[[pair]], second[[pair]])
 
     is_held = np.array([name in rows.columns for name, _ in rows.coverage.columns_and_levels])
     return np.where(is_held[first] & is_held[second], np.minimum(counts, most), 0)
 
 
-def _count_off_pattern(values: Matrix, first: Indices, second: Indices) -> Indices:
-    """For each pair, count the rows whose difference is unusual, or those whose sum is, whichever are fewer."""
+def _count_off_pattern(values: Matrix, patients: Patients, first: Indices, second: Indices) -> Indices:
+    """For each pair, count the patients whose difference is unusual, or those whose sum is, whichever are fewer."""
     a, b = values[:, first], values[:, second]
     rounding = 1e-12 * (np.abs(a) + np.abs(b)).max(axis=0)
-    middle = len(values) // 2
+    middle = len(patients) // 2
     counts = []
     for combined in (a - b, a + b):
-        usual = np.partition(combined, middle, axis=0)[middle]  # a value that most people have is the median
-        counts.append((np.abs(combined - usual) > rounding).sum(axis=0))
+        # A value that most people have is the median.
+        usual = np.partition(patients.first(combined), middle, axis=0)[middle]
+        counts.append(patients.sum(np.abs(combined - usual) > rounding).sum(axis=0))
     return np.asarray(np.minimum(*counts))
 
 
 def _count_relations(rows: Rows, labels: NoiseLabels) -> dict[str, Any]:
     """Find this site's exact linear relations that hold for all but a few people, and count those exceptions.
 
-    An exception is the only row that varies in some combination of the columns, so its leverage is 1. Without such
-    rows, the columns of the relation are collinear.
+    An exception is the only patient who varies in some combination of the columns, so their leverage is 1. Without
+    such patients, the columns of the relation are collinear.
     """
     coverage = rows.coverage
     size = len(coverage.variables)
     is_number = rows.held & [coverage.schema.of(name).kind != "category" for name in coverage.variables]
     exceptions, in_relation, in_none = np.zeros((3, size))
-    is_too_small = len(rows) < is_number.sum() + _SPARE_ROWS
+    is_too_small = len(rows.patients) < is_number.sum() + _SPARE_ROWS
     if is_number.any() and not is_too_small:
-        is_exception = rows.leverages(np.flatnonzero(is_number).tolist()) > _FULL_LEVERAGE
-        others = rows.with_levels(~is_exception if is_exception.any() else slice(None))[:, :size]
+        leading = rows.leading_patients(np.flatnonzero(is_number).tolist())
+        exceptional = [patient for patient, leverage in leading.items() if leverage > _FULL_LEVERAGE]
+        others = rows.with_levels(~np.isin(rows.patients.of_row, exceptional) if exceptional else slice(None))[:, :size]
         if not is_number.all():
             others = others[:, is_number]
         others = others - others[0]  # so that a constant column centres to exactly 0
@@ -210,7 +216,7 @@ def _count_relations(rows: Rows, labels: NoiseLabels) -> dict[str, Any]:
         is_collinear = collinear(scatter)
         in_relation[is_number] = is_collinear
         in_none[is_number] = (scatter.diagonal() > 0) & ~is_collinear
-        exceptions = in_relation * is_exception.sum()
+        exceptions = in_relation * len(exceptional)
     return {
         "exceptions": small_counts.to_send(rows, exceptions, labels),
         "in a relation": in_relation,

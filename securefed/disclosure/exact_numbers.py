@@ -26,6 +26,7 @@ from itertools import chain, repeat
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.array_types import Flags
 from securefed.disclosure import sketches
@@ -47,8 +48,8 @@ class _RowSet(msgspec.Struct, frozen=True):
 
     columns: Columns
     """The outcome, and then any treatment and time."""
-    rows: int
-    """How many rows were used, at all sites together."""
+    patients: int = msgspec.field(name="rows")
+    """How many patients' rows were used, at all sites together."""
     fingerprints: dict[str, int]
     """`PatientFlow.fingerprints`, by the name of each column that the analysis read."""
     by: str | None
@@ -63,13 +64,13 @@ class _RowSet(msgspec.Struct, frozen=True):
     @property
     def tag(self) -> int:
         """A number of 39 bits that names this record, and is the same at every site."""
-        shared = msgspec.msgpack.encode((self.columns, self.rows, self.fingerprints), order="sorted")
+        shared = msgspec.msgpack.encode((self.columns, self.patients, self.fingerprints), order="sorted")
         return 2**38 + int.from_bytes(hashlib.sha256(shared).digest()) % 2**38
 
-    def has_rows_of(self, rows: int, fingerprints: dict[str, int]) -> bool:
-        """Say whether an analysis with this row count and these fingerprints uses the same rows as the record."""
+    def has_rows_of(self, patients: int, fingerprints: dict[str, int]) -> bool:
+        """Say whether an analysis with so many patients and these fingerprints uses the same rows as the record."""
         shared = fingerprints.keys() & self.fingerprints.keys()
-        return rows == self.rows and all(fingerprints[name] == self.fingerprints[name] for name in shared)
+        return patients == self.patients and all(fingerprints[name] == self.fingerprints[name] for name in shared)
 
 
 class ExactNumbers:
@@ -122,12 +123,14 @@ class ExactNumbers:
         second count, which compares only the columns that the exact number is about.
         """
         records = [record for record in self._earlier if record.columns[0] == key(column)]
-        same_rows = [record for record in records if record.has_rows_of(flow.rows, _fingerprints(rows, flow))]
+        same_rows = [record for record in records if record.has_rows_of(flow.patients, _fingerprints(rows, flow))]
         if not records or any(by is None or record.by == key(by) for record in same_rows):
             return []
         known = [sketch for record in records for sketch in record.people]
         sets = _row_sets(rows, by)
-        people = [sketches.people_isolated(self._sketch_of(in_set), known) for in_set in sets]
+        # The sketches count rows, since a set may have only some of a patient's. They might all be the same patients'.
+        most_rows = int(self._secret.table.patients.sizes.max())
+        people = [sketches.people_isolated(self._sketch_of(in_set), known) / most_rows for in_set in sets]
         if same_rows:
             people[0] = 0
         changes = [self._changed_people(sets, record) for record in records if by and record.by == key(by)]
@@ -140,13 +143,13 @@ class ExactNumbers:
         name = key(column)
         fingerprint = flow.fingerprints[rows.coverage.variables.index(column)]
         return any(
-            record.columns[0] == name and record.rows == flow.rows and record.fingerprints[name] == fingerprint
+            record.columns[0] == name and record.patients == flow.patients and record.fingerprints[name] == fingerprint
             for record in self._earlier
         )
 
     def exact_outcomes(self, flow: PatientFlow, least: int) -> int:
-        """Count the outcomes that got exact numbers from nearly as many rows as now: fewer than `least` apart."""
-        return len({earlier.columns[0] for earlier in self._earlier if abs(flow.rows - earlier.rows) < least})
+        """Count the outcomes that got exact numbers from nearly as many patients as now: fewer than `least` apart."""
+        return len({record.columns[0] for record in self._earlier if abs(flow.patients - record.patients) < least})
 
     @cached_property
     def _earlier(self) -> list[_RowSet]:
@@ -168,15 +171,19 @@ class ExactNumbers:
     def _sketch_of(self, in_set: Flags) -> bytes:
         return sketches.count_sketch(self._secret.people[in_set])
 
+    def _buckets_of(self, digests: NDArray[np.uint64], in_set: Flags) -> bytes:
+        """Count each patient of a set once, by the sum of their rows' digests."""
+        return sketches.bucket_counts(self._secret.table.patients.among(in_set).sum(digests[in_set]))
+
     def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         sets = _row_sets(rows, by)
         digests = self._secret.digests_of(columns)
         now = _RowSet(
             columns=tuple(map(key, columns)),
-            rows=flow.rows,
+            patients=flow.patients,
             fingerprints=_fingerprints(rows, flow),
             by=None if by is None else key(by),
-            buckets=tuple(sketches.bucket_counts(digests[in_set]) for in_set in sets),
+            buckets=tuple(self._buckets_of(digests, in_set) for in_set in sets),
             people=tuple(map(self._sketch_of, sets)),
             table=self._table_digest,
         )
@@ -192,17 +199,17 @@ class ExactNumbers:
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
         """Say whether the difference of these two exact numbers might be about only a few people."""
         least = rows.coverage.study.rules.min_differing
-        if abs(now.rows - earlier.rows) >= least:
+        if abs(now.patients - earlier.patients) >= least:
             return False
         # If every site has its share of `least` people who differ, then there are enough in all.
-        share = least * len(rows) / now.rows
+        share = least * len(rows.patients) / now.patients
         is_reversed = now.columns[:2] == earlier.columns[1::-1]  # the outcome and the treatment have changed places
         if not (is_reversed or self._are_alike(rows, share, now.columns[0], earlier.columns[0])):
             return False
         (changed,) = self._changed_people([rows.used], earlier)
         if changed >= max(share, 2):
             return False
-        if changed or not earlier.has_rows_of(now.rows, now.fingerprints):
+        if changed or not earlier.has_rows_of(now.patients, now.fingerprints):
             return True
         # The rows are the same. A column may still stand in for one that is nearly equal, as the received treatment
         # does for the assigned one.
@@ -216,18 +223,18 @@ class ExactNumbers:
         digests = self._secret.digests_of(earlier.columns)
         # A subgroup whose level has been added since the record was empty then.
         before = chain(earlier.buckets, repeat(sketches.bucket_counts(digests[:0])))
-        return [sketches.people_changed(sketches.bucket_counts(digests[in_set]), next(before)) for in_set in sets]
+        return [sketches.people_changed(self._buckets_of(digests, in_set), next(before)) for in_set in sets]
 
     def _are_alike(self, rows: Rows, share: float, name: str, other: str) -> bool:
-        """Say whether two columns are the same, or differ in fewer than `share` of the rows in use."""
+        """Say whether two columns are the same, or differ for fewer than `share` of the patients in use."""
         if name == other:
             return True
         first, second = self._secret.column(name), self._secret.column(other)
         if first is None or second is None:
             return False
         # In a few rows, any two flags may agree by chance.
-        is_large = len(rows) >= rows.coverage.study.rules.min_differing
-        return is_large and int((np.abs(first - second)[rows.used] > 0).sum()) < share
+        is_large = len(rows.patients) >= rows.coverage.study.rules.min_differing
+        return is_large and rows.patients.count(np.abs(first - second)[rows.used] > 0) < share
 
 
 def _fingerprints(rows: Rows, flow: PatientFlow) -> dict[str, int]:

@@ -13,6 +13,8 @@ typing error is corrected. So where totals are blurred, all rows get weights who
 the sum. If that would take a variance above 1, the sum is refused. Fourth cumulants magnify a far value, and so are
 refused sooner.
 
+A patient's several rows are added up first. So someone with very many rows can be far, although no one value is.
+
 What it does not stop. Up to `max_row_share`, cumulants still show something of the most extreme person's row. A value
 of 6 to 8 standard deviations gets no extra noise, so correcting such a value shows part of its row.
 """
@@ -86,7 +88,7 @@ class ExtremeValues(Rule):
         combination = None if plan.keeps_incomplete_rows else _far_combination(rows)
         if combination:
             columns, squared_distance = combination
-            ratio = squared_distance / flow.rows
+            ratio = squared_distance / flow.patients
             counts["in combination"][columns] = _is_over_limit(rows, ratio)
             if _hides_far_values(rows.coverage, plan):
                 counts["variances"][columns[0], np.searchsorted(_VARIANCES, min(2 * ratio, 1))] = 1
@@ -191,17 +193,17 @@ def _farthest(rows: Rows, column: int, plan: AnalysisPlan, flow: PatientFlow) ->
     tail = _tail_of(plan, column)
     extremes = rows.extremes(name, tail.centre if tail else None)
     other_powers = extremes.other_powers
-    other_rows = len(rows.present(name)) - 1
+    other_patients = len(rows.patients_present(name)) - 1
     if tail:
         other_powers = other_powers + np.maximum(tail.power_sums - own_tail(rows, name), 0)
-        other_rows = flow.rows - 1
-    elif other_rows == 0 and needs_centre(plan):
+        other_patients = flow.patients - 1
+    elif other_patients == 0 and needs_centre(plan):
         return _Farthest(np.full(3, np.inf), is_far=True)  # a site's only value may be anywhere
     if not extremes.first:
         return _Farthest(np.zeros(3), is_far=False)
     with np.errstate(divide="ignore", over="ignore"):
         ratios = extremes.first**_EXPONENTS / other_powers
-    return _Farthest(ratios, is_far=bool(ratios[0] * other_rows > FAR**2))
+    return _Farthest(ratios, is_far=bool(ratios[0] * other_patients > FAR**2))
 
 
 def _tail_of(plan: AnalysisPlan, column: int) -> Tail | None:
@@ -252,20 +254,20 @@ def _dominates_stratum(rows: Rows, name: str, members: Flags, plan: AnalysisPlan
     values = rows.present(name, members)
     if not len(values):
         return False
-    study = rows.coverage.study
+    study, patients = rows.coverage.study, rows.patients_present(name, members)
     tail = _tail_of(plan, rows.coverage.variables.index(name))
     if tail and tail.centre is not None:
         centre = tail.centre
-        ordinary_square = tail.power_sums[0] / flow.rows
+        ordinary_square = tail.power_sums[0] / flow.patients
     else:
         centre = float(np.median(rows.present(name)))
-        all_squares = np.sort(np.square(rows.present(name) - centre))
+        all_squares = np.sort(rows.patients_present(name).sum(np.square(rows.present(name) - centre)))
         trimmed = min(study.rules.min_differing, len(all_squares) // 10)
         ordinary_square = all_squares[: len(all_squares) - trimmed].mean()
     people_elsewhere = max(
-        len(values) * (flow.rows / len(rows) - 1), study.rules.min_differing * (len(study.sites) - 1)
+        len(patients) * (flow.patients / len(rows.patients) - 1), study.rules.min_differing * (len(study.sites) - 1)
     )
-    squares = np.square(values - centre)
+    squares = patients.sum(np.square(values - centre))
     return _is_over_limit(rows, squares.max(), squares.sum() - squares.max() + ordinary_square * people_elsewhere)
 
 
@@ -276,19 +278,21 @@ def _far_combination(rows: Rows) -> tuple[list[int], float] | None:
     combination: the other sites are assumed to be like this one.
     """
     # Skip a column that is mostly one value: one person alone may differ at this site, and many at the other sites.
-    columns = [column for column, name in _measurements(rows) if len(np.unique(rows[name][:50])) >= 10]
-    if len(columns) < 2 or len(rows) < 3 * len(columns) + 10:
+    patients = rows.patients
+    columns = [column for column, name in _measurements(rows) if len(np.unique(patients.first(rows[name])[:50])) >= 10]
+    if len(columns) < 2 or len(patients) < 3 * len(columns) + 10:
         return None
-    leverage = rows.leverages(columns)
-    row = int(leverage.argmax())
-    degrees_of_freedom = len(rows) - len(columns) - 2
+    patient, leverage = max(rows.leading_patients(columns).items(), key=lambda item: item[1])
+    degrees_of_freedom = len(patients) - len(columns) - 2
     # The Mahalanobis distance from the other rows, less what so many columns give by chance.
-    squared_distance = degrees_of_freedom * leverage[row] / max(1 - leverage[row], 1e-15) - 3 * len(columns)
+    squared_distance = degrees_of_freedom * leverage / max(1 - leverage, 1e-15) - 3 * len(columns)
     if squared_distance <= FAR**2:
         return None
 
     values = rows.with_levels()[:, columns]
-    others = np.delete(values, row, axis=0)
+    own_rows = patients.rows_of(patient)
+    row = own_rows[rows.leverages(columns)[own_rows].argmax()]
+    others = np.delete(values, own_rows, axis=0)
     distances = (values[row] - others.mean(axis=0)) / others.std(axis=0)
     if 2 * np.square(distances).max() > squared_distance:
         return None  # the person is nearly as far out in one column, and is judged there with that column's tail

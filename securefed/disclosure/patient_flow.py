@@ -2,6 +2,9 @@
 
 import msgspec
 
+from securefed.errors import InputError
+from securefed.option_text import option
+
 
 class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Exact counts of the patients that an analysis uses and leaves out, as in a trial's flow diagram.
@@ -22,6 +25,12 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The sites that have rows in use."""
     sitting_out: int
     """The small sites that add nothing, under `small_sites="sit-out"`."""
+    patients: int
+    """The patients whose rows are used. They are fewer than `rows` if some patient has several."""
+    all_patients: int
+    """The patients in all the tables."""
+    varying: tuple[int, ...] = ()
+    """Only for a baseline table: for each column, the sites at which it differs between the rows of some patient."""
 
     # The remaining fields are summed only where totals are blurred.
     seed: int = 0
@@ -29,13 +38,30 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fingerprints: tuple[int, ...] = ()
     """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
     dropped_only_for: tuple[int, ...] = msgspec.field(default=(), name="sole_gaps")
-    """For each column, how many rows are dropped although they lack a value in no other column."""
+    """For each column, how many patients lose a row that lacks a value in no other column."""
     outdated: tuple[int, ...] = ()
     """Names the earlier exact numbers since which many people have changed. See `ExactNumbers.outdated`."""
 
     @property
     def all_rows(self) -> int:
         return self.rows + self.dropped + self.trimmed + self.left_out
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.patients < self.rows
+
+    def check_one_row_each(self, what: str, alternative: str) -> None:
+        """Raise if some patient has several rows, since `what` would take each row for another patient."""
+        if self.has_repeats:
+            raise InputError(
+                f"{self.rows:,} rows are of {self.patients:,} patients, and "
+                + what
+                + " would take each row for another patient; keep one row for each patient, or "
+                + alternative
+                + ". If the rows are of different patients after all, say so at the sites with "
+                + option("patient", ""),
+                "not-allowed",
+            )
 
 
 OUTDATED_ENTRY = "outdated"

@@ -24,6 +24,7 @@ from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
 from securefed.tables.coverage import Coverage
+from securefed.tables.grouping import Patients
 from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
 
@@ -48,7 +49,7 @@ class RareValues(Rule):
         coverage = rows.coverage
         most = _most_counted(coverage)
         people = count_differing(rows, slice(None), most)
-        if len(rows) < coverage.study.rules.min_rows:
+        if len(rows.patients) < coverage.study.rules.min_rows:
             # A small site's people may be the only ones who have a level, and yet not differ from each other.
             has_level = [rows.among([name], [level]).any() for name, level in coverage.levels]
             of_levels = slice(len(coverage.variables), None)
@@ -120,7 +121,7 @@ class RareValuesInStrata(Rule):
                 # An exact 0 for a rare value in one stratum would show that its people are in the other strata.
                 people[list(plan.too_rare.places)] = 0
 
-            size_and_people = np.append(min(in_stratum.sum(), most), people)
+            size_and_people = np.append(min(rows.patients.count(in_stratum), most), people)
             labels = np.append(noise_label("", None, "size"), _labels(coverage))
             labels += small_counts.label_of_stratum(plan.strata_columns, levels)
             counts["people"][:, stratum] = small_counts.to_send(rows, size_and_people, labels, most)
@@ -160,16 +161,20 @@ def count_differing(rows: Rows, among: Flags | slice, most: int) -> Indices:
             continue
         values = rows.present(name, among)
         if len(values):
-            counts[place] = _count_unusual(values if level is None else values == level, most)
+            patients = rows.patients_present(name, among)
+            counts[place] = _count_unusual(values if level is None else values == level, patients, most)
     return counts
 
 
-def _count_unusual(values: Matrix, most: int) -> int:
-    # Many different values among the first rows settle the count without sorting the column.
-    if len(set(values[: 2 * most].tolist())) > most:
+def _count_unusual(values: Matrix, patients: Patients, most: int) -> int:
+    """Count the patients who lack the commonest value in at least one of their rows."""
+    firsts = patients.first(values)
+    # Many different values among the first patients settle the count without sorting the column.
+    if len(set(firsts[: 2 * most].tolist())) > most:
         return most
-    _, frequencies = np.unique(values, return_counts=True)
-    return min(most, len(values) - int(frequencies.max()))
+    has_one_value = ~patients.sum(values != patients.spread(firsts))
+    _, frequencies = np.unique(firsts[has_one_value], return_counts=True)
+    return min(most, len(patients) - int(frequencies.max(initial=0)))
 
 
 def _most_counted(coverage: Coverage) -> int:

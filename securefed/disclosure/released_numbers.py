@@ -3,8 +3,9 @@
 The attack. Each released number is an equation in the patients' values. The third cumulants of 20 columns are 1,540
 equations, and 30 patients have only 600 values. With more equations than unknowns, a solver can recover every row.
 
-The check. The released numbers must stay under `max_release_ratio` times rows × columns. The study's earlier fits
-count too, and so do its earlier questions about other columns.
+The check. The released numbers must stay under `max_release_ratio` times rows × columns. A patient's several rows
+count as one, since they may repeat the same values. The study's earlier fits count too, and so do its earlier questions
+about other columns.
 
 What it does not stop. Even a few equations give a row away if one person dominates them. The rules of rare values,
 differences and extreme values cover that.
@@ -44,7 +45,7 @@ class ReleasedNumbers(Rule):
     is_always_enforced = True
 
     column_rows: list[int]
-    """For each column, the rows in use at the sites that hold it."""
+    """For each column, the patients at the sites that hold it."""
 
     @classmethod
     def shape(cls, coverage: Coverage, plan: AnalysisPlan) -> dict[str, Any]:
@@ -53,7 +54,8 @@ class ReleasedNumbers(Rule):
 
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
-        return {"rows": rows.denominators(cells(len(rows.coverage.variables), 1))}
+        is_held = rows.denominators(cells(len(rows.coverage.variables), 1)) > 0
+        return {"rows": is_held * len(rows.patients)}
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:
@@ -77,7 +79,7 @@ class ReleasedNumbers(Rule):
     def _comparisons(self, proposal: Proposal) -> Iterator[_Comparison]:
         """Yield this sum by itself, then with the study's earlier analyses, and then with its earlier fits."""
         names = proposal.coverage.variables
-        rows = f"{max(self.column_rows):,} rows"
+        rows = f"{max(self.column_rows):,} patients' rows"
         yield _Comparison(proposal.numbers, sum(self.column_rows), f"{rows} of {quoted(names)}")
 
         # Many questions about a few columns each must not add up to more than one question about them all may release.

@@ -46,6 +46,7 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     left_out: int | None = None
     sites: int | None = None
     events: int | None = None
+    patients: int | None = None
 
     def common_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
@@ -79,6 +80,8 @@ class Result:
     """How many sites have rows in the result."""
     events: int | None = None
     """How many events the rows in use have. None unless there is a single outcome that is binary or a count."""
+    patients: int | None = None
+    """How many patients the rows in use are of. None under differential privacy, and in a result of version 0.2."""
 
     @property
     def title(self) -> str:
@@ -87,14 +90,19 @@ class Result:
     @property
     def subtitle(self) -> str:
         sites = self.sites or len(self.disclosure.contributors)
-        return f"{counted(len(self.variables), 'variable')}, {self.rows:,} rows at {sites} sites"
+        return f"{counted(len(self.variables), 'variable')}, {self.rows:,} rows{self._of_patients} at {sites} sites"
+
+    @property
+    def _of_patients(self) -> str:
+        """Words such as " of 600 patients", if some patient has several rows."""
+        return "" if self.patients in (None, self.rows) else f" of {self.patients:,} patients"
 
     @property
     def patient_flow(self) -> list[str]:
         """A line that says how many rows were used, and why the others were not. Empty under differential privacy."""
         if self.dropped is None:
             return []
-        line = f"Rows: {self.rows:,} were used, and {self.dropped:,} dropped for missing values."
+        line = f"Rows: {self.rows:,}{self._of_patients} were used, and {self.dropped:,} dropped for missing values."
         if self.left_out:
             line += f" Another {self.left_out:,} were left out, for the reasons in the notes and warnings."
         if self.events is not None:

@@ -54,6 +54,8 @@ class Patients:
 
     def among(self, rows: Flags | Indices | slice) -> Patients:
         """Return the patients of only these rows."""
+        if isinstance(rows, slice) and rows == slice(None):
+            return self
         labels = self.of_row[rows]
         return Patients(len(labels), labels if self.has_repeats else None)
 
@@ -65,9 +67,13 @@ class Patients:
 
     def sum(self, per_row: NDArray[Any]) -> NDArray[Any]:
         """Add up each patient's entries along the first axis. Flags add up to "any", and unsigned hashes wrap round."""
+        return self.reduce(np.add, per_row)
+
+    def reduce(self, operation: np.ufunc, per_row: NDArray[Any]) -> NDArray[Any]:
+        """Combine each patient's entries along the first axis, with an operation such as `np.fmax`."""
         if self._of_row is None:
             return per_row
-        return np.add.reduceat(per_row[self._order], self._starts, axis=0, dtype=per_row.dtype)
+        return operation.reduceat(per_row[self._order], self._starts, axis=0, dtype=per_row.dtype)
 
     def first(self, per_row: NDArray[Any]) -> NDArray[Any]:
         """Pick the entry of each patient's first row."""

@@ -16,13 +16,16 @@ SCREENED = "securefed.screened"
 """The parameter that passes on what the opening sums found, so that each site can apply the disclosure rules."""
 TRIMMED = "securefed.trimmed"
 """The parameter that, if it is present, has each site leave out its outliers."""
+PATIENT = "securefed.patient"
+"""The parameter that, if it is present, names the column by which the coordinator expects rows to be grouped."""
 
-UNSCREENED = "unscreened"
+UNSCREENED, OTHER_IDENTIFIER = "unscreened", "other-identifier"
 
 # Each reason completes the sentence "site 'north' refused: ...". See `protocol/refusals.py`.
 TABLE_REFUSALS = {
     "too-few-rows": (
-        "it has fewer complete rows than the study's min_rows, or all sites but the largest together have fewer"
+        "it has fewer patients with complete rows than the study's min_rows, or all sites but the largest together "
+        "have fewer"
     ),
     "too-few-holders": "fewer sites than the study's min_contributors hold the columns behind one of the numbers",
     "not-installed": (
@@ -32,6 +35,10 @@ TABLE_REFUSALS = {
     UNSCREENED: (
         "the question does not rest on the totals that the sites checked at the start of this analysis; ask through "
         "securefed.ask or securefed.open_session, which make those sums first"
+    ),
+    OTHER_IDENTIFIER: (
+        "it does not identify its patients by the column that the question names; that site's operator can name the "
+        "column with --patient"
     ),
     "rare-values": "in some column, fewer people than the study's min_differing differ from everyone else",
     "few-varying": "a column varies at fewer sites than the study's min_contributors",

@@ -12,8 +12,9 @@ import numpy as np
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.names import find, key
-from securefed.tables.collinearity import leverages
+from securefed.tables.collinearity import leading_patients, leverages
 from securefed.tables.coverage import Coverage
+from securefed.tables.grouping import Patients
 from securefed.tables.noise import Blur
 from securefed.tables.table import Table
 
@@ -24,14 +25,17 @@ _CHUNK_CELLS = 1 << 16
 
 
 class Extremes(NamedTuple):
-    """How far the farthest values of one column lie from its centre, at one site."""
+    """How far the farthest patients lie from one column's centre, at one site.
+
+    The squared deviation of a patient with several rows is the sum of their rows' squared deviations.
+    """
 
     first: float
     """The largest squared deviation."""
     second: float
     """The second largest."""
     other_powers: Matrix
-    """The sums of the deviations' second, fourth and sixth powers, over all rows but the farthest."""
+    """The sums of the deviations' second, fourth and sixth powers, over all patients but the farthest."""
 
 
 class Rows:
@@ -43,6 +47,7 @@ class Rows:
     Attributes:
         columns: The question's columns that this site holds, in the order of `coverage.variables`.
         held: For each of `coverage.variables`, whether this site holds it.
+        patients: Says which rows are one patient's. `len(rows.patients)` counts the patients.
         used: Marks these rows in the site's whole table.
         number: The site's position among the study's sites, from 0.
         blur: Supplies the rows' weights, and noise for counts.
@@ -57,6 +62,7 @@ class Rows:
         self.columns = coverage.held_by(site)
         self.held = coverage.held[self.number]
         self.table = table.select([name for name in table.columns if name in self.columns], used)
+        self.patients = self.table.patients
         self._values = _read_only(self.table.values)
         self._check_holders = check_holders
         self._order = [self.table.columns.index(name) for name in self.columns]
@@ -78,7 +84,7 @@ class Rows:
 
     @property
     def weights(self) -> Matrix:
-        """Each row's secret weight. The weights have a mean of 1, and where totals are exact they are all 1."""
+        """Each row's secret weight, which a patient's rows share. The mean is 1, and for exact totals all are 1."""
         return _read_only(self.blur.weights.values)
 
     @property
@@ -102,6 +108,11 @@ class Rows:
         values = self[name][among]
         return values[~np.isnan(values)] if self.table.has_missing(name) else values
 
+    def patients_present(self, name: str, among: Flags | slice = slice(None)) -> Patients:
+        """Return the patients of the values that `present` returns."""
+        patients = self.patients.among(among)
+        return patients.among(~np.isnan(self[name][among])) if self.table.has_missing(name) else patients
+
     def has_levels(self, name: str) -> bool:
         """Say whether a column is a category or a flag, as opposed to a measurement."""
         return self.table.has_levels(name)
@@ -117,9 +128,16 @@ class Rows:
         """Return each row's leverage in a regression on these columns of `with_levels`."""
         chosen = tuple(places)
         if chosen not in self._leverages:
-            values = self._with_levels
-            self._leverages[chosen] = leverages(values if len(chosen) == values.shape[1] else values[:, chosen])
+            self._leverages[chosen] = leverages(self._columns_at(chosen))
         return self._leverages[chosen]
+
+    def leading_patients(self, places: Sequence[int]) -> dict[int, float]:
+        """Return the patients with the largest leverage in these columns of `with_levels`, each with that leverage."""
+        return leading_patients(self._columns_at(places), self.patients, self.leverages(places))
+
+    def _columns_at(self, places: Sequence[int]) -> Matrix:
+        values = self._with_levels
+        return values if len(places) == values.shape[1] else values[:, list(places)]
 
     @cached_property
     def _with_levels(self) -> Matrix:
@@ -157,7 +175,7 @@ class Rows:
     def extremes(self, name: str, centre: float | None = None) -> Extremes:
         """Find how far a column's values lie from `centre`, which by default is the mean of all but the farthest."""
         if (name, centre) not in self._extremes:
-            self._extremes[name, centre] = _extremes_of(self.present(name), centre)
+            self._extremes[name, centre] = _extremes_of(self.present(name), self.patients_present(name), centre)
         return self._extremes[name, centre]
 
     def chunk_rows(self, width: int) -> int:
@@ -213,18 +231,23 @@ class Rows:
         return np.asarray(sites_of_group[:, self.number] * float(len(self)))
 
 
-def _extremes_of(values: Matrix, centre: float | None) -> Extremes:
-    if len(values) < (2 if centre is None else 1):
+def without_farthest(values: Matrix, patients: Patients) -> Matrix:
+    """Return the values of all patients but the one who is farthest from the mean."""
+    farthest = patients.sum(np.square(values - values.mean())).argmax()
+    return np.delete(values, patients.rows_of(int(farthest)))
+
+
+def _extremes_of(values: Matrix, patients: Patients, centre: float | None) -> Extremes:
+    if len(patients) < (2 if centre is None else 1):
         return Extremes(0, 0, np.zeros(3))
     deviations = values - (values[0] if centre is None else centre)
-    mean = deviations.mean() if centre is None else 0.0
-    row = max(deviations.argmin(), deviations.argmax(), key=lambda row: abs(deviations[row] - mean))
     if centre is None:
         # From the mean of the others, which the extreme value has not pulled towards itself.
-        deviations -= mean - (deviations[row] - mean) / (len(values) - 1)
-    squares = np.square(deviations, out=deviations)
-    first = float(squares[row])
-    squares[row] = 0
+        deviations -= without_farthest(deviations, patients).mean()
+    squares = patients.sum(np.square(deviations, out=deviations))
+    farthest = squares.argmax()
+    first = float(squares[farthest])
+    squares[farthest] = 0
     others = np.array([squares.sum(), squares @ squares, np.square(squares) @ squares])
     return Extremes(first, float(squares.max()), others)
 

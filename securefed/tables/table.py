@@ -79,6 +79,19 @@ class Table:
             complete &= ~np.isnan(self.column(name))
         return complete
 
+    def varies_within_patients(self, name: str) -> bool:
+        """Say whether two rows of some patient have different values in a column. A missing value does not count."""
+        values = self.column(name)
+        return bool((self.patients.reduce(np.fmin, values) < self.patients.reduce(np.fmax, values)).any())
+
+    @cached_property
+    def filled_within_patients(self) -> Table:
+        """The same table, with each missing value filled in from the patient's other rows if they have a value."""
+        if not self.patients.has_repeats:
+            return self
+        known = self.patients.spread(self.patients.reduce(np.fmax, self.values))
+        return replace(self, values=np.asfortranarray(np.where(np.isnan(self.values), known, self.values)))
+
     def sorted(self) -> Table:
         """Return the same table with its rows and columns in an order that depends on their contents alone."""
         names = sorted(self.columns, key=key)

@@ -16,6 +16,7 @@ from securefed.audit import record
 from securefed.methods.regression.families import FAMILIES
 from securefed.methods.regression.sample import Sample
 from securefed.methods.regression.site_fit import fit_alone
+from securefed.tables.grouping import Patients
 from tests.support import EXACT, Deployment, at_once, findings, from_edges, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -90,7 +91,9 @@ def test_a_weight_counts_as_so_many_copies_of_a_row(family):
     copies, times = generator.integers(1, 4, 200), generator.random(200)
     design = table[["drug", "age"]].to_numpy(float) / [1, 10]
     outcome = table[{"linear": "bp", "poisson": "visits"}.get(family, "died")].to_numpy(float)
-    sample = Sample(design, outcome, 1.0 * copies, np.ones(200, bool), times if family == "cox" else None)
+    sample = Sample(
+        design, outcome, 1.0 * copies, np.ones(200, bool), Patients(200), times if family == "cox" else None
+    )
     coefficients, _ = fit_alone(FAMILIES[family], sample, 1e-12)
     design, outcome, times = (np.repeat(own, copies, axis=0) for own in (design, outcome, times))
     if family == "cox":

@@ -19,18 +19,22 @@ from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.questions import FLOW
 from securefed.tables.rows import Rows
+from securefed.tables.table import Table
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
     """Which rows of one site's table a question uses, and why it does not use the others."""
 
+    table: Table
     used: Flags
     needed: tuple[str, ...] = ()
     """The columns in which a missing value drops a row."""
     dropped: int = 0
     trimmed: int = 0
     sits_out: bool = False
+    merged: int = 0
+    """The further rows of patients whom a baseline table counts once. They are not in `used`."""
 
 
 class FlowCounts(Statistic):
@@ -44,7 +48,10 @@ class FlowCounts(Statistic):
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        counts = "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of sites"
+        counts = (
+            "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of patients "
+            "and sites"
+        )
         if coverage.study.is_blurred:
             counts += (
                 "; and keyed digests, which show only whether some site's table or column has changed, and whether "
@@ -59,38 +66,46 @@ class FlowCounts(Statistic):
         return self.plan.partial_sites
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        zeros: dict[str, Any] = dict.fromkeys(("rows", "dropped", "trimmed", "left_out", "sites", "sitting_out"), 0)
+        counted = "rows", "dropped", "trimmed", "left_out", "sites", "sitting_out", "patients", "all_patients"
+        zeros: dict[str, Any] = dict.fromkeys(counted, 0)
+        by_column = np.zeros(len(coverage.variables))
+        if self.plan.keeps_incomplete_rows:
+            zeros["varying"] = by_column
         if coverage.study.is_blurred:
-            by_column = np.zeros(len(coverage.variables))
             zeros |= {"seed": 0, "fingerprints": by_column, "sole_gaps": by_column}
             zeros["outdated"] = np.zeros(OUTDATED_SLOTS)
         return zeros
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         """Return the counts of a table that has only these rows. A site sends `of_site`, which counts all its rows."""
-        return self.shape(rows.coverage) | {"rows": len(rows), "sites": len(rows) > 0}
+        return self.shape(rows.coverage) | {"rows": len(rows), "patients": len(rows.patients), "sites": len(rows) > 0}
 
     def of_site(
         self, rows: Rows, selection: Selection, secret: TableSecret | None, exact_numbers: ExactNumbers | None
     ) -> dict[str, Any]:
+        table, names, used = selection.table, rows.coverage.variables, len(rows) + selection.merged
         counts = self.compute(rows) | {
+            "rows": used,
+            "all_patients": len(table.patients),
             "dropped": selection.dropped,
             "trimmed": selection.trimmed,
-            "left_out": len(selection.used) - len(rows) - selection.dropped - selection.trimmed,
+            "left_out": len(selection.used) - used - selection.dropped - selection.trimmed,
             "sitting_out": selection.sits_out,
         }
+        if self.plan.keeps_incomplete_rows and table.patients.has_repeats:
+            counts["varying"] = rows.spread([table.varies_within_patients(name) for name in rows.columns])
         if secret is None or exact_numbers is None:
             return counts
-        is_missing = {
-            name: np.isnan(secret.table.column(name)) for name in selection.needed if secret.table.has_missing(name)
-        }
+        is_missing = {name: np.isnan(table.column(name)) for name in selection.needed if table.has_missing(name)}
         lacks_one_value = np.sum(list(is_missing.values()), axis=0) == 1
-        names = rows.coverage.variables
         return counts | {
             "seed": secret.seed(),
             "fingerprints": np.array([secret.fingerprint(rows, name) if name in rows.columns else 0 for name in names]),
             "sole_gaps": np.array(
-                [(is_missing[name] & lacks_one_value).sum() if name in is_missing else 0 for name in names]
+                [
+                    table.patients.count(is_missing[name] & lacks_one_value) if name in is_missing else 0
+                    for name in names
+                ]
             ),
             "outdated": exact_numbers.outdated(rows),
         }
@@ -109,5 +124,6 @@ def sites_without_rows(flow: PatientFlow, coverage: Coverage) -> str:
     if flow.sites == sites:
         return ""
     if flow.sitting_out:
-        return f"{flow.sitting_out} of the {sites} sites had fewer than {coverage.study.rules.min_rows} complete rows"
+        least = coverage.study.rules.min_rows
+        return f"{flow.sitting_out} of the {sites} sites had fewer than {least} patients with complete rows"
     return f"{sites - flow.sites} of the {sites} sites had no complete row"

@@ -35,6 +35,8 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 
     flow = _count_patients(questioner, plan)
+    for kind in needs.statistics:
+        kind.check_repeats(flow)
     too_rare = TooRare()
     if study.is_blurred:
         # People are counted first, with noise. For a rare value, an exact count of sites would be a count of people.
@@ -91,6 +93,13 @@ def _count_patients(questioner: Questioner, plan: AnalysisPlan) -> PatientFlow:
             + setting("min_rows" if flow.sitting_out else "min_contributors"),
             "too-few-rows",
         )
+    if any(flow.varying):
+        raise InputError(
+            f"{coverage.names(np.greater(flow.varying, 0))} differs between the rows of one patient, and a baseline "
+            "table describes each patient once; leave that column out with "
+            + option("exclude")
+            + ", or keep only each patient's baseline row"
+        )
     questioner.flow = flow
     return flow
 
@@ -110,6 +119,7 @@ def _count_for_rules(questioner: Questioner, counts: Counts, needs: Needs) -> Pr
     profile = Profile(
         coverage=coverage,
         rows=flow.rows,
+        patients=flow.patients,
         sites_without_rows=coverage.sites_taking_part - flow.sites,
         flow=flow,
         trimmed=flow.trimmed if needs.trims else None,

@@ -15,7 +15,7 @@ from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
 from securefed.tables.questions import TAILS
-from securefed.tables.rows import Rows
+from securefed.tables.rows import Rows, without_farthest
 
 # Sixth powers span more orders of magnitude than an encoding can hold. So each sum has three entries, with these
 # units, and a site puts its value into the one entry that suits its size.
@@ -66,9 +66,8 @@ class Tails(Statistic):
                 continue
             in_bands = own_tail(rows, name)[:, None] / _BANDS
             sums["powers"][place] = np.where((in_bands >= 2.0**-200) & (in_bands < 2.0**200), in_bands, 0)
-            values = rows.present(name)
-            if self.with_centres and len(values) > 2:
-                sums["centres"][place] = _rough_centre(rows, name, values)
+            if self.with_centres and len(rows.patients_present(name)) > 2:
+                sums["centres"][place] = _rough_centre(rows, name)
         return sums
 
     def read(self, total: Total, coverage: Coverage) -> tuple[Tail, ...]:
@@ -82,11 +81,11 @@ class Tails(Statistic):
         )
 
 
-def _rough_centre(rows: Rows, name: str, values: Matrix) -> Matrix:
-    """Return the sum and the number of all values but the farthest.
+def _rough_centre(rows: Rows, name: str) -> Matrix:
+    """Return the sum and the number of the values of all patients but the farthest.
 
     Both get noise. Otherwise this total, subtracted from a baseline table's, would give the values that are left out.
     """
-    others = np.delete(values, np.abs(values - values.mean()).argmax())
+    others = without_farthest(rows.present(name), rows.patients_present(name))
     shift, scale = rows.blur.count_noise(noise_labels(name, range(2), "centre"), is_shared=False)
     return np.asarray(np.array([others.sum() + 3 * shift * others.std(), len(others)]) * np.exp(ROUGHNESS * scale))

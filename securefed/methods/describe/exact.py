@@ -122,12 +122,12 @@ class _Layout:
         self._arms = [0]  # without `by`, everyone is in one arm
         if by:
             self._arms = [arm for arm, sites in enumerate(profile.site_counts.having_stratum) if sites]
-        self._sizes = whole_numbers(sizes[self._arms], profile.rows)
+        self._sizes = whole_numbers(sizes[self._arms], profile.patients)
         self.rows_by_arm: dict[str, int] = {}
         if by:
             names = [arm_name(self._coverage, by, arm) for arm in self._arms]
             self.rows_by_arm = dict(zip(names, self._sizes.tolist(), strict=True))
-        self.rows_by_arm[EVERYONE] = profile.rows
+        self.rows_by_arm[EVERYONE] = profile.patients
 
     def cells(self, name: str, sums: dict[str, Any], means: Means | None) -> Iterator[Cell]:
         """Yield one column's cells: its means or, if `means` is None, its levels; and then any missing values."""

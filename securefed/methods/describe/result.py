@@ -61,7 +61,7 @@ class Baseline(Result):
 
     by: str | None
     arms: dict[str, int]
-    """The number of rows in each arm. The last entry is "all", for everyone."""
+    """The number of patients in each arm. The last entry is "all", for everyone."""
     cells: list[Cell]
 
     @property

@@ -52,7 +52,7 @@ class Sentences:
             model.append("as if the tables were stacked")
         elif settings.family.has_intercept:
             model.append("with an intercept for each site")
-        model.append(f"{errors} errors")
+        model.append("errors clustered by patient" if errors == "clustered" else f"{errors} errors")
 
         scale = "the difference in the outcome's mean, which for a binary outcome is a difference in risk"
         if self._is_ratio:

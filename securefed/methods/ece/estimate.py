@@ -203,7 +203,7 @@ def _fit_and_assemble(
     fitted = fitter.fit(tabulator.models)
     fits = dict(zip(tabulator.models, fitted.fits, strict=True))
     tables = tabulator.tabulate(fits)
-    analysis.add(fitted.remarks)
+    analysis.add([*fitted.remarks, *tables.remarks])
     analysis.add(wording.about_heterogeneity(tables.heterogeneity, len(plan.pairs)))
     analysis.add(wording.about_plan(session.profile, settings, plan, bool(learned.intervals), learned.is_new))
 
@@ -217,7 +217,8 @@ def _fit_and_assemble(
     if site_counts and (fitter.averages_sites or settings.is_aipw):
         # Under these methods a site may abstain, and its patients then count as left out.
         rows = min(sum(fit.rows for fit in largest), analysis.rows)
-        fields = analysis.result_fields(rows=rows, sites=max(site_counts))
+        patients = min(sum(fit.patients or fit.rows for fit in largest), session.profile.patients)
+        fields = analysis.result_fields(rows, patients, sites=max(site_counts))
     else:
         fields = analysis.result_fields()
     events = [fit.events for fit in largest if fit.events is not None]
@@ -225,6 +226,7 @@ def _fit_and_assemble(
         fields["events"] = round(sum(events))
     fields["variables"] = _shown_variables(plan, analysis.variables)
 
+    errors = "clustered" if session.profile.has_repeats else fitted.errors
     nodes = plan.nodes
     return Effects(
         method=settings.method,
@@ -236,9 +238,9 @@ def _fit_and_assemble(
         conclusions=tables.conclusions,
         details=Details(
             model=settings.model,
-            errors=fitted.errors,
+            errors=errors,
             scale=settings.scale,
-            about=sentences.about(plan.pairs, fitted.errors, fitter.averages_sites, query.knowledge),
+            about=sentences.about(plan.pairs, errors, fitter.averages_sites, query.knowledge),
             heterogeneity=tables.heterogeneity,
             interaction=tables.interaction,
             balance=tables.balance,

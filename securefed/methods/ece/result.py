@@ -106,7 +106,7 @@ class Effects(Result):
 
     @property
     def errors(self) -> str:
-        """Whether the standard errors are "robust" or "classical"."""
+        """Whether the standard errors are "robust", "classical", or "clustered" by patient."""
         return self.details.errors
 
     @property

@@ -22,6 +22,7 @@ class Scatter(LinearStatistic, omit_defaults=True):
 
     name = "scatter"
     encoding = Encoding(2.0**40, 2.0**-64)
+    needs_independent_rows = False  # the slopes hold with repeats, and `Residuals` gives their clustered errors
 
     exponents: Exponents
     centre: list[float] | None

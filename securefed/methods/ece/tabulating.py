@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 from scipy.special import chdtrc, stdtr, stdtrit
 
 from securefed.analysis.profile import Profile
+from securefed.methods.ece import wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.learning.learner import Learned
 from securefed.methods.ece.planning import Names, Pair
@@ -22,6 +23,7 @@ from securefed.methods.regression import sensitivity
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.methods.terms import column_or_levels
+from securefed.results.remarks import Remark
 from securefed.results.result import finite
 from securefed.results.sections import Estimate, as_ratio
 
@@ -42,6 +44,7 @@ class Tables:
     interaction: list[Interaction] = field(default_factory=list)
     balance: list[tuple[Any, ...]] = field(default_factory=list)
     overlap: list[tuple[Any, ...]] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
 
 class Tabulator:
@@ -148,7 +151,7 @@ class Tabulator:
     def _row(self, model: Model, fit: Fit, at: int, multiplicity: int) -> Estimate:
         """Return the row for the effect at this position of the fit."""
         effect, error = float(fit.effects[at]), math.sqrt(fit.covariance[at, at])
-        margin = error * stdtrit(fit.freedom, (1 + self._settings.confidence) / 2)
+        margin = error * stdtrit(fit.interval_freedom, (1 + self._settings.confidence) / 2)
         nearest_to_zero = math.copysign(max(abs(effect) - margin, 0), effect)
         classical_error = math.nan if fit.classical_errors is None else fit.classical_errors[at]
         wholly_unadjusted = [name for name, levels in fit.unadjusted.items() if not levels]
@@ -162,7 +165,7 @@ class Tabulator:
             ci_low=finite(effect - margin),
             ci_high=finite(effect + margin),
             rows=fit.rows,
-            p_value=finite(2 * stdtr(fit.freedom, -abs(effect) / error)) if error else None,
+            p_value=finite(2 * stdtr(fit.interval_freedom, -abs(effect) / error)) if error else None,
             e_value=finite(sensitivity.e_value(effect, model.kind, fit)),
             e_value_ci=finite(sensitivity.e_value(nearest_to_zero, model.kind, fit)),
             robustness_value=finite(sensitivity.robustness_value(effect, classical_error, fit.freedom)),
@@ -201,7 +204,9 @@ class Tabulator:
             i2 = max(1 - freedom / q, 0.0) if q else 0.0
             p_value = float(chdtrc(freedom, q))
             tables.heterogeneity.append(Heterogeneity(pair.treatment, pair.outcome, q, freedom, p_value, i2))
-        if self._settings.by and (test := _interaction(fits)):
+        if self._settings.by and _share_patients(self._profile, fits):
+            tables.remarks.append(wording.subgroups_share_patients(self._settings.by))
+        elif self._settings.by and (test := _interaction(fits)):
             tables.interaction.append(Interaction(pair.treatment, pair.outcome, self._settings.by, *test))
         for model, fit in fitted:
             subgroup = self._profile.coverage.level_name(*model.subgroup) if model.subgroup else None
@@ -233,6 +238,13 @@ def _in_order(rows: list[Estimate]) -> list[Estimate]:
 def _add_new_rows(table: list[tuple[Any, ...]], rows: list[tuple[Any, ...]]) -> None:
     """Two outcomes of one treatment can have the same propensity model, whose rows are shown only once."""
     table += [row for row in rows if row not in table]
+
+
+def _share_patients(profile: Profile, fits: Sequence[Fit]) -> bool:
+    """Say whether some patients have rows in several subgroups, whose estimates are then correlated."""
+    surplus = sum(fit.patients or 0 for fit in fits) - profile.patients
+    from_blurring = len(fits) if any(fit.has_blurred_counts for fit in fits) else 0
+    return profile.has_repeats and surplus > from_blurring
 
 
 def _interaction(fits: Sequence[Fit]) -> tuple[float, int, float] | None:

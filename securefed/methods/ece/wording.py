@@ -211,7 +211,7 @@ def about_weighting(models: Sequence[Model], fits: Sequence[Fit], sites: int) ->
                 )
             )
         # A difference counts only if it is beyond what chance gives in arms of these effective sizes.
-        sizes = [arm.effective_rows for arm in fit.overlap]
+        sizes = [arm.effective_rows * (fit.patients or fit.rows) / fit.rows for arm in fit.overlap]
         limit = max(_IMBALANCE, 2 * math.sqrt(1 / min(sizes) + 1 / max(sizes)))
         uneven = dict.fromkeys(row.covariate for row in fit.balance if abs(row.difference_after) > limit)
         if uneven:
@@ -256,6 +256,13 @@ def about_heterogeneity(tests: Sequence[Heterogeneity], pairs: int) -> list[Rema
         for test in tests
         if test.p_value < _SITES_DIFFER / pairs
     ]
+
+
+def subgroups_share_patients(by: str) -> Remark:
+    return note(
+        f"Some patients have rows in several subgroups of {by!r}, so the subgroups' estimates are correlated. Whether "
+        "the effects differ was not tested."
+    )
 
 
 def lost_in_noise(effects: Sequence[str]) -> Remark:

@@ -45,6 +45,7 @@ class Combined(Statistic):
 
     encoding = Encoding(2.0**50, 2.0**-40)
     counted_with = FURTHER_EQUATIONS
+    needs_independent_rows = True
 
     weights: Weights
     """[combination, term]: the coefficients. These are public, unlike the rows' secret weights."""

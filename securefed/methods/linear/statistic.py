@@ -28,6 +28,7 @@ class LinearStatistic(Statistic):
     """A statistic of numeric columns. A site that lacks some of them adds to the entries whose columns it holds."""
 
     kinds = ("number", "binary")
+    needs_independent_rows = True
 
     def takes_partial_sites(self) -> bool:
         return True

@@ -16,7 +16,14 @@ from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.families import LOGISTIC
-from securefed.methods.regression.fits import Balance, Fit, Overlap, with_counts, with_heterogeneity
+from securefed.methods.regression.fits import (
+    Balance,
+    Fit,
+    Overlap,
+    small_sample_factor,
+    with_counts,
+    with_heterogeneity,
+)
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, solve
 from securefed.methods.regression.weighting import Slopes, WeightedOutcomes
@@ -96,7 +103,7 @@ def _times_inverse(iterations: list[Iteration], gradients: Matrix) -> list[list[
 
 
 def _share_clipped(means: dict[str, Any]) -> float:
-    return float(means["clipped"].sum() / means["rows"])
+    return float(means["clipped"].sum() / means["patients"])
 
 
 def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any], errors: dict[str, Any]) -> Fit:
@@ -111,7 +118,9 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
     fit = Fit(
         list(model.arms[1:]) if is_category else [None],
         (effects + errors.get("correction", 0) / rows) * unit,
-        errors["meat"] * (unit / rows) ** 2 * rows / freedom,
+        errors["meat"]
+        * (unit / rows) ** 2
+        * small_sample_factor(rows, rows * means["patients"] / means["rows"], freedom),
         round(float(means["rows"])),
         risk=float(means["means"][0] / rows * unit) if profile.is_binary(model.outcome) else None,
         spread=float(outcome_spread * unit),

@@ -50,7 +50,9 @@ class Fit:
     covariance: Matrix
     rows: int
     freedom: float = np.inf
-    """The degrees of freedom of the t distribution for intervals. Infinity stands for the normal distribution."""
+    """The residuals' degrees of freedom. Infinity if intervals come from the normal distribution."""
+    patients: int | None = None
+    """How many patients the rows are of, if that is known."""
     sites: int | None = None
     """How many sites contributed, if the sum counted them. A site with rows may have abstained."""
     events: float | None = None
@@ -79,6 +81,18 @@ class Fit:
     share_clipped: float = 0
     """The share of patients whose propensity was so low that it was raised to a floor."""
 
+    @property
+    def interval_freedom(self) -> float:
+        """The degrees of freedom of the t distribution for intervals. Clustered errors rest on the patients alone."""
+        if self.patients is None or self.freedom == np.inf:
+            return self.freedom
+        return min(self.freedom, self.patients - 1)
+
+
+def small_sample_factor(rows: float, patients: float, freedom: float) -> float:
+    """Return the factor for a sandwich estimator that is known as CR1. With one row for each patient it is HC1."""
+    return patients / max(patients - 1, 1) * (rows - 1) / freedom
+
 
 def by_newton(session: Session, models: Sequence[Model], *, robust: bool, corrects: bool) -> list[Fit]:
     """Fit each model as on the stacked rows."""
@@ -96,6 +110,7 @@ def with_counts(fit: Fit, sums: Mapping[str, Any], rows: float) -> Fit:
     """Fill in whatever these totals say of the sites, the events and the correction."""
     return replace(
         fit,
+        patients=round(float(sums["patients"])) if "patients" in sums else fit.patients,
         sites=int(sums["sites"]) if "sites" in sums else None,
         events=float(sums["events"]) if "events" in sums else None,
         has_blurred_counts=bool(sums.get("blurred counts")),
@@ -141,14 +156,15 @@ def _from_site_fits(profile: Profile, model: Model, sums: dict[str, Any]) -> Fit
 
 def _from_iteration(profile: Profile, iteration: Iteration, robust: bool) -> Fit:
     model, sums, inverse = iteration.model, iteration.sums, iteration.inverse
-    classical, freedom, small_sample_factor = inverse, np.inf, 1.0
-    if model.kind.is_least_squares:
-        freedom = float(sums["rows"] - sums["sites"] - iteration.kept.sum())
+    classical, factor = inverse, 1.0
+    freedom = float(sums["rows"] - sums["sites"] - iteration.kept.sum())
+    if model.kind.is_least_squares or (profile.has_repeats and model.kind.has_intercept):
         if freedom < 1:
             raise InputError(f"{sums['rows']:.0f} rows are too few for {iteration.subject}; use fewer covariates")
+        factor = small_sample_factor(sums["rows"], sums["patients"], freedom)
+    if model.kind.is_least_squares:
         classical = inverse * -2 * sums["likelihood"] / freedom
-        small_sample_factor = sums["rows"] / freedom
-    covariance = inverse @ unpacked(sums["meat"]) @ inverse * small_sample_factor if robust else classical
+    covariance = inverse @ unpacked(sums["meat"]) @ inverse * factor if robust else classical
 
     size = len(model.treatment_terms(profile.coverage))
     kept = iteration.kept[:size]
@@ -156,7 +172,7 @@ def _from_iteration(profile: Profile, iteration: Iteration, robust: bool) -> Fit
     classical_errors = np.sqrt(classical.diagonal())[:size][kept] if model.kind.is_least_squares else None
     covariance = covariance[:size, :size][np.ix_(kept, kept)]
     fit = _in_own_units(profile, model, kept, effects[kept], covariance, sums, classical_errors)
-    return replace(fit, freedom=freedom)
+    return replace(fit, freedom=freedom) if model.kind.is_least_squares else fit
 
 
 def _in_own_units(

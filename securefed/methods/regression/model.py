@@ -130,4 +130,4 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         outcome = rows[self.treatment] == self.arm if self.is_propensity_model else rows[self.outcome]
         scaled_outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
         time = rows[self.time][marked] if self.time else None
-        return Sample(design, scaled_outcome, rows.weights[marked], marked, time)
+        return Sample(design, scaled_outcome, rows.weights[marked], marked, rows.patients.among(marked), time)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
+from securefed.tables.grouping import Patients
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,7 +19,19 @@ class Sample:
     """The rows' secret weights, which are all 1 unless totals are blurred."""
     marked: Flags
     """Which of the site's rows are in the sample."""
+    patients: Patients
     time: Matrix | None = None
+
+    def meat(self, scores: Matrix, weight_power: int = 1) -> Matrix:
+        """Return the weighted sum of the outer products of the patients' scores: the "meat" of a sandwich estimator.
+
+        A patient's score is the sum of their rows' scores, so the errors are clustered by patient.
+
+        Args:
+            weight_power: 2 gives the variance of the weighted sum of the scores.
+        """
+        of_patients = self.patients.sum(scores)
+        return np.asarray((of_patients.T * self.patients.first(self.weights) ** weight_power) @ of_patients)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,8 +79,3 @@ def centred(values: Matrix, weights: Matrix) -> Matrix:
     """
     shifted = values - values[0]
     return np.asarray(shifted - weights @ shifted / weights.sum())
-
-
-def sum_of_squares(scores: Matrix, weights: Matrix) -> Matrix:
-    """Return the weighted sum of the outer products of the rows' scores: the "meat" of a sandwich estimator."""
-    return np.asarray((scores.T * weights) @ scores)

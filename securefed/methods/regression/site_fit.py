@@ -6,7 +6,7 @@ import numpy as np
 
 from securefed.array_types import Matrix
 from securefed.methods.regression.families import Family
-from securefed.methods.regression.sample import Evaluation, Sample, sum_of_squares
+from securefed.methods.regression.sample import Evaluation, Sample
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 30
 _UNDETERMINED = 1e-5
@@ -44,18 +44,18 @@ def disagreement(family: Family, sample: Sample, evaluation: Evaluation, treatme
 
     Return the test statistic "q" and its degrees of freedom "rank". Summed over the sites, "q" is Cochran's Q.
     """
-    if not treatment_terms or len(sample.outcome) <= sample.design.shape[1] + 2:
+    if not treatment_terms or len(sample.patients) <= sample.design.shape[1] + 2:
         return {"q": 0, "rank": 0}
     information, scores = for_treatment(evaluation, treatment_terms)
     inverse, rank = pseudo_inverse(information)
     if not rank:
         return {"q": 0, "rank": 0}
     total = sample.weights @ scores
-    variance = sum_of_squares(scores, np.square(sample.weights))  # a weighted sum's variance has the weights squared
-    if family.is_robust_by_default:
+    variance = sample.meat(scores, weight_power=2)
+    if family.is_robust_by_default or sample.patients.has_repeats:
         inverse, _ = pseudo_inverse(variance, tolerance=0)
     elif variance.any():
-        inverse = inverse * sum_of_squares(scores, sample.weights).trace() / variance.trace()
+        inverse = inverse * sample.meat(scores).trace() / variance.trace()
     return {"q": total @ inverse @ total, "rank": rank}
 
 

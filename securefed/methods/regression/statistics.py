@@ -15,7 +15,7 @@ from securefed.methods.linear.statistic import FURTHER_EQUATIONS
 from securefed.methods.regression import correction
 from securefed.methods.regression.families import LINEAR, Family
 from securefed.methods.regression.model import Model
-from securefed.methods.regression.sample import Sample, sum_of_squares
+from securefed.methods.regression.sample import Sample
 from securefed.methods.regression.site_fit import disagreement, fit_alone, for_treatment, pseudo_inverse
 from securefed.methods.terms import MAX_TERMS, Term
 from securefed.tables.coverage import Coverage
@@ -30,7 +30,7 @@ A steeper model would put nearly all weight on a few patients, and the sums woul
 
 Coefficients = list[list[Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]]]
 
-COUNTED = "rows", "sites", "events", "blurred counts"
+COUNTED = "rows", "patients", "sites", "events", "blurred counts"
 """The entries that `counts` returns."""
 
 _STARTING_RIDGE, _NO_RIDGE = 0.1, 1e-9
@@ -105,8 +105,8 @@ class Steps(ModelStatistic, omit_defaults=True):
     def describe(cls, coverage: Coverage) -> str:
         return (
             "for each step in fitting a regression: its likelihood, score and information. The last step adds the "
-            "counts of rows and events, the sums for robust errors, and one number for heterogeneity. A fit usually "
-            "takes two to six steps. A site's intercept or baseline hazard never leaves the site"
+            "counts of rows, patients and events, the sums for robust errors, and one number for heterogeneity. A fit "
+            "usually takes two to six steps. A site's intercept or baseline hazard never leaves the site"
         )
 
     def label(self) -> str:
@@ -157,7 +157,7 @@ class Steps(ModelStatistic, omit_defaults=True):
             "information": evaluation.information[upper],
         }
         if self.last:
-            sums["meat"] = sum_of_squares(evaluation.scores, sample.weights)[upper]
+            sums["meat"] = sample.meat(evaluation.scores)[upper]
             sums |= counts(model, sample, rows)
             sums |= disagreement(family, sample, evaluation, len(model.treatment_terms(rows.coverage)))
         if self.contrasts is not None:
@@ -242,7 +242,7 @@ class Residuals(ModelStatistic, omit_defaults=True):
             return np.asarray(scores @ contrast)[:, None]
 
         sums = disagreement(LINEAR, sample, evaluation, treatment_terms=1)
-        sums["meat"] = sum_of_squares(influence(sample), sample.weights)[0, 0]
+        sums["meat"] = sample.meat(influence(sample))[0, 0]
         if self.counts_events:
             sums |= counts(model, sample, rows)
         if self.corrects:
@@ -266,6 +266,7 @@ class SiteFits(ModelStatistic):
     """
 
     name = "site fits"
+    needs_independent_rows = True
 
     corrects: bool = False
     """If totals are blurred: take the site's estimate from its unweighted rows. Its precision stays blurred."""
@@ -300,7 +301,7 @@ class SiteFits(ModelStatistic):
         freedom = count - 1 - np.linalg.matrix_rank(evaluation.information)
         if family.is_robust_by_default:
             small_sample_factor = count / max(freedom, 1) if family.is_least_squares else 1
-            inverse_meat, _ = pseudo_inverse(sum_of_squares(scores, sample.weights) * small_sample_factor, tolerance=0)
+            inverse_meat, _ = pseudo_inverse(sample.meat(scores) * small_sample_factor, tolerance=0)
             precision = precision @ inverse_meat @ precision
 
         arms = len(np.unique(sample.design[:, :size], axis=0)) if size > 1 else 2
@@ -335,18 +336,20 @@ def safe_slopes(family: Family, lists: list[list[float]], number: int, sample: S
 
 
 def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
-    """Count the sample's rows and events.
+    """Count the sample's rows, patients and events.
 
     The counts are exact even if totals are blurred, unless an exact count was sent before for nearly the same
     patients. The difference of the two would then reveal a patient, so the count is blurred.
     """
-    people, events, is_blurred = float(len(sample.outcome)), 0.0, False
+    for_sizes: Matrix = np.ones(len(sample.outcome))
+    events, is_blurred = 0.0, False
     if model.subgroup:
         weights = rows.blur.for_exact_count(model.subgroup[0])
-        people = weights.values[sample.marked].sum()
+        for_sizes = weights.values[sample.marked]
         is_blurred |= bool(weights.variances.any())
     if not model.kind.is_least_squares or rows.has_levels(model.outcome):
         weights = rows.blur.for_exact_count(*model.effect_columns)
         events = float(weights.values[sample.marked] @ rows[model.outcome][sample.marked])
         is_blurred |= bool(weights.variances.any())
-    return {"rows": people, "sites": 1, "events": events, "blurred counts": is_blurred}
+    sizes = {"rows": for_sizes.sum(), "patients": sample.patients.first(for_sizes).sum()}
+    return sizes | {"sites": 1, "events": events, "blurred counts": is_blurred}

@@ -17,11 +17,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.regression import correction
 from securefed.methods.regression.families import LINEAR, LOGISTIC
 from securefed.methods.regression.model import Model
-from securefed.methods.regression.sample import Sample, centred, sum_of_squares
+from securefed.methods.regression.sample import Sample, centred
 from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, counts, per_term, safe_slopes
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
@@ -48,7 +48,7 @@ class _Arm:
     is_in: Matrix
     weights: Matrix
     """The inverse of the propensity for a patient in the arm, and 0 for any other patient."""
-    is_unlikely: Matrix
+    is_unlikely: Flags
     """[2, row]: whether the propensity is below `UNLIKELY`, and whether it is below `LEAST_PROPENSITY`."""
     contributions: Matrix
     by_intercepts: Matrix
@@ -127,9 +127,9 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     def _errors(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         direct, by_slopes = self._influence(number, sample, rows)
         total = sample.weights @ direct
-        variance = sum_of_squares(direct, np.square(sample.weights))
+        variance = sample.meat(direct, weight_power=2)
         sums = {
-            "meat": sum_of_squares(direct + by_slopes, sample.weights),
+            "meat": sample.meat(direct + by_slopes),
             "q": total @ np.linalg.pinv(variance, hermitian=True) @ total,
         }
         if self.corrects:
@@ -181,7 +181,7 @@ def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
     return _Arm(
         is_in,
         weights,
-        is_unlikely=np.array([propensities < limit * share for limit in (UNLIKELY, LEAST_PROPENSITY)], float),
+        is_unlikely=np.array([propensities < limit * share for limit in (UNLIKELY, LEAST_PROPENSITY)]),
         contributions=sample.outcome - residuals + weights * residuals,
         by_intercepts=by_outcome_intercept + by_odds_intercept,
         gradients=(by_outcome @ design_from_arm, by_odds @ (design - evaluation.centre)),
@@ -193,7 +193,7 @@ def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[s
     secret = sample.weights
     for_sizes = rows.blur.for_exact_count(model.treatment)
     design = centred(sample.design, secret)
-    few = np.array([arm.is_unlikely.sum(axis=1) for arm in arms]).T
+    few = np.array([[sample.patients.count(marked) for marked in arm.is_unlikely] for arm in arms], float).T
     labels = [noise_labels(model.treatment, model.arms, f"{what} {model!r}") for what in range(2)]
     # Most sites have no unlikely patient, and add no noise. So a site that has one adds all the noise, not a share.
     few += (few > 0) * rows.blur.count_noise(np.array(labels, np.uint64), is_shared=False)

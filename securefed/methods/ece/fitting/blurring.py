@@ -31,7 +31,7 @@ def added_variance(profile: Profile, model: Model, fit: Fit) -> float:
         return uncorrected
     # The correction uses the blurred information, which is itself off by about sqrt(uncorrected × terms / rows).
     terms = len(model.terms(profile.coverage)) + 2
-    rows = max(fit.rows, 1)
+    rows = max(fit.patients or fit.rows, 1)
     if fit.events and not model.kind.is_least_squares:
         rows = min(rows, 2 * math.ceil(fit.events))
     return fit.remaining_blur + (uncorrected**2 * terms + 0.01) / rows

@@ -9,6 +9,7 @@ from functools import cached_property
 from numbers import Integral
 
 from securefed.analysis.session import Session
+from securefed.array_types import Flags
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, whole_number
 from securefed.methods.ece import wording
@@ -84,7 +85,8 @@ class ExactFitter(Fitter):
 
     @property
     def wanted_errors(self) -> str:
-        return "robust" if self.settings.is_robust else "classical"
+        """Robust errors are clustered by patient, so they are the only kind that holds if patients repeat."""
+        return "robust" if self.settings.is_robust or self.session.profile.has_repeats else "classical"
 
     @property
     def has_events(self) -> bool:
@@ -99,13 +101,19 @@ class ExactFitter(Fitter):
 
     @property
     def moments(self) -> list[Moment]:
-        """The moments that will be summed. Robust errors and the fit check reveal as much as third moments."""
-        if self.wanted_errors == "robust" or self.checks_graph:
+        """The moments that may be summed. Robust errors and the fit check reveal as much as third moments.
+
+        Whether patients repeat, and so need robust errors, is not known until the screening has begun.
+        """
+        if self.settings.errors != "classical" or self.checks_graph:
             return [Moment(2), Moment(3)]
         return [Moment(2)]
 
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
         session, settings = self.session, self.settings
+        session.profile.check_one_row_each(
+            "learning a graph", "state what to adjust for with " + option("adjustment_set") + " or " + option("graph")
+        )
         if session.coverage.categories:
             nodes = sum_given_categories(session, learner.nodes, learner.held_fixed)
             return GraphEvidence(PooledEvidence(nodes.covariance, settings.alpha), nodes)
@@ -123,6 +131,8 @@ class ExactFitter(Fitter):
         if not models:
             return Fitted([], self.wanted_errors)
         profile = self.session.profile
+        if self.settings.errors == "classical":
+            profile.check_one_row_each("classical errors", "leave " + option("errors") + " out")
         fitted = self.fit_models(models, blurring.can_correct(profile.coverage, models))
         if not profile.study.is_blurred:
             return fitted
@@ -132,6 +142,16 @@ class ExactFitter(Fitter):
             for fit, share in zip(fitted.fits, shares, strict=True)
         ]
         return Fitted(widened, fitted.errors, [*fitted.remarks, *wording.about_blurring(widened, max(shares))])
+
+    def fall_back_for_extreme_row(self, extreme: Flags) -> Remark:
+        """Warn that an extreme value in these columns forbids robust errors. Raise if no other errors would hold."""
+        columns = self.session.coverage.names(extreme)
+        self.session.profile.check_one_row_each(
+            "classical errors",
+            f"check the values of {columns} or take logarithms. One patient is so far from the rest there that the "
+            "sums for clustered errors would show their residual",
+        )
+        return wording.classical_for_extreme_row(columns)
 
     @cached_property
     def covariance(self) -> Covariance:

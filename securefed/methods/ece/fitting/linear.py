@@ -19,7 +19,7 @@ from securefed.methods.ece.least_squares import Regression, Slopes, slopes_from
 from securefed.methods.ece.statistics import Scatter, SiteEstimates
 from securefed.methods.graphs import pdag
 from securefed.methods.linear import statistic as linear
-from securefed.methods.regression.fits import Fit, with_counts, with_heterogeneity
+from securefed.methods.regression.fits import Fit, small_sample_factor, with_counts, with_heterogeneity
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import Residuals
 from securefed.option_text import option
@@ -76,7 +76,7 @@ class CovarianceFitter(ExactFitter):
             reason = "the study does not allow the sum of residuals"
         elif not self.covariance.is_complete:
             reason = "the entries of the covariance come from different sites"
-        elif len(models) > MOST_RESIDUALS and settings.errors is None:
+        elif len(models) > MOST_RESIDUALS and settings.errors is None and not session.profile.has_repeats:
             reason = f"there are over {MOST_RESIDUALS} estimates; ask with " + option("errors", "robust")
         else:
             asked = self._residuals(models, regressions, corrects)
@@ -84,9 +84,12 @@ class CovarianceFitter(ExactFitter):
                 extreme = session.dominated(asked)
                 asked.robust = settings.is_robust and not extreme.any()
                 if settings.is_robust and extreme.any():
-                    return asked, [wording.classical_for_extreme_row(session.coverage.names(extreme))]
+                    return asked, [self.fall_back_for_extreme_row(extreme)]
                 return asked, []
             reason = "more would break the rule of released numbers"
+        session.profile.check_one_row_each(
+            "classical errors", "make clustered errors possible. Here they are not, since " + reason
+        )
         return None, [wording.without_residuals(reason, was_asked_for=settings.errors == "robust")]
 
     def _residuals(self, models: Sequence[Model], regressions: list[Regression], corrects: bool) -> Residuals:
@@ -170,13 +173,14 @@ def _fits(
         unit = scale[regression.outcome] / scale[regression.treatment]
         variance = slopes.variances[at]
         if "meat" in sums:
-            variance = sums["meat"] * profile.rows / slopes.freedom[at]
+            variance = sums["meat"] * small_sample_factor(profile.rows, profile.patients, slopes.freedom[at])
         fit = Fit(
             levels=[None],
             effects=(slopes.values[at : at + 1] + sums.get("correction", 0)) * unit,
             covariance=np.array([[variance * unit**2]]),
             rows=int(sums.get("rows", profile.rows)),
             freedom=slopes.freedom[at],
+            patients=int(sums.get("rows", profile.patients)),
             classical_errors=np.array([np.sqrt(slopes.variances[at]) * unit]),
         )
         fit = with_counts(fit, sums, profile.rows)

@@ -99,7 +99,7 @@ class ModelFitter(ExactFitter):
         extreme = session.dominated(Steps(profile.scales.exponents, list(models), [], last=True, robust=True))
         if errors == "robust" and extreme.any():
             errors = "classical"
-            remarks.append(wording.classical_for_extreme_row(session.coverage.names(extreme)))
+            remarks.append(self.fall_back_for_extreme_row(extreme))
         return Fitted(fits.by_newton(session, models, robust=errors == "robust", corrects=corrects), errors, remarks)
 
     def _range_checks(self) -> RangeChecks:
