@@ -28,6 +28,8 @@ class ColumnSelection:
     """Keep the columns in the order in which the caller listed them, and not in that of the study or the files."""
     kinds: Sequence[str] | None = None
     """The kinds of the other columns that are read. By default, the kinds that all the statistics can read."""
+    by_level: Sequence[str] = ()
+    """Columns of which the method picks one level itself. In one process their levels are found, even among numbers."""
     why_left_out: str = "this method reads no column of that kind"
     """For the note on a column of another kind. It completes "... was left out, since "."""
 

@@ -11,6 +11,7 @@ from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.registry import BUILT_IN, OPENING, load_statistic
 from securefed.analysis.site_table import SiteTable
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.table_connection import TableConnection
 from securefed.backends import Backend, load_backend
 from securefed.errors import StudyError, unknown
 from securefed.names import find, key
@@ -86,7 +87,8 @@ def connect(
     reading = options.reading
     reads_only_named = selection.only_named and reading.columns is None
     left_out = selection.of_other_kinds(reading.schema, reading.columns)
-    reading = replace(reading, exclude=[*reading.exclude, *left_out])
+    undeclared = [name for name in selection.by_level if name not in reading.schema]
+    reading = replace(reading, exclude=[*reading.exclude, *left_out], categorical=[*reading.categorical, *undeclared])
     if reads_only_named and not selection.narrow:
         reading = replace(reading, columns=selection.named)
     keeps_incomplete_rows = any(kind.keeps_incomplete_rows for kind in statistics)
@@ -107,7 +109,9 @@ def connect(
     }
     schema = {name: read.schema[name] for name in columns if read.schema[name] != Column()}
     statistics = [*map(load_statistic, OPENING), *statistics]
-    return _federation(tables, options, statistics, schema=schema, rules=options.rules), left_out
+    connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
+    connection.found_levels = frozenset(name for name in schema if name not in reading.schema)
+    return connection, left_out
 
 
 def connect_privately(
@@ -153,8 +157,8 @@ def connect_privately(
     return _federation(tables, options, statistics, schema=schema, privacy=replace(privacy, bounds={})), left_out
 
 
-def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, **study: Any) -> InProcessConnection:
-    return InProcessConnection(
+def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, **study: Any) -> TableConnection:
+    return TableConnection(
         list(tables),
         options.backend,
         lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),

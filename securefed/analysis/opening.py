@@ -51,7 +51,7 @@ def open_analysis(
     if left_out and not selection.only_named and options.get("columns") is None:
         analysis.add([wording.columns_left_out(left_out, selection.why_left_out)])
     if not any(statistic.keeps_incomplete_rows for statistic in statistics):  # a baseline table names every level
-        analysis.add(wording.about_binary_coding(analysis.coverage))
+        analysis.add(wording.about_binary_coding(analysis.coverage, selection.by_level))
     try:
         with connection.analysis():
             yield analysis

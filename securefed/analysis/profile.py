@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from securefed.analysis.screening.needs import Range
 from securefed.analysis.screening.scales import Scales
 from securefed.array_types import Indices
 from securefed.disclosure.contributors import Contributors
@@ -37,8 +39,8 @@ class Profile:
     known_site_counts: Contributors | None = None
     discrete: frozenset[str] = frozenset()
     """The numeric columns that were found to have few values."""
-    binary: frozenset[str] = frozenset()
-    """Of the columns whose `Range` was asked for, those that are always 0 or 1."""
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    """Only of the columns whose `Range` was asked for."""
 
     @property
     def study(self) -> Study:
@@ -88,7 +90,7 @@ class Profile:
         return self.known_site_counts.present_levels(self.coverage, name)
 
     def is_binary(self, name: str) -> bool:
-        return name in self.binary
+        return name in self.ranges and not self.ranges[name].is_not_binary
 
     def is_discrete(self, name: str) -> bool:
         """Say whether a column has declared levels or, at most sites, one value in over a fifth of the rows."""

@@ -15,6 +15,7 @@ from securefed.analysis.screening import steps
 from securefed.analysis.screening.needs import Needs
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.table_connection import TableConnection
 from securefed.array_types import Flags
 from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.released_numbers import ReleasedNumbers
@@ -77,6 +78,12 @@ class Session:
     def allows(self, kind: type[Statistic]) -> bool:
         """Say whether the study lists this kind of statistic."""
         return kind.name in self.study.statistics
+
+    def has_declared_levels(self, name: str) -> bool:
+        """Say whether someone listed a column's levels, as opposed to their being found in the data."""
+        connection = self._questioner.connection
+        were_found = isinstance(connection, TableConnection) and name in connection.found_levels
+        return bool(self.coverage.schema.of(name).levels) and not were_found
 
     def objection(self, statistic: Statistic, is_strict: bool = False) -> InputError | None:
         """Return the error with which `sum` would refuse a statistic, if it would.

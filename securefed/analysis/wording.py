@@ -8,6 +8,7 @@ from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.screening.patient_flow import sites_without_rows
 from securefed.analysis.statistic import Statistic
 from securefed.errors import quoted
+from securefed.names import key
 from securefed.option_text import Advice, Option
 from securefed.results.remarks import Remark, caveat, note, warning
 from securefed.tables.coverage import Coverage
@@ -47,11 +48,13 @@ def columns_left_out(names: Sequence[str], why: str) -> Remark:
     return note(f"{quoted(names)} was left out, since " + why + ".")
 
 
-def about_binary_coding(coverage: Coverage) -> list[Remark]:
+def about_binary_coding(coverage: Coverage, except_for: Sequence[str]) -> list[Remark]:
     """Say which level of each binary column is read as 1, since the sign of an effect depends on that."""
     codings = []
     for name in coverage.variables:
         declared = coverage.schema.of(name)
+        if key(name) in map(key, except_for):
+            continue
         if declared.kind == "binary" and declared.levels and declared.levels != ("0", "1"):
             codings.append(f"{name} is 1 for {declared.levels[1]} and 0 for {declared.levels[0]}")
     return [note("; ".join(codings) + ".")] if codings else []

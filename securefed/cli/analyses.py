@@ -132,6 +132,10 @@ class ModelOptions(OptionGroup):
         str | None,
         Option(metavar="COLUMN", help="Each patient's follow-up time, for models of survival or of rates."),
     ] = None
+    event: Annotated[
+        str | None,
+        Option(metavar="LEVEL", help="The outcome's level or value that is the event, such as deceased or 2."),
+    ] = None
     errors: Annotated[
         str | None, Option(help="The kind of standard errors: robust or classical. The default depends on --model.")
     ] = None

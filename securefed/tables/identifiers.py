@@ -12,6 +12,7 @@ from securefed.tables.raw import Values
 _IDENTIFIERS = {"id", "identifier", "mrn", "uuid", "ssn"}
 _COUNTERS = {"index", "row", "no", "nr", "pid", "key", "case", "record", "subject", "patient", "participant", "sample"}
 _DATES = {"date", "dob", "birthdate", "timestamp", "datetime"}
+_LENGTHS_OF_TIME = {"hours", "days", "weeks", "months", "years", "from", "since", "to", "until", "diff", "difference"}
 
 # These patterns match a name's words, joined without anything between them.
 _PERSON = "(patient|subject|participant|person|individual)"
@@ -36,7 +37,7 @@ class NamesPatient(IntEnum):
 
 def how_it_names_a_patient(name: str) -> NamesPatient | None:
     """Return None for any other name, including that of another thing's identifier, such as "ward_id"."""
-    words = _words(name.replace("#", " no"))
+    words = words_of(name.replace("#", " no"))
     joined = "".join(words)
     has_patient_id = "mrn" in words or ("id" in words and any(re.fullmatch(_PERSON, word) for word in words))
     if has_patient_id or re.fullmatch(_PATIENTS_NUMBER, joined):
@@ -54,13 +55,13 @@ def non_measurement_kind(name: str, values: Values, is_index: bool = False) -> s
     Args:
         is_index: The column was a DataFrame's index.
     """
-    if _DATES.intersection(_words(name)):
+    if _DATES.intersection(words_of(name)):
         return "dates"
     has_fractions = any((np.floor(some) < some).any() for some in (values[:100], values))
     if has_fractions:
         return None
     # A numbered flag, such as ID7, identifies no one.
-    if any(map(str.isdigit, _words(name))) and np.isin(values[~np.isnan(values)], (0, 1)).all():
+    if any(map(str.isdigit, words_of(name))) and np.isin(values[~np.isnan(values)], (0, 1)).all():
         return None
     if names_an_identifier(name) or name == "redcap_repeat_instance":
         return "identifiers"
@@ -75,13 +76,19 @@ def non_measurement_kind(name: str, values: Values, is_index: bool = False) -> s
 def names_an_identifier(name: str) -> bool:
     """Say whether a name such as "MRN" or "PatientID" marks an identifier, whatever the column holds."""
     return bool(
-        _IDENTIFIERS.intersection(_words(name)) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
+        _IDENTIFIERS.intersection(words_of(name)) or re.fullmatch(r"(patient|subject|record|case|study)id", name, re.I)
     )
 
 
 def names_a_counter(name: str) -> bool:
     """Say whether a name such as "record" or "case no" marks an identifier, provided that no value repeats."""
-    return bool(_COUNTERS.intersection(_words(name))) or "#" in name or name.startswith("Unnamed: ")
+    return bool(_COUNTERS.intersection(words_of(name))) or "#" in name or name.startswith("Unnamed: ")
+
+
+def names_a_date(name: str) -> bool:
+    """Say whether a name such as "death_date" or "date of death" marks a date, and "days_to_date" does not."""
+    words = set(words_of(name))
+    return bool(words & _DATES) and not words & _LENGTHS_OF_TIME
 
 
 def names_rows(name: str) -> bool:
@@ -90,6 +97,6 @@ def names_rows(name: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _words(name: str) -> tuple[str, ...]:
+def words_of(name: str) -> tuple[str, ...]:
     """Split a name into its words in lower case. "PatientID_2" gives "patient", "id" and "2"."""
     return tuple(word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", name))

@@ -4,11 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.statistic import Statistic
+from securefed.array_types import Matrix
 from securefed.disclosure.rule import Moment
 from securefed.disclosure.subgroups import Split
+from securefed.tables.calendar_numbers import look_like_dates
 from securefed.tables.questions import Columns
+
+_MANY_VALUES = 20
 
 
 class Range(NamedTuple):
@@ -19,6 +25,25 @@ class Range(NamedTuple):
     has_positive: bool
     is_not_binary: bool
     """Whether it has a value other than 0 and 1."""
+    is_not_one_or_two: bool
+    has_site_of_ones_and_twos: bool
+    """Whether some site has many values, of which some are 1 and all the others 2."""
+    has_dates: bool
+    """Whether all of some site's values look like calendar dates that are stored as numbers."""
+
+    @classmethod
+    def of(cls, values: Matrix) -> "Range":
+        """Return the range of one site's values. The range over all sites has whatever some site's has."""
+        ones, twos = np.count_nonzero(values == 1), np.count_nonzero(values == 2)
+        return cls(
+            has_negative=bool((values < 0).any()),
+            has_zero=bool((values == 0).any()),
+            has_positive=bool((values > 0).any()),
+            is_not_binary=bool(((values != 0) & (values != 1)).any()),
+            is_not_one_or_two=bool(ones + twos < len(values)),
+            has_site_of_ones_and_twos=bool(ones and twos and ones + twos == len(values) >= _MANY_VALUES),
+            has_dates=look_like_dates(values),
+        )
 
 
 RangeChecks = Mapping[str, Callable[[Range], None] | None]

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from securefed.analysis.outliers import is_heaped
+from securefed.analysis.screening.needs import Range
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.disclosure.patient_flow import PatientFlow
@@ -36,7 +37,7 @@ class Counts(Statistic, omit_defaults=True):
     flow: PatientFlow
     plan: AnalysisPlan = msgspec.field(name="survey")
     ranges: tuple[str, ...] = ()
-    """Also find each of these columns' `Range`: whether it has a value that is negative, 0, positive, or not 0 or 1."""
+    """Also find each of these columns' `Range`."""
     discrete: bool = False
     """Also count, for each column, the sites at which over a fifth of the people have the same value."""
 
@@ -70,7 +71,7 @@ class Counts(Statistic, omit_defaults=True):
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         by_rule = {rule.name: rule.shape(coverage, self.plan) for rule in self._rules}
         return {name: zeros for name, zeros in by_rule.items() if zeros} | {
-            "ranges": np.zeros((len(self.ranges), 4)),
+            "ranges": np.zeros((len(self.ranges), len(Range._fields))),
             "discrete": np.zeros(len(coverage.variables) if self.discrete else 0),
         }
 
@@ -78,9 +79,8 @@ class Counts(Statistic, omit_defaults=True):
         counts = self.shape(rows.coverage)
         counts |= {rule.name: rule.count(rows, self.plan, self.flow) for rule in self._rules if rule.name in counts}
         for found, name in zip(counts["ranges"], self.ranges, strict=True):
-            values = rows.present(name) if name in rows.columns else np.zeros(0)
-            kinds = values < 0, values == 0, values > 0, (values != 0) & (values != 1)
-            found[:] = rows.blur.presence(np.any(kinds, axis=1), noise_labels(name, range(len(kinds)), "range"))
+            kinds = Range.of(rows.present(name) if name in rows.columns else np.zeros(0))
+            found[:] = rows.blur.presence(np.array(kinds), noise_labels(name, range(len(kinds)), "range"))
         if self.discrete:
             counts["discrete"] = rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns])
         return counts

@@ -109,13 +109,11 @@ def _count_for_rules(questioner: Questioner, counts: Counts, needs: Needs) -> Pr
     total = questioner.ask(counts)
     questioner.screened = counts.read(total, coverage)
 
-    binary = set()
+    ranges = {}
     for (name, check), found in zip(needs.ranges.items(), total.value["ranges"], strict=True):
-        values = Range(*(found > 0).tolist())
+        ranges[name] = Range(*(found > 0).tolist())
         if check:
-            check(values)
-        if not values.is_not_binary:
-            binary.add(name)
+            check(ranges[name])
     profile = Profile(
         coverage=coverage,
         rows=flow.rows,
@@ -124,7 +122,7 @@ def _count_for_rules(questioner: Questioner, counts: Counts, needs: Needs) -> Pr
         flow=flow,
         trimmed=flow.trimmed if needs.trims else None,
         known_site_counts=questioner.screened.of(Contributors),
-        binary=frozenset(binary),
+        ranges=ranges,
     )
     if needs.finds_discrete:
         holders = profile.contributors(cells(len(coverage.variables), 1))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from securefed.methods.ece.meaning import Event
 from securefed.methods.ece.planning import Pair
 from securefed.methods.ece.result import Conclusion
 from securefed.methods.ece.settings import Settings
@@ -33,6 +34,7 @@ class Sentences:
     coverage: Coverage
     settings: Settings
     basis: str
+    events: Mapping[str, Event]
 
     def about(self, pairs: Sequence[Pair], errors: str, averages_sites: bool, knowledge: Knowledge | None) -> list[str]:
         """Return a line each on the question, the model, the scale, the assumptions and any knowledge."""
@@ -63,6 +65,8 @@ class Sentences:
             f"Scale: {scale}; for one unit more of the treatment, or against its reference level.",
             _BASES[self.basis],
         ]
+        if settings.time and any(self.coverage.schema.of(name).kind == "category" for name in self.events):
+            lines.append("The outcome's other levels count as censoring, so the ratio is specific to this event.")
         statements = _statements(knowledge) if knowledge else []
         if statements:
             lines.append(f"Knowledge used: {'; '.join(statements)}.")
@@ -163,6 +167,8 @@ class Sentences:
         return f"{name} ({compared} against {levels[0]})"
 
     def _outcome(self, name: str) -> str:
+        if name in self.events:
+            return f"{name} being {self.events[name].label}"
         levels = self.coverage.schema.of(name).levels
         return f"{name} being {levels[1]}" if levels else name
 

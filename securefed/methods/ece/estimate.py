@@ -71,6 +71,7 @@ def fed_ece(
     model: str = "linear",
     errors: str | None = None,
     time: str | None = None,
+    event: str | float | None = None,
     by: str | None = None,
     one_sum: bool = False,
     pairwise: bool = False,
@@ -106,6 +107,8 @@ def fed_ece(
             average effect.
         errors: "robust" or "classical" standard errors. They are robust by default for "linear", "poisson" and "aipw".
         time: For "cox", the column of times to the event or to censoring. For "poisson", the column of times at risk.
+        event: The outcome's level or value that is the event, such as "deceased". All others count as no event. A
+            model of times needs it, unless the outcome is plainly a flag for the event or has declared levels.
         by: Fit each subgroup of this column separately, and test whether the subgroups' effects differ.
         one_sum: Let each site fit the model alone, and average the fits. That takes one sum in place of several.
         pairwise: If a site lacks a covariate, use the pairs of columns that it holds. By default the site is left out.
@@ -130,6 +133,7 @@ def fed_ece(
         model=model,
         errors=errors,
         time=time,
+        event=event,
         by=by,
         one_sum=one_sum,
         pairwise=pairwise,
@@ -186,7 +190,8 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
 def _choose_fitter(session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], is_learned: bool) -> Fitter:
     if isinstance(session, PrivateSession):
         return private.PrivateFitter(session, settings, pairs)
-    needs_only_slopes = settings.is_linear and not (settings.by or settings.one_sum or session.coverage.categories)
+    reads_plain_numbers = settings.event is None and not session.coverage.categories
+    needs_only_slopes = settings.is_linear and reads_plain_numbers and not (settings.by or settings.one_sum)
     if needs_only_slopes and not settings.is_vote:
         return CovarianceFitter(session, settings, pairs, is_learned)
     if needs_only_slopes and settings.errors != "robust":
@@ -198,8 +203,8 @@ def _fit_and_assemble(
     analysis: Analysis, query: Query, settings: Settings, fitter: Fitter, learned: Learned
 ) -> Effects:
     session, plan = analysis.session, learned.plan
-    sentences = Sentences(session.coverage, settings, plan.basis)
-    tabulator = Tabulator(session.profile, settings, learned, sentences)
+    sentences = Sentences(session.coverage, settings, plan.basis, fitter.events)
+    tabulator = Tabulator(session.profile, settings, learned, fitter.events, sentences)
     fitted = fitter.fit(tabulator.models)
     fits = dict(zip(tabulator.models, fitted.fits, strict=True))
     tables = tabulator.tabulate(fits)

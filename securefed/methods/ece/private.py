@@ -33,6 +33,8 @@ def check_settings(settings: Settings) -> None:
         raise cannot_be_private(option("method", "vote"))
     if settings.errors == "robust":
         raise cannot_be_private(option("errors", "robust"))
+    if settings.event is not None:
+        raise cannot_be_private(option("event"), "declare the outcome's two levels, with the event second")
     if settings.by:
         raise cannot_be_private(option("by"))
     if settings.one_sum:

@@ -1,6 +1,7 @@
 """Which effects the user asks for, and what the user states about the causal structure."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from securefed.analysis.column_selection import ColumnSelection
@@ -45,6 +46,7 @@ class Query:
             raise InputError(option("unobserved") + " names nodes of a stated graph; give one with " + option("graph"))
         self.graph, self.knowledge = graph, knowledge
         self._other_columns = [name for name in (settings.time, settings.by) if name]
+        self._by_level = [] if settings.event is None else self.outcomes
         self._adjustment_set = None if adjustment_set is None else listed(adjustment_set)
         self._stated_graph = None
         if graph is not None:
@@ -62,15 +64,16 @@ class Query:
 
     def column_selection(self, categorical: Any) -> ColumnSelection:
         """Say which columns to read. With a stated graph or set no others are needed, so no others are released."""
-        named, kinds = [*self.treatments, *self.outcomes, *self._other_columns], ("number", "binary")
+        named = [*self.treatments, *self.outcomes, *self._other_columns]
+        selection = partial(ColumnSelection, kinds=("number", "binary"), by_level=self._by_level)
         if self._stated_graph is not None:
             stated = self._stated_graph
             named += [node for node in stated.graph if node not in stated.unobserved]
-            return ColumnSelection(named, only_named=True, narrow=stated.choose_columns, kinds=kinds)
+            return selection(named, only_named=True, narrow=stated.choose_columns)
         if self._adjustment_set is not None:
-            return ColumnSelection([*named, *self._adjustment_set], only_named=True, kinds=kinds)
+            return selection([*named, *self._adjustment_set], only_named=True)
         # A category is read only if the user names it in some way. It is then held fixed.
-        return ColumnSelection([*named, *named_in(self.knowledge), *listed(categorical)], kinds=kinds)
+        return selection([*named, *named_in(self.knowledge), *listed(categorical)])
 
     def pairs(self, variables: Sequence[str]) -> list[tuple[int, int]]:
         """List the positions of each treatment and outcome among the variables."""

@@ -1,5 +1,6 @@
 """How effects are to be estimated. The settings are checked before any table is read or any number released."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -29,6 +30,7 @@ class Settings:
     model: str
     errors: str | None
     time: str | None
+    event: str | float | None
     by: str | None
     one_sum: bool
     pairwise: bool
@@ -121,6 +123,8 @@ class Settings:
         for name, column in (("time", self.time), ("by", self.by)):
             if not isinstance(column, str | None):
                 raise InputError(option(name) + f" takes the name of one column, not {column!r}")
+        if isinstance(self.event, Iterable) and not isinstance(self.event, str):
+            raise InputError(option("event") + f" takes one level of the outcome, not {self.event!r}")
         if self.family.time == "required" and self.time is None:
             raise InputError(
                 f"a {self.family.label} model needs the time to the event or to censoring; name that column with "

@@ -16,6 +16,7 @@ from securefed.analysis.profile import Profile
 from securefed.methods.ece import wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.learning.learner import Learned
+from securefed.methods.ece.meaning import Event
 from securefed.methods.ece.planning import Names, Pair
 from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
 from securefed.methods.ece.settings import Settings
@@ -50,8 +51,11 @@ class Tables:
 class Tabulator:
     """Says which `models` a plan needs and, once they are fitted, makes the tables."""
 
-    def __init__(self, profile: Profile, settings: Settings, learned: Learned, sentences: Sentences) -> None:
+    def __init__(
+        self, profile: Profile, settings: Settings, learned: Learned, events: Mapping[str, Event], sentences: Sentences
+    ) -> None:
         self._profile, self._settings, self._learned, self._sentences = profile, settings, learned, sentences
+        self._events = events
         self._subgroups: list[Subgroup] = [None]
         if settings.by:
             self._subgroups = [(settings.by, level) for level in profile.present_levels(settings.by)]
@@ -77,10 +81,10 @@ class Tabulator:
     def _models(self, pair: Pair, adjustment: Names) -> list[Model]:
         settings = self._settings
         covariates = tuple(name for name in adjustment if name != settings.by)
-        return [
-            Model(settings.family.name, pair.outcome, pair.treatment, covariates, settings.time, subgroup)
-            for subgroup in self._subgroups
-        ]
+        model = Model(settings.family.name, pair.outcome, pair.treatment, covariates, settings.time)
+        if event := self._events.get(pair.outcome):
+            model = replace(model, event=event.value, no_event=event.other_value)
+        return [replace(model, subgroup=subgroup) for subgroup in self._subgroups]
 
     def _add_estimates(self, tables: Tables, pair: Pair, by_adjustment: Mapping[Names, SubgroupFits]) -> None:
         rows = []
@@ -179,14 +183,17 @@ class Tabulator:
         from that model's estimate as it does from the linear estimate.
         """
         names, learned = (pair.treatment, pair.outcome), self._learned
+        direction = self._events[pair.outcome].direction if pair.outcome in self._events else 1
         if self._settings.is_linear:
-            return learned.intervals.get(names, ())
+            return [direction * end for end in learned.intervals.get(names, ())]
         if names not in learned.relative_intervals:
             return ()
         anchor = self._rows(by_adjustment[pair.adjustments[0]], multiplicity=0)[0]
         if anchor.effect is None or not anchor.std_error:
             return ()
-        return [anchor.effect + distance * anchor.std_error for distance in learned.relative_intervals[names]]
+        return [
+            anchor.effect + direction * distance * anchor.std_error for distance in learned.relative_intervals[names]
+        ]
 
     def _with_ratios(self, row: Estimate) -> Estimate:
         if self._settings.scale == "effect":

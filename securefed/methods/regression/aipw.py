@@ -115,6 +115,7 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
     *term_spreads, outcome_spread = np.sqrt(means["squares"] / (rows - means["sites"]))
     freedom = max(rows - len(arms) * (len(terms) + means["sites"]), rows / 2)
     is_category = coverage.schema.of(model.treatment).kind == "category"
+    is_risk = profile.is_binary(model.outcome) or model.event is not None
     fit = Fit(
         list(model.arms[1:]) if is_category else [None],
         (effects + errors.get("correction", 0) / rows) * unit,
@@ -122,7 +123,7 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
         * (unit / rows) ** 2
         * small_sample_factor(rows, rows * means["patients"] / means["rows"], freedom),
         round(float(means["rows"])),
-        risk=float(means["means"][0] / rows * unit) if profile.is_binary(model.outcome) else None,
+        risk=float(means["means"][0] / rows * unit) if is_risk else None,
         spread=float(outcome_spread * unit),
         balance=_balance(terms, term_spreads, arms, means),
         overlap=_overlap(arms, means),

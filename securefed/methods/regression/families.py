@@ -121,7 +121,7 @@ class EventFamily(Family):
         if values.is_not_binary:
             raise InputError(
                 f"the outcome {name!r} of a {self.label} model must be 0 or 1, but has other values; recode it, or "
-                "name its two levels with " + option("categorical")
+                "name the value that marks an event with " + option("event")
             )
 
 

@@ -35,10 +35,16 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     the patients in this arm, and the logistic one models whether a patient is in this arm."""
     arms: tuple[Position, ...] = ()
     """For AIPW: a site takes part only if it has patients at all these levels of the treatment."""
+    event: Position | None = None
+    """The outcome's level or number that counts as 1, while all others count as 0. None takes the outcome as it is."""
+    no_event: Position | None = None
+    """With `event`, for an outcome without declared levels: the only other number that it may hold."""
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
             raise ValueError(unknown("family", self.family, FAMILIES))
+        if self.no_event is not None and {self.event, self.no_event} not in ({0, 1}, {1, 2}):
+            raise ValueError("an outcome without levels must be coded as 0 and 1, or as 1 and 2")
 
     @property
     def kind(self) -> Family:
@@ -102,6 +108,20 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             return 1.0
         return float(self.units(coverage, exponents, [Term(self.outcome)])[0])
 
+    def outcome_values(self, rows: Rows) -> Matrix:
+        """Return the outcome, as 0 and 1 if an event is named.
+
+        The rules count the people at each declared level, but not at each value of a number. So a number must have just
+        the two values. Otherwise the coordinator could make one person's value the event.
+        """
+        values = rows[self.outcome]
+        if self.event is None:
+            return values
+        has_levels = bool(rows.coverage.schema.of(self.outcome).levels)
+        if not has_levels and (self.no_event is None or not np.isin(values, (self.event, self.no_event)).all()):
+            raise not_allowed("an event needs an outcome with declared levels, or with only two values")
+        return np.asarray(values == self.event, float)
+
     def taking_part(self, rows: Rows) -> Flags:
         """Mark the site's rows that are in the subgroup, or none if the site lacks a column or an arm of the model."""
         if not set(self.columns) <= set(rows.columns):
@@ -127,7 +147,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         for column, term, unit in zip(design.T, terms, self.units(rows.coverage, exponents), strict=True):
             values = rows[term.column][marked]
             column[:] = (values if term.level is None else values == term.level) / unit
-        outcome = rows[self.treatment] == self.arm if self.is_propensity_model else rows[self.outcome]
+        outcome = rows[self.treatment] == self.arm if self.is_propensity_model else self.outcome_values(rows)
         scaled_outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
         time = rows[self.time][marked] if self.time else None
         return Sample(design, scaled_outcome, rows.weights[marked], marked, rows.patients.among(marked), time)

@@ -347,9 +347,9 @@ def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
         weights = rows.blur.for_exact_count(model.subgroup[0])
         for_sizes = weights.values[sample.marked]
         is_blurred |= bool(weights.variances.any())
-    if not model.kind.is_least_squares or rows.has_levels(model.outcome):
+    if not model.kind.is_least_squares or model.event is not None or rows.has_levels(model.outcome):
         weights = rows.blur.for_exact_count(*model.effect_columns)
-        events = float(weights.values[sample.marked] @ rows[model.outcome][sample.marked])
+        events = float(weights.values[sample.marked] @ model.outcome_values(rows)[sample.marked])
         is_blurred |= bool(weights.variances.any())
     sizes = {"rows": for_sizes.sum(), "patients": sample.patients.first(for_sizes).sum()}
     return sizes | {"sites": 1, "events": events, "blurred counts": is_blurred}

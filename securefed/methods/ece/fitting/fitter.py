@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
+from types import MappingProxyType
 
 from securefed.analysis.session import Session
 from securefed.array_types import Flags
@@ -16,6 +17,7 @@ from securefed.methods.ece import wording
 from securefed.methods.ece.fitting import blurring
 from securefed.methods.ece.learning.evidence import PooledEvidence, VotedEvidence, sum_covariance, sum_given_categories
 from securefed.methods.ece.learning.learner import GraphEvidence, Learner
+from securefed.methods.ece.meaning import Event
 from securefed.methods.ece.settings import Settings, check_level
 from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.linear.combinations import Nodes
@@ -42,6 +44,8 @@ class Fitter(ABC):
 
     averages_sites = False
     """Whether each site fits the model alone, and the estimates are averaged."""
+    events: Mapping[str, Event] = MappingProxyType({})
+    """Each outcome's event, if the user named one. It is known after `screen`."""
 
     @abstractmethod
     def screen(self) -> list[Remark]:
@@ -92,7 +96,9 @@ class ExactFitter(Fitter):
     def has_events(self) -> bool:
         if len(self.outcomes) > 1:
             return False
-        return not self.settings.family.is_least_squares or self.session.profile.is_binary(self.outcomes[0])
+        if self.events or not self.settings.family.is_least_squares:
+            return True
+        return self.session.profile.is_binary(self.outcomes[0])
 
     @property
     def checks_graph(self) -> bool:

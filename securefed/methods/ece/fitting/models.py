@@ -11,7 +11,7 @@ from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
-from securefed.methods.ece import wording
+from securefed.methods.ece import meaning, wording
 from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted
 from securefed.methods.ece.settings import Settings
 from securefed.methods.regression import fits
@@ -40,9 +40,13 @@ class ModelFitter(ExactFitter):
                 option("center", "pooled")
                 + " and "
                 + option("pairwise")
-                + " are for a linear model of numbers, without subgroups. In any other model each site has its own "
-                "intercept, and needs all the columns; leave these options out"
+                + " are for a linear model of numbers, without subgroups or a named event. In any other model each "
+                "site has its own intercept, and needs all the columns; leave these options out"
             )
+        self._events: dict[str, meaning.Event] = {}
+        self.events = self._events
+        for outcome in self.outcomes:
+            self._settle_event(outcome)
 
     @property
     def needs_whole_sites(self) -> bool:
@@ -102,6 +106,36 @@ class ModelFitter(ExactFitter):
             remarks.append(self.fall_back_for_extreme_row(extreme))
         return Fitted(fits.by_newton(session, models, robust=errors == "robust", corrects=corrects), errors, remarks)
 
+    def _settle_event(self, outcome: str) -> None:
+        """Do what needs no data, so that a mistake releases nothing. `_check_outcome` does the rest."""
+        settings, column = self.settings, self.session.coverage.schema.of(outcome)
+        if settings.event is None and settings.time:
+            meaning.check_event_is_plain(outcome, column, self.session.has_declared_levels(outcome))
+        elif settings.event is not None and column.levels:
+            self._events[outcome] = meaning.event_among_levels(outcome, column, settings.event)
+        if column.kind != "category":
+            return
+        if settings.event is None:
+            raise InputError(
+                f"the outcome {outcome!r} is a category; name the level that is the event with "
+                + option("event")
+                + ", or code the outcome as a number"
+            )
+        if self.is_learned:
+            raise InputError(
+                f"a graph cannot be learned for {outcome!r}, an outcome with more than two levels; state what to "
+                "adjust for with " + option("adjustment_set")
+            )
+
+    def _check_outcome(self, name: str, values: Range) -> None:
+        settings, column = self.settings, self.session.coverage.schema.of(name)
+        if settings.event is None:
+            if not settings.family.is_least_squares:
+                meaning.check_not_coded_one_and_two(name, column, values)
+            settings.family.check_outcome(name, values)
+        elif not column.levels:
+            self._events[name] = meaning.event_among_numbers(name, values, settings.event)
+
     def _range_checks(self) -> RangeChecks:
         """Give each column that has a role in the model a check of its values."""
         roles: dict[str, list[str]] = {}
@@ -114,19 +148,21 @@ class ModelFitter(ExactFitter):
             if name in roles:
                 raise InputError(f"{name!r} is given as " + option(role) + " and in another role too; name it once")
             roles[name] = [role]
-        categories = self.session.coverage.categories
-        misplaced = [name for name in categories if {"outcome", "time"} & set(roles.get(name, ()))]
-        if misplaced:
+        coverage, time = self.session.coverage, self.settings.time
+        if time and coverage.schema.of(time).levels:
             raise InputError(
-                f"{quoted(misplaced)} is a category, and so cannot be an outcome or a time; code it as a number or as "
-                "two levels"
+                f"the time {time!r} has the levels {quoted(coverage.schema[time].levels)}; give each patient's length "
+                "of follow-up as a number"
             )
-        return {name: partial(self._check_range, name, roles[name]) for name in roles if name not in categories}
+        return {
+            name: partial(self._check_range, name, roles[name]) for name in roles if name not in coverage.categories
+        }
 
     def _check_range(self, name: str, roles: list[str], values: Range) -> None:
         if "outcome" in roles:
-            self.settings.family.check_outcome(name, values)
+            self._check_outcome(name, values)
         if "time" in roles:
+            meaning.check_not_dates(name, self.session.coverage.schema.of(name), values)
             self.settings.family.check_time(name, values)
         if not values.is_not_binary:
             return

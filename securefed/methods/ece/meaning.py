@@ -1,0 +1,128 @@
+"""Settles which value of an outcome is the event, and that a time is a length of time.
+
+A model that takes "living" for the event, or a date for a follow-up time, still gives a plausible ratio. So whatever
+is not plain is refused, with the option that settles it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from securefed.analysis.screening.needs import Range
+from securefed.errors import InputError, quoted
+from securefed.names import key
+from securefed.option_text import option
+from securefed.tables.columns import level_key
+from securefed.tables.identifiers import names_a_date, words_of
+from securefed.tables.schema import Column
+from securefed.tables.spelling import TRUTH
+
+_EVENT_WORDS = frozenset({"dead", "death", "deceased", "died", "expired", "event", "relapse", "relapsed"})
+_NO_EVENT_WORDS = frozenset({"alive", "living", "survived", "survivor", "surviving", "cnsr", "cens"})
+_NEGATIONS = frozenset({"no", "not", "non", "without"})
+
+
+class Event(NamedTuple):
+    """The value of an outcome that the user named as the event."""
+
+    label: str
+    value: int
+    """The position of a declared level, or else the number itself."""
+    other_value: int | None = None
+    """If the outcome declares no levels: the only other number that it holds."""
+
+    @property
+    def direction(self) -> int:
+        """-1 if the event is the lower of two values, so that effects on it and on the column have opposite signs."""
+        return -1 if self.value < (1 if self.other_value is None else self.other_value) else 1
+
+
+def event_among_levels(name: str, column: Column, event: object) -> Event:
+    """Find the event among an outcome's levels. For levels such as "no" and "yes", True and 1 also mean yes."""
+    for match in (level_key, _truth):
+        for position, level in enumerate(column.levels):
+            if match(level) is not None and match(level) == match(event):
+                return Event(str(level), position)
+    raise InputError(f"{name!r} has no level {event!r}; give one of {quoted(column.levels)} as " + option("event"))
+
+
+def event_among_numbers(name: str, values: Range, event: object) -> Event:
+    """Find the event in an outcome without levels, which must be a flag or be coded as 1 and 2."""
+    if not values.is_not_binary:
+        pair, value = (0, 1), _truth(event)
+    elif not values.is_not_one_or_two:
+        pair, value = (1, 2), {"1": 1, "2": 2}.get(level_key(event))
+    else:
+        raise InputError(
+            option("event")
+            + f" needs a column of levels, but {name!r} is a number with other values than 0 and 1, or 1 and 2; "
+            "declare its levels with " + option("categorical") + ", which in a deployment is part of the study"
+        )
+    if value is None:
+        raise InputError(
+            f"{name!r} is read as {pair[0]} and {pair[1]}, and is never {event!r}; give one of those as "
+            + option("event")
+        )
+    return Event(str(event), value, other_value=sum(pair) - value)
+
+
+def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -> None:
+    """For a model of times without `event=`: raise unless the outcome's 1, or its second level, must be the event."""
+    if not column.levels:
+        if _means_no_event(name):
+            raise InputError(
+                f"by its name, {name!r} may be 1 for the patients who had no event; give the value that marks an "
+                "event, as in " + option("event", 0) + " or " + option("event", 1)
+            )
+        return
+    first, second = map(str, column.levels[:2])
+    # Levels that were drafted from the data are merely sorted, so declared levels may be the wrong way round too.
+    seems_reversed = _means_no_event(second) or _means_event(first) or (_means_no_event(name) and _truth(second) == 1)
+    if seems_reversed or not are_levels_declared or len(column.levels) > 2:
+        raise InputError(
+            f"{name!r} has the levels {quoted(column.levels)}, and it is not plain which is the event; name that level "
+            "with " + option("event")
+        )
+
+
+def check_not_coded_one_and_two(name: str, column: Column, values: Range) -> None:
+    """Raise if an outcome of only 1 and 2 would be taken for a count, unless its bounds say that it is one."""
+    is_so_everywhere = values.is_not_binary and not values.is_not_one_or_two
+    is_declared_count = column.bounds is not None and column.bounds[1] > 2
+    if is_declared_count or not (is_so_everywhere or values.has_site_of_ones_and_twos):
+        return
+    raise InputError(
+        f"at one site or more, the outcome {name!r} is only ever 1 or 2, which looks like a code; code it alike at "
+        "every site, and give the value that marks an event, as in "
+        + option("event", 2)
+        + ". If it does count events, give it bounds "
+        "beyond 2 in the schema"
+    )
+
+
+def check_not_dates(name: str, column: Column, values: Range) -> None:
+    """Raise if a time seems to hold calendar dates, unless the schema gives it a unit."""
+    if column.unit or not (values.has_dates or names_a_date(name)):
+        return
+    raise InputError(
+        f"the time {name!r} seems to hold calendar dates, at one site or more; subtract each patient's date of entry, "
+        "to give the length of follow-up. If it is such a length already, declare its unit in the schema"
+    )
+
+
+def _truth(level: object) -> int | None:
+    truth = (TRUTH | {"0": 0, "1": 1}).get(level_key(level))
+    return None if truth is None else int(truth)
+
+
+def _means_no_event(text: str) -> bool:
+    """Say whether a name or a level is like "censored", "alive", "relapse free" or "no event"."""
+    words = set(words_of(text))
+    if any("censor" in word.removeprefix("uncensor") or word.endswith("cnsr") for word in words):
+        return True
+    is_negated_event = bool(words & _NEGATIONS and words & _EVENT_WORDS)
+    return is_negated_event or bool(words & _NO_EVENT_WORDS) or key(text).endswith("free")
+
+
+def _means_event(level: str) -> bool:
+    return not _means_no_event(level) and not _EVENT_WORDS.isdisjoint(words_of(level))
