@@ -127,6 +127,20 @@ def trial(rows=300, sites=4, seed=0):
     return tables
 
 
+def visits(patients=150, sites=3, seed=0):
+    """Return `trial` with one to five rows for each patient. Only bp, died, days and visits vary within a patient."""
+    generator, tables = np.random.default_rng(seed), []
+    for table in trial(patients, sites, seed):
+        table.insert(0, "patient_id", [f"P{number}" for number in range(patients)])
+        rows = table.loc[table.index.repeat(generator.integers(1, 6, patients))].reset_index(drop=True)
+        rows["bp"] += generator.normal(size=len(rows))
+        rows["died"] ^= 1 * (generator.random(len(rows)) < 0.1)
+        rows["days"] += generator.random(len(rows))
+        rows["visits"] += generator.poisson(0.3, len(rows))
+        tables.append(rows.sample(frac=1, random_state=seed, ignore_index=True))
+    return tables
+
+
 def seeded_keys(name, seed=0):
     """A site's key decides its rows' secret weights, so tests fix it."""
     secret = hashlib.sha512(f"{name} {seed}".encode()).digest()

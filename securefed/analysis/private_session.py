@@ -37,6 +37,7 @@ class PrivateSession(Session):
 
     Attributes:
         cost, release: The parameters that every `PrivateStatistic` takes.
+        most_rows: The limit on each patient's rows. The sites divide what each row adds by at least this.
     """
 
     def __init__(self, connection: Connection, columns: Columns, privacy: Privacy | None, patient: str | None) -> None:
@@ -45,6 +46,7 @@ class PrivateSession(Session):
         self._takes_a_share = privacy is None
         self.cost = privacy.cost if privacy else self._budget.share
         self.release = privacy.release if privacy else ""
+        self.most_rows = self._budget.most_rows
         self._first_asked = ""
 
     def noisy_sum(self, statistic: PrivateStatistic) -> Total:
@@ -117,6 +119,7 @@ def check_spending(study: Study, privacy: Privacy | None) -> Privacy:
     differs = {
         "bounds": study.schema.with_bounds(bounds) != study.schema,
         "colluders": privacy.colluders not in (None, budget.colluders),
+        "rows_per_patient": privacy.rows_per_patient not in (None, budget.most_rows),
         "sensitivity": privacy.sensitivity is not None,
     }
     decided = [name for name, is_other in differs.items() if is_other]

@@ -128,11 +128,12 @@ def _sensitivity(sums: Sums) -> Outcome:
 
 
 def _largest_move(observed: ObservedSum, rows: Rows) -> float:
-    """Try removing the row with each column's least and greatest value, and about ten other rows."""
+    """Try removing the patient with each column's least and greatest value, and about ten other patients."""
     values = rows.table.values
     tried = {*values.argmin(axis=0), *values.argmax(axis=0), *range(0, len(rows), 1 + len(rows) // 10)}
     whole = observed.computed(rows.subset(np.ones(len(rows), bool)))
-    without = (observed.computed(rows.subset(np.arange(len(rows)) != row)) for row in tried)
+    patients = rows.patients.of_row
+    without = (observed.computed(rows.subset(patients != patients[row])) for row in tried)
     return float(max(np.linalg.norm(whole - rest) for rest in without))
 
 

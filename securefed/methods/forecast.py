@@ -50,7 +50,8 @@ def forecast_noise(
     Args:
         privacy: What one analysis would spend, with the columns' bounds; or for a sum of arrays, its sensitivity.
         sites: The number of sites. Or a private study, which then supplies the schema, the backend and `min_sites`.
-        rows: For tables, the complete rows at all sites together.
+        rows: For tables, the complete rows at all sites together. A patient counts as at most
+            `privacy.rows_per_patient` rows.
         columns: The columns of the analysis. By default, all the columns that have bounds or are in the schema.
         categorical: The levels of each binary column and category that is not in the schema.
     """
@@ -74,9 +75,10 @@ def forecast_noise(
     names = [list(declared)[find(name, list(declared))] for name in listed(declared if columns is None else columns)]
     declared.check_bounded(names)
     box, rows = Box(declared, names), whole_number("rows", rows, 1)
+    noise *= budget.most_rows  # each row's part of a sum is divided by that
     lines = [(*line, 0) for line in _of_a_baseline(box, noise, rows)]
     if len(names) > 1:
-        needed = round(EntryWeights(box, cost, pooled=False, third=False).fewest_rows)
+        needed = round(EntryWeights(box, cost, pooled=False, third=False).fewest_rows * budget.most_rows)
         lines += [(*line, needed) for line in _of_moments(box, cost, noise, rows)]
         if rows / count < needed:
             warn(

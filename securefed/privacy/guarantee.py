@@ -20,15 +20,18 @@ SHARES_OF_TABLES = 4
 
 @dataclass(frozen=True, repr=False)
 class Privacy:
-    """(ε, δ)-differential privacy for adding or removing one row. The sites add the noise, so no party is trusted.
+    """(ε, δ)-differential privacy for adding or removing one row, or all the rows of one patient at one site.
 
-    Given to a study or an aggregator, it is the whole budget. Given to one analysis, it is what that analysis spends.
+    The sites add the noise, so no party is trusted. Given to a study or an aggregator, this is the whole budget. Given
+    to one analysis, it is what that analysis spends.
 
     Args:
         epsilon: A smaller value is more private, and noisier.
         delta: Keep it well under 1 / the number of rows.
-        bounds: For tables: each column's least and greatest value, to which its values are clipped. Choose them
-            without looking at the data. They replace any bounds in the schema.
+        bounds: For tables: each column's least and greatest value. Choose them without looking at the data. They
+            replace any bounds in the schema.
+        rows_per_patient: For tables: the most rows that one patient counts as. The rows of a patient who has more are
+            weighted down, and none is lost. The noise grows in proportion to this limit. The default is 1.
         sensitivity: For sums of arrays: the most by which one row can change a site's whole input, as a Euclidean
             length. Nothing checks this, and the guarantee fails if it is too small.
         colluders: How many sites may reveal their noise to the coordinator. The other sites add more to make up for
@@ -47,6 +50,7 @@ class Privacy:
     colluders: int | None = None
     shares: int | None = None
     release: str = ""
+    rows_per_patient: int | None = None
 
     def __post_init__(self) -> None:
         bounds = self.bounds or {}
@@ -59,7 +63,7 @@ class Privacy:
         )
         if self.sensitivity is not None:
             vars(self).update(sensitivity=_within("sensitivity", self.sensitivity, 1e-100, 1e100))
-        for name, least in (("colluders", 0), ("shares", 1)):
+        for name, least in (("colluders", 0), ("shares", 1), ("rows_per_patient", 1)):
             count = getattr(self, name)
             if count is not None:
                 vars(self)[name] = whole_number(name, count, least, 10**6)
@@ -74,6 +78,11 @@ class Privacy:
     def share(self) -> float:
         """The cost of one of the budget's `shares`."""
         return self.cost / (self.shares or 1)
+
+    @property
+    def most_rows(self) -> int:
+        """`rows_per_patient`, with its default."""
+        return self.rows_per_patient or 1
 
     def allows(self, cost: float) -> bool:
         """Say whether this total cost stays within the budget."""
@@ -95,12 +104,12 @@ class Privacy:
                 + option("sensitivity")
                 + " out"
             )
-        if not is_of_tables and (self.sensitivity is None or self.bounds or self.release):
+        if not is_of_tables and (self.sensitivity is None or self.bounds or self.release or self.rows_per_patient):
             raise StudyError(
                 "a private sum of arrays needs "
                 + option("sensitivity")
-                + ", the most by which one row can change a site's input; it takes no bounds or release, which are "
-                "for tables"
+                + ", the most by which one row can change a site's input; it takes no bounds, release or "
+                "rows_per_patient, which are for tables"
             )
         most = backend.colluders_withstood(sites)
         if (self.colluders or 0) > most:

@@ -9,7 +9,7 @@ This package adds arrays, and has no logic for tables. The layers above add that
 `BaseStudy`, subclasses of `Policy` and `History`, and the `Source` from which a site answers. Four stored records do
 keep fields for tables, because stored formats must not change. Only the layers above give these fields a meaning:
 
-    StudyFile    rules, columns, schema
+    StudyFile    rules, columns, schema, privacy.rows_per_patient
     Charge       columns, table_cohort, exact_numbers
     Release      columns
     Disclosure   rules

@@ -42,6 +42,7 @@ class StoredPrivacy(StoredSettings):
     colluders: int
     shares: int
     sensitivity: float | None = None
+    rows_per_patient: int | None = None
 
 
 class StudyFile(StoredSettings):

@@ -189,7 +189,11 @@ class Study(BaseStudy):
         if not self.columns:
             return super().limits_of_totals()
         if self.privacy:
-            return ["The guarantee is for one row, and so is weaker for a person with several."]
+            most = "one row" if self.privacy.most_rows == 1 else f"{self.privacy.most_rows} rows"
+            return [
+                f"The guarantee covers a patient's rows at one site together, and they count as at most {most}. It is "
+                "weaker for someone who has rows at several sites, or several rows in a table without an identifier."
+            ]
         if self.is_blurred:
             return [BLURRED]
         return [_EXACT_TABLES, *super().limits_of_totals()]

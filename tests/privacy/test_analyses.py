@@ -157,6 +157,7 @@ def test_the_forecast_says_how_many_rows_a_site_needs():
 
 
 @pytest.mark.parametrize("epsilon", slow((1,), (4,)))
+@pytest.mark.filterwarnings("ignore:rows are .*past the bounds")  # among so many noisy counts, one may be large
 def test_intervals_cover_and_the_forecast_is_right(epsilon):
     """The columns are independent, with bounds at 3 standard deviations, as the forecast assumes."""
     generator, names, scores, errors = np.random.default_rng(0), list("abcdef"), [], []
@@ -182,7 +183,7 @@ def test_a_baseline_table_states_its_noise_as_forecast():
 
 
 @pytest.mark.parametrize("analysis", [effect_of_drug, partial(sf.fed_describe, schema=TRIAL)])
-@pytest.mark.filterwarnings("ignore:.*check the column's unit:securefed.SecureFedWarning")
+@pytest.mark.filterwarnings("ignore:.*(check the column's unit|added only noise):securefed.SecureFedWarning")
 def test_a_site_in_other_units_shows_as_clipping(analysis):
     tables = trial(2000)
     tables[2]["age"] *= 12

@@ -23,8 +23,8 @@ TABLE_WORDS = re.compile(
 )
 # The stored records that keep fields for tables. `protocol/__init__.py` lists those fields.
 STORED_FIELDS = {
-    "protocol/__init__.py": {"tables", "table", "columns", "schema"},
-    "protocol/study_file.py": {"columns", "schema", "rows"},
+    "protocol/__init__.py": {"tables", "table", "columns", "schema", "rows", "patient"},
+    "protocol/study_file.py": {"columns", "schema", "rows", "patient"},
     "protocol/history.py": {"table", "columns", "rows", "unblurred"},
     "protocol/released.py": {"tables", "columns"},
 }

@@ -25,11 +25,18 @@ class PrivacyOptions(OptionGroup):
     ] = None
     bounds: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN=LOW,HIGH", help="Clip a column's values to these public bounds. Can be repeated."),
+        Option(
+            metavar="COLUMN=LOW,HIGH",
+            help="A column's least and greatest value, which must be public. Can be repeated.",
+        ),
     ] = None
     colluders: Annotated[
         int | None,
         Option(help="How many sites may reveal their noise to the coordinator. Default: fewer than half of them."),
+    ] = None
+    rows_per_patient: Annotated[
+        int | None,
+        Option(help="The most rows that one patient counts as. A patient with more is weighted down. Default: 1."),
     ] = None
 
     def to_privacy(self, study: "sf.Study | None" = None) -> "sf.Privacy | None":

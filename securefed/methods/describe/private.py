@@ -17,6 +17,8 @@ from securefed.names import key
 from securefed.tables.coverage import Coverage
 
 _MISSING_OF_A_NUMBER, _CLIPPED_OF_A_NUMBER = 2, 3  # positions in `OF_A_NUMBER`
+_USUAL_EXCESS = 1.0
+"""How far past its bound a clipped value is taken to lie, in halves of the bounds' width."""
 
 
 def describe(session: PrivateSession, by: str | None, first_columns: Sequence[str]) -> Described:
@@ -29,8 +31,9 @@ def describe(session: PrivateSession, by: str | None, first_columns: Sequence[st
     coverage = session.coverage
     names = asked.listed(coverage)
     weights = TallyWeights(len(names))
-    *sizes, in_no_arm = total.value["sizes"] / weights.size
-    size_noise, cell_noise = total.noise_std / weights.size, total.noise_std / weights.column
+    size_weight, cell_weight = weights.size / session.most_rows, weights.column / session.most_rows
+    *sizes, in_no_arm = total.value["sizes"] / size_weight
+    size_noise, cell_noise = total.noise_std / size_weight, total.noise_std / cell_weight
 
     session.set_noisy_profile(rows=sum(sizes))
     rows_noise = size_noise * math.sqrt(len(sizes))
@@ -51,7 +54,7 @@ def describe(session: PrivateSession, by: str | None, first_columns: Sequence[st
     for name in sorted(names, key=lambda name: order.index(key(name))):
         arms = []
         for arm, levels in levels_of_arm.items():
-            sums, growth = sums_of_column[name][levels].sum(axis=0) / weights.column, math.sqrt(len(levels))
+            sums, growth = sums_of_column[name][levels].sum(axis=0) / cell_weight, math.sqrt(len(levels))
             arms.append(_Arm(coverage, name, arm, sums, size_of_arm[arm], size_noise * growth, cell_noise * growth))
         everyone = arms[-1]
         if everyone.share_clipped:
@@ -117,6 +120,10 @@ class _Arm:
         of_count = (2 * mean**2 - second / 2) * present_noise
         variance_noise = math.hypot(self._noise[1] / 2, 2 * mean * self._noise[0], of_count) / present
         span = half_range(self._declared)
+        # Allow for what was clipped, as if it were all past the farther bound.
+        clipped_square, true_square = (1 + abs(mean)) ** 2, (1 + abs(mean) + _USUAL_EXCESS) ** 2
+        mean_noise = math.hypot(mean_noise, self.share_clipped * _USUAL_EXCESS)
+        variance_noise = math.hypot(variance_noise, self.share_clipped * (true_square - clipped_square))
         std = span * math.sqrt(variance) if variance > CLEAR * variance_noise else None
         return Cell(
             self._name,

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from securefed.analysis.private_table import PrivateStatistic
+from securefed.analysis.private_table import PrivateStatistic, sum_within_limit
+from securefed.array_types import Flags
 from securefed.methods.noisy.box import SLACK, UNIT, scaled, weighted
 from securefed.tables.coverage import Coverage
 from securefed.tables.questions import PRIVATE_BASELINE
@@ -79,11 +80,16 @@ class PrivateTallies(PrivateStatistic):
         return {"sizes": np.zeros(arms + 1), "columns": [np.zeros((arms, width)) for width in widths]}
 
     def compute(self, rows: Rows) -> dict[str, Any]:
+        return dict(sum_within_limit(rows, lambda marked: self._tallies(rows, marked)))
+
+    def _tallies(self, rows: Rows, among: Flags) -> dict[str, Any]:
+        count = int(among.sum())
+
         def read(name: str) -> Any:
-            return rows[name] if name in rows.columns else np.full(len(rows), np.nan)
+            return rows[name][among] if name in rows.columns else np.full(count, np.nan)
 
         coverage, sums = rows.coverage, self.shape(rows.coverage)
-        arm = read(self.by) if self.by else np.zeros(len(rows))
+        arm = read(self.by) if self.by else np.zeros(count)
         weights = TallyWeights(len(sums["columns"]))
         in_arms = [arm == level for level in range(len(sums["sizes"]) - 1)]
         sizes = [int(marked.sum()) for marked in in_arms]
@@ -91,7 +97,7 @@ class PrivateTallies(PrivateStatistic):
             np.array([_tally(read(name)[marked], name, coverage, weights.column) for marked in in_arms])
             for name in self.listed(coverage)
         ]
-        return {"sizes": weighted([*sizes, len(rows) - sum(sizes)], weights.size), "columns": tally}
+        return {"sizes": weighted([*sizes, count - sum(sizes)], weights.size), "columns": tally}
 
 
 def _tally(values: Any, name: str, coverage: Coverage, weight: float) -> Any:

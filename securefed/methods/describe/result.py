@@ -93,7 +93,7 @@ class Baseline(Result):
         if self.disclosure.privacy:
             note += (
                 " Every number has noise, so the cells need not add up. ± gives the noise's standard deviation, and is "
-                "not the sampling error."
+                "not the sampling error. It is wider where values were past their bounds."
             )
         return (TableSection(["variable", "", *headings], list(lines.values()), note),)
 

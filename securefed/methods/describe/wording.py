@@ -31,6 +31,6 @@ def rows_in_no_arm(rows: float, by: str) -> Remark:
 
 def clipped(name: str, share: float) -> Remark:
     return warning(
-        f"about {share:.1%} of {name} is past its bounds, and its mean and SD are of the clipped values; widen the "
-        "bounds, and check that every site uses the same units"
+        f"about {share:.1%} of {name} is past its bounds, so its mean and SD are less certain, as their ± shows; "
+        "widen the bounds, and check that every site uses the same units"
     )

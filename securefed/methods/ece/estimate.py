@@ -169,7 +169,7 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
     pairs = query.pairs(names)
     # Whatever needs no data is worked out before the first sum, so that a mistake in it releases nothing.
     stated_plan = query.stated_plan(names)
-    fitter = _choose_fitter(session, settings, [(names[a], names[b]) for a, b in pairs], stated_plan is None)
+    fitter = _choose_fitter(session, settings, [(names[a], names[b]) for a, b in pairs], stated_plan)
 
     if stated_plan is None:
         learner = Learner(session.coverage, settings, pairs, query.knowledge)
@@ -187,9 +187,12 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
     return _fit_and_assemble(analysis, query, settings, fitter, learned)
 
 
-def _choose_fitter(session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], is_learned: bool) -> Fitter:
+def _choose_fitter(
+    session: Session, settings: Settings, pairs: Sequence[tuple[str, str]], stated: Plan | None
+) -> Fitter:
     if isinstance(session, PrivateSession):
-        return private.PrivateFitter(session, settings, pairs)
+        return private.PrivateFitter(session, settings, pairs, stated)
+    is_learned = stated is None
     reads_plain_numbers = settings.event is None and not session.coverage.categories
     needs_only_slopes = settings.is_linear and reads_plain_numbers and not (settings.by or settings.one_sum)
     if needs_only_slopes and not settings.is_vote:

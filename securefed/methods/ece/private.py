@@ -13,6 +13,7 @@ from securefed.methods.ece import wording
 from securefed.methods.ece.fitting.fitter import Fitted, Fitter
 from securefed.methods.ece.learning.learner import GraphEvidence, Learner
 from securefed.methods.ece.learning.noisy_tests import NoisyEvidence
+from securefed.methods.ece.planning import Plan
 from securefed.methods.ece.settings import Settings
 from securefed.methods.noisy import wording as noise_wording
 from securefed.methods.noisy.covariance import CLEAR
@@ -48,8 +49,11 @@ class PrivateFitter(Fitter):
 
     _moments: Moments
 
-    def __init__(self, session: PrivateSession, settings: Settings, pairs: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self, session: PrivateSession, settings: Settings, pairs: Sequence[tuple[str, str]], plan: Plan | None
+    ) -> None:
         self._session, self._settings = session, settings
+        self._predictors = _predictors_of_every_model(pairs, plan)
         misplaced = [outcome for _, outcome in pairs if outcome in session.coverage.categories]
         if misplaced:
             raise InputError(
@@ -57,7 +61,9 @@ class PrivateFitter(Fitter):
             )
 
     def screen(self) -> list[Remark]:
-        self._moments, remarks = sum_moments(self._session, pooled=self._settings.is_pooled)
+        self._moments, remarks = sum_moments(
+            self._session, pooled=self._settings.is_pooled, predictors=self._predictors
+        )
         return [wording.PRIVATE_ERRORS, *remarks]
 
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
@@ -115,6 +121,19 @@ class PrivateFitter(Fitter):
         total = sampling[treatment, treatment] * np.outer(widening, widening) + noise[treatment, treatment]
         errors[np.ix_(clear, clear)] = total * (outcome_scale / treatment_scale) ** 2
         return fit
+
+
+def _predictors_of_every_model(pairs: Sequence[tuple[str, str]], plan: Plan | None) -> set[str]:
+    """Return the columns by which rows can be left out without biasing any effect.
+
+    Any other column may be an outcome, or come after a treatment. Until a graph is learned, only a treatment is known
+    to be a predictor.
+    """
+    if plan is None:
+        predictors = [{treatment} for treatment, _ in pairs]
+    else:
+        predictors = [{pair.treatment, *adjustment} for pair in plan.pairs for adjustment in pair.adjustments]
+    return set.intersection(*predictors) if predictors else set()
 
 
 def _has_levels(column: Column) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.schema import Column, Schema
 
@@ -34,8 +34,8 @@ _ROOM_FOR_ONE_EXTREME, _ROOM_FOR_TWO = 3.5, 7.5
 class Box:
     """The mapping of rows to bounded terms.
 
-    A number is clipped to its bounds and scaled to lie between −1 and 1. A binary column becomes ±½. A category becomes
-    an indicator, 0 or 1, for each level but its first.
+    A number is scaled so that its bounds are at −1 and 1. A binary column becomes ±½. A category becomes an indicator,
+    0 or 1, for each level but its first.
     """
 
     schema: Schema
@@ -65,18 +65,23 @@ class Box:
         _, most, usual = self._squares
         return float(min(most, max(usual + _ROOM_FOR_ONE_EXTREME, usual / 2 + _ROOM_FOR_TWO)))
 
-    def place(self, values: Matrix) -> Matrix:
-        """Map complete rows of the variables to their terms, multiplied by `UNIT` and rounded."""
+    def place(self, values: Matrix, reach: float = 1) -> Matrix:
+        """Map complete rows to their terms, multiplied by `UNIT` and rounded. Numbers are clipped to ±`reach`."""
         placed = np.empty((len(values), len(self.terms)))
         for column, (name, level) in zip(placed.T, self.terms, strict=True):
             original, declared = values[:, self.variables.index(name)], self.schema.of(name)
             if declared.bounds:
-                column[:] = scaled(original, declared)
+                column[:] = scaled(original, declared, reach)
             elif level is None:
                 column[:] = original - 0.5
             else:
                 column[:] = original == level
         return np.asarray(np.rint(placed * UNIT))
+
+    def is_past_bounds(self, values: Matrix) -> Flags:
+        """Mark the cells of these rows that lie outside their column's bounds."""
+        low, high = np.transpose([self.schema.of(name).bounds or (-np.inf, np.inf) for name in self.variables])
+        return np.asarray((values < low) | (values > high))
 
     @property
     def _squares(self) -> Matrix:
@@ -87,11 +92,13 @@ def half_range(declared: Column) -> float:
     return (declared.bounds[1] - declared.bounds[0]) / 2 if declared.bounds else 1.0
 
 
-def scaled(values: Matrix, declared: Column) -> Matrix:
-    """Clip a number to its bounds, and scale it so that the bounds are at −1 and 1."""
+def scaled(values: Matrix, declared: Column, reach: float = 1) -> Matrix:
+    """Scale a number so that its bounds are at −1 and 1, and clip it to ±`reach`."""
     assert declared.bounds is not None
     low, high = declared.bounds
-    return np.asarray(np.clip(2 * (np.clip(values, low, high) - low) / (high - low) - 1, -1, 1))
+    margin = (reach - 1) * half_range(declared)
+    within = np.clip(values, low - margin, high + margin)  # first, so that a huge value cannot overflow
+    return np.asarray(np.clip(2 * (within - low) / (high - low) - 1, -reach, reach))
 
 
 def weighted(sums: Any, weights: Any) -> NDArray[np.object_]:

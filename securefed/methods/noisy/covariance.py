@@ -25,13 +25,20 @@ class NoisyCovariance(Covariance):
 
     The matrix N in `noise` describes that noise for any linear combinations a and b of the variables: the noise in
     their covariance has variance (aNa)(bNb) + (aNb)².
+
+    Clipping may have moved the matrix too. `clipping` holds pairs of vectors (p, q), each of which stands for an
+    independent error of about pq' + qp'.
     """
 
     noise: Matrix
+    clipping: Matrix
+    """[error, 2, variable]"""
 
     @classmethod
-    def of(cls, matrix: Matrix, noise: Matrix, rows: float) -> NoisyCovariance:
-        return cls(matrix, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool), noise)
+    def of(cls, matrix: Matrix, noise: Matrix, rows: float, clipping: Matrix | None = None) -> NoisyCovariance:
+        if clipping is None:
+            clipping = np.zeros((0, 2, len(matrix)))
+        return cls(matrix, np.full(matrix.shape, rows), np.ones((1, len(matrix)), bool), noise, clipping)
 
     def regularised(self) -> NoisyCovariance:
         """Return a positive definite covariance.
@@ -40,7 +47,7 @@ class NoisyCovariance(Covariance):
         """
         root, values, vectors = self._against_noise
         factor = (root @ vectors) * np.sqrt(np.maximum(values, max(_LEAST_SIGNAL, 1e-9 * values[-1])))
-        return self.of(factor @ factor.T, self.noise, self.rows)
+        return self.of(factor @ factor.T, self.noise, self.rows, self.clipping)
 
     def clear_combinations(self, signal: float) -> Matrix:
         """Return the directions in which the data vary clearly more than the noise does.
@@ -53,7 +60,8 @@ class NoisyCovariance(Covariance):
 
     def of_combinations(self, weights: Matrix) -> NoisyCovariance:
         """Return the covariance of linear combinations of the variables, of which `weights` has one in each row."""
-        return self.of(weights @ self.matrix @ weights.T, weights @ self.noise @ weights.T, self.rows)
+        matrix, noise = weights @ self.matrix @ weights.T, weights @ self.noise @ weights.T
+        return self.of(matrix, noise, self.rows, self.clipping @ weights.T)
 
     def part(self, kept: Sequence[int]) -> NoisyCovariance:
         return self.of_combinations(np.eye(len(self.matrix))[list(kept)])
@@ -82,14 +90,19 @@ class NoisyCovariance(Covariance):
         return weights, (sampling + noise).diagonal()
 
     def errors(self, outcome: int, predictors: Sequence[int]) -> tuple[Matrix, Matrix, Matrix]:
-        """Return the least-squares weights, and their covariance from sampling and from noise, by the delta method."""
+        """Return the least-squares weights, and their covariance from sampling and from privacy, by the delta method.
+
+        The covariance from privacy is that of the noise and of the clipping.
+        """
         chosen = list(predictors)
         (residual,) = self.residuals([outcome], predictors)
         precision = np.linalg.inv(self.matrix[np.ix_(chosen, chosen)])
         sampling = precision * max(residual @ self.matrix @ residual, 0) / max(self.rows - len(chosen), 1)
         shared = precision @ (self.noise @ residual)[chosen]
         noise = precision @ self.noise[np.ix_(chosen, chosen)] @ precision * (residual @ self.noise @ residual)
-        return -residual[chosen], sampling, noise + np.outer(shared, shared)
+        first, second = self.clipping.swapaxes(0, 1)
+        moved = (first * (second @ residual)[:, None] + second * (first @ residual)[:, None])[:, chosen] @ precision
+        return -residual[chosen], sampling, noise + np.outer(shared, shared) + moved.T @ moved
 
     @cached_property
     def effective_rows(self) -> float:
@@ -101,7 +114,10 @@ class NoisyCovariance(Covariance):
     def drawn(self, generator: np.random.Generator) -> NoisyCovariance:
         sampled = self._sampled(generator, self.rows)
         square, root = generator.normal(size=sampled.shape), np.linalg.cholesky(self.noise)
-        return self.of(sampled + root @ (square + square.T) @ root.T / np.sqrt(2), self.noise, self.rows).regularised()
+        first, second = self.clipping.swapaxes(0, 1)
+        moved = (first.T * generator.normal(size=len(first))) @ second
+        matrix = sampled + root @ (square + square.T) @ root.T / np.sqrt(2) + moved + moved.T
+        return self.of(matrix, self.noise, self.rows, self.clipping).regularised()
 
     @cached_property
     def _against_noise(self) -> tuple[Matrix, Matrix, Matrix]:

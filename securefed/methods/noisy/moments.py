@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,15 @@ from securefed.analysis.profile import Profile
 from securefed.array_types import Matrix
 from securefed.methods.noisy import wording
 from securefed.methods.noisy.covariance import CLEAR, NoisyCovariance
-from securefed.methods.noisy.statistic import SITE_WEIGHT, EntryWeights, PrivateMoments
+from securefed.methods.noisy.statistic import SITE_WEIGHT, PrivateMoments
 from securefed.methods.terms import Term
 from securefed.results.remarks import Remark
+
+_SEEMS_CLIPPED = 2
+"""Errors allow for a column's clipped rows if their sum is this many standard deviations of the noise."""
+_FOR_LONG_TAILS = 2.5
+"""The sites see what was clipped from a value only up to half the width of its bounds. A long tail may hold much more,
+so the bias that they measure is multiplied by this, and then counts as a standard deviation."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,35 +110,64 @@ class Moments:
         )
 
 
-def sum_moments(session: PrivateSession, *, pooled: bool = False, third: bool = False) -> tuple[Moments, list[Remark]]:
-    """Make the analysis's one noisy sum. That also fills in the session's profile."""
-    asked = PrivateMoments(session.cost, session.release, pooled=pooled, third=third)
+def sum_moments(
+    session: PrivateSession, *, pooled: bool = False, third: bool = False, predictors: Collection[str] = ()
+) -> tuple[Moments, list[Remark]]:
+    """Make the analysis's one noisy sum. That also fills in the session's profile.
+
+    Args:
+        predictors: The columns that are a treatment or a covariate in every regression that will be fitted.
+    """
+    schema, most_rows = session.coverage.schema, session.most_rows
+    bounded = tuple(name for name in session.variables if name in predictors and schema.of(name).bounds)
+    asked = PrivateMoments(session.cost, session.release, pooled=pooled, third=third, predictors=bounded)
     total = session.noisy_sum(asked)
     sums, weights = total.value, asked.weights(session.coverage)
     count_noise = total.noise_std / weights.count
     profile = session.set_noisy_profile(
-        rows=sums["rows"] / weights.count,
+        rows=most_rows * sums["rows"] / weights.count,
         spans=weights.box.spans,
         sites_without_rows=round(sums["sites"][0] / SITE_WEIGHT),
     )
-    remarks = [wording.noisy_row_count(count_noise)]
+    remarks = [wording.noisy_row_count(most_rows * count_noise)]
     if profile.sites_without_rows:
-        remarks.append(wording.small_sites(profile, weights.fewest_rows, could_pool=not third))
+        remarks.append(wording.small_sites(profile, most_rows * weights.fewest_rows, could_pool=not third))
 
     least_freedom = weights.size + 10
-    freedom = max(profile.rows - (1 if pooled else profile.sites), least_freedom)
+    # A patient's rows may be as alike as copies, and then `most_rows` of them are worth only one.
+    freedom = max(profile.rows // most_rows - (1 if pooled else profile.sites), least_freedom)
     is_lost = freedom <= max(CLEAR * count_noise, least_freedom)
     if is_lost:
         # The budget is already spent, so the user gets a result that says so, and no error.
         remarks.append(wording.too_few_rows(profile.variables))
-    remarks += wording.about_changed_rows(profile, sums["flow"] / weights.flow, total.noise_std / weights.flow)
-    return _read(profile, weights, sums, total.noise_std, freedom, is_lost), remarks
+    flow_noise = most_rows * total.noise_std / weights.flow
+    shares = _clear_shares(
+        most_rows * sums["flow"] / weights.flow, flow_noise, profile.rows, bounded, profile.variables
+    )
+    remarks += wording.about_changed_rows(profile, shares, bounded)
+    return _read(profile, asked, sums, total.noise_std, freedom, shares, is_lost), remarks
+
+
+def _clear_shares(
+    counts: Matrix, noise_std: float, rows: int, predictors: Sequence[str], variables: Sequence[str]
+) -> Matrix:
+    """Turn the counts under "flow" into shares of the complete rows. A count that may be only noise gives 0."""
+    clear = np.where(counts > CLEAR * noise_std, counts, 0)
+    left_out = clear[: len(variables)][np.isin(variables, predictors)].sum()
+    return np.asarray(clear / max(rows + left_out, clear[:-1].sum(), 1))
 
 
 def _read(
-    profile: Profile, weights: EntryWeights, sums: dict[str, Any], noise_std: float, freedom: int, is_lost: bool
+    profile: Profile,
+    asked: PrivateMoments,
+    sums: dict[str, Any],
+    noise_std: float,
+    freedom: int,
+    shares: Matrix,
+    is_lost: bool,
 ) -> Moments:
     """Divide the totals by the rows, undo the weights, and work out how much noise each moment has."""
+    weights = asked.weights(profile.coverage)
     box = weights.box
     unit_of_column = dict(zip(box.variables, box.spans / profile.scales.scale, strict=True))
     units = np.array([unit_of_column[term.column] for term in box.terms])
@@ -142,7 +177,17 @@ def _read(
     from_centres = max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
     noise = np.diag(all_units**2) * math.sqrt(noise_std**2 / 2 + from_centres) / weights.of_order(2) / freedom
     matrix = noise if is_lost else weights.tensor(sums, 2) * np.outer(all_units, all_units) / freedom
-    covariance = NoisyCovariance.of(matrix, noise, freedom)
+    clipping = []
+    for term, of_clipped in zip(asked.clipped_terms(box), sums["clipped"], strict=True):
+        along = np.eye(len(matrix))[term]
+        # Each clipped row lacks its excess in this term, and so lacks that much of its product with every term.
+        if of_clipped[term] > _SEEMS_CLIPPED * noise_std:
+            products = of_clipped * all_units / weights.of_order(2) / freedom
+            clipping.append([products, along * _FOR_LONG_TAILS * all_units[term]])
+        # Also, a clipped row follows no other column, which flattens this column's slopes by the share of such rows.
+        if share := min(shares[box.variables.index(box.terms[term].column)], 0.99):
+            clipping.append([matrix[term], along * share / (1 - share)])
+    covariance = NoisyCovariance.of(matrix, noise, freedom, np.reshape(clipping, (-1, 2, len(matrix))))
     if weights.pooled:
         constant = len(box.terms)
         covariance = covariance.of_combinations(covariance.residuals(range(constant), [constant]))

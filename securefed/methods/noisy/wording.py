@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from securefed.analysis.profile import Profile
 from securefed.array_types import Matrix
 from securefed.errors import quoted
-from securefed.methods.noisy.covariance import CLEAR
 from securefed.methods.terms import column_or_levels
 from securefed.option_text import option, setting
 from securefed.results.remarks import Remark, note, warning
@@ -59,15 +56,15 @@ def about_swamped(names: Sequence[str]) -> list[Remark]:
     ]
 
 
-def about_changed_rows(profile: Profile, counts: Matrix, noise_std: float) -> list[Remark]:
-    """Say how many rows were clipped, pulled in or dropped, as far as that shows through the noise.
+def about_changed_rows(profile: Profile, shares: Matrix, predictors: Sequence[str]) -> list[Remark]:
+    """Say how many rows were past their bounds, pulled in or dropped, as far as that shows through the noise.
 
     Args:
-        counts: The noisy counts of the rows that were clipped in each column, then pulled in, and then dropped.
+        shares: Of the rows that were past the bounds of each column, then pulled in, and then dropped.
+        predictors: The columns in which a value past the bounds leaves its row out.
     """
-    clear_counts = np.where(counts > CLEAR * noise_std, counts, 0)
-    *clipped, pulled_in, dropped = clear_counts / max(profile.rows, counts[:-1].sum(), 1)
-    remarks = _about_clipping(profile, clipped, noise_std)
+    *past_bounds, pulled_in, dropped = shares
+    remarks = _about_bounds(profile, past_bounds, predictors)
     if pulled_in:
         remarks.append(
             warning(
@@ -85,24 +82,28 @@ def about_changed_rows(profile: Profile, counts: Matrix, noise_std: float) -> li
     return remarks
 
 
-def _about_clipping(profile: Profile, shares: Sequence[float], noise_std: float) -> list[Remark]:
-    columns: list[str] = []
+def _about_bounds(profile: Profile, shares: Sequence[float], predictors: Sequence[str]) -> list[Remark]:
+    left_out: list[str] = []
+    clipped: list[str] = []
     for name, share in zip(profile.variables, shares, strict=True):
         if share:
-            # A row counts only for its first clipped column, so later columns' shares are in addition.
+            # A row counts only for its first such column, so later columns' shares are in addition.
+            columns = left_out if name in predictors else clipped
             columns.append(f"{name} ({share:.1%} more)" if columns else f"{name} ({share:.1%})")
-    if columns:
-        return [
+    remedy = "widen the bounds, and check that every site uses the same units"
+    remarks = []
+    if left_out:
+        remarks.append(
             warning(
-                f"rows are past the bounds of {', '.join(columns)}, and clipping them can bias the result by more than "
-                "its errors allow for; widen the bounds, and check that every site uses the same units"
+                f"rows are past the bounds of {', '.join(left_out)} and were left out, so the result is about the "
+                "patients within the bounds; " + remedy
             )
-        ]
-    if any(profile.coverage.schema.of(name).bounds for name in profile.variables):
-        return [
-            note(
-                "The result describes the numbers as clipped to their bounds, and its errors allow for no bias from "
-                f"that. Up to about {CLEAR * noise_std:,.0f} clipped rows in a column would not show through the noise."
+        )
+    if clipped:
+        remarks.append(
+            warning(
+                f"rows are far past the bounds of {', '.join(clipped)} and were clipped, so the errors are wider to "
+                "allow for what was cut off; " + remedy
             )
-        ]
-    return []
+        )
+    return remarks

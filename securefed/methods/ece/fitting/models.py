@@ -130,9 +130,9 @@ class ModelFitter(ExactFitter):
     def _check_outcome(self, name: str, values: Range) -> None:
         settings, column = self.settings, self.session.coverage.schema.of(name)
         if settings.event is None:
+            settings.family.check_outcome(name, values)
             if not settings.family.is_least_squares:
                 meaning.check_not_coded_one_and_two(name, column, values)
-            settings.family.check_outcome(name, values)
         elif not column.levels:
             self._events[name] = meaning.event_among_numbers(name, values, settings.event)
 
