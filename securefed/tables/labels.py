@@ -17,19 +17,24 @@ from securefed.tables.widths import is_among
 Labels = Mapping[float, str]
 
 _NO_ANSWER = re.compile(
-    r"\b(refus\w*|declined|missing|unknown|unsure|inapplicable|invalid|skipped|dk|n/?a|no (answer|response|data|reply)"
-    r"|(do|does|did|can|could) ?n.?t (know|remember|recall|say)|prefer not|non.?response"
-    r"|not (yet )?(ask|answer|appl|availab|ascertain|assess|collect|done|known|measur|record|report|stated|sure|test))"
-    r"(\w{0,4}\b)"
+    r"\b(refus\w+|declined|missing|unknown|inapplicable|invalid|skipped|dk|n/?a|no (answer|data|information|reply)"
+    r"|(do|does|did|can|could) ?n.?t (know|remember|recall|say)|prefers? not|not (yet )?(applicable|available|done"
+    r"|known|answered|ascertained|asked|assessed|collected|measured|recorded|reported|specified|stated|tested))\b"
 )
-_NOTHING = re.compile(r"(no|non|none|never|nil|zero|not at all|absent|less than|under)\b|<")
+_NOTHING = re.compile(
+    r"(no(?!.(answer|data|information|reply|response|result|value))|non(?!.?response)|none|never|nil|zero|not at all"
+    r"|absent|less than|under)\b|<"
+)
+"""Matches the start of a label that suits the measurement 0."""
 _COMPARISON = re.compile(r"[<>≤≥+]|\b(or|and|over|under|above|below|than|least|plus)\b")
 _WIDEST_SCALE = 100
+_DONT_KNOW = frozenset({8.0, 9.0})
+"""The usual codes for a missing value beside a scale of one digit."""
 
 
 def is_category(labels: Labels, values: Values) -> bool:
     """Say whether a column's values are codes of levels: all have labels, or most of the file's codes do."""
-    if all(_NO_ANSWER.search(key(label)) or _is_large_code(code, label) for code, label in labels.items()):
+    if all(_means_no_answer(code, label) for code, label in labels.items()):
         return False
     unlabelled = np.unique(values[~np.isnan(values) & ~is_among(values, labels)])
     if not len(unlabelled):
@@ -47,11 +52,15 @@ def missing_codes(column: RawColumn, values: Values, declared: Column, table: Ra
     labels = column.value_labels
     unlabelled = values[~np.isnan(values) & ~is_among(values, labels)]
     if not len(unlabelled) or is_category(labels, values):  # the schema asks for the codes of the levels
-        return list(_sure_codes(labels, min(unlabelled, default=0)))
+        codes = _sure_codes(labels, min(unlabelled, default=0))
+        highest = max({*labels, *unlabelled} - codes - _DONT_KNOW, default=9)
+        return list(codes | _set_apart(labels.keys() - codes, highest + 1))
     if declared.kind == "binary" or np.isin(unlabelled, (0, 1)).all():
-        labels = {code: label for code, label in labels.items() if code not in (0, 1) or _NO_ANSWER.search(key(label))}
+        labels = _without_truth_values(labels)
     codes = _sure_codes(labels, unlabelled.min()) | _beyond_bounds(labels, declared)
     anchors = _anchors(labels.keys() - codes, unlabelled.min(), unlabelled.max())
+    if len(set(np.diff(sorted(anchors)))) > 1 and not declared.bounds:
+        anchors = set()  # labels at uneven steps suit a category as well as a scale
     for code in sorted(labels.keys() - codes - anchors):
         has_code = is_among(values, [code])
         if has_code.any() and not _is_quantity(code, labels[code]):
@@ -72,7 +81,7 @@ def missing_codes_by_bounds(labels: Labels, declared: Column) -> list[float]:
     assert declared.bounds is not None
     low, high = declared.bounds
     if (low, high) == (0, 1):
-        labels = {code: label for code, label in labels.items() if code not in (0, 1) or _NO_ANSWER.search(key(label))}
+        labels = _without_truth_values(labels)
     beyond = _beyond_bounds(labels, declared)
     codes = _sure_codes(labels, low) | set(filter(looks_like_a_code, beyond))
     # Bounds may be somewhat wider or narrower than a scale, so its ends need only enclose their middle.
@@ -100,15 +109,23 @@ def _sure_codes(labels: Labels, lowest: float) -> set[float]:
         lowest: The least value that the column measures. If it is not negative, a negative value is a code, unless
             the labels describe a scale around 0.
     """
-    codes = {code for code, label in labels.items() if _NO_ANSWER.search(key(label)) or _is_large_code(code, label)}
+    codes = {code for code, label in labels.items() if _means_no_answer(code, label)}
     rest = labels.keys() - codes
     if lowest < 0 or not rest or min(rest) == -max(rest) or -7 < min(rest) == -max(rest) - 1 < -2:
         return codes
     return codes | {code for code in rest if code < 0 and not _is_quantity(code, labels[code])}
 
 
-def _is_large_code(code: float, label: str) -> bool:
-    return abs(code) > 10 and looks_like_a_code(code) and not _is_quantity(code, label)
+def _means_no_answer(code: float, label: str) -> bool:
+    """Say whether the label's words show that, or else a code such as 99 does, whatever the language."""
+    if code == 0 and _NOTHING.match(key(label)):
+        return False
+    is_large_code = abs(code) > 10 and looks_like_a_code(code) and not _is_quantity(code, label)
+    return is_large_code or bool(_NO_ANSWER.search(key(label)))
+
+
+def _without_truth_values(labels: Labels) -> Labels:
+    return {code: label for code, label in labels.items() if code not in (0, 1) or _means_no_answer(code, label)}
 
 
 def _is_quantity(code: float, label: str) -> bool:
@@ -117,9 +134,10 @@ def _is_quantity(code: float, label: str) -> bool:
         return True
     if as_written(code) not in re.findall(r"(?<![0-9])-?[0-9]+(?:\.[0-9]+)?", label):
         return False
-    # Some files start every label with its code, as in "999. Verweigert".
-    is_numbered = re.match(r"\W*[0-9]+ ?[-.:=)\]] ?[^\W\d]", label) or looks_like_a_code(code)
-    return bool(_COMPARISON.search(key(label)) or not is_numbered)
+    if _COMPARISON.search(key(label)):
+        return True
+    # "Ward 3" is a name, and some files start every label with its code, as in "3. Verweigert" or "999 Verweigert".
+    return bool(re.match(r"[-0-9.]*[0-9]( ?\w|$)", label)) and not looks_like_a_code(code)
 
 
 def _beyond_bounds(labels: Labels, declared: Column) -> set[float]:
@@ -127,17 +145,20 @@ def _beyond_bounds(labels: Labels, declared: Column) -> set[float]:
     return {code for code, label in labels.items() if not low <= code <= high and not _is_quantity(code, label)}
 
 
+def _set_apart(codes: Collection[float], reach: float) -> set[float]:
+    """Return the labelled 8 and 9, if they follow a gap after a short scale that can `reach` only so far."""
+    if max(codes, default=0) > 9 or (reach >= 8 and 8 in codes):
+        return set()
+    return {code for code in _DONT_KNOW.intersection(codes) if code > reach}
+
+
 def _anchors(codes: Collection[float], low: float, high: float, reach: float | None = None) -> set[float]:
     """Return the labelled points of a scale whose labelled ends enclose `low` and `high`, or nothing.
 
     Args:
-        reach: An 8 or a 9 above this is not on the scale, since it is the usual code for "don't know" there. By default
-            it is the next value after `high`.
+        reach: As for `_set_apart`. By default it is the next value after `high`.
     """
-    reach = high + 1 if reach is None else reach
-    points = set(codes)
-    if max(points, default=0) <= 9:
-        points -= {code for code in (8, 9) if code > reach}
+    points = set(codes) - _set_apart(codes, high + 1 if reach is None else reach)
     if len(points) < 2 or max(points) - min(points) > _WIDEST_SCALE:
         return set()
     return points if min(points) <= low and high <= max(points) else set()

@@ -265,7 +265,10 @@ def _read_one(column: RawColumn, table: RawTable, reading: Reading, is_needed: b
         as_number = name in reading.schema or key(name) in map(key, reading.keep_labelled)
         content = read_column(column, codes, table, as_number)
     if content == "dates" and is_named:
-        raise InputError(f"the column holds dates or times of day; {MAKE_A_DURATION}. Otherwise leave the column out")
+        raise InputError(
+            f"the column holds dates or times of day; {MAKE_A_DURATION}. If they are levels, list them in "
+            + option("categorical")
+        )
     is_undeclared = column.categories is None and not reading.has_levels(name) and name not in reading.schema
     if is_named and is_undeclared and (example := code_with_leading_zero(column, codes)):
         raise InputError(

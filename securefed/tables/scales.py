@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from securefed.errors import InputError
+from securefed.errors import InputError, warn
 from securefed.tables import durations, percentages
 from securefed.tables.columns import Words
 from securefed.tables.raw import Values
@@ -34,6 +34,8 @@ def settle_scale(tables: SitesOfColumn, reading: Reading) -> str:
         raise InputError(f"column {name!r} holds durations in {timed[0]}, but percentages elsewhere; code it alike")
     if not reading.schema.of(name).unit:
         _check_plain_numbers_are_days(name, tables[timed[0]], timed[0], plain)
+        if durations.unit_in_name(name) not in (None, durations.DAYS):
+            warn(f"the durations in {name!r} were read as days, despite its name; " + durations.DECLARE_THE_UNIT)
     return durations.DAYS
 
 

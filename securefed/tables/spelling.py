@@ -28,7 +28,7 @@ _DATE_FORMS = (
     f"{_YEAR}[.]? {_MONTH}[.]? {_DAY}[.]?|{_DAY}[.]? {_MONTH}[.]? {_YEAR}",
     f"{_YEAR}[01][0-9][0-3][0-9]|[0-3][0-9][0-3][0-9]{_YEAR}",  # 20200105, where it is not read as a number
     rf"{_DAY}{_GAP}\pL{{3,}}{_GAP}{_YEAR}(?: ?\pL[.])?|\pL{{3,}}{_GAP}{_DAY}, ?{_YEAR}",  # with any month's name
-    f"(?:{_DAY}{_GAP}{_MONTH_NAME}|{_MONTH_NAME}{_GAP}{_DAY})(?:{_GAP}(?:{_YEAR}|[0-9]{{2}}))?",  # 05JAN20 and Jan 5
+    f"(?:{_DAY}{_GAP}{_MONTH_NAME}|{_MONTH_NAME}[-/. ]+{_DAY})(?:{_GAP}(?:{_YEAR}|[0-9]{{2}}))?",  # 05JAN20 and Jan 5
     f"{_MONTH_NAME}{_GAP}(?:{_YEAR}|[0-9]{{2}})|{_YEAR}{_GAP}{_MONTH_NAME}(?:{_GAP}{_DAY})?",
     f"{_YEAR}[-/m]{_MONTH}|{_MONTH}[-/.]{_YEAR}|{_YEAR}-[0-3][0-9]{{2}}",  # a month, and a day of the year
     f"{_YEAR}[- ]?(?:w[0-9]{{1,2}}(?:-?[1-7])?|q[1-4])|q[1-4][-/ ]?{_YEAR}",  # a week, and a quarter

@@ -99,7 +99,8 @@ AGES = [31, 45, 52, 67, 88]
         (AGES, [0], {0: "Not measured"}, [0, 110]),
         ([*AGES, 90], [999], {90: "90 or older", 999: "odmowa"}, [18, 90]),
         ([*AGES, 99], [], {99: "99+"}, [18, 99]),
-        ([0, 3, 4, 20], [], {0: "none"}, [0, 60]),
+        ([0, 3, 4, 20], [], {0: "none missing"}, [0, 60]),
+        ([0, 3, 4, 10], [], {0: "no response", 10: "naive"}, [0, 10]),
         ([0, 3, 10], [-1], {0: "no pain", 10: "worst", -1: "nicht gefragt"}, [0, 12]),
         ([1, 2, 3, 4, 5], [9], {1: "poor", 5: "good", 9: "Don't know"}, [1, 5]),
         ([-3, 0, 1, 2, 3], [], {-3: "worse", 3: "better"}, [-3, 3]),
@@ -134,6 +135,19 @@ def test_a_category_may_have_a_code_without_a_label(tmp_path, names):
     assert_read_everywhere(paths[1], [3, 2, 0] * 4, {"kind": "category", "levels": [*names, "4"]})
     with pytest.raises(sf.InputError, match="holds the categories"):
         deployed(paths[1])
+
+
+@pytest.mark.parametrize("labels", [{1: "Ward 1", 3: "Ward 3"}, {1: "Heart", 2: "Kidney", 8: "Lung"}])
+def test_a_category_with_few_labels_is_not_taken_for_a_scale(tmp_path, labels):
+    with pytest.raises(sf.InputError, match="categorical="):
+        together(labelled(tmp_path / "a.sav", [*range(1, 9)] * 2, labels))
+
+
+@pytest.mark.parametrize(("top", "last"), [(5, NAN), (8, 9)])
+def test_a_fully_labelled_scale_may_be_declared_a_number(tmp_path, top, last):
+    values = [*range(1, top + 1), 9]
+    path = labelled(tmp_path / "a.sav", values, dict(zip(values, "abcdefghi", strict=False)))
+    np.testing.assert_array_equal(deployed(path, schema={"c": {}}), [*values[:-1], last])
 
 
 def test_leading_zeros_make_codes(tmp_path):
@@ -272,7 +286,7 @@ def test_dates_are_called_dates(cells):
     assert list(sf.draft_schema(table_of(cells))) == ["x"]
 
 
-@pytest.mark.parametrize("levels", [["18-30", "31-45"], ["May", "June"], ["Marker 1", "Marker 2"], ["1/2", "3/4"]])
+@pytest.mark.parametrize("levels", [["18-30", "31-45"], ["May", "June"], ["OCT4", "MARCH1"], ["1/2", "3/4"]])
 def test_levels_are_not_called_dates(levels):
     assert sf.draft_schema(table_of(levels * 3))["c"].kind == "binary"
 
