@@ -18,7 +18,7 @@ from securefed.tables import durations, labels
 from securefed.tables.codes import without_codes
 from securefed.tables.garbling import garblings
 from securefed.tables.raw import RawColumn, RawTable, Values
-from securefed.tables.spelling import DATE, LEADING_ZERO, MISSING, TRUTH, as_written, is_number
+from securefed.tables.spelling import DATE, MISSING, TRUTH, as_written, is_number
 from securefed.tables.widths import as_typed
 
 MAX_LEVELS = 50
@@ -30,6 +30,8 @@ MAKE_A_DURATION = (
 )
 
 _LARGEST = 1e30
+_SAMPLED_TEXTS = 1000
+"""About so many of a column's different texts are enough to tell whether it holds dates."""
 _ACCOUNTING = "[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., \u00a0]*[-$€£¥]|[(][0-9][0-9., ]*[)]"
 """Matches numbers such as $4, 1.5- and (1.5). A column of them is refused, and not left out as text."""
 _FLAGS = TRUTH | {"0": 0.0, "1": 1.0, NONE: np.nan}
@@ -150,7 +152,7 @@ def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number:
 
 def code_with_leading_zero(column: RawColumn, codes: list[str]) -> str:
     """Return one of the column's texts such as "031", unless it has none besides the codes for a missing value."""
-    is_code = column.matching(LEADING_ZERO)
+    is_code = column.has_leading_zero
     if is_code.any():
         is_code = is_code & ~column.among([key(code) for code in codes])
     return str(column.texts[int(is_code.argmax())]) if is_code.any() else ""
@@ -158,6 +160,8 @@ def code_with_leading_zero(column: RawColumn, codes: list[str]) -> str:
 
 def _is_mostly_dates(column: RawColumn) -> bool:
     """Say whether most cells are dates, or most of many different texts are, as beside "still alive"."""
+    if len(column.texts) > _SAMPLED_TEXTS:
+        column = column.take(np.arange(column.size) % (len(column.texts) // _SAMPLED_TEXTS) == 0)
     is_date, is_filled = column.matching(DATE), ~column.among(MISSING)
     stored_numbers = 0 if column.stored is None else np.isfinite(column.stored).sum()
     has_many_dates = 2 * is_date.sum() > max(is_filled.sum() + stored_numbers, MAX_LEVELS / 5)

@@ -51,8 +51,10 @@ def unit_in_name(name: str) -> str | None:
 
 def in_unit(column: RawColumn, unit: str) -> Values:
     """Return the duration that each of the column's texts spells, or NaN. `unit` is as `time_unit` returns it."""
+    values = np.full(len(column.texts), np.nan)
+    if not (column.containing("day").any() or column.containing("P").any()):
+        return values
     fits = column.matching(f"{_AS_PANDAS_WRITES}|{_ISO}")
-    values = np.full(len(fits), np.nan)
     if fits.any():
         spans = pd.to_timedelta(column.texts.filter(fits).to_pylist(), errors="coerce")
         # A fixed resolution, since pandas would choose one for all the texts by the finest among them.

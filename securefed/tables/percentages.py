@@ -47,14 +47,14 @@ def declared_scale(name: str, reading: Reading) -> str | None:
 
 def percent_cells(column: RawColumn) -> Flags:
     """Mark the cells that are percentages, if they are numbers at all."""
-    has_sign = column.per_cell(column.matching(".*%"), False)
+    has_sign = column.per_cell(column.containing("%"), False)
     return has_sign if column.has_percent_format is None else has_sign | column.has_percent_format
 
 
 def on_scale(column: RawColumn, values: Values, scale: str) -> Values:
     """Convert each of the column's percentages to this scale. Its plain numbers stay as they are."""
     if scale == FRACTION:
-        return np.where(column.per_cell(column.matching(".*%"), False), converted(values, FRACTION), values)
+        return np.where(column.per_cell(column.containing("%"), False), converted(values, FRACTION), values)
     if column.has_percent_format is None:
         return values
     return np.where(column.has_percent_format, converted(values, POINTS), values)
@@ -74,7 +74,7 @@ def on_one_scale(column: RawColumn, values: Values, scale: str | None, table: Ra
     is_percent = percent_cells(column)
     is_plain = ~is_percent & (np.abs(values) > 0)
     if not is_plain.any():
-        has_signs = column.matching(".*[0-9].*%").any()
+        has_signs = (column.containing("%") & ~column.is_word).any()
         scale = scale or (POINTS if has_signs else FRACTION)
         return on_scale(column, values, scale), scale
 

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from securefed.array_types import Flags, Indices
 from securefed.tables.objects import plain_cells
-from securefed.tables.spelling import MISSING, SPACES, as_written, number_pattern
+from securefed.tables.spelling import LEADING_ZERO, MISSING, SPACES, as_written, number_pattern
 
 Values = NDArray[np.float64]
 
@@ -97,6 +97,10 @@ class RawColumn:
         """Mark the texts that match a regular expression from start to end."""
         return _flags(pc.match_substring_regex(self.texts, f"^(?:{pattern})$"))
 
+    def containing(self, part: str) -> Flags:
+        """Mark the texts that have this part. It is several times faster than `matching`."""
+        return _flags(pc.match_substring(self.texts, part))
+
     def among(self, words: Sequence[str] | frozenset[str]) -> Flags:
         """Mark the texts that, in lower case, are among these words."""
         return _flags(pc.is_in(pc.utf8_lower(self.texts), pa.array([*words], self.texts.type)))
@@ -115,6 +119,13 @@ class RawColumn:
     def is_word(self) -> Flags:
         """Marks the texts that are neither a number nor a way of writing a missing value."""
         return np.asarray(np.isnan(self.spelled["."]) & np.isnan(self.spelled[","]) & ~self.among(MISSING))
+
+    @cached_property
+    def has_leading_zero(self) -> Flags:
+        """Marks the texts such as 031, which spell a number but may be codes."""
+        marks = _flags(pc.starts_with(self.texts, "0"))
+        marks[marks] = _flags(pc.match_substring_regex(self.texts.filter(marks), f"^{LEADING_ZERO}$"))
+        return marks
 
     def numbers(self, mark: str) -> Values:
         """Return each cell's number under this decimal mark, or NaN if the cell is not a number."""
@@ -169,7 +180,7 @@ class RawColumn:
         shows_point = pc.all(fits_comma).as_py() is False
         if not shows_point and pc.any(pc.match_substring(text, ".")).as_py():
             return None
-        if any(map(_has_leading_zero, text.chunks)):
+        if any(map(_any_leading_zero, text.chunks)):
             return None
         return replace(self, stored=_as_floats(text), shows_point=shows_point)
 
@@ -236,8 +247,8 @@ def _is_arrow_text(dtype: Any) -> bool:
     return pd.api.types.is_string_dtype(dtype) and getattr(dtype, "storage", "").startswith("pyarrow")
 
 
-def _has_leading_zero(piece: pa.Array) -> bool:
-    """Say whether a text starts with a zero and another digit. Reading the bytes costs a tenth of Arrow's search."""
+def _any_leading_zero(piece: pa.Array) -> bool:
+    """Say whether a text starts with a zero and another digit. It reads Arrow's bytes, as every number passes here."""
     _, offsets, data = piece.buffers()
     if not (len(piece) and data):
         return False
