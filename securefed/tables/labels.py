@@ -51,12 +51,14 @@ def missing_codes(column: RawColumn, values: Values, declared: Column, table: Ra
     """List the labelled values that stand for a missing value in a column of numbers. Raise if one is doubtful."""
     labels = column.value_labels
     unlabelled = values[~np.isnan(values) & ~is_among(values, labels)]
-    if not len(unlabelled) or is_category(labels, values):  # the schema asks for the codes of the levels
+    are_levels = not len(unlabelled) or is_category(labels, values)
+    is_declared_binary = declared.kind == "binary" or declared.bounds == (0, 1)
+    if is_declared_binary or (not are_levels and np.isin(unlabelled, (0, 1)).all()):
+        labels = _without_truth_values(labels)
+    if are_levels:  # the schema asks for their codes
         codes = _sure_codes(labels, min(unlabelled, default=0))
         highest = max({*labels, *unlabelled} - codes - _DONT_KNOW, default=9)
         return list(codes | _set_apart(labels.keys() - codes, highest + 1))
-    if declared.kind == "binary" or np.isin(unlabelled, (0, 1)).all():
-        labels = _without_truth_values(labels)
     codes = _sure_codes(labels, unlabelled.min()) | _beyond_bounds(labels, declared)
     anchors = _anchors(labels.keys() - codes, unlabelled.min(), unlabelled.max())
     if len(set(np.diff(sorted(anchors)))) > 1 and not declared.bounds:
@@ -125,7 +127,7 @@ def _means_no_answer(code: float, label: str) -> bool:
 
 
 def _without_truth_values(labels: Labels) -> Labels:
-    return {code: label for code, label in labels.items() if code not in (0, 1) or _means_no_answer(code, label)}
+    return {code: label for code, label in labels.items() if code not in (0, 1)}
 
 
 def _is_quantity(code: float, label: str) -> bool:

@@ -19,7 +19,7 @@ from securefed.files import concerning
 from securefed.names import key, tidy
 from securefed.option_text import option
 from securefed.tables import declared, measurements
-from securefed.tables.codes import code_warnings
+from securefed.tables.codes import code_warnings, without_codes
 from securefed.tables.columns import (
     MAKE_A_DURATION,
     MAX_LEVELS,
@@ -107,15 +107,14 @@ def open_source(
     del grid
     for name, heading in zip(names, header, strict=True):
         cells = unread.pop()
+        names_sites = split_by is not None and key(name) == key(split_by)
         if is_private:
             column = RawColumn.for_private_study(name, cells, is_path(source))
         else:
-            names_sites = split_by is not None and key(name) == key(split_by)
             column = RawColumn.of(name, cells, keep_text=reading.has_levels(name) or names_sites)
         column = keeping_identifiers_apart(column, cells, reading)
         del cells
-        given_labels = value_labels.get(heading, {})
-        labels = {float(code): label for code, label in given_labels.items() if not isinstance(code, str)}
+        labels = _labels_of_numbers(value_labels.get(heading, {}), [] if names_sites else reading.codes_for(name))
         table.columns.append(replace(column, value_labels=labels, is_index=heading in index_names))
         if table.delimiter:
             pa.default_memory_pool().release_unused()
@@ -125,6 +124,15 @@ def open_source(
     if is_text_or_workbook:
         table = without_filler(table, header)
     return without_summaries(table)
+
+
+def _labels_of_numbers(labels: Mapping[Any, str], codes: list[str]) -> dict[float, str]:
+    """Return a column's value labels, except those of missing values, such as Stata's .a or the user's `codes`."""
+    of_numbers = {float(code): label for code, label in labels.items() if not isinstance(code, str)}
+    if not of_numbers:
+        return {}
+    kept = without_codes(np.array(list(of_numbers)), codes)
+    return {code: of_numbers[code] for code in kept[~np.isnan(kept)].tolist()}
 
 
 def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = frozenset()) -> SiteColumns:

@@ -105,6 +105,7 @@ AGES = [31, 45, 52, 67, 88]
         ([1, 2, 3, 4, 5], [9], {1: "poor", 5: "good", 9: "Don't know"}, [1, 5]),
         ([-3, 0, 1, 2, 3], [], {-3: "worse", 3: "better"}, [-3, 3]),
         ([0, 1], [9], {1: "died", 9: "unknown"}, [0, 1]),
+        ([0, 1], [], {1: "declined"}, [0, 1]),
     ],
 )
 def test_a_labelled_code_is_no_measurement(tmp_path, kept, codes, labels, bounds):
