@@ -1,39 +1,34 @@
 """Searches the XML of an .xlsx sheet for what the libraries that read its values do not report."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable
 from string import ascii_uppercase, digits
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from securefed.files import MAX_FILE_BYTES
-from securefed.tables.grid import MAX_COLUMNS, MAX_PADDING, Merge
+from securefed.tables.grid import MAX_COLUMNS, MAX_PADDING, Merge, cell_name
 from securefed.tables.sheets import ERRORS, HIDDEN_ROWS, UNSAVED_FORMULAS, is_percent_format, is_time_format
 
 _BUILT_IN_FORMATS = {"9": "0%", "10": "0.00%"} | {str(number): "h" for number in [*range(14, 23), 45, 46, 47]}
 """Excel's own formats for percentages and times, by their numbers. Here "h" stands for any date or time."""
-_BLOCK = 2**22
-_LONGEST_TAG = 200
-_BYTES_PER_CELL = 8
+_STRETCH = 2**13
+_BYTES_PER_CELL = 4
 """A filled cell takes over 20 bytes of XML. calamine takes 32 bytes of memory for each cell, even an empty one."""
 
 # In these patterns, <~ stands for the start of a tag, with whatever prefix the sheet gives its tags.
 _FORMULA = rb"(?:<~f[^>]*/>|<~f[^>]*>[^<]*</~f>)"
-_UNPLACED_CELL = rb'<~c(?! r="[A-Z]{1,3}[0-9]{1,7}")[\s>]'
-_FILLED_CELL = rb'<~c r="([A-Z]{1,3}[0-9]{1,7})"[^>/]*>'
+_HAS_CONTENT = rb"(?![^>]*(?:/>|>\s*</~c>))"
+_FILLED_CELL = rb'<~c r="([A-Z]{1,3})([1-9][0-9]{0,6})"' + _HAS_CONTENT
 _SHARED_STRING = rb't="s"[^>]*>\s*<~v>([0-9]+)<'
 _DOUBTFUL_TIME = rb"[^>]*>\s*" + _FORMULA + rb"?\s*<~v>(?![0-9]{1,5}(?:\.[0-9]*)?(?:[eE]-[0-9]+)?<|<)"
 _MERGE = rb"""<~mergeCell\s+ref=["']\$?([A-Z]{1,3})\$?([0-9]{1,9}):\$?([A-Z]{1,3})\$?([0-9]{1,9})"""
 _PROBLEMS = {
     HIDDEN_ROWS: (b"hidden=", rb'<~row [^>]*hidden="(1|true)"'),
-    ERRORS: (b">#", rb't="e"[^>]*>' + _FORMULA + rb"?<~v>#(?!N/A|NULL)"),
-    UNSAVED_FORMULAS: (b"f>", rb'<~c (?![^>]*t="str")[^>]*>' + _FORMULA + rb"(<~v ?/>|<~v></~v>)?</~c>"),
+    ERRORS: (b"#", rb't="e"[^>]*>' + _FORMULA + rb"?<~v>#(?!N/A|NULL)"),
+    UNSAVED_FORMULAS: (b"f[ >]", rb'<~c (?![^>]*t="str")[^>]*>' + _FORMULA + rb"(<~v ?/>|<~v></~v>)?</~c>"),
 }
-"""For each problem, some bytes that are quick to find and without which it is absent, and then its full pattern."""
+"""For each problem, a pattern that is quick to find and without which it is absent, and then the full one."""
 
 
 class Styles(NamedTuple):
@@ -65,42 +60,62 @@ def string_lengths(xml: bytes) -> list[int]:
 class Extent(NamedTuple):
     """How far a sheet's filled cells reach."""
 
-    rows: int
-    columns: int
-    widest_row: int
+    rows: int = 1
+    """At least as many rows as there are, and at most twice as many."""
+    columns: int = 1
+    widest_row: int = 1
+    is_known: bool = True
+    """False if the search stopped at a cell that does not state its place, or is past the limit on columns."""
 
 
 def extent(xml: bytes) -> Extent:
-    """Find how far the cells reach, or stop at a cell that is past the limit on columns."""
-    rows = columns = widest_row = 0
-    for names in _in_blocks(_FILLED_CELL, xml):
-        places = pa.array(names, pa.string())
-        letters = pc.ascii_rtrim(places, digits)
-        numbers = pc.ascii_ltrim(places, ascii_uppercase).cast("int64")
-        rows = max(rows, pc.max(numbers).as_py())
-        last = max(pc.unique(letters).to_pylist(), key=_column)
-        if _column(last) >= columns:
-            columns, widest_row = _column(last) + 1, numbers[pc.index(letters, last).as_py()].as_py()
-        if columns > MAX_COLUMNS:
-            break
-    return Extent(rows, columns, widest_row)
+    """Search for a filled cell outside the extent so far, and widen that by the cells around it, until none is left."""
+    reach, start = Extent(), 0
+    while outside := _pattern(_cell_outside(reach), xml).search(xml, start):
+        start = outside.start()
+        if reach.columns > MAX_COLUMNS or not _pattern(_FILLED_CELL, xml).match(xml, start, start + _STRETCH):
+            return reach._replace(is_known=False)
+        places = [
+            (letters.decode(), int(row))
+            for letters, row in _pattern(_FILLED_CELL, xml).findall(xml, start, start + _STRETCH)
+        ]
+        reach = reach._replace(rows=max(reach.rows, 2 * max(row for _, row in places)))
+        letters, row = max(places, key=lambda place: (len(place[0]), place[0]))
+        if _column(letters) >= reach.columns:
+            reach = reach._replace(columns=_column(letters) + 1, widest_row=row)
+        start += 1
+    return reach._replace(is_known=reach.columns <= MAX_COLUMNS)
+
+
+def _cell_outside(reach: Extent) -> bytes:
+    last_column = cell_name(0, reach.columns - 1).removesuffix("0")
+    inside = _up_to(last_column, ascii_uppercase) + _up_to(str(reach.rows), digits)
+    return rf'<~c(?! r="{inside}")(?=[\s>])'.encode() + _HAS_CONTENT
+
+
+def _up_to(last: str, symbols: str) -> str:
+    """Return a regular expression for the numbers, or the columns' letters, up to the `last`."""
+    choices = [f"[{symbols}]{{1,{len(last) - 1}}}"] if len(last) > 1 else []
+    for at, symbol in enumerate(last):
+        if lower := symbols[: symbols.index(symbol)]:
+            choices.append(f"{last[:at]}[{lower}][{symbols}]{{{len(last) - at - 1}}}")
+    return f"(?:{'|'.join([*choices, last])})"
 
 
 def is_plain(xml: bytes, reach: Extent, styles: Styles, string_lengths: list[int]) -> bool:
     """Say whether a sheet is a compact block of cells, without percentages or dates that may be impossible."""
-    if reach.columns > MAX_COLUMNS or reach.rows * reach.columns > len(xml) // _BYTES_PER_CELL + MAX_PADDING:
+    is_compact = reach.is_known and reach.rows * reach.columns <= len(xml) // _BYTES_PER_CELL + MAX_PADDING
+    if not is_compact or 0 in styles.percent + styles.time:  # a cell of style 0 need not say so
         return False
-    if 0 in styles.percent + styles.time or _pattern(_UNPLACED_CELL, xml).search(xml):
-        return False
-    if styles.percent and _pattern(_with_style(styles.percent) + rb"[^>/]*>", xml).search(xml):
+    if styles.percent and _pattern(_with_style(styles.percent) + _HAS_CONTENT, xml).search(xml):
         return False
     if styles.time and _pattern(_with_style(styles.time) + _DOUBTFUL_TIME, xml).search(xml):
         return False
     # calamine copies a shared string for each cell that has it.
     if max(string_lengths, default=0) * reach.rows * reach.columns <= MAX_FILE_BYTES:
         return True
-    used = chain.from_iterable(_in_blocks(_SHARED_STRING, xml))
-    return sum(string_lengths[int(string)] for string in used) <= MAX_FILE_BYTES
+    used = _pattern(_SHARED_STRING, xml).finditer(xml)
+    return sum(string_lengths[int(string[1])] for string in used) <= MAX_FILE_BYTES
 
 
 def merges(xml: bytes) -> list[Merge]:
@@ -112,14 +127,9 @@ def merges(xml: bytes) -> list[Merge]:
 
 
 def problems(xml: bytes) -> set[str]:
-    return {what for what, (hint, sign) in _PROBLEMS.items() if hint in xml and _pattern(sign, xml).search(xml)}
-
-
-def _in_blocks(pattern: bytes, xml: bytes) -> Iterator[list[bytes]]:
-    """Yield the matches a few at a time, to save memory. One at the edge of a block may come twice."""
-    for start in range(0, len(xml), _BLOCK):
-        if found := _pattern(pattern, xml).findall(xml, start, start + _BLOCK + _LONGEST_TAG):
-            yield found
+    return {
+        what for what, (hint, sign) in _PROBLEMS.items() if re.search(hint, xml) and _pattern(sign, xml).search(xml)
+    }
 
 
 def _pattern(pattern: bytes, xml: bytes) -> re.Pattern[bytes]:

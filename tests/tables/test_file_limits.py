@@ -12,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pyreadstat
 import pytest
+from openpyxl.utils import coordinate_to_tuple
 
 import securefed as sf
 from securefed.tables.formats import read_grid
+from securefed.tables.xlsx_survey import extent
 from tests.tables.sheet_writers import write_workbook
 
 FRAME = pd.DataFrame({"a": np.arange(600.0), "b": 1.5})
@@ -122,6 +124,16 @@ def test_repeats_in_an_ods_file_are_rows_up_to_a_limit(tmp_path):
 
     assert read_grid(repeated(3)).frame.to_numpy().tolist() == [[1.5] * 90] * 3
     assert_refused(repeated(10**6), "only blank padding or repeats")
+
+
+@pytest.mark.parametrize("place", ["C2", "Z9", "AA100", "AZ4000", "BA1999", "ZZ20", "AAA7", "B1048576"])
+def test_the_extent_of_a_sheet_holds_a_cell_that_is_out_of_order(place):
+    cells = [f'<c r="{letter}{row}"><v>1</v></c>' for row in range(1, 1000) for letter in "AB"]
+    cells[1500:1500] = [f'<c r="{place}"><v>1</v></c>', '<c r="XFD5" s="1"/>', '<c r="XFD6" s="1"></c>']
+    reach = extent("".join(cells).encode())
+    row, column = coordinate_to_tuple(place)
+    assert (reach.is_known, reach.columns) == (True, column)
+    assert max(row, 999) <= reach.rows <= 2 * max(row, 999)
 
 
 def test_cells_on_a_diagonal_are_no_table(tmp_path):
