@@ -28,6 +28,8 @@ _COLUMNS_SPANNED, _ROWS_SPANNED = _TABLE + "number-columns-spanned", _TABLE + "n
 _VALUE, _VALUE_TYPE, _STYLE_NAME = _OFFICE + "value", _OFFICE + "value-type", _TABLE + "style-name"
 _LIBREOFFICE_TYPE = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}value-type"
 _SPACES = {_TEXT + "s": " ", _TEXT + "tab": "\t", _TEXT + "line-break": "\n"}
+_MOST_SPACES = 20
+"""A run of spaces is stored with a count too. A longer one is shortened to this."""
 _LAST_COLUMN = 16_384
 """No spreadsheet program has more columns, so a cell beyond is taken to be in this one."""
 
@@ -149,8 +151,8 @@ def _text(cell: Element) -> str:
 
 
 def _words(element: Element) -> str:
-    inner = "".join(_SPACES.get(child.tag, "") + _words(child) + (child.tail or "") for child in element)
-    return (element.text or "") + inner
+    spaces = _SPACES.get(element.tag, "") * min(int(element.get(_TEXT + "c", 1)), _MOST_SPACES)
+    return spaces + (element.text or "") + "".join(_words(child) + (child.tail or "") for child in element)
 
 
 def _time(kind: str, written: str, is_clock: bool) -> object:

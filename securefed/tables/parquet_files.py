@@ -13,7 +13,8 @@ from securefed.tables.stored_times import DATE_SECONDS, DAY, DURATION_SECONDS, i
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 """What each value takes in memory. A text also takes its own length."""
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_BATCH_ROWS = 2**20
+_DICTIONARY_BATCH_ROWS = 2**16
+_BATCH_ROWS = 2**10
 _BATCH_BYTES = 2**28
 _FEWEST_BATCH_ROWS = 16
 
@@ -25,9 +26,9 @@ def read_parquet(data: bytes) -> Grid:
         file = pq.ParquetFile(pa.BufferReader(data))
         # One row of lists can hold any number of values, and no analysis could use them.
         nested = [field.name for field in file.schema_arrow if field.type.num_fields]
-        names = [name for name in file.schema_arrow.names if name not in nested]
-        _check_limits(data, file.metadata, names)
-        table = file.read(names if nested else None)
+        kinds = {field.name: field.type for field in file.schema_arrow if not field.type.num_fields}
+        _check_limits(data, file.metadata, kinds)
+        table = file.read(list(kinds) if nested else None)
         warnings = [f"the columns of lists or records, {quoted(nested, 3)}, were left out"] if nested else []
         for position, name in enumerate(table.column_names):
             stored = table.column(position)
@@ -38,14 +39,14 @@ def read_parquet(data: bytes) -> Grid:
             if column is not stored:
                 table = table.set_column(position, name, column)
         return Grid(table.to_pandas(date_as_object=False), warnings=warnings)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"this is a damaged Parquet file ({str(error).strip()[:100]}); export it again") from None
 
 
-def _check_limits(data: bytes, about: Any, names: list[str]) -> None:
-    """Check the sizes that the file states, and then measure the texts that it stores once and repeats."""
+def _check_limits(data: bytes, about: Any, kinds: dict[str, pa.DataType]) -> None:
+    """Check the sizes that the file states, and then measure its texts, since it may store one and repeat it."""
     check_size(about.num_rows, about.num_columns)
     groups = [about.row_group(group) for group in range(about.num_row_groups)]
     check_size(sum(group.num_rows for group in groups), about.num_columns)
@@ -60,25 +61,26 @@ def _check_limits(data: bytes, about: Any, names: list[str]) -> None:
     check_unpacked(max(size, stated_size))
 
     for column, chunks in columns:
-        if column.physical_type == "BYTE_ARRAY" and column.path in names and chunks:
-            for text_size in _text_sizes(data, about, column.path, chunks):
+        if column.physical_type == "BYTE_ARRAY" and column.path in kinds and chunks:
+            for text_size in _text_sizes(
+                data, about, column.path, chunks, isinstance(kinds[column.path], pa.BaseExtensionType)
+            ):
                 size += text_size
                 check_unpacked(size)
 
 
-def _text_sizes(data: bytes, about: Any, name: str, chunks: list[Any]) -> Iterator[int]:
+def _text_sizes(data: bytes, about: Any, name: str, chunks: list[Any], is_extension: bool) -> Iterator[int]:
     """Yield how many bytes a column's texts unpack to, batch by batch, without unpacking many at once."""
     import pyarrow.parquet as pq
 
     encodings = {encoding for chunk in chunks for encoding in chunk.encodings}
+    as_dictionary, batch_rows = [name], _DICTIONARY_BATCH_ROWS
     if encodings <= {"PLAIN", "RLE", "BIT_PACKED", "DELTA_LENGTH_BYTE_ARRAY"}:  # each text is stored in full
-        yield sum(chunk.total_uncompressed_size - 4 * chunk.num_values for chunk in chunks)
-        return
-    as_dictionary, batch_rows = [name], _BATCH_ROWS
-    if any(encoding.startswith("DELTA") for encoding in encodings):
+        as_dictionary, batch_rows = [], _BATCH_ROWS
+    elif is_extension or any(encoding.startswith("DELTA") for encoding in encodings):
         # Arrow cannot read these as a dictionary. But no text is longer than the chunk that holds it.
-        longest = max(chunk.total_uncompressed_size for chunk in chunks)
-        as_dictionary, batch_rows = [], max(_BATCH_BYTES // max(longest, 1), _FEWEST_BATCH_ROWS)
+        longest = max(1, *(chunk.total_uncompressed_size for chunk in chunks))
+        as_dictionary, batch_rows = [], min(max(_BATCH_BYTES // longest, _FEWEST_BATCH_ROWS), _BATCH_ROWS)
     file = pq.ParquetFile(pa.BufferReader(data), metadata=about, read_dictionary=as_dictionary)
     for batch in file.iter_batches(batch_rows, columns=[name], use_threads=False):
         texts = batch.column(0)
