@@ -30,6 +30,7 @@ def half_the_noise(patch):
 
 def no_clipping(patch):
     patch.setattr(box, "scaled", lambda values, declared, reach=1: np.minimum(values, 20))  # short of an overflow
+    patch.setattr(moments, "_REACH", 30)
     patch.setattr(moments, "_pulled_in", lambda terms, _: (terms, np.zeros(len(terms), bool)))
 
 
