@@ -47,6 +47,11 @@ def test_the_cost_of_blurring_is_measured(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_coverage_of_private_intervals_is_measured(tmp_path):
+    assert "| 1% of a lognormal treatment |" in run("bounds.py", "--quick", "--out", tmp_path)
+
+
+@pytest.mark.slow
 def test_a_measured_sum_reports_its_rounds_and_traffic():
     measured = json.loads(run("measure.py", json.dumps({"kind": "sum", "backend": "shamir", "values": 100_000})))
     assert (measured["rounds"], round(measured["bytes per value per site"])) == (2, 40)

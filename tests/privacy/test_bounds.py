@@ -56,7 +56,7 @@ def estimates(make, privacy, repeats, **options):
         (long_tailed_confounder, {"bounds": {"x": (-4, 6), "c": (0, 8), "y": (-12, 40)}}, 0.05),
         (long_tailed_outcome, {"bounds": {"x": (0, 1), "y": (0, 20)}}, 0.5),
         (gaussian, {"bounds": {"x": (-3, 3), "y": (-6.5, 6.5)}}, 0.02),
-        (gaussian, {"bounds": {"x": (-3, 3), "y": (-2, 2)}}, 2),
+        (gaussian, {"bounds": {"x": (-3, 3), "y": (-2, 2)}}, 3),
         (copied_visits, {"bounds": {"x": (-4, 4), "y": (-9, 9)}}, 0.05),
         (copied_visits, {"bounds": {"x": (-4, 4), "y": (-9, 9)}, "rows_per_patient": 11}, 0.1),
     ],

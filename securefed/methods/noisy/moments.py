@@ -177,16 +177,12 @@ def _read(
     from_centres = max(sums["sites"][1] / SITE_WEIGHT - CLEAR * noise_std / SITE_WEIGHT, 0)
     noise = np.diag(all_units**2) * math.sqrt(noise_std**2 / 2 + from_centres) / weights.of_order(2) / freedom
     matrix = noise if is_lost else weights.tensor(sums, 2) * np.outer(all_units, all_units) / freedom
+    of_clipped = sums["clipped"] * all_units / weights.of_order(2) / freedom
     clipping = []
-    for term, of_clipped in zip(asked.clipped_terms(box), sums["clipped"], strict=True):
-        along = np.eye(len(matrix))[term]
-        # Each clipped row lacks its excess in this term, and so lacks that much of its product with every term.
-        if of_clipped[term] > _SEEMS_CLIPPED * noise_std:
-            products = of_clipped * all_units / weights.of_order(2) / freedom
-            clipping.append([products, along * _FOR_LONG_TAILS * all_units[term]])
-        # Also, a clipped row follows no other column, which flattens this column's slopes by the share of such rows.
-        if share := min(shares[box.variables.index(box.terms[term].column)], 0.99):
-            clipping.append([matrix[term], along * share / (1 - share)])
+    for term, total, products in zip(asked.clipped_terms(box), sums["clipped"], of_clipped, strict=True):
+        cut_off = products * units[term] if total[term] > _SEEMS_CLIPPED * noise_std else None
+        share = shares[box.variables.index(box.terms[term].column)]
+        clipping += _errors_from_clipping(matrix, term, cut_off, share, noise[term, term])
     covariance = NoisyCovariance.of(matrix, noise, freedom, np.reshape(clipping, (-1, 2, len(matrix))))
     if weights.pooled:
         constant = len(box.terms)
@@ -198,3 +194,24 @@ def _read(
         third_noise = (noise_std / weights.of_order(3) / freedom) ** (2 / 3)
     centre_noise = np.diag(units**2) * 2 * profile.sites * (weights.centring.noise_std(1) / freedom) ** 2
     return Moments(profile, box.terms, covariance, third, np.diag(units**2) * third_noise, centre_noise, is_lost)
+
+
+def _errors_from_clipping(
+    matrix: Matrix, term: int, cut_off: Matrix | None, share: float, least_variance: float
+) -> list[tuple[Matrix, Matrix]]:
+    """Return what clipping one term may have done to the covariance, in the form of `NoisyCovariance.clipping`.
+
+    Args:
+        cut_off: The covariance of each term with what was cut off this term. None if that is lost in the noise.
+        share: The share of the rows that were clipped in this term.
+    """
+    errors, along = [], np.eye(len(matrix))[term]
+    # A clipped row follows no other column, which flattens the slopes by about the share of such rows.
+    flattening = share / max(1 - share, 0.01)
+    if cut_off is not None:
+        errors.append((cut_off, along * _FOR_LONG_TAILS))
+        # Those covariances rest on few rows, and may be near 0 by chance. The variance that was cut off is steadier.
+        flattening += _FOR_LONG_TAILS * cut_off[term] / max(matrix[term, term], least_variance)
+    if flattening:
+        errors.append((matrix[term], along * flattening))
+    return errors
