@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import securefed as sf
-from securefed.tables.grid import MAX_CELLS
+from securefed.tables.formats.grid import MAX_CELLS
 from securefed.tables.reading import Reading
 from securefed.tables.sites import read_own_table
 

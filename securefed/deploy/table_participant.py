@@ -5,9 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -26,6 +28,7 @@ from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol.keys import PrivateKeys, PublicKeys
 from securefed.protocol.mailbox import check_party
 from securefed.protocol.study import VALUES
+from securefed.tables.cells.objects import plain_cells
 from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
@@ -169,15 +172,23 @@ def _digest_of(table: Any) -> bytes | None:
         return None
     frame = pd.DataFrame(table)
     digest = hashlib.sha256(repr(list(frame.dtypes.items())).encode())
-    digest.update(pd.util.hash_pandas_object(frame.index).to_numpy().data)
-    for _, column in frame.items():
+    levels = (frame.index.get_level_values(level).to_series() for level in range(frame.index.nlevels))
+    for column in chain(levels, (column for _, column in frame.items())):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
             digest.update(np.ascontiguousarray(column).data)
+        elif column.dtype.kind in "biufmM":
+            digest.update(pd.util.hash_pandas_object(column, index=False).to_numpy().data)
         else:
-            # A list or a dict in a cell has no hash, so such a column is digested as text.
-            cells = column.astype(str) if column.dtype == object else column
-            digest.update(pd.util.hash_pandas_object(cells, index=False).to_numpy().data)
+            digest.update(_digest_of_cells(column))
     return digest.digest()
+
+
+def _digest_of_cells(column: pd.Series) -> bytes:
+    """Digest cells of any type. In a private study, no odd cell may make this raise."""
+    cells = plain_cells(column.astype(object))
+    is_long = np.isfinite(cells.numbers) & (np.abs(cells.numbers) >= 2**53)  # a float has lost their last digits
+    parts = cells.numbers.tobytes(), cells.is_percentage.tobytes(), cells.texts.to_pylist(), repr([*column[is_long]])
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
 def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:

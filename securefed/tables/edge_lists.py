@@ -5,7 +5,7 @@ from pathlib import Path
 from securefed.errors import InputError
 from securefed.files import read_bytes
 from securefed.names import key, tidy
-from securefed.tables.text_files import read_text
+from securefed.tables.formats.text_files import read_text
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 """A spreadsheet might run a cell that starts with one of these, so such a name is saved after an apostrophe."""

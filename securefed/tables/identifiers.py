@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from securefed.names import key
-from securefed.tables.raw import Values
+from securefed.tables.cells.raw import Values
 
 _IDENTIFIERS = {"id", "identifier", "mrn", "uuid", "ssn"}
 _COUNTERS = {"index", "row", "no", "nr", "pid", "key", "case", "record", "subject", "patient", "participant", "sample"}

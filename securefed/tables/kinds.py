@@ -14,10 +14,10 @@ import numpy as np
 from securefed.errors import InputError, quoted, warn
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables import garbling
-from securefed.tables.columns import MAX_LEVELS, NONE, Words, level_key
+from securefed.tables.cells import garbling
+from securefed.tables.cells.columns import MAX_LEVELS, NONE, Words, level_key
+from securefed.tables.cells.raw import Values
 from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
-from securefed.tables.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
 from securefed.tables.scales import SitesOfColumn, check_scales_are_declared, settle_scale

@@ -13,8 +13,8 @@ from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted, unknown
 from securefed.names import key
 from securefed.option_text import option
+from securefed.tables.cells.raw import RawColumn, RawTable
 from securefed.tables.identifiers import NamesPatient, how_it_names_a_patient, names_an_identifier, names_rows
-from securefed.tables.raw import RawColumn, RawTable
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING, as_written
 
@@ -82,12 +82,16 @@ def patient_labels(table: RawTable, identifier: Identifier | None, reading: Read
 
 
 def keeping_identifiers_apart(column: RawColumn, cells: pd.Series, reading: Reading) -> RawColumn:
-    """Return the column as text if it may hold identifiers that are too long for a float, which would merge them."""
+    """Spell out as text any identifiers that are too long for a float, which would merge them."""
     is_candidate = key(column.name) == key(reading.patient or "") or how_it_names_a_patient(column.name)
-    if column.stored is None or not is_candidate or not (np.abs(column.stored) >= 2**53).any():
+    if column.stored is None or not is_candidate:
         return column
-    texts = [None if is_blank else as_written(cell) for cell, is_blank in zip(cells, cells.isna(), strict=True)]
-    return RawColumn.of(column.name, pd.Series(texts, dtype=object), keep_text=True)
+    is_long = (np.abs(column.stored) >= 2**53) & np.isfinite(column.stored)
+    if not is_long.any():
+        return column
+    respelled = cells.to_numpy(object, copy=True)
+    respelled[is_long] = [as_written(cell) for cell in respelled[is_long]]
+    return RawColumn.of(column.name, pd.Series(respelled, dtype=object), keep_text=True)
 
 
 def _named_column(table: RawTable, name: str) -> RawColumn | None:

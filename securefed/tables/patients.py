@@ -9,8 +9,8 @@ import pandas as pd
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import InputError
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
 from securefed.tables.identifiers import names_rows, non_measurement_kind
-from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.spelling import MISSING, is_label, is_number
 from securefed.tables.summaries import find_summaries
 

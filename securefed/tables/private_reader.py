@@ -16,19 +16,19 @@ from securefed.errors import warn
 from securefed.files import concerning
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables import declared, durations, garbling, labels, percentages
-from securefed.tables.codes import code_warnings, without_codes
-from securefed.tables.columns import MAKE_A_DURATION, Words, level_key
-from securefed.tables.measurements import may_have_labelled_codes, without_shown_codes
+from securefed.tables.cells import declared, durations, garbling, labels, percentages
+from securefed.tables.cells.codes import code_warnings, without_codes
+from securefed.tables.cells.columns import MAKE_A_DURATION, Words, level_key
+from securefed.tables.cells.measurements import may_have_labelled_codes, without_shown_codes
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.widths import is_among
 from securefed.tables.patient_column import find_identifier_by_name
 from securefed.tables.patients import without_summaries
-from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reader import chosen_columns
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Column
 from securefed.tables.spelling import DATE, LEADING_ZERO, MISSING, as_written
 from securefed.tables.table import Table
-from securefed.tables.widths import is_among
 
 _YES_OR_NO = Column("binary", ("no", "yes"))
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?")
@@ -187,8 +187,8 @@ def _number_warnings(column: RawColumn, values: Values, table: RawTable, reading
     clipped = np.mean((present < schema.bounds[0]) | (present > schema.bounds[1]))
     if clipped > _NOTABLY_CLIPPED:
         yield (
-            f"{clipped:.0%} of {name!r} is past its bounds, and is clipped to them; check the column's unit, and "
-            "whether it has a code for a missing value"
+            f"{clipped:.0%} of {name!r} is past its bounds, so those rows are clipped or left out; check the column's "
+            "unit, and whether it has a code for a missing value"
         )
     thousands = "." if table.delimiter == ";" else ","
     if not reading.decimal and column.matching(rf"[-+]?[1-9][0-9]{{0,2}}[{thousands}][0-9]{{3}}").any():

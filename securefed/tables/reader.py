@@ -18,9 +18,9 @@ from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
 from securefed.option_text import option
-from securefed.tables import declared, measurements
-from securefed.tables.codes import code_warnings, without_codes
-from securefed.tables.columns import (
+from securefed.tables.cells import declared, measurements
+from securefed.tables.cells.codes import code_warnings, without_codes
+from securefed.tables.cells.columns import (
     MAKE_A_DURATION,
     MAX_LEVELS,
     Numbers,
@@ -30,13 +30,13 @@ from securefed.tables.columns import (
     read_column,
     read_words,
 )
-from securefed.tables.formats import read_grid
-from securefed.tables.grid import Grid, check_size
-from securefed.tables.header import below_header
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.formats.grid import Grid, check_size
+from securefed.tables.formats.header import below_header
+from securefed.tables.formats.opening import read_grid
 from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
 from securefed.tables.patient_column import find_identifier, keeping_identifiers_apart, patient_labels
 from securefed.tables.patients import empty_rows, without_filler, without_summaries
-from securefed.tables.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
 
 
@@ -103,7 +103,7 @@ def open_source(
 
     # Only `unread` keeps the columns alive, so each column's text is freed as soon as it has been converted.
     unread = [cells for _, cells in grid.frame.items()][::-1]
-    value_labels = grid.value_labels
+    value_labels, nominal = grid.value_labels, grid.nominal
     del grid
     for name, heading in zip(names, header, strict=True):
         cells = unread.pop()
@@ -115,7 +115,8 @@ def open_source(
         column = keeping_identifiers_apart(column, cells, reading)
         del cells
         labels = _labels_of_numbers(value_labels.get(heading, {}), [] if names_sites else reading.codes_for(name))
-        table.columns.append(replace(column, value_labels=labels, is_index=heading in index_names))
+        column = replace(column, value_labels=labels, is_nominal=heading in nominal, is_index=heading in index_names)
+        table.columns.append(column)
         if table.delimiter:
             pa.default_memory_pool().release_unused()
 
@@ -247,10 +248,13 @@ def chosen_columns(table: RawTable, reading: Reading, needed: frozenset[str]) ->
         raise InputError(f"the columns {quoted(repeated)} have the same name; rename one in the table, or exclude them")
     # Two kinds of unnamed column are harmless: a saved index in first place, and an empty one after a last separator.
     for position, column in enumerate(table.columns):
-        if position and not column.name and column in chosen and not column.is_blank(np.arange(column.size)).all():
+        if not position or column.name or column not in chosen:
+            continue
+        is_filled = ~column.is_blank(np.arange(column.size))
+        if is_filled.any():
             raise InputError(
-                f"column {position + 1} has values but no name; name it in the header, or choose other columns with "
-                + option("columns")
+                f"column {position + 1} has values but no name, the first on {table.place(is_filled.argmax())}; name "
+                "it in the header, delete those values, or choose other columns with " + option("columns")
             )
     return [column for column in chosen if column.name]
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from securefed.errors import InputError, warn
-from securefed.tables import durations, percentages
-from securefed.tables.columns import Words
-from securefed.tables.raw import Values
+from securefed.tables.cells import durations, percentages
+from securefed.tables.cells.columns import Words
+from securefed.tables.cells.raw import Values
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
 

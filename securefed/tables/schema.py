@@ -26,7 +26,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             yes. A statistic reads each value as its position in this list.
         unit: Such as "years". With `bounds`, a site is warned if its values look like those of a larger unit.
         bounds: A number's least and greatest possible value. A site refuses a table with values outside them. In a
-            private study it clips those values instead.
+            private study it clips those values or leaves their rows out instead.
     """
 
     kind: ColumnKind = "number"

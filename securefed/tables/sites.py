@@ -15,9 +15,9 @@ from securefed.errors import InputError, quoted, unknown, warn
 from securefed.files import concerning
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables import garbling
+from securefed.tables.cells import garbling
+from securefed.tables.cells.raw import RawTable
 from securefed.tables.kinds import settle_as_declared, settle_kinds
-from securefed.tables.raw import RawTable
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema

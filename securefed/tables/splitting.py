@@ -11,8 +11,8 @@ from securefed.errors import InputError, StudyError
 from securefed.names import find
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.study import MAX_SITES
-from securefed.tables.columns import Words
-from securefed.tables.raw import RawColumn, RawTable
+from securefed.tables.cells.columns import Words
+from securefed.tables.cells.raw import RawColumn, RawTable
 from securefed.tables.spelling import MISSING
 
 

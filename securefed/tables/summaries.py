@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from securefed.array_types import Flags, Indices
-from securefed.tables.raw import Values
+from securefed.tables.cells.raw import Values
 
 _ACCEPTED_RISK = 1e-4
 """A row is removed only if the chance that it is really a patient's is estimated to be below this."""

@@ -3,6 +3,7 @@
 import datetime
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import securefed as sf
-from securefed.tables.grid import Percentage
+from securefed.tables.formats.grid import Percentage
 from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reading import Reading
 from securefed.tables.sites import open_sites
 from tests.privacy.support import DELTA
+from tests.support import Deployment, at_once
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -71,6 +73,16 @@ def test_one_odd_cell_changes_no_other_row(cells, declared, odd, name):
     before = read(pd.DataFrame(columns), declared)
     for source in (frame, more):
         np.testing.assert_array_equal(read(source, declared)[:-1], before)
+
+
+def test_no_odd_cell_stops_a_deployed_site(tmp_path):
+    privacy = sf.Privacy(1e9, DELTA, bounds={"x": (0, 9), "y": (0, 9)})
+    federation = Deployment(tmp_path, columns=["x", "y"], methods=["score"], privacy=privacy)
+    odd = pd.Series(ODD, dtype=object)
+    federation.tables = dict.fromkeys("abc", pd.DataFrame({"x": 1.5, "y": odd, "note": odd, "visit_id": odd}))
+    assert at_once(federation, sf.fed_describe).rows == 3 * len(ODD)
+    federation.tables = dict.fromkeys("abc", pd.DataFrame({"x": 1.5, "y": 2.5, "mrn": odd}))
+    assert at_once(federation, partial(sf.fed_describe, columns=["x"])).rows > 2 * len(ODD)
 
 
 @pytest.mark.parametrize("declared", DECLARED)

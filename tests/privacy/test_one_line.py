@@ -73,7 +73,12 @@ def test_the_site_is_told_which_lines_were_not_read_in_full(tmp_path):
     table = opened(path)
     assert (table.lines.tolist(), table.columns[0].numbers(".").tolist()) == ([2, 5], [50, 60])
     assert "a quote is not closed on line 2," in table.warnings[0]
-    assert table.warnings[1].startswith("line 3 and 2 more had a stray quote, or not the header's 3 cells")
+    assert table.warnings[1].startswith("line 3 and 2 more had a stray quote, or too few or too many cells")
+
+
+def test_a_row_may_lack_its_last_separators(tmp_path):
+    (path := tmp_path / "a.csv").write_text("PAR1,died,note\n50,0\n60,1,ok\n")
+    assert opened(path).columns[1].numbers(".").tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

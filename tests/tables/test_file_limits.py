@@ -15,8 +15,8 @@ import pytest
 from openpyxl.utils import coordinate_to_tuple
 
 import securefed as sf
-from securefed.tables.formats import read_grid
-from securefed.tables.xlsx_survey import extent
+from securefed.tables.formats.opening import read_grid
+from securefed.tables.formats.xlsx_survey import extent
 from tests.tables.sheet_writers import write_workbook
 
 FRAME = pd.DataFrame({"a": np.arange(600.0), "b": 1.5})
@@ -39,7 +39,7 @@ def with_part(path, name, change):
 @pytest.fixture
 def few_cells(monkeypatch):
     for module in ("grid", "package_files"):
-        monkeypatch.setattr(f"securefed.tables.{module}.MAX_CELLS", 1000)
+        monkeypatch.setattr(f"securefed.tables.formats.{module}.MAX_CELLS", 1000)
 
 
 @pytest.mark.usefixtures("few_cells")
@@ -107,7 +107,7 @@ def test_the_values_in_lists_count_as_cells(tmp_path):
 
 
 def test_an_archive_is_measured_and_not_believed(tmp_path, monkeypatch):
-    monkeypatch.setattr("securefed.tables.workbooks.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("securefed.tables.formats.workbooks.MAX_FILE_BYTES", 2**20)
     with zipfile.ZipFile(path := tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/workbook.xml", bytes(2**21))
     path.write_bytes(path.read_bytes().replace(struct.pack("<I", 2**21), struct.pack("<I", 100)))

@@ -10,7 +10,7 @@ import pyreadstat
 import pytest
 
 import securefed as sf
-from securefed.tables.grid import Percentage
+from securefed.tables.formats.grid import Percentage
 from securefed.tables.private_reader import read_for_private_study
 from securefed.tables.reading import Reading
 from securefed.tables.sites import SiteTables, open_sites, read_own_table
@@ -142,6 +142,13 @@ def test_a_category_may_have_a_code_without_a_label(tmp_path, names):
 def test_a_category_with_few_labels_is_not_taken_for_a_scale(tmp_path, labels):
     with pytest.raises(sf.InputError, match="categorical="):
         together(labelled(tmp_path / "a.sav", [*range(1, 9)] * 2, labels))
+
+
+@pytest.mark.parametrize(("measure", "levels"), [("nominal", ("Heart", "2", "3", "Lung")), ("ordinal", ())])
+def test_labels_at_the_ends_make_a_scale_unless_the_file_says_nominal(tmp_path, measure, levels):
+    about = {"variable_value_labels": {"c": {1: "Heart", 4: "Lung"}}, "variable_measure": {"c": measure}}
+    pyreadstat.write_sav(table_of(np.array([1.0, 2, 3, 4] * 4)), tmp_path / "a.sav", **about)
+    assert sf.draft_schema(tmp_path / "a.sav")["c"].levels == levels
 
 
 @pytest.mark.parametrize(("top", "last"), [(5, NAN), (8, 9)])

@@ -159,8 +159,8 @@ def test_oversized_files_are_refused_unread(tmp_path, monkeypatch):
         read(tmp_path / "big.csv")
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", bytes(2**21))
-    monkeypatch.setattr("securefed.tables.workbooks.MAX_FILE_BYTES", 2**20)
-    monkeypatch.setattr("securefed.tables.formats.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("securefed.tables.formats.workbooks.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("securefed.tables.formats.opening.MAX_FILE_BYTES", 2**20)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"1,2\n" * 2**19))
     with pytest.raises(sf.InputError, match="unpacks to more"):
         read(tmp_path / "bomb.gz")

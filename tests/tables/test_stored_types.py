@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pyreadstat
 import pytest
 
-from securefed.tables.formats import read_grid
+from securefed.tables.formats.opening import read_grid
 from tests.tables.support import read
 
 DATE, DURATION = datetime.datetime(2024, 1, 15), datetime.timedelta(days=2, hours=12)

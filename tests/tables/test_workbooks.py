@@ -5,9 +5,9 @@ import datetime
 import pytest
 
 import securefed as sf
-from securefed.tables.formats import read_grid
-from securefed.tables.grid import Percentage
-from securefed.tables.header import below_header
+from securefed.tables.formats.grid import Percentage
+from securefed.tables.formats.header import below_header
+from securefed.tables.formats.opening import read_grid
 from tests.tables.sheet_writers import ENDINGS, Shown, write_workbook
 from tests.tables.support import read
 

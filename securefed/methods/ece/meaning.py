@@ -12,7 +12,7 @@ from securefed.analysis.screening.needs import Range
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables.columns import level_key
+from securefed.tables.cells.columns import level_key
 from securefed.tables.identifiers import names_a_date, words_of
 from securefed.tables.schema import Column
 from securefed.tables.spelling import TRUTH

@@ -14,12 +14,12 @@ from securefed.array_types import Flags
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables import durations, labels
-from securefed.tables.codes import without_codes
-from securefed.tables.garbling import garblings
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells import durations, labels
+from securefed.tables.cells.codes import without_codes
+from securefed.tables.cells.garbling import garblings
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.widths import as_typed
 from securefed.tables.spelling import DATE, MISSING, TRUTH, as_written, is_number
-from securefed.tables.widths import as_typed
 
 MAX_LEVELS = 50
 NONE = "none"
@@ -223,7 +223,7 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
 def _is_labelled(column: RawColumn, codes: list[str]) -> bool:
     if not column.value_labels or column.stored is None:
         return False
-    return labels.is_category(column.value_labels, without_codes(column.stored, codes, column.width))
+    return labels.is_category(column.value_labels, without_codes(column.stored, codes, column.width), column.is_nominal)
 
 
 def _read_numbers(column: RawColumn, marks: list[str], is_missing: Flags, codes: list[str], table: RawTable) -> Numbers:

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from securefed.errors import InputError
 from securefed.files import MAX_FILE_BYTES, read_bytes
-from securefed.tables.grid import Grid, check_unpacked
-from securefed.tables.package_files import read_package
-from securefed.tables.parquet_files import read_parquet
-from securefed.tables.private_text import read_private_text
-from securefed.tables.text_files import read_text
-from securefed.tables.workbooks import read_workbook
+from securefed.tables.formats.grid import Grid, check_unpacked
+from securefed.tables.formats.package_files import read_package
+from securefed.tables.formats.parquet_files import read_parquet
+from securefed.tables.formats.private_text import read_private_text
+from securefed.tables.formats.text_files import read_text
+from securefed.tables.formats.workbooks import read_workbook
 
 # No pattern looks past a text's first line that is not blank, so no row can make a text pass for another format.
 _PARQUET = rb"PAR1[\0-\x08\x0e-\x1f]"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from securefed.tables.grid import Merge
+from securefed.tables.formats.grid import Merge
 
 MAX_SHEET_CELLS = 100_000_000
 

@@ -12,11 +12,11 @@ import pandas as pd
 from securefed.errors import InputError, quoted, unknown
 from securefed.files import MAX_FILE_BYTES, concerning
 from securefed.option_text import option
-from securefed.tables.grid import HEAD_ROWS, Grid, cell_name, check_padding, check_size, check_unpacked
-from securefed.tables.ods_sheets import ods_sheets
-from securefed.tables.sheets import MAX_SHEET_CELLS, NumberedRow, Sheet
+from securefed.tables.formats.grid import HEAD_ROWS, Grid, cell_name, check_padding, check_size, check_unpacked
+from securefed.tables.formats.ods_sheets import ods_sheets
+from securefed.tables.formats.sheets import MAX_SHEET_CELLS, NumberedRow, Sheet
+from securefed.tables.formats.xlsx_sheets import xlsx_sheets
 from securefed.tables.spelling import as_written, is_blank, is_number
-from securefed.tables.xlsx_sheets import xlsx_sheets
 
 
 def read_workbook(data: bytes, sheet: str | None, is_named: Callable[[str], bool] | None = None) -> Grid:
@@ -45,7 +45,7 @@ def read_workbook(data: bytes, sheet: str | None, is_named: Callable[[str], bool
 def _open(data: bytes, is_private: bool) -> tuple[list[Sheet], int]:
     """Return a workbook's sheets, and its size after unpacking."""
     if not data.startswith(b"PK"):
-        from securefed.tables.xls_sheets import xls_sheets
+        from securefed.tables.formats.xls_sheets import xls_sheets
 
         return xls_sheets(data), len(data)
     archive = ZipFile(io.BytesIO(data))

@@ -8,8 +8,8 @@ from typing import Any
 import xlrd
 
 from securefed.errors import InputError
-from securefed.tables.grid import Merge, Percentage
-from securefed.tables.sheets import (
+from securefed.tables.formats.grid import Merge, Percentage
+from securefed.tables.formats.sheets import (
     ERRORS,
     HIDDEN_ROWS,
     IMPOSSIBLE_TIMES,
@@ -18,7 +18,7 @@ from securefed.tables.sheets import (
     is_duration_format,
     is_percent_format,
 )
-from securefed.tables.stored_times import LONGEST_DURATION
+from securefed.tables.formats.stored_times import LONGEST_DURATION
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 """A protected .xlsx file is wrapped in the container of .xls files, as a stream of this name."""

@@ -1,7 +1,7 @@
 """Reads the sheets of an .xlsx workbook.
 
-calamine is several times as fast as openpyxl, but it sets memory aside for every cell up to the farthest one, tells
-nothing of percent formats, and panics at an impossible date. So it gets only the sheets that `xlsx_survey` finds plain.
+calamine is several times as fast as openpyxl, but it sets memory aside for every cell up to the farthest one, and
+panics at an impossible date. So it gets only the sheets that `xlsx_survey` finds plain.
 """
 
 import datetime
@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 from xml.etree import ElementTree
 from zipfile import ZipFile
 
@@ -18,9 +18,9 @@ import python_calamine as calamine
 
 from securefed.errors import InputError
 from securefed.files import concerning
-from securefed.tables import xlsx_survey
-from securefed.tables.grid import Percentage, check_size
-from securefed.tables.sheets import (
+from securefed.tables.formats import xlsx_survey
+from securefed.tables.formats.grid import Percentage, check_size
+from securefed.tables.formats.sheets import (
     IMPOSSIBLE_TIMES,
     MAX_SHEET_CELLS,
     NumberedRow,
@@ -28,7 +28,7 @@ from securefed.tables.sheets import (
     is_percent_format,
     is_time_format,
 )
-from securefed.tables.stored_times import LONGEST_DURATION
+from securefed.tables.formats.stored_times import LONGEST_DURATION
 
 _LEAST_ROW_COST = 32
 """Passing an empty row takes openpyxl about as long as passing so many empty cells."""
@@ -63,12 +63,20 @@ class _Workbook:
             sheet.width, sheet.widest_row = reach.columns, reach.widest_row
             is_plain = xlsx_survey.is_plain(xml, reach, self._styles, self._string_lengths)
         if is_plain:
-            stored = self._for_calamine.get_sheet_by_name(sheet.name, load_merged_cells=False)
-            yield from enumerate(stored.to_python(skip_empty_area=False), 1)
+            yield from enumerate(self._rows_by_calamine(sheet.name, xml), 1)
         else:
             yield from _rows_by_openpyxl(self._for_openpyxl[sheet.name], sheet)
         sheet.merges += xlsx_survey.merges(xml)
         sheet.problems |= xlsx_survey.problems(xml)
+
+    def _rows_by_calamine(self, name: str, xml: bytes) -> list[list[Any]]:
+        rows = self._for_calamine.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+        for row, column in xlsx_survey.percent_cells(xml, self._styles):
+            # A formula without a saved value may lie beyond the cells that calamine returns.
+            is_returned = row < len(rows) and column < len(rows[row])
+            if is_returned and type(value := rows[row][column]) in (int, float):
+                rows[row][column] = Percentage(cast(float, value))
+        return rows
 
     def _read(self, part: str) -> bytes:
         """Return a part, or no bytes if it is missing. `ZipFile.read` would need twice the memory."""

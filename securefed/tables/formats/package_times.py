@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from securefed.tables.stored_times import DATE_SECONDS, DAY, DURATION_SECONDS
+from securefed.tables.formats.stored_times import DATE_SECONDS, DAY, DURATION_SECONDS
 
 _SINCE_1960 = -3_653 * DAY
 _SINCE_1582 = -141_428 * DAY

@@ -1,6 +1,6 @@
 """A file's cells as they were stored, and the limits on their number and size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +47,8 @@ class Grid:
     """The text's encoding, if that was only a guess."""
     value_labels: Mapping[str, Mapping[float, str]] = field(default_factory=dict)
     """For each column of a Stata, SPSS or SAS file, what its codes mean, such as {1: "male", 2: "female"}."""
+    nominal: Collection[str] = ()
+    """The columns that an SPSS file marks as having no order."""
     warnings: Sequence[str] = ()
     merges: Sequence[Merge] = ()
 

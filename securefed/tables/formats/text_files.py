@@ -16,7 +16,7 @@ import pyarrow as pa
 from securefed.errors import InputError
 from securefed.files import concerning
 from securefed.option_text import option
-from securefed.tables.grid import HEAD_ROWS, MAX_COLUMNS, Grid, check_padding, check_size
+from securefed.tables.formats.grid import HEAD_ROWS, MAX_COLUMNS, Grid, check_padding, check_size
 
 DELIMITERS = ",;\t|"
 MAX_LINE = 2**24

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from string import ascii_uppercase, digits
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from securefed.files import MAX_FILE_BYTES
-from securefed.tables.grid import MAX_COLUMNS, MAX_PADDING, Merge, cell_name
-from securefed.tables.sheets import ERRORS, HIDDEN_ROWS, UNSAVED_FORMULAS, is_percent_format, is_time_format
+from securefed.tables.formats.grid import MAX_COLUMNS, MAX_PADDING, Merge, cell_name
+from securefed.tables.formats.sheets import ERRORS, HIDDEN_ROWS, UNSAVED_FORMULAS, is_percent_format, is_time_format
 
 _BUILT_IN_FORMATS = {"9": "0%", "10": "0.00%"} | {str(number): "h" for number in [*range(14, 23), 45, 46, 47]}
 """Excel's own formats for percentages and times, by their numbers. Here "h" stands for any date or time."""
@@ -103,11 +104,9 @@ def _up_to(last: str, symbols: str) -> str:
 
 
 def is_plain(xml: bytes, reach: Extent, styles: Styles, string_lengths: list[int]) -> bool:
-    """Say whether a sheet is a compact block of cells, without percentages or dates that may be impossible."""
+    """Say whether a sheet is a compact block of cells, without dates that may be impossible."""
     is_compact = reach.is_known and reach.rows * reach.columns <= len(xml) // _BYTES_PER_CELL + MAX_PADDING
     if not is_compact or 0 in styles.percent + styles.time:  # a cell of style 0 need not say so
-        return False
-    if styles.percent and _pattern(_with_style(styles.percent) + _HAS_CONTENT, xml).search(xml):
         return False
     if styles.time and _pattern(_with_style(styles.time) + _DOUBTFUL_TIME, xml).search(xml):
         return False
@@ -116,6 +115,14 @@ def is_plain(xml: bytes, reach: Extent, styles: Styles, string_lengths: list[int
         return True
     used = _pattern(_SHARED_STRING, xml).finditer(xml)
     return sum(string_lengths[int(string[1])] for string in used) <= MAX_FILE_BYTES
+
+
+def percent_cells(xml: bytes, styles: Styles) -> list[tuple[int, int]]:
+    """List the row and the column, both from 0, of each filled cell of a plain sheet that has a percent format."""
+    if not styles.percent:
+        return []
+    places = _pattern(_FILLED_CELL + b"[^>]*?" + _with_style(styles.percent), xml).findall(xml)
+    return [(int(row) - 1, _column(letters.decode())) for letters, row in places]
 
 
 def merges(xml: bytes) -> list[Merge]:
@@ -141,6 +148,7 @@ def _with_style(styles: Iterable[int]) -> bytes:
     return b""" s=["'](?:%s)["']""" % "|".join(map(str, styles)).encode()
 
 
+@cache
 def _column(letters: str) -> int:
     """Number a column from 0, given its letters."""
     return sum((ord(letter) - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters))) - 1

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
-from securefed.tables.grid import Grid
-from securefed.tables.merges import filled_down, without_merges_across
+from securefed.tables.formats.grid import Grid
+from securefed.tables.formats.merges import filled_down, without_merges_across
 from securefed.tables.spelling import as_written, is_blank, is_label, is_number
 
 Row = Sequence[Any]

@@ -10,7 +10,7 @@ from securefed.array_types import Flags
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
 from securefed.tables.reading import Reading
 
 POINTS, FRACTION = "points", "fraction"

@@ -8,7 +8,7 @@ import pandas as pd
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
 from securefed.tables.schema import Column
 
 DAYS = "days"

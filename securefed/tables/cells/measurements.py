@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from securefed.names import key
-from securefed.tables import durations, labels, percentages
-from securefed.tables.codes import without_codes
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells import durations, labels, percentages
+from securefed.tables.cells.codes import without_codes
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.widths import is_among
 from securefed.tables.reading import Reading
-from securefed.tables.widths import is_among
 
 
 class Measurements(NamedTuple):

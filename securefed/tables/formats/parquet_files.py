@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from securefed.errors import InputError, quoted
-from securefed.tables.grid import Grid, check_size, check_unpacked
-from securefed.tables.stored_times import DATE_SECONDS, DAY, DURATION_SECONDS, impossible_time_warning
+from securefed.tables.formats.grid import Grid, check_size, check_unpacked
+from securefed.tables.formats.stored_times import DATE_SECONDS, DAY, DURATION_SECONDS, impossible_time_warning
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 """What each value takes in memory. A text also takes its own length."""

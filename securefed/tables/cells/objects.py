@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from securefed.array_types import Flags
-from securefed.tables.grid import Percentage
+from securefed.tables.formats.grid import Percentage
 
 _DATES = datetime.date | datetime.time | np.datetime64 | pd.Period
 _DURATIONS = datetime.timedelta | np.timedelta64

@@ -2,7 +2,8 @@
 
 The first line decides the encoding, and the header decides the separator and the number of cells. Each line below is
 then judged by itself. A quote therefore never reaches past the end of its line, and so that a note of several lines
-does not count as several patients, a line is a row only if it has all of a row's cells or opens such a note.
+does not count as several patients, a line is a row only if it has most of a row's cells or opens such a
+note.
 """
 
 import io
@@ -15,8 +16,8 @@ from typing import TextIO
 import numpy as np
 
 from securefed.errors import InputError
-from securefed.tables.grid import HEAD_ROWS, Grid
-from securefed.tables.text_files import DELIMITERS, MAX_LINE, TextSize, as_text, cut_into_cells, records
+from securefed.tables.formats.grid import HEAD_ROWS, Grid
+from securefed.tables.formats.text_files import DELIMITERS, MAX_LINE, TextSize, as_text, cut_into_cells, records
 
 _BLOCK = 2**18
 _LONGEST_HEADER = 2**21
@@ -63,9 +64,8 @@ class _Rows:
         lines = block.split("\n")
         numbers = range(self.next_line, self.next_line + len(lines))
         self.next_line = numbers.stop
-        are_plain = (
-            '"' not in block and len(block) <= MAX_LINE and self.width > 1
-        )  # with one column, a line may be blank
+        # With one column, a blank line has as many separators as a row.
+        are_plain = '"' not in block and len(block) <= MAX_LINE and self.width > 1
         if are_plain and set(map(str.count, lines, repeat(self.delimiter))) == {self.width - 1}:
             self.kept.extend(numbers)
             self._write(block)
@@ -84,6 +84,10 @@ class _Rows:
             self.kept.append(number)
             self.cut_short.append(number)
             self._write(found[1] + self.delimiter * (self.width - 1 - len(self.closed_cell.findall(found[1]))))
+        elif '"' not in line and self.width / 2 < (cells := line.count(self.delimiter) + 1) < self.width:
+            # Some programs write no separators after a row's last value.
+            self.kept.append(number)
+            self._write(line + self.delimiter * (self.width - cells))
         else:
             self.left_out.append(number)
 
@@ -99,9 +103,9 @@ class _Rows:
             )
         if self.left_out:
             yield (
-                f"{_some_lines(self.left_out)} had a stray quote, or not the header's {self.width} cells, and did not "
-                "count as a patient; give each row all its cells on one line, with quotes round values that hold the "
-                "separator or a quote"
+                f"{_some_lines(self.left_out)} had a stray quote, or too few or too many cells for the header's "
+                f"{self.width}, and did not count as a patient; give each row all its cells on one line, with quotes "
+                "round values that hold the separator or a quote"
             )
 
 

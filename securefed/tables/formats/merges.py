@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from securefed.errors import InputError
-from securefed.tables.grid import Grid, Merge
+from securefed.tables.formats.grid import Grid, Merge
 from securefed.tables.spelling import as_written, is_blank, is_label, is_number
 
 _SUMMARY = re.compile(r"\b((sub)?totals?|sum|mean|average|median)\b", re.IGNORECASE)

@@ -14,9 +14,9 @@ from zipfile import ZipFile
 import msgspec
 
 from securefed.errors import InputError
-from securefed.tables.grid import Merge, Percentage
-from securefed.tables.sheets import ERRORS, HIDDEN_ROWS, IMPOSSIBLE_TIMES, UNSAVED_FORMULAS, NumberedRow, Sheet
-from securefed.tables.stored_times import LONGEST_DURATION
+from securefed.tables.formats.grid import Merge, Percentage
+from securefed.tables.formats.sheets import ERRORS, HIDDEN_ROWS, IMPOSSIBLE_TIMES, UNSAVED_FORMULAS, NumberedRow, Sheet
+from securefed.tables.formats.stored_times import LONGEST_DURATION
 
 _OFFICE, _TABLE, _TEXT, _STYLE, _NUMBER = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}"

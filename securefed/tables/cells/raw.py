@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from securefed.array_types import Flags, Indices
-from securefed.tables.objects import plain_cells
+from securefed.tables.cells.objects import plain_cells
 from securefed.tables.spelling import LEADING_ZERO, MISSING, SPACES, as_written, number_pattern
 
 Values = NDArray[np.float64]
@@ -52,6 +52,8 @@ class RawColumn:
     categories: Sequence[str] | None = None
     """The levels of a pandas Categorical in their order, or empty if it has no order. None for any other column."""
     value_labels: Mapping[float, str] = field(default_factory=dict)
+    is_nominal: bool = False
+    """Whether the file marks the column as having no order."""
 
     @classmethod
     def of(cls, name: str, cells: pd.Series, keep_text: bool = False) -> RawColumn:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from securefed.option_text import option
-from securefed.tables.raw import Values
-from securefed.tables.widths import as_typed, is_among
+from securefed.tables.cells.raw import Values
+from securefed.tables.cells.widths import as_typed, is_among
 
 _LIKE_A_CODE = re.compile(r"-?(9+[6-9]?|88+|77+|66+)(\.9+)?|-[1-9]")
 """Matches the usual codes, such as 99, -999, 998, 888 and -1."""

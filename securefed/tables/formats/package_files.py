@@ -14,9 +14,9 @@ import pandas as pd
 from securefed.errors import InputError
 from securefed.files import MAX_FILE_BYTES
 from securefed.option_text import option
-from securefed.tables.grid import MAX_CELLS, Grid, check_size, check_unpacked
-from securefed.tables.package_times import as_times
-from securefed.tables.stored_times import impossible_time_warning
+from securefed.tables.formats.grid import MAX_CELLS, Grid, check_size, check_unpacked
+from securefed.tables.formats.package_times import as_times
+from securefed.tables.formats.stored_times import impossible_time_warning
 
 Reader = Callable[..., tuple[pd.DataFrame, Any]]
 
@@ -114,7 +114,7 @@ def _decoded(cell: Any, encoding: str, errors: str) -> Any:
 def _as_grid(
     frame: pd.DataFrame, about: Any, label_sets: dict[str, Any], package: str, decode: Callable[[Any], Any] | None
 ) -> Grid:
-    columns, value_labels, warnings = {}, {}, []
+    columns, value_labels, nominal, warnings = {}, {}, [], []
     for stored_name, stored in frame.items():
         name, labels = stored_name, label_sets.get(about.variable_to_label.get(stored_name), {})
         kind = about.readstat_variable_types[stored_name]
@@ -129,6 +129,8 @@ def _as_grid(
         columns[name] = as_times(numbers, package, about.original_variable_types[stored_name] or "")
         if labels:
             value_labels[name] = labels
+        if about.variable_measure.get(stored_name) == "nominal":
+            nominal.append(name)
         if columns[name] is not numbers and (is_impossible := columns[name].isna() & numbers.notna()).any():
             warnings.append(impossible_time_warning(name, int(is_impossible.argmax()) + 1))
-    return Grid(pd.DataFrame(columns, copy=False), value_labels=value_labels, warnings=warnings)
+    return Grid(pd.DataFrame(columns, copy=False), value_labels=value_labels, nominal=nominal, warnings=warnings)

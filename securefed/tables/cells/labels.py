@@ -8,11 +8,11 @@ import numpy as np
 from securefed.errors import InputError
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables.codes import looks_like_a_code
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.codes import looks_like_a_code
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.widths import is_among
 from securefed.tables.schema import Column
 from securefed.tables.spelling import as_written
-from securefed.tables.widths import is_among
 
 Labels = Mapping[float, str]
 
@@ -28,12 +28,18 @@ _NOTHING = re.compile(
 """Matches the start of a label that suits the measurement 0."""
 _COMPARISON = re.compile(r"[<>≤≥+]|\b(or|and|over|under|above|below|than|least|plus)\b")
 _WIDEST_SCALE = 100
+_FEW_CODES = 20
 _DONT_KNOW = frozenset({8.0, 9.0})
 """The usual codes for a missing value beside a scale of one digit."""
 
 
-def is_category(labels: Labels, values: Values) -> bool:
-    """Say whether a column's values are codes of levels: all have labels, or most of the file's codes do."""
+def is_category(labels: Labels, values: Values, is_nominal: bool = False) -> bool:
+    """Say whether a column's values are codes of levels: all have labels, or most of the file's codes do.
+
+    Args:
+        is_nominal: The file says that the values have no order. Two labels among few codes are then enough. That mark
+            alone is not, since SPSS gives it to many measurements too.
+    """
     if all(_means_no_answer(code, label) for code, label in labels.items()):
         return False
     unlabelled = np.unique(values[~np.isnan(values) & ~is_among(values, labels)])
@@ -42,6 +48,8 @@ def is_category(labels: Labels, values: Values) -> bool:
     described = labels.keys() - _sure_codes(labels, unlabelled[0])
     if {*described, *unlabelled} <= {0, 1}:
         return False  # it is binary as it stands
+    if is_nominal and len(described) > 1 and len(unlabelled) <= _FEW_CODES:
+        return True
     anchors = _anchors(described, unlabelled[0], unlabelled[-1])
     has_labels_only_at_ends = len(anchors) == 2 and max(anchors) - min(anchors) > 2
     return len(described) > len(unlabelled) and not has_labels_only_at_ends

@@ -9,13 +9,13 @@ import numpy as np
 from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
-from securefed.tables import garbling
-from securefed.tables.columns import NONE, Words, level_key, read_words
-from securefed.tables.durations import time_unit
-from securefed.tables.raw import RawColumn, RawTable, Values
+from securefed.tables.cells import garbling
+from securefed.tables.cells.columns import NONE, Words, level_key, read_words
+from securefed.tables.cells.durations import time_unit
+from securefed.tables.cells.raw import RawColumn, RawTable, Values
+from securefed.tables.cells.widths import is_among
 from securefed.tables.schema import Column
 from securefed.tables.spelling import TRUTH, as_written
-from securefed.tables.widths import is_among
 
 # If no value reaches this share of the upper bound, the column may be in a larger unit. Weeks are only 7 times days,
 # while other pairs of units, such as mmol/l and mg/dl, are further apart.
