@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted, unknown
@@ -65,14 +64,14 @@ def find_identifier_by_name(table: RawTable, reading: Reading) -> Identifier | N
 
 
 def patient_labels(table: RawTable, identifier: Identifier | None, reading: Reading, kept: Flags) -> Indices | None:
-    """Return the label of each kept row's patient, or None if there is no identifier.
+    """Return the label of each kept row's patient, or None if no patient has several rows.
 
     Raise if a row lacks the identifier that the other rows have. It may be a row of means, or a further visit.
     """
     if reading.patient == "":
         return None
     _check_rows_are_identified(table, identifier, kept)
-    if identifier is None:
+    if identifier is None or not _has_repeats(identifier.labels):
         return None
     labels = identifier.labels[kept]
     # Such a row has some other identifier, and so is a patient of its own.
@@ -121,7 +120,7 @@ def _labels(column: RawColumn) -> Indices:
     if column.codes is None:
         return labels
     of_numbers = pa.array([as_written(float(number)) for number in numbers], column.texts.type)
-    label_of_text = pa.concat_arrays([of_numbers, pc.utf8_lower(column.texts)]).dictionary_encode().indices.to_numpy()
+    label_of_text = pa.concat_arrays([of_numbers, column.lowered]).dictionary_encode().indices.to_numpy()
     label_of_text = np.where(column.among(MISSING), _BLANK, label_of_text[len(numbers) :])
     return np.where(column.codes < 0, labels, column.per_cell(label_of_text, _BLANK))
 

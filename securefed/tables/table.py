@@ -54,7 +54,7 @@ class Table:
     identifier: str | None = None
     """The name of the file's column that identifies the patients, if it has one."""
     patient_labels: Indices | None = field(default=None, repr=False)
-    """For each row, a number that only the same patient's rows share. None if the table has no identifier."""
+    """For each row, a number that only the same patient's rows share. None stands for one row for each patient."""
 
     @cached_property
     def patients(self) -> Patients:

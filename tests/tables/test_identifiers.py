@@ -17,7 +17,9 @@ def patients_in(tmp_path, columns, **options):
     frame = pd.concat([pd.DataFrame(columns), MEASURED], axis=1)
     frame.to_csv(tmp_path / "site.csv", index=False)
     of_frame, of_file = (read(source, **options) for source in (frame, tmp_path / "site.csv"))
-    (count,) = {len(set(table.patient_labels)) if table.identifier else ROWS for table in (of_frame, of_file)}
+    (count,) = {
+        ROWS if table.patient_labels is None else len(set(table.patient_labels)) for table in (of_frame, of_file)
+    }
     return count
 
 

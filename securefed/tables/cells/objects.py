@@ -53,7 +53,8 @@ def plain_cells(cells: pd.Series) -> PlainCells:
             numbers[row] = plain
 
     has_text = texts != ""
-    encoded = [text.encode(errors="replace") for text in texts]  # Arrow refuses half a surrogate pair
+    encoded = np.full(len(objects), b"", object)
+    encoded[has_text] = [text.encode(errors="replace") for text in texts[has_text]]  # Arrow refuses half a surrogate
     return PlainCells(
         numbers,
         pa.chunked_array([encoded], pa.string()),

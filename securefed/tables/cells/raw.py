@@ -105,7 +105,12 @@ class RawColumn:
 
     def among(self, words: Sequence[str] | frozenset[str]) -> Flags:
         """Mark the texts that, in lower case, are among these words."""
-        return _flags(pc.is_in(pc.utf8_lower(self.texts), pa.array([*words], self.texts.type)))
+        return _flags(pc.is_in(self.lowered, pa.array([*words], self.texts.type)))
+
+    @cached_property
+    def lowered(self) -> pa.Array:
+        """`texts` in lower case."""
+        return pc.utf8_lower(self.texts)
 
     @cached_property
     def counts(self) -> Indices:
@@ -205,6 +210,8 @@ class RawColumn:
         return replace(self, codes=places[codes] if is_kept.any() else None, texts=texts.filter(is_kept))
 
     def _numbers(self, mark: str) -> Values:
+        if pc.all(pc.ascii_is_decimal(self.texts)).as_py():  # as in a long column of identifiers padded with zeros
+            return np.asarray(self.texts.cast("float64").to_numpy())
         fits = self.matching(number_pattern(mark))
         thousands = "." if mark == "," else ","
         plain = pc.replace_substring_regex(self.texts.filter(fits), f"[{SPACES}+%{thousands}]", "")
@@ -272,7 +279,7 @@ def _as_floats(text: pa.ChunkedArray) -> Values:
 
 
 def _cast(text: pa.ChunkedArray, mark_numbers: Callable[[pa.Array], Flags]) -> Values:
-    values = np.full(len(text), np.nan)
+    values = np.empty(len(text))
     start = 0
     for piece in text.chunks:
         own_values = values[start : start + len(piece)]
@@ -280,6 +287,7 @@ def _cast(text: pa.ChunkedArray, mark_numbers: Callable[[pa.Array], Flags]) -> V
         if is_number.all():
             own_values[:] = piece.cast("float64").to_numpy()
         else:
+            own_values[:] = np.nan
             own_values[is_number] = piece.filter(is_number).cast("float64").to_numpy()
         start += len(piece)
     return values

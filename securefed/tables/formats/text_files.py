@@ -145,6 +145,8 @@ def _sniffed_delimiter(sample: str) -> str:
     choices = DELIMITERS
     if "\t" not in sample and 2 * spaced_lines > sample.count("\n"):
         choices += " "
+    if not any(choice in sample for choice in choices.replace(",", "")):
+        return ","  # there is nothing to choose, and CleverCSV is slow
     # CleverCSV takes quadratic time over a long word.
     dialect = clevercsv.Sniffer().sniff(re.sub(r"(\w{200})\w+", r"\1", sample), choices)
     return dialect.delimiter if dialect and dialect.delimiter else ","
@@ -152,11 +154,12 @@ def _sniffed_delimiter(sample: str) -> str:
 
 def as_text(data: bytes, encoding: str | None, errors: str = "strict") -> io.TextIOWrapper:
     """Decode the bytes as they are read. Without an `encoding`, it is guessed among Unicode and Windows-1252."""
-    examined = _SAMPLE if data.isascii() else len(data)
-    found = encoding or chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"]
-    if found is None:
+    if not encoding:
+        examined = _SAMPLE if data.isascii() else len(data)
+        encoding = chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
         raise InputError("the file is not a table in any format that can be read; export it as CSV, Excel or Parquet")
-    return _VisibleNuls(io.BytesIO(data), found, errors)
+    return _VisibleNuls(io.BytesIO(data), encoding, errors)
 
 
 class _VisibleNuls(io.TextIOWrapper):
