@@ -42,6 +42,13 @@ def lognormal_outcome(spread):
     return make, {"x": (0, 1), "y": (0, 3.5 * np.exp(-(spread**2) / 2) * LAST_PERCENT**spread)}
 
 
+def rare_complication(generator):
+    """The treatment makes a very costly complication twice as common, and does nothing else."""
+    x = generator.integers(0, 2, ROWS)
+    is_complicated = generator.random(ROWS) < 0.01 * (1 + x)
+    return {"x": x, "y": generator.exponential(5, ROWS) + is_complicated * generator.exponential(100, ROWS)}
+
+
 def visits(generator):
     patients = np.repeat(np.arange(ROWS // 4), generator.integers(1, 8, ROWS // 4))
     x, own_level = generator.normal(size=(2, ROWS // 4))[:, patients]
@@ -56,6 +63,7 @@ CASES = {
     "1% of a lognormal outcome, σ = 1": lognormal_outcome(1),
     "1% of a lognormal outcome, σ = 1.5": lognormal_outcome(1.5),
     "1% of a lognormal outcome, σ = 2": lognormal_outcome(2),
+    "a rare complication, far past the outcome's bounds": (rare_complication, {"x": (0, 1), "y": (0, 30)}),
     "1 to 7 rows for each patient": (visits, {"x": (-3, 3), "y": (-4.5, 4.5)}),
 }
 

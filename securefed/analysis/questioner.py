@@ -118,7 +118,7 @@ class Questioner:
         coverage, plan = self.coverage, self.screened.plan
         if statistic is None:
             return Proposal(coverage=coverage, plan=plan, columns=coverage.variables)
-        proposal = statistic.proposal(coverage, plan)
+        proposal = replace(statistic.proposal(coverage, plan), flow=self.flow)
         if statistic.is_screening or statistic.keeps_incomplete_rows:
             return proposal
         proposal = replace(proposal, numbers=self.numbers_released + size_of(layout_of(statistic.shape(coverage))))

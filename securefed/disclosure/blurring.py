@@ -5,7 +5,8 @@ mostly noise. The noise has the shape of the data, needs no bounds, and leaves n
 privacy, and gives no guarantee.
 
 The size of the noise is given in *people*. Noise of 4 people has the variance of the sum of 4 random people's values,
-over all sites together. All the rows of one patient get the same weight, since separate weights would average out.
+over all sites together. All the rows of one patient get the same weight, since separate weights would average out. If
+some patient has many more rows than the average, the noise grows to hide that patient: see `heaviest_patient`.
 
 The logarithm of a weight is a sum of independent Gaussian layers. Each layer has a key of its own, and comes back
 unchanged in every question that has the same key, so that asking many related questions cannot average it away.
@@ -96,6 +97,11 @@ class SecretBlur(Blur):
         self._least_variance = max(least_variance, CUMULANT_VARIANCE if plan.has_cumulants else 0)
         self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
         self._share = len(rows.patients) / max(flow.patients, len(rows.patients))
+        # A baseline table counts each patient once, however many rows they have.
+        self._for_heaviest = 1 if plan.keeps_incomplete_rows else flow.heaviest_patient
+        # The same draws at two scales would reveal the noise, so each scale has its own.
+        self._at_scale = () if self._for_heaviest == 1 else (self._for_heaviest,)
+        self._one_person = self._for_heaviest / flow.all_patients  # the variance of weights whose noise is one person
         self._patients_in_use = rows.patients.first(secret.table.patients.of_row[rows.used])
         self.exact_numbers: ExactNumbers | None = None
 
@@ -175,7 +181,7 @@ class SecretBlur(Blur):
         # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
         for name in sorted(dropped_only_for, key=key):
             if dropped := dropped_only_for[name]:
-                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped / self._flow.all_patients
+                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped * self._one_person
 
     def _column_variances(self, name: str) -> Matrix:
         """Return each patient's variance in one column's layer, which is the mean over their rows.
@@ -195,7 +201,7 @@ class SecretBlur(Blur):
             squares = np.square(values - values.mean())
             people[is_present] = _FOR_A_MEASUREMENT + squares * (_FOR_A_MEASUREMENT / squares.mean())
         of_patients = table.patients.sum(people) / table.patients.sizes
-        return np.asarray(self._in_use(of_patients) / self._flow.all_patients)
+        return np.asarray(self._in_use(of_patients) * self._one_person)
 
     def _in_use(self, for_whole_table: NDArray[Any]) -> NDArray[Any]:
         """Take an entry for each patient of the table, and pick those of the patients that the question uses."""
@@ -216,7 +222,7 @@ class SecretBlur(Blur):
             for marked in subgroups.members(rows, self._plan.strata_columns):
                 if marked.any():
                     leverage[marked] = leverages(rows.with_levels(marked))
-        return np.asarray(_FOR_THE_QUESTION * self._share * rows.patients.sum(leverage))
+        return np.asarray(_FOR_THE_QUESTION * self._for_heaviest * self._share * rows.patients.sum(leverage))
 
     def _tail_variances(self) -> Matrix:
         """Return further variance for the rows that are far out in some column, for an analysis of cumulants.
@@ -238,7 +244,7 @@ class SecretBlur(Blur):
         logarithms, variances = np.zeros((2, len(patients)))
         for purpose, variance in layers:
             # One draw for each patient of the table, so that they keep their draw whichever others are dropped.
-            draws = Stream(self._key(purpose)).read(2 * len(self._secret.table.patients)).view("<u2")
+            draws = Stream(self._key(purpose, *self._at_scale)).read(2 * len(self._secret.table.patients)).view("<u2")
             logarithms += np.sqrt(variance) * _normal_values().take(self._in_use(draws))
             variances += variance
         capped = np.minimum(variances, _MOST_LOG_VARIANCE)

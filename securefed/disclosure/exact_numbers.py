@@ -60,6 +60,8 @@ class _RowSet(msgspec.Struct, frozen=True):
     """`sketches.count_sketch` of the people in the same sets of rows."""
     table: bytes
     """A digest of this site's whole table."""
+    heaviest_patient: float = 1.0
+    """As in `PatientFlow`. It takes that many times as many changed patients to hide this one."""
 
     @property
     def tag(self) -> int:
@@ -105,10 +107,12 @@ class ExactNumbers:
         site sends the tag of the latest record that is outdated, along with all the records before it.
         """
         slots = np.zeros(OUTDATED_SLOTS)
-        least = rows.coverage.study.rules.min_differing
+        sizes = self._secret.table.patients.sizes
+        heaviest_here = (sizes.max() / sizes.mean()) ** 2 if len(sizes) else 1
         for records in self._by_outcome():
             tag = 0
             for record in records:
+                least = rows.coverage.study.rules.min_differing * max(record.heaviest_patient, heaviest_here)
                 if record.table == self._table_digest or self._changed_people([rows.used], record)[0] < least:
                     break
                 tag = record.tag
@@ -186,6 +190,7 @@ class ExactNumbers:
             buckets=tuple(self._buckets_of(digests, in_set) for in_set in sets),
             people=tuple(map(self._sketch_of, sets)),
             table=self._table_digest,
+            heaviest_patient=flow.heaviest_patient,
         )
         if now in self._earlier:
             return True
@@ -198,7 +203,7 @@ class ExactNumbers:
 
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
         """Say whether the difference of these two exact numbers might be about only a few people."""
-        least = rows.coverage.study.rules.min_differing
+        least = rows.coverage.study.rules.min_differing * max(now.heaviest_patient, earlier.heaviest_patient)
         if abs(now.patients - earlier.patients) >= least:
             return False
         # If every site has its share of `least` people who differ, then there are enough in all.

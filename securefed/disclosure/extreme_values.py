@@ -13,7 +13,8 @@ typing error is corrected. So where totals are blurred, all rows get weights who
 the sum. If that would take a variance above 1, the sum is refused. Fourth cumulants magnify a far value, and so are
 refused sooner.
 
-A patient's several rows are added up first. So someone with very many rows can be far, although no one value is.
+A patient's several rows are added up first. And blurred sums are refused if one patient has so many rows that hiding
+them would likewise take weights with a variance above 1.
 
 What it does not stop. Up to `max_row_share`, cumulants still show something of the most extreme person's row. A value
 of 6 to 8 standard deviations gets no extra noise, so correcting such a value shows part of its row.
@@ -106,7 +107,16 @@ class ExtremeValues(Rule):
 
     def objection(self, proposal: Proposal) -> InputError | None:
         coverage, plan, moment = proposal.coverage, proposal.plan, proposal.moment
-        if moment is None or coverage.study.rules.max_row_share == 1:
+        if coverage.study.rules.max_row_share == 1:
+            return None
+        if proposal.numbers and proposal.flow and 2 * proposal.flow.heaviest_patient > proposal.flow.all_patients > 2:
+            return self.refusal(
+                f"one patient has about {proposal.flow.most_rows:,.0f} rows, so many more than the others that no "
+                "weights could hide that patient; keep fewer of those rows, or switch this rule off by setting "
+                + setting("max_row_share")
+                + " to 1"
+            )
+        if moment is None:
             return None
 
         dominated = self.dominated_columns(plan, moment)

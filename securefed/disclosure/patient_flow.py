@@ -39,6 +39,8 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
     dropped_only_for: tuple[int, ...] = msgspec.field(default=(), name="sole_gaps")
     """For each column, how many patients lose a row that lacks a value in no other column."""
+    most_rows: float = 1.0
+    """Roughly the most rows that any one patient has, in all the tables."""
     outdated: tuple[int, ...] = ()
     """Names the earlier exact numbers since which many people have changed. See `ExactNumbers.outdated`."""
 
@@ -49,6 +51,15 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def has_repeats(self) -> bool:
         return self.patients < self.rows
+
+    @property
+    def heaviest_patient(self) -> float:
+        """How many average patients together move a sum as far as the patient with the most rows does.
+
+        That is the square of how many times the average rows this patient has. To hide them, noise must be that many
+        times as large.
+        """
+        return max(self.most_rows * self.all_patients / max(self.all_rows, 1), 1.0) ** 2
 
     def check_one_row_each(self, what: str, alternative: str) -> None:
         """Raise if some patient has several rows, since `what` would take each row for another patient."""

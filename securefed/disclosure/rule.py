@@ -128,10 +128,10 @@ class Proposal:
     """How many numbers the sum releases. The coordinator also includes those of the analysis's earlier sums."""
     largest_releases: Mapping[Columns, int] = field(default_factory=dict)
     """For each earlier choice of columns, the most numbers of this statistic that the study has released at once."""
+    flow: PatientFlow | None = None
 
     # Only a site can fill in the remaining fields. At the coordinator they keep their defaults.
     rows: Rows | None = None
-    flow: PatientFlow | None = None
     earlier_equations: Mapping[Columns, int] = field(default_factory=dict)
     """For each choice of columns, how many numbers the study's earlier fits have released."""
     earlier_cohort: Mapping[str, str] = field(default_factory=dict)

@@ -15,13 +15,19 @@ _DATES = {"date", "dob", "birthdate", "timestamp", "datetime"}
 _LENGTHS_OF_TIME = {"hours", "days", "weeks", "months", "years", "from", "since", "to", "until", "diff", "difference"}
 
 # These patterns match a name's words, joined without anything between them.
-_PERSON = "(patient|subject|participant|person|individual)"
-_NUMBER = "(id|identifier|uuid|no|nr|num|number|code|key)"
+_PERSON = "(patient|subject|subj|participant|person|individual)"
+_NUMBER = "(id|identifier|uuid|no|nr|nbr|num|number|code|key)"
+_KIND = "(u|unique|study|local|new|old|original|anon|pseudo|deid|masked|enc|hash|hashed)"
 _PATIENTS_NUMBER = (
-    f"(u|unique|study|anon|pseudo)?({_PERSON}|subj|pat|pt){_NUMBER}|(id|identifier){_PERSON}|.*{_PERSON}id"
-    f"|(mrn|ssn|nhs|medicalrecord){_NUMBER}?"
+    f"{_KIND}?(({_PERSON}|pat|pt)({_NUMBER}|name|hash|barcode|token)|(id|identifier){_PERSON}"
+    f"|(patient)?(mrn|ssn|nhs|medicalrecord){_NUMBER}?){_KIND}?"
 )
-_ROWS_NUMBER = f"id|identifier|uuid|uid|pid|record|(record|case|study|unique){_NUMBER}"
+_ROWS_NUMBER = f"id{_NUMBER}?|identifier|uuid|uid|rid|eid|seqn|record|(record|case|unique){_NUMBER}"
+_PATIENT_OR_PLACE = f"study{_NUMBER}|hospital(no|nr|num|number)"
+
+_CENTRES = {"site", "siteid", "centre", "center", "hospital", "clinic", "practice", "country", "trial", "study"}
+_GROUPS = _CENTRES | {"ward", "unit", "doctor", "physician", "surgeon", "provider", "drug", "batch", "region", "group"}
+_OCCASIONS = {"visit", "encounter", "admission", "stay", "episode", "sample", "specimen", "row", "event"}
 
 
 class NamesPatient(IntEnum):
@@ -33,20 +39,35 @@ class NamesPatient(IntEnum):
     """Such as "subject"."""
     POSSIBLY = 3
     """Such as "id" or "record_id", which may instead number the rows."""
+    DOUBTFULLY = 4
+    """Such as "study_id" or "hospital number", which may instead be a study's or a hospital's own."""
 
 
 def how_it_names_a_patient(name: str) -> NamesPatient | None:
     """Return None for any other name, including that of another thing's identifier, such as "ward_id"."""
-    words = words_of(name.replace("#", " no"))
-    joined = "".join(words)
-    has_patient_id = "mrn" in words or ("id" in words and any(re.fullmatch(_PERSON, word) for word in words))
-    if has_patient_id or re.fullmatch(_PATIENTS_NUMBER, joined):
-        return NamesPatient.CERTAINLY
-    if re.fullmatch(_PERSON, joined):
-        return NamesPatient.PROBABLY
-    if re.fullmatch(_ROWS_NUMBER, joined):
-        return NamesPatient.POSSIBLY
-    return None
+    joined = "".join(words_of(name.replace("#", " no")))
+    patterns = {
+        NamesPatient.CERTAINLY: _PATIENTS_NUMBER,
+        NamesPatient.PROBABLY: f"{_PERSON}|pid",
+        NamesPatient.POSSIBLY: _ROWS_NUMBER,
+        NamesPatient.DOUBTFULLY: _PATIENT_OR_PLACE,
+    }
+    return next((how for how, pattern in patterns.items() if re.fullmatch(pattern, joined)), None)
+
+
+def names_a_centre(name: str) -> bool:
+    """Say whether a name such as "centre" or "site_id" marks the place at which patients may have been numbered."""
+    return any(word in _CENTRES for word in words_of(name)[:1]) and len(words_of(name)) <= 2
+
+
+def names_a_group(name: str) -> bool:
+    """Say whether a name such as "ward_id" marks something that many patients share."""
+    return not _GROUPS.isdisjoint(words_of(name))
+
+
+def names_an_occasion(name: str) -> bool:
+    """Say whether a name such as "visit_id" marks something of which a patient has many."""
+    return not _OCCASIONS.isdisjoint(words_of(name))
 
 
 def non_measurement_kind(name: str, values: Values, is_index: bool = False) -> str | None:

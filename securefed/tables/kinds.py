@@ -17,6 +17,7 @@ from securefed.option_text import option
 from securefed.tables.cells import garbling
 from securefed.tables.cells.columns import MAX_LEVELS, NONE, Words, level_key
 from securefed.tables.cells.raw import Values
+from securefed.tables.cells.widths import is_among
 from securefed.tables.identifiers import names_an_identifier, non_measurement_kind
 from securefed.tables.reader import SiteColumns
 from securefed.tables.reading import Reading
@@ -50,6 +51,7 @@ def settle_kinds(
             )
             _read_as_codes(tables, is_too_varied)
             tables = {label: (site, own) for label, (site, own) in tables.items() if own in site.contents}
+        _check_codes_are_labelled_everywhere(tables)
         unit = settle_scale(tables, reading)
         is_named = name in needed or reading.has_levels(name)
         levels = _settle_words(tables, is_named, all_categories, reading.has_levels(name))
@@ -109,6 +111,21 @@ def _read_as_codes(tables: SitesOfColumn, is_too_varied: bool) -> None:
             site.warnings.append(f"{name!r} holds codes, with leading zeros at some site, and was left out")
         else:
             site.contents[name] = words
+
+
+def _check_codes_are_labelled_everywhere(tables: SitesOfColumn) -> None:
+    """Raise if a value that one site's label makes a missing value stands at another site as a plain number."""
+    codes = {code: label for label, (site, name) in tables.items() for code in site.labelled_codes.get(name, ())}
+    for label, (site, name) in tables.items():
+        content = site.contents[name]
+        if not codes or isinstance(content, Words):
+            continue
+        for code, labelled_in in codes.items():
+            if is_among(content, [code]).any():
+                raise InputError(
+                    f"in column {name!r}, {code:g} is labelled as a missing value in {labelled_in}, but is a plain "
+                    f"number in {label}; declare it with " + option("missing") + ", or label it alike at every site"
+                )
 
 
 def _settle_words(tables: SitesOfColumn, is_named: bool, all_categories: bool, is_categorical: bool) -> Sequence[str]:
@@ -227,6 +244,13 @@ def _check_spelled_alike(name: str, words: Mapping[str, Words], levels: Sequence
             f"column {name!r} has {describe(pair[0])} and {describe(pair[1])}, which seem to be one level in two "
             "encodings; " + garbling.REMEDY + ", or list the column's levels in " + option("categorical")
         )
+    for label, own in words.items():
+        for level in levels:
+            if level in own.labels and level not in own.labels.values():
+                raise InputError(
+                    f"column {name!r} has the code {describe(level)}, which is labelled {own.labels[level]!r} in "
+                    f"{label}; label it alike at every site, or list the column's codes in " + option("categorical")
+                )
     for level, other in product(levels, levels):
         are_held_together = any({level_key(level), level_key(other)} <= keys for keys in held.values())
         if level_key(other) in _as_a_spreadsheet_stores(level) and not are_held_together:

@@ -13,13 +13,23 @@ from securefed.errors import InputError, quoted, unknown
 from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.cells.raw import RawColumn, RawTable
-from securefed.tables.identifiers import NamesPatient, how_it_names_a_patient, names_an_identifier, names_rows
+from securefed.tables.identifiers import (
+    NamesPatient,
+    how_it_names_a_patient,
+    names_a_centre,
+    names_a_group,
+    names_an_identifier,
+    names_an_occasion,
+    names_rows,
+)
 from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING, as_written
 
 _BLANK = -1
-_MOST_GROUPS = 50
-"""An identifier with no more different values than this is taken for that of a ward, a drug or the like."""
+_PLACEHOLDERS = MISSING | {"unknown", "unk", "missing", "redacted", "removed", "masked", "anonymous", "xxx", "***"}
+_CODES = (-1, -9, -99, -999, -9999)
+_MOST_GROUPS, _ROWS_OF_A_GROUP = 50, 10
+"""An identifier with no more different values than this, and so many rows for each, may be a ward's or a trial's."""
 _NEARLY_ALL = 0.9
 _IF_NO_PATIENT = "say that every row is another patient with " + option("patient", "")
 
@@ -35,8 +45,7 @@ class Identifier(NamedTuple):
 def find_identifier(table: RawTable, reading: Reading) -> Identifier | None:
     """Return the column that `patient` names, or else the one that its name and values show to identify patients."""
     if reading.patient is not None:
-        column = _named_column(table, reading.patient)
-        return None if column is None else Identifier(column.name, _labels(column))
+        return _named_identifier(table, reading)
 
     found: dict[NamesPatient, list[Identifier]] = {}
     for column, how in _candidates(table, reading):
@@ -45,22 +54,52 @@ def find_identifier(table: RawTable, reading: Reading) -> Identifier | None:
         fewest = 1 if how is NamesPatient.CERTAINLY else 3
         if _count_distinct(candidate.labels) >= fewest:
             found.setdefault(how, []).append(candidate)
-    if not found:
-        _check_no_other_identifier_repeats(table, reading)
-        return None
-    return _the_only_grouping(found[min(found)])
+    best = min(found, default=None)
+    identifier = None if best is None else _the_only_grouping(found[best])
+    if identifier and _has_repeats(identifier.labels):
+        _check_groups_are_patients(table, identifier, is_certain=best is NamesPatient.CERTAINLY)
+    elif best is None or best >= NamesPatient.POSSIBLY:
+        for column in _other_identifiers(table, reading):
+            labels = _labels(column)
+            if _count_distinct(labels) > _MOST_GROUPS and _has_repeats(labels):
+                raise _may_be_patients(column.name, "repeats")
+    return identifier
 
 
 def find_identifier_by_name(table: RawTable, reading: Reading) -> Identifier | None:
-    """Like `find_identifier`, for differential privacy. Only the header and the options decide, and no row does.
-
-    The rows without an identifier may all be one person's, and so count as one patient.
-    """
+    """Like `find_identifier`, for differential privacy. Only the header and the options decide, and no row does."""
     if reading.patient is not None:
-        column = _named_column(table, reading.patient)
-    else:
-        column, _ = min(_candidates(table, reading), key=lambda candidate: candidate[1], default=(None, None))
-    return None if column is None else Identifier(column.name, _labels(column))
+        return _named_identifier(table, reading)
+    candidates = _candidates(table, reading)
+    best = min((how for _, how in candidates), default=NamesPatient.DOUBTFULLY)
+    columns = [column for column, how in candidates if how is best]
+    if best >= NamesPatient.POSSIBLY:
+        doubtful = [column for column in _other_identifiers(table, reading) if not names_an_occasion(column.name)]
+        if best is NamesPatient.DOUBTFULLY:
+            doubtful += columns
+        if doubtful:
+            raise _may_be_patients(doubtful[0].name, "may repeat, and under privacy no row may decide what it means")
+    if len(columns) > 1:
+        raise InputError(
+            f"{quoted(column.name for column in columns)} all seem to identify patients, and under privacy no row may "
+            "decide between them; name the right one with " + option("patient")
+        )
+    return Identifier(columns[0].name, _labels(columns[0])) if columns else None
+
+
+def with_own_labels(labels: Indices) -> Indices:
+    """Make each row without an identifier a patient of its own."""
+    return np.where(labels == _BLANK, -1 - np.arange(len(labels)), labels)
+
+
+def blank_identifier_warnings(table: RawTable, identifier: Identifier) -> list[str]:
+    blank = np.flatnonzero(identifier.labels == _BLANK)
+    if not len(blank):
+        return []
+    return [
+        f"{len(blank):,} rows have no value in {identifier.name!r}, so each is protected as a patient of its own; the "
+        f"first is {table.place(blank[0])}"
+    ]
 
 
 def patient_labels(table: RawTable, identifier: Identifier | None, reading: Reading, kept: Flags) -> Indices | None:
@@ -73,55 +112,61 @@ def patient_labels(table: RawTable, identifier: Identifier | None, reading: Read
     _check_rows_are_identified(table, identifier, kept)
     if identifier is None or not _has_repeats(identifier.labels):
         return None
-    labels = identifier.labels[kept]
-    # Such a row has some other identifier, and so is a patient of its own.
-    is_blank = labels == _BLANK
-    labels[is_blank] = -1 - np.arange(is_blank.sum())
-    return labels
+    return with_own_labels(identifier.labels[kept])
 
 
 def keeping_identifiers_apart(column: RawColumn, cells: pd.Series, reading: Reading) -> RawColumn:
-    """Spell out as text any identifiers that are too long for a float, which would merge them."""
+    """Spell out as text any identifiers that a float would merge: very long ones, and those such as 1.1 and 1.10."""
     is_candidate = key(column.name) == key(reading.patient or "") or how_it_names_a_patient(column.name)
     if column.stored is None or not is_candidate:
         return column
-    is_long = (np.abs(column.stored) >= 2**53) & np.isfinite(column.stored)
-    if not is_long.any():
+    is_inexact = ((np.abs(column.stored) >= 2**53) | (np.floor(column.stored) < column.stored)) & np.isfinite(
+        column.stored
+    )
+    if not is_inexact.any():
         return column
     respelled = cells.to_numpy(object, copy=True)
-    respelled[is_long] = [as_written(cell) for cell in respelled[is_long]]
+    respelled[is_inexact] = [as_written(cell) for cell in respelled[is_inexact]]
     return RawColumn.of(column.name, pd.Series(respelled, dtype=object), keep_text=True)
 
 
-def _named_column(table: RawTable, name: str) -> RawColumn | None:
-    if not name:
+def _named_identifier(table: RawTable, reading: Reading) -> Identifier | None:
+    if not reading.patient:
         return None
     for column in table.columns:
-        if key(column.name) == key(name):
-            return column
-    raise InputError(unknown("column", name, [column.name for column in table.columns if column.name]))
+        if key(column.name) == key(reading.patient):
+            return Identifier(column.name, _labels(column))
+    raise InputError(unknown("column", reading.patient, [column.name for column in table.columns if column.name]))
 
 
 def _candidates(table: RawTable, reading: Reading) -> list[tuple[RawColumn, NamesPatient]]:
-    """List the columns whose names suit a patient's identifier. One that the schema declares needs a certain name."""
+    """List the columns whose names suit a patient's identifier.
+
+    A column that the schema declares, or that was renamed, counts only by a name that is certain.
+    """
+    renamed = {key(new) for old, new in reading.rename.items() if how_it_names_a_patient(old) is NamesPatient.CERTAINLY}
     candidates = []
     for column in table.columns:
-        how = how_it_names_a_patient(column.name)
+        how = NamesPatient.CERTAINLY if key(column.name) in renamed else how_it_names_a_patient(column.name)
         if how and (how is NamesPatient.CERTAINLY or column.name not in reading.schema):
             candidates.append((column, how))
     return candidates
 
 
 def _labels(column: RawColumn) -> Indices:
-    """Number the different identifiers from 0. Letter case does not count, and the number 7 is the text "7"."""
+    """Number the different identifiers from 0. Letter case does not count, and the number 7 is the text "7".
+
+    A placeholder such as "unknown" or -999 is blank.
+    """
     labels, numbers = np.full(column.size, _BLANK), np.zeros(0)
     if column.stored is not None:
-        labels, numbers = pd.factorize(column.stored)
+        labels, numbers = pd.factorize(np.where(np.isin(column.stored, _CODES), np.nan, column.stored))
     if column.codes is None:
         return labels
     of_numbers = pa.array([as_written(float(number)) for number in numbers], column.texts.type)
     label_of_text = pa.concat_arrays([of_numbers, column.lowered]).dictionary_encode().indices.to_numpy()
-    label_of_text = np.where(column.among(MISSING), _BLANK, label_of_text[len(numbers) :])
+    is_placeholder = column.among(_PLACEHOLDERS | set(map(str, _CODES)))
+    label_of_text = np.where(is_placeholder, _BLANK, label_of_text[len(numbers) :])
     return np.where(column.codes < 0, labels, column.per_cell(label_of_text, _BLANK))
 
 
@@ -149,19 +194,38 @@ def _the_only_grouping(candidates: list[Identifier]) -> Identifier:
     return fullest
 
 
-def _check_no_other_identifier_repeats(table: RawTable, reading: Reading) -> None:
-    """Raise if a column such as "donor_id" repeats, and has so many values that they could stand for patients."""
+def _other_identifiers(table: RawTable, reading: Reading) -> list[RawColumn]:
+    """List the identifiers such as "donor_id", whose names do not say whether they are the patients'."""
+    return [
+        column
+        for column in table.columns
+        if names_an_identifier(column.name)
+        and column.name not in reading.schema
+        and not (how_it_names_a_patient(column.name) or names_a_group(column.name))
+    ]
+
+
+def _check_groups_are_patients(table: RawTable, identifier: Identifier, is_certain: bool) -> None:
+    """Raise if the rows that share an identifier may well be of different patients."""
+    labels = identifier.labels
+    patients = _count_distinct(labels)
+    if not is_certain and patients <= min(_MOST_GROUPS, len(labels) / _ROWS_OF_A_GROUP):
+        raise _may_be_patients(identifier.name, f"has only {patients} values in {len(labels):,} rows")
     for column in table.columns:
-        if not names_an_identifier(column.name) or column.name in reading.schema:
-            continue
-        labels = _labels(column)
-        if _count_distinct(labels) > _MOST_GROUPS and _has_repeats(labels):
-            raise InputError(
-                f"the identifier {column.name!r} repeats; if rows that share it are one patient's, say so with "
-                + option("patient", column.name)
-                + ", and otherwise "
-                + _IF_NO_PATIENT
-            )
+        if names_a_centre(column.name) and column.name != identifier.name:
+            pairs = np.column_stack([labels, _labels(column)])
+            # A few patients may have moved, but not half of them.
+            if len(np.unique(pairs[(pairs != _BLANK).all(axis=1)], axis=0)) > 1.5 * patients:
+                raise _may_be_patients(identifier.name, f"seems to start again in each {column.name!r}")
+
+
+def _may_be_patients(name: str, doubt: str) -> InputError:
+    return InputError(
+        f"the identifier {name!r} {doubt}; if rows that share it are one patient's, say so with "
+        + option("patient", name)
+        + ", and otherwise name the right column, or "
+        + _IF_NO_PATIENT
+    )
 
 
 def _check_rows_are_identified(table: RawTable, identifier: Identifier | None, kept: Flags) -> None:

@@ -8,6 +8,7 @@ counts as a missing value, and only the site's operator is warned.
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from securefed.tables.cells.columns import MAKE_A_DURATION, Words, level_key
 from securefed.tables.cells.measurements import may_have_labelled_codes, without_shown_codes
 from securefed.tables.cells.raw import RawColumn, RawTable, Values
 from securefed.tables.cells.widths import is_among
-from securefed.tables.patient_column import find_identifier_by_name
+from securefed.tables.patient_column import blank_identifier_warnings, find_identifier_by_name, with_own_labels
 from securefed.tables.patients import without_summaries
 from securefed.tables.reader import chosen_columns
 from securefed.tables.reading import Reading
@@ -44,15 +45,18 @@ def read_for_private_study(label: str, table: RawTable, names: Sequence[str], re
     table = table.take(~is_blank_row)
     with concerning(label):
         columns = chosen_columns(table, Reading(columns=names), frozenset(spelling))
-        identifier, patient_labels = find_identifier_by_name(table, reading) or (None, None)
+        identifier = find_identifier_by_name(table, reading)
     matrix = np.empty((len(table.lines), len(columns)), order="F")
     for values, column in zip(matrix.T, columns, strict=True):
         values[:] = _read_column(column, table, reading)
-    for warning in _warnings(table, columns, matrix, reading):
+    read = Table(tuple(spelling[key(column.name)] for column in columns), matrix, reading.schema)
+    warnings = _warnings(table, columns, matrix, reading)
+    if identifier:
+        read = replace(read, identifier=identifier.name, patient_labels=with_own_labels(identifier.labels))
+        warnings += blank_identifier_warnings(table, identifier)
+    for warning in warnings:
         warn(f"{label}: " + warning)
-    return Table(
-        tuple(spelling[key(column.name)] for column in columns), matrix, reading.schema, identifier, patient_labels
-    )
+    return read
 
 
 def _read_column(column: RawColumn, table: RawTable, reading: Reading) -> Values:

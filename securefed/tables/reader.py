@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class SiteColumns:
     contents: dict[str, Values | Words] = field(default_factory=dict)
     scales: dict[str, str] = field(default_factory=dict)
     """The `Measurements.scale` of each column with percentages or durations. `scales.py` compares the sites'."""
+    labelled_codes: dict[str, Sequence[float]] = field(default_factory=dict)
+    """The `Measurements.labelled_codes` of each column that has some."""
     with_leading_zeros: set[str] = field(default_factory=set)
     """The keys of the columns that have codes such as 031. Such a column is a number at no site."""
     warnings: list[str] = field(default_factory=list)
@@ -171,6 +173,8 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
                 measured = measurements.measured(column, values, content.has_durations, table, reading)
             site.warnings += measured.warnings
             _add_numbers(site, column, measured.values, table, reading, is_needed)
+            if measured.labelled_codes:
+                site.labelled_codes[name] = measured.labelled_codes
             if measured.scale and name in site.contents:
                 site.scales[name] = measured.scale
         else:

@@ -134,7 +134,7 @@ def test_an_operator_can_decline(federation):
     ask(federation)
     shown = []
     serve(federation, "c", confirm=shown.append)
-    assert shown == ["143 numbers of 'flow', to be summed over 'a', 'b', 'c', 'd'"]
+    assert shown == ["182 numbers of 'flow', to be summed over 'a', 'b', 'c', 'd'"]
     with pytest.raises(sf.RefusalError, match="site 'c' refused: its operator declined"):
         sf.fed_ishc(federation.connection())
 

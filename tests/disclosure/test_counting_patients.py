@@ -81,7 +81,7 @@ def weights_of(tables):
 
 def test_a_patient_has_one_weight_that_is_as_noisy_as_with_one_row():
     tables = trial(300, 3)
-    for single, repeated in zip(weights_of(tables), weights_of([copied(table, 5) for table in tables]), strict=True):
+    for single, repeated in zip(weights_of(tables), weights_of([copied(table, 4) for table in tables]), strict=True):
         assert len(np.unique(repeated.weights)) <= len(repeated.patients) == 300
         assert repeated.blur.weights.variances.mean() == pytest.approx(single.blur.weights.variances.mean())
 
@@ -92,14 +92,21 @@ def test_the_order_of_the_rows_and_the_spelling_of_the_identifiers_change_nothin
     assert findings(effect("age")(tables, blur=True)) == findings(effect("age")(respelled, blur=True))
 
 
-@pytest.mark.parametrize(("patients", "is_exact"), [(1, False), (30, True)])
+@pytest.mark.parametrize(("patients", "is_exact"), [(1, False), (100, True)])
 def test_the_correction_is_exact_again_only_if_many_patients_have_new_rows(tmp_path, patients, is_exact):
     tables = [table[["patient_id", *COLUMNS]] for table in visits()]
     federation = Deployment(tmp_path, "plaintext", columns=COLUMNS)
     federation.tables = dict(zip("abc", tables, strict=True))
     at_once(federation, effect("age", outcome="died"))
-    new_rows = pd.concat([tables[0].drop_duplicates("patient_id")[:patients]] * (30 // patients))
+    new_rows = pd.concat([tables[0].drop_duplicates("patient_id")[:patients]] * max(30 // patients, 1))
     federation.tables["a"] = pd.concat([tables[0], new_rows])
     with record() as recording:
         at_once(federation, effect("age", outcome="died"))
     assert (recording.sums[-1].total.value[0]["remaining blur"] == 0) == is_exact
+
+
+def test_the_noise_grows_with_the_square_of_the_most_rows():
+    tables = [copied(table, 1) for table in trial(1000, 3)]
+    with_heavy = [pd.concat([tables[0], tables[0].loc[[7] * 3]]), *tables[1:]]
+    plain, heavy = (weights_of(given)[1].blur.weights.variances.mean() for given in (tables, with_heavy))
+    assert heavy / plain == pytest.approx(4**2, rel=0.1)  # a lognormal variance grows a little faster

@@ -162,3 +162,25 @@ def test_a_declared_unit_says_that_large_times_are_no_dates():
 @given(st.integers(0, 999), st.integers(30, 500), st.floats(1, 1e8))
 def test_follow_up_times_do_not_look_like_dates(seed, patients, scale):
     assert not look_like_dates(np.ceil(np.random.default_rng(seed).exponential(scale, patients)))
+
+
+@pytest.mark.parametrize("name", ["OSCENS", "zensiert", "no_event"])
+def test_other_spellings_of_a_censoring_flag_need_the_event(name):
+    with pytest.raises(sf.InputError, match=f"'{name}'.* event="):
+        EFFECT(coded(1, 0, name), outcome=name, **COX)
+
+
+def test_no_is_not_the_event_merely_because_it_is_declared_last():
+    with pytest.raises(sf.InputError, match="event="):
+        EFFECT(coded("no", "yes", "died"), outcome="died", categorical={"died": ["yes", "no"]}, **COX)
+
+
+def test_sites_may_not_spell_the_event_differently():
+    tables = [*coded("living", "deceased")[:2], coded("living", "dead")[2]]
+    with pytest.raises(sf.InputError, match="code the outcome differently"):
+        EFFECT(tables, outcome="status", event="deceased", **COX)
+
+
+@pytest.mark.parametrize("placeholder", [0, -1, 9999])
+def test_a_placeholder_does_not_hide_dates(placeholder):
+    assert look_like_dates(np.r_[np.arange(42_000.0, 43_000), [placeholder] * 80])

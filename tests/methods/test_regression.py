@@ -280,7 +280,7 @@ def test_a_very_small_site_sits_out_and_is_counted(analysis):
     )
     assert "1 of the 4 sites had fewer than 10 patients with complete rows, and sat out" in result.warnings
     assert (result.rows, result.left_out, result.sites) == (900, 3, 3)
-    with pytest.raises(sf.RefusalError, match="site '3' has fewer than 10 complete rows"):
+    with pytest.raises(sf.RefusalError, match="site '3' has fewer than 10 patients with complete rows"):
         analysis([*tables, small[:3]], small_sites="refuse")
     with pytest.raises(sf.InputError, match="leaves fewer than 3 sites"):
         analysis([*tables[:2], small[:3]], small_sites="sit out")

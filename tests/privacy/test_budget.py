@@ -131,7 +131,7 @@ def test_earlier_exact_sums_are_said_to_be_outside_the_guarantee(tmp_path):
     federation = Deployment(tmp_path)
     at_once(federation, sf.fed_ishc)
     federation.agree("abc", **agreed())
-    with pytest.warns(sf.SecureFedWarning, match="is clipped"):
+    with pytest.warns(sf.SecureFedWarning, match="are clipped"):
         lines = deploy.check(
             federation.study, federation.keys["a"], federation.tables["a"], ledger=federation.ledger("a")
         )

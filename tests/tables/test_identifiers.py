@@ -97,3 +97,25 @@ def test_a_row_with_only_another_identifier_is_a_patient_of_its_own(tmp_path):
 def test_a_misspelt_identifier_is_refused():
     with pytest.raises(sf.InputError, match=r"'tokn'.*'token'"):
         read(MEASURED.assign(token=PAIRS), patient="tokn")
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"study_id": EACH % 4}, "has only 4 values"),
+        ({"patient_id": EACH % 80, "centre": EACH // 80}, "start again in each 'centre'"),
+        ({"id": EACH, "donor_id": PAIRS}, "'donor_id' repeats"),
+        ({"mrn": [f"P{row}" if row > 9 else "unknown" for row in EACH]}, "no value in 'mrn'"),
+    ],
+)
+def test_rows_that_may_be_of_different_patients_are_not_merged(tmp_path, columns, cause):
+    with pytest.raises(sf.InputError, match=cause):
+        patients_in(tmp_path, columns)
+
+
+def test_identifiers_that_are_equal_only_as_numbers_stay_apart(tmp_path):
+    assert patients_in(tmp_path, {"mrn": [f"{row // 20}.{row % 20 + 1}" for row in EACH]}) == ROWS
+
+
+def test_a_renamed_identifier_still_groups_the_rows(tmp_path):
+    assert patients_in(tmp_path, {"mrn": PAIRS}, rename={"mrn": "token"}) == ROWS / 2

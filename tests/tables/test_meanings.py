@@ -116,7 +116,7 @@ def test_a_labelled_code_is_no_measurement(tmp_path, kept, codes, labels, bounds
 
 @pytest.mark.parametrize(
     ("values", "labels"),
-    [([*AGES, 0], {0: "nicht gemessen"}), ([1, 2, 3, 4, 5, 9], {1: "gut", 5: "schlecht", 9: "weiß nicht"})],
+    [([*AGES, 0], {0: "nicht gemessen"}), ([1, 2, 3, 4, 5, 9], {1: "good", 5: "bad", 9: "weiß nicht"})],
 )
 def test_a_doubtful_label_needs_an_option(tmp_path, values, labels):
     path, bounded = labelled(tmp_path / "a.sav", values, labels), {"c": {"bounds": [0, max(values[:-1])]}}
@@ -144,9 +144,9 @@ def test_a_category_with_few_labels_is_not_taken_for_a_scale(tmp_path, labels):
         together(labelled(tmp_path / "a.sav", [*range(1, 9)] * 2, labels))
 
 
-@pytest.mark.parametrize(("measure", "levels"), [("nominal", ("Heart", "2", "3", "Lung")), ("ordinal", ())])
+@pytest.mark.parametrize(("measure", "levels"), [("nominal", ("mild", "2", "3", "severe")), ("ordinal", ())])
 def test_labels_at_the_ends_make_a_scale_unless_the_file_says_nominal(tmp_path, measure, levels):
-    about = {"variable_value_labels": {"c": {1: "Heart", 4: "Lung"}}, "variable_measure": {"c": measure}}
+    about = {"variable_value_labels": {"c": {1: "mild", 4: "severe"}}, "variable_measure": {"c": measure}}
     pyreadstat.write_sav(table_of(np.array([1.0, 2, 3, 4] * 4)), tmp_path / "a.sav", **about)
     assert sf.draft_schema(tmp_path / "a.sav")["c"].levels == levels
 
@@ -333,7 +333,7 @@ def test_a_site_alone_needs_the_scale_declared(cells):
         deployed(cells)
     assert (deployed(cells, percent="points"), deployed(cells, percent="fraction")) == (POINTS, FRACTIONS)
     assert np.isnan(private(cells, schema={"c": {"bounds": [0, 2]}})).all()
-    assert_read_everywhere([*cells, 0.5], [*POINTS, 0.5], {"bounds": [0, 100]})
+    assert_read_everywhere([*cells, 50], [*POINTS, 50], {"bounds": [0, 100]})
     assert_read_everywhere([*cells, 0.5], [*FRACTIONS, 0.5], {"bounds": [0, 1]})
     assert_read_everywhere([*cells, 0.5], [*FRACTIONS, 0.5], {"unit": "fraction", "bounds": [0, 10]})
     assert_read_everywhere(cells, [45, NAN, 60], {"unit": "%", "bounds": [0, 100]}, missing=[7])
@@ -344,3 +344,16 @@ def test_plain_numbers_may_not_contradict_the_declared_scale():
         together(SIGNS, FRACTIONS, schema={"c": {"bounds": [0, 100]}})
     with pytest.raises(sf.InputError, match="declared to hold fractions, but 50"):
         together([*SIGNS, 50], percent="fraction")
+    with pytest.raises(sf.InputError, match="seems to be a fraction"):
+        together([*SIGNS, 0.5], percent="points")
+
+
+def test_a_code_that_is_labelled_at_only_one_site_is_refused(tmp_path):
+    ages = [*range(20, 70), 99]
+    with pytest.raises(sf.InputError, match="99 is labelled as a missing value"):
+        together(labelled(tmp_path / "a.sav", ages, {99: "refused"}), pd.Series(ages))
+
+
+def test_under_privacy_the_names_alone_must_settle_the_identifier():
+    with pytest.raises(sf.InputError, match=r"'donor_id'.* patient="):
+        private(table_of([1.0, 2.0, 3.0]).assign(donor_id=[1, 2, 3]), schema={"c": {"bounds": [0, 9]}})

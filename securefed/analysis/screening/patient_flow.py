@@ -21,6 +21,9 @@ from securefed.tables.questions import FLOW
 from securefed.tables.rows import Rows
 from securefed.tables.table import Table
 
+_ROW_CLASSES = 2.0 ** np.arange(0.5, 20, 0.5)
+"""A site says only which of these is nearest to the most rows of any of its patients."""
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
@@ -54,8 +57,8 @@ class FlowCounts(Statistic):
         )
         if coverage.study.is_blurred:
             counts += (
-                "; and keyed digests, which show only whether some site's table or column has changed, and whether "
-                "for many people"
+                "; roughly the most rows of any one patient; and keyed digests, which show only whether some site's "
+                "table or column has changed, and whether for many people"
             )
         return counts + ". These cost no budget"
 
@@ -73,6 +76,7 @@ class FlowCounts(Statistic):
             zeros["varying"] = by_column
         if coverage.study.is_blurred:
             zeros |= {"seed": 0, "fingerprints": by_column, "sole_gaps": by_column}
+            zeros["most_rows"] = np.zeros(len(_ROW_CLASSES))
             zeros["outdated"] = np.zeros(OUTDATED_SLOTS)
         return zeros
 
@@ -107,6 +111,7 @@ class FlowCounts(Statistic):
                     for name in names
                 ]
             ),
+            "most_rows": _class_of(table.patients.sizes.max(initial=1)),
             "outdated": exact_numbers.outdated(rows),
         }
 
@@ -115,7 +120,15 @@ class FlowCounts(Statistic):
             name: tuple(map(int, value)) if np.ndim(value) else int(value) for name, value in total.value.items()
         }
         counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
+        if "most_rows" in counts:
+            counts["most_rows"] = float(_ROW_CLASSES[np.flatnonzero(counts["most_rows"])].max(initial=1))
         return msgspec.convert(counts, PatientFlow)
+
+
+def _class_of(most_rows: int) -> Flags:
+    """Mark the nearest of `_ROW_CLASSES`, or none if no patient has more than one row."""
+    distances = np.abs(np.log(_ROW_CLASSES / most_rows))
+    return np.asarray((distances == distances.min()) & (most_rows > 1))
 
 
 def sites_without_rows(flow: PatientFlow, coverage: Coverage) -> str:

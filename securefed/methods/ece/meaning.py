@@ -6,20 +6,21 @@ is not plain is refused, with the option that settles it.
 
 from __future__ import annotations
 
+from itertools import combinations
 from typing import NamedTuple
 
+from securefed.analysis.profile import Profile
 from securefed.analysis.screening.needs import Range
 from securefed.errors import InputError, quoted
-from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.cells.columns import level_key
-from securefed.tables.identifiers import names_a_date, words_of
+from securefed.tables.event_words import means_event, means_no_event
+from securefed.tables.identifiers import names_a_date
 from securefed.tables.schema import Column
 from securefed.tables.spelling import TRUTH
 
-_EVENT_WORDS = frozenset({"dead", "death", "deceased", "died", "expired", "event", "relapse", "relapsed"})
-_NO_EVENT_WORDS = frozenset({"alive", "living", "survived", "survivor", "surviving", "cnsr", "cens"})
-_NEGATIONS = frozenset({"no", "not", "non", "without"})
+_LARGE_SITE = 50
+"""A site of so many patients is expected to have every common level of an outcome."""
 
 
 class Event(NamedTuple):
@@ -69,7 +70,7 @@ def event_among_numbers(name: str, values: Range, event: object) -> Event:
 def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -> None:
     """For a model of times without `event=`: raise unless the outcome's 1, or its second level, must be the event."""
     if not column.levels:
-        if _means_no_event(name):
+        if means_no_event(name):
             raise InputError(
                 f"by its name, {name!r} may be 1 for the patients who had no event; give the value that marks an "
                 "event, as in " + option("event", 0) + " or " + option("event", 1)
@@ -77,12 +78,35 @@ def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -
         return
     first, second = map(str, column.levels[:2])
     # Levels that were drafted from the data are merely sorted, so declared levels may be the wrong way round too.
-    seems_reversed = _means_no_event(second) or _means_event(first) or (_means_no_event(name) and _truth(second) == 1)
+    if {_truth(first), _truth(second)} == {0, 1}:
+        seems_reversed = means_no_event(name) == _truth(second)
+    else:
+        seems_reversed = means_no_event(second) or means_event(first)
     if seems_reversed or not are_levels_declared or len(column.levels) > 2:
         raise InputError(
             f"{name!r} has the levels {quoted(column.levels)}, and it is not plain which is the event; name that level "
             "with " + option("event")
         )
+
+
+def check_sites_code_alike(name: str, profile: Profile, are_levels_declared: bool) -> None:
+    """Raise if two of an outcome's levels seem to share the sites between them, as "dead" and "deceased" might.
+
+    The event would then be missed at some sites.
+    """
+    coverage = profile.coverage
+    if profile.patients < _LARGE_SITE * profile.sites:
+        return
+    counted = zip(coverage.levels, profile.site_counts.having_level, strict=True)
+    sites_with = {coverage.level_name(*level): sites for level, sites in counted if level[0] == name and sites}
+    for first, second in combinations(sites_with, 2):
+        sites = sites_with[first] + sites_with[second]
+        if sites == profile.sites or (sites < profile.sites and not are_levels_declared):
+            raise InputError(
+                f"in {name!r}, {first!r} occurs at {sites_with[first]} of the {profile.sites} sites and {second!r} at "
+                f"{sites_with[second]}, so the sites seem to code the outcome differently; code it alike at every "
+                "site, with one level for the event and one for all else"
+            )
 
 
 def check_not_coded_one_and_two(name: str, column: Column, values: Range) -> None:
@@ -113,16 +137,3 @@ def check_not_dates(name: str, column: Column, values: Range) -> None:
 def _truth(level: object) -> int | None:
     truth = (TRUTH | {"0": 0, "1": 1}).get(level_key(level))
     return None if truth is None else int(truth)
-
-
-def _means_no_event(text: str) -> bool:
-    """Say whether a name or a level is like "censored", "alive", "relapse free" or "no event"."""
-    words = set(words_of(text))
-    if any("censor" in word.removeprefix("uncensor") or word.endswith("cnsr") for word in words):
-        return True
-    is_negated_event = bool(words & _NEGATIONS and words & _EVENT_WORDS)
-    return is_negated_event or bool(words & _NO_EVENT_WORDS) or key(text).endswith("free")
-
-
-def _means_event(level: str) -> bool:
-    return not _means_no_event(level) and not _EVENT_WORDS.isdisjoint(words_of(level))

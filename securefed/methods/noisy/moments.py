@@ -15,15 +15,15 @@ from securefed.analysis.profile import Profile
 from securefed.array_types import Matrix
 from securefed.methods.noisy import wording
 from securefed.methods.noisy.covariance import CLEAR, NoisyCovariance
-from securefed.methods.noisy.statistic import SITE_WEIGHT, PrivateMoments
+from securefed.methods.noisy.statistic import EXCESS_BANDS, SITE_WEIGHT, PrivateMoments
 from securefed.methods.terms import Term
 from securefed.results.remarks import Remark
 
-_SEEMS_CLIPPED = 2
-"""Errors allow for a column's clipped rows if their sum is this many standard deviations of the noise."""
-_FOR_LONG_TAILS = 2.5
-"""The sites see what was clipped from a value only up to half the width of its bounds. A long tail may hold much more,
-so the bias that they measure is multiplied by this, and then counts as a standard deviation."""
+_SEEMS_CLIPPED = np.array([2, CLEAR])
+"""Errors allow for each of `EXCESS_BANDS` if its sum is this many standard deviations of the noise."""
+_TIMES_THE_BIAS = np.array([2.5, 1])
+"""The bias that the sites measure in each band is multiplied by this, and then counts as a standard deviation. The
+narrow band also stands for whatever is lost in the noise of the wide one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +180,8 @@ def _read(
     of_clipped = sums["clipped"] * all_units / weights.of_order(2) / freedom
     clipping = []
     for term, total, products in zip(asked.clipped_terms(box), sums["clipped"], of_clipped, strict=True):
-        cut_off = products * units[term] if total[term] > _SEEMS_CLIPPED * noise_std else None
+        is_seen = total[:, term] > _SEEMS_CLIPPED * noise_std
+        cut_off = products * (units[term] * is_seen * EXCESS_BANDS * _TIMES_THE_BIAS)[:, None]
         share = shares[box.variables.index(box.terms[term].column)]
         clipping += _errors_from_clipping(matrix, term, cut_off, share, noise[term, term])
     covariance = NoisyCovariance.of(matrix, noise, freedom, np.reshape(clipping, (-1, 2, len(matrix))))
@@ -197,21 +198,21 @@ def _read(
 
 
 def _errors_from_clipping(
-    matrix: Matrix, term: int, cut_off: Matrix | None, share: float, least_variance: float
+    matrix: Matrix, term: int, cut_off: Matrix, share: float, least_variance: float
 ) -> list[tuple[Matrix, Matrix]]:
     """Return what clipping one term may have done to the covariance, in the form of `NoisyCovariance.clipping`.
 
     Args:
-        cut_off: The covariance of each term with what was cut off this term. None if that is lost in the noise.
+        cut_off: For each band, the covariance of each term with what was cut off this term, as far as it counts.
         share: The share of the rows that were clipped in this term.
     """
     errors, along = [], np.eye(len(matrix))[term]
     # A clipped row follows no other column, which flattens the slopes by about the share of such rows.
     flattening = share / max(1 - share, 0.01)
-    if cut_off is not None:
-        errors.append((cut_off, along * _FOR_LONG_TAILS))
+    if cut_off.any():
+        errors.append((cut_off.sum(axis=0), along))
         # Those covariances rest on few rows, and may be near 0 by chance. The variance that was cut off is steadier.
-        flattening += _FOR_LONG_TAILS * cut_off[term] / max(matrix[term, term], least_variance)
+        flattening += cut_off[0, term] / max(matrix[term, term], least_variance)
     if flattening:
         errors.append((matrix[term], along * flattening))
     return errors

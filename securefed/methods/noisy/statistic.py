@@ -44,6 +44,9 @@ _ROWS_PER_NOISE = 4
 """A site takes part only if its rows are this many standard deviations of the noise in their count."""
 _REACH = 2
 """How far a term may lie from the site's centre. That is the whole width of its bounds."""
+EXCESS_BANDS = np.array([1, 31])
+"""What is clipped from a value is summed in two bands of these widths, in halves of the bounds' width. The narrow band
+measures a small excess precisely, and the wide one takes what lies beyond it."""
 _CHUNK = 2048  # so many products of three terms, each up to 2^14, add up exactly in a float64
 
 
@@ -165,7 +168,7 @@ class PrivateMoments(PrivateStatistic):
         if not set(self.predictors) <= set(coverage.variables):
             raise not_allowed("a predictor is not among the question's columns")
         products = {f"order {order}": np.zeros(cell_count(weights.size, order, "full")) for order in self._orders}
-        products["clipped"] = np.zeros((len(self.clipped_terms(weights.box)), weights.size))
+        products["clipped"] = np.zeros((len(self.clipped_terms(weights.box)), len(EXCESS_BANDS), weights.size))
         return {"rows": 0, "flow": np.zeros(len(coverage.variables) + 2), "sites": np.zeros(2), **products}
 
     def compute(self, rows: Rows) -> dict[str, Any]:
@@ -215,9 +218,9 @@ class PrivateMoments(PrivateStatistic):
 
         # A pooled row is measured from the middle of the box, and its radius leaves no room beyond the bounds.
         reach = (1 if self.pooled else _REACH) * UNIT
-        unclipped = box.place(values, reach=_REACH + 2) - np.rint(centre * UNIT)
+        unclipped = box.place(values, reach=_REACH + 1 + EXCESS_BANDS.sum()) - np.rint(centre * UNIT)
         terms = np.clip(unclipped, -reach, reach)
-        excesses = np.clip(unclipped - terms, -UNIT, UNIT)
+        excesses = unclipped - terms
         if self.pooled:
             terms = np.column_stack([terms, np.full(len(terms), UNIT)])
         terms, is_far = _pulled_in(terms, weights.radius_squared)
@@ -259,17 +262,19 @@ def _count_first(marks: Flags) -> Indices:
 
 
 def _sums_of_clipped(terms: Matrix, excesses: Matrix, radius_squared: float) -> Any:
-    """For each column of `excesses`, add up each row's terms times what was clipped from that column.
+    """For each column of `excesses` and each band, add up each row's terms times what was clipped from that column.
 
     This costs no further noise. A row of length v uses only (v / radius)⁴ of what it may add to the products of two
     terms, and its part here is scaled down if it would take more than the rest.
     """
     is_clipped = excesses.any(axis=1)
     terms, excesses = terms[is_clipped], excesses[is_clipped]
+    near = np.clip(excesses, -UNIT, UNIT)
+    in_bands = np.stack([near, np.clip((excesses - near) / EXCESS_BANDS[1], -UNIT, UNIT)], axis=2)
     squares = np.square(terms).sum(axis=1)
     room = np.maximum((radius_squared * UNIT**2) ** 2 * SLACK - squares**2, 0)
-    factors = np.minimum(np.sqrt(room / np.maximum(squares, 1) / np.square(excesses).sum(axis=1)), 1)
-    return np.trunc(excesses * factors[:, None]).astype(np.int64).T @ terms.astype(np.int64)
+    factors = np.minimum(np.sqrt(room / np.maximum(squares, 1) / np.square(in_bands).sum(axis=(1, 2))), 1)
+    return np.tensordot(np.trunc(in_bands * factors[:, None, None]).astype(np.int64), terms.astype(np.int64), (0, 0))
 
 
 def _noisy_centre(exact: list[Fraction], mechanism: Mechanism) -> tuple[Matrix, float]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -61,6 +61,8 @@ class Words:
     """The order that the frame or file gives the levels: empty if it gives none, None for plain text."""
     overrules_codes: bool = False
     """Whether value labels contradict the usual codes, as when 0 is labelled "yes"."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The file's value label for each code."""
 
     @classmethod
     def of(cls, values: Values) -> Words:
@@ -216,7 +218,7 @@ def read_words(column: RawColumn, codes: list[str], levels: Sequence[str] = ()) 
     if label_of_code:
         order = [label_of_code.get(code, code) for code in sorted({*label_of_code, *stored.keys}, key=float)]
     overrules = any(TRUTH.get(key(label), code) != code for code, label in column.value_labels.items())
-    words = Words(renumbered[places], [texts[place].strip() for place in kept], order, overrules)
+    words = Words(renumbered[places], [texts[place].strip() for place in kept], order, overrules, label_of_code)
     return words if declared or len(words.keys) <= MAX_LEVELS else "text"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from html.entities import codepoint2name
 
 from securefed.names import key
 from securefed.option_text import option
@@ -51,6 +52,15 @@ def _misread(text: str) -> Iterator[str]:
     in_utf8 = text.encode(errors="replace")
     yield _read_as_windows(_read_as_windows(in_utf8).encode())  # the same mistake, made twice
     yield text.encode("ascii", "replace").decode().replace("?", LOST)
+    yield text.replace("\u2019", "'")
+    yield text.encode("ascii", "xmlcharrefreplace").decode()
+    yield "".join(
+        f"&{codepoint2name[ord(char)]};" if char > "~" and ord(char) in codepoint2name else char for char in text
+    )
+    # R writes what it cannot encode as <U+00E9>, or byte by byte as <e9>.
+    yield "".join(char if char.isascii() else f"<U+{ord(char):04X}>" for char in text)
+    for written in (in_utf8, text.encode("cp1252", "replace")):
+        yield "".join(chr(byte) if byte < 128 else f"<{byte:02x}>" for byte in written)
     for encoding in ("utf-8", *_ENCODINGS):
         yield in_utf8.decode(encoding, "replace")
         written = text.encode(encoding, "replace")

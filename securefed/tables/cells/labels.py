@@ -11,6 +11,7 @@ from securefed.option_text import option
 from securefed.tables.cells.codes import looks_like_a_code
 from securefed.tables.cells.raw import RawColumn, RawTable, Values
 from securefed.tables.cells.widths import is_among
+from securefed.tables.event_words import means_event, means_no_event
 from securefed.tables.schema import Column
 from securefed.tables.spelling import as_written
 
@@ -19,7 +20,8 @@ Labels = Mapping[float, str]
 _NO_ANSWER = re.compile(
     r"\b(refus\w+|declined|missing|unknown|inapplicable|invalid|skipped|dk|n/?a|no (answer|data|information|reply)"
     r"|(do|does|did|can|could) ?n.?t (know|remember|recall|say)|prefers? not|not (yet )?(applicable|available|done"
-    r"|known|answered|ascertained|asked|assessed|collected|measured|recorded|reported|specified|stated|tested))\b"
+    r"|known|answered|ascertained|asked|assessed|collected|measured|recorded|reported|specified|stated|tested)"
+    r"|(no|none|never) (measure\w*|record\w*|report\w*|assess\w*|tested|collected))\b"
 )
 _NOTHING = re.compile(
     r"(no(?!.(answer|data|information|reply|response|result|value))|non(?!.?response)|none|never|nil|zero|not at all"
@@ -27,7 +29,12 @@ _NOTHING = re.compile(
 )
 """Matches the start of a label that suits the measurement 0."""
 _COMPARISON = re.compile(r"[<>≤≥+]|\b(or|and|over|under|above|below|than|least|plus)\b")
-_WIDEST_SCALE = 100
+_DEGREE = re.compile(
+    r"\b(no|not|none|never|always|very|strongly|extremely|low\w*|high\w*|min\w*|max\w*|least|most|less|more|mild|severe"
+    r"|poor|excellent|good|bad|best|better|worst|worse|(dis)?agree|normal|easy|hard)\b"
+)
+"""Matches a word with which the end of a scale is described."""
+_SHORT_SCALE, _WIDEST_SCALE = 5, 100
 _FEW_CODES = 20
 _DONT_KNOW = frozenset({8.0, 9.0})
 """The usual codes for a missing value beside a scale of one digit."""
@@ -47,7 +54,8 @@ def is_category(labels: Labels, values: Values, is_nominal: bool = False) -> boo
         return True
     described = labels.keys() - _sure_codes(labels, unlabelled[0])
     if {*described, *unlabelled} <= {0, 1}:
-        return False  # it is binary as it stands
+        # It is binary as it stands, unless a label says that 1 is no event.
+        return means_no_event(labels.get(1, "")) or means_event(labels.get(0, ""))
     if is_nominal and len(described) > 1 and len(unlabelled) <= _FEW_CODES:
         return True
     anchors = _anchors(described, unlabelled[0], unlabelled[-1])
@@ -69,8 +77,8 @@ def missing_codes(column: RawColumn, values: Values, declared: Column, table: Ra
         return list(codes | _set_apart(labels.keys() - codes, highest + 1))
     codes = _sure_codes(labels, unlabelled.min()) | _beyond_bounds(labels, declared)
     anchors = _anchors(labels.keys() - codes, unlabelled.min(), unlabelled.max())
-    if len(set(np.diff(sorted(anchors)))) > 1 and not declared.bounds:
-        anchors = set()  # labels at uneven steps suit a category as well as a scale
+    if _may_be_levels(anchors, labels) and not declared.bounds:
+        anchors = set()
     for code in sorted(labels.keys() - codes - anchors):
         has_code = is_among(values, [code])
         if has_code.any() and not _is_quantity(code, labels[code]):
@@ -112,6 +120,14 @@ def dropped_code_warnings(column: RawColumn, values: Values, codes: Collection[f
     ]
 
 
+def _may_be_levels(anchors: set[float], labels: Labels) -> bool:
+    """Say whether labelled points suit a category too: their steps are uneven, or they are close and not degrees."""
+    if len(set(np.diff(sorted(anchors)))) > 1:
+        return True
+    are_close = bool(anchors) and max(anchors) - min(anchors) < _SHORT_SCALE
+    return are_close and not any(_DEGREE.search(key(labels[code])) for code in anchors)
+
+
 def _sure_codes(labels: Labels, lowest: float) -> set[float]:
     """Collect the codes that their wording or their value shows to be no measurement.
 
@@ -129,7 +145,7 @@ def _sure_codes(labels: Labels, lowest: float) -> set[float]:
 def _means_no_answer(code: float, label: str) -> bool:
     """Say whether the label's words show that, or else a code such as 99 does, whatever the language."""
     if code == 0 and _NOTHING.match(key(label)):
-        return False
+        return bool(_NO_ANSWER.match(key(label)))
     is_large_code = abs(code) > 10 and looks_like_a_code(code) and not _is_quantity(code, label)
     return is_large_code or bool(_NO_ANSWER.search(key(label)))
 

@@ -18,6 +18,8 @@ class Measurements(NamedTuple):
     scale: str | None = None
     """`POINTS` or `FRACTION` if some cells were percentages, and `DAYS` if some were durations, in whatever unit."""
     warnings: Sequence[str] = ()
+    labelled_codes: Sequence[float] = ()
+    """The values that their labels showed to be missing values."""
 
 
 def measured(column: RawColumn, values: Values, has_durations: bool, table: RawTable, reading: Reading) -> Measurements:
@@ -26,7 +28,7 @@ def measured(column: RawColumn, values: Values, has_durations: bool, table: RawT
     if may_have_labelled_codes(column, reading):
         labelled = labels.missing_codes(column, values, declared, table)
         warnings = labels.dropped_code_warnings(column, values, labelled)
-        return Measurements(np.where(is_among(values, labelled), np.nan, values), warnings=warnings)
+        return Measurements(np.where(is_among(values, labelled), np.nan, values), None, warnings, labelled)
     if has_durations:
         values = durations.with_durations(column, values, declared, table)
         is_code = column.per_cell(column.among([key(code) for code in codes]), False)

@@ -80,7 +80,13 @@ def on_one_scale(column: RawColumn, values: Values, scale: str | None, table: Ra
 
     in_points = on_scale(column, values, POINTS)
     may_be_fraction = is_plain & (np.abs(values) <= 1)
-    are_points = not may_be_fraction.any() and scale_of(values[is_plain], in_points[is_percent]) == POINTS
+    plain_scale = scale_of(values[is_plain], in_points[is_percent])
+    are_points = not may_be_fraction.any() and plain_scale == POINTS
+    if scale == POINTS and plain_scale == FRACTION:
+        raise InputError(
+            f"the column is declared to hold percentage points, but {values[is_plain][0]:g} on "
+            f"{table.place(is_plain.argmax())} seems to be a fraction; write every value as a percentage, or none"
+        )
     if scale == FRACTION and are_points:
         raise InputError(
             f"the column is declared to hold fractions, but {values[is_plain][0]:g} on "

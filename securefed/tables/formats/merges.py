@@ -63,6 +63,8 @@ def without_merges_across(grid: Grid, header_row: int, is_named: Callable[[str],
         value = cells[first, merge.left]
         if isinstance(value, str) and not is_label(value) and not is_number(value):  # missing in each of the columns
             continue
+        if not is_private and merge.left and _are_remarks(cells[:, columns], names[columns], is_named):
+            continue
         if is_private or _is_note(merge, cells[first:end]):
             cells[first:end, columns] = ""
             emptied.append(merge)
@@ -81,6 +83,11 @@ def _check_heading(merge: Merge, below: Any, name: str, is_named: Callable[[str]
         raise _ambiguous(merge, "join the header to a row of data")
     if is_named(name) and (below[:, 1:] != "").any():
         raise _ambiguous(merge, f"give several columns the name {name!r}")
+
+
+def _are_remarks(columns: Any, names: list[str], is_named: Callable[[str], bool]) -> bool:
+    """Say whether these columns hold only text and nobody named them, so that a merge across them does no harm."""
+    return not any(map(is_named, names)) and all(isinstance(cell, str) and not is_number(cell) for cell in columns.flat)
 
 
 def _is_note(merge: Merge, rows: Any) -> bool:

@@ -77,6 +77,8 @@ class ModelFitter(ExactFitter):
                 outcomes=self.outcomes,
             )
         )
+        for outcome in self._events:
+            meaning.check_sites_code_alike(outcome, session.profile, session.has_declared_levels(outcome))
         for treatment in treatments:
             if 0 not in session.profile.present_levels(treatment):
                 reference = session.coverage.level_name(treatment, 0)
