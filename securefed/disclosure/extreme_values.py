@@ -109,7 +109,7 @@ class ExtremeValues(Rule):
         coverage, plan, moment = proposal.coverage, proposal.plan, proposal.moment
         if coverage.study.rules.max_row_share == 1:
             return None
-        if proposal.numbers and proposal.flow and 2 * proposal.flow.heaviest_patient > proposal.flow.all_patients > 2:
+        if proposal.numbers and proposal.flow and _has_patient_too_heavy_to_hide(proposal.flow):
             return self.refusal(
                 f"one patient has about {proposal.flow.most_rows:,.0f} rows, so many more than the others that no "
                 "weights could hide that patient; keep fewer of those rows, or switch this rule off by setting "
@@ -309,3 +309,8 @@ def _far_combination(rows: Rows) -> tuple[list[int], float] | None:
     correlation = np.corrcoef(others, rowvar=False) + 1e-12 * np.eye(len(columns))
     loadings = np.abs(np.linalg.solve(correlation, distances))
     return [columns[at] for at in np.flatnonzero(loadings > loadings.max() / 10)], float(squared_distance)
+
+
+def _has_patient_too_heavy_to_hide(flow: PatientFlow) -> bool:
+    """Say whether the patient with the most rows moves a sum as far as over half of all the patients together."""
+    return flow.all_patients > 2 and flow.heaviest_patient > flow.all_patients / 2

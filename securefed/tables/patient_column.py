@@ -120,9 +120,9 @@ def keeping_identifiers_apart(column: RawColumn, cells: pd.Series, reading: Read
     is_candidate = key(column.name) == key(reading.patient or "") or how_it_names_a_patient(column.name)
     if column.stored is None or not is_candidate:
         return column
-    is_inexact = ((np.abs(column.stored) >= 2**53) | (np.floor(column.stored) < column.stored)) & np.isfinite(
-        column.stored
-    )
+    is_long = np.abs(column.stored) >= 2**53
+    has_decimals = np.floor(column.stored) < column.stored
+    is_inexact = (is_long | has_decimals) & np.isfinite(column.stored)
     if not is_inexact.any():
         return column
     respelled = cells.to_numpy(object, copy=True)

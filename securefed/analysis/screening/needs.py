@@ -15,6 +15,7 @@ from securefed.tables.calendar_numbers import look_like_dates
 from securefed.tables.questions import Columns
 
 _MANY_VALUES = 20
+"""A site with fewer values than this may have only counts of 1 and 2 by chance."""
 
 
 class Range(NamedTuple):
@@ -29,7 +30,7 @@ class Range(NamedTuple):
     has_site_of_ones_and_twos: bool
     """Whether some site has many values, of which some are 1 and all the others 2."""
     has_dates: bool
-    """Whether all of some site's values look like calendar dates that are stored as numbers."""
+    """Whether nearly all of some site's values look like calendar dates that are stored as numbers."""
 
     @classmethod
     def of(cls, values: Matrix) -> "Range":

@@ -35,7 +35,11 @@ class Event(NamedTuple):
     @property
     def direction(self) -> int:
         """-1 if the event is the lower of two values, so that effects on it and on the column have opposite signs."""
-        return -1 if self.value < (1 if self.other_value is None else self.other_value) else 1
+        if self.other_value is None:
+            is_lower = self.value == 0  # the first of the declared levels
+        else:
+            is_lower = self.value < self.other_value
+        return -1 if is_lower else 1
 
 
 def event_among_levels(name: str, column: Column, event: object) -> Event:
@@ -79,7 +83,8 @@ def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -
     first, second = map(str, column.levels[:2])
     # Levels that were drafted from the data are merely sorted, so declared levels may be the wrong way round too.
     if {_truth(first), _truth(second)} == {0, 1}:
-        seems_reversed = means_no_event(name) == _truth(second)
+        event_by_name = 0 if means_no_event(name) else 1  # in a column called "alive", the event is "no"
+        seems_reversed = _truth(second) != event_by_name
     else:
         seems_reversed = means_no_event(second) or means_event(first)
     if seems_reversed or not are_levels_declared or len(column.levels) > 2:
