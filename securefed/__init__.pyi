@@ -31,6 +31,8 @@ from .methods.graphs.knowledge import Knowledge as Knowledge
 from .methods.ishc.discover import fed_ishc as fed_ishc
 from .methods.ishc.result import Discovery as Discovery
 from .methods.loading import load_result as load_result
+from .methods.survival.curves import fed_survival as fed_survival
+from .methods.survival.result import Survival as Survival
 from .privacy.guarantee import Privacy as Privacy
 from .protocol.connection import Connection as Connection
 from .protocol.connection import Transport as Transport

@@ -9,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 
 from securefed.option_text import Advice, Option, setting
@@ -181,3 +181,10 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise StudyError(setting(name) + f" must be a whole number {allowed}, not {value!r}")
+
+
+def check_level(name: str, value: object) -> float:
+    """Return a level of significance or confidence, or raise unless it is between 0 and 1."""
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise InputError(f"{name} must be between 0 and 1, not {value!r}")
+    return float(value)

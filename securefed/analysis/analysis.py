@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.errors import InputError, warn
+from securefed.names import find
+from securefed.option_text import option
 from securefed.protocol.total import Total
 from securefed.results.remarks import Remark
 from securefed.results.result import Result
 from securefed.results.sections import ContentSection
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import has_operators, is_among
+from securefed.tables.questions import Columns
 
 
 class Analysis:
@@ -25,13 +29,15 @@ class Analysis:
         warnings: Reasons to doubt the result. You may append your own.
         notes: What was done differently from the usual. You may append your own.
         command: The call that the result records.
+        terms: The variables that each of the user's terms stands for.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, terms: Mapping[str, Columns]) -> None:
         self.session = session
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.command = ""
+        self.terms = terms
         self._caveats: list[str] = []
         self._is_open = True
 
@@ -48,6 +54,24 @@ class Analysis:
     def rows(self) -> int:
         """How many rows the analysis reads, at all sites together. It is known after the first sum."""
         return self.session.profile.rows
+
+    def variables_of(self, name: str) -> Columns:
+        """Return the variables that a column's name or a term stands for, as the questions spell them."""
+        if name in self.terms:
+            return self.terms[name]
+        if has_operators(str(name)) and not is_among(name, self.variables):
+            raise InputError(
+                f"{name!r} is no column, and it cannot be a term where a graph is learned; state what to adjust for "
+                "with " + option("adjustment_set")
+            )
+        return (self.variables[find(name, self.variables)],)
+
+    def variable(self, name: str, role: str) -> str:
+        """Like `variables_of`, for a role that only a single column can have, such as "treatment"."""
+        first, *others = self.variables_of(name)
+        if others:
+            raise InputError(f"the {role} must be one column, but {name!r} stands for several; use another term")
+        return first
 
     def sum(self, statistic: Statistic) -> Total:
         """Return the sites' total of a statistic. The first call also screens the data."""
@@ -88,10 +112,13 @@ class Analysis:
             "notes": self.notes,
             "disclosure": replace(self.session.disclosure(self._caveats), command=self.command),
         }
+        if self.coverage.row_filter:
+            fields["where"] = self.coverage.where
         if profile.flow is not None:
             fields["patients"] = profile.patients if patients is None else patients
             fields["dropped"] = profile.flow.dropped
-            fields["left_out"] = profile.flow.all_rows - profile.flow.dropped - rows
+            fields["excluded"] = profile.flow.excluded
+            fields["left_out"] = profile.flow.all_rows - profile.flow.excluded - profile.flow.dropped - rows
         return fields
 
     def close(self) -> None:

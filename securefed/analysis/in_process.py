@@ -13,7 +13,7 @@ from securefed.analysis.site_table import SiteTable
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.table_connection import TableConnection
 from securefed.backends import Backend, load_backend
-from securefed.errors import StudyError, unknown
+from securefed.errors import InputError, StudyError, quoted, unknown
 from securefed.names import find, key
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
@@ -21,8 +21,9 @@ from securefed.protocol.data import Source
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.question import Question
 from securefed.protocol.site import Site
+from securefed.tables.expressions.syntax import is_among
 from securefed.tables.private_reader import read_for_private_study
-from securefed.tables.questions import PRIVATE_STATISTICS
+from securefed.tables.questions import PRIVATE_STATISTICS, Columns
 from securefed.tables.reading import Reading
 from securefed.tables.rule_settings import Rules
 from securefed.tables.schema import Column
@@ -50,7 +51,7 @@ class _Options:
         of_reading, of_rules, of_backend = (
             [field.name for field in fields(kind)] for kind in (Reading, Rules, backend)
         )
-        known = [*of_reading, *of_rules, *of_backend, "min_contributors", "split_by"]
+        known = [*of_reading, *of_rules, *of_backend, "min_contributors", "split_by", "where"]
         for name in options:
             if name not in known:
                 raise StudyError(unknown("option", name, known))
@@ -72,14 +73,14 @@ def connect_tables(
 ) -> InProcessConnection:
     """Return a connection to these tables that allows every built-in statistic, so that several analyses can use it."""
     statistics = [load_statistic(name) for name in BUILT_IN if name not in PRIVATE_STATISTICS]
-    connection, _ = connect(sites, backend, options or {}, ColumnSelection(kinds=("number", "binary")), statistics)
+    connection, *_ = connect(sites, backend, options or {}, ColumnSelection(kinds=("number", "binary")), statistics)
     return connection
 
 
 def connect(
     sites: Any, backend: str | Backend | None, given: dict[str, Any], selection: ColumnSelection, statistics: Kinds
-) -> tuple[InProcessConnection, list[str]]:
-    """Return a connection to the tables, and the columns that were left out for their kind.
+) -> tuple[InProcessConnection, Columns, list[str]]:
+    """Return a connection to the tables, the columns to analyse, and the columns that were left out for their kind.
 
     The caller holds every table, so totals are exact unless the options ask for blurring.
     """
@@ -88,30 +89,41 @@ def connect(
     reads_only_named = selection.only_named and reading.columns is None
     left_out = selection.of_other_kinds(reading.schema, reading.columns)
     undeclared = [name for name in selection.by_level if name not in reading.schema]
-    reading = replace(reading, exclude=[*reading.exclude, *left_out], categorical=[*reading.categorical, *undeclared])
+    # A term or the filter may read a column that is not to be analysed itself.
+    excluded, possible_sources = [*reading.exclude, *left_out], selection.possible_sources
+    unread = [name for name in excluded if not is_among(name, possible_sources)]
+    reading = replace(reading, exclude=unread, categorical=[*reading.categorical, *undeclared])
     if reads_only_named and not selection.narrow:
         reading = replace(reading, columns=selection.named)
     keeps_incomplete_rows = any(kind.keeps_incomplete_rows for kind in statistics)
-    read = SiteTables(sites, reading, options.split_by, selection.named, keeps_incomplete_rows, reads_only_named)
+    to_read = [*selection.named, *possible_sources]
+    read = SiteTables(sites, reading, options.split_by, to_read, keeps_incomplete_rows, reads_only_named)
 
     # The kinds of the columns that no schema declares are known only now.
     left_out += selection.of_other_kinds(read.schema, reading.columns)
-    columns = [name for name in read.schema if name not in left_out]
+    columns = [name for name in read.schema if name not in left_out and not is_among(name, excluded)]
+    if possible_sources and (reads_only_named or reading.columns is not None):
+        columns = [name for name in columns if is_among(name, [*selection.named, *(reading.columns or ())])]
     if selection.narrow:
         needed = selection.narrow(columns, list(read.seen))
         if reads_only_named:
             columns = [name for name in columns if name in needed]
+    unusable = [name for name in read.seen if name and name not in read.schema]
+    of_terms, row_filter = selection.sources([*read.schema, *unusable], read.schema)
+    in_study = [*columns, *of_terms, *(row_filter.columns if row_filter else ())]
+    if empty := [name for name in in_study if name in unusable]:
+        raise InputError(f"the column {quoted(empty)} is empty at every site; leave it out")
     if not keeps_incomplete_rows:
-        read.check_missing_values(columns)
+        read.check_missing_values([*columns, *of_terms], row_filter)
 
     tables = {
-        site: table.select([name for name in table.columns if name in columns]) for site, table in read.tables.items()
+        site: table.select([name for name in table.columns if name in in_study]) for site, table in read.tables.items()
     }
-    schema = {name: read.schema[name] for name in columns if read.schema[name] != Column()}
+    schema = {name: read.schema[name] for name in in_study if read.schema[name] != Column()}
     statistics = [*map(load_statistic, OPENING), *statistics]
     connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
     connection.found_levels = frozenset(name for name in schema if name not in reading.schema)
-    return connection, left_out
+    return connection, _among(connection, columns), left_out
 
 
 def connect_privately(
@@ -121,7 +133,7 @@ def connect_privately(
     selection: ColumnSelection,
     statistics: Kinds,
     privacy: Privacy,
-) -> tuple[InProcessConnection, list[str]]:
+) -> tuple[InProcessConnection, Columns, list[str]]:
     """Like `connect`, under differential privacy.
 
     Which columns are read, and as what kind, depends only on the tables' headers and the user's declarations. If it
@@ -132,7 +144,8 @@ def connect_privately(
     options = _Options.of(backend, given | {"blur": True})
     refuse_rules(options.rules)
     reading = replace(options.reading, schema=options.reading.schema.with_bounds(privacy.bounds))
-    opened = list(open_sites(sites, reading, options.split_by, set(map(key, selection.named)), is_private=True))
+    to_read = set(map(key, [*selection.named, *selection.possible_sources]))
+    opened = list(open_sites(sites, reading, options.split_by, to_read, is_private=True))
     spellings: dict[str, str] = {}
     for *_, table in opened:
         for column in table.columns:
@@ -150,11 +163,20 @@ def connect_privately(
         needed = {find(name, columns) for name in names}
         if reading.columns is None:
             columns = [columns[at] for at in sorted(needed)]
-    reading.schema.check_bounded(columns)
+    of_terms, row_filter = selection.sources(seen, reading.schema)
+    in_study = [name for name in seen if name in (*columns, *of_terms, *(row_filter.columns if row_filter else ()))]
+    reading.schema.check_bounded(in_study)
 
-    tables = {site: read_for_private_study(label, table, columns, reading) for site, label, table in opened}
-    schema = {name: reading.schema[name] for name in columns}
-    return _federation(tables, options, statistics, schema=schema, privacy=replace(privacy, bounds={})), left_out
+    reading = replace(reading, exclude=[name for name in reading.exclude if not is_among(name, in_study)])
+    tables = {site: read_for_private_study(label, table, in_study, reading) for site, label, table in opened}
+    schema = {name: reading.schema[name] for name in in_study}
+    connection = _federation(tables, options, statistics, schema=schema, privacy=replace(privacy, bounds={}))
+    return connection, _among(connection, columns), left_out
+
+
+def _among(connection: InProcessConnection, columns: Sequence[str]) -> Columns:
+    """Put these columns in the study's order."""
+    return tuple(name for name in Study.of(connection.study).holding if name in columns)
 
 
 def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, **study: Any) -> TableConnection:

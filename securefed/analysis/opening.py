@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from securefed.analysis import in_process, wording
@@ -13,8 +15,10 @@ from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import check_definition
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.term_columns import columns_of_terms, in_study_order
 from securefed.backends import Backend
 from securefed.errors import StudyError, quoted, require
+from securefed.names import listed
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.connection import Connection
 from securefed.tables.questions import Columns
@@ -40,23 +44,39 @@ def open_analysis(
         if private and not issubclass(statistic, PrivateStatistic):
             raise cannot_be_private(f"the statistic {statistic.name!r}")
 
-    connection, columns, left_out = _connect(sites, statistics, backend, options, selection, privacy)
-    patient = options.get("patient")
+    chosen, patient, where = options.get("columns"), options.get("patient"), options.get("where")
     require("patient", patient or "", str)
-    if private:
-        # The columns keep the study's order, so that asking again in another order is a free repeat.
-        analysis = Analysis(PrivateSession(connection, columns, privacy, patient))
-    else:
-        analysis = Analysis(Session(connection, selection.ordered(columns, options.get("columns")), patient))
-    if left_out and not selection.only_named and options.get("columns") is None:
-        analysis.add([wording.columns_left_out(left_out, selection.why_left_out)])
-    if not any(statistic.keeps_incomplete_rows for statistic in statistics):  # a baseline table names every level
-        analysis.add(wording.about_binary_coding(analysis.coverage, selection.by_level))
-    try:
-        with connection.analysis():
+    require("where", "" if where is None else where, str)
+    options = {name: value for name, value in options.items() if name != "where"}
+    selection = replace(selection, where=(where or "").strip())
+    if chosen is not None:
+        selection, options["columns"] = selection.with_terms(listed(chosen))
+
+    connection, columns, left_out = _connect(sites, statistics, backend, options, selection, privacy)
+    study = Study.of(connection.study)
+    opened: list[Session] = []
+
+    @cache
+    def session_on(columns: Columns) -> Session:
+        if private:
+            return PrivateSession(connection, columns, patient, selection.where, privacy)
+        opened.append(opened[0].beside(columns) if opened else Session(connection, columns, patient, selection.where))
+        return opened[-1]
+
+    with connection.analysis():
+        terms = columns_of_terms(selection.terms, columns, study, session_on)
+        if terms:
+            columns = in_study_order([*columns, *chain(*terms.values())], list(study.holding))
+        # Private columns keep the study's order, so that asking again in another order is a free repeat.
+        analysis = Analysis(session_on(columns if private else selection.ordered(columns, chosen, terms)), terms)
+        if left_out and not selection.only_named and chosen is None:
+            analysis.add([wording.columns_left_out(left_out, selection.why_left_out)])
+        if not any(statistic.keeps_incomplete_rows for statistic in statistics):  # a baseline table names every level
+            analysis.add(wording.about_binary_coding(analysis.coverage, selection.by_level))
+        try:
             yield analysis
-    finally:
-        analysis.close()
+        finally:
+            analysis.close()
 
 
 def is_private(sites: Any, privacy: Privacy | None) -> bool:
@@ -81,10 +101,8 @@ def _connect(
         _check_decided_by_study(study, backend, options)
         return sites, *selection.in_study(study, options.get("columns"), options.get("exclude", ()))
     if privacy is None:
-        connection, left_out = in_process.connect(sites, backend, options, selection, statistics)
-    else:
-        connection, left_out = in_process.connect_privately(sites, backend, options, selection, statistics, privacy)
-    return connection, tuple(Study.of(connection.study).holding), left_out
+        return in_process.connect(sites, backend, options, selection, statistics)
+    return in_process.connect_privately(sites, backend, options, selection, statistics, privacy)
 
 
 def _check_decided_by_study(study: Study, backend: str | Backend | None, options: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.profile import Profile
 from securefed.analysis.registry import check_version
 from securefed.analysis.screening.scales import Scales
-from securefed.analysis.session import Session
+from securefed.analysis.session import Session, normal_quantiles
 from securefed.array_types import Matrix
 from securefed.errors import InputError, RefusalError, StudyError, quoted, require
 from securefed.option_text import option
@@ -22,7 +22,6 @@ from securefed.protocol.released import Disclosure
 from securefed.protocol.total import Total
 from securefed.results.remarks import Remark
 from securefed.tables.cell_contributors import check_contributors
-from securefed.tables.coverage import Coverage
 from securefed.tables.questions import Columns
 from securefed.tables.rule_settings import Rules
 from securefed.tables.study import Study
@@ -40,8 +39,10 @@ class PrivateSession(Session):
         most_rows: The limit on each patient's rows. The sites divide what each row adds by at least this.
     """
 
-    def __init__(self, connection: Connection, columns: Columns, privacy: Privacy | None, patient: str | None) -> None:
-        super().__init__(connection, columns, patient)
+    def __init__(
+        self, connection: Connection, columns: Columns, patient: str | None, where: str, privacy: Privacy | None
+    ) -> None:
+        super().__init__(connection, columns, patient, where)
         self._budget = check_spending(self.study, privacy)
         self._takes_a_share = privacy is None
         self.cost = privacy.cost if privacy else self._budget.share
@@ -49,10 +50,17 @@ class PrivateSession(Session):
         self.most_rows = self._budget.most_rows
         self._first_asked = ""
 
+    def typical_values(self, name: str, shares: Sequence[float]) -> list[float]:
+        """Only the bounds are known without a sum, and they are taken to lie 3 standard deviations from the mean."""
+        self.coverage.schema.check_bounded([name])
+        low, high = self.coverage.schema[name].bounds or (0, 0)
+        return normal_quantiles((low + high) / 2, (high - low) / 6, shares)
+
     def noisy_sum(self, statistic: PrivateStatistic) -> Total:
         questioner, connection = self._questioner, self._questioner.connection
-        is_held_everywhere = np.asarray(Coverage.of(self.study, self.variables).held.all(axis=0))
-        questioner.coverage = coverage = Coverage.of(self.study, self.variables, statistic.takes_partial_sites())
+        is_held_everywhere = np.asarray(self.coverage.for_sites(partial_sites=True).held.all(axis=0))
+        questioner.coverage = coverage = self.coverage.for_sites(statistic.takes_partial_sites())
+        coverage.schema.check_bounded(self.variables)
         holders = coverage.contributors(cells(len(self.variables), 1))
         check_contributors(self.study, holders, lambda short: coverage.names(short & ~is_held_everywhere))
         check_version(self.study, type(statistic))

@@ -22,6 +22,7 @@ from securefed.protocol.data import AnswerContext
 from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
+from securefed.tables.question_table import QuestionTable
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.study import Study
 from securefed.tables.table import Table
@@ -110,12 +111,12 @@ class PrivateTable:
         if not isinstance(statistic, PrivateStatistic):
             raise not_allowed("the statistic is not private")
         coverage = checked_coverage(self._study, question, statistic)
+        coverage.schema.check_bounded(coverage.derived)
         check_identifier(self.table, question)
         self.latest, zeros = None, statistic.shape(coverage)
         if not coverage.held_by(self._site):
             return zeros, None
-        rows = Rows(
-            coverage, self._site, self.table, np.ones(len(self.table.values), bool), partial(check_holders, self._study)
-        )
+        seen = QuestionTable.of(self.table, coverage, self._site)
+        rows = Rows(coverage, self._site, seen.table, seen.is_selected, partial(check_holders, self._study))
         self.latest = statistic, rows
         return statistic.compute(rows), None

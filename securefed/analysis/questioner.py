@@ -23,7 +23,7 @@ from securefed.protocol.connection import Connection
 from securefed.protocol.question import RESTS_ON
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TRIMMED, Columns
+from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TRIMMED, WHERE, Columns, with_filter
 from securefed.tables.study import Study
 
 
@@ -49,10 +49,10 @@ class Questioner:
         waived: The objections of rules that only warn. See `is_enforced`.
     """
 
-    def __init__(self, connection: Connection, columns: Columns, patient: str | None) -> None:
+    def __init__(self, connection: Connection, columns: Columns, patient: str | None, where: str = "") -> None:
         self.connection, self.study = connection, Study.of(connection.study)
         self.in_one_process = isinstance(connection, InProcessConnection)
-        self.coverage = Coverage.of(self.study, columns)
+        self.coverage = Coverage.of(self.study, columns, where=where)
         self.trims = False
         self.flow: PatientFlow | None = None
         self.screened: Screened | None = None
@@ -68,18 +68,20 @@ class Questioner:
         numbers = size_of(layout_of(like))
         total = self.connection.sum(like, statistic.name, self.parameters(statistic))
         self._latest_checked_sum = total._name or self._latest_checked_sum
-        if not statistic.is_screening:
+        if statistic.gives_equations():
             self.numbers_released += numbers
         columns = tuple(statistic.columns())
         if statistic.is_screening or statistic.keeps_incomplete_rows or not columns:
             columns = self.coverage.variables
-        self.asked.append(Asked(type(statistic), statistic.label(), numbers, columns))
+        self.asked.append(Asked(type(statistic), statistic.label(), numbers, with_filter(columns, self.coverage.where)))
         progress.report("solving")
         return total
 
     def parameters(self, statistic: Statistic) -> dict[str, Any]:
         """Return the statistic's own parameters, and those that tell a site which rows to use and what is known."""
         params = statistic.params() | {COLUMNS: self.coverage.variables}
+        if self.coverage.row_filter:
+            params[WHERE] = self.coverage.where
         if self._patient is not None:
             params[PATIENT] = self._patient
         if self.trims:
@@ -119,7 +121,7 @@ class Questioner:
         if statistic is None:
             return Proposal(coverage=coverage, plan=plan, columns=coverage.variables)
         proposal = replace(statistic.proposal(coverage, plan), flow=self.flow)
-        if statistic.is_screening or statistic.keeps_incomplete_rows:
+        if not statistic.gives_equations():
             return proposal
         proposal = replace(proposal, numbers=self.numbers_released + size_of(layout_of(statistic.shape(coverage))))
         if statistic.accumulates:

@@ -34,6 +34,9 @@ BUILT_IN = {
     "weighted outcomes": "securefed.methods.regression.weighting:WeightedOutcomes",
     "baseline counts": "securefed.methods.describe.statistics:BaselineCounts",
     "baseline means": "securefed.methods.describe.statistics:BaselineMeans",
+    "baseline bins": "securefed.methods.describe.statistics:BaselineBins",
+    "log-rank": "securefed.methods.survival.statistics:LogRankSums",
+    "life table": "securefed.methods.survival.statistics:LifeTable",
     "private moments": "securefed.methods.noisy.statistic:PrivateMoments",
     "private baseline": "securefed.methods.describe.private_statistic:PrivateTallies",
 }

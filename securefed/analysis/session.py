@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
 
 import numpy as np
+from scipy.special import ndtri
 
 from securefed.analysis import wording
 from securefed.analysis.profile import Profile
+from securefed.analysis.protection import guards_totals
 from securefed.analysis.questioner import Questioner
 from securefed.analysis.screening import steps
 from securefed.analysis.screening.needs import Needs
@@ -27,7 +30,7 @@ from securefed.protocol.released import Disclosure, Release
 from securefed.protocol.total import Total
 from securefed.results.remarks import Remark
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import Columns
+from securefed.tables.questions import Columns, with_filter
 
 
 class Session:
@@ -38,16 +41,28 @@ class Session:
 
     Args:
         patient: The column by which the sites are expected to identify their patients. A site with another refuses.
+        where: The text of the filter that selects the rows, if there is one.
 
     Attributes:
         variables: The columns of the analysis.
     """
 
-    def __init__(self, connection: Connection, columns: Columns = (), patient: str | None = None) -> None:
-        self._questioner = Questioner(connection, columns, patient)
+    def __init__(
+        self, connection: Connection, columns: Columns = (), patient: str | None = None, where: str = ""
+    ) -> None:
+        self._questioner = Questioner(connection, columns, patient, where)
         self.study, self.variables = self._questioner.study, self.coverage.variables
+        self._patient = patient
         self._profile: Profile | None = None
         self._screening_sums = 0
+        self._of_analysis = [self]
+
+    def beside(self, columns: Columns) -> Session:
+        """Return a session on other columns, under the same filter. The disclosure of each covers the sums of both."""
+        other = Session(self._questioner.connection, columns, self._patient, self.coverage.where)
+        self._of_analysis.append(other)
+        other._of_analysis = self._of_analysis
+        return other
 
     @property
     def coverage(self) -> Coverage:
@@ -74,6 +89,18 @@ class Session:
             self.screen(_needs_of(statistic))
         self._questioner.enforce(statistic)
         return self._questioner.ask(statistic)
+
+    def typical_values(self, name: str, shares: Sequence[float]) -> list[float]:
+        """Return rough quantiles of a column, from the opening sum of the columns' means and spreads."""
+        if self._profile is None:
+            scales = ColumnScales(pooled=True, collinear=False, partial_sites=False)
+            self.screen(Needs([ColumnScales], scales=scales, partial_sites=False, moments=[Moment(2)]))
+        return normal_quantiles(*self.profile.scales.mean_and_spread(self.variables.index(name)), shares)
+
+    @property
+    def shows_everything(self) -> bool:
+        """Whether the caller holds every table and asked for exact totals, so that no total can tell them anything."""
+        return not guards_totals(self.study, self._questioner.in_one_process)
 
     def allows(self, kind: type[Statistic]) -> bool:
         """Say whether the study lists this kind of statistic."""
@@ -105,7 +132,8 @@ class Session:
         If this statistic was summed for the same columns before, the sums may be free repeats, and are worth trying.
         """
         connection = self._questioner.connection
-        is_repeat = self.variables in largest_releases(connection.history, self.study.hash, kind.name)
+        read = with_filter(self.variables, self.coverage.where)
+        is_repeat = read in largest_releases(connection.history, self.study.hash, kind.name)
         if is_repeat or self.study.max_sums is None:
             return True
         return sums <= (self.study.max_sums if connection.budget is None else connection.budget.left)
@@ -125,10 +153,9 @@ class Session:
         """Say what the sums so far have released, to whom, and under which rules."""
         study, connection = self.study, self._questioner.connection
         rules = {"min_contributors": study.min_contributors, **vars(study.rules)}
+        releases = [release for session in self._of_analysis for release in session._releases()]
         return replace(
-            Disclosure.of(
-                study, self._releases(), study.site_names, [*caveats, *connection.caveats], connection.budget
-            ),
+            Disclosure.of(study, releases, study.site_names, [*caveats, *connection.caveats], connection.budget),
             rules=tuple(f"{name} {value}" for name, value in rules.items()),
             date=date.today().isoformat(),
         )
@@ -139,8 +166,14 @@ class Session:
         releases = [Release(one.label, one.numbers, one.columns) for one in self._questioner.asked[len(screening) :]]
         if screening:
             label = "; ".join(one.label for one in screening)
-            releases.insert(0, Release(label, sum(one.numbers for one in screening), self.variables))
+            releases.insert(0, Release(label, sum(one.numbers for one in screening), screening[0].columns))
         return releases
+
+
+def normal_quantiles(mean: float, spread: float, shares: Sequence[float]) -> list[float]:
+    """Return the quantiles of a normal distribution, as round numbers that are within a twentieth of its spread."""
+    decimals = 1 - math.floor(math.log10(spread))
+    return [round(mean + spread * float(ndtri(share)), decimals) for share in shares]
 
 
 def _needs_of(statistic: Statistic) -> Needs:

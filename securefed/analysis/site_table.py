@@ -9,16 +9,17 @@ import msgspec
 import numpy as np
 
 from securefed.analysis.outliers import outliers
-from securefed.analysis.protection import is_enforced
+from securefed.analysis.protection import checks_groups, is_enforced
 from securefed.analysis.registry import check_version, load_statistic
-from securefed.analysis.screening.claims import ClaimChecker
+from securefed.analysis.screening.claims import ClaimChecker, checked_groups, is_of_groups
+from securefed.analysis.screening.group_counts import GroupCounts
 from securefed.analysis.screening.patient_flow import FlowCounts, Selection
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.nested import size_of
 from securefed.array_types import Flags
-from securefed.disclosure import small_sites
-from securefed.disclosure.blurring import SecretBlur
+from securefed.disclosure import chosen_groups, small_sites
+from securefed.disclosure.blurring import CountNoise, SecretBlur
 from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.extreme_values import ExtremeValues
@@ -37,7 +38,8 @@ from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED, Columns, columns_of
+from securefed.tables.question_table import QuestionTable
+from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED, Columns
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.study import Study
 from securefed.tables.table import Table
@@ -86,8 +88,9 @@ class SiteTable:
         self.latest: tuple[Statistic, Rows] | None = None
 
         # The questions of one analysis read the same rows, so what was worked out for the last question is kept.
-        self._examined: set[Columns] = set()
-        self._outliers: dict[Columns, Flags] = {}
+        self._examined: set[tuple[Columns, bytes]] = set()
+        self._seen: tuple[Coverage, QuestionTable] | None = None
+        self._outliers: Flags | None = None
         self._kept_table: Table | None = None
         self._kept_rows: Rows | None = None
         self._blurred_for: tuple[PatientFlow, AnalysisPlan, float] | None = None
@@ -98,6 +101,8 @@ class SiteTable:
     def answer(self, question: Question, context: AnswerContext) -> tuple[Any, None]:
         self.latest = None
         earlier = EarlierAnswers(context)
+        if is_of_groups(question):
+            return self._count_groups(question, earlier), None
         kind = self._statistics.get(question.statistic) or load_statistic(question.statistic)
         statistic = check_version(self._study, kind).from_params(question.params)
         coverage = checked_coverage(self._study, question, statistic)
@@ -105,13 +110,15 @@ class SiteTable:
         plan, screened = _screened(question, statistic)
         if screened is not None:
             self._claims.check(question, screened, context.checked_total)
-            if not coverage.is_same(Coverage.of(self._study, columns_of(question), plan.partial_sites)):
+            if not coverage.is_same(coverage.for_sites(plan.partial_sites)):
                 raise unscreened()
             statistic.check_repeats(screened.flow)
+        elif checks_groups(coverage, self._in_one_process):
+            earlier.remember_groups(checked_groups(self._study, question, context.checked_total))
         check_identifier(self._table, question)
         counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
         selection = self._select(coverage, plan, TRIMMED in question.params)
-        rows = self._rows(coverage, plan, selection.used, screened)
+        rows = self._rows(coverage, plan, selection, screened)
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
         for rule, objection in objections(proposal, counted):
@@ -121,7 +128,8 @@ class SiteTable:
         exact_numbers = None
         if self._secret:
             cleared = counted.of(IsolatedPeople).cleared if counted else []
-            exact_numbers = ExactNumbers(self._secret, earlier.exact_numbers, cleared)
+            barred = chosen_groups.columns_of_close_groups(earlier.groups(), self._table)
+            exact_numbers = ExactNumbers(self._secret, earlier.exact_numbers, cleared, barred)
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
@@ -135,12 +143,13 @@ class SiteTable:
             self.latest = statistic, rows
         return answer, None
 
-    def examine(self, columns: Columns) -> None:
+    def examine(self, columns: Columns, among: Flags | None = None) -> None:
         """Warn, once, of the rows that missing values in these columns cost. Raise if they cost too many."""
-        if self._label is not None and columns not in self._examined:
+        examined = columns, b"" if among is None or among.all() else np.packbits(among).tobytes()
+        if self._label is not None and examined not in self._examined:
             with concerning(self._label):
-                warnings = self._table.missing_value_warnings(columns, self._max_dropped)
-            self._examined.add(columns)
+                warnings = self._table.missing_value_warnings(columns, self._max_dropped, among)
+            self._examined.add(examined)
             for warning in warnings:
                 warn(f"{self._label}: " + warning)
 
@@ -148,30 +157,52 @@ class SiteTable:
     def table(self) -> Table:
         return self._table
 
+    def _count_groups(self, question: Question, earlier: EarlierAnswers) -> dict[str, Any]:
+        coverage = checked_coverage(self._study, question, GroupCounts.from_params(question.params))
+        check_identifier(self._table, question)
+        seen = self._seen_by(coverage)
+        rows = Rows(coverage, self._site, seen.table, seen.is_selected, partial(check_holders, self._study))
+        exact_columns: set[str] = set()
+        if self._secret:
+            rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
+            exact_columns = ExactNumbers(self._secret, earlier.exact_numbers).columns_released
+        self.latest = GroupCounts(), rows
+        return chosen_groups.count(self._table, rows, earlier.groups(), exact_columns)
+
+    def _seen_by(self, coverage: Coverage) -> QuestionTable:
+        if self._seen is None or not self._seen[0].is_same(coverage):
+            self._seen, self._outliers = (coverage, QuestionTable.of(self._table, coverage, self._site)), None
+        return self._seen[1]
+
     def _select(self, coverage: Coverage, plan: AnalysisPlan, is_trimmed: bool) -> Selection:
-        """Choose the rows for a question. Only missing values and outliers decide, and never earlier answers."""
-        table, held = self._table, coverage.held_by(self._site)
+        """Choose a question's rows. Only its filter, missing values and outliers decide, and never earlier answers."""
+        seen, held = self._seen_by(coverage), coverage.held_by(self._site)
+        table = seen.table
         needed = held if plan.complete_in is None else plan.complete_in
         nobody = np.zeros(len(table.values), bool)
         if not (held and set(needed) <= set(held)):
-            return Selection(table, nobody)
+            return Selection(seen, nobody)
         if is_trimmed and plan.keeps_incomplete_rows:
             raise not_allowed("rows cannot be trimmed for a statistic that keeps those with missing values")
-        complete = table.is_complete(needed)
-        if is_trimmed and held not in self._outliers:
-            self._outliers = {held: outliers(table, coverage.schema, held, complete)}
-        trimmed = self._outliers[held] if is_trimmed else nobody
-        selection = Selection(table, complete & ~trimmed, needed, int((~complete).sum()), int(trimmed.sum()))
+        complete, trimmed = table.is_complete(needed) & seen.is_selected, nobody
+        if is_trimmed:
+            if self._outliers is None:
+                self._outliers = outliers(table, coverage.schema, held, complete)
+            trimmed = self._outliers
+        excluded = int(seen.is_excluded.sum())
+        dropped = int((~complete).sum()) - excluded
+        selection = Selection(seen, complete & ~trimmed, needed, excluded, dropped, int(trimmed.sum()))
         if not small_sites.takes_part(self._study, self._site, table.patients.count(selection.used), held):
             return replace(selection, used=nobody, sits_out=True)
         if plan.keeps_incomplete_rows:
             return _one_row_each(selection)
-        self.examine(held)
+        self.examine(coverage.sources_of(*held), seen.is_selected)
         return selection
 
-    def _rows(self, coverage: Coverage, plan: AnalysisPlan, used: Flags, screened: Screened | None) -> Rows:
+    def _rows(self, coverage: Coverage, plan: AnalysisPlan, selection: Selection, screened: Screened | None) -> Rows:
         """Return the chosen rows, with their secret weights if totals are blurred."""
-        table = self._table.filled_within_patients if plan.keeps_incomplete_rows else self._table
+        seen, used = selection.seen.table, selection.used
+        table = seen.filled_within_patients if plan.keeps_incomplete_rows else seen
         rows = self._kept_rows if table is self._kept_table else None
         if rows is None or not rows.coverage.is_same(coverage) or not np.array_equal(rows.used, used):
             rows = Rows(coverage, self._site, table, used, partial(check_holders, self._study))
@@ -181,7 +212,7 @@ class SiteTable:
         variance = max(screened.of(ExtremeValues).variances, default=0) if screened.totals else 0
         blurred_for = screened.flow, screened.plan, variance
         if blurred_for != self._blurred_for:
-            rows.use_blur(SecretBlur(rows, self._secret, *blurred_for))
+            rows.use_blur(SecretBlur(rows, seen, self._secret, *blurred_for))
             self._blurred_for = blurred_for
         return rows
 
@@ -192,9 +223,7 @@ class SiteTable:
 
 def checked_coverage(study: Study, question: Question, statistic: Statistic) -> Coverage:
     """Return the question's columns and their holders, or raise if the study does not allow them for this statistic."""
-    if not set(columns_of(question)) <= set(study.holding):
-        raise not_allowed("it names a column that is not in the study")
-    coverage = Coverage.of(study, columns_of(question), statistic.takes_partial_sites())
+    coverage = Coverage.of_question(study, question, statistic.takes_partial_sites())
     coverage.check_readable(statistic.name, statistic.columns(), statistic.kinds)
     check_holders(study, coverage.held.sum(axis=0))
     return coverage
@@ -216,11 +245,12 @@ def check_identifier(table: Table, question: Question) -> None:
 
 def _one_row_each(selection: Selection) -> Selection:
     """Keep only each patient's first row, since a baseline table describes patients and not visits."""
-    if not selection.table.patients.has_repeats:
+    patients = selection.seen.table.patients
+    if not patients.has_repeats:
         return selection
     positions = np.flatnonzero(selection.used)
     firsts = np.zeros_like(selection.used)
-    firsts[selection.table.patients.among(positions).first(positions)] = True
+    firsts[patients.among(positions).first(positions)] = True
     return replace(selection, used=firsts, merged=len(positions) - int(firsts.sum()))
 
 
@@ -250,7 +280,7 @@ def _proposal(
     """Describe the sum to the rules, with what only the site knows: its rows, and its earlier answers."""
     return replace(
         statistic.proposal(rows.coverage, plan),
-        numbers=0 if statistic.is_screening or statistic.keeps_incomplete_rows else size_of(question.layout),
+        numbers=size_of(question.layout) if statistic.gives_equations() else 0,
         largest_releases=earlier.largest_releases(statistic.name) if statistic.accumulates else {},
         rows=rows if len(rows) else None,
         flow=screened.flow if screened else None,

@@ -20,12 +20,12 @@ from securefed.protocol.question import RESTS_ON, plain_params
 from securefed.protocol.total import Total
 from securefed.results.sections import TableSection
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TAILS, TRIMMED
+from securefed.tables.questions import COLUMNS, PATIENT, SCREENED, TAILS, TRIMMED, WHERE
 from securefed.tables.rows import Rows, not_allowed
 from securefed.tables.schema import ColumnKind
 from securefed.tables.tensor_cells import cells
 
-_OWN_PARAMETERS = (COLUMNS, PATIENT, RESTS_ON, SCREENED, TRIMMED)
+_OWN_PARAMETERS = (COLUMNS, PATIENT, RESTS_ON, SCREENED, TRIMMED, WHERE)
 """The parameters that belong to a question as a whole, and not to its statistic."""
 
 
@@ -62,6 +62,8 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Whether it releases so many numbers about each column, as cumulants do, that the rows need noisier weights."""
     needs_independent_rows: ClassVar[bool] = False
     """Whether it takes each row for another patient. It is then refused if some patient has several rows."""
+    is_table_of_counts: ClassVar[bool] = False
+    """Whether it only counts people by ranges of a value. The rule of released numbers then does not apply."""
     is_screening: ClassVar[bool] = False
     """Whether it is one of the opening counts, on which the rules for later sums rest."""
 
@@ -88,6 +90,11 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
         code = cls.compute.__code__
         read = _attributes_read(code, code.co_varnames[1]) if code.co_argcount > 1 else ()
         return not {"weights", "mean", "scatter"}.isdisjoint(read)
+
+    @classmethod
+    def gives_equations(cls) -> bool:
+        """Say whether its numbers are equations in whole rows, which the rule of released numbers limits."""
+        return not (cls.is_screening or cls.keeps_incomplete_rows or cls.is_table_of_counts)
 
     def columns(self) -> Sequence[str]:
         """Name the columns that it reads. By default it reads all the columns of the analysis."""

@@ -40,7 +40,8 @@ def about_sites_without_columns(coverage: Coverage, added: str) -> list[Remark]:
     sites = [site for site in study.site_names if not coverage.held_by(site)]
     if not sites:
         return []
-    lacking = [name for name in coverage.variables if any(name not in study.columns[site] for site in sites)]
+    needed = dict.fromkeys([*coverage.sources, *(coverage.row_filter.columns if coverage.row_filter else ())])
+    lacking = [name for name in needed if any(name not in study.columns[site] for site in sites)]
     return [warning(f"site {quoted(sites)} lacks {quoted(lacking)}, and so added {added}")]
 
 

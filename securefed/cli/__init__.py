@@ -41,6 +41,7 @@ for command in (
     analyses.discover,
     analyses.effect,
     analyses.describe,
+    analyses.survival,
     analyses.ask,
     planning.forecast,
     planning.schema,

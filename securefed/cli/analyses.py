@@ -1,4 +1,4 @@
-"""The commands that run an analysis: `discover`, `effect`, `describe` and `ask`."""
+"""The commands that run an analysis: `discover`, `effect`, `describe`, `survival` and `ask`."""
 
 import shlex
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 import securefed as sf
 from securefed.cli.options.groups import OptionGroup
 from securefed.cli.options.output import OutputOptions
-from securefed.cli.options.parsing import parse_names, parse_statistic
+from securefed.cli.options.parsing import parse_names, parse_numbers, parse_statistic, parse_terms
 from securefed.cli.options.privacy import AnalysisPrivacyOptions
 from securefed.cli.options.settings import DiscoveryMethod, KnowledgeOptions, StatisticParams, TableOptions
 from securefed.cli.options.transports import ConnectionOptions
@@ -19,11 +19,29 @@ from securefed.cli.terminal import progress_bar
 
 CheckFit = Annotated[bool, Option(help="Check that the learned graph fits the data. This takes one more sum.")]
 
+Confidence = Annotated[float, Option(help="The level of the confidence intervals.")]
+Start = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="The time after which each row is at risk: for late entry, or start and stop rows."),
+]
+Arms = Annotated[
+    str | None,
+    Option(
+        metavar="COLUMN", help="Compare the groups of this column or term, such as a trial's arms or 'cut(age,65)'."
+    ),
+]
+
 
 class AnalysisOptions(OptionGroup):
     """What every analysis takes: the sites, as files or as a connection, and where the result goes."""
 
     context: Context
+    where: Annotated[
+        str | None,
+        Option(
+            metavar="FILTER", help="Use only the rows that meet this filter, such as \"age >= 18 and ward != 'ICU'\"."
+        ),
+    ] = None
     tables: TableOptions
     connection: ConnectionOptions
     output: OutputOptions
@@ -40,6 +58,8 @@ class AnalysisOptions(OptionGroup):
         connection = self.connection.connect(files, command_line) if self.connection.is_given else None
 
         keywords |= self.tables.backend.keywords() | self.tables.keywords()
+        if self.where is not None:
+            keywords["where"] = self.where
         if privacy is not None and privacy.keywords():
             keywords["privacy"] = privacy.to_privacy(sf.Study.of(connection.study) if connection else None)
         with progress_bar():
@@ -79,7 +99,11 @@ class AdjustmentOptions(OptionGroup):
     panel = "What to adjust for"
 
     adjustment_set: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Adjust for these columns, and use no graph. Give '' for none.")
+        list[str] | None,
+        Option(
+            metavar="A,B",
+            help="Adjust for these columns or terms, such as 'sex,spline(age)', and use no graph. Give '' for none.",
+        ),
     ] = None
     graph: Annotated[
         Path | None, Option(help="Take the adjustment from this graph: an edge list (from,to) or a saved result.")
@@ -94,7 +118,7 @@ class AdjustmentOptions(OptionGroup):
     def keywords(self) -> dict[str, Any]:
         keywords = super().keywords() | {"unobserved": parse_names(self.unobserved)}
         if self.adjustment_set:
-            keywords["adjustment_set"] = parse_names(self.adjustment_set)
+            keywords["adjustment_set"] = parse_terms(self.adjustment_set)
         if self.graph and self.graph.suffix.lower() == ".json":
             keywords["graph"] = sf.load_result(self.graph)
         return keywords
@@ -132,6 +156,7 @@ class ModelOptions(OptionGroup):
         str | None,
         Option(metavar="COLUMN", help="Each patient's follow-up time, for models of survival or of rates."),
     ] = None
+    start: Start = None
     event: Annotated[
         str | None,
         Option(metavar="LEVEL", help="The outcome's level or value that is the event, such as deceased or 2."),
@@ -139,7 +164,10 @@ class ModelOptions(OptionGroup):
     errors: Annotated[
         str | None, Option(help="The kind of standard errors: robust or classical. The default depends on --model.")
     ] = None
-    confidence: Annotated[float, Option(help="The level of the confidence intervals.")] = 0.95
+    confidence: Confidence = 0.95
+    splines: Annotated[
+        bool, Option(help="For aipw: use splines of the continuous covariates if the rows allow it.")
+    ] = True
     center: Annotated[
         str, Option(help="site gives each site its own intercept. pooled fits as if the tables were stacked.")
     ] = "site"
@@ -179,18 +207,16 @@ def effect(
         inputs.append(adjustment.graph)
     analysis.output.check(inputs)
     keywords = adjustment.keywords() | model.keywords() | learning.keywords() | knowledge.keywords()
-    analysis.run(sf.fed_ece, privacy, treatment=parse_names(treatment), outcome=parse_names(outcome), **keywords)
+    analysis.run(sf.fed_ece, privacy, treatment=parse_terms(treatment), outcome=parse_terms(outcome), **keywords)
 
 
 def describe(
     *,
-    by: Annotated[
-        str | None, Option(metavar="COLUMN", help="Compare the groups of this column, such as a trial's arms.")
-    ] = None,
+    by: Arms = None,
     analysis: AnalysisOptions,
     privacy: AnalysisPrivacyOptions,
 ) -> None:
-    """Make a baseline table of counts, means and missing values. Small counts are hidden.
+    """Make a baseline table of counts, means, quartiles and missing values. Small counts are hidden.
 
     With differential privacy nothing is hidden, and every number has noise.
 
@@ -200,6 +226,34 @@ def describe(
     """
     analysis.output.check(analysis.input_files(), has_graph=False)
     analysis.run(sf.fed_describe, privacy, by=by)
+
+
+def survival(
+    *,
+    time: Annotated[str, Option(metavar="COLUMN", help="Each patient's time to the event or to censoring.")],
+    event: Annotated[str, Option(metavar="COLUMN", help="The column that says whether the time ended in the event.")],
+    event_level: Annotated[
+        str | None, Option(metavar="LEVEL", help="The level or value of --event that is the event, such as deceased.")
+    ] = None,
+    by: Arms = None,
+    times: Annotated[
+        list[str] | None,
+        Option(metavar="T,U", help="Give the survival and the numbers at risk at these times. Default: round times."),
+    ] = None,
+    start: Start = None,
+    confidence: Confidence = 0.95,
+    analysis: AnalysisOptions,
+) -> None:
+    """Estimate Kaplan-Meier curves and their medians, and compare them by the log-rank test.
+
+    \b
+    Example:
+      securefed survival a.csv b.csv c.csv --time days --event died --by drug --times 180,365 --report curves.html
+    """
+    analysis.output.check(analysis.input_files(), has_graph=False)
+    keywords = {"time": time, "event": event, "event_level": event_level, "by": by, "start": start}
+    chosen_times = parse_numbers("--times", times) if times else None
+    analysis.run(sf.fed_survival, None, times=chosen_times, confidence=confidence, **keywords)
 
 
 def ask(

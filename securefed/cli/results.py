@@ -6,6 +6,7 @@ from securefed.cli.terminal import as_flags, heading, say, show_table
 from securefed.results.content import table_of
 from securefed.results.result import Result
 from securefed.results.sections import (
+    CurvesSection,
     DiagnosticsSection,
     DisclosureSection,
     Edge,
@@ -36,6 +37,10 @@ def show_result(result: Result) -> None:
                 say(*section.about, "")
                 _show_table(section)
                 say("", *section.conclusions[:_MOST_ROWS])
+            case CurvesSection(test=test):
+                _show_table(section)
+                if test:
+                    say("", test)
             case DisclosureSection():
                 heading("What was disclosed")
                 say(*section.disclosure.lines())

@@ -258,7 +258,7 @@ class _LedgerSite(Site):
 def _describe_release(study: BaseStudy, charge: Charge) -> str:
     """Say what an upload would hold, for the operator who must confirm it."""
     description = f"{charge.numbers:,} numbers of {charge.statistic!r}"
-    if is_of_tables(study) and 0 < len(charge.columns) < len(study.holding):
+    if is_of_tables(study) and charge.columns and set(charge.columns) != set(study.holding):
         description += f" on {quoted(charge.columns)}"
     partners = quoted(charge.cohort) or f"at least {study.min_sites} sites"
     description += f", to be summed over {partners}"

@@ -13,6 +13,7 @@ from securefed.methods.ece import estimate
 from securefed.methods.ishc import discover
 from securefed.methods.linear import statistic as linear
 from securefed.methods.noisy.statistic import PrivateMoments
+from securefed.methods.survival import curves
 from securefed.names import key, listed, tidy
 from securefed.protocol.keys import PublicKeys
 from securefed.protocol.study import DEFAULT_MAX_SUMS, ordered
@@ -22,7 +23,8 @@ from securefed.tables.schema import Schema
 from securefed.tables.study import Study
 
 DEFAULT_METHODS = ("tensor", "score")
-STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | {"describe": baseline.STATISTICS}
+_BESIDE_EFFECTS = {"describe": baseline.STATISTICS, "survival": curves.STATISTICS}
+STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | _BESIDE_EFFECTS
 _PRIVATE_STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
     **dict.fromkeys(("tensor", "score", "pc"), (PrivateMoments,)),
     "describe": (PrivateTallies,),
@@ -45,8 +47,8 @@ def causal_study(
 
     Args:
         columns: The columns' names: one list for all sites, or a dict with a list for each site.
-        methods: The methods that the coordinator may run, such as "tensor", "score" or "describe".
-        max_sums: The query budget. An analysis costs two to ten sums, and the entropy method one for each column.
+        methods: The methods that the coordinator may run, such as "tensor", "score", "describe" or "survival".
+        max_sums: The query budget. An analysis costs two to twelve sums, and the entropy method one for each column.
             Repeating a question is free.
         statistics: The names of further installed statistics to allow.
         categorical: The levels of each categorical column, with the reference level first. This is a short way to
@@ -90,8 +92,8 @@ def _statistics_for(methods: Iterable[str], is_private: bool) -> list[type[Stati
                 f"the method {method!r} cannot be private yet; choose among {quoted(available)}", "not-allowed"
             )
         needed += available[method]
-        if method in ("score", "pc"):  # these estimate effects, and a report of effects has a baseline table
-            needed += available["describe"]
+        if method in ("score", "pc"):  # these estimate effects, whose report has a baseline table and curves
+            needed += [kind for name in _BESIDE_EFFECTS for kind in available.get(name, ())]
     return needed
 
 

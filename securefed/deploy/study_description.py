@@ -111,14 +111,17 @@ def _safeguards(study: Study) -> list[str]:
     lines = [
         "A question may name some of the columns, and reads all the rows that are complete in those. It may have each "
         "site set its outliers aside.",
+        "It may also select rows by a filter, and derive columns by terms: logarithms, powers, splines, bands, merged "
+        "levels and products. The number of rows that a filter selects is exact. A filter or a band is refused if it "
+        "would single out a few people, by itself or with earlier ones.",
         f"A site with fewer than {study.rules.min_rows} patients in them {small_site_does[study.rules.small_sites]}.",
     ]
     if study.is_blurred:
         lines += [
             BLURRED,
-            "A few numbers are exact: the counts of rows, patients and sites, each arm's size, the count of events, "
-            "and one correction for each effect. The last three are blurred too if they were sent before for nearly "
-            "the same patients.",
+            "A few numbers are exact: the counts of rows, patients and sites. So are each arm's size and events, one "
+            "correction for each effect, and the log-rank test, but these are blurred too if they were sent before for "
+            "nearly the same patients.",
         ]
     else:
         lines.append(

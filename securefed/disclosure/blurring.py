@@ -14,8 +14,12 @@ unchanged in every question that has the same key, so that asking many related q
     layer           is the same in all questions that    hides
     each column     read that column                     a changed row; the people in whom two columns differ
     missing values  lose as many rows to that column     the few people who lack a value in it
+    each variable   have that term, or the same filter   the people by whom two bands or two filters differ
     all rows        read the same rows                   people in third and fourth cumulants; a far value
     the question    read the same rows and columns       people who stand out in several columns together, or in a tail
+
+A term has the layers of the columns that it reads, and a filter keeps the layers of the whole table. Otherwise each new
+term or filter would bring entirely new noise, which could be averaged away.
 
 Every key also depends on the site's private key and on every site's table, so any update draws all weights anew.
 """
@@ -45,6 +49,7 @@ from securefed.names import key
 from securefed.tables.collinearity import leverages
 from securefed.tables.noise import Blur, NoiseLabels, Weights
 from securefed.tables.rows import Rows
+from securefed.tables.table import Table
 
 # The noise of each layer, in people.
 _FOR_EACH_LEVEL = 4.0
@@ -74,12 +79,31 @@ _Layer = tuple[object, Matrix | float]
 """One layer of noise: the purpose from which its key is derived, and its variance for each patient."""
 
 
+class CountNoise(Blur):
+    """Draws only the noise for counts, for the sum that comes before the patients have been counted.
+
+    Args:
+        share: This site's share of the noise.
+    """
+
+    def __init__(self, secret: TableSecret, share: float) -> None:
+        super().__init__(0)
+        self._secret, self._share = secret, share
+
+    def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
+        return _count_noise([self._secret.key_of_table("groups")], labels, self._share if is_shared else 1)
+
+    def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
+        return _presence(self._secret.key_of_table("presence in groups"), marks, labels)
+
+
 class SecretBlur(Blur):
     """Draws the secret weights of one site's rows in one analysis, and the noise for its counts.
 
     `Blur` says what each public method is for.
 
     Args:
+        seen: The table from which the rows were picked. See `QuestionTable`.
         least_variance: The variance that every row's weight needs in order to hide a far value.
 
     Attributes:
@@ -87,21 +111,24 @@ class SecretBlur(Blur):
     """
 
     def __init__(
-        self, rows: Rows, secret: TableSecret, flow: PatientFlow, plan: AnalysisPlan, least_variance: float
+        self, rows: Rows, seen: Table, secret: TableSecret, flow: PatientFlow, plan: AnalysisPlan, least_variance: float
     ) -> None:
         super().__init__(len(rows))
         self._rows = rows
+        self._seen = seen
         self._secret = secret
         self._flow = flow
         self._plan = plan
         self._least_variance = max(least_variance, CUMULANT_VARIANCE if plan.has_cumulants else 0)
+        # If a filter selects other rows at one site, every site draws anew.
+        self._which_filter = (flow.filtered.fingerprint,) if flow.filtered else ()
         self._which_rows = hashlib.sha256(np.packbits(rows.used).data).digest()
+        self._which_rows += b"".join(fingerprint.to_bytes(8) for fingerprint in self._which_filter)
         self._share = len(rows.patients) / max(flow.patients, len(rows.patients))
         # A baseline table counts each patient once, however many rows they have.
         self._for_heaviest = 1 if plan.keeps_incomplete_rows else flow.heaviest_patient
         # The same draws at two scales would reveal the noise, so each scale has its own.
         self._at_scale = () if self._for_heaviest == 1 else (self._for_heaviest,)
-        self._one_person = self._for_heaviest / flow.all_patients  # the variance of weights whose noise is one person
         self._patients_in_use = rows.patients.first(secret.table.patients.of_row[rows.used])
         self.exact_numbers: ExactNumbers | None = None
 
@@ -124,7 +151,8 @@ class SecretBlur(Blur):
         layers = list(self._column_layers(names))
         for name in names:
             if name in self._plan.strata_columns:
-                layers.append((("arms", key(name)), _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._column_variances(name)))
+                variances = _FOR_EACH_ARM / _FOR_EACH_LEVEL * self._variances_as_seen(name)
+                layers.append((("arms", key(name), *self._which_filter), variances))
         return self._combined(layers)
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
@@ -132,9 +160,10 @@ class SecretBlur(Blur):
         if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others), self._subgroups_of(outcome)):
             return super().for_exact_number(outcome, *others)
         # This number gets layers of its own, since the usual layers can be estimated from the earlier exact number.
-        variances = np.max([self._column_variances(name) for name in (outcome, *others[:1])], axis=0)
+        variances = np.max([self._variances_as_seen(name) for name in (outcome, *others[:1])], axis=0)
         # Exact numbers about many outcomes amount to a covariance, in which one person is harder to hide.
-        outcomes = self.exact_numbers.exact_outcomes(self._flow, self._rows.coverage.study.rules.min_differing)
+        least = self._rows.coverage.study.rules.min_differing
+        outcomes = self.exact_numbers.exact_outcomes(self._flow, least, with_sizes=not others)
         # Half of the noise is the same in all sets of rows, so that questions on many sets cannot average it away.
         purposes = [("nearly exact", outcomes, rows) for rows in (None, self._which_rows)]
         return self._combined((purpose, max(outcomes, 1) * variances / 2) for purpose in purposes)
@@ -147,16 +176,11 @@ class SecretBlur(Blur):
 
     def count_noise(self, labels: NoiseLabels, is_shared: bool = True) -> Matrix:
         # Half of the variance is the same in all questions. The other half hides the rows by which two of them differ.
-        noise = np.zeros(labels.size)
-        for noise_key in (self._key("count"), self._key("count", self._which_rows)):
-            draws = keyed_digests(noise_key, labels.ravel()) >> np.uint64(48)
-            noise += _normal_values()[draws]
-        share = self._share if is_shared else 1
-        return np.asarray(noise.reshape(labels.shape) * COUNT_NOISE * math.sqrt(share / 2))
+        keys = [self._key("count"), self._key("count", self._which_rows)]
+        return _count_noise(keys, labels, self._share if is_shared else 1)
 
     def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
-        digests = keyed_digests(self._key("presence", self._flow.rows), labels.ravel()).reshape(labels.shape)
-        return np.asarray(marks * 2 ** (_PRESENCE_BITS * (digests / 2**64)))
+        return _presence(self._key("presence", self._flow.rows), marks, labels)
 
     def counts_as_site(self, column: str | None = None, level: int | None = None) -> bool:
         too_rare = self._plan.too_rare
@@ -175,21 +199,33 @@ class SecretBlur(Blur):
 
     def _column_layers(self, names: Sequence[str], scale: float = 1) -> Iterator[_Layer]:
         """Yield a layer for each named column, and for each column of the question whose missing values drop rows."""
-        dropped_only_for = dict(zip(self._rows.coverage.variables, self._flow.dropped_only_for, strict=True))
+        coverage, flow = self._rows.coverage, self._flow
+        for name in sorted(coverage.sources_of(*names), key=key):
+            yield ("column", key(name)), scale * self._column_variances(self._secret.table, name, flow.all_patients)
         for name in sorted(names, key=key):
-            yield ("column", key(name)), scale * self._column_variances(name)
+            if coverage.row_filter or name in coverage.derived:
+                yield ("variable", key(name), *self._which_filter), scale * self._variances_as_seen(name)
+        dropped_only_for = dict(zip(coverage.sources, flow.dropped_only_for, strict=True))
         # A site that lacks the column, or has no missing value in it, adds its share of this layer too.
         for name in sorted(dropped_only_for, key=key):
             if dropped := dropped_only_for[name]:
-                yield ("missing", key(name), dropped), _FOR_A_MISSING_VALUE / dropped * self._one_person
+                variance = _FOR_A_MISSING_VALUE / dropped * self._one_person(flow.selected_patients)
+                yield ("missing", key(name), dropped, *self._which_filter), variance
 
-    def _column_variances(self, name: str) -> Matrix:
+    def _one_person(self, patients: int) -> float:
+        """Return the variance of weights whose noise is one person, in a sum over so many patients."""
+        return self._for_heaviest / patients
+
+    def _variances_as_seen(self, name: str) -> Matrix:
+        """Return the variances for one of the question's variables, as if the filter's rows were the whole table."""
+        return self._column_variances(self._seen, name, self._flow.selected_patients)
+
+    def _column_variances(self, table: Table, name: str, patients: int) -> Matrix:
         """Return each patient's variance in one column's layer, which is the mean over their rows.
 
         The variances depend on the whole column, and not on the rows that a question uses. Otherwise two questions
         would have the same draws at different scales, and comparing them would reveal the noise.
         """
-        table = self._secret.table
         column = table.column(name)
         is_present = ~np.isnan(column) if table.has_missing(name) else slice(None)
         values = column[is_present]
@@ -201,7 +237,7 @@ class SecretBlur(Blur):
             squares = np.square(values - values.mean())
             people[is_present] = _FOR_A_MEASUREMENT + squares * (_FOR_A_MEASUREMENT / squares.mean())
         of_patients = table.patients.sum(people) / table.patients.sizes
-        return np.asarray(self._in_use(of_patients) * self._one_person)
+        return np.asarray(self._in_use(of_patients) * self._one_person(patients))
 
     def _in_use(self, for_whole_table: NDArray[Any]) -> NDArray[Any]:
         """Take an entry for each patient of the table, and pick those of the patients that the question uses."""
@@ -254,6 +290,19 @@ class SecretBlur(Blur):
 
     def _key(self, *purpose: object) -> bytes:
         return self._secret.key_of_table(self._flow.seed, *purpose)
+
+
+def _count_noise(keys: Sequence[bytes], labels: NoiseLabels, share: float) -> Matrix:
+    """Return this share of the variance of a count's noise. Each key supplies an equal part."""
+    noise = np.zeros(labels.size)
+    for noise_key in keys:
+        noise += _normal_values()[keyed_digests(noise_key, labels.ravel()) >> np.uint64(48)]
+    return np.asarray(noise.reshape(labels.shape) * COUNT_NOISE * math.sqrt(share / len(keys)))
+
+
+def _presence(secret_key: bytes, marks: Flags, labels: NoiseLabels) -> Matrix:
+    digests = keyed_digests(secret_key, labels.ravel()).reshape(labels.shape)
+    return np.asarray(marks * 2 ** (_PRESENCE_BITS * (digests / 2**64)))
 
 
 def _has_two_values(values: Matrix) -> bool:

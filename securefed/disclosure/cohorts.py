@@ -56,7 +56,8 @@ def cohort_of(proposal: Proposal) -> dict[str, str]:
     cohort = {"sites": " + ".join(sorted(sites))}
     for name, is_held in zip(coverage.variables, coverage.held.T, strict=True):
         if name in proposal.rows.columns:
-            cohort[f"sites of {key(name)}"] = " + ".join(sorted(compress(sites, is_held)))
+            for source in coverage.sources_of(name):
+                cohort[f"sites of {key(source)}"] = " + ".join(sorted(compress(sites, is_held)))
     if proposal.weighting:
         statistic, weighting = proposal.weighting
         cohort[f"weighting of {statistic}"] = weighting

@@ -47,7 +47,7 @@ class _RowSet(msgspec.Struct, frozen=True):
     """
 
     columns: Columns
-    """The outcome, and then any treatment and time."""
+    """The outcome, and then any treatment and time. A term counts as the column that it reads."""
     patients: int = msgspec.field(name="rows")
     """How many patients' rows were used, at all sites together."""
     fingerprints: dict[str, int]
@@ -81,15 +81,23 @@ class ExactNumbers:
     Args:
         earlier: Fetches from the ledger the `new_records` of all earlier answers.
         cleared: The columns that `IsolatedPeople` found safe for exact numbers.
+        barred: The columns of groups that differ from others by only a few people. See `chosen_groups.py`.
 
     Attributes:
         new_records: What the ledger must store with the answer.
     """
 
-    def __init__(self, secret: TableSecret, earlier: Callable[[], Sequence[bytes]], cleared: Collection[str]) -> None:
+    def __init__(
+        self,
+        secret: TableSecret,
+        earlier: Callable[[], Sequence[bytes]],
+        cleared: Collection[str] = (),
+        barred: Collection[str] = (),
+    ) -> None:
         self._secret = secret
         self._read_earlier = earlier
         self._cleared = cleared
+        self._barred = barred
         self._table_digest = secret.key_of_table("digest")[:8]
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
@@ -97,8 +105,14 @@ class ExactNumbers:
     def allow(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         """Say whether a number about these columns may be exact. If so, remember its rows."""
         if columns not in self._decided:
-            self._decided[columns] = self._decide(rows, flow, columns, by)
+            self._decided[columns] = not self._is_barred(rows, columns, by) and self._decide(rows, flow, columns, by)
         return self._decided[columns]
+
+    @property
+    def columns_released(self) -> set[str]:
+        """The keys of the outcomes, treatments and subgroups that have had exact numbers."""
+        names = {name for record in self._earlier for name in (*record.columns[:2], record.by)}
+        return {name for name in names if name}
 
     def outdated(self, rows: Rows) -> np.ndarray:
         """Return what this site adds to `PatientFlow.outdated`, to tell the other sites which records to ignore.
@@ -126,7 +140,7 @@ class ExactNumbers:
         by their whole row, so a change in any other column makes that person look new. Each subgroup therefore has a
         second count, which compares only the columns that the exact number is about.
         """
-        records = [record for record in self._earlier if record.columns[0] == key(column)]
+        records = [record for record in self._earlier if record.columns[0] == _source_key(rows, column)]
         same_rows = [record for record in records if record.has_rows_of(flow.patients, _fingerprints(rows, flow))]
         if not records or any(by is None or record.by == key(by) for record in same_rows):
             return []
@@ -144,16 +158,22 @@ class ExactNumbers:
 
     def is_unchanged(self, rows: Rows, flow: PatientFlow, column: str) -> bool:
         """Say whether this column's values in use are the very ones behind an earlier exact number about it."""
+        if column in rows.coverage.derived or self._is_barred(rows, (column,), None):
+            return False
         name = key(column)
-        fingerprint = flow.fingerprints[rows.coverage.variables.index(column)]
+        fingerprint = _fingerprints(rows, flow)[name]
         return any(
             record.columns[0] == name and record.patients == flow.patients and record.fingerprints[name] == fingerprint
             for record in self._earlier
         )
 
-    def exact_outcomes(self, flow: PatientFlow, least: int) -> int:
-        """Count the outcomes that got exact numbers from nearly as many patients as now: fewer than `least` apart."""
-        return len({record.columns[0] for record in self._earlier if abs(flow.patients - record.patients) < least})
+    def exact_outcomes(self, flow: PatientFlow, least: int, with_sizes: bool) -> int:
+        """Count the outcomes that got exact numbers from nearly as many patients as now: fewer than `least` apart.
+
+        With `with_sizes`, a column also counts if only the sizes of its arms were exact.
+        """
+        near = [record for record in self._earlier if abs(flow.patients - record.patients) < least]
+        return len({record.columns[0] for record in near if with_sizes or len(record.columns) > 1})
 
     @cached_property
     def _earlier(self) -> list[_RowSet]:
@@ -172,6 +192,15 @@ class ExactNumbers:
                     break
                 yield record
 
+    def _is_barred(self, rows: Rows, columns: Columns, by: str | None) -> bool:
+        """Say whether a term or a filter rules this exact number out."""
+        coverage = rows.coverage
+        if any(len(coverage.sources_of(name)) > 1 for name in columns):
+            return True  # a record cannot follow a product of columns
+        banded = [name for name, column in coverage.derived.items() if column.groups]
+        telling_apart = [*columns[:2], *banded, *([by] if by else [])]
+        return any(name in self._barred for name in coverage.sources_of(*telling_apart))
+
     def _sketch_of(self, in_set: Flags) -> bytes:
         return sketches.count_sketch(self._secret.people[in_set])
 
@@ -181,9 +210,10 @@ class ExactNumbers:
 
     def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         sets = _row_sets(rows, by)
-        digests = self._secret.digests_of(columns)
+        sources = tuple(_source_key(rows, name) for name in columns)
+        digests = self._secret.digests_of(sources)
         now = _RowSet(
-            columns=tuple(map(key, columns)),
+            columns=sources,
             patients=flow.patients,
             fingerprints=_fingerprints(rows, flow),
             by=None if by is None else key(by),
@@ -243,7 +273,11 @@ class ExactNumbers:
 
 
 def _fingerprints(rows: Rows, flow: PatientFlow) -> dict[str, int]:
-    return dict(zip(map(key, rows.coverage.variables), flow.fingerprints, strict=True))
+    return dict(zip(map(key, rows.coverage.sources), flow.fingerprints, strict=True))
+
+
+def _source_key(rows: Rows, name: str) -> str:
+    return key(rows.coverage.sources_of(name)[0])
 
 
 def _row_sets(rows: Rows, by: str | None) -> list[Flags]:

@@ -6,11 +6,22 @@ from securefed.errors import InputError
 from securefed.option_text import option
 
 
+class FilteredFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a filter did."""
+
+    excluded: int
+    """The rows that fail the filter. A row for which the filter lacks a value counts as dropped instead."""
+    patients: int
+    """The patients with a row that the filter selects."""
+    fingerprint: int = 0
+    """If totals are blurred: the sum of keyed digests of which rows are selected. Other rows get other weights."""
+
+
 class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Exact counts of the patients that an analysis uses and leaves out, as in a trial's flow diagram.
 
-    Every row of every table is counted in exactly one of `rows`, `dropped`, `trimmed` and `left_out`. Questions carry
-    this record, so the fields' encoded names must not change.
+    Every row of every table is counted in exactly one of `rows`, `dropped`, `trimmed` and `left_out`, or in
+    `FilteredFlow.excluded`. Questions carry this record, so the fields' encoded names must not change.
     """
 
     rows: int
@@ -36,17 +47,30 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: int = 0
     """The sum of keyed digests of the sites' tables. If any table changes, all sites draw new weights."""
     fingerprints: tuple[int, ...] = ()
-    """For each column, the sum of keyed digests of its values in use. It shows only whether they have changed."""
+    """For each of `Coverage.sources`, the sum of keyed digests of its values in use, which shows if they changed."""
     dropped_only_for: tuple[int, ...] = msgspec.field(default=(), name="sole_gaps")
-    """For each column, how many patients lose a row that lacks a value in no other column."""
+    """For each of `Coverage.sources`, how many patients lose a row that lacks a value in no other column."""
     most_rows: float = 1.0
     """Roughly the most rows that any one patient has, in all the tables."""
     outdated: tuple[int, ...] = ()
     """Names the earlier exact numbers since which many people have changed. See `ExactNumbers.outdated`."""
 
+    filtered: FilteredFlow | msgspec.UnsetType = msgspec.UNSET
+    """Only if the question has a filter."""
+
+    @property
+    def excluded(self) -> int:
+        """The rows that fail the filter."""
+        return self.filtered.excluded if self.filtered else 0
+
+    @property
+    def selected_patients(self) -> int:
+        """The patients whom the filter selects, or all of them, whether or not they have missing values."""
+        return self.filtered.patients if self.filtered else self.all_patients
+
     @property
     def all_rows(self) -> int:
-        return self.rows + self.dropped + self.trimmed + self.left_out
+        return self.rows + self.dropped + self.trimmed + self.left_out + self.excluded
 
     @property
     def has_repeats(self) -> bool:

@@ -24,6 +24,8 @@ from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import possible_columns
+from securefed.tables.questions import with_filter
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells
 
@@ -78,19 +80,39 @@ class ReleasedNumbers(Rule):
 
     def _comparisons(self, proposal: Proposal) -> Iterator[_Comparison]:
         """Yield this sum by itself, then with the study's earlier analyses, and then with its earlier fits."""
-        names = proposal.coverage.variables
-        rows = f"{max(self.column_rows):,} patients' rows"
-        yield _Comparison(proposal.numbers, sum(self.column_rows), f"{rows} of {quoted(names)}")
+        coverage, most, typical = proposal.coverage, max(self.column_rows), float(np.mean(self.column_rows))
+        names = coverage.sources  # a term brings no further values
+        yield _Comparison(proposal.numbers, typical * len(names), f"{most:,} patients' rows of {quoted(names)}")
 
         # Many questions about a few columns each must not add up to more than one question about them all may release.
+        read = set(with_filter(coverage.variables, coverage.where))
         of_other_columns = {
-            columns: numbers for columns, numbers in proposal.largest_releases.items() if set(columns) - set(names)
+            columns: numbers for columns, numbers in proposal.largest_releases.items() if set(columns) - read
         }
         for earlier, what in ((of_other_columns, "analyses"), (proposal.earlier_equations, "fits")):
-            if earlier:
-                width = len(set(names).union(*earlier))
-                yield _Comparison(
-                    proposal.numbers + sum(earlier.values()),
-                    float(np.mean(self.column_rows)) * width,
-                    f"{rows} of {width} columns, with the study's earlier {what}",
-                )
+            # Questions with this filter are equations in its rows alone. All questions are equations in all the rows.
+            choices = [(earlier, 1.0)]
+            if coverage.row_filter and proposal.flow:
+                (entry,) = with_filter((), coverage.where)
+                with_this_filter = {columns: numbers for columns, numbers in earlier.items() if entry in columns}
+                choices = [
+                    (with_this_filter, 1),
+                    (earlier, proposal.flow.all_patients / proposal.flow.selected_patients),
+                ]
+            for released, factor in choices:
+                if released:
+                    width = len(_sources_among(coverage, set(names).union(*released)))
+                    yield _Comparison(
+                        proposal.numbers + sum(released.values()),
+                        typical * factor * width,
+                        f"{most * factor:,.0f} patients' rows of {width} columns, with the study's earlier {what}",
+                    )
+
+
+def _sources_among(coverage: Coverage, entries: set[str]) -> set[str]:
+    """Return the study's columns behind what a ledger lists as read: columns, derived columns and filters."""
+    columns = coverage.study.holding
+    sources = {entry for entry in entries if entry in columns}
+    for entry in entries - sources:
+        sources.update(name for name in possible_columns(entry) if name in columns)
+    return sources

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.array_types import Indices, Matrix
 from securefed.tables.noise import NoiseLabels, noise_label
@@ -71,3 +72,14 @@ def label_of_stratum(columns: Sequence[str], levels: Sequence[int]) -> NoiseLabe
     """
     labels = np.array([noise_label(name, level) for name, level in zip(columns, levels, strict=True)], np.uint64)
     return np.asarray(labels.sum(keepdims=True))
+
+
+def whole_numbers(noisy: Matrix, total: int) -> NDArray[np.int64]:
+    """Round noisy counts to whole numbers of at least 0 that add up to their exact total."""
+    if not total:
+        return np.zeros(len(noisy), np.int64)
+    shares = np.maximum(noisy + (total - noisy.sum()) / len(noisy), 0)
+    shares *= total / shares.sum()
+    counts = np.floor(shares + 1e-9).astype(np.int64)
+    counts[np.argsort(counts - shares)[: total - counts.sum()]] += 1
+    return np.asarray(counts)

@@ -23,6 +23,8 @@ class TableHistory(History):
         """The partner sites and weightings with which the site's table was last summed, in any study."""
         self.exact_numbers: list[bytes] = []
         """A sealed record of the rows behind each unblurred number that the site has sent, in any study."""
+        self.groups: dict[str, str] = {}
+        """The groups that filters and terms have defined, in any study. See `chosen_groups.EarlierGroups`."""
         self.noisy_answers: dict[bytes, bytes] = {}
         """The site's sealed answer to each private question, by the question's digest."""
 
@@ -34,6 +36,7 @@ class TableHistory(History):
         numbers[charge.columns] += charge.numbers * charge.sums
         self.table_cohort |= charge.table_cohort
         self.exact_numbers += charge.exact_numbers
+        self.groups |= charge.groups
         if charge.noisy_answer:
             self.noisy_answers[charge.question] = charge.noisy_answer
 
@@ -74,6 +77,16 @@ class EarlierAnswers:
         if self._history is None:
             return []
         return [self._policy.keys.signer.open(record, _SEALED_AS) for record in self._history.exact_numbers]
+
+    def groups(self) -> Mapping[str, str]:
+        return self._history.groups if self._history else {}
+
+    def remember_groups(self, groups: Mapping[str, str]) -> None:
+        """Add the groups that are new, or are close for the first time, to the present answer's charge."""
+        known = self.groups()
+        self._charge.groups = {
+            text: origin for text, origin in groups.items() if text not in known or (origin and not known[text])
+        }
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return largest_releases(self._history, self._policy.study.hash, statistic)

@@ -11,7 +11,7 @@ from securefed.protocol.policy import DataDigests, Policy
 from securefed.protocol.private_policy import PrivatePolicy, policy_for
 from securefed.protocol.question import Question
 from securefed.protocol.study import BaseStudy
-from securefed.tables.questions import OPENING_STATISTICS, columns_of
+from securefed.tables.questions import CHECKS_GROUPS, OPENING_STATISTICS, columns_of, filter_of, with_filter
 from securefed.tables.study import Study, is_of_tables
 
 _SEALED_AS = b"securefed noisy answer"
@@ -26,8 +26,13 @@ class TablePolicy(Policy):
         return _with_columns(super().outline(question), question, self.study, self.keys.name)
 
     def _price(self, question: Question) -> int:
-        """The opening sums are free, so an analysis that the disclosure rules refuse costs no budget."""
-        return 0 if question.statistic in OPENING_STATISTICS else 1
+        """The opening sums are free, so an analysis that the disclosure rules refuse costs no budget.
+
+        But there is no end to the terms and filters that could be tried, so the check of their groups is charged.
+        """
+        if question.statistic in OPENING_STATISTICS and CHECKS_GROUPS not in question.params:
+            return 0
+        return 1
 
     def _check_same_cohort_and_weight(self, charge: Charge, history: History) -> None:
         """Leave this check to the rule of one cohort in `cohorts.py`, which holds even after the table has changed."""
@@ -87,7 +92,7 @@ def _with_columns(charge: Charge, question: Question, study: Study, party: str) 
 
     Such a column is summed over fewer sites than the others, and so has a cohort of its own.
     """
-    charge.columns = columns_of(question)
+    charge.columns = with_filter(columns_of(question), filter_of(question))
     partly_held = []
     for name in study.columns.get(party, ()):
         sites = tuple(sorted(study.holding[name]))

@@ -7,11 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.crypto.keyed import keyed_digests
 from securefed.names import key
 from securefed.protocol.question import packed
-from securefed.tables.rows import Rows
 from securefed.tables.table import Table
 
 
@@ -38,10 +37,14 @@ class TableSecret:
         """Return what this site adds to `PatientFlow.seed`."""
         return int.from_bytes(self.key_of_table("seed")[:5])
 
-    def fingerprint(self, rows: Rows, name: str) -> int:
+    def fingerprint(self, used: Flags, name: str) -> int:
         """Return what this site adds to a column's entry in `PatientFlow.fingerprints`, whatever the rows' order."""
-        sum_of_hashes = int(pd.util.hash_array(rows[name]).sum())
+        sum_of_hashes = int(pd.util.hash_array(self.table.column(name)[used]).sum())
         return int.from_bytes(self.key("fingerprint", key(name), sum_of_hashes)[:5])
+
+    def fingerprint_of_rows(self, marked: Flags) -> int:
+        """Return what this site adds to `FilteredFlow.fingerprint`."""
+        return int.from_bytes(self.key_of_table("selected", np.packbits(marked).tobytes())[:5])
 
     def column(self, name: str) -> Matrix | None:
         """Return a column for all rows of the table, or None if the site does not hold it."""

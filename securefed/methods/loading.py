@@ -5,10 +5,11 @@ from securefed.files import PathLike, concerning, read_bytes
 from securefed.methods.describe.result import StoredBaseline
 from securefed.methods.ece.result import StoredEffects
 from securefed.methods.ishc.result import StoredDiscovery
+from securefed.methods.survival.result import StoredSurvival
 from securefed.protocol.documents import read_document
 from securefed.results.result import FORMAT_VERSION, Result, StoredResult
 
-_KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline
+_KINDS = StoredResult | StoredDiscovery | StoredEffects | StoredBaseline | StoredSurvival
 
 
 def load_result(path: PathLike) -> Result:

@@ -1,11 +1,20 @@
-"""Turns a result's edges, estimates or table into rows of text, which the terminal and the HTML page both show."""
+"""Turns a result's edges, estimates, curves or table into rows of text, for the terminal and for the HTML page."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
-from securefed.results.sections import Edge, Estimate, EstimatesSection, GraphSection, Section, TableSection, as_ratio
+from securefed.results.sections import (
+    CurvesSection,
+    Edge,
+    Estimate,
+    EstimatesSection,
+    GraphSection,
+    Section,
+    TableSection,
+    as_ratio,
+)
 
 _DIRECTIONS = {
     "found": "A percentage is the chance that the direction is right, if the model holds.",
@@ -30,6 +39,8 @@ def table_of(section: Section) -> TextTable | None:
             return _resampled_edges(section)
         case EstimatesSection():
             return _estimates(section)
+        case CurvesSection():
+            return _curves(section)
         case TableSection():
             rows = [[cell if isinstance(cell, str) else _cell(cell) for cell in row] for row in section.rows]
             return TextTable(section.headings, rows, section.note)
@@ -62,11 +73,25 @@ def _cell(value: float | None) -> str:
     return number(value, 6)
 
 
-def on_scale(section: EstimatesSection, value: float | None) -> float | None:
+def on_scale(scale: str, value: float | None) -> float | None:
     """Return an effect as it is shown: a difference as it is, and the logarithm of a ratio as that ratio."""
-    if section.scale == "effect":
+    if scale == "effect":
         return value
     return as_ratio(value)
+
+
+def _curves(section: CurvesSection) -> TextTable:
+    rows = []
+    for curve in section.curves:
+        for point in curve.table:
+            survival, low, high = (
+                "n/a" if value is None else f"{value:.1%}" for value in (point.survival, point.ci_low, point.ci_high)
+            )
+            span = "" if point.survival is None else f"{low} to {high}"
+            label = curve.label if point is curve.table[0] else ""
+            rows.append([label, _cell(point.time), f"{point.at_risk:,}", survival, span])
+    headings = ["arm", section.time, "at risk", "survival", f"{100 * section.confidence:g}% interval"]
+    return TextTable(headings, rows, "The curves are not adjusted, and pool the sites.")
 
 
 def _resampled_edges(graph: GraphSection) -> TextTable:
@@ -135,25 +160,25 @@ def _estimates(section: EstimatesSection) -> TextTable:
 
 def _estimate_cells(section: EstimatesSection, row: Estimate, has_overall: bool) -> dict[str, str]:
     """Return one estimate's cells by their headings. A cell that does not apply is empty."""
-    interval = f"{100 * section.confidence:g}% interval"
+    heading = f"{100 * section.confidence:g}% interval"
     effect, own_interval, std_error = "not detected", "", ""
     if not row.is_undetected:
-        effect = number(on_scale(section, row.effect))
-        own_interval = _interval(section, row.ci_low, row.ci_high)
+        effect = number(on_scale(section.scale, row.effect))
+        own_interval = interval(section.scale, row.ci_low, row.ci_high)
         if section.scale == "effect":
             std_error = number(row.std_error, 2)
 
-    cells = {"treatment": row.treatment, "outcome": row.outcome, "level": row.level or "", section.scale: effect}
+    cells = {"treatment": row.treatment, "outcome": row.outcome, "level": row.label or "", section.scale: effect}
     if has_overall:
-        cells[f"overall {interval}"] = _interval(section, row.overall_low, row.overall_high)
-        cells[f"{interval}, given the graph"] = own_interval
+        cells[f"overall {heading}"] = interval(section.scale, row.overall_low, row.overall_high)
+        cells[f"{heading}, given the graph"] = own_interval
     else:
-        cells[interval] = own_interval
+        cells[heading] = own_interval
     was_fitted = row.std_error != 0  # an effect that the graph sets to 0 comes from no regression
     adjusted_for = ", ".join(row.adjustment_set) or "nothing"
     return cells | {
         "std. error": std_error,
-        "p": _p_value(row.p_value),
+        "p": p_value_text(row.p_value),
         "rows": f"{row.rows:,}" if row.rows and row.subgroup else "",
         "E-value (limit)": f"{row.e_value:.3g} ({number(row.e_value_ci, 3)})" if row.e_value else "",
         "robustness": "" if row.robustness_value is None else f"{row.robustness_value:.1%}",
@@ -162,13 +187,13 @@ def _estimate_cells(section: EstimatesSection, row: Estimate, has_overall: bool)
     }
 
 
-def _interval(section: EstimatesSection, low: float | None, high: float | None) -> str:
+def interval(scale: str, low: float | None, high: float | None) -> str:
     if low is None and high is None:
         return number(None)
-    return f"{number(on_scale(section, low))} to {number(on_scale(section, high))}"
+    return f"{number(on_scale(scale, low))} to {number(on_scale(scale, high))}"
 
 
-def _p_value(p_value: float | None) -> str:
+def p_value_text(p_value: float | None) -> str:
     if p_value is None:
         return ""
     return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"

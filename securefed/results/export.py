@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
@@ -12,8 +13,11 @@ from securefed.names import without_controls
 from securefed.results.content import kept_apart
 from securefed.results.presentable import Presentable
 from securefed.results.replacing import check_replaceable
-from securefed.results.sections import Edge, EstimatesSection, GraphSection, TableSection
+from securefed.results.sections import CurvesSection, Edge, EstimatesSection, GraphSection, TableSection
 from securefed.tables.edge_lists import FORMULA_STARTS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def save(result: Presentable, path: PathLike) -> None:
@@ -44,7 +48,7 @@ def as_json(result: Presentable) -> bytes:
 
 
 def _csv(result: Presentable) -> bytes:
-    """Write the graph's edges or, for a result without a graph, its estimates or its table."""
+    """Write the graph's edges or, for a result without a graph, its estimates, its curves or its table."""
     text = io.StringIO()
     writer = csv.writer(text)
     for row in _csv_rows(result):
@@ -55,6 +59,8 @@ def _csv(result: Presentable) -> bytes:
 
 def _csv_rows(result: Presentable) -> list[Sequence[object]]:
     """Return the headings, and then the rows."""
+    if any(isinstance(section, CurvesSection) for section in result.sections):
+        return _frame_rows(result.to_frame())
     if not any(isinstance(section, GraphSection) for section in result.sections):
         table = result.section(TableSection)
         return [table.headings, *table.rows]
@@ -63,12 +69,16 @@ def _csv_rows(result: Presentable) -> list[Sequence[object]]:
     if not graph.edges and any(row.adjustment_set for row in estimates):
         frame = result.to_frame().dropna(axis=1, how="all")
         frame["adjustment_set"] = frame["adjustment_set"].map(", ".join)
-        return [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
+        return _frame_rows(frame)
     names = _attribute_names(graph)
     rows: list[Sequence[object]] = [["from", "to", *names]]
     for edge in graph.arcs:
         rows.append([edge.source, edge.target, *map(_attributes(graph, edge).get, names)])
     return rows
+
+
+def _frame_rows(frame: "pd.DataFrame") -> list[Sequence[object]]:
+    return [list(frame), *frame.astype(object).where(frame.notna(), "").to_numpy().tolist()]
 
 
 def _not_a_formula(cell: object) -> object:

@@ -56,7 +56,7 @@ def legend(section: EstimatesSection) -> str:
 def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
     def at(*values: float | None) -> list[float]:
         """Return where these effects lie on the axis, without any that are unknown."""
-        places = (on_scale(section, value) for value in values)
+        places = (on_scale(section.scale, value) for value in values)
         return [place for place in places if place is not None]
 
     axes.axvline(*at(0), color="#59636e", linestyle="dashed", linewidth=0.8)
@@ -74,7 +74,7 @@ def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
             markerfacecolor="white" if row.is_undetected else _CONDITIONAL,
         )
         ends = at(row.ci_low, row.ci_high) if row.overall_low is None else at(row.overall_low, row.overall_high)
-        value = "not detected" if row.is_undetected else number(on_scale(section, row.effect), 3)
+        value = "not detected" if row.is_undetected else number(on_scale(section.scale, row.effect), 3)
         text = f"{value} ({number(ends[0], 3)} to {number(ends[1], 3)})"
         axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center")
     labels = [_row_label(row, is_only_row=len(rows) == 1) for row in rows]
@@ -90,16 +90,19 @@ def _panel(axes: Axes, section: EstimatesSection, rows: list[Estimate]) -> None:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
         if high < 4 * low:
-            axes.xaxis.set_major_locator(MaxNLocator(6))
+            ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high)
         else:
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+            ticks = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)).tick_values(low, high)
+        axes.set_xticks(
+            sorted({1.0, *(round(tick, 12) if tick > 1e-6 else tick for tick in ticks if low <= tick <= high)})
+        )
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
 
 
 def _row_label(row: Estimate, is_only_row: bool) -> str:
-    if row.level:
-        return row.level
+    if row.label:
+        return row.label
     if is_only_row:
         return ""
     if not row.std_error:

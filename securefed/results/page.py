@@ -2,14 +2,14 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from securefed.names import printable
-from securefed.results import forest, picture
+from securefed.results import forest, picture, report, survival_plot
 from securefed.results.content import TextTable, table_of
 from securefed.results.presentable import Presentable
-from securefed.results.sections import EstimatesSection, FitCheck, GraphSection, TableSection
+from securefed.results.sections import CurvesSection, EstimatesSection, FitCheck, GraphSection, TableSection
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -18,11 +18,12 @@ h1 { margin-bottom: 0; } h2 { margin-top: 1.6em; border-bottom: 1px solid #d9dee
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid #edf0f3; }
 figure { margin: 1em 0; overflow-x: auto; } li, p { overflow-wrap: anywhere; }
-small, figcaption, h1 + p { color: #59636e; }
+small, figcaption, h2 + p, .notes { color: #59636e; }
 .conclusions { font-weight: 600; list-style: none; padding: 0; }
 .warnings { background: #fff6dd; border-left: 4px solid #d9a400; padding: .6em 1em .6em 2em; }
 @media print { img { min-width: 0 !important; } }
 """
+_AS_WARNINGS = ' class="warnings"'
 _NOTEBOOK_ROWS = 50
 
 
@@ -30,37 +31,48 @@ def page(results: Sequence[Presentable]) -> str:
     """Return a whole page. The results come first, for co-authors. What was disclosed follows, for auditors."""
     is_one = len(results) == 1
     title = results[0].title if is_one else "Report"
+    headings = report.headings(results)
     parts = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
         f"<title>{escape(printable(title))}</title><style>{_STYLE}</style></head><body>",
         _tag("h1", title),
+        _tag("h2", "Flow of patients"),
+        *_table(report.flow_of_patients(results, headings), most_rows=None),
     ]
 
-    def add_for_each_result(heading_tag: str, contents: Callable[[Presentable], str]) -> None:
-        for number, result in enumerate(results, 1):
-            if not is_one:
-                parts.append(_tag(heading_tag, f"{number}. {_heading(result)}"))
-            parts.append(contents(result))
+    shared_warnings, own_warnings = report.once([result.warnings for result in results])
+    shared_notes, own_notes = report.once([result.notes for result in results])
+    parts.append(_list(shared_warnings, _AS_WARNINGS))
+    for result, heading, warnings, notes in zip(results, headings, own_warnings, own_notes, strict=True):
+        parts += [_tag("h2", heading), _tag("p", result.subtitle), _list(warnings, _AS_WARNINGS)]
+        parts += [*_sections(result, most_rows=None), _list(notes, ' class="notes"')]
+    if shared_notes:
+        parts += [_tag("h2", "Notes on several analyses"), _list(shared_notes)]
 
-    add_for_each_result("h2", lambda result: fragment(result, most_rows=None))
-    parts.append(_tag("h2", "What was disclosed"))
-    add_for_each_result("h3", lambda result: _list(result.disclosure.lines()))
-    parts.append(_tag("h2", "This run"))
-    add_for_each_result("h3", lambda result: _list(_facts(result)))
+    appendices = {"What was disclosed": [result.disclosure.lines() for result in results]}
+    appendices["This run"] = list(map(_facts, results))
+    for name, lines in appendices.items():
+        shared, own = report.once(lines)
+        parts += [_tag("h2", name), _list(shared)]
+        for heading, own_lines in zip(headings, own, strict=True):
+            if own_lines and not is_one:
+                parts.append(_tag("h3", heading))
+            parts.append(_list(own_lines))
     return "\n".join([*parts, "</body></html>\n"])
 
 
-def fragment(result: Presentable, most_rows: int | None = _NOTEBOOK_ROWS) -> str:
-    """Return one result as HTML, with its tables cut to `most_rows`."""
+def fragment(result: Presentable) -> str:
+    """Return one result as HTML for a notebook, with long tables cut short."""
+    remarks = _list(result.warnings, _AS_WARNINGS), _list([*result.patient_flow, *result.notes])
+    return "\n".join([_tag("p", result.subtitle), *remarks, *_sections(result, _NOTEBOOK_ROWS)])
+
+
+def _sections(result: Presentable, most_rows: int | None) -> list[str]:
     # The estimates come before the graph that led to them.
     sections = sorted(result.sections, key=lambda section: isinstance(section, GraphSection))
-    parts = [
-        _tag("p", result.subtitle),
-        _list(result.warnings, ' class="warnings"'),
-        _list([*result.patient_flow, *result.notes]),
-    ]
+    parts = []
     for section in sections:
         if isinstance(section, EstimatesSection):
             parts += [_list(section.conclusions[:most_rows], ' class="conclusions"'), _list(section.about)]
@@ -71,20 +83,17 @@ def fragment(result: Presentable, most_rows: int | None = _NOTEBOOK_ROWS) -> str
             if not section.order:  # beside estimates, the graph needs a heading of its own
                 parts.append(_tag("h3", "Graph"))
             parts.append(_figure(picture.draw(section, "svg"), "The causal graph", picture.legend(section)))
+        elif isinstance(section, CurvesSection):
+            drawing = survival_plot.draw(section)
+            caption = survival_plot.legend(section)
+            parts.append(_figure(drawing, "Survival curves", caption) if drawing else _tag("p", section.test))
         elif isinstance(section, FitCheck):
             parts += [_tag("p", line) for line in section.lines()]
         elif isinstance(section, TableSection) and section.title:
             parts.append(_tag("h3", section.title))
         if table := table_of(section):
             parts += _table(table, most_rows)
-    return "\n".join(parts)
-
-
-def _heading(result: Presentable) -> str:
-    for section in result.sections:
-        if isinstance(section, EstimatesSection) and len({(row.treatment, row.outcome) for row in section.rows}) == 1:
-            return f"{section.rows[0].treatment} on {section.rows[0].outcome}: {section.scale}"
-    return result.title
+    return parts
 
 
 def _facts(result: Presentable) -> list[str]:

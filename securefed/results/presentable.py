@@ -5,7 +5,7 @@ A result imports the writers, for `result.save(path)`. The writers see only this
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from securefed.protocol.released import Disclosure
 from securefed.results.sections import Section
@@ -16,11 +16,29 @@ if TYPE_CHECKING:
 SomeSection = TypeVar("SomeSection", bound=Section)
 
 
+class Flow(NamedTuple):
+    """What became of the tables' rows in one analysis. `Result` describes each count, and None stands for unknown."""
+
+    excluded: int
+    dropped: int | None
+    left_out: int | None
+    rows: int
+    patients: int | None
+    events: int | None
+    patients_by_arm: list[tuple[str, int]]
+
+
 class Presentable(Protocol):
     """The members of `Result` that the writers use. `Result` describes each of them."""
 
     @property
     def title(self) -> str: ...
+
+    @property
+    def headings(self) -> list[str]: ...
+
+    @property
+    def flow(self) -> Flow: ...
 
     @property
     def subtitle(self) -> str: ...

@@ -18,8 +18,9 @@ _STARTS = {
     ".svg": rb"(<\?xml[^>]*>\s*)?<(!DOCTYPE )?svg",
     ".dot": rb"digraph \{",
     ".png": rb"\x89PNG",
-    # An edge list, a table of effects, or a baseline table.
-    ".csv": rb"from,to(\r|,weight,std_error|,misfit)|treatment,outcome,effect,std_error,|variable,,",
+    # An edge list, a table of effects, a baseline table, or survival curves.
+    ".csv": rb"from,to(\r|,weight,std_error|,misfit)|treatment,outcome,effect,std_error,|variable,,"
+    rb"|arm,time,at_risk,survival,ci_low,",
 }
 _BYTES_READ = 2**16
 

@@ -15,7 +15,7 @@ from securefed.files import PathLike
 from securefed.names import listed
 from securefed.protocol.released import Disclosure
 from securefed.results import export
-from securefed.results.presentable import SomeSection
+from securefed.results.presentable import Flow, SomeSection
 from securefed.results.remarks import counted
 from securefed.results.sections import (
     ContentSection,
@@ -47,6 +47,8 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     sites: int | None = None
     events: int | None = None
     patients: int | None = None
+    where: str | None = None
+    excluded: int = 0
 
     def common_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
@@ -82,10 +84,23 @@ class Result:
     """How many events the rows in use have. None unless there is a single outcome that is binary or a count."""
     patients: int | None = None
     """How many patients the rows in use are of. None under differential privacy, and in a result of version 0.2."""
+    where: str | None = None
+    """The filter that selected the rows, if there was one."""
+    excluded: int = 0
+    """How many rows failed the filter. It is not known under differential privacy, and is then 0."""
 
     @property
     def title(self) -> str:
         return self.method[:1].upper() + self.method[1:]
+
+    @property
+    def headings(self) -> list[str]:
+        """Titles for this result among others in a report, from the shortest to the most precise."""
+        return [self.title + self._among]
+
+    @property
+    def _among(self) -> str:
+        return f", where {self.where}" if self.where else ""
 
     @property
     def subtitle(self) -> str:
@@ -99,15 +114,28 @@ class Result:
 
     @property
     def patient_flow(self) -> list[str]:
-        """A line that says how many rows were used, and why the others were not. Empty under differential privacy."""
+        """A line that says how many rows were used, and why the others were not. No counts under privacy."""
         if self.dropped is None:
-            return []
+            return [f"Only the rows with {self.where} were used."] if self.where else []
         line = f"Rows: {self.rows:,}{self._of_patients} were used, and {self.dropped:,} dropped for missing values."
+        if self.where:
+            line += f" The filter {self.where} excluded {self.excluded:,}."
         if self.left_out:
             line += f" Another {self.left_out:,} were left out, for the reasons in the notes and warnings."
         if self.events is not None:
             line += f" Events: {self.events:,}."
         return [line]
+
+    @property
+    def patients_by_arm(self) -> list[tuple[str, int]]:
+        """Each arm in words, with its patients, if the result has arms."""
+        return []
+
+    @property
+    def flow(self) -> Flow:
+        """The counts for a report's table of the flow of patients."""
+        counts = self.excluded, self.dropped, self.left_out, self.rows, self.patients, self.events
+        return Flow(*counts, self.patients_by_arm)
 
     @property
     def sections(self) -> tuple[Section, ...]:

@@ -137,6 +137,12 @@ class Estimate(msgspec.Struct, frozen=True, omit_defaults=True):
     robustness_value: float | None = None
     is_undetected: bool = False
     """True if the effect is 0 only because a learned graph has no causal path, which does not prove it absent."""
+    in_words: str | None = None
+    """`level` with the names of its columns, such as "dose = high, sex = F"."""
+
+    @property
+    def label(self) -> str | None:
+        return self.in_words or self.level
 
 
 class EstimatesSection(_Section, frozen=True, tag="estimates"):
@@ -166,6 +172,46 @@ class TableSection(_Section, frozen=True, tag="table"):
         msgspec.structs.force_setattr(self, "rows", [[*map(_plain, row)] for row in self.rows])
 
 
+class CurvePoint(msgspec.Struct, frozen=True, array_like=True):
+    """A survival curve at one time. The survival is None after the curve has ended."""
+
+    time: float
+    at_risk: int
+    survival: float | None
+    ci_low: float | None
+    ci_high: float | None
+
+
+class Curve(msgspec.Struct, frozen=True):
+    """One arm's survival curve."""
+
+    arm: str
+    label: str
+    """The arm with the name of its column, as in "dose = high"."""
+    patients: int
+    events: int
+    steps: list[CurvePoint]
+    """The curve at the end of each step."""
+    table: list[CurvePoint]
+    """The curve at the times for which the numbers at risk are shown."""
+    end: float
+    is_merged: bool
+    """Whether each step stands for the events of a whole interval. It is then drawn in the interval's middle."""
+    median: float | None = None
+    median_low: float | None = None
+    median_high: float | None = None
+
+
+class CurvesSection(_Section, frozen=True, tag="curves"):
+    """Survival curves, with the test that compares them in words."""
+
+    curves: list[Curve]
+    time: str
+    event: str
+    confidence: float
+    test: str = ""
+
+
 class DiagnosticsSection(_Section, frozen=True, tag="diagnostics"):
     warnings: list[str]
     notes: list[str]
@@ -176,7 +222,7 @@ class DisclosureSection(_Section, frozen=True, tag="disclosure"):
 
 
 ContentSection = GraphSection | EstimatesSection | TableSection
-Section = ContentSection | FitCheck | DiagnosticsSection | DisclosureSection
+Section = ContentSection | CurvesSection | FitCheck | DiagnosticsSection | DisclosureSection
 
 
 def as_ratio(logarithm: float | None) -> float | None:

@@ -5,8 +5,8 @@ A *cell* here is one entry of a covariance or a tensor, named by its columns. Se
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import compress, product
 
@@ -16,7 +16,12 @@ from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
 from securefed.names import find, listed
 from securefed.option_text import option
+from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_contributors
+from securefed.tables.expressions.derived import DerivedColumn
+from securefed.tables.expressions.filters import Filter, parse_filter
+from securefed.tables.expressions.terms import parse_term, variable_name
+from securefed.tables.questions import columns_of, filter_of
 from securefed.tables.schema import Schema
 from securefed.tables.study import Study
 from securefed.tables.tensor_cells import cells
@@ -33,13 +38,17 @@ class Coverage:
     """The columns, in the order in which every statistic takes them."""
     held: Flags
     """[site, variable]: whether the site contributes that column."""
+    derived: Mapping[str, DerivedColumn] = field(default_factory=dict)
+    """The variables that are not in the study, and that each site derives from its columns."""
+    row_filter: Filter | None = None
 
     @staticmethod
     @lru_cache(maxsize=4)
-    def of(study: Study, columns: tuple[str, ...] = (), partial_sites: bool = True) -> Coverage:
+    def of(study: Study, columns: tuple[str, ...] = (), partial_sites: bool = True, where: str = "") -> Coverage:
         """Return the coverage of these columns, or of all the study's columns if none are named.
 
-        Without `partial_sites`, a site that lacks any of the columns counts as holding none of them.
+        Without `partial_sites`, a site that lacks any of the columns counts as holding none of them. So does a site
+        that lacks a column of the filter `where`.
         """
         if not study.columns:
             raise StudyError(
@@ -52,19 +61,57 @@ class Coverage:
                 f"{len(variables)} columns are more than the limit of {MAX_VARIABLES} for one analysis; choose fewer "
                 "with " + option("columns")
             )
+        derived = {name: _derived_column(study, name) for name in variables if name not in study.holding}
+        row_filter = parse_filter(where, list(study.holding), study.schema) if where else None
+        of_filter = row_filter.columns if row_filter else ()
+        needed = [{*(derived[name].sources if name in derived else [name]), *of_filter} for name in variables]
         by_site = (set(study.columns[site]) for site in study.site_names)
-        held = np.array([[name in own for name in variables] for own in by_site], bool)
+        held = np.array([[sources <= own for sources in needed] for own in by_site], bool)
         if not partial_sites:
             held &= held.all(axis=1, keepdims=True)
-        return Coverage(study, variables, held)
+        return Coverage(study, variables, held, derived, row_filter)
+
+    @staticmethod
+    def of_question(study: Study, question: Question, partial_sites: bool) -> Coverage:
+        return Coverage.of(study, columns_of(question), partial_sites, filter_of(question))
+
+    def for_sites(self, partial_sites: bool) -> Coverage:
+        """Return the coverage of the same question, with or without the sites that lack some of its columns."""
+        return Coverage.of(self.study, self.variables, partial_sites, self.where)
 
     def is_same(self, other: Coverage) -> bool:
         """Say whether another coverage in the same study has the same columns, held by the same sites."""
-        return self.variables == other.variables and np.array_equal(self.held, other.held)
+        is_same_question = (self.variables, self.row_filter) == (other.variables, other.row_filter)
+        return is_same_question and np.array_equal(self.held, other.held)
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The study's schema, and the declarations of the derived columns."""
+        if not self.derived:
+            return self.study.schema
+        return Schema({**self.study.schema, **{name: column.declaration for name, column in self.derived.items()}})
 
     @property
-    def schema(self) -> Schema:
-        return self.study.schema
+    def where(self) -> str:
+        """The filter's text, which is empty if there is no filter."""
+        return str(self.row_filter or "")
+
+    @property
+    def has_expressions(self) -> bool:
+        """Whether the question has a term or a filter."""
+        return bool(self.derived or self.row_filter)
+
+    def sources_of(self, *names: str) -> tuple[str, ...]:
+        """List the study's columns that these variables are, or are derived from."""
+        sources: list[str] = []
+        for name in names:
+            sources += self.derived[name].sources if name in self.derived else [name]
+        return tuple(dict.fromkeys(sources))
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        """The study's columns behind all the variables. Without terms, these are the variables."""
+        return self.sources_of(*self.variables)
 
     @property
     def takes_part(self) -> Flags:
@@ -117,6 +164,10 @@ class Coverage:
 
     def label(self, name: str, level: int | None) -> str:
         """Name a column or one of its levels for a message, as in "age" or "ward = north"."""
+        if level is None and self.schema.of(name).levels:
+            return name
+        if name in self.derived:
+            return self.derived[name].label if level is None else self.derived[name].label_of_level(level)
         return name if level is None else f"{name} = {self.level_name(name, level)}"
 
     def held_by(self, site: str) -> tuple[str, ...]:
@@ -187,3 +238,15 @@ class Coverage:
             if first not in singles and second not in singles:
                 named.append((self.variables[first], self.variables[second]))
         return quoted(named)
+
+
+def _derived_column(study: Study, name: str) -> DerivedColumn:
+    """Read a variable that is not in the study. It has only one spelling, since its name labels its noise."""
+    columns = list(study.holding)
+    try:
+        first, *others = parse_term(name, columns, study.schema)
+    except InputError as error:
+        raise InputError(error.advice, "not-allowed") from None
+    if others or variable_name(first, columns) != name:
+        raise InputError(f"{name!r:.200} is neither a column of the study nor one derived column", "not-allowed")
+    return first

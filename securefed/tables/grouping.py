@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.array_types import Flags, Indices
+from securefed.array_types import Flags, Indices, Matrix
 
 
 class Patients:
@@ -82,6 +82,13 @@ class Patients:
     def spread(self, per_patient: NDArray[Any]) -> NDArray[Any]:
         """Give each row its patient's entry."""
         return per_patient if self._of_row is None else per_patient[self._of_row]
+
+    def have_several_spells(self, start: Matrix, stop: Matrix, is_event: Flags) -> bool:
+        """Say whether some patient is at risk twice: in two rows at the same time, or again after an event."""
+        order = np.lexsort((start, self.of_row))
+        earlier, later = order[:-1], order[1:]
+        is_same_patient = self.of_row[earlier] == self.of_row[later]
+        return bool((is_same_patient & (is_event[earlier] | (start[later] < stop[earlier]))).any())
 
     def rows_of(self, patient: int) -> Indices:
         """List the positions of one patient's rows."""

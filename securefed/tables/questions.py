@@ -11,7 +11,11 @@ PRIVATE_MOMENTS, PRIVATE_BASELINE = PRIVATE_STATISTICS = "private moments", "pri
 """The only statistics that a private study of tables can allow. Each is scaled to an L2 sensitivity of 1."""
 
 COLUMNS = "securefed.columns"
-"""The parameter that names the columns which a question reads."""
+"""The parameter that names the columns which a question reads. Some may be derived by a term."""
+WHERE = "securefed.where"
+"""The parameter that, if it is present, has the text of the filter that selects the rows."""
+CHECKS_GROUPS = "groups"
+"""The parameter that marks the first of two sums of `FLOW`, which only a question with a term or a filter makes."""
 SCREENED = "securefed.screened"
 """The parameter that passes on what the opening sums found, so that each site can apply the disclosure rules."""
 TRIMMED = "securefed.trimmed"
@@ -19,7 +23,7 @@ TRIMMED = "securefed.trimmed"
 PATIENT = "securefed.patient"
 """The parameter that, if it is present, names the column by which the coordinator expects rows to be grouped."""
 
-UNSCREENED, OTHER_IDENTIFIER = "unscreened", "other-identifier"
+UNSCREENED, OTHER_IDENTIFIER, FEW_CHOSEN = "unscreened", "other-identifier", "few-chosen"
 
 # Each reason completes the sentence "site 'north' refused: ...". See `protocol/refusals.py`.
 TABLE_REFUSALS = {
@@ -40,6 +44,7 @@ TABLE_REFUSALS = {
         "it does not identify its patients by the column that the question names; that site's operator can name the "
         "column with --patient"
     ),
+    FEW_CHOSEN: "a filter or a term would single out fewer people than the study's min_differing",
     "rare-values": "in some column, fewer people than the study's min_differing differ from everyone else",
     "few-varying": "a column varies at fewer sites than the study's min_contributors",
     "extreme-value": "one person's extreme value would make up more of a sum than the study's max_row_share allows",
@@ -53,3 +58,13 @@ def columns_of(question: Question) -> Columns:
     if not isinstance(named, list | tuple):
         named = [named]
     return tuple(map(str, named))
+
+
+def filter_of(question: Question) -> str:
+    """Return the text of a question's filter, which is empty if it has none."""
+    return str(question.params.get(WHERE, ""))
+
+
+def with_filter(columns: Columns, where: str) -> Columns:
+    """Name what a question reads, as a ledger lists it: the columns, and then any filter."""
+    return (*columns, f"where {where}") if where else columns

@@ -17,6 +17,7 @@ from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.cells import garbling
 from securefed.tables.cells.raw import RawTable
+from securefed.tables.expressions.filters import Filter
 from securefed.tables.kinds import settle_as_declared, settle_kinds
 from securefed.tables.reader import SiteColumns, is_path, open_source, read_columns
 from securefed.tables.reading import Reading
@@ -79,13 +80,16 @@ class SiteTables:
                 + option("rename")
             )
 
-    def check_missing_values(self, columns: Collection[str]) -> None:
+    def check_missing_values(self, columns: Collection[str], row_filter: Filter | None = None) -> None:
         """Warn of the rows that are dropped for missing values in these columns. Raise if any site loses too many."""
         incomplete = dict[str, IncompleteRowsError]()
         for site, table in self.tables.items():
+            if row_filter and not set(row_filter.columns) <= set(table.columns):
+                continue
             try:
                 kept = [name for name in table.columns if name in columns]
-                warnings = table.missing_value_warnings(kept, self._reading.max_dropped)
+                among = row_filter.selects(table.column) if row_filter else None
+                warnings = table.missing_value_warnings(kept, self._reading.max_dropped, among)
             except IncompleteRowsError as error:
                 incomplete[self._labels[site]] = error
                 continue

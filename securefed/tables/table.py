@@ -63,6 +63,13 @@ class Table:
     def column(self, name: str) -> NDArray[np.float64]:
         return self.values[:, self.columns.index(name)]
 
+    def distinct_values(self, name: str) -> NDArray[np.float64]:
+        """Return a column's values from low to high, each once, without the missing value."""
+        if name not in self._distinct_values:
+            values = np.unique(self.column(name))
+            self._distinct_values[name] = values[~np.isnan(values)]
+        return self._distinct_values[name]
+
     def has_missing(self, name: str) -> bool:
         return name in self._columns_with_missing
 
@@ -122,15 +129,26 @@ class Table:
         return digest.digest()
 
     @cached_property
+    def _distinct_values(self) -> dict[str, NDArray[np.float64]]:
+        return {}
+
+    @cached_property
     def _columns_with_missing(self) -> frozenset[str]:
         return frozenset(name for name in self.columns if np.isnan(self.column(name)).any())
 
-    def missing_value_warnings(self, columns: Sequence[str], max_dropped: float) -> list[str]:
+    def missing_value_warnings(
+        self, columns: Sequence[str], max_dropped: float, among: Flags | None = None
+    ) -> list[str]:
         """Say how many rows are dropped for missing values in these columns, and which numbers are then constant.
+
+        Args:
+            among: Consider only these rows.
 
         Raises:
             IncompleteRowsError: If more than the share `max_dropped` of the rows would be dropped.
         """
+        if among is not None and not among.all():
+            return self.select(columns, among).missing_value_warnings(columns, max_dropped)
         complete = self.is_complete(columns)
         warnings = self._dropped_rows_warnings(columns, complete, max_dropped)
         patients, rows = self.patients.count(complete), int(complete.sum())

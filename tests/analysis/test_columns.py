@@ -64,7 +64,7 @@ def test_declared_levels_are_read_by_name(tmp_path, tables):
     federation = Deployment(tmp_path, tables=tables, columns=["x", "y", "arm"], schema=SCHEMA, rules=EXACT)
     assert sf.Study.from_json(federation.study.to_json()).hash == federation.study.hash
     assert findings(federation.run(analysis)) == findings(named := analysis(tables, schema=SCHEMA))
-    assert named.effects.drop(columns="level").equals(coded.effects.drop(columns="level"))
+    assert named.effects.drop(columns=["level", "in_words"]).equals(coded.effects.drop(columns=["level", "in_words"]))
     assert "arm (drug against placebo)" in named.conclusions[0].text
 
 

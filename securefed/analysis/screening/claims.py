@@ -10,9 +10,11 @@ from itertools import compress
 import msgspec
 from msgspec.structs import replace
 
+from securefed.analysis.screening.group_counts import GroupCounts
 from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.tails import Tails
+from securefed.disclosure import chosen_groups
 from securefed.disclosure.extreme_values import needs_centre
 from securefed.disclosure.rare_values import RareValues
 from securefed.disclosure.rule import Proposal, TooRare
@@ -21,7 +23,7 @@ from securefed.disclosure.small_sites import SmallSites
 from securefed.protocol.evidence import CheckedTotal
 from securefed.protocol.question import Question, packed
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import COUNTS, FLOW, SCREENED, TRIMMED, columns_of
+from securefed.tables.questions import CHECKS_GROUPS, COUNTS, FLOW, SCREENED, TRIMMED, columns_of, filter_of
 from securefed.tables.study import Study
 
 
@@ -40,6 +42,18 @@ class ClaimChecker:
             self._latest = earlier, packed(_established_by(self._study, earlier))
         if packed(claimed) != self._latest[1]:
             raise unscreened()
+
+
+def checked_groups(study: Study, question: Question, earlier: CheckedTotal | None) -> chosen_groups.EarlierGroups:
+    """Raise unless the question's groups were counted just before, and passed. Return what to remember of them."""
+    if earlier is None or _rows_read(earlier.question) != _rows_read(question) or not is_of_groups(earlier.question):
+        raise unscreened()
+    coverage = Coverage.of_question(study, question, GroupCounts().takes_partial_sites())
+    return chosen_groups.judge(earlier.total.value, coverage)
+
+
+def is_of_groups(question: Question) -> bool:
+    return question.statistic == FLOW and CHECKS_GROUPS in question.params
 
 
 def find_too_rare(screened: Screened, coverage: Coverage) -> TooRare:
@@ -65,17 +79,19 @@ def find_too_rare(screened: Screened, coverage: Coverage) -> TooRare:
 def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     """Return what an honest coordinator would conclude from this opening sum. It mirrors `steps.screen`."""
     question, total = earlier
+    if is_of_groups(question):
+        raise unscreened()
     if question.statistic == FLOW:
         flow_counts = FlowCounts.from_params(question.params)
-        flow = flow_counts.read(total)
-        coverage = Coverage.of(study, columns_of(question), flow_counts.plan.partial_sites)
+        coverage = Coverage.of_question(study, question, flow_counts.plan.partial_sites)
+        flow = flow_counts.read(total, coverage)
         if flow.sites < min(study.min_contributors, coverage.sites_taking_part):
             raise unscreened()
         # Under blurring, what is too rare is not known until the next sum has counted people.
         return Screened(flow, replace(flow_counts.plan, tails=(), too_rare=None if study.is_blurred else TooRare()))
     if question.statistic == COUNTS:
         counts = Counts.from_params(question.params)
-        coverage = Coverage.of(study, columns_of(question), counts.plan.partial_sites)
+        coverage = Coverage.of_question(study, question, counts.plan.partial_sites)
         screened = counts.read(total, coverage)
         if counts.plan.too_rare is None:
             return Screened(counts.flow, replace(counts.plan, too_rare=find_too_rare(screened, coverage)))
@@ -84,9 +100,9 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     before = msgspec.convert(question.params[SCREENED], Screened)
     if tails.with_centres != needs_centre(before.plan):
         raise unscreened()
-    coverage = Coverage.of(study, columns_of(question), tails.partial_sites)
+    coverage = Coverage.of_question(study, question, tails.partial_sites)
     return Screened(before.flow, replace(before.plan, tails=tails.read(total, coverage)))
 
 
-def _rows_read(question: Question) -> tuple[tuple[str, ...], bool]:
-    return columns_of(question), TRIMMED in question.params
+def _rows_read(question: Question) -> tuple[tuple[str, ...], str, bool]:
+    return columns_of(question), filter_of(question), TRIMMED in question.params

@@ -73,5 +73,7 @@ class Needs:
     """By default a row is dropped if any of its values is missing. If this is given, only these columns count."""
     outcomes: Columns = ()
     """The columns about which the method wants exact numbers, such as a count of events."""
+    interval: tuple[str, str] | None = None
+    """A start and a stop. The analysis is refused if some row does not start before it stops."""
     trims: bool = False
     """Have each site leave out its outlying rows."""

@@ -12,14 +12,16 @@ from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
-from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.patient_flow import FilteredFlow, PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
+from securefed.errors import InputError
+from securefed.option_text import option
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
+from securefed.tables.question_table import QuestionTable
 from securefed.tables.questions import FLOW
 from securefed.tables.rows import Rows
-from securefed.tables.table import Table
 
 _ROW_CLASSES = 2.0 ** np.arange(0.5, 20, 0.5)
 """A site says only which of these is nearest to the most rows of any of its patients."""
@@ -29,10 +31,11 @@ _ROW_CLASSES = 2.0 ** np.arange(0.5, 20, 0.5)
 class Selection:
     """Which rows of one site's table a question uses, and why it does not use the others."""
 
-    table: Table
+    seen: QuestionTable
     used: Flags
     needed: tuple[str, ...] = ()
     """The columns in which a missing value drops a row."""
+    excluded: int = 0
     dropped: int = 0
     trimmed: int = 0
     sits_out: bool = False
@@ -52,15 +55,18 @@ class FlowCounts(Statistic):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         counts = (
-            "exact counts of the rows that are used, dropped for missing values, trimmed or left out, and of patients "
-            "and sites"
+            "exact counts of the rows that are used, excluded by a filter, dropped for missing values, trimmed or left "
+            "out, and of patients and sites"
         )
         if coverage.study.is_blurred:
             counts += (
                 "; roughly the most rows of any one patient; and keyed digests, which show only whether some site's "
                 "table or column has changed, and whether for many people"
             )
-        return counts + ". These cost no budget"
+        return counts + (
+            ". These cost no budget. A question with a term or a filter first spends one sum on rough counts of the "
+            "groups that those define"
+        )
 
     def label(self) -> str:
         return "counts of the rows and sites that are used"
@@ -71,11 +77,15 @@ class FlowCounts(Statistic):
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         counted = "rows", "dropped", "trimmed", "left_out", "sites", "sitting_out", "patients", "all_patients"
         zeros: dict[str, Any] = dict.fromkeys(counted, 0)
-        by_column = np.zeros(len(coverage.variables))
+        by_column, by_source = np.zeros(len(coverage.variables)), np.zeros(len(coverage.sources))
         if self.plan.keeps_incomplete_rows:
             zeros["varying"] = by_column
+        if coverage.derived:
+            zeros["undefined"] = by_column
+        if coverage.row_filter:
+            zeros["filtered"] = dict.fromkeys(FilteredFlow.__struct_fields__, 0)
         if coverage.study.is_blurred:
-            zeros |= {"seed": 0, "fingerprints": by_column, "sole_gaps": by_column}
+            zeros |= {"seed": 0, "fingerprints": by_source, "sole_gaps": by_source}
             zeros["most_rows"] = np.zeros(len(_ROW_CLASSES))
             zeros["outdated"] = np.zeros(OUTDATED_SLOTS)
         return zeros
@@ -87,24 +97,37 @@ class FlowCounts(Statistic):
     def of_site(
         self, rows: Rows, selection: Selection, secret: TableSecret | None, exact_numbers: ExactNumbers | None
     ) -> dict[str, Any]:
-        table, names, used = selection.table, rows.coverage.variables, len(rows) + selection.merged
+        coverage, seen = rows.coverage, selection.seen
+        table, used = seen.table, len(rows) + selection.merged
         counts = self.compute(rows) | {
             "rows": used,
             "all_patients": len(table.patients),
             "dropped": selection.dropped,
             "trimmed": selection.trimmed,
-            "left_out": len(selection.used) - used - selection.dropped - selection.trimmed,
+            "left_out": len(selection.used) - used - selection.excluded - selection.dropped - selection.trimmed,
             "sitting_out": selection.sits_out,
         }
         if self.plan.keeps_incomplete_rows and table.patients.has_repeats:
             counts["varying"] = rows.spread([table.varies_within_patients(name) for name in rows.columns])
+        if coverage.derived:
+            # Under blurring a mark has a secret size, so that the total does not count the sites.
+            counts["undefined"] = np.isin(coverage.variables, seen.undefined) * (1 + secret.seed() if secret else 1)
+        if coverage.row_filter:
+            counts["filtered"] = {
+                "excluded": selection.excluded,
+                "patients": table.patients.count(seen.is_selected) if rows.columns else 0,
+                "fingerprint": secret.fingerprint_of_rows(seen.is_selected) if secret else 0,
+            }
         if secret is None or exact_numbers is None:
             return counts
-        is_missing = {name: np.isnan(table.column(name)) for name in selection.needed if table.has_missing(name)}
+
+        names, held = coverage.sources, coverage.sources_of(*rows.columns)
+        incomplete = filter(secret.table.has_missing, coverage.sources_of(*selection.needed))
+        is_missing = {name: np.isnan(secret.table.column(name)) & seen.is_selected for name in incomplete}
         lacks_one_value = np.sum(list(is_missing.values()), axis=0) == 1
         return counts | {
             "seed": secret.seed(),
-            "fingerprints": np.array([secret.fingerprint(rows, name) if name in rows.columns else 0 for name in names]),
+            "fingerprints": np.array([secret.fingerprint(rows.used, name) if name in held else 0 for name in names]),
             "sole_gaps": np.array(
                 [
                     table.patients.count(is_missing[name] & lacks_one_value) if name in is_missing else 0
@@ -115,14 +138,33 @@ class FlowCounts(Statistic):
             "outdated": exact_numbers.outdated(rows),
         }
 
-    def read(self, total: Total) -> PatientFlow:
-        counts: dict[str, Any] = {
-            name: tuple(map(int, value)) if np.ndim(value) else int(value) for name, value in total.value.items()
-        }
+    def read(self, total: Total, coverage: Coverage) -> PatientFlow:
+        """Read the total, and refuse a term that has no value for someone. Dropping such rows would bias results."""
+        counts = _as_integers(total.value)
+        is_undefined = np.greater(counts.pop("undefined", ()), 0)
+        if is_undefined.any():
+            raise InputError(
+                f"the term {coverage.names(is_undefined)} has no value for some patients, as a logarithm has none at 0 "
+                "or below; add a constant, as in log(x + 1), declare a code for a missing value with "
+                + option("missing")
+                + ", or leave those patients out with "
+                + option("where"),
+                "not-allowed",
+            )
         counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
         if "most_rows" in counts:
             counts["most_rows"] = float(_ROW_CLASSES[np.flatnonzero(counts["most_rows"])].max(initial=1))
         return msgspec.convert(counts, PatientFlow)
+
+
+def _as_integers(sums: dict[str, Any]) -> dict[str, Any]:
+    integers: dict[str, Any] = {}
+    for name, value in sums.items():
+        if isinstance(value, dict):
+            integers[name] = _as_integers(value)
+        else:
+            integers[name] = tuple(map(int, value)) if np.ndim(value) else int(value)
+    return integers
 
 
 def _class_of(most_rows: int) -> Flags:
@@ -139,4 +181,5 @@ def sites_without_rows(flow: PatientFlow, coverage: Coverage) -> str:
     if flow.sitting_out:
         least = coverage.study.rules.min_rows
         return f"{flow.sitting_out} of the {sites} sites had fewer than {least} patients with complete rows"
-    return f"{sites - flow.sites} of the {sites} sites had no complete row"
+    lacking = f"{sites - flow.sites} of the {sites} sites had no complete row"
+    return f"{lacking} that meets the filter" if coverage.row_filter else lacking

@@ -40,6 +40,8 @@ class Counts(Statistic, omit_defaults=True):
     """Also find each of these columns' `Range`."""
     discrete: bool = False
     """Also count, for each column, the sites at which over a fifth of the people have the same value."""
+    interval: tuple[str, str] | None = None
+    """Also say whether in some row the first of these columns is not below the second."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -59,7 +61,7 @@ class Counts(Statistic, omit_defaults=True):
 
     def columns(self) -> tuple[str, ...]:
         split = self.plan.split
-        columns = list(self.ranges)
+        columns = [*self.ranges, *(self.interval or ())]
         if split:
             columns += [name for pair in split.pairs for name in pair]
             columns += split.strata_columns
@@ -70,6 +72,8 @@ class Counts(Statistic, omit_defaults=True):
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         by_rule = {rule.name: rule.shape(coverage, self.plan) for rule in self._rules}
+        if self.interval:
+            by_rule["interval"] = {"out of order": np.zeros(1)}
         return {name: zeros for name, zeros in by_rule.items() if zeros} | {
             "ranges": np.zeros((len(self.ranges), len(Range._fields))),
             "discrete": np.zeros(len(coverage.variables) if self.discrete else 0),
@@ -81,6 +85,10 @@ class Counts(Statistic, omit_defaults=True):
         for found, name in zip(counts["ranges"], self.ranges, strict=True):
             kinds = Range.of(rows.present(name) if name in rows.columns else np.zeros(0))
             found[:] = rows.blur.presence(np.array(kinds), noise_labels(name, range(len(kinds)), "range"))
+        if self.interval:
+            start, stop = self.interval
+            is_out_of_order = np.array([(rows[start] >= rows[stop]).any()])
+            counts["interval"] = {"out of order": rows.blur.presence(is_out_of_order, noise_labels(start, [0], stop))}
         if self.discrete:
             counts["discrete"] = rows.spread([is_heaped(rows[name], 0.2) for name in rows.columns])
         return counts

@@ -56,10 +56,18 @@ class Scales:
     exponents: list[int]
     """Sites divide column k by 2**exponents[k], which is exact and makes its variance at most 1."""
     blur: BlurSize = field(default_factory=BlurSize)
+    spread: Matrix | None = None
+    """Each column's standard deviation: about `centre` if there is one, and otherwise within the sites."""
 
     @property
     def scale(self) -> Matrix:
         return np.asarray(np.ldexp(1.0, self.exponents))
+
+    def mean_and_spread(self, position: int) -> tuple[float, float]:
+        """Return one column's mean and standard deviation over all sites. This needs pooled scales."""
+        assert self.centre is not None
+        assert self.spread is not None
+        return float(self.centre[position]), float(self.spread[position])
 
 
 class ColumnScales(Statistic, omit_defaults=True):
@@ -131,7 +139,7 @@ class ColumnScales(Statistic, omit_defaults=True):
         if coverage.study.is_blurred:
             by_column = dict(zip(coverage.variables, (total.value["blur by column"] / squares).tolist(), strict=True))
             blur = BlurSize(float(total.value["blur"] / rows), by_column)
-        return Scales(column_rows, centre, exponents, blur)
+        return Scales(column_rows, centre, exponents, blur, np.sqrt(squares / column_rows))
 
     def _check(self, rows: int, variances: Matrix, sums: dict[str, Any], coverage: Coverage) -> None:
         names = coverage.variables

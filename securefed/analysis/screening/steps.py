@@ -7,14 +7,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from securefed.analysis.profile import Profile
+from securefed.analysis.protection import checks_groups
 from securefed.analysis.questioner import Questioner
 from securefed.analysis.registry import check_version
 from securefed.analysis.screening.claims import find_too_rare
+from securefed.analysis.screening.group_counts import GroupCounts
 from securefed.analysis.screening.needs import Needs, Range
 from securefed.analysis.screening.patient_flow import FlowCounts, sites_without_rows
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import check_enough_rows, constant_columns
 from securefed.analysis.screening.tails import Tails
+from securefed.disclosure import chosen_groups
 from securefed.disclosure.blurring import CUMULANT_VARIANCE
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
@@ -24,14 +27,19 @@ from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import name_text
 from securefed.tables.tensor_cells import cells
 
 
 def screen(questioner: Questioner, needs: Needs) -> Profile:
     """Run the screening. Each sum is made only if the sums before it have shown that it is safe."""
     study = questioner.study
-    questioner.coverage = _checked_coverage(questioner.coverage, needs)
+    all_sites = questioner.coverage
+    coverage = _checked_coverage(all_sites, needs)
     questioner.trims = needs.trims
+    if checks_groups(all_sites, questioner.in_one_process):
+        chosen_groups.judge(questioner.ask(GroupCounts()).value, all_sites)
+    questioner.coverage = coverage
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 
     flow = _count_patients(questioner, plan)
@@ -42,7 +50,7 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
         # People are counted first, with noise. For a rare value, an exact count of sites would be a count of people.
         people = Counts(flow, plan)
         too_rare = find_too_rare(people.read(questioner.ask(people), questioner.coverage), questioner.coverage)
-    counts = Counts(flow, replace(plan, too_rare=too_rare), tuple(needs.ranges), needs.finds_discrete)
+    counts = Counts(flow, replace(plan, too_rare=too_rare), tuple(needs.ranges), needs.finds_discrete, needs.interval)
     profile = _count_for_rules(questioner, counts, needs)
     _measure_tails(questioner, counts)
 
@@ -56,13 +64,13 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
 def _checked_coverage(all_sites: Coverage, needs: Needs) -> Coverage:
     """Return which sites will add to each column, and refuse whatever the study alone rules out."""
     study = all_sites.study
-    coverage = Coverage.of(study, all_sites.variables, needs.partial_sites)
+    coverage = all_sites.for_sites(needs.partial_sites)
     for kind in needs.statistics:
         study.check_allows(kind.name)
         coverage.check_readable(check_version(study, kind).name, (), kind.kinds)
     if needs.complete_in is None:
         # Check with the partial sites first, because that message names only the columns that are really lacking.
-        Coverage.of(study, coverage.variables).check_pairs()
+        all_sites.check_pairs()
         coverage.check_pairs()
     return coverage
 
@@ -84,7 +92,7 @@ def _plan(needs: Needs, checks_extreme_values: bool) -> AnalysisPlan:
 
 def _count_patients(questioner: Questioner, plan: AnalysisPlan) -> PatientFlow:
     asked, coverage = FlowCounts(plan), questioner.coverage
-    flow = asked.read(questioner.ask(asked))
+    flow = asked.read(questioner.ask(asked), coverage)
     least, lacking = questioner.study.min_contributors, sites_without_rows(flow, coverage)
     if lacking and flow.sites < least:
         raise InputError(
@@ -98,7 +106,8 @@ def _count_patients(questioner: Questioner, plan: AnalysisPlan) -> PatientFlow:
             f"{coverage.names(np.greater(flow.varying, 0))} differs between the rows of one patient, and a baseline "
             "table describes each patient once; leave that column out with "
             + option("exclude")
-            + ", or keep only each patient's baseline row"
+            + ", or select each patient's baseline row with "
+            + option("where")
         )
     questioner.flow = flow
     return flow
@@ -114,6 +123,13 @@ def _count_for_rules(questioner: Questioner, counts: Counts, needs: Needs) -> Pr
         ranges[name] = Range(*(found > 0).tolist())
         if check:
             check(ranges[name])
+    if needs.interval and total.value["interval"]["out of order"].any():
+        start, stop = needs.interval
+        raise InputError(
+            f"in some rows the start {start!r} is not before the time {stop!r}, so they are never at risk; both must "
+            "count from the same origin. Correct those rows, or leave them out with "
+            + option("where", f"{name_text(start)} < {name_text(stop)}")
+        )
     profile = Profile(
         coverage=coverage,
         rows=flow.rows,

@@ -19,6 +19,27 @@ def parse_names(texts: list[str] | None) -> list[str]:
     return [name for row in rows for name in row if name.strip()]
 
 
+def parse_terms(texts: list[str] | None) -> list[str]:
+    """Like `parse_names`, but a comma inside brackets belongs to a term, as in `sex,cut(age,50,65)`."""
+    terms: list[str] = []
+    for text in texts or []:
+        pieces: list[str] = []
+        for piece in parse_names([text]):
+            if pieces and pieces[-1].count("(") > pieces[-1].count(")"):
+                pieces[-1] += f", {piece}"
+            else:
+                pieces.append(piece)
+        terms += pieces
+    return terms
+
+
+def parse_numbers(flag: str, texts: list[str]) -> list[float]:
+    try:
+        return list(map(float, parse_names(texts)))
+    except ValueError:
+        raise InputError(f"{flag} takes numbers, as in {flag} 180,365, but got {' '.join(texts)!r}") from None
+
+
 def parse_renames(texts: list[str]) -> dict[str, str]:
     """Read `old=new`, or several such pairs separated by commas."""
     renames = {}

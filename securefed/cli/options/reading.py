@@ -11,7 +11,7 @@ from typer import Option
 
 import securefed as sf
 from securefed.cli.options.groups import OptionGroup, parameter
-from securefed.cli.options.parsing import parse_categories, parse_missing_codes, parse_names, parse_renames
+from securefed.cli.options.parsing import parse_categories, parse_missing_codes, parse_renames, parse_terms
 from securefed.tables.reading import Reading
 
 
@@ -23,7 +23,7 @@ class _Syntax(NamedTuple):
     parse: Callable[[Any], Any] = lambda value: value
 
 
-_LIST_OF_NAMES = _Syntax(list[str], "A,B", parse_names)
+_LIST_OF_NAMES = _Syntax(list[str], "A,B", parse_terms)
 _SPECIAL_SYNTAX = {
     "rename": _Syntax(list[str], "OLD=NEW", parse_renames),
     "missing": _Syntax(list[str], "CODE|COLUMN=CODE", parse_missing_codes),

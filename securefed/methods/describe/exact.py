@@ -1,23 +1,26 @@
-"""A baseline table from exact or blurred totals: one sum of counts, and one of the means that the rules allow."""
+"""A baseline table from exact or blurred totals: its counts, and the means and quartiles that the rules allow."""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from securefed.analysis.screening.needs import Needs, Range
+from securefed.analysis.screening.needs import Needs
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.disclosure.rule import Moment
+from securefed.disclosure.small_counts import whole_numbers
 from securefed.disclosure.subgroups import Split
-from securefed.errors import InputError
+from securefed.methods import meaning
 from securefed.methods.describe import wording
+from securefed.methods.describe.differences import with_differences
 from securefed.methods.describe.hiding import Counts, hidden_rows, stand_ins
+from securefed.methods.describe.quartiles import Summary, quartiles
 from securefed.methods.describe.result import EVERYONE, MISSING, Cell, Described, arm_name
-from securefed.methods.describe.statistics import BaselineCounts, BaselineMeans
-from securefed.option_text import option
+from securefed.methods.describe.statistics import BaselineBins, BaselineCounts, BaselineMeans
 from securefed.results.remarks import Remark
 from securefed.tables.cell_contributors import check_contributors
 from securefed.tables.tensor_cells import cells
@@ -50,16 +53,36 @@ def describe(session: Session, by: str | None) -> Described:
     table: list[Cell] = []
     for name, sums in zip(names, counts["columns"], strict=True):
         table += layout.cells(name, sums, means if is_measured[name] else None)
-    return Described(layout.rows_by_arm, table, remarks)
+    table, of_quartiles = _with_quartiles(session, asked_means, layout, table)
+    return Described(
+        layout.rows_by_arm, with_differences(table, layout.rows_by_arm) if by else table, [*remarks, *of_quartiles]
+    )
+
+
+def _with_quartiles(
+    session: Session, means: BaselineMeans, layout: "_Layout", table: list[Cell]
+) -> tuple[list[Cell], list[Remark]]:
+    """Add the quartiles to the cells of the columns that have a mean in every arm, where there are enough people."""
+    columns = means.by_arm if means.by else means.overall
+    summaries = {
+        (cell.variable, layout.level_of_arm[cell.arm]): Summary(cell.count, cell.mean, cell.std)
+        for cell in table
+        if cell.variable in columns and cell.mean is not None and cell.std and cell.count
+        if cell.count >= 2 * session.study.rules.min_differing
+    }
+    if not summaries:
+        return table, []
+    if not session.allows(BaselineBins):
+        return table, [wording.NO_QUARTILES]
+    found = quartiles(session, means.by, summaries)
+    filled = []
+    for cell in table:
+        own = found.get((cell.variable, layout.level_of_arm[cell.arm])) if cell.level is None else None
+        filled.append(cell if own is None else replace(cell, q1=own.item(0), median=own.item(1), q3=own.item(2)))
+    return filled, [] if session.shows_everything else [wording.ROUGH_QUARTILES]
 
 
 def _screen(session: Session, by: str | None) -> None:
-    def check_arms(values: Range) -> None:
-        if values.is_not_binary:
-            raise InputError(
-                f"{by!r} has other values than 0 and 1. Arms need levels: name it in " + option("categorical")
-            )
-
     coverage = session.coverage
     check_contributors(session.study, coverage.contributors(cells(len(coverage.variables), 1)), coverage.names)
     numbers = [name for name in session.variables if coverage.schema.of(name).kind == "number"]
@@ -68,7 +91,7 @@ def _screen(session: Session, by: str | None) -> None:
             [BaselineCounts, BaselineMeans],
             moments=[Moment(2)],
             split=Split((), by) if by else None,
-            ranges={name: check_arms if name == by else None for name in numbers},
+            ranges={name: partial(meaning.check_has_arms, name) if name == by else None for name in numbers},
             complete_in=(by,) if by else (),
         )
     )
@@ -124,9 +147,11 @@ class _Layout:
             self._arms = [arm for arm, sites in enumerate(profile.site_counts.having_stratum) if sites]
         self._sizes = whole_numbers(sizes[self._arms], profile.patients)
         self.rows_by_arm: dict[str, int] = {}
+        self.level_of_arm: dict[str, int | None] = {EVERYONE: None}
         if by:
             names = [arm_name(self._coverage, by, arm) for arm in self._arms]
             self.rows_by_arm = dict(zip(names, self._sizes.tolist(), strict=True))
+            self.level_of_arm |= dict(zip(names, self._arms, strict=True))
         self.rows_by_arm[EVERYONE] = profile.patients
 
     def cells(self, name: str, sums: dict[str, Any], means: Means | None) -> Iterator[Cell]:
@@ -168,14 +193,3 @@ class _Layout:
             counts.append(int(by_arm.sum()))
         for (arm, size), count in zip(self.rows_by_arm.items(), counts, strict=True):
             yield Cell(name, level, arm, count, 100 * count / max(size, 1))
-
-
-def whole_numbers(noisy: Matrix, total: int) -> Counts:
-    """Round noisy counts to whole numbers of at least 0 that add up to their exact total."""
-    if not total:
-        return np.zeros(len(noisy), np.int64)
-    shares = np.maximum(noisy + (total - noisy.sum()) / len(noisy), 0)
-    shares *= total / shares.sum()
-    counts = np.floor(shares + 1e-9).astype(np.int64)
-    counts[np.argsort(counts - shares)[: total - counts.sum()]] += 1
-    return np.asarray(counts)

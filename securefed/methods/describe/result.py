@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -36,6 +37,12 @@ class Cell(msgspec.Struct, frozen=True, omit_defaults=True):
     mean_noise: float | None = None
     std_noise: float | None = None
     """Under privacy, the standard deviations of the noise in the count, the mean and `std`."""
+    median: float | None = None
+    q1: float | None = None
+    q3: float | None = None
+    """The median and the lower and upper quartile. They are not known under privacy."""
+    std_difference: float | None = None
+    """The standardised difference of this mean or share from the first arm's."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def arm_name(coverage: Coverage, by: str, arm: int) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Baseline(Result):
-    """A baseline table: counts, means and missing values, for each arm and for everyone."""
+    """A baseline table: counts, means, quartiles and missing values, for each arm and for everyone."""
 
     kind = "baseline"
 
@@ -68,26 +75,52 @@ class Baseline(Result):
     def title(self) -> str:
         return "Baseline table"
 
+    @property
+    def headings(self) -> list[str]:
+        heading = self.title + (f", by {self.by}" if self.by else "") + self._among
+        return [heading, f"{heading}, of {', '.join(name for name in self.variables if name != self.by)}"]
+
+    @property
+    def patients_by_arm(self) -> list[tuple[str, int]]:
+        *arms, _ = self.arms.items()
+        return [(self._arm_in_words(arm), patients) for arm, patients in arms]
+
+    def _arm_in_words(self, arm: str) -> str:
+        return f"{self.by} = {arm}"
+
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each variable, level and arm: count, percent, mean and std, with NaN for what is hidden."""
+        """Return a row for each variable, level and arm, with the fields of `Cell`. What is hidden is NaN."""
         frame = pd.DataFrame(list(map(msgspec.structs.astuple, self.cells)), columns=Cell.__struct_fields__)
         noises = ["count_noise", "mean_noise", "std_noise"]
-        frame = frame.astype(dict.fromkeys(("count", "percent", "mean", "std", *noises), float))
-        return frame if self.disclosure.privacy else frame.drop(columns=noises)
+        not_private = ["median", "q1", "q3", "std_difference"]
+        frame = frame.astype(dict.fromkeys(("count", "percent", "mean", "std", *noises, *not_private), float))
+        return frame.drop(columns=not_private if self.disclosure.privacy else noises)
 
     def __repr__(self) -> str:
         return f"<Baseline table: {self.subtitle}>"
 
     def _own_sections(self) -> tuple[TableSection]:
-        lines: dict[tuple[str, str | None], list[Any]] = {}
-        for cell in self.cells:
-            is_first = not any(variable == cell.variable for variable, _ in lines)
-            labels = [cell.variable if is_first else "", "mean (SD)" if cell.level is None else cell.level]
-            lines.setdefault((cell.variable, cell.level), labels).append(_shown(cell))
         *arms, _ = self.arms
-        names = [*(f"{self.by} = {arm}" for arm in arms), EVERYONE]
+        names = [*map(self._arm_in_words, arms), EVERYONE]
         headings = [f"{name} (n = {rows:,})" for name, rows in zip(names, self.arms.values(), strict=True)]
         note = "Percentages are of the n in the heading, which includes patients with a missing value."
+        has_differences = any(cell.std_difference is not None for cell in self.cells)
+        if has_differences:
+            headings.append("standardised difference")
+            note += f" A standardised difference compares {', '.join(names[1:-1])} with {names[0]}."
+
+        lines: list[list[Any]] = []
+        for variable, of_variable in groupby(self.cells, lambda cell: cell.variable):
+            first_line = len(lines)
+            for level, of_level in groupby(of_variable, lambda cell: cell.level):
+                cells = list(of_level)
+                lines.append(["", "mean (SD)" if level is None else level, *map(_shown, cells)])
+                if has_differences:
+                    lines[-1].append(_differences(cells))
+                if any(cell.median is not None for cell in cells):
+                    line = ["", "median (quartiles)", *map(_quartiles, cells)]
+                    lines.append([*line, ""] if has_differences else line)
+            lines[first_line][0] = variable
         if any(cell.hidden_as for cell in self.cells):
             note += " Small counts are hidden, and so are others from which they could be worked out."
         if self.disclosure.privacy:
@@ -95,7 +128,7 @@ class Baseline(Result):
                 " Every number has noise, so the cells need not add up. ± gives the noise's standard deviation, and is "
                 "not the sampling error. It is wider where values were past their bounds."
             )
-        return (TableSection(["variable", "", *headings], list(lines.values()), note),)
+        return (TableSection(["variable", "", *headings], lines, note),)
 
     def _stored(self, **common: Any) -> StoredBaseline:
         return StoredBaseline(self.by, self.arms, self.cells, **common)
@@ -118,9 +151,26 @@ def _shown(cell: Cell) -> str:
             return "hidden"
         if not cell.std:
             return f"{cell.mean:g} (0)"
-        digits = max(2 - math.floor(math.log10(cell.std)), 0)
+        digits = _decimals(cell.std)
         return f"{cell.mean:,.{digits}f} ({cell.std:,.{digits}f})"
     return cell.hidden_as or f"{cell.count:,} ({cell.percent:.1f}%)"
+
+
+def _decimals(spread: float) -> int:
+    """Return how many decimals give a spread three digits."""
+    return max(2 - math.floor(math.log10(spread)), 0)
+
+
+def _quartiles(cell: Cell) -> str:
+    if cell.median is None or cell.q1 is None or cell.q3 is None or not cell.std:
+        return "hidden"
+    digits = _decimals(min(cell.std, cell.q3 - cell.q1) or cell.std)
+    median, low, high = (f"{round(value, digits):,.15g}" for value in (cell.median, cell.q1, cell.q3))
+    return f"{median} ({low} to {high})"
+
+
+def _differences(cells: list[Cell]) -> str:
+    return "; ".join(f"{cell.std_difference:z.2f}" for cell in cells if cell.std_difference is not None)
 
 
 def _shown_with_noise(cell: Cell) -> str:

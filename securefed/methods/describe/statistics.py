@@ -1,11 +1,12 @@
-"""What a site sends for a baseline table: its counts by arm, and then the sums for the means that the rules allow."""
+"""What a site sends for a baseline table: its counts by arm, and then what the rules allow of means and quartiles."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from securefed.analysis.screening.rule_counts import NOISY_COUNTS
@@ -14,8 +15,11 @@ from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.tables.coverage import Coverage
-from securefed.tables.noise import noise_labels
-from securefed.tables.rows import Rows
+from securefed.tables.noise import NoiseLabels, noise_labels
+from securefed.tables.rows import Rows, not_allowed
+
+_FINEST = 10_000
+"""Under blurring, a site counts in no bins that are narrower than its standard deviation divided by this."""
 
 
 class _Baseline(Statistic):
@@ -36,6 +40,18 @@ class _Baseline(Statistic):
         if self.by is None:
             return [np.ones(len(rows), bool)]
         return [rows[self.by] == arm for arm in range(self.arms(rows.coverage))]
+
+    def _noise_by_arm(self, rows: Rows, labels: NoiseLabels) -> Matrix:
+        """Return [count, arm]: the noise for these counts in each arm.
+
+        Part of the noise is the same whichever column defines the arms. Otherwise the coordinator could ask for many
+        tables, and average the noise out of the count over everyone.
+        """
+        arms = self.arms(rows.coverage)
+        noise = np.repeat(rows.blur.count_noise(labels)[:, None] / arms, arms, axis=1)
+        if self.by:
+            noise += rows.blur.count_noise(np.add.outer(labels, noise_labels(self.by, range(arms))))
+        return noise
 
     def _labelled(self, what: str) -> str:
         return f"{what}, by {self.by}" if self.by else what
@@ -94,17 +110,8 @@ class BaselineCounts(_Baseline):
         return counts
 
     def _by_arm(self, rows: Rows, marked: Flags, name: str, level: int | None) -> Matrix:
-        """Count the marked rows in each arm, with noise if totals are blurred.
-
-        Part of the noise belongs to the level, and is the same whichever column defines the arms. Otherwise the
-        coordinator could ask for many tables, and average the noise out of the level's overall count.
-        """
-        overall = noise_labels(name, [level])
-        noise = rows.blur.count_noise(overall) / len(marked)
-        if self.by:
-            arms = noise_labels(self.by, range(len(marked)))
-            noise = noise + rows.blur.count_noise(overall + arms)
-        return np.asarray(marked.sum(axis=1) + noise)
+        """Count the marked rows in each arm, with noise if totals are blurred."""
+        return np.asarray(marked.sum(axis=1) + self._noise_by_arm(rows, noise_labels(name, [level]))[0])
 
 
 def _counts_as_having(rows: Rows, name: str, values: Matrix, level: int) -> bool:
@@ -178,3 +185,83 @@ def _sums(rows: Rows, name: str, by: tuple[str, ...], marked: Flags) -> list[Fra
     # As fractions, so that a large offset cancels exactly at the coordinator.
     people, mean = Fraction(weights.sum()), Fraction(values[0]) + Fraction(shift)
     return [people, people * mean, Fraction(squares.sum()) + people * mean**2, Fraction(squares @ variances)]
+
+
+class Bins(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Some of the bins of one column. Bin k holds the values above k × 10^exponent, up to (k + 1) × 10^exponent.
+
+    The coordinator cannot shift the bins. If it could, it could ask for one count in many ways, and average the noise.
+    """
+
+    column: str
+    exponent: Annotated[int, msgspec.Meta(ge=-60, le=60)]
+    numbers: Annotated[list[Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]], msgspec.Meta(min_length=1)]
+    counts_beyond: bool = False
+    """Whether the first and the last bin also hold all the values beyond them."""
+
+    def __post_init__(self) -> None:
+        if self.numbers != sorted(set(self.numbers)):
+            raise ValueError("bins must be listed in order, each only once")
+
+
+class BaselineBins(_Baseline):
+    """For each of some columns: the people in each of its bins by arm, and whether any value is off the bins' edges."""
+
+    name = "baseline bins"
+    encoding = NOISY_COUNTS
+
+    bins: list[Bins]
+
+    def __post_init__(self) -> None:
+        if len(self.columns()) > len(set(self.columns())):
+            raise ValueError("a column may have only one set of bins in a sum")
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        exactness = "with noise" if coverage.study.is_blurred else "exactly, however few they are"
+        return (
+            "for a baseline table's medians and quartiles, by arm: the people whose value of a number lies between two "
+            f"round values ({exactness}). This takes up to three sums"
+        )
+
+    def label(self) -> str:
+        return self._labelled("counts of the values in bins")
+
+    def columns(self) -> list[str]:
+        return [bins.column for bins in self.bins]
+
+    def cells(self, coverage: Coverage) -> list[Indices]:
+        return [np.flatnonzero(np.isin(coverage.variables, self.columns()))[:, None]]
+
+    def shape(self, coverage: Coverage) -> list[dict[str, Any]]:
+        return [
+            {"counts": np.zeros((len(bins.numbers), self.arms(coverage))), "off the edges": 0} for bins in self.bins
+        ]
+
+    def compute(self, rows: Rows) -> list[dict[str, Any]]:
+        sums = self.shape(rows.coverage)
+        for own, bins in zip(sums, self.bins, strict=True):
+            own["counts"] = own["counts"] + self._noise(rows, bins)
+            if bins.column not in rows.columns or not len(values := rows.present(bins.column)):
+                continue
+            width = 10.0**bins.exponent
+            if rows.coverage.study.is_blurred and width < values.std() / _FINEST:
+                raise not_allowed("its bins are so narrow that they could follow a single value")
+            in_widths = np.round(rows[bins.column] / width, 6)  # so that 0.3 / 0.1 is 3
+            numbers = np.ceil(in_widths) - 1
+            if bins.counts_beyond:
+                numbers = np.clip(numbers, bins.numbers[0], bins.numbers[-1])
+            for arm, in_arm in enumerate(self._in_arms(rows)):
+                counted = numbers[in_arm & np.isin(numbers, bins.numbers)]
+                own["counts"][:, arm] += np.bincount(np.searchsorted(bins.numbers, counted), None, len(bins.numbers))
+            is_off = np.array([(in_widths % 1 > 0).any()])
+            (own["off the edges"],) = rows.blur.presence(is_off, noise_labels(bins.column, [bins.exponent], "edges"))
+        return sums
+
+    def _noise(self, rows: Rows, bins: Bins) -> Matrix | float:
+        if not rows.coverage.study.is_blurred:
+            return 0.0
+        labels = noise_labels(bins.column, bins.numbers, f"bins of 1e{bins.exponent}")
+        if bins.counts_beyond:
+            labels[[0, -1]] += noise_labels(bins.column, range(2), "beyond")
+        return self._noise_by_arm(rows, labels)

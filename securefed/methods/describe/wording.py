@@ -7,6 +7,11 @@ from securefed.results.remarks import Remark, note, warning
 BLURRED_SIZES = note(
     "The arms' sizes are blurred too, since exact ones were released before for nearly the same patients."
 )
+ROUGH_QUARTILES = note(
+    "Medians and quartiles come from counts in bins, so that none is a single patient's value. Each may be a few "
+    "patients away from the pooled one."
+)
+NO_QUARTILES = note("There are no medians or quartiles, since this study does not allow the statistic 'baseline bins'.")
 TOO_FEW_ROWS = warning("the rows are too few to show through the noise; spend a larger " + setting("epsilon"))
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from securefed.methods.ece.meaning import Event
-from securefed.methods.ece.planning import Pair
+from securefed.methods.ece import covariate_roles
+from securefed.methods.ece.planning import Names, Pair
 from securefed.methods.ece.result import Conclusion
 from securefed.methods.ece.settings import Settings
 from securefed.methods.graphs.knowledge import Knowledge
+from securefed.methods.meaning import Event
 from securefed.names import listed
 from securefed.results.remarks import arrows
 from securefed.results.sections import Estimate, as_ratio
 from securefed.tables.coverage import Coverage
 
 _AIPW = (
-    "Augmented inverse probability weighting, which is right if either its linear model of the outcome or its "
-    "logistic model of the treatment is right"
+    "Augmented inverse probability weighting, which is right if either its model of the outcome or its model of the "
+    "treatment is right"
 )
 _BASES = {
     "set": "The adjustment set was stated. The estimates are causal only if it holds every confounder.",
@@ -35,6 +36,13 @@ class Sentences:
     settings: Settings
     basis: str
     events: Mapping[str, Event]
+    terms: Mapping[str, Names]
+    """The variables that each of the user's terms stands for."""
+
+    def as_written(self, variables: Iterable[str]) -> Names:
+        """Name derived columns by the terms that the user wrote."""
+        written = {name: term for term, names in self.terms.items() for name in names if name in self.coverage.derived}
+        return tuple(dict.fromkeys(written.get(name, name) for name in variables))
 
     def about(self, pairs: Sequence[Pair], errors: str, averages_sites: bool, knowledge: Knowledge | None) -> list[str]:
         """Return a line each on the question, the model, the scale, the assumptions and any knowledge."""
@@ -44,8 +52,12 @@ class Sentences:
         question = f"the total effect of {treatments} on {outcomes}"
         if settings.time:
             question += f", over the time {settings.time}"
+        if settings.start:
+            question += f", at risk after {settings.start}"
         if settings.by:
             question += f", in each subgroup of {settings.by}"
+        if self.coverage.row_filter:
+            question += f", among the patients with {self.coverage.where}"
 
         model = [_AIPW if settings.is_aipw else settings.family.description]
         if averages_sites:
@@ -88,6 +100,7 @@ class Sentences:
             unadjusted: The covariates that could not be adjusted for, because the privacy noise hid them.
         """
         has_no_path = list(pair.multiplicities) == [None]
+        with_treatment = covariate_roles.with_treatment(pair, self.coverage)
         text = f"The effect of {self._treatment(pair.treatment)} on {self._outcome(pair.outcome)} "
         if any(row.effect is None for row in rows):
             text += self._not_estimated(rows)
@@ -96,6 +109,9 @@ class Sentences:
         elif pair.open_neighbours:
             edges = ", ".join(f"{pair.treatment} – {neighbour}" for neighbour in pair.open_neighbours)
             text += f"is only bounded, not identified: {self._values(rows)}, since the direction of {edges} is open."
+        elif with_treatment:
+            terms = ", ".join(self.as_written(with_treatment))
+            text += f"also depends on {terms}. Its own coefficient is {self._values(rows)}."
         elif unadjusted:
             text += f"is not identified: the estimate is {self._values(rows)}."
         else:
@@ -111,7 +127,7 @@ class Sentences:
 
         open_edges = tuple((pair.treatment, neighbour) for neighbour in pair.open_neighbours)
         is_undetected = has_no_path and not pair.is_ruled_out
-        is_identified = not (open_edges or unadjusted or is_undetected)
+        is_identified = not (open_edges or unadjusted or with_treatment or is_undetected)
         return Conclusion(pair.treatment, pair.outcome, is_identified, open_edges, text)
 
     def _not_estimated(self, rows: Sequence[Estimate]) -> str:
@@ -140,7 +156,7 @@ class Sentences:
         """Give each level's estimate with its interval or, if the graph allows several values, their range."""
         by_level: dict[str | None, list[Estimate]] = {}
         for row in rows:
-            by_level.setdefault(row.level, []).append(row)
+            by_level.setdefault(row.label, []).append(row)
         parts = []
         for level, estimates in by_level.items():
             lowest, highest = estimates[0], estimates[-1]

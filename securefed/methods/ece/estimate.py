@@ -13,8 +13,7 @@ from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
-from securefed.errors import InputError
-from securefed.methods.ece import private, wording
+from securefed.methods.ece import covariate_roles, private, wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.fitting.fitter import Fitter
 from securefed.methods.ece.fitting.linear import CovarianceFitter, VotingFitter
@@ -36,7 +35,6 @@ from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import Residuals, SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
-from securefed.names import find
 from securefed.option_text import as_keywords
 from securefed.privacy.guarantee import Privacy
 from securefed.results.sections import FitCheck
@@ -71,8 +69,11 @@ def fed_ece(
     model: str = "linear",
     errors: str | None = None,
     time: str | None = None,
+    start: str | None = None,
     event: str | float | None = None,
     by: str | None = None,
+    where: str | None = None,
+    splines: bool = True,
     one_sum: bool = False,
     pairwise: bool = False,
     unobserved: Names = (),
@@ -96,7 +97,9 @@ def fed_ece(
         graph: A known DAG or CPDAG: a DiGraph with undirected edges in both directions, a result, or an edge list.
         center: "site" gives each site its own intercept. "pooled" has one intercept, as if there were one table.
         alpha: The significance level of the independence tests of "pc" and "vote".
-        adjustment_set: Adjust for exactly these columns, and use no graph.
+        adjustment_set: Adjust for exactly these columns, and use no graph. With it, a term such as "log(crp)",
+            "age^2", "spline(bmi)", "cut(age, 50, 65)" or "sex:age" can stand for any column. See
+            docs/reference/terms-and-filters.md.
         knowledge: Tiers, and forbidden and required edges.
         confidence: The level of the confidence intervals.
         beta: For "vote", how many sites must vote to keep an edge: a share of those voting, or an integer count.
@@ -107,9 +110,13 @@ def fed_ece(
             average effect.
         errors: "robust" or "classical" standard errors. They are robust by default for "linear", "poisson" and "aipw".
         time: For "cox", the column of times to the event or to censoring. For "poisson", the column of times at risk.
+        start: With `time`, the column of times after which each row is at risk: for late entry, or for a patient with
+            several rows that each have a start and a stop.
         event: The outcome's level or value that is the event, such as "deceased". All others count as no event. A
             model of times needs it, unless the outcome is plainly a flag for the event or has declared levels.
         by: Fit each subgroup of this column separately, and test whether the subgroups' effects differ.
+        where: A filter that selects the rows, such as "age >= 18 and ward != 'ICU'".
+        splines: False keeps AIPW from using splines of the continuous covariates.
         one_sum: Let each site fit the model alone, and average the fits. That takes one sum in place of several.
         pairwise: If a site lacks a covariate, use the pairs of columns that it holds. By default the site is left out.
         unobserved: Nodes of `graph` that were not measured. A node that is in no table counts as unobserved anyway.
@@ -133,12 +140,14 @@ def fed_ece(
         model=model,
         errors=errors,
         time=time,
+        start=start,
         event=event,
         by=by,
         one_sum=one_sum,
         pairwise=pairwise,
         resamples=resamples,
         check_fit=check_fit,
+        splines=splines,
     )
     stated: dict[str, Any] = {"adjustment_set": adjustment_set, "knowledge": knowledge, "unobserved": unobserved}
     query = Query(treatment, outcome, settings, graph=graph, **stated)
@@ -147,6 +156,8 @@ def fed_ece(
         private.check_settings(settings)
         statistics = (PrivateMoments,)
 
+    if where is not None:
+        options["where"] = where
     selection = query.column_selection(options.get("categorical", ()))
     with open_analysis(sites, statistics, backend, options, selection, privacy) as analysis:
         keywords = as_keywords(_without_defaults(asdict(settings) | stated | {"privacy": privacy}) | options)
@@ -165,10 +176,12 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
     """Run the steps, which are the same with and without differential privacy. Only the fitter differs."""
     session, names = analysis.session, analysis.variables
     check_columns(names)
-    settings = replace(settings, time=_as_spelled(settings.time, names), by=_as_spelled(settings.by, names))
-    pairs = query.pairs(names)
+    roles = {"time": settings.time, "start": settings.start, "by": settings.by}
+    time, start, by = (analysis.variable(name, role) if name else None for role, name in roles.items())
+    settings = replace(settings, time=time, start=start, by=by)
+    pairs = query.pairs(analysis)
     # Whatever needs no data is worked out before the first sum, so that a mistake in it releases nothing.
-    stated_plan = query.stated_plan(names)
+    stated_plan = query.stated_plan(analysis)
     fitter = _choose_fitter(session, settings, [(names[a], names[b]) for a, b in pairs], stated_plan)
 
     if stated_plan is None:
@@ -179,7 +192,7 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
         else:
             learned = learner.learn(session.profile, fitter.graph_evidence(learner))
     else:
-        _check_time_is_no_covariate(stated_plan, settings)
+        analysis.add(covariate_roles.check(stated_plan, settings, session.coverage))
         analysis.add([*stated_plan.remarks, *wording.about_given_graph(query.graph)])
         analysis.add(fitter.screen())
         learned = Learned(stated_plan, is_new=False)
@@ -206,8 +219,8 @@ def _fit_and_assemble(
     analysis: Analysis, query: Query, settings: Settings, fitter: Fitter, learned: Learned
 ) -> Effects:
     session, plan = analysis.session, learned.plan
-    sentences = Sentences(session.coverage, settings, plan.basis, fitter.events)
-    tabulator = Tabulator(session.profile, settings, learned, fitter.events, sentences)
+    sentences = Sentences(session.coverage, settings, plan.basis, fitter.events, analysis.terms)
+    tabulator = Tabulator(session.profile, settings, learned, fitter, sentences)
     fitted = fitter.fit(tabulator.models)
     fits = dict(zip(tabulator.models, fitted.fits, strict=True))
     tables = tabulator.tabulate(fits)
@@ -234,7 +247,7 @@ def _fit_and_assemble(
         fields["events"] = round(sum(events))
     fields["variables"] = _shown_variables(plan, analysis.variables)
 
-    errors = "clustered" if session.profile.has_repeats else fitted.errors
+    errors = "clustered" if session.profile.has_repeats and fitted.errors == "robust" else fitted.errors
     nodes = plan.nodes
     return Effects(
         method=settings.method,
@@ -256,19 +269,13 @@ def _fit_and_assemble(
             edge_shares=[(*edge, float(share)) for edge, share in learned.edge_shares.items()],
             held_fixed=list(plan.held_fixed),
             fit=fit_check,
+            by=settings.by,
+            coefficients=tables.coefficients,
+            arms=tables.arms,
+            proportional_hazards=tables.proportional_hazards,
         ),
         **fields,
     )
-
-
-def _as_spelled(name: str | None, variables: Sequence[str]) -> str | None:
-    """Return the column's name as the tables spell it."""
-    return variables[find(name, variables)] if name else name
-
-
-def _check_time_is_no_covariate(plan: Plan, settings: Settings) -> None:
-    if any(settings.time in adjustment for pair in plan.pairs for adjustment in pair.adjustments):
-        raise InputError(f"{settings.time!r} is the time and also to be adjusted for; remove it from one of the two")
 
 
 def _fits_with_most_rows(fits: Mapping[Model, Fit]) -> list[Fit]:

@@ -1,9 +1,11 @@
 """Which effects the user asks for, and what the user states about the causal structure."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from securefed.analysis.analysis import Analysis
 from securefed.analysis.column_selection import ColumnSelection
 from securefed.errors import InputError
 from securefed.methods.ece import planning
@@ -15,6 +17,7 @@ from securefed.methods.graphs.knowledge import Knowledge, named_in
 from securefed.names import listed
 from securefed.option_text import Advice, option
 from securefed.results.result import Result
+from securefed.tables.expressions.syntax import has_operators
 
 Names = str | Sequence[str]
 
@@ -45,9 +48,10 @@ class Query:
         if listed(unobserved) and graph is None:
             raise InputError(option("unobserved") + " names nodes of a stated graph; give one with " + option("graph"))
         self.graph, self.knowledge = graph, knowledge
-        self._other_columns = [name for name in (settings.time, settings.by) if name]
+        self._other_columns = [name for name in (settings.time, settings.start, settings.by) if name]
         self._by_level = [] if settings.event is None else self.outcomes
         self._adjustment_set = None if adjustment_set is None else listed(adjustment_set)
+        self._by = settings.by
         self._stated_graph = None
         if graph is not None:
             self._stated_graph = StatedGraph(
@@ -58,7 +62,7 @@ class Query:
                 estimator=settings.estimator,
                 knowledge=knowledge,
                 unobserved=listed(unobserved),
-                other_columns=self._other_columns,
+                other_columns=[name for name in self._other_columns if not self._is_term(name)],
                 held_fixed=graph.details.held_fixed if isinstance(graph, Effects) else [],
             )
 
@@ -68,21 +72,30 @@ class Query:
         selection = partial(ColumnSelection, kinds=("number", "binary"), by_level=self._by_level)
         if self._stated_graph is not None:
             stated = self._stated_graph
+            terms = list(filter(self._is_term, named))
             named += [node for node in stated.graph if node not in stated.unobserved]
-            return selection(named, only_named=True, narrow=stated.choose_columns)
+            return selection(named, terms, only_named=True, narrow=stated.choose_columns)
         if self._adjustment_set is not None:
-            return selection([*named, *self._adjustment_set], only_named=True)
+            with_terms, columns = selection(only_named=True).with_terms([*named, *self._adjustment_set])
+            return replace(with_terms, named=columns)
         # A category is read only if the user names it in some way. It is then held fixed.
         return selection([*named, *named_in(self.knowledge), *listed(categorical)])
 
-    def pairs(self, variables: Sequence[str]) -> list[tuple[int, int]]:
-        """List the positions of each treatment and outcome among the variables."""
-        return planning.positions(self.treatments, self.outcomes, variables)
+    def _is_term(self, name: str) -> bool:
+        """A graph's nodes are columns, so beside a graph only the subgroups may come from a term."""
+        return name == self._by and has_operators(name)
 
-    def stated_plan(self, variables: Sequence[str]) -> Plan | None:
+    def pairs(self, analysis: Analysis) -> list[tuple[int, int]]:
+        """List the positions of each treatment and outcome among the variables."""
+        treatments = [analysis.variable(name, "treatment") for name in self.treatments]
+        outcomes = [analysis.variable(name, "outcome") for name in self.outcomes]
+        return planning.positions(treatments, outcomes, analysis.variables)
+
+    def stated_plan(self, analysis: Analysis) -> Plan | None:
         """Return what to adjust for, or None if a graph has to be learned first."""
         if self._stated_graph is not None:
             return self._stated_graph.plan
         if self._adjustment_set is not None:
-            return planning.from_set(self.pairs(variables), self._adjustment_set, variables)
+            covariates = [variable for name in self._adjustment_set for variable in analysis.variables_of(name)]
+            return planning.from_set(self.pairs(analysis), covariates, analysis.variables)
         return None

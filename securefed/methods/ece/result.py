@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +10,19 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from securefed.methods.ece.settings import model_label
-from securefed.results import sections
+from securefed.methods.ece.settings import AIPW, model_label
+from securefed.results import content, sections
 from securefed.results.result import Result, StoredResult, finite
 from securefed.results.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
 
 COLUMNS = list(Estimate.__struct_fields__)
-_LABELS = ["treatment", "outcome", "multiplicity", "adjustment_set", "level", "subgroup", "rows", "is_undetected"]
-NUMBERS = [name for name in COLUMNS if name not in _LABELS]
+_LABELS = ["treatment", "outcome", "adjustment_set", "level", "subgroup", "in_words"]
+NUMBERS = [name for name in COLUMNS if name not in (*_LABELS, "multiplicity", "rows", "is_undetected")]
+_RATIOS = {"ratio": "estimate", "ratio_low": "ci_low", "ratio_high": "ci_high"}
 _BALANCE = ["treatment", "subgroup", "covariate", "arm", "difference_before", "difference_after"]
 _OVERLAP = ["treatment", "subgroup", "arm", "rows", "effective_rows", "unlikely"]
+
+ALL_TERMS = "(all)"
 
 Edge = tuple[str, str]
 
@@ -57,6 +61,43 @@ class Interaction(msgspec.Struct, frozen=True):
     p_value: float
 
 
+class Coefficient(msgspec.Struct, frozen=True):
+    """One row of a model's table of coefficients. For a ratio, the numbers are its logarithms."""
+
+    term: str
+    estimate: float | None
+    std_error: float | None
+    ci_low: float | None
+    ci_high: float | None
+    p_value: float | None
+    in_words: str
+    """The term with its level, as in "sex = M"."""
+    treatment: str
+    outcome: str
+    subgroup: str | None
+
+
+class ArmCount(msgspec.Struct, frozen=True):
+    """The patients and events at one level of the treatment."""
+
+    arm: str
+    patients: int
+    events: int | None
+    """None if the outcome has no events, or if so few that they are hidden."""
+    subgroup: str | None
+
+
+class ProportionalHazards(msgspec.Struct, frozen=True):
+    """The score test that the hazard ratios of one column, or of `ALL_TERMS`, stay the same over time."""
+
+    term: str
+    chi2: float
+    df: int
+    p_value: float
+    outcome: str
+    subgroup: str | None
+
+
 def _frame(rows: Sequence[Any], columns: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(
         [msgspec.structs.astuple(row) if isinstance(row, msgspec.Struct) else row for row in rows], columns=columns
@@ -79,6 +120,10 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     held_fixed: list[str] = []
     """The categories that were held fixed while the graph was learned."""
     fit: FitCheck | None = None
+    by: str | None = None
+    coefficients: list[Coefficient] = []
+    arms: list[ArmCount] = []
+    proportional_hazards: list[ProportionalHazards] = []
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -115,6 +160,32 @@ class Effects(Result):
         return self.details.fit or FitCheck()
 
     @property
+    def coefficients(self) -> pd.DataFrame:
+        """Each term's estimate, std_error, ci_low, ci_high and p_value. A model of events also has the ratios.
+
+        The covariates are listed if one treatment and one outcome were fitted in one model over all the sites. Columns
+        for the treatment, the outcome and the subgroup are added if the rows differ in those.
+        """
+        frame = _frame(self.details.coefficients, Coefficient.__struct_fields__).drop(columns="in_words")
+        frame = frame.astype(dict.fromkeys(frame.columns[1:6], float))
+        if self.details.scale != "effect":
+            for at, (ratio, name) in enumerate(_RATIOS.items(), start=6):
+                frame.insert(at, ratio, frame[name].map(sections.as_ratio))
+        return _without_constant(frame, "treatment", "outcome", "subgroup")
+
+    @property
+    def arms(self) -> pd.DataFrame:
+        """The patients and the events in each arm, if one treatment with levels and one outcome were asked for."""
+        frame = _frame(self.details.arms, ArmCount.__struct_fields__).astype({"events": "Int64"})
+        return _without_constant(frame, "subgroup")
+
+    @property
+    def proportional_hazards(self) -> pd.DataFrame:
+        """For a Cox model, the test that each column's hazard ratios stay the same over time, and that all do."""
+        frame = _frame(self.details.proportional_hazards, ProportionalHazards.__struct_fields__)
+        return _without_constant(frame, "outcome", "subgroup")
+
+    @property
     def heterogeneity(self) -> pd.DataFrame:
         """Cochran's Q test that each effect is the same at all sites, with I² as a share from 0 to 1."""
         return _frame(self.details.heterogeneity, Heterogeneity.__struct_fields__)
@@ -144,6 +215,28 @@ class Effects(Result):
         return "Causal effects"
 
     @property
+    def headings(self) -> list[str]:
+        treatments, outcomes = (", ".join(self.effects[role].unique()) for role in ("treatment", "outcome"))
+        scale = "difference" if self.details.scale == "effect" else self.details.scale
+        heading = f"{treatments} on {outcomes}: {scale}"
+        if self.model == AIPW:
+            heading += " by AIPW"
+        if self.details.by:
+            heading += f", by {self.details.by}"
+        heading += self._among
+        covariates = ", ".join(dict.fromkeys(name for names in self.effects["adjustment_set"] for name in names))
+        if not covariates:
+            return [heading + ", unadjusted"]
+        return [heading + ", adjusted", f"{heading}, adjusted for {covariates}"]
+
+    @property
+    def patients_by_arm(self) -> list[tuple[str, int]]:
+        patients: Counter[str] = Counter()
+        for row in self.details.arms:
+            patients[row.arm] += row.patients
+        return list(patients.items())
+
+    @property
     def subtitle(self) -> str:
         subtitle = f"{super().subtitle}; {model_label(self.model)} model"
         if self.directed or self.undirected:
@@ -166,6 +259,20 @@ class Effects(Result):
         counted = "DAGs" if self.estimator == "global" else "parent sets"
         texts = [conclusion.text for conclusion in self.conclusions]
         tables = {
+            "Patients in each arm": (
+                self.arms,
+                "The events are hidden if an arm has only a few, or only a few patients without one."
+                if self.events is not None and self.arms["events"].isna().any()
+                else "",
+            ),
+            "Coefficients": (
+                self._coefficients_as_text(),
+                "Only the treatment's coefficient is an effect. The covariates' may be confounded, or be partial.",
+            ),
+            "Proportional hazards": (
+                self.proportional_hazards,
+                "A small p-value says that the hazard ratio changes over time.",
+            ),
             "Test of interaction": (
                 self.interaction,
                 "A small p-value says that the effect differs between the subgroups.",
@@ -175,11 +282,11 @@ class Effects(Result):
                 "Cochran's Q. I² is the share of the variation that is beyond chance.",
             ),
             "Balance": (
-                self.balance,
+                self._with_subgroups_in_words(self.balance),
                 "Differences from the reference arm, in standard deviations, before and after weighting.",
             ),
             "Overlap": (
-                self.overlap,
+                self._with_subgroups_in_words(self.overlap),
                 "Unlikely: the patients whose chance of this arm was under a tenth of its share at their site.",
             ),
         }
@@ -189,6 +296,26 @@ class Effects(Result):
             EstimatesSection(self._estimates(), self.confidence, counted, texts, details.scale, details.about),
             *(_table(title, frame, note) for title, (frame, note) in tables.items() if len(frame)),
         )
+
+    def _with_subgroups_in_words(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.rename(columns={"subgroup": self.details.by or "subgroup"})
+
+    def _coefficients_as_text(self) -> pd.DataFrame:
+        """The frame is empty if there are no covariates, since it would only repeat the effects."""
+        coefficients, scale = self.details.coefficients, self.details.scale
+        if len(coefficients) <= len(self.effects):
+            return pd.DataFrame()
+        rows = [
+            {
+                "subgroup": row.subgroup,
+                "term": row.in_words,
+                "estimate" if scale == "effect" else scale: content.number(content.on_scale(scale, row.estimate)),
+                f"{100 * self.confidence:g}% interval": content.interval(scale, row.ci_low, row.ci_high),
+                "p": content.p_value_text(row.p_value),
+            }
+            for row in coefficients
+        ]
+        return pd.DataFrame(rows)
 
     def _estimates(self) -> list[Estimate]:
         def plain(name: str, value: Any) -> Any:
@@ -241,10 +368,14 @@ def effects_frame(rows: Sequence[Estimate]) -> pd.DataFrame:
     return frame.astype({"multiplicity": "int64"})
 
 
+def _without_constant(frame: pd.DataFrame, *names: str) -> pd.DataFrame:
+    return frame.drop(columns=[name for name in names if frame[name].nunique() < 2])
+
+
 def _table(title: str, frame: pd.DataFrame, note: str) -> TableSection:
     frame = frame.dropna(axis=1, how="all").rename(columns={"q": "Q", "i2": "I²", "chi2": "χ²", "p_value": "p"})
     rows = [
         [float(f"{cell:.3g}") if isinstance(cell, float) else cell for cell in row]
-        for row in frame.to_numpy(object).tolist()
+        for row in frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
     ]
     return TableSection([name.replace("_", " ") for name in frame], rows, note, title)

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 
-from securefed.errors import InputError, check_choice, whole_number
+from securefed.errors import InputError, check_choice, check_level, whole_number
 from securefed.methods.ece.adjustment import ESTIMATORS
 from securefed.methods.regression.families import FAMILIES, LINEAR, Family
 from securefed.option_text import option
@@ -30,12 +29,14 @@ class Settings:
     model: str
     errors: str | None
     time: str | None
+    start: str | None
     event: str | float | None
     by: str | None
     one_sum: bool
     pairwise: bool
     resamples: int | None
     check_fit: bool
+    splines: bool
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)
@@ -120,7 +121,7 @@ class Settings:
             )
 
     def _check_columns(self) -> None:
-        for name, column in (("time", self.time), ("by", self.by)):
+        for name, column in (("time", self.time), ("start", self.start), ("by", self.by)):
             if not isinstance(column, str | None):
                 raise InputError(option(name) + f" takes the name of one column, not {column!r}")
         if isinstance(self.event, Iterable) and not isinstance(self.event, str):
@@ -129,6 +130,10 @@ class Settings:
             raise InputError(
                 f"a {self.family.label} model needs the time to the event or to censoring; name that column with "
                 + option("time")
+            )
+        if self.start is not None and self.time is None:
+            raise InputError(
+                option("start") + " is for a model of times; also name each row's end with " + option("time")
             )
         if self.family.time == "none" and self.time is not None:
             with_time = [repr(family.name) for family in FAMILIES.values() if family.time != "none"]
@@ -144,9 +149,3 @@ def model_label(model: str) -> str:
     if model in FAMILIES:
         return FAMILIES[model].label
     return "AIPW" if model == AIPW else model
-
-
-def check_level(name: str, value: object) -> float:
-    if not (isinstance(value, Real) and 0 < float(value) < 1):
-        raise InputError(f"{name} must be between 0 and 1, not {value!r}")
-    return float(value)

@@ -13,12 +13,19 @@ from scipy.linalg import block_diag
 from scipy.special import chdtrc, stdtr, stdtrit
 
 from securefed.analysis.profile import Profile
-from securefed.methods.ece import wording
+from securefed.methods.ece import model_tables, wording
 from securefed.methods.ece.conclusions import Sentences
+from securefed.methods.ece.fitting.fitter import Fitter
 from securefed.methods.ece.learning.learner import Learned
-from securefed.methods.ece.meaning import Event
 from securefed.methods.ece.planning import Names, Pair
-from securefed.methods.ece.result import Conclusion, Heterogeneity, Interaction
+from securefed.methods.ece.result import (
+    ArmCount,
+    Coefficient,
+    Conclusion,
+    Heterogeneity,
+    Interaction,
+    ProportionalHazards,
+)
 from securefed.methods.ece.settings import Settings
 from securefed.methods.regression import sensitivity
 from securefed.methods.regression.fits import Fit
@@ -45,6 +52,9 @@ class Tables:
     interaction: list[Interaction] = field(default_factory=list)
     balance: list[tuple[Any, ...]] = field(default_factory=list)
     overlap: list[tuple[Any, ...]] = field(default_factory=list)
+    coefficients: list[Coefficient] = field(default_factory=list)
+    arms: list[ArmCount] = field(default_factory=list)
+    proportional_hazards: list[ProportionalHazards] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
 
 
@@ -52,10 +62,10 @@ class Tabulator:
     """Says which `models` a plan needs and, once they are fitted, makes the tables."""
 
     def __init__(
-        self, profile: Profile, settings: Settings, learned: Learned, events: Mapping[str, Event], sentences: Sentences
+        self, profile: Profile, settings: Settings, learned: Learned, fitter: Fitter, sentences: Sentences
     ) -> None:
         self._profile, self._settings, self._learned, self._sentences = profile, settings, learned, sentences
-        self._events = events
+        self._events, self._has_events, self._counts_arms = fitter.events, fitter.has_events, fitter.counts_arms
         self._subgroups: list[Subgroup] = [None]
         if settings.by:
             self._subgroups = [(settings.by, level) for level in profile.present_levels(settings.by)]
@@ -76,12 +86,24 @@ class Tabulator:
             if by_adjustment:
                 commonest = max(by_adjustment, key=lambda adjustment: pair.multiplicities.get(adjustment, 0))
                 self._add_diagnostics(tables, pair, by_adjustment[commonest])
+                self._add_model_tables(tables, by_adjustment[commonest])
         return tables
+
+    def _add_model_tables(self, tables: Tables, fitted: SubgroupFits) -> None:
+        coverage, confidence = self._profile.coverage, self._settings.confidence
+        is_only_pair = len(self._learned.plan.pairs) == 1
+        for model, fit in fitted:
+            tables.coefficients += model_tables.coefficients(coverage, model, fit, confidence, is_only_pair)
+            tables.arms += model_tables.arms(self._profile, model, fit, self._has_events)
+            tests, remarks = model_tables.proportional_hazards(coverage, model, fit)
+            tables.proportional_hazards += tests
+            tables.remarks += remarks
 
     def _models(self, pair: Pair, adjustment: Names) -> list[Model]:
         settings = self._settings
         covariates = tuple(name for name in adjustment if name != settings.by)
         model = Model(settings.family.name, pair.outcome, pair.treatment, covariates, settings.time)
+        model = replace(model, start=settings.start, counts_arms=self._counts_arms)
         if event := self._events.get(pair.outcome):
             model = replace(model, event=event.value, no_event=event.other_value)
         return [replace(model, subgroup=subgroup) for subgroup in self._subgroups]
@@ -112,18 +134,18 @@ class Tabulator:
         tables.conclusions.append(self._sentences.conclude(pair, rows, if_it_had_an_effect, is_resampled, unadjusted))
 
     def _labels(self, treatment: str, level: int | None, subgroup: Subgroup) -> dict[str, Any]:
-        """Return the `level` and `subgroup` of an `Estimate`."""
+        """Return the `level`, `subgroup` and `in_words` of an `Estimate`."""
         coverage = self._profile.coverage
         if level is None and subgroup is None and coverage.schema.of(treatment).levels:
             level = 1  # a binary treatment's effect is that of its second level
-        parts = []
-        if level is not None:
-            parts.append(coverage.level_name(treatment, level))
-        subgroup_name = None
+        parts = [] if level is None else [(treatment, level)]
         if subgroup is not None:
-            subgroup_name = coverage.level_name(*subgroup)
-            parts.append(subgroup_name)
-        return {"level": ", ".join(parts) or None, "subgroup": subgroup_name}
+            parts.append(subgroup)
+        return {
+            "level": ", ".join(coverage.level_name(*part) for part in parts) or None,
+            "subgroup": coverage.level_name(*subgroup) if subgroup else None,
+            "in_words": ", ".join(coverage.label(*part) for part in parts) or None,
+        }
 
     def _zeros(self, pair: Pair, multiplicity: int) -> list[Estimate]:
         """Return the rows for a graph without a causal path."""
@@ -165,7 +187,9 @@ class Tabulator:
             effect=finite(effect),
             std_error=finite(error),
             multiplicity=multiplicity,
-            adjustment_set=tuple(name for name in model.covariates if name not in wholly_unadjusted),
+            adjustment_set=self._sentences.as_written(
+                name for name in model.covariates if name not in wholly_unadjusted
+            ),
             ci_low=finite(effect - margin),
             ci_high=finite(effect + margin),
             rows=fit.rows,

@@ -7,7 +7,7 @@ from typing import Any
 import networkx as nx
 
 from securefed.analysis.profile import Profile
-from securefed.errors import quoted
+from securefed.errors import InputError, quoted
 from securefed.methods.ece.planning import Plan
 from securefed.methods.ece.result import Effects, Heterogeneity
 from securefed.methods.ece.settings import Settings
@@ -205,7 +205,7 @@ def about_weighting(models: Sequence[Model], fits: Sequence[Fit], sites: int) ->
         if fit.share_clipped > _POOR_OVERLAP:
             remarks.append(
                 warning(
-                    f"poor overlap: {quoted(model.covariates)} all but decide {treatment!r} for "
+                    f"poor overlap: {quoted(model.covariates)} almost determine {treatment!r} for "
                     f"{fit.share_clipped:.0%} of the patients, so their part of the effect rests on the outcome's "
                     "model alone"
                 )
@@ -217,6 +217,50 @@ def about_weighting(models: Sequence[Model], fits: Sequence[Fit], sites: int) ->
         if uneven:
             remarks.append(warning(f"after weighting, the arms of {treatment!r} still differ in {quoted(uneven)}"))
     return remarks
+
+
+def aipw_models(models: Sequence[Model], with_splines: Sequence[str] = ()) -> Remark:
+    kinds = " or ".join(dict.fromkeys(model.kind.label for model in models))
+    text = f"AIPW fitted a {kinds} model of the outcome in each arm, and a logistic model of the treatment."
+    if with_splines:
+        text += f" Both have natural splines of {', '.join(with_splines)}."
+    return note(text)
+
+
+def too_few_rows_for_splines(names: Sequence[str]) -> Remark:
+    return note(f"AIPW takes {', '.join(names)} as linear, since the smallest arm has too few patients for splines.")
+
+
+def splines_failed(error: InputError) -> Remark:
+    return warning(
+        "AIPW takes its covariates as linear, so curved confounding may remain. With splines it met this: "
+        + error.advice
+    )
+
+
+def logistic_outcome_failed(error: InputError) -> Remark:
+    return note("AIPW's model of the outcome is linear, since a logistic one met this: " + error.advice + ".")
+
+
+def covariates_read_treatment(treatment: str, covariates: Sequence[str]) -> Remark:
+    return warning(
+        f"{quoted(covariates)} also reads the treatment, so the estimate for {treatment!r} is only one coefficient, "
+        "and not the whole effect; read it with the other coefficients, or compare subgroups with " + option("by")
+    )
+
+
+def hazards_not_proportional(treatment: str, p_value: float) -> Remark:
+    return warning(
+        f"the hazard ratio of {treatment!r} seems to change over time (p = {p_value:.1g}), so the estimate is an "
+        "average over the follow-up; look at the survival curves"
+    )
+
+
+def blurred_coefficients(added_variance: float) -> Remark:
+    return note(
+        f"The covariates' coefficients are not corrected for blurring. Each may be about "
+        f"{math.sqrt(added_variance):.1g} standard errors from its pooled value, which its interval includes."
+    )
 
 
 def about_blurring(fits: Sequence[Fit], added_variance: float) -> list[Remark]:

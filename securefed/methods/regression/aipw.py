@@ -1,7 +1,8 @@
 """The coordinator's side of augmented inverse probability weighting (AIPW).
 
-For each arm of the treatment, AIPW fits a linear model of the outcome and a logistic model of the propensity to be in
-that arm. One more sum gives the arms' means, and a last one their errors. `weighting.py` has the sites' side.
+For each arm of the treatment, AIPW fits a linear or logistic model of the outcome, and a logistic model of the
+propensity to be in that arm. One more sum gives the arms' means, and a last one their errors.
+`weighting.py` has the sites' side.
 """
 
 import dataclasses
@@ -27,15 +28,17 @@ from securefed.methods.regression.fits import (
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, solve
 from securefed.methods.regression.weighting import Slopes, WeightedOutcomes
+from securefed.option_text import option
 
 _NO_OVERLAP = 0.25
 """If a larger share of the patients' propensities is at the floor, no effect is estimated."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _ArmModels:
+class ArmModels:
     """The fitted models behind one effect."""
 
+    model: Model
     outcomes: list[Iteration]
     propensities: list[Iteration]
     """With two arms there is only the second arm's model, since the first arm's is its mirror image."""
@@ -55,20 +58,17 @@ class _ArmModels:
         return Slopes(_times_inverse(self.outcomes, means["outcome"]), _times_inverse(propensities, means["chance"]))
 
 
-def doubly_robust(session: Session, models: Sequence[Model], *, corrects: bool) -> list[Fit]:
-    """Estimate each model's average effect over all patients."""
-    profile = session.profile
-    models = [replace(model, arms=tuple(profile.present_levels(model.treatment))) for model in models]
-    fitted = _fit_arms(session, models)
-
+def doubly_robust(session: Session, fitted: Sequence[ArmModels], *, corrects: bool) -> list[Fit]:
+    """Estimate each average effect over all patients, from the models that `fit_arms` returned."""
+    profile, models = session.profile, [arms.model for arms in fitted]
     asked = WeightedOutcomes(profile.scales.exponents, models, [arms.slopes() for arms in fitted])
     means = session.sum(asked).value
     for model, sums in zip(models, means, strict=True):
         if _share_clipped(sums) > _NO_OVERLAP:
             raise InputError(
-                f"no overlap: {quoted(model.covariates)} all but decide {model.treatment!r} for "
-                f"{_share_clipped(sums):.0%} of the patients; restrict the study to patients who could get either "
-                "treatment"
+                f"no overlap: {quoted(profile.coverage.sources_of(*model.covariates))} almost determine "
+                f"{model.treatment!r} for {_share_clipped(sums):.0%} of the patients; select the patients who could "
+                "get either treatment with " + option("where")
             )
     effects = [(sums["means"][1:] - sums["means"][0]) / sums["weighted people"].sum() for sums in means]
 
@@ -82,9 +82,12 @@ def doubly_robust(session: Session, models: Sequence[Model], *, corrects: bool) 
     return [_fit(profile, *of_model) for of_model in zip(models, effects, means, errors, strict=True)]
 
 
-def _fit_arms(session: Session, models: Sequence[Model]) -> list[_ArmModels]:
+def fit_arms(session: Session, models: Sequence[Model]) -> list[ArmModels]:
+    """Fit the models of the outcome and of the propensity. Each of `models` has the family of its outcome."""
+    models = [replace(model, arms=tuple(session.profile.present_levels(model.treatment))) for model in models]
+
     def outcome_models(model: Model) -> list[Model]:
-        return [replace(model, arm=arm) for arm in model.arms]
+        return [model.for_arm(arm) for arm in model.arms]
 
     def propensity_models(model: Model) -> list[Model]:
         arms = model.arms[1:] if len(model.arms) == 2 else model.arms
@@ -93,7 +96,9 @@ def _fit_arms(session: Session, models: Sequence[Model]) -> list[_ArmModels]:
     needed = list(dict.fromkeys(one for model in models for one in outcome_models(model) + propensity_models(model)))
     solved = dict(zip(needed, solve(session, needed, robust=False, with_errors=False), strict=True))
     return [
-        _ArmModels([solved[one] for one in outcome_models(model)], [solved[one] for one in propensity_models(model)])
+        ArmModels(
+            model, [solved[one] for one in outcome_models(model)], [solved[one] for one in propensity_models(model)]
+        )
         for model in models
     ]
 
@@ -110,7 +115,7 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
     coverage = profile.coverage
     rows = float(means["weighted people"].sum())
     unit = model.outcome_unit(coverage, profile.scales.exponents)
-    terms = [coverage.label(*term) for term in replace(model, arm=0).terms(coverage)]
+    terms = [coverage.label(*term) for term in model.for_arm(0).terms(coverage)]
     arms = [coverage.level_name(model.treatment, arm) for arm in model.arms]
     *term_spreads, outcome_spread = np.sqrt(means["squares"] / (rows - means["sites"]))
     freedom = max(rows - len(arms) * (len(terms) + means["sites"]), rows / 2)

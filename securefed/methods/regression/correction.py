@@ -22,7 +22,7 @@ from securefed.tables.rows import Rows
 
 MOST_CORRECTED = 24
 """The most effects that one sum corrects. Many more exact numbers would amount to an exact covariance."""
-_JITTER = 0.05
+JITTER = 0.05
 """Adds noise of about a tenth of one patient's influence, since an exact number's last digits show the sites' sizes."""
 
 
@@ -47,7 +47,7 @@ def of_site(model: Model, sample: Sample, rows: Rows, influence_of: Callable[[Sa
     unweighted = replace(sample, weights=exact.values[sample.marked])
     correction = unweighted.weights @ influence_of(unweighted) - sample.weights @ influence
     labels = noise_labels(model.outcome, range(len(correction)), repr(model))
-    jitter = _JITTER * np.sqrt(np.square(influence).mean(axis=0)) * rows.blur.count_noise(labels)
+    jitter = JITTER * np.sqrt(np.square(influence).mean(axis=0)) * rows.blur.count_noise(labels)
     return {"correction": correction + jitter, "remaining blur": remaining_blur(sample, influence, exact)}
 
 

@@ -95,8 +95,7 @@ class EventFamily(Family):
         if not self.has_finite_intercept(sample.outcome):
             # An infinite intercept fits these rows whatever the slopes are, so the site says nothing about them.
             return Evaluation(0, np.zeros((design.shape[1],) * 2), np.zeros_like(design), sample.weights)
-        predictor = design @ slopes
-        return self.at_best_intercept(sample, design, np.maximum(predictor - predictor.max(), -_WIDEST))
+        return self.at_best_intercept(sample, design, _relative_predictor(design, slopes))
 
     @abstractmethod
     def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
@@ -137,17 +136,21 @@ class Logistic(EventFamily):
 
     def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
         outcome, weights = sample.outcome, sample.weights
+        predictor = predictor + self.best_intercept(outcome, weights, predictor)
+        risks = expit(predictor)
+        likelihood = float(weights @ (outcome * predictor - np.logaddexp(0, predictor)))
+        return Evaluation.of_rows(sample, design, likelihood, outcome - risks, risks * expit(-predictor))
+
+    def best_intercept(self, outcome: Matrix, weights: Matrix, predictor: Matrix) -> float:
+        """Return the intercept that predicts as many events as there are."""
         events = weights @ outcome
 
         def surplus_of_events(intercept: float) -> float:
             return float(weights @ expit(intercept + predictor) - events)
 
-        # The best intercept predicts as many events as there are.
         log_odds = logit(events / weights.sum())
-        predictor = predictor + brentq(surplus_of_events, log_odds - 1, log_odds + 1 - predictor.min(), xtol=1e-14)
-        risks = expit(predictor)
-        likelihood = float(weights @ (outcome * predictor - np.logaddexp(0, predictor)))
-        return Evaluation.of_rows(sample, design, likelihood, outcome - risks, risks * expit(-predictor))
+        low, high = log_odds - 1 - predictor.max(), log_odds + 1 - predictor.min()
+        return float(brentq(surplus_of_events, low, high, xtol=1e-14))
 
     def as_risk_ratio(self, ratio: float) -> float:
         return math.sqrt(ratio)
@@ -167,7 +170,7 @@ class Poisson(EventFamily):
         outcome, weights = sample.outcome, sample.weights
         relative_means = np.exp(predictor)
         if sample.time is not None:
-            relative_means = relative_means * sample.time
+            relative_means = relative_means * (sample.time if sample.start is None else sample.time - sample.start)
         # The best intercept predicts as many events as there are.
         means = relative_means * (weights @ outcome) / (weights @ relative_means)
         likelihood = float((weights * outcome) @ np.log(means))
@@ -199,13 +202,22 @@ class Cox(EventFamily):
         return "hazard ratio"
 
     def at_best_intercept(self, sample: Sample, design: Matrix, predictor: Matrix) -> Evaluation:
-        assert sample.time is not None
-        return cox.partial_likelihood(design, sample.outcome > 0, sample.time, predictor, sample.weights)
+        return cox.RiskSets(sample, design, predictor).evaluate()
+
+    def trend(self, sample: Sample, slopes: Matrix) -> cox.Trend:
+        """Return the site's share of the test of proportional hazards. The sample must have an event."""
+        design = centred(sample.design, sample.weights)
+        return cox.RiskSets(sample, design, _relative_predictor(design, slopes)).trend()
 
     def as_risk_ratio(self, ratio: float) -> float:
         return float((1 - 0.5 ** math.sqrt(ratio)) / (1 - 0.5 ** math.sqrt(1 / ratio)))
 
 
-LINEAR, LOGISTIC = Linear(), Logistic()
+def _relative_predictor(design: Matrix, slopes: Matrix) -> Matrix:
+    predictor = design @ slopes
+    return np.asarray(np.maximum(predictor - predictor.max(), -_WIDEST))
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (LINEAR, LOGISTIC, Poisson(), Cox())}
+
+LINEAR, LOGISTIC, COX = Linear(), Logistic(), Cox()
+
+FAMILIES: dict[str, Family] = {family.name: family for family in (LINEAR, LOGISTIC, Poisson(), COX)}

@@ -13,9 +13,11 @@ from securefed.analysis.profile import Profile
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
+from securefed.methods.regression.cox import Trend
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, solve, unpacked
 from securefed.methods.regression.statistics import SiteFits
+from securefed.methods.terms import Term
 from securefed.option_text import option
 
 
@@ -38,6 +40,22 @@ class Overlap(NamedTuple):
     """How many rows without propensity weights would be as precise."""
     unlikely: int
     """How many patients, in any arm, were very unlikely to be in this one."""
+
+
+class Slope(NamedTuple):
+    """A covariate's coefficient, in the columns' own units."""
+
+    term: Term
+    estimate: float
+    variance: float
+
+
+class HazardsTest(NamedTuple):
+    """The test that the hazard ratios of some columns stay the same over time. Without columns, it is of all."""
+
+    columns: tuple[str, ...]
+    chi_squared: float
+    freedom: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +90,14 @@ class Fit:
     unadjusted: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Under differential privacy: the covariates that vary too little to be adjusted for. Each has the levels that were
     left out, or an empty list if the whole covariate was."""
+    covariates: Sequence[Slope] = ()
+    """The covariates' coefficients, if the sites fitted one model together."""
+    patients_by_arm: Sequence[float] = ()
+    events_by_arm: Sequence[float] = ()
+    """For each level of the treatment, if `Model.counts_arms` asked for them."""
+    has_one_spell_each: bool = False
+    """Whether each patient's rows are known to be parts of one time at risk, so that errors need no clustering."""
+    hazards_tests: Sequence[HazardsTest] = ()
 
     # The rest is known only under AIPW.
     spread: float | None = None
@@ -94,10 +120,18 @@ def small_sample_factor(rows: float, patients: float, freedom: float) -> float:
     return patients / max(patients - 1, 1) * (rows - 1) / freedom
 
 
-def by_newton(session: Session, models: Sequence[Model], *, robust: bool, corrects: bool) -> list[Fit]:
-    """Fit each model as on the stacked rows."""
+def by_newton(
+    session: Session, models: Sequence[Model], *, robust: bool, corrects: bool, only_for_spells: bool = False
+) -> list[Fit]:
+    """Fit each model as on the stacked rows.
+
+    Args:
+        only_for_spells: Use the robust errors only if some patient turns out to be at risk more than once.
+    """
     iterations = solve(session, models, robust=robust, corrects=corrects)
-    return [_from_iteration(session.profile, iteration, robust) for iteration in iterations]
+    has_one_spell_each = only_for_spells and not any(iteration.sums["several spells"] for iteration in iterations)
+    fits = [_from_iteration(session.profile, iteration, robust and not has_one_spell_each) for iteration in iterations]
+    return [replace(fit, has_one_spell_each=has_one_spell_each) for fit in fits]
 
 
 def in_one_sum(session: Session, models: Sequence[Model], *, corrects: bool) -> list[Fit]:
@@ -113,6 +147,8 @@ def with_counts(fit: Fit, sums: Mapping[str, Any], rows: float) -> Fit:
         patients=round(float(sums["patients"])) if "patients" in sums else fit.patients,
         sites=int(sums["sites"]) if "sites" in sums else None,
         events=float(sums["events"]) if "events" in sums else None,
+        patients_by_arm=list(sums.get("patients by arm", ())),
+        events_by_arm=list(sums.get("events by arm", ())),
         has_blurred_counts=bool(sums.get("blurred counts")),
         remaining_blur=float(sums["remaining blur"] / rows) if "remaining blur" in sums else None,
     )
@@ -170,9 +206,30 @@ def _from_iteration(profile: Profile, iteration: Iteration, robust: bool) -> Fit
     kept = iteration.kept[:size]
     effects = iteration.coefficients[:size] + sums.get("correction", 0)
     classical_errors = np.sqrt(classical.diagonal())[:size][kept] if model.kind.is_least_squares else None
-    covariance = covariance[:size, :size][np.ix_(kept, kept)]
-    fit = _in_own_units(profile, model, kept, effects[kept], covariance, sums, classical_errors)
+    of_treatment = covariance[:size, :size][np.ix_(kept, kept)]
+    fit = _in_own_units(profile, model, kept, effects[kept], of_treatment, sums, classical_errors)
+
+    terms, exponents = model.terms(profile.coverage), profile.scales.exponents
+    units = model.outcome_unit(profile.coverage, exponents) / model.units(profile.coverage, exponents)
+    slopes = map(Slope, terms, (iteration.coefficients * units).tolist(), (covariance.diagonal() * units**2).tolist())
+    fit = replace(fit, covariates=list(compress(list(slopes)[size:], iteration.kept[size:])))
+    if "trend" in sums and not (robust and profile.has_repeats):
+        fit = replace(fit, hazards_tests=_hazards_tests(profile, iteration))
     return replace(fit, freedom=freedom) if model.kind.is_least_squares else fit
+
+
+def _hazards_tests(profile: Profile, iteration: Iteration) -> list[HazardsTest]:
+    """Test each column with all its levels and terms together, and then the whole model if it has several columns."""
+    trend = Trend(iteration.sums["trend"], *map(unpacked, iteration.sums["trend information"]))
+    columns = [profile.coverage.sources_of(term.column) for term in iteration.model.terms(profile.coverage)]
+    tested = {own: iteration.kept & [other == own for other in columns] for own in columns}
+    if len(tested) > 1:
+        tested[()] = iteration.kept
+    return [
+        HazardsTest(own, trend.chi_squared(iteration.inverse, marked), int(marked.sum()))
+        for own, marked in tested.items()
+        if marked.any()
+    ]
 
 
 def _in_own_units(

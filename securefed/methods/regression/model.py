@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from securefed.array_types import Flags, Matrix, Position
 from securefed.errors import unknown
-from securefed.methods.regression.families import FAMILIES, LINEAR, LOGISTIC, Family
+from securefed.methods.regression.families import FAMILIES, LOGISTIC, Family
 from securefed.methods.regression.sample import Sample
 from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
+
+_CODINGS = {0, 1}, {1, 2}
 
 
 class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -39,11 +42,17 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     """The outcome's level or number that counts as 1, while all others count as 0. None takes the outcome as it is."""
     no_event: Position | None = None
     """With `event`, for an outcome without declared levels: the only other number that it may hold."""
+    start: str | None = None
+    """The column of times after which each row is at risk. Without it, all rows are at risk from the beginning."""
+    is_of_outcome: bool = False
+    """With `arm`: a logistic model is of the outcome of the patients in this arm, as a linear one is."""
+    counts_arms: bool = False
+    """Whether the counts of patients and events are also wanted for each level of the treatment."""
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
             raise ValueError(unknown("family", self.family, FAMILIES))
-        if self.no_event is not None and {self.event, self.no_event} not in ({0, 1}, {1, 2}):
+        if self.no_event is not None and {self.event, self.no_event} not in _CODINGS:
             raise ValueError("an outcome without levels must be coded as 0 and 1, or as 1 and 2")
 
     @property
@@ -54,13 +63,16 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     @property
     def is_propensity_model(self) -> bool:
         """Whether this is AIPW's model of being in an arm."""
-        return self.arm is not None and self.kind is LOGISTIC
+        return self.arm is not None and self.kind is LOGISTIC and not self.is_of_outcome
+
+    def for_arm(self, arm: int) -> Model:
+        """Return AIPW's model of the outcome in one arm."""
+        return replace(self, arm=arm, is_of_outcome=self.kind is LOGISTIC)
 
     @property
     def columns(self) -> tuple[str, ...]:
         columns = [self.treatment, self.outcome, *self.covariates]
-        if self.time:
-            columns.append(self.time)
+        columns += [name for name in (self.time, self.start) if name]
         if self.subgroup:
             columns.append(self.subgroup[0])
         return tuple(columns)
@@ -109,18 +121,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         return float(self.units(coverage, exponents, [Term(self.outcome)])[0])
 
     def outcome_values(self, rows: Rows) -> Matrix:
-        """Return the outcome, as 0 and 1 if an event is named.
-
-        The rules count the people at each declared level, but not at each value of a number. So a number must have just
-        the two values. Otherwise the coordinator could make one person's value the event.
-        """
-        values = rows[self.outcome]
-        if self.event is None:
-            return values
-        has_levels = bool(rows.coverage.schema.of(self.outcome).levels)
-        if not has_levels and (self.no_event is None or not np.isin(values, (self.event, self.no_event)).all()):
-            raise not_allowed("an event needs an outcome with declared levels, or with only two values")
-        return np.asarray(values == self.event, float)
+        return event_values(rows, self.outcome, self.event, self.no_event)
 
     def taking_part(self, rows: Rows) -> Flags:
         """Mark the site's rows that are in the subgroup, or none if the site lacks a column or an arm of the model."""
@@ -138,7 +139,7 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             raise not_allowed("a parameter does not have one entry for each variable")
         if marked is None:
             marked = self.taking_part(rows)
-            if self.arm is not None and self.kind is LINEAR and marked.any():
+            if self.arm is not None and not self.is_propensity_model and marked.any():
                 marked &= rows[self.treatment] == self.arm
         if not marked.any():
             return None
@@ -149,5 +150,20 @@ class Model(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             column[:] = (values if term.level is None else values == term.level) / unit
         outcome = rows[self.treatment] == self.arm if self.is_propensity_model else self.outcome_values(rows)
         scaled_outcome = outcome[marked] / self.outcome_unit(rows.coverage, exponents)
-        time = rows[self.time][marked] if self.time else None
-        return Sample(design, scaled_outcome, rows.weights[marked], marked, rows.patients.among(marked), time)
+        time, start = (rows[name][marked] if name else None for name in (self.time, self.start))
+        return Sample(design, scaled_outcome, rows.weights[marked], marked, rows.patients.among(marked), time, start)
+
+
+def event_values(rows: Rows, outcome: str, event: int | None, no_event: int | None) -> Matrix:
+    """Return an outcome, as 0 and 1 if an event is named.
+
+    The rules count the people at each declared level, but not at each value of a number. So a number must have just
+    the two values. Otherwise the coordinator could make one person's value the event.
+    """
+    values = rows[outcome]
+    if event is None:
+        return values
+    has_two_values = {event, no_event} in _CODINGS and np.isin(values, (event, no_event or 0)).all()
+    if not (rows.coverage.schema.of(outcome).levels or has_two_values):
+        raise not_allowed("an event needs an outcome with declared levels, or with only two values")
+    return np.asarray(values == event, float)

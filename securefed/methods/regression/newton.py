@@ -11,6 +11,7 @@ import numpy as np
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError, quoted
+from securefed.methods.regression.families import COX
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps
 from securefed.methods.terms import MAX_TERMS
@@ -117,14 +118,15 @@ class Iteration:
 
     def _separation(self, sizes: Matrix) -> InputError:
         culprits = self._largest_terms(sizes)
-        if self.model.arm is not None:
+        if self.model.is_propensity_model:
             return InputError(
                 f"no overlap: in {self.subject}, {culprits} tells for some patients which arm they are in, so there "
                 "is no one in another arm to compare them with; leave those patients or that column out"
             )
         return InputError(
             f"separation: in {self.subject}, {culprits} predicts the outcome perfectly for some patients, or nearly "
-            "so, as when a level has no events; merge levels, take the logarithm of a skewed column, or leave it out"
+            "so, as when a level has no events; merge levels with a term such as merge(ward, a + b), take the "
+            "logarithm of a skewed column with log(crp), or leave the column out"
         )
 
     def _estimable_terms(self, information: Matrix) -> Flags:
@@ -204,6 +206,7 @@ def solve(
             coefficients=None if is_first else [iteration.coefficients.tolist() for iteration in active],
             last=is_last and with_errors,
             robust=robust,
+            tests_hazards=is_last and with_errors and all(model.kind is COX for model in models),
             contrasts=[iteration.contrasts for iteration in active] if is_last and corrects else None,
         )
         for iteration, sums in zip(active, session.sum(steps).value, strict=True):

@@ -21,6 +21,7 @@ class Sample:
     """Which of the site's rows are in the sample."""
     patients: Patients
     time: Matrix | None = None
+    start: Matrix | None = None
 
     def meat(self, scores: Matrix, weight_power: int = 1) -> Matrix:
         """Return the weighted sum of the outer products of the patients' scores: the "meat" of a sandwich estimator.

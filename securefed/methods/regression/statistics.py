@@ -12,8 +12,8 @@ from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices, Matrix
 from securefed.methods.linear.statistic import FURTHER_EQUATIONS
-from securefed.methods.regression import correction
-from securefed.methods.regression.families import LINEAR, Family
+from securefed.methods.regression import correction, counts
+from securefed.methods.regression.families import COX, LINEAR, Family
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.sample import Sample
 from securefed.methods.regression.site_fit import disagreement, fit_alone, for_treatment, pseudo_inverse
@@ -29,9 +29,6 @@ A steeper model would put nearly all weight on a few patients, and the sums woul
 """
 
 Coefficients = list[list[Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]]]
-
-COUNTED = "rows", "patients", "sites", "events", "blurred counts"
-"""The entries that `counts` returns."""
 
 _STARTING_RIDGE, _NO_RIDGE = 0.1, 1e-9
 
@@ -71,7 +68,7 @@ class ModelStatistic(Statistic):
             sample = model.sample(rows, self.exponents)
             if sample is not None:
                 sums = self._sums(number, sample, rows)
-                answers[number] = {name: sums[name] for name in answers[number]}
+                answers[number] = {name: sums.get(name, zeros) for name, zeros in answers[number].items()}
         return answers
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
@@ -97,6 +94,8 @@ class Steps(ModelStatistic, omit_defaults=True):
     """In the last step, also send the sums for robust standard errors."""
     contrasts: list[Coefficients] | None = None
     """For each model, the treatment's rows of the inverse information. Given only to ask for `correction`."""
+    tests_hazards: bool = False
+    """In the last step of a Cox model, also send the sums for the test of proportional hazards."""
 
     def __post_init__(self) -> None:
         correction.check_count(sum(map(len, self.contrasts or ())))
@@ -105,8 +104,10 @@ class Steps(ModelStatistic, omit_defaults=True):
     def describe(cls, coverage: Coverage) -> str:
         return (
             "for each step in fitting a regression: its likelihood, score and information. The last step adds the "
-            "counts of rows, patients and events, the sums for robust errors, and one number for heterogeneity. A fit "
-            "usually takes two to six steps. A site's intercept or baseline hazard never leaves the site"
+            "counts of rows, and of patients and events by arm; the sums for robust errors; one number for "
+            "heterogeneity; and for a Cox model, the same score and information weighted by the rank of time, to test "
+            "proportional hazards. A fit usually takes two to six steps. A site's intercept, baseline hazard and event "
+            "times never leave the site"
         )
 
     def label(self) -> str:
@@ -124,7 +125,11 @@ class Steps(ModelStatistic, omit_defaults=True):
         if self._starts_from_own_fit(model):
             del zeros["likelihood"]
         if self.last:
-            zeros |= dict.fromkeys((*COUNTED, "q", "rank"), 0)
+            zeros |= counts.zeros(model, coverage) | {"q": 0, "rank": 0}
+        if self.last and self.tests_hazards:
+            if model.kind is not COX:
+                raise not_allowed("only a Cox model has proportional hazards")
+            zeros |= {"trend": zeros["score"], "trend information": np.array([zeros["information"]] * 2)}
         if self.contrasts is not None:
             if not self.last or self.coefficients is None or len(self.contrasts) != len(self.models):
                 raise not_allowed("only the last step is corrected, and it needs contrasts for each model")
@@ -158,8 +163,12 @@ class Steps(ModelStatistic, omit_defaults=True):
         }
         if self.last:
             sums["meat"] = sample.meat(evaluation.scores)[upper]
-            sums |= counts(model, sample, rows)
+            sums |= counts.of_site(model, sample, rows)
             sums |= disagreement(family, sample, evaluation, len(model.treatment_terms(rows.coverage)))
+        if self.last and self.tests_hazards and sample.outcome.any():
+            trend = COX.trend(sample, slopes)
+            sums["trend"] = trend.score
+            sums["trend information"] = np.array([trend.with_slopes[upper], trend.information[upper]])
         if self.contrasts is not None:
             given = self.contrasts[number]
             contrasts = np.array([per_term(given, effect, sample) for effect in range(len(given))])
@@ -188,6 +197,8 @@ class Residuals(ModelStatistic, omit_defaults=True):
     """Each variable's mean over all sites, if the rows are treated as one table. Heterogeneity is then not tested."""
     counts_events: bool = False
     corrects: bool = False
+    all_terms: bool = False
+    """Also send the sums for the robust errors of the covariates."""
 
     def __post_init__(self) -> None:
         correction.check_count(len(self.models) if self.corrects else 0)
@@ -195,8 +206,9 @@ class Residuals(ModelStatistic, omit_defaults=True):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         return (
-            "for each linear effect, one number for its robust error and one for heterogeneity between the sites; and "
-            "the count of events, if the outcome is binary"
+            "for each linear effect, one number for its robust error and one for heterogeneity between the sites; the "
+            "count of events, if the outcome is binary; and for a single effect, the patients and events by arm, and "
+            "the sums for the covariates' robust errors"
         )
 
     @property
@@ -206,6 +218,7 @@ class Residuals(ModelStatistic, omit_defaults=True):
             "robust errors": self.robust,
             "heterogeneity": self.centre is None,
             "the count of events": self.counts_events,
+            "the sizes of the arms": any(model.counts_arms for model in self.models),
             "the correction": self.corrects,
         }
         return [use for use, is_wanted in wanted.items() if is_wanted]
@@ -217,14 +230,18 @@ class Residuals(ModelStatistic, omit_defaults=True):
         return (3 if self.robust else 2), 1
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
-        if self.models[number].kind is not LINEAR:
+        model = self.models[number]
+        if model.kind is not LINEAR:
             raise not_allowed("residuals are for linear models")
         wanted = {"q": self.centre is None, "rank": self.centre is None, "meat": self.robust}
-        wanted |= {"events": self.counts_events, "blurred counts": self.counts_events}
+        wanted |= {"events": self.counts_events, "blurred counts": self.counts_events or model.counts_arms}
         zeros: dict[str, Any] = {name: 0 for name, is_wanted in wanted.items() if is_wanted}
         if self.corrects:
             zeros |= correction.zeros(1)
-        return zeros
+        if self.robust and self.all_terms:
+            size = len(model.terms(coverage))
+            zeros["meat of all terms"] = np.zeros(size * (size + 1) // 2)
+        return zeros | counts.zeros_by_arm(model, coverage)
 
     def _sums(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         model = self.models[number]
@@ -232,19 +249,20 @@ class Residuals(ModelStatistic, omit_defaults=True):
         contrast = per_term(self.contrasts, number, sample)
         evaluation = LINEAR.evaluate(sample, coefficients)
 
-        def influence(weighted: Sample) -> Matrix:
+        def scores(weighted: Sample) -> Matrix:
             if self.centre is not None:
-                scores = self._pooled_scores(model, sample, rows, coefficients)
-            elif weighted is sample:
-                scores = evaluation.scores
-            else:
-                scores = LINEAR.evaluate(weighted, coefficients).scores
-            return np.asarray(scores @ contrast)[:, None]
+                return self._pooled_scores(model, sample, rows, coefficients)
+            return evaluation.scores if weighted is sample else LINEAR.evaluate(weighted, coefficients).scores
+
+        def influence(weighted: Sample) -> Matrix:
+            return np.asarray(scores(weighted) @ contrast)[:, None]
 
         sums = disagreement(LINEAR, sample, evaluation, treatment_terms=1)
         sums["meat"] = sample.meat(influence(sample))[0, 0]
-        if self.counts_events:
-            sums |= counts(model, sample, rows)
+        if self.all_terms:
+            sums["meat of all terms"] = sample.meat(scores(sample))[np.triu_indices(len(coefficients))]
+        if self.counts_events or model.counts_arms:
+            sums |= counts.of_site(model, sample, rows)
         if self.corrects:
             sums |= correction.of_site(model, sample, rows, influence)
         return sums
@@ -278,7 +296,7 @@ class SiteFits(ModelStatistic):
     def describe(cls, coverage: Coverage) -> str:
         return (
             "for a fit in one sum, the site's own estimate and its square, each weighted by its precision; that "
-            "precision; and the counts of rows and events"
+            "precision; and the counts of rows, and of patients and events by arm"
         )
 
     def label(self) -> str:
@@ -286,7 +304,7 @@ class SiteFits(ModelStatistic):
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         size = len(self.models[number].treatment_terms(coverage))
-        numbers = dict.fromkeys((*COUNTED, "square", "rank"), 0)
+        numbers = counts.zeros(self.models[number], coverage) | {"square": 0, "rank": 0}
         if self.corrects:
             numbers["remaining blur"] = 0
         return numbers | {"precision": np.zeros((size, size)), "weighted": np.zeros(size)}
@@ -311,7 +329,7 @@ class SiteFits(ModelStatistic):
         if is_overfitted or not has_finite_effects:
             return self._zeros(number, rows.coverage)
 
-        sums = counts(model, sample, rows) | {"precision": precision, "rank": rank}
+        sums = counts.of_site(model, sample, rows) | {"precision": precision, "rank": rank}
         if self.corrects:
             exact = rows.blur.for_exact_number(*model.effect_columns)
             slopes, _ = fit_alone(family, replace(sample, weights=exact.values[sample.marked]), _NO_RIDGE)
@@ -333,23 +351,3 @@ def safe_slopes(family: Family, lists: list[list[float]], number: int, sample: S
     if not family.is_least_squares and np.abs(slopes).max(initial=0) > MAX_SLOPE:
         raise not_allowed("a model is so steep that it would single patients out")
     return slopes
-
-
-def counts(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
-    """Count the sample's rows, patients and events.
-
-    The counts are exact even if totals are blurred, unless an exact count was sent before for nearly the same
-    patients. The difference of the two would then reveal a patient, so the count is blurred.
-    """
-    for_sizes: Matrix = np.ones(len(sample.outcome))
-    events, is_blurred = 0.0, False
-    if model.subgroup:
-        weights = rows.blur.for_exact_count(model.subgroup[0])
-        for_sizes = weights.values[sample.marked]
-        is_blurred |= bool(weights.variances.any())
-    if not model.kind.is_least_squares or model.event is not None or rows.has_levels(model.outcome):
-        weights = rows.blur.for_exact_count(*model.effect_columns)
-        events = float(weights.values[sample.marked] @ model.outcome_values(rows)[sample.marked])
-        is_blurred |= bool(weights.variances.any())
-    sizes = {"rows": for_sizes.sum(), "patients": sample.patients.first(for_sizes).sum()}
-    return sizes | {"sites": 1, "events": events, "blurred counts": is_blurred}

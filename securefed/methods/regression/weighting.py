@@ -15,14 +15,14 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
+from scipy.special import expit
 
 from securefed.array_types import Flags, Matrix
-from securefed.methods.regression import correction
-from securefed.methods.regression.families import LINEAR, LOGISTIC
+from securefed.methods.regression import correction, counts
+from securefed.methods.regression.families import LINEAR, LOGISTIC, Family
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.sample import Sample, centred
-from securefed.methods.regression.statistics import COUNTED, Coefficients, ModelStatistic, counts, per_term, safe_slopes
+from securefed.methods.regression.statistics import Coefficients, ModelStatistic, per_term, safe_slopes
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_labels
 from securefed.tables.rows import Rows, not_allowed
@@ -96,7 +96,7 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     def compute(self, rows: Rows) -> list[dict[str, Any]]:
         answers = self.shape(rows.coverage)
         for number, model in enumerate(self.models):
-            sample = replace(model, arm=0).sample(rows, self.exponents, model.taking_part(rows))
+            sample = model.for_arm(0).sample(rows, self.exponents, model.taking_part(rows))
             if sample is None:
                 continue
             if self.effects is None:
@@ -107,22 +107,22 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         model = self.models[number]
-        arms, size = len(model.arms), len(replace(model, arm=0).terms(coverage))
+        arms, size = len(model.arms), len(model.for_arm(0).terms(coverage))
         given: list[Any] = [self.slopes, *filter(None, (self.through_slopes, self.effects))]
-        if model.kind is not LINEAR or arms < 2 or any(len(each) != len(self.models) for each in given):
-            raise not_allowed("AIPW takes a linear model, two arms or more, and its slopes")
+        if model.kind not in (LINEAR, LOGISTIC) or arms < 2 or any(len(each) != len(self.models) for each in given):
+            raise not_allowed("AIPW takes a linear or logistic model, two arms or more, and its slopes")
         if self.effects is not None:
             errors = {"meat": np.zeros((arms - 1, arms - 1)), "q": 0}
             return errors | (correction.zeros(arms - 1) if self.corrects else {})
         of_arms = "people", "weighted people", "means", "weights", "squared weights", "unlikely", "clipped"
         by_arm = dict.fromkeys(of_arms, np.zeros(arms))
         by_term = dict.fromkeys(("plain", "weighted", "outcome", "chance"), np.zeros((arms, size)))
-        return {**dict.fromkeys(COUNTED, 0), "squares": np.zeros(size + 1), **by_arm, **by_term}
+        return {**counts.zeros(model, coverage), "squares": np.zeros(size + 1), **by_arm, **by_term}
 
     def _arms(self, number: int, sample: Sample, rows: Rows) -> list[_Arm]:
         model = self.models[number]
         members = [1.0 * (rows[model.treatment][sample.marked] == arm) for arm in model.arms]
-        return [_arm(sample, is_in, self.slopes[number], at) for at, is_in in enumerate(members)]
+        return [_arm(model.kind, sample, is_in, self.slopes[number], at) for at, is_in in enumerate(members)]
 
     def _errors(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         direct, by_slopes = self._influence(number, sample, rows)
@@ -154,15 +154,31 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         return influence
 
 
-def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
+def _predicted_outcomes(family: Family, sample: Sample, members: Matrix, slopes: Matrix) -> tuple[Matrix, Matrix]:
+    """Predict everyone's outcome, with the intercept that fits this site's patients in one arm.
+
+    Return the residuals, and the derivative of each prediction by its linear predictor.
+    """
+    predictor = centred(sample.design, sample.weights) @ slopes
+    if family is LINEAR:
+        residuals = centred(sample.outcome, sample.weights) - predictor
+        return residuals - members @ residuals / members.sum(), np.ones(len(residuals))
+    in_arm = sample.outcome[members > 0]
+    risks = np.full(len(predictor), in_arm[0])
+    if LOGISTIC.has_finite_intercept(in_arm):
+        risks = expit(predictor + LOGISTIC.best_intercept(sample.outcome, members, predictor))
+    return sample.outcome - risks, risks * (1 - risks)
+
+
+def _arm(family: Family, sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
     secret = sample.weights
     members = secret * is_in
     design = centred(sample.design, secret)
 
-    # The outcome model, with the intercept that fits this site's patients in the arm.
-    design_from_arm = design - members @ design / members.sum()
-    residuals = centred(sample.outcome, secret) - design_from_arm @ per_term(slopes.outcome, at, sample)
-    residuals -= members @ residuals / members.sum()
+    # The outcome model.
+    residuals, steepness = _predicted_outcomes(family, sample, members, safe_slopes(family, slopes.outcome, at, sample))
+    outcome_information = max(float(members @ steepness), 1e-12)
+    design_from_arm = design - (members * steepness) @ design / outcome_information
 
     # The propensity model.
     membership = dataclasses.replace(sample, outcome=is_in)
@@ -172,10 +188,10 @@ def _arm(sample: Sample, is_in: Matrix, slopes: Slopes, at: int) -> _Arm:
     propensities, share = evaluation.fitted, is_in.mean()
     weights = is_in / np.maximum(propensities, LEAST_PROPENSITY * share)
 
-    # How a patient's contribution changes with their predicted outcome, and with the log odds of their propensity.
-    by_outcome = secret * (1 - weights)
+    # How a patient's contribution changes with the linear predictors of their outcome and of their propensity.
+    by_outcome = secret * (1 - weights) * steepness
     by_odds = -secret * weights * residuals * (1 - propensities) * (propensities > LEAST_PROPENSITY * share)
-    by_outcome_intercept = by_outcome.sum() * is_in * residuals / members.sum()
+    by_outcome_intercept = by_outcome.sum() * is_in * residuals / outcome_information
     intercept_information = max((secret * propensities) @ (1 - propensities), 1e-12)
     by_odds_intercept = by_odds.sum() * (is_in - propensities) / intercept_information
     return _Arm(
@@ -197,7 +213,7 @@ def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[s
     labels = [noise_labels(model.treatment, model.arms, f"{what} {model!r}") for what in range(2)]
     # Most sites have no unlikely patient, and add no noise. So a site that has one adds all the noise, not a share.
     few += (few > 0) * rows.blur.count_noise(np.array(labels, np.uint64), is_shared=False)
-    sums = counts(model, sample, rows)
+    sums = counts.of_site(model, sample, rows)
     return sums | {
         "blurred counts": sums["blurred counts"] or for_sizes.variances.any(),
         "squares": secret @ np.square(np.column_stack([design, centred(sample.outcome, secret)])),

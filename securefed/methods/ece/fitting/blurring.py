@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from securefed.analysis.profile import Profile
 from securefed.methods.regression.correction import MOST_CORRECTED
@@ -35,3 +36,17 @@ def added_variance(profile: Profile, model: Model, fit: Fit) -> float:
     if fit.events and not model.kind.is_least_squares:
         rows = min(rows, 2 * math.ceil(fit.events))
     return fit.remaining_blur + (uncorrected**2 * terms + 0.01) / rows
+
+
+def widened(profile: Profile, model: Model, fit: Fit, of_effects: float) -> Fit:
+    """Add the variance of the blurring to the effects, and to the coefficients and tests, which are not corrected."""
+    blur = profile.scales.blur
+    return replace(
+        fit,
+        covariance=fit.covariance * (1 + of_effects),
+        covariates=[
+            slope._replace(variance=slope.variance * (1 + blur.of_slope(slope.term.column, model.outcome)))
+            for slope in fit.covariates
+        ],
+        hazards_tests=[test._replace(chi_squared=test.chi_squared / (1 + blur.typical)) for test in fit.hazards_tests],
+    )

@@ -12,21 +12,23 @@ from types import MappingProxyType
 from securefed.analysis.session import Session
 from securefed.array_types import Flags
 from securefed.disclosure.rule import Moment
-from securefed.errors import InputError, whole_number
+from securefed.errors import InputError, check_level, whole_number
 from securefed.methods.ece import wording
 from securefed.methods.ece.fitting import blurring
 from securefed.methods.ece.learning.evidence import PooledEvidence, VotedEvidence, sum_covariance, sum_given_categories
 from securefed.methods.ece.learning.learner import GraphEvidence, Learner
-from securefed.methods.ece.meaning import Event
-from securefed.methods.ece.settings import Settings, check_level
+from securefed.methods.ece.settings import Settings
 from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.linear.combinations import Nodes
 from securefed.methods.linear.covariance import Covariance
+from securefed.methods.meaning import Event
+from securefed.methods.regression.families import COX
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
 from securefed.option_text import option
 from securefed.results.remarks import Remark
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import Columns
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Fitter(ABC):
     @property
     def has_events(self) -> bool:
         """Whether the result can report a number of events."""
+        return False
+
+    @property
+    def counts_arms(self) -> bool:
+        """Whether the result can report the patients and events in each arm."""
         return False
 
 
@@ -101,6 +108,18 @@ class ExactFitter(Fitter):
         return self.session.profile.is_binary(self.outcomes[0])
 
     @property
+    def counts_arms(self) -> bool:
+        (treatment, _), *other_pairs = self.pairs
+        profile = self.session.profile
+        return not other_pairs and (treatment in profile.coverage.categories or profile.is_binary(treatment))
+
+    @property
+    def counted_exactly(self) -> Columns:
+        """The columns about which exact numbers may be wanted: the outcomes and, for its arms, a single treatment."""
+        (treatment, _), *other_pairs = self.pairs
+        return self.outcomes if other_pairs else (*self.outcomes, treatment)
+
+    @property
     def checks_graph(self) -> bool:
         """Whether the fit check of a learned graph may follow."""
         return self.is_learned and not self.settings.is_vote and self.session.allows(FitSums)
@@ -111,9 +130,14 @@ class ExactFitter(Fitter):
 
         Whether patients repeat, and so need robust errors, is not known until the screening has begun.
         """
-        if self.settings.errors != "classical" or self.checks_graph:
+        if self.settings.errors != "classical" or self.checks_graph or self.may_have_one_spell_each:
             return [Moment(2), Moment(3)]
         return [Moment(2)]
+
+    @property
+    def may_have_one_spell_each(self) -> bool:
+        """Whether a patient's rows may just be parts of one time at risk. A Cox model then needs no clustering."""
+        return self.settings.family is COX and self.settings.start is not None
 
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
         session, settings = self.session, self.settings
@@ -137,17 +161,17 @@ class ExactFitter(Fitter):
         if not models:
             return Fitted([], self.wanted_errors)
         profile = self.session.profile
-        if self.settings.errors == "classical":
+        if self.settings.errors == "classical" and not self.may_have_one_spell_each:
             profile.check_one_row_each("classical errors", "leave " + option("errors") + " out")
         fitted = self.fit_models(models, blurring.can_correct(profile.coverage, models))
         if not profile.study.is_blurred:
             return fitted
         shares = [blurring.added_variance(profile, model, fit) for model, fit in zip(models, fitted.fits, strict=True)]
-        widened = [
-            replace(fit, covariance=fit.covariance * (1 + share))
-            for fit, share in zip(fitted.fits, shares, strict=True)
-        ]
-        return Fitted(widened, fitted.errors, [*fitted.remarks, *wording.about_blurring(widened, max(shares))])
+        widened = [blurring.widened(profile, *each) for each in zip(models, fitted.fits, shares, strict=True)]
+        remarks = [*fitted.remarks, *wording.about_blurring(widened, max(shares))]
+        if len(self.pairs) == 1 and any(fit.covariates for fit in widened):
+            remarks.append(wording.blurred_coefficients(profile.scales.blur.typical))
+        return Fitted(widened, fitted.errors, remarks)
 
     def fall_back_for_extreme_row(self, extreme: Flags) -> Remark:
         """Warn that an extreme value in these columns forbids robust errors. Raise if no other errors would hold."""

@@ -19,12 +19,13 @@ from securefed.methods.ece.least_squares import Regression, Slopes, slopes_from
 from securefed.methods.ece.statistics import Scatter, SiteEstimates
 from securefed.methods.graphs import pdag
 from securefed.methods.linear import statistic as linear
-from securefed.methods.regression.fits import Fit, small_sample_factor, with_counts, with_heterogeneity
+from securefed.methods.regression.fits import Fit, Slope, small_sample_factor, with_counts, with_heterogeneity
 from securefed.methods.regression.model import Model
+from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Residuals
+from securefed.methods.terms import Term
 from securefed.option_text import option
 from securefed.results.remarks import Remark
-from securefed.tables.coverage import Coverage
 
 MOST_RESIDUALS = 500
 """With more estimates than this, errors are classical unless robust ones are asked for."""
@@ -39,12 +40,15 @@ class CovarianceFitter(ExactFitter):
         session = self.session
         if session.coverage.is_complete or self.settings.pairwise or self.is_learned:
             return False
-        whole_sites = Coverage.of(session.study, session.variables, partial_sites=False).sites_taking_part
+        whole_sites = session.coverage.for_sites(partial_sites=False).sites_taking_part
         return whole_sites >= session.study.min_contributors
 
     def screen(self) -> list[Remark]:
         session, is_pooled, remarks = self.session, self.settings.is_pooled, []
-        needs = Needs([Scatter], moments=self.moments, ranges=_range_of_outcome(self.outcomes), outcomes=self.outcomes)
+        ranges = _range_of_outcome(self.outcomes)
+        if len(self.pairs) == 1:
+            ranges = dict.fromkeys(self.counted_exactly)  # a binary treatment has arms
+        needs = Needs([Scatter], moments=self.moments, ranges=ranges, outcomes=self.counted_exactly)
         if self.needs_whole_sites:
             scales = ColumnScales(is_pooled, collinear=False, partial_sites=False)
             session.screen(replace(needs, scales=scales, partial_sites=False))
@@ -65,7 +69,27 @@ class CovarianceFitter(ExactFitter):
         if asked is not None and asked.uses:
             totals = session.sum(asked).value
         errors = "robust" if asked is not None and asked.robust else "classical"
-        return Fitted(_fits(session.profile, regressions, slopes, totals), errors, [*covariance.remarks, *remarks])
+        fits = _fits(session.profile, regressions, slopes, totals)
+        if len(self.pairs) == 1:
+            fits = [self._with_covariates(*each) for each in zip(fits, regressions, totals, strict=True)]
+        return Fitted(fits, errors, [*covariance.remarks, *remarks])
+
+    def _with_covariates(self, fit: Fit, regression: Regression, sums: Mapping[str, Any]) -> Fit:
+        """Add the covariates' coefficients, unless the rules allowed robust errors for the treatment alone."""
+        covariance, profile = self.covariance, self.session.profile
+        terms = [regression.treatment, *regression.adjustment]
+        if np.isnan(fit.freedom) or ("meat" in sums and "meat of all terms" not in sums):
+            return fit
+        estimates, variances = covariance.regress(regression.outcome, terms)
+        variances = variances / covariance.inflation
+        if "meat" in sums:
+            inverse = np.linalg.inv(covariance.matrix[np.ix_(terms, terms)]) / covariance.unblurred_rows
+            factor = small_sample_factor(profile.rows, profile.patients, fit.freedom)
+            variances = (inverse @ unpacked(sums["meat of all terms"]) @ inverse).diagonal() * factor
+        units = profile.scales.scale[regression.outcome] / profile.scales.scale[terms]
+        names = [Term(profile.variables[at]) for at in terms]
+        _, *slopes = map(Slope, names, (estimates * units).tolist(), (variances * units**2).tolist())
+        return replace(fit, covariates=slopes)
 
     def _allowed_residuals(
         self, models: Sequence[Model], regressions: list[Regression], corrects: bool
@@ -80,6 +104,7 @@ class CovarianceFitter(ExactFitter):
             reason = f"there are over {MOST_RESIDUALS} estimates; ask with " + option("errors", "robust")
         else:
             asked = self._residuals(models, regressions, corrects)
+            asked.all_terms = asked.all_terms and session.may_release(asked)
             if session.may_release(asked):
                 extreme = session.dominated(asked)
                 asked.robust = settings.is_robust and not extreme.any()
@@ -109,6 +134,7 @@ class CovarianceFitter(ExactFitter):
             centre=None if scales.centre is None else scales.centre.tolist(),
             counts_events=self.has_events,
             corrects=corrects,
+            all_terms=len(self.pairs) == 1 and any(model.covariates for model in models),
         )
 
 

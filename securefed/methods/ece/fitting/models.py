@@ -10,12 +10,13 @@ from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.disclosure.subgroups import Split
-from securefed.errors import InputError, quoted
-from securefed.methods.ece import meaning, wording
+from securefed.errors import InputError
+from securefed.methods import meaning
+from securefed.methods.ece import wording
+from securefed.methods.ece.fitting import flexible_aipw
 from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted
 from securefed.methods.ece.settings import Settings
 from securefed.methods.regression import fits
-from securefed.methods.regression.aipw import doubly_robust
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import SiteFits, Steps
 from securefed.methods.regression.weighting import WeightedOutcomes
@@ -53,30 +54,12 @@ class ModelFitter(ExactFitter):
         return True
 
     def screen(self) -> list[Remark]:
-        session, settings, pairs = self.session, self.settings, tuple(self.pairs)
+        session, settings = self.session, self.settings
         remarks = self.check_voting(needs_same_columns=self.is_learned) if settings.is_vote else []
-        treatments = list(dict.fromkeys(treatment for treatment, _ in pairs))
-        statistics: list[type[Statistic]]
-        if settings.is_aipw:
-            if len(treatments) > 1:
-                raise InputError("AIPW takes one treatment at a time; run one analysis for each treatment")
-            statistics, split = [Steps, WeightedOutcomes], Split(pairs, settings.by, "has every arm")
-        elif self.averages_sites:
-            statistics, split = [SiteFits], Split(pairs, settings.by, "fits alone")
-        else:
-            statistics, split = [Steps], Split(pairs, settings.by, "adds")
-        session.screen(
-            Needs(
-                statistics,
-                scales=ColumnScales(pooled=False, collinear=False, partial_sites=False),
-                partial_sites=False,
-                moments=self.moments,
-                split=split,
-                ranges=self._range_checks(),
-                finds_discrete=self.checks_graph,
-                outcomes=self.outcomes,
-            )
-        )
+        treatments = list(dict.fromkeys(treatment for treatment, _ in self.pairs))
+        if settings.is_aipw and len(treatments) > 1:
+            raise InputError("AIPW takes one treatment at a time; run one analysis for each treatment")
+        session.screen(self._needs())
         for outcome in self._events:
             meaning.check_sites_code_alike(outcome, session.profile, session.has_declared_levels(outcome))
         for treatment in treatments:
@@ -88,6 +71,28 @@ class ModelFitter(ExactFitter):
                 )
         return remarks
 
+    def _needs(self) -> Needs:
+        settings, pairs = self.settings, tuple(self.pairs)
+        statistics: list[type[Statistic]]
+        if settings.is_aipw:
+            statistics, split = [Steps, WeightedOutcomes], Split(pairs, settings.by, "has every arm")
+        elif self.averages_sites:
+            statistics, split = [SiteFits], Split(pairs, settings.by, "fits alone")
+        else:
+            statistics, split = [Steps], Split(pairs, settings.by, "adds")
+        return Needs(
+            statistics,
+            # AIPW chooses its models and knots by the columns' means.
+            scales=ColumnScales(pooled=settings.is_aipw, collinear=False, partial_sites=False),
+            partial_sites=False,
+            moments=self.moments,
+            split=split,
+            ranges=self._range_checks(),
+            finds_discrete=self.checks_graph or settings.is_aipw,
+            outcomes=self.counted_exactly,
+            interval=(settings.start, settings.time) if settings.start and settings.time else None,
+        )
+
     def fit_models(self, models: Sequence[Model], corrects: bool) -> Fitted:
         session, profile = self.session, self.session.profile
         if len(models) > MOST_MODELS:
@@ -95,8 +100,10 @@ class ModelFitter(ExactFitter):
                 f"these effects take {len(models):,} fits, and the limit is {MOST_MODELS}; ask for fewer at once"
             )
         if self.settings.is_aipw:
-            found = doubly_robust(session, models, corrects=corrects)
-            return Fitted(found, "robust", wording.about_weighting(models, found, profile.sites))
+            found, remarks = flexible_aipw.fit(
+                session, models, self._needs(), uses_splines=self.settings.splines, corrects=corrects
+            )
+            return Fitted(found, "robust", [*remarks, *wording.about_weighting(models, found, profile.sites)])
         if self.averages_sites:
             found = fits.in_one_sum(session, models, corrects=corrects)
             return Fitted(found, self.wanted_errors, wording.about_one_sum(models, found, profile.sites))
@@ -106,7 +113,15 @@ class ModelFitter(ExactFitter):
         if errors == "robust" and extreme.any():
             errors = "classical"
             remarks.append(self.fall_back_for_extreme_row(extreme))
-        return Fitted(fits.by_newton(session, models, robust=errors == "robust", corrects=corrects), errors, remarks)
+        only_for_spells = self.may_have_one_spell_each and profile.has_repeats and not self.settings.is_robust
+        found = fits.by_newton(
+            session, models, robust=errors == "robust", corrects=corrects, only_for_spells=only_for_spells
+        )
+        if all(fit.has_one_spell_each for fit in found):
+            errors = "classical"
+        elif self.settings.errors == "classical":
+            profile.check_one_row_each("classical errors", "leave " + option("errors") + " out")
+        return Fitted(found, errors, remarks)
 
     def _settle_event(self, outcome: str) -> None:
         """Do what needs no data, so that a mistake releases nothing. `_check_outcome` does the rest."""
@@ -144,18 +159,15 @@ class ModelFitter(ExactFitter):
         for treatment, outcome in self.pairs:
             roles.setdefault(outcome, []).append("outcome")
             roles.setdefault(treatment, []).append("treatment")
-        for role, name in (("time", self.settings.time), ("by", self.settings.by)):
+        for role, name in (("time", self.settings.time), ("start", self.settings.start), ("by", self.settings.by)):
             if name is None:
                 continue
             if name in roles:
                 raise InputError(f"{name!r} is given as " + option(role) + " and in another role too; name it once")
             roles[name] = [role]
-        coverage, time = self.session.coverage, self.settings.time
-        if time and coverage.schema.of(time).levels:
-            raise InputError(
-                f"the time {time!r} has the levels {quoted(coverage.schema[time].levels)}; give each patient's length "
-                "of follow-up as a number"
-            )
+        coverage = self.session.coverage
+        for time in filter(None, (self.settings.time, self.settings.start)):
+            meaning.check_has_no_levels(time, coverage.schema.of(time))
         return {
             name: partial(self._check_range, name, roles[name]) for name in roles if name not in coverage.categories
         }
@@ -163,13 +175,9 @@ class ModelFitter(ExactFitter):
     def _check_range(self, name: str, roles: list[str], values: Range) -> None:
         if "outcome" in roles:
             self._check_outcome(name, values)
-        if "time" in roles:
+        if "time" in roles or "start" in roles:
             meaning.check_not_dates(name, self.session.coverage.schema.of(name), values)
+        if "time" in roles:
             self.settings.family.check_time(name, values)
-        if not values.is_not_binary:
-            return
-        fix = "levels: group its values, and name it in " + option("categorical")
-        if "by" in roles:
-            raise InputError(f"{name!r} has other values than 0 and 1. Subgroups need " + fix)
-        if "treatment" in roles and self.settings.is_aipw:
-            raise InputError(f"{name!r} has other values than 0 and 1. AIPW needs " + fix)
+        if "by" in roles or ("treatment" in roles and self.settings.is_aipw):
+            meaning.check_has_arms(name, values)

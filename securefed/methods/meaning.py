@@ -1,7 +1,8 @@
 """Settles which value of an outcome is the event, and that a time is a length of time.
 
 A model that takes "living" for the event, or a date for a follow-up time, still gives a plausible ratio. So whatever
-is not plain is refused, with the option that settles it.
+is not plain is refused, with the option that settles it. Where a function takes `given_as`, that is the name of the
+option by which the user gives the event.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.tables.cells.columns import level_key
 from securefed.tables.event_words import means_event, means_no_event
+from securefed.tables.expressions.syntax import name_text
 from securefed.tables.identifiers import names_a_date
 from securefed.tables.schema import Column
 from securefed.tables.spelling import TRUTH
@@ -42,16 +44,16 @@ class Event(NamedTuple):
         return -1 if is_lower else 1
 
 
-def event_among_levels(name: str, column: Column, event: object) -> Event:
+def event_among_levels(name: str, column: Column, event: object, given_as: str = "event") -> Event:
     """Find the event among an outcome's levels. For levels such as "no" and "yes", True and 1 also mean yes."""
     for match in (level_key, _truth):
         for position, level in enumerate(column.levels):
             if match(level) is not None and match(level) == match(event):
                 return Event(str(level), position)
-    raise InputError(f"{name!r} has no level {event!r}; give one of {quoted(column.levels)} as " + option("event"))
+    raise InputError(f"{name!r} has no level {event!r}; give one of {quoted(column.levels)} as " + option(given_as))
 
 
-def event_among_numbers(name: str, values: Range, event: object) -> Event:
+def event_among_numbers(name: str, values: Range, event: object, given_as: str = "event") -> Event:
     """Find the event in an outcome without levels, which must be a flag or be coded as 1 and 2."""
     if not values.is_not_binary:
         pair, value = (0, 1), _truth(event)
@@ -59,25 +61,25 @@ def event_among_numbers(name: str, values: Range, event: object) -> Event:
         pair, value = (1, 2), {"1": 1, "2": 2}.get(level_key(event))
     else:
         raise InputError(
-            option("event")
+            option(given_as)
             + f" needs a column of levels, but {name!r} is a number with other values than 0 and 1, or 1 and 2; "
             "declare its levels with " + option("categorical") + ", which in a deployment is part of the study"
         )
     if value is None:
         raise InputError(
             f"{name!r} is read as {pair[0]} and {pair[1]}, and is never {event!r}; give one of those as "
-            + option("event")
+            + option(given_as)
         )
     return Event(str(event), value, other_value=sum(pair) - value)
 
 
-def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -> None:
+def check_event_is_plain(name: str, column: Column, are_levels_declared: bool, given_as: str = "event") -> None:
     """For a model of times without `event=`: raise unless the outcome's 1, or its second level, must be the event."""
     if not column.levels:
         if means_no_event(name):
             raise InputError(
                 f"by its name, {name!r} may be 1 for the patients who had no event; give the value that marks an "
-                "event, as in " + option("event", 0) + " or " + option("event", 1)
+                "event, as in " + option(given_as, 0) + " or " + option(given_as, 1)
             )
         return
     first, second = map(str, column.levels[:2])
@@ -90,7 +92,7 @@ def check_event_is_plain(name: str, column: Column, are_levels_declared: bool) -
     if seems_reversed or not are_levels_declared or len(column.levels) > 2:
         raise InputError(
             f"{name!r} has the levels {quoted(column.levels)}, and it is not plain which is the event; name that level "
-            "with " + option("event")
+            "with " + option(given_as)
         )
 
 
@@ -127,6 +129,23 @@ def check_not_coded_one_and_two(name: str, column: Column, values: Range) -> Non
         + ". If it does count events, give it bounds "
         "beyond 2 in the schema"
     )
+
+
+def check_has_arms(name: str, values: Range) -> None:
+    """Raise unless a column without declared levels is a flag."""
+    if values.is_not_binary:
+        raise InputError(
+            f"{name!r} has other values than 0 and 1. Arms and subgroups need levels: cut it into bands, as in "
+            f"cut({name_text(name)}, 50, 65), or name it in " + option("categorical")
+        )
+
+
+def check_has_no_levels(name: str, column: Column) -> None:
+    if column.levels:
+        raise InputError(
+            f"the time {name!r} has the levels {quoted(column.levels)}; give each patient's length of follow-up as a "
+            "number"
+        )
 
 
 def check_not_dates(name: str, column: Column, values: Range) -> None:

@@ -1,0 +1,1 @@
+"""Survival curves, numbers at risk, medians and the log-rank test."""

@@ -1,0 +1,209 @@
+"""What a site sends for survival curves: its part of the log-rank test, and its counts over a public grid of times."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from securefed.analysis.screening.rule_counts import NOISY_COUNTS
+from securefed.analysis.statistic import Statistic
+from securefed.arithmetic.encoding import Encoding
+from securefed.array_types import Flags, Indices, Matrix, Position
+from securefed.methods.regression.correction import JITTER
+from securefed.methods.regression.model import event_values
+from securefed.tables.coverage import Coverage
+from securefed.tables.noise import noise_label, noise_labels
+from securefed.tables.rows import Rows, not_allowed
+
+MOST_EDGES, MOST_BLURRED_EDGES = 5000, 80
+_COUNTED = "events", "censored", "exits"
+
+
+class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The columns that say how long each row was at risk, and how that ended. See `Model` for the event's coding."""
+
+    time: str
+    outcome: str
+    by: str | None = None
+    start: str | None = None
+    event: Position | None = None
+    no_event: Position | None = None
+
+    def arm_count(self, coverage: Coverage) -> int:
+        return coverage.level_count(self.by) if self.by else 1
+
+    def in_arms(self, rows: Rows) -> Flags:
+        """Return [row, arm]: whether the row is in the arm."""
+        if self.by is None:
+            return np.ones((len(rows), 1), bool)
+        if not rows.has_levels(self.by):
+            raise not_allowed("the column of arms must have levels")
+        return np.equal.outer(rows[self.by], range(self.arm_count(rows.coverage)))
+
+    def is_event(self, rows: Rows) -> Flags:
+        if self.event is None and not rows.has_levels(self.outcome):
+            raise not_allowed("the event must be a flag, or be named")
+        return event_values(rows, self.outcome, self.event, self.no_event) > 0
+
+
+class _OfFollowUp(Statistic):
+    follow_up: FollowUp
+
+    def columns(self) -> list[str]:
+        follow_up = self.follow_up
+        return [name for name in (follow_up.time, follow_up.outcome, follow_up.by, follow_up.start) if name]
+
+    def subgroups(self) -> tuple[str, ...]:
+        return (self.follow_up.by,) if self.follow_up.by else ()
+
+
+class LogRankSums(_OfFollowUp):
+    """Each arm's patients and events, and the site's stratum of the log-rank test, which uses the exact times."""
+
+    name = "log-rank"
+    encoding = Encoding(2.0**40, 2.0**-60)
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return (
+            "for survival curves, by arm: the patients, the events, and the events beyond those expected, with their "
+            "variance. No event time leaves the site"
+        )
+
+    def label(self) -> str:
+        return "patients and events by arm, and the log-rank test's sums"
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        arms = self.follow_up.arm_count(coverage)
+        by_arm = dict.fromkeys(("patients", "events", "excess"), np.zeros(arms))
+        return by_arm | {"variance": np.zeros((arms, arms)), "blurred counts": 0, "several spells": 0}
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        follow_up, sums = self.follow_up, self.shape(rows.coverage)
+        in_arms, is_event = follow_up.in_arms(rows), follow_up.is_event(rows)
+        if follow_up.start:
+            is_so = rows.patients.have_several_spells(rows[follow_up.start], rows[follow_up.time], is_event)
+            label = noise_labels(follow_up.outcome, [0], "spells")
+            (sums["several spells"],) = rows.blur.presence(np.array([is_so]), label)
+        if follow_up.by is None:
+            weights = rows.blur.for_exact_count(follow_up.outcome)
+            counts = {"patients": np.array([len(rows.patients)]), "events": weights.values * is_event @ in_arms}
+            return sums | counts | {"blurred counts": weights.variances.any()}
+
+        for_sizes = rows.blur.for_exact_count(follow_up.by)
+        weights = rows.blur.for_exact_number(follow_up.outcome, follow_up.by, follow_up.time)
+        excess, _ = self._log_rank(rows, in_arms, is_event, weights.values)
+        _, variance = self._log_rank(rows, in_arms, is_event, rows.weights)
+        labels = noise_labels(follow_up.by, range(len(excess)), repr(follow_up))
+        jitter = JITTER * np.sqrt(variance.diagonal() / len(rows)) * rows.blur.count_noise(labels)
+        return sums | {
+            "patients": rows.patients.first(for_sizes.values) @ rows.patients.sum(in_arms),
+            "events": weights.values * is_event @ in_arms,
+            "excess": excess + jitter,
+            "variance": variance * (1 + weights.variances.mean()),
+            "blurred counts": weights.variances.any() or for_sizes.variances.any(),
+        }
+
+    def _log_rank(self, rows: Rows, in_arms: Flags, is_event: Flags, weights: Matrix) -> tuple[Matrix, Matrix]:
+        """Return each arm's observed less expected events, and the hypergeometric covariance of those."""
+        stop = rows[self.follow_up.time]
+        times, tied = np.unique(stop[is_event], return_counts=True)
+        # The last column counts the rows without their weights.
+        members = np.column_stack([in_arms * weights[:, None], np.ones(len(rows))])
+        at_risk = _not_before(times, stop, members)
+        if self.follow_up.start:
+            at_risk -= _not_before(times, rows[self.follow_up.start], members)
+        people, shares = at_risk[:, -1], at_risk[:, :-1] / at_risk[:, :-1].sum(axis=1, keepdims=True)
+        events = np.bincount(np.searchsorted(times, stop[is_event]), weights[is_event], len(times))
+        spread = events * (people - tied) / np.maximum(people - 1, 1)
+        variance = np.diag(spread @ shares) - (shares.T * spread) @ shares
+        np.fill_diagonal(variance, np.maximum(variance.diagonal(), 0))
+        return weights * is_event @ in_arms - events @ shares, variance
+
+
+class LifeTable(_OfFollowUp):
+    """By arm, three counts for each edge of a grid of times, and for the time beyond the last edge.
+
+    - "events": those after the edge before, up to and including this edge.
+    - "censored": those who leave without an event just after this edge, less those who enter then. Someone who does so
+      between two edges is split between the two, by how near they are.
+    - "exits": those whose time is from this edge to before the next, less those whose start is.
+
+    Weights could not make an interval with one event look empty. So under blurring each count gets noise instead.
+    """
+
+    name = "life table"
+    encoding = NOISY_COUNTS
+    is_table_of_counts = True
+
+    edges: Annotated[list[Annotated[float, msgspec.Meta(ge=0, le=1e30)]], msgspec.Meta(max_length=MOST_EDGES)]
+
+    def __post_init__(self) -> None:
+        if self.edges[:1] != [0] or any(low >= high for low, high in pairwise(self.edges)):
+            raise ValueError("a grid of times must rise from 0")
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        if coverage.study.is_blurred:
+            how = f"in up to {MOST_BLURRED_EDGES} intervals of time, each count with noise"
+        else:
+            how = "in intervals of time that the coordinator chooses, exactly, however few they are"
+        return f"for survival curves, by arm: the patients who have an event, are censored or enter, {how}"
+
+    def label(self) -> str:
+        return "events and patients at risk by interval of time"
+
+    def shape(self, coverage: Coverage) -> dict[str, Any]:
+        if coverage.study.is_blurred and len(self.edges) > MOST_BLURRED_EDGES:
+            raise not_allowed(f"a grid of times has at most {MOST_BLURRED_EDGES} edges")
+        return dict.fromkeys(_COUNTED, np.zeros((self.follow_up.arm_count(coverage), len(self.edges) + 1)))
+
+    def compute(self, rows: Rows) -> dict[str, Any]:
+        follow_up, edges = self.follow_up, np.array(self.edges)
+        stop, is_event = rows[follow_up.time], follow_up.is_event(rows)
+        start = rows[follow_up.start] if follow_up.start else np.zeros(len(rows))
+        counts: dict[str, list[Matrix]] = {what: [] for what in _COUNTED}
+        for in_arm in follow_up.in_arms(rows).T:
+            late_starts = start[in_arm & (start > 0)]
+            counts["events"].append(_tally(edges, np.searchsorted(edges, stop[in_arm & is_event])))
+            counts["censored"].append(_split(edges, stop[in_arm & ~is_event]) - _split(edges, late_starts))
+            counts["exits"].append(_from_each_edge(edges, stop[in_arm]) - _from_each_edge(edges, late_starts))
+        return {what: np.array(counts[what]) + self._noise(rows, what) for what in _COUNTED}
+
+    def _noise(self, rows: Rows, what: str) -> Matrix | float:
+        """The same interval gets the same noise in every grid."""
+        if not rows.coverage.study.is_blurred:
+            return 0.0
+        ends = [-np.inf, *self.edges, np.inf, np.inf]
+        spans = {
+            "events": list(pairwise(ends[:-1])),
+            "censored": list(zip(ends, ends[2:], strict=False)),
+            "exits": list(pairwise(ends[1:])),
+        }
+        of_spans = np.array([noise_label("", None, repr((what, self.follow_up, span))) for span in spans[what]])
+        of_arms = noise_labels("", range(self.follow_up.arm_count(rows.coverage)), self.name)
+        return rows.blur.count_noise(np.add.outer(of_arms, of_spans))
+
+
+def _not_before(times: Matrix, values: Matrix, members: Matrix) -> Matrix:
+    """For each time, add up the rows of `members` whose value is at least that time."""
+    order = np.argsort(values)
+    from_each_row = np.vstack([members[order][::-1].cumsum(axis=0)[::-1], np.zeros(members.shape[1])])
+    return np.asarray(from_each_row[np.searchsorted(values[order], times)])
+
+
+def _tally(edges: Matrix, places: Indices, weights: Matrix | None = None) -> Matrix:
+    return np.bincount(places, weights, len(edges) + 1).astype(float)
+
+
+def _from_each_edge(edges: Matrix, times: Matrix) -> Matrix:
+    return _tally(edges, np.searchsorted(edges, times, "right") - 1)
+
+
+def _split(edges: Matrix, times: Matrix) -> Matrix:
+    place = np.interp(times, edges, np.arange(len(edges)))
+    before = place.astype(np.intp)
+    return _tally(edges, before, 1 - (place - before)) + _tally(edges, before + 1, place - before)
