@@ -117,7 +117,7 @@ class Analysis:
         if profile.flow is not None:
             fields["patients"] = profile.patients if patients is None else patients
             fields["dropped"] = profile.flow.dropped
-            fields["excluded"] = profile.flow.excluded
+            fields["excluded"] = max(profile.flow.excluded, 0)  # a blurred count may be negative
             fields["left_out"] = profile.flow.all_rows - profile.flow.excluded - profile.flow.dropped - rows
         return fields
 

@@ -1,4 +1,4 @@
-"""A site's side of an analysis: it picks the rows for a question, applies the rules, and computes the statistic."""
+"""A site's side of an analysis: it takes the rows for a question, applies the rules, and computes the statistic."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.outliers import outliers
 from securefed.analysis.protection import checks_groups, is_enforced
 from securefed.analysis.registry import check_version, load_statistic
+from securefed.analysis.row_selection import RowSelector
 from securefed.analysis.screening.claims import ClaimChecker, checked_groups, is_of_groups
-from securefed.analysis.screening.group_counts import GroupCounts
+from securefed.analysis.screening.group_counts import UNFILTERED, GroupCounts, unfiltered_coverage
 from securefed.analysis.screening.patient_flow import FlowCounts, Selection
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.nested import size_of
 from securefed.array_types import Flags
-from securefed.disclosure import chosen_groups, small_sites
+from securefed.disclosure import chosen_groups, filter_counts
 from securefed.disclosure.blurring import CountNoise, SecretBlur
 from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
@@ -29,8 +29,7 @@ from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.disclosure.rules import Screened, objections, unscreened
 from securefed.disclosure.table_history import EarlierAnswers
 from securefed.disclosure.table_secret import TableSecret
-from securefed.errors import InputError, quoted, warn
-from securefed.files import concerning
+from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import option
 from securefed.protocol.data import AnswerContext
@@ -39,8 +38,8 @@ from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
 from securefed.tables.question_table import QuestionTable
-from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED, Columns
-from securefed.tables.rows import Rows, not_allowed
+from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED
+from securefed.tables.rows import CountOffset, Rows
 from securefed.tables.study import Study
 from securefed.tables.table import Table
 
@@ -57,6 +56,7 @@ class SiteTable:
 
     Attributes:
         latest: The last question's statistic and rows, for the audit.
+        selector: Picks each question's rows.
     """
 
     def __init__(
@@ -81,16 +81,13 @@ class SiteTable:
         if study.is_blurred:
             self._table = table.sorted()  # so that the same rows in another order give the same blurred numbers
             self._secret = TableSecret(private_key, self._table)
-        self._label, self._max_dropped = label, max_dropped
+        self.selector = RowSelector(site, self._table, label, max_dropped)
         self._statistics = {kind.name: kind for kind in statistics}
         self._in_one_process = in_one_process
         self._claims = ClaimChecker(study)
         self.latest: tuple[Statistic, Rows] | None = None
 
         # The questions of one analysis read the same rows, so what was worked out for the last question is kept.
-        self._examined: set[tuple[Columns, bytes]] = set()
-        self._seen: tuple[Coverage, QuestionTable] | None = None
-        self._outliers: Flags | None = None
         self._kept_table: Table | None = None
         self._kept_rows: Rows | None = None
         self._blurred_for: tuple[PatientFlow, AnalysisPlan, float] | None = None
@@ -114,22 +111,23 @@ class SiteTable:
                 raise unscreened()
             statistic.check_repeats(screened.flow)
         elif checks_groups(coverage, self._in_one_process):
-            earlier.remember_groups(checked_groups(self._study, question, context.checked_total))
+            assert isinstance(statistic, FlowCounts)
+            earlier.remember_groups(checked_groups(self._study, question, statistic, context.checked_total))
         check_identifier(self._table, question)
         counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
-        selection = self._select(coverage, plan, TRIMMED in question.params)
-        rows = self._rows(coverage, plan, selection, screened)
+        exact_numbers = self._exact_numbers(earlier, counted)
+
+        selection = self.selector.select(coverage, plan, TRIMMED in question.params)
+        offset = self._offset(coverage, selection, _unfiltered(statistic, screened), exact_numbers)
+        if offset is not None:
+            selection = self.selector.hidden(selection, coverage)
+        rows = self._rows(coverage, plan, selection, screened, offset or CountOffset())
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
         for rule, objection in objections(proposal, counted):
             if is_enforced(rule, self._study, self._in_one_process):
                 raise objection
 
-        exact_numbers = None
-        if self._secret:
-            cleared = counted.of(IsolatedPeople).cleared if counted else []
-            barred = chosen_groups.columns_of_close_groups(earlier.groups(), self._table)
-            exact_numbers = ExactNumbers(self._secret, earlier.exact_numbers, cleared, barred)
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
@@ -143,16 +141,6 @@ class SiteTable:
             self.latest = statistic, rows
         return answer, None
 
-    def examine(self, columns: Columns, among: Flags | None = None) -> None:
-        """Warn, once, of the rows that missing values in these columns cost. Raise if they cost too many."""
-        examined = columns, b"" if among is None or among.all() else np.packbits(among).tobytes()
-        if self._label is not None and examined not in self._examined:
-            with concerning(self._label):
-                warnings = self._table.missing_value_warnings(columns, self._max_dropped, among)
-            self._examined.add(examined)
-            for warning in warnings:
-                warn(f"{self._label}: " + warning)
-
     @property
     def table(self) -> Table:
         return self._table
@@ -160,52 +148,67 @@ class SiteTable:
     def _count_groups(self, question: Question, earlier: EarlierAnswers) -> dict[str, Any]:
         coverage = checked_coverage(self._study, question, GroupCounts.from_params(question.params))
         check_identifier(self._table, question)
-        seen = self._seen_by(coverage)
-        rows = Rows(coverage, self._site, seen.table, seen.is_selected, partial(check_holders, self._study))
-        exact_columns: set[str] = set()
-        if self._secret:
-            rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
-            exact_columns = ExactNumbers(self._secret, earlier.exact_numbers).columns_released
+        seen = self.selector.seen_by(coverage)
+        rows = self._as_rows(coverage, seen.table, seen.is_selected)
         self.latest = GroupCounts(), rows
-        return chosen_groups.count(self._table, rows, earlier.groups(), exact_columns)
+        exact_numbers = self._exact_numbers(earlier, None)
+        if self._secret is None or exact_numbers is None:
+            return {"chosen": chosen_groups.count(self._table, rows, earlier.groups(), exact_columns=())}
 
-    def _seen_by(self, coverage: Coverage) -> QuestionTable:
-        if self._seen is None or not self._seen[0].is_same(coverage):
-            self._seen, self._outliers = (coverage, QuestionTable.of(self._table, coverage, self._site)), None
-        return self._seen[1]
+        rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
+        counts = {"chosen": chosen_groups.count(self._table, rows, earlier.groups(), exact_numbers.columns_released)}
+        if of_filter := unfiltered_coverage(coverage):
+            whole = self._whole(of_filter)
+            selection = Selection(QuestionTable.of(self._table, of_filter, self._site), whole.used)
+            counts["unfiltered"] = UNFILTERED.of_site(whole, selection, self._secret, exact_numbers)
+        return counts
 
-    def _select(self, coverage: Coverage, plan: AnalysisPlan, is_trimmed: bool) -> Selection:
-        """Choose a question's rows. Only its filter, missing values and outliers decide, and never earlier answers."""
-        seen, held = self._seen_by(coverage), coverage.held_by(self._site)
-        table = seen.table
-        needed = held if plan.complete_in is None else plan.complete_in
-        nobody = np.zeros(len(table.values), bool)
-        if not (held and set(needed) <= set(held)):
-            return Selection(seen, nobody)
-        if is_trimmed and plan.keeps_incomplete_rows:
-            raise not_allowed("rows cannot be trimmed for a statistic that keeps those with missing values")
-        complete, trimmed = table.is_complete(needed) & seen.is_selected, nobody
-        if is_trimmed:
-            if self._outliers is None:
-                self._outliers = outliers(table, coverage.schema, held, complete)
-            trimmed = self._outliers
-        excluded = int(seen.is_excluded.sum())
-        dropped = int((~complete).sum()) - excluded
-        selection = Selection(seen, complete & ~trimmed, needed, excluded, dropped, int(trimmed.sum()))
-        if not small_sites.takes_part(self._study, self._site, table.patients.count(selection.used), held):
-            return replace(selection, used=nobody, sits_out=True)
-        if plan.keeps_incomplete_rows:
-            return _one_row_each(selection)
-        self.examine(coverage.sources_of(*held), seen.is_selected)
-        return selection
+    def _exact_numbers(self, earlier: EarlierAnswers, counted: Screened | None) -> ExactNumbers | None:
+        if self._secret is None:
+            return None
+        cleared = counted.of(IsolatedPeople).cleared if counted else []
+        barred = chosen_groups.columns_of_close_groups(earlier.groups(), self._table)
+        return ExactNumbers(self._secret, earlier.exact_numbers, cleared, barred)
 
-    def _rows(self, coverage: Coverage, plan: AnalysisPlan, selection: Selection, screened: Screened | None) -> Rows:
+    def _offset(
+        self,
+        coverage: Coverage,
+        selection: Selection,
+        unfiltered: PatientFlow | None,
+        exact_numbers: ExactNumbers | None,
+    ) -> CountOffset | None:
+        """Return the noise for the counts of a filter's rows, or None if they are exact."""
+        of_filter = unfiltered_coverage(coverage)
+        if not (of_filter and unfiltered and self._secret and exact_numbers):
+            return None
+        return filter_counts.offset(self._whole(of_filter), unfiltered, selection.used, self._secret, exact_numbers)
+
+    def _whole(self, coverage: Coverage) -> Rows:
+        """Return all the rows, with their missing values, or none if this site lacks a column."""
+        return self._as_rows(
+            coverage, self._table, np.full(len(self._table.values), bool(coverage.held_by(self._site)))
+        )
+
+    def _as_rows(self, coverage: Coverage, table: Table, used: Flags) -> Rows:
+        return Rows(coverage, self._site, table, used, partial(check_holders, self._study))
+
+    def _rows(
+        self,
+        coverage: Coverage,
+        plan: AnalysisPlan,
+        selection: Selection,
+        screened: Screened | None,
+        offset: CountOffset,
+    ) -> Rows:
         """Return the chosen rows, with their secret weights if totals are blurred."""
         seen, used = selection.seen.table, selection.used
         table = seen.filled_within_patients if plan.keeps_incomplete_rows else seen
         rows = self._kept_rows if table is self._kept_table else None
-        if rows is None or not rows.coverage.is_same(coverage) or not np.array_equal(rows.used, used):
-            rows = Rows(coverage, self._site, table, used, partial(check_holders, self._study))
+        if rows is None or not (
+            rows.coverage.is_same(coverage) and np.array_equal(rows.used, used) and rows.offset == offset
+        ):
+            rows = self._as_rows(coverage, table, used)
+            rows.offset = offset
             self._kept_table, self._kept_rows, self._blurred_for = table, rows, None
         if self._secret is None or screened is None or not len(rows):
             return rows
@@ -243,15 +246,13 @@ def check_identifier(table: Table, question: Question) -> None:
         )
 
 
-def _one_row_each(selection: Selection) -> Selection:
-    """Keep only each patient's first row, since a baseline table describes patients and not visits."""
-    patients = selection.seen.table.patients
-    if not patients.has_repeats:
-        return selection
-    positions = np.flatnonzero(selection.used)
-    firsts = np.zeros_like(selection.used)
-    firsts[patients.among(positions).first(positions)] = True
-    return replace(selection, used=firsts, merged=len(positions) - int(firsts.sum()))
+def _unfiltered(statistic: Statistic, screened: Screened | None) -> PatientFlow | None:
+    """Return `FilteredFlow.unfiltered`, unless the counts are already known to be exact."""
+    if isinstance(statistic, FlowCounts):
+        return statistic.unfiltered
+    if screened and screened.flow.filtered and screened.flow.is_count_blurred:
+        return screened.flow.filtered.unfiltered
+    return None
 
 
 def _screened(question: Question, statistic: Statistic) -> tuple[AnalysisPlan, Screened | None]:

@@ -17,6 +17,10 @@ from securefed.tables.tensor_cells import cells
 NO_BUDGET_IN_ONE_PROCESS = (
     "An analysis in one process keeps no budget: each run draws new noise, and spends as much again."
 )
+BLURRED_FILTER_COUNT = note(
+    "Every patient who meets the filter is in the analysis, but their number may be off by about 2. An exact count was "
+    "released for nearly the same values of the filter's columns, and a second one could show who differs."
+)
 
 
 def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
@@ -24,6 +28,8 @@ def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
     remarks, flow, coverage = [], questioner.flow, questioner.coverage
     if flow and (lacking := sites_without_rows(flow, coverage)):
         remarks.append(warning(f"{lacking}, and {'sat out' if flow.sitting_out else 'so added nothing'}"))
+    if flow and flow.is_count_blurred:
+        remarks.append(BLURRED_FILTER_COUNT)
     for objection in questioner.waived:
         remarks.append(warning("a deployment would refuse or step down here, by the " + objection.advice))
     if profile is not None and questioner.screened is not None:

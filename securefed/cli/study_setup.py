@@ -95,7 +95,7 @@ def study(
         Option(metavar="NAME.pub", help="For paillier and ckks: the key of the party that decrypts."),
     ] = None,
     max_sums: Annotated[
-        int | None, Option(help="The query budget: how many different sums each site will answer. Default: 200.")
+        int | None, Option(help="The query budget: how many different sums each site will answer. Default: 400.")
     ] = None,
     out: Annotated[Path, Option(help="Where to write the study file.")] = Path("study.json"),
     tables: TableStudyOptions,

@@ -121,7 +121,7 @@ def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str
     patients = site.table.patients.count(site.table.is_complete(columns))
     try:
         if small_sites.takes_part(study, keys.name, patients, columns):
-            site.examine(columns)
+            site.selector.examine(columns)
         else:
             warn("this site has so few complete rows that it would sit out a question about all the columns")
     except InputError as error:

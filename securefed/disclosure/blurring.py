@@ -157,7 +157,8 @@ class SecretBlur(Blur):
 
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
-        if self.exact_numbers.allow(self._rows, self._flow, (outcome, *others), self._subgroups_of(outcome)):
+        columns, by = (outcome, *others), self._subgroups_of(outcome)
+        if not self._flow.is_count_blurred and self.exact_numbers.allow(self._rows, self._flow, columns, by):
             return super().for_exact_number(outcome, *others)
         # This number gets layers of its own, since the usual layers can be estimated from the earlier exact number.
         variances = np.max([self._variances_as_seen(name) for name in (outcome, *others[:1])], axis=0)
@@ -170,7 +171,8 @@ class SecretBlur(Blur):
 
     def for_exact_count(self, column: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
-        if not self._subgroups_of(column) and self.exact_numbers.is_unchanged(self._rows, self._flow, column):
+        is_plain = not (self._subgroups_of(column) or self._flow.is_count_blurred)
+        if is_plain and self.exact_numbers.is_unchanged(self._rows, self._flow, column):
             return self._ones()
         return self.for_exact_number(column, *others)
 
@@ -189,8 +191,16 @@ class SecretBlur(Blur):
             return False
         return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
 
+    def hides_missing_values(self, column: str) -> bool:
+        if not self._flow.is_count_blurred:
+            return False
+        sources = self._rows.coverage.sources_of(column)
+        return column not in self._rows.columns or any(map(self._secret.table.has_missing, sources))
+
     def people_isolated(self, column: str) -> list[float]:
         assert self.exact_numbers is not None
+        if self._flow.is_count_blurred:
+            return []
         return self.exact_numbers.people_isolated(self._rows, self._flow, column, self._subgroups_of(column))
 
     def _subgroups_of(self, column: str) -> str | None:
@@ -286,7 +296,9 @@ class SecretBlur(Blur):
         capped = np.minimum(variances, _MOST_LOG_VARIANCE)
         weights = patients.spread(np.exp(logarithms * np.sqrt(capped / np.maximum(variances, 1e-300)) - capped / 2))
         # With a mean of exactly 1, a weighted sum is still divided by the number of rows.
-        return Weights(weights / weights.mean(), patients.spread(np.expm1(capped)))
+        return Weights(
+            weights / weights.mean() * (self._rows.count / len(self._rows)), patients.spread(np.expm1(capped))
+        )
 
     def _key(self, *purpose: object) -> bytes:
         return self._secret.key_of_table(self._flow.seed, *purpose)

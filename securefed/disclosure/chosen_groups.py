@@ -148,7 +148,8 @@ def judge(sums: dict[str, Any], coverage: Coverage) -> EarlierGroups:
 
 def columns_of_close_groups(earlier: EarlierGroups, table: Table) -> set[str]:
     """Return the columns that may have no more exact numbers."""
-    return {name for group, origin in _groups_before(None, earlier, table).items() if origin for name in group.columns}
+    close = {text: origin for text, origin in earlier.items() if origin}
+    return {name for group in _groups_before(None, close, table) for name in group.columns}
 
 
 def _is_close(group: Group, people: Any, marks: Any, coverage: Coverage) -> bool:

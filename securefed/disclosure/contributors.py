@@ -28,6 +28,7 @@ from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import MERGE_LEVELS
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells, symmetric
 
@@ -212,7 +213,7 @@ class Contributors(Rule):
     def _too_few(self, what: str, least: int, sites: int) -> InputError:
         return self.refusal(
             f"{what} at fewer than {least} sites, so a sum would show those sites' own statistics; leave the column "
-            "out, merge levels, or accept fewer sites with " + option("min_contributors", max(sites, 1))
+            f"out, {MERGE_LEVELS}, or accept fewer sites with " + option("min_contributors", max(sites, 1))
         )
 
 

@@ -62,6 +62,8 @@ class _RowSet(msgspec.Struct, frozen=True):
     """A digest of this site's whole table."""
     heaviest_patient: float = 1.0
     """As in `PatientFlow`. It takes that many times as many changed patients to hide this one."""
+    is_of_filter: bool = False
+    """Whether the number was the count of a filter on this column."""
 
     @property
     def tag(self) -> int:
@@ -108,10 +110,16 @@ class ExactNumbers:
             self._decided[columns] = not self._is_barred(rows, columns, by) and self._decide(rows, flow, columns, by)
         return self._decided[columns]
 
+    def allow_filter(self, whole: Rows, unfiltered: PatientFlow, column: str) -> bool:
+        """Say whether the count of a filter on this column may be exact. If so, remember the whole column."""
+        return self._remember_if_safe(
+            whole, unfiltered, self._row_set(whole, unfiltered, (column,), None, is_of_filter=True)
+        )
+
     @property
     def columns_released(self) -> set[str]:
         """The keys of the outcomes, treatments and subgroups that have had exact numbers."""
-        names = {name for record in self._earlier for name in (*record.columns[:2], record.by)}
+        names = {name for record in self._not_of_filters for name in (*record.columns[:2], record.by)}
         return {name for name in names if name}
 
     def outdated(self, rows: Rows) -> np.ndarray:
@@ -140,7 +148,7 @@ class ExactNumbers:
         by their whole row, so a change in any other column makes that person look new. Each subgroup therefore has a
         second count, which compares only the columns that the exact number is about.
         """
-        records = [record for record in self._earlier if record.columns[0] == _source_key(rows, column)]
+        records = [record for record in self._not_of_filters if record.columns[0] == _source_key(rows, column)]
         same_rows = [record for record in records if record.has_rows_of(flow.patients, _fingerprints(rows, flow))]
         if not records or any(by is None or record.by == key(by) for record in same_rows):
             return []
@@ -172,12 +180,16 @@ class ExactNumbers:
 
         With `with_sizes`, a column also counts if only the sizes of its arms were exact.
         """
-        near = [record for record in self._earlier if abs(flow.patients - record.patients) < least]
+        near = [record for record in self._not_of_filters if abs(flow.patients - record.patients) < least]
         return len({record.columns[0] for record in near if with_sizes or len(record.columns) > 1})
 
     @cached_property
     def _earlier(self) -> list[_RowSet]:
         return [msgspec.msgpack.decode(record, type=_RowSet) for record in self._read_earlier()]
+
+    @property
+    def _not_of_filters(self) -> list[_RowSet]:
+        return [record for record in self._earlier if not record.is_of_filter]
 
     def _by_outcome(self) -> list[list[_RowSet]]:
         outcomes = dict.fromkeys(record.columns[0] for record in self._earlier)
@@ -209,10 +221,16 @@ class ExactNumbers:
         return sketches.bucket_counts(self._secret.table.patients.among(in_set).sum(digests[in_set]))
 
     def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
+        now = self._row_set(rows, flow, columns, by)
+        return now in self._earlier or (columns[0] in self._cleared and self._remember_if_safe(rows, flow, now))
+
+    def _row_set(
+        self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None, is_of_filter: bool = False
+    ) -> _RowSet:
         sets = _row_sets(rows, by)
         sources = tuple(_source_key(rows, name) for name in columns)
         digests = self._secret.digests_of(sources)
-        now = _RowSet(
+        return _RowSet(
             columns=sources,
             patients=flow.patients,
             fingerprints=_fingerprints(rows, flow),
@@ -221,11 +239,12 @@ class ExactNumbers:
             people=tuple(map(self._sketch_of, sets)),
             table=self._table_digest,
             heaviest_patient=flow.heaviest_patient,
+            is_of_filter=is_of_filter,
         )
+
+    def _remember_if_safe(self, rows: Rows, flow: PatientFlow, now: _RowSet) -> bool:
         if now in self._earlier:
             return True
-        if columns[0] not in self._cleared:
-            return False
         if any(self._is_close(rows, now, earlier) for earlier in self._not_outdated(flow)):
             return False
         self.new_records.append(msgspec.msgpack.encode(now))

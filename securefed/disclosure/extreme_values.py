@@ -163,7 +163,7 @@ class ExtremeValues(Rule):
     def _too_far(self, columns: str, where: str = "") -> InputError:
         return self.refusal(
             f"{where}one person is so far from the rest in {columns} that their row could be read from the sums; "
-            "correct the value, take logarithms or leave the column out, or switch this rule off by setting "
+            "correct the value, use a term such as log(x), leave the column out, or switch this rule off by setting "
             + setting("max_row_share")
             + " to 1"
         )

@@ -1,5 +1,7 @@
 """The totals of an analysis's first sum, which every later question passes on to the sites."""
 
+from __future__ import annotations
+
 import msgspec
 
 from securefed.errors import InputError
@@ -15,6 +17,10 @@ class FilteredFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The patients with a row that the filter selects."""
     fingerprint: int = 0
     """If totals are blurred: the sum of keyed digests of which rows are selected. Other rows get other weights."""
+    blurring_sites: int = 0
+    """How many sites add noise to their counts. See `filter_counts.py`."""
+    unfiltered: PatientFlow | None = None
+    """If totals are blurred: the counts of all the rows of the filter's columns, from the sum before."""
 
 
 class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,6 +68,10 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def excluded(self) -> int:
         """The rows that fail the filter."""
         return self.filtered.excluded if self.filtered else 0
+
+    @property
+    def is_count_blurred(self) -> bool:
+        return bool(self.filtered and self.filtered.blurring_sites)
 
     @property
     def selected_patients(self) -> int:

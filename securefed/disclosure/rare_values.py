@@ -13,6 +13,7 @@ only one person has. `differences.py` covers columns that nearly repeat each oth
 
 from __future__ import annotations
 
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from securefed.disclosure.rule import AnalysisPlan, Proposal, Rule
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import MERGE_LEVELS, level_text, name_text
 from securefed.tables.grouping import Patients
 from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.rows import Rows
@@ -63,27 +65,26 @@ class RareValues(Rule):
     def objection(self, proposal: Proposal) -> InputError | None:
         coverage = proposal.coverage
         least = coverage.study.rules.min_differing
-        rare_columns, rare_levels = [], []
+        rare_columns: list[str] = []
+        rare_levels: list[tuple[str, int]] = []
         for (name, level), people in zip(coverage.columns_and_levels, self.differing, strict=True):
             if name not in proposal.columns or people >= least:
                 continue
             if level is None:
                 rare_columns.append(name)
             elif people > 0:  # a level that no one has gives no one away
-                rare_levels.append(coverage.label(name, level))
+                rare_levels.append((name, level))
 
         if rare_columns:
             remedy = "leave that column out"
         elif rare_levels:
-            remedy = "merge that level with another, count it as a missing value with " + option("missing")
+            remedy = _how_to_merge(coverage, *rare_levels[0]) + ", leave those people out with " + option("where")
         else:
             return None
         return self.refusal(
             f"{small_counts.fewer_than(coverage.study, least)} people differ from the rest of their site in "
-            f"{quoted(rare_columns or rare_levels)}, so the sums could give those people's rows away; "
-            + remedy
-            + ", or lower "
-            + setting("min_differing")
+            f"{quoted(rare_columns or starmap(coverage.label, rare_levels))}, so the sums could give those people's "
+            "rows away; " + remedy + ", or lower " + setting("min_differing")
         )
 
 
@@ -141,16 +142,24 @@ class RareValuesInStrata(Rule):
             where = subgroups.among(coverage, columns, levels)
             if 0 < size < least:
                 return self.refusal(
-                    f"{where}there are {few} people, so that group's sums could give their rows away; merge levels to "
-                    "make larger groups, or lower " + setting("min_differing")
+                    f"{where}there are {few} people, so that group's sums could give their rows away; "
+                    f"{MERGE_LEVELS}, or lower " + setting("min_differing")
                 )
             for (name, level), people in zip(coverage.columns_and_levels, differing, strict=True):
                 if name in proposal.columns_in_strata and 0 < people < least:
                     return self.refusal(
                         f"{where}{few} people differ from the rest in {coverage.label(name, level)!r}, so the sums "
-                        "could give those people's rows away; leave that column out, or merge levels"
+                        f"could give those people's rows away; leave that column out, or {MERGE_LEVELS}"
                     )
         return None
+
+
+def _how_to_merge(coverage: Coverage, name: str, level: int) -> str:
+    if name in coverage.derived:
+        return "widen that band or level"
+    neighbours = (level - 1, level) if level else (0, 1)
+    merged = " + ".join(level_text(coverage.level_name(name, position)) for position in neighbours)
+    return f"merge that level with another by a term such as merge({name_text(name)}, {merged})"
 
 
 def count_differing(rows: Rows, among: Flags | slice, most: int) -> Indices:

@@ -57,7 +57,7 @@ class ReleasedNumbers(Rule):
     @classmethod
     def count(cls, rows: Rows, plan: AnalysisPlan, flow: PatientFlow) -> dict[str, Any]:
         is_held = rows.denominators(cells(len(rows.coverage.variables), 1)) > 0
-        return {"rows": is_held * len(rows.patients)}
+        return {"rows": is_held * rows.patient_count}
 
     @classmethod
     def read(cls, sums: dict[str, Any], coverage: Coverage, plan: AnalysisPlan) -> Self:

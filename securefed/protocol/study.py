@@ -41,8 +41,8 @@ from securefed.protocol.trained_models import model_encoding
 VALUES = "values"
 """The name of the statistic that is answered with whatever values a site offers."""
 
-DEFAULT_MAX_SUMS = 200
-"""The budget of a study that `causal_study` or the command line makes: about a hundred different analyses."""
+DEFAULT_MAX_SUMS = 400
+"""The budget of a study that `causal_study` or the command line makes: about seventy different analyses."""
 
 MAX_SITES = 1000
 MAX_MESSAGE_BYTES = 2**31 - 1

@@ -83,6 +83,10 @@ class Blur:
         """
         return True
 
+    def hides_missing_values(self, column: str) -> bool:
+        """Say whether a column's count of missing values needs noise too. See `filter_counts.py`."""
+        return False
+
     def people_isolated(self, column: str) -> list[float]:
         """Count this site's people whom an exact number about a column would single out. See `IsolatedPeople`."""
         return []

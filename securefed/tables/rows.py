@@ -38,6 +38,13 @@ class Extremes(NamedTuple):
     """The sums of the deviations' second, fourth and sixth powers, over all patients but the farthest."""
 
 
+class CountOffset(NamedTuple):
+    """The noise in a site's counts of its patients, and of their rows beyond the first. See `filter_counts.py`."""
+
+    patients: int = 0
+    further_rows: int = 0
+
+
 class Rows:
     """One site's rows that have no missing value in the question's columns: `len(rows)`, and `rows["age"]` as an array.
 
@@ -51,6 +58,7 @@ class Rows:
         used: Marks these rows in the site's whole table.
         number: The site's position among the study's sites, from 0.
         blur: Supplies the rows' weights, and noise for counts.
+        offset: What `count` and `patient_count` add to the true numbers.
     """
 
     def __init__(
@@ -69,6 +77,7 @@ class Rows:
         self._extremes: dict[tuple[str, float | None], Extremes] = {}
         self._leverages: dict[tuple[int, ...], Matrix] = {}
         self.blur = Blur(len(self))
+        self.offset = CountOffset()
 
     def __len__(self) -> int:
         return len(self._values)
@@ -83,6 +92,15 @@ class Rows:
         return self._values[:, self._order[find(name, self.columns)]]
 
     @property
+    def count(self) -> int:
+        """The number of rows as it may be released, and the sum of the weights. It is seldom other than `len`."""
+        return len(self) + self.offset.patients + (self.offset.further_rows if self.patients.has_repeats else 0)
+
+    @property
+    def patient_count(self) -> int:
+        return len(self.patients) + self.offset.patients
+
+    @property
     def weights(self) -> Matrix:
         """Each row's secret weight, which a patient's rows share. The mean is 1, and for exact totals all are 1."""
         return _read_only(self.blur.weights.values)
@@ -90,7 +108,7 @@ class Rows:
     @property
     def effective_rows(self) -> float:
         """The effective sample size: how many unweighted rows would give sums as precise as the weighted rows do."""
-        return float(len(self) ** 2 / (self.weights @ self.weights))
+        return float(self.count**2 / (self.weights @ self.weights))
 
     def use_blur(self, blur: Blur) -> None:
         """Give the rows new weights, and forget the mean and scatter that were worked out with the old weights."""
@@ -161,7 +179,7 @@ class Rows:
         """The weighted mean of each held column."""
         # Measured from the first row, so that a constant column centres to exactly 0.
         first = self._values[0, self._order]
-        return _read_only(first + sum(weights @ chunk for chunk, weights in self.chunks(first)) / len(self))
+        return _read_only(first + sum(weights @ chunk for chunk, weights in self.chunks(first)) / self.count)
 
     @cached_property
     def scatter(self) -> Matrix:
@@ -228,7 +246,7 @@ class Rows:
     def denominators(self, at: Indices) -> Matrix:
         """Return this site's row count for each group of `Coverage.groups`, or 0 where it lacks the group's cells."""
         sites_of_group, _ = self.coverage.groups(at)
-        return np.asarray(sites_of_group[:, self.number] * float(len(self)))
+        return np.asarray(sites_of_group[:, self.number] * float(self.count))
 
 
 def without_farthest(values: Matrix, patients: Patients) -> Matrix:

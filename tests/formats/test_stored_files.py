@@ -111,7 +111,9 @@ def test_a_converted_study_allows_what_a_new_one_does(sample):
     stored = sf.Study.load(HERE / sample)
     methods = ["tensor", "score", *(["vote"] if "edge votes" in stored.statistics else [])]
     made = deploy.causal_study(stored.sites, stored.coordinator, columns=stored.columns, methods=methods)
-    assert (dict(stored.statistics), stored.is_blurred) == (dict(made.statistics), True)
+    added_since = "baseline bins", "log-rank", "life table"  # the sites never approved these
+    expected = {name: encoding for name, encoding in made.statistics.items() if name not in added_since}
+    assert (dict(stored.statistics), stored.is_blurred) == (expected, True)
 
 
 def test_private_ledgers_remember_their_noisy_answers_and_what_those_cost(tmp_path):

@@ -44,12 +44,17 @@ class ClaimChecker:
             raise unscreened()
 
 
-def checked_groups(study: Study, question: Question, earlier: CheckedTotal | None) -> chosen_groups.EarlierGroups:
+def checked_groups(
+    study: Study, question: Question, asked: FlowCounts, earlier: CheckedTotal | None
+) -> chosen_groups.EarlierGroups:
     """Raise unless the question's groups were counted just before, and passed. Return what to remember of them."""
     if earlier is None or _rows_read(earlier.question) != _rows_read(question) or not is_of_groups(earlier.question):
         raise unscreened()
     coverage = Coverage.of_question(study, question, GroupCounts().takes_partial_sites())
-    return chosen_groups.judge(earlier.total.value, coverage)
+    groups, unfiltered = GroupCounts().read(earlier.total, coverage)
+    if asked.unfiltered != unfiltered:
+        raise unscreened()
+    return groups
 
 
 def is_of_groups(question: Question) -> bool:
@@ -84,7 +89,7 @@ def _established_by(study: Study, earlier: CheckedTotal) -> Screened:
     if question.statistic == FLOW:
         flow_counts = FlowCounts.from_params(question.params)
         coverage = Coverage.of_question(study, question, flow_counts.plan.partial_sites)
-        flow = flow_counts.read(total, coverage)
+        flow = flow_counts.read(total.value, coverage)
         if flow.sites < min(study.min_contributors, coverage.sites_taking_part):
             raise unscreened()
         # Under blurring, what is too rare is not known until the next sum has counted people.

@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
-from securefed.disclosure.patient_flow import FilteredFlow, PatientFlow
+from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError
 from securefed.option_text import option
-from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.question_table import QuestionTable
 from securefed.tables.questions import FLOW
@@ -41,9 +41,11 @@ class Selection:
     sits_out: bool = False
     merged: int = 0
     """The further rows of patients whom a baseline table counts once. They are not in `used`."""
+    is_hidden: bool = False
+    """Whether the counts must not show which rows the filter selects. See `filter_counts.py`."""
 
 
-class FlowCounts(Statistic):
+class FlowCounts(Statistic, omit_defaults=True):
     """The counts that become a `PatientFlow`, which describes each of them."""
 
     name = FLOW
@@ -51,6 +53,8 @@ class FlowCounts(Statistic):
     is_screening = True
 
     plan: AnalysisPlan = msgspec.field(name="survey")
+    unfiltered: PatientFlow | None = None
+    """As in `FilteredFlow`."""
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -83,7 +87,7 @@ class FlowCounts(Statistic):
         if coverage.derived:
             zeros["undefined"] = by_column
         if coverage.row_filter:
-            zeros["filtered"] = dict.fromkeys(FilteredFlow.__struct_fields__, 0)
+            zeros["filtered"] = dict.fromkeys(("excluded", "patients", "fingerprint", "blurring_sites"), 0)
         if coverage.study.is_blurred:
             zeros |= {"seed": 0, "fingerprints": by_source, "sole_gaps": by_source}
             zeros["most_rows"] = np.zeros(len(_ROW_CLASSES))
@@ -92,19 +96,20 @@ class FlowCounts(Statistic):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         """Return the counts of a table that has only these rows. A site sends `of_site`, which counts all its rows."""
-        return self.shape(rows.coverage) | {"rows": len(rows), "patients": len(rows.patients), "sites": len(rows) > 0}
+        return self.shape(rows.coverage) | {"rows": rows.count, "patients": rows.patient_count, "sites": len(rows) > 0}
 
     def of_site(
         self, rows: Rows, selection: Selection, secret: TableSecret | None, exact_numbers: ExactNumbers | None
     ) -> dict[str, Any]:
         coverage, seen = rows.coverage, selection.seen
-        table, used = seen.table, len(rows) + selection.merged
-        counts = self.compute(rows) | {
+        table, added = seen.table, sum(rows.offset)
+        used, excluded = len(rows) + selection.merged + added, selection.excluded - added
+        counts: dict[str, Any] = self.compute(rows) | {
             "rows": used,
             "all_patients": len(table.patients),
             "dropped": selection.dropped,
             "trimmed": selection.trimmed,
-            "left_out": len(selection.used) - used - selection.excluded - selection.dropped - selection.trimmed,
+            "left_out": len(selection.used) - used - excluded - selection.dropped - selection.trimmed,
             "sitting_out": selection.sits_out,
         }
         if self.plan.keeps_incomplete_rows and table.patients.has_repeats:
@@ -114,20 +119,25 @@ class FlowCounts(Statistic):
             counts["undefined"] = np.isin(coverage.variables, seen.undefined) * (1 + secret.seed() if secret else 1)
         if coverage.row_filter:
             counts["filtered"] = {
-                "excluded": selection.excluded,
+                "excluded": excluded,
                 "patients": table.patients.count(seen.is_selected) if rows.columns else 0,
+                "blurring_sites": selection.is_hidden,
                 "fingerprint": secret.fingerprint_of_rows(seen.is_selected) if secret else 0,
             }
+            if selection.is_hidden:
+                counts["filtered"]["patients"] = rows.patient_count
         if secret is None or exact_numbers is None:
             return counts
 
         names, held = coverage.sources, coverage.sources_of(*rows.columns)
+        everyone = np.ones_like(rows.used)
+        selected, in_use = (everyone, everyone) if selection.is_hidden else (seen.is_selected, rows.used)
         incomplete = filter(secret.table.has_missing, coverage.sources_of(*selection.needed))
-        is_missing = {name: np.isnan(secret.table.column(name)) & seen.is_selected for name in incomplete}
+        is_missing = {name: np.isnan(secret.table.column(name)) & selected for name in incomplete}
         lacks_one_value = np.sum(list(is_missing.values()), axis=0) == 1
         return counts | {
             "seed": secret.seed(),
-            "fingerprints": np.array([secret.fingerprint(rows.used, name) if name in held else 0 for name in names]),
+            "fingerprints": np.array([secret.fingerprint(in_use, name) if name in held else 0 for name in names]),
             "sole_gaps": np.array(
                 [
                     table.patients.count(is_missing[name] & lacks_one_value) if name in is_missing else 0
@@ -138,9 +148,9 @@ class FlowCounts(Statistic):
             "outdated": exact_numbers.outdated(rows),
         }
 
-    def read(self, total: Total, coverage: Coverage) -> PatientFlow:
+    def read(self, sums: dict[str, Any], coverage: Coverage) -> PatientFlow:
         """Read the total, and refuse a term that has no value for someone. Dropping such rows would bias results."""
-        counts = _as_integers(total.value)
+        counts = _as_integers(sums)
         is_undefined = np.greater(counts.pop("undefined", ()), 0)
         if is_undefined.any():
             raise InputError(
@@ -154,7 +164,10 @@ class FlowCounts(Statistic):
         counts["outdated"] = tuple(total for total in counts.get("outdated", ()) if total)
         if "most_rows" in counts:
             counts["most_rows"] = float(_ROW_CLASSES[np.flatnonzero(counts["most_rows"])].max(initial=1))
-        return msgspec.convert(counts, PatientFlow)
+        flow = msgspec.convert(counts, PatientFlow)
+        if not flow.filtered:
+            return flow
+        return replace(flow, filtered=replace(flow.filtered, unfiltered=self.unfiltered))
 
 
 def _as_integers(sums: dict[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class ColumnScales(Statistic, omit_defaults=True):
         return like | {name: np.zeros(size) for name, is_sent in optional.items() if is_sent}
 
     def compute(self, rows: Rows) -> dict[str, Any]:
-        count, squares = len(rows), [Fraction(square) for square in rows.scatter.diagonal()]
+        count, squares = rows.count, [Fraction(square) for square in rows.scatter.diagonal()]
         statistic = {"rows": count, "column_rows": rows.denominators(cells(len(rows.held), 1))}
         if self.pooled:
             # As fractions, so that a large offset cancels exactly at the coordinator.

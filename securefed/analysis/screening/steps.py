@@ -17,7 +17,6 @@ from securefed.analysis.screening.patient_flow import FlowCounts, sites_without_
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import check_enough_rows, constant_columns
 from securefed.analysis.screening.tails import Tails
-from securefed.disclosure import chosen_groups
 from securefed.disclosure.blurring import CUMULANT_VARIANCE
 from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
@@ -27,7 +26,7 @@ from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
 from securefed.tables.coverage import Coverage
-from securefed.tables.expressions.syntax import name_text
+from securefed.tables.expressions.syntax import MERGE_LEVELS, name_text
 from securefed.tables.tensor_cells import cells
 
 
@@ -37,12 +36,13 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
     all_sites = questioner.coverage
     coverage = _checked_coverage(all_sites, needs)
     questioner.trims = needs.trims
+    unfiltered = None
     if checks_groups(all_sites, questioner.in_one_process):
-        chosen_groups.judge(questioner.ask(GroupCounts()).value, all_sites)
+        _, unfiltered = GroupCounts().read(questioner.ask(GroupCounts()), all_sites)
     questioner.coverage = coverage
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 
-    flow = _count_patients(questioner, plan)
+    flow = _count_patients(questioner, FlowCounts(plan, unfiltered))
     for kind in needs.statistics:
         kind.check_repeats(flow)
     too_rare = TooRare()
@@ -90,9 +90,9 @@ def _plan(needs: Needs, checks_extreme_values: bool) -> AnalysisPlan:
     )
 
 
-def _count_patients(questioner: Questioner, plan: AnalysisPlan) -> PatientFlow:
-    asked, coverage = FlowCounts(plan), questioner.coverage
-    flow = asked.read(questioner.ask(asked), coverage)
+def _count_patients(questioner: Questioner, asked: FlowCounts) -> PatientFlow:
+    coverage = questioner.coverage
+    flow = asked.read(questioner.ask(asked).value, coverage)
     least, lacking = questioner.study.min_contributors, sites_without_rows(flow, coverage)
     if lacking and flow.sites < least:
         raise InputError(
@@ -188,7 +188,7 @@ def _check_fittable(coverage: Coverage, split: Split, site_counts: Contributors)
         else:
             message = (
                 f"no overlap: {where}only {sites} sites have patients at every level of {treatment!r}, and {least} "
-                "must; merge levels, or use a linear model"
+                f"must; {MERGE_LEVELS}, or use a linear model"
             )
         raise InputError(message, "few-varying")
 

@@ -156,7 +156,9 @@ class _Layout:
 
     def cells(self, name: str, sums: dict[str, Any], means: Means | None) -> Iterator[Cell]:
         """Yield one column's cells: its means or, if `means` is None, its levels; and then any missing values."""
-        missing = np.minimum(whole_numbers(sums["missing by arm"][self._arms], int(sums["missing"])), self._sizes)
+        missing = np.minimum(
+            whole_numbers(sums["missing by arm"][self._arms], max(round(sums["missing"]), 0)), self._sizes
+        )
         present = self._sizes - missing
         if means is None:
             yield from self._levels(name, sums, present)

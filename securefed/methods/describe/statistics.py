@@ -93,15 +93,17 @@ class BaselineCounts(_Baseline):
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         in_arms, counts = np.array(self._in_arms(rows)), self.shape(rows.coverage)
-        counts["sizes"] = in_arms.sum(axis=1)
+        counts["sizes"] = np.array([rows.count])
         if self.by:
             weights = rows.blur.for_exact_count(self.by)
             counts["sizes"], counts["blurred sizes"] = in_arms @ weights.values, weights.variances.any()
         names = [name for name in rows.coverage.variables if name != self.by]
         for own, name in zip(counts["columns"], names, strict=True):
             values = rows[name] if name in rows.columns else np.full(len(rows), np.nan)
-            own["missing"] = np.isnan(values).sum()
             own["missing by arm"] = self._by_arm(rows, in_arms & np.isnan(values), name, None)
+            own["missing"] = np.isnan(values).sum()
+            if rows.blur.hides_missing_values(name):
+                own["missing"] = own["missing by arm"].sum()
             for level in range(len(own["sites"])):
                 label = noise_labels(name, [level], "occurs")
                 (own["occurs"][level],) = rows.blur.presence((values == level).any(keepdims=True), label)

@@ -55,7 +55,7 @@ class Scatter(LinearStatistic, omit_defaults=True):
         scale, matrix = 2 ** rows.own(self.exponents), rows.scatter
         if self.centre is not None:
             shift = rows.mean - rows.own(self.centre)
-            matrix = matrix + len(rows) * np.outer(shift, shift)
+            matrix = matrix + rows.count * np.outer(shift, shift)
         is_held, local = rows.locate(at)
         products = np.zeros(len(at))
         products[is_held] = (matrix / np.outer(scale, scale))[*local.T]
@@ -154,12 +154,12 @@ class SiteEstimates(LinearStatistic):
         if any(max(one.outcome, one.treatment, *one.adjustment) >= len(rows.held) for one in self.regressions):
             raise not_allowed("a regression names an unknown variable")
         scale = 2 ** rows.own(self.exponents)
-        weight = float(len(rows)) if self.by_rows else 1.0
-        found = least_squares(rows.scatter / np.outer(scale, scale), len(rows) - 1, self.regressions)
+        weight = float(rows.count) if self.by_rows else 1.0
+        found = least_squares(rows.scatter / np.outer(scale, scale), rows.count - 1, self.regressions)
         fitted = ~np.isnan(found.values)
         return {
             "sites": fitted,
-            "rows": len(rows) * fitted,
+            "rows": rows.count * fitted,
             "slopes": weight * np.nan_to_num(found.values),
             "variances": weight**2 * np.nan_to_num(found.variances),
         }

@@ -73,7 +73,7 @@ class FitSums(Combined):
         }
 
     def compute(self, rows: Rows) -> dict[str, Any]:
-        tested, count = self.tested, len(rows)
+        tested, count = self.tested, rows.count
         causes, effects = np.array(self.slopes, np.intp).reshape(-1, 2).T
         products = np.zeros((FEATURES * len(tested),) * 2)
         totals, with_residual, derivatives = np.zeros((3, len(tested), FEATURES))

@@ -91,7 +91,7 @@ class CumulantSums(LinearStatistic):
         return like
 
     def compute(self, rows: Rows) -> dict[str, Matrix]:
-        scale, n = 2 ** rows.own(self.exponents), len(rows)
+        scale, n = 2 ** rows.own(self.exponents), rows.count
         scatter, statistic = rows.scatter / np.outer(scale, scale), self.shape(rows.coverage)
         higher = PowerSums(lambda width: rows.chunks(rows.mean, scale, width), scatter, n, self.extents)
         for order, at in self.by_order().items():
@@ -159,7 +159,7 @@ class AdjustedCumulants(Combined):
             return ((values.T, weights) for values, weights in self.chunks(rows, width))
 
         scatter = np.sum([(values.T * weights) @ values for values, weights in chunks(len(self.weights))], axis=0)
-        higher = PowerSums(chunks, scatter, len(rows), self.extents)
+        higher = PowerSums(chunks, scatter, rows.count, self.extents)
         return {
             f"order {order}": scatter[*at.T] if order == 2 else higher.cumulants(at)
             for order, at in self.by_order().items()

@@ -80,7 +80,7 @@ class Combined(Statistic):
             else:
                 indicator = (rows[name] == level).astype(float)
                 columns.append(indicator)
-                means.append(rows.weights @ indicator / len(rows))
+                means.append(rows.weights @ indicator / rows.count)
         weights, step = np.array(self.weights), rows.chunk_rows(width)
         for start in range(0, len(rows), step):
             centred = np.array([column[start : start + step] for column in columns]) - np.c_[means]

@@ -30,11 +30,12 @@ def zeros_by_arm(model: Model, coverage: Coverage) -> dict[str, Any]:
 def of_site(model: Model, sample: Sample, rows: Rows) -> dict[str, Any]:
     counts: dict[str, Any] = zeros(model, rows.coverage) | {"sites": 1}
     used = []
-    for_sizes: Matrix = np.ones(len(sample.outcome))
+    for_sizes: Matrix = np.full(len(sample.outcome), rows.count / len(rows))
     if model.subgroup:
         used.append(rows.blur.for_exact_count(model.subgroup[0]))
         for_sizes = used[-1].values[sample.marked]
-    counts |= {"rows": for_sizes.sum(), "patients": sample.patients.first(for_sizes).sum()}
+    counts["rows"] = for_sizes.sum()
+    counts["patients"] = sample.patients.first(for_sizes).sum() if model.subgroup else rows.patient_count
 
     events = model.outcome_values(rows)[sample.marked]
     has_events = not model.kind.is_least_squares or model.event is not None or rows.has_levels(model.outcome)

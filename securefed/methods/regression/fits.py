@@ -19,6 +19,7 @@ from securefed.methods.regression.newton import Iteration, solve, unpacked
 from securefed.methods.regression.statistics import SiteFits
 from securefed.methods.terms import Term
 from securefed.option_text import option
+from securefed.tables.expressions.syntax import MERGE_LEVELS
 
 
 class Balance(NamedTuple):
@@ -182,7 +183,7 @@ def _from_site_fits(profile: Profile, model: Model, sums: dict[str, Any]) -> Fit
     if np.linalg.matrix_rank(precision, rtol=1e-9) < kept.sum():
         raise InputError(
             f"no overlap: no site that could fit the model has the first level of {model.treatment!r}, with which the "
-            "other levels are compared; merge levels"
+            f"other levels are compared; {MERGE_LEVELS}"
         )
     covariance = np.linalg.inv(precision)
     effects = covariance @ sums["weighted"][kept]

@@ -16,6 +16,7 @@ from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps
 from securefed.methods.terms import MAX_TERMS
 from securefed.tables.coverage import Coverage
+from securefed.tables.expressions.syntax import MERGE_LEVELS
 
 _MOST_SUMS = 12
 _SOLVED = 3e-7
@@ -125,8 +126,8 @@ class Iteration:
             )
         return InputError(
             f"separation: in {self.subject}, {culprits} predicts the outcome perfectly for some patients, or nearly "
-            "so, as when a level has no events; merge levels with a term such as merge(ward, a + b), take the "
-            "logarithm of a skewed column with log(crp), or leave the column out"
+            f"so, as when a level has no events; {MERGE_LEVELS}, take the logarithm of a skewed column as in log(crp), "
+            "or leave the column out"
         )
 
     def _estimable_terms(self, information: Matrix) -> Flags:

@@ -90,7 +90,7 @@ class LogRankSums(_OfFollowUp):
             (sums["several spells"],) = rows.blur.presence(np.array([is_so]), label)
         if follow_up.by is None:
             weights = rows.blur.for_exact_count(follow_up.outcome)
-            counts = {"patients": np.array([len(rows.patients)]), "events": weights.values * is_event @ in_arms}
+            counts = {"patients": np.array([rows.patient_count]), "events": weights.values * is_event @ in_arms}
             return sums | counts | {"blurred counts": weights.variances.any()}
 
         for_sizes = rows.blur.for_exact_count(follow_up.by)

@@ -13,6 +13,9 @@ from securefed.names import find, key
 MOST_CHARACTERS = 2000
 LARGEST_NUMBER = 1e30
 
+MERGE_LEVELS = "merge levels with a term such as merge(ward, a + b)"
+"""Advice for messages."""
+
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _IN_A_WORD = r"""[^\s()\[\],:^*+\-/'"`<>=!&|~≥≤≠]"""
 _TOKEN = re.compile(
