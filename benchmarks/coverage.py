@@ -14,6 +14,13 @@ from scipy.special import expit
 import securefed as sf
 from securefed.methods.graphs.simulation import LinearModel
 
+MODELS = {
+    "linear, classical": {"errors": "classical"},
+    "linear, robust": {},
+    "aipw without splines": {"model": "aipw", "splines": False},
+    "aipw": {"model": "aipw"},
+}
+
 
 def with_a_set(seed: int, wrong: str) -> Iterator[tuple[str, bool]]:
     """Three sites of 400 patients, and an effect of 1."""
@@ -21,14 +28,14 @@ def with_a_set(seed: int, wrong: str) -> Iterator[tuple[str, bool]]:
     for shift in range(3):
         x = generator.normal(size=400)
         treated = generator.random(400) < expit(
-            -1 + 0.6 * x + 0.3 * (x**2 - 1) * (wrong == "the treatment's model is wrong")
+            -1 + 0.6 * x + 0.3 * (x**2 - 1) * (wrong in ("the treatment is curved", "both are curved"))
         )
         noise = generator.normal(size=400) * (1 + 3 * treated * (wrong == "noise differs between arms"))
-        y = shift + treated + x + x**2 * (wrong == "the outcome's model is wrong") + noise
+        y = shift + treated + x + x**2 * (wrong in ("the outcome is curved", "both are curved")) + noise
         tables.append(pd.DataFrame({"x": x, "t": treated, "y": y}))
-    for model, errors in (("linear", "classical"), ("linear", "robust"), ("aipw", "robust")):
-        row = sf.fed_ece(tables, "t", "y", "plaintext", adjustment_set="x", model=model, errors=errors).effects.iloc[0]
-        yield f"{model}, {errors}", row.ci_low <= 1 <= row.ci_high
+    for name, options in MODELS.items():
+        row = sf.fed_ece(tables, "t", "y", "plaintext", adjustment_set="x", **options).effects.iloc[0]
+        yield name, row.ci_low <= 1 <= row.ci_high
 
 
 def with_a_learned_graph(seed: int, rows: int) -> Iterator[tuple[str, bool]]:
@@ -56,7 +63,7 @@ def main() -> None:
     parser.add_argument("--graphs", type=int, default=150, help="for each number of rows")
     asked = parser.parse_args()
     warnings.simplefilter("ignore", sf.SecureFedWarning)
-    wrongs = "noise differs between arms", "the outcome's model is wrong", "the treatment's model is wrong"
+    wrongs = "noise differs between arms", "the outcome is curved", "the treatment is curved", "both are curved"
     records = [(wrong, *found) for wrong in wrongs for seed in range(asked.runs) for found in with_a_set(seed, wrong)]
     for rows in (500, 5000):
         records += [

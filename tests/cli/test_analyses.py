@@ -6,7 +6,7 @@ import pytest
 from typer.main import get_command
 
 from securefed.cli import app
-from tests.support import BACKENDS, findings, from_edges
+from tests.support import BACKENDS, findings, from_edges, trial
 
 FILES = ["a.csv", "b.csv", "c.csv"]
 
@@ -110,3 +110,17 @@ def test_the_four_heart_disease_hospitals(run, shared):
     assert all(part in refusal for part in ("'slope'", "'ca'", "'thal'", "no complete rows", "--exclude", "--columns"))
     assert "Causal order" in run("discover", *hospitals, "--columns", columns).out
     assert "switzerland.csv: 'chol' is 0 throughout" in run("discover", *hospitals, "--columns", columns + ",chol").err
+
+
+def test_terms_filters_and_survival(run):
+    for name, table in zip(FILES, trial(sites=3), strict=True):
+        table.to_csv(name, index=False)
+    model = "--treatment", "drug", "--outcome", "died", "--model", "cox", "--time", "days", "--where", "ward != 'c'"
+    shown = run("effect", *FILES, *model, "--adjustment-set", "sex,cut(age,55,65),log(dose)").out
+    for words in ("age 55 to under 65", "Proportional hazards", "The filter ward != 'c' excluded"):
+        assert words in shown
+    assert "50 or over" in run("describe", *FILES, "--columns", "bp,cut(age, 50)").out
+
+    curves = "survival", *FILES, "--time", "days", "--event", "died", "--by", "drug"
+    assert "Log-rank test, stratified by site" in run(*curves, "--times", "7,14", "--out", "curves.csv").out
+    assert len(Path("curves.csv").read_text().splitlines()) == 5

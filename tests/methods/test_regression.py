@@ -197,7 +197,7 @@ def test_aipw_is_the_textbook_estimator_and_its_error_the_jackknifes():
     # The outcome's model is wrong, so that fitting it matters to the error.
     tables = [table.assign(bp=table.bp + ((table.age - 60) / 5) ** 2) for table in trial(rows=120)]
     whole = pd.concat([table.assign(site=str(number)) for number, table in enumerate(tables)], ignore_index=True)
-    result = ask(tables, "aipw", adjustment_set=["age"])
+    result = ask(tables, "aipw", adjustment_set=["age"], splines=False)
     jackknife = np.std([textbook(whole.drop(index=row)) for row in whole.index]) * np.sqrt(len(whole) - 1)
     assert numbers(result)[0, 0] == pytest.approx(textbook(whole), rel=1e-7)
     assert numbers(result)[0, 1] == pytest.approx(jackknife, rel=0.06)

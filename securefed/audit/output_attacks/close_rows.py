@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from securefed.analysis.registry import BUILT_IN
+from securefed.analysis.screening.group_counts import GroupCounts
 from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import ColumnScales
@@ -65,7 +66,11 @@ def _exact_answers(sums: Sequence[ObservedSum]) -> list[_Answer]:
     """Return the first exact total that was made of each different set of rows. Mere counts are left out."""
     answers: dict[object, _Answer] = {}
     for number, observed in enumerate(sums, start=1):
-        if observed.tables and not isinstance(observed.asked, FlowCounts | Counts) and _is_exact(observed):
+        if (
+            observed.tables
+            and not isinstance(observed.asked, GroupCounts | FlowCounts | Counts)
+            and _is_exact(observed)
+        ):
             rows = observed.stacked
             contents = tuple(rows.columns), len(rows), int(_hashes(rows).sum())
             answers.setdefault(contents, _Answer(f"sum {number} ({observed.statistic})", observed, rows))

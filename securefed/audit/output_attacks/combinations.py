@@ -231,9 +231,7 @@ def _secret_arrays(observed: ObservedSum) -> list[tuple[str, range]]:
     arrays = list(spans(observed.total._layout))
     if observed.statistic != FLOW:
         return arrays
-    marks = {entry: np.full(np.shape(value), entry == OUTDATED_ENTRY) for entry, value in observed.total.value.items()}
-    is_public = observed.as_vector(marks)
-    return [(path, cells) for path, cells in arrays if not is_public[cells].any()]
+    return [(path, cells) for path, cells in arrays if OUTDATED_ENTRY not in path]
 
 
 def _distinctive_matches(terms: list[Contribution]) -> Iterator[tuple[Contribution, Contribution]]:

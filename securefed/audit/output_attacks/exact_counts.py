@@ -1,9 +1,12 @@
 """Looks for counts that exact totals give away: a count of only a few people, or each site's number of rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import permutations
 
 import numpy as np
 
+from securefed.analysis.screening.patient_flow import FlowCounts
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.array_types import Indices
 from securefed.audit.findings import Outcome, outcome_of
@@ -12,15 +15,17 @@ from securefed.audit.output_attacks.products import Products, products_in
 from securefed.audit.output_attacks.subtracting import FEWEST_PEOPLE
 from securefed.disclosure.differences import Differences
 from securefed.disclosure.rare_values import RareValues, RareValuesInStrata
-from securefed.methods.describe.statistics import BaselineCounts
+from securefed.methods.describe.statistics import BaselineBins, BaselineCounts
+from securefed.methods.survival.statistics import LifeTable
 
+_OF_PEOPLE = Counts, BaselineCounts, BaselineBins, LifeTable
 _MOST_ROWS = 4000
 _FEW_GUESSES = 10
 
 
 def check_small_counts(sums: Sequence[ObservedSum]) -> Outcome:
     """Check that the coordinator never sees a small count of people without noise."""
-    counted = [(number, one) for number, one in enumerate(sums, 1) if isinstance(one.asked, Counts | BaselineCounts)]
+    counted = [(number, one) for number, one in enumerate(sums, 1) if isinstance(one.asked, _OF_PEOPLE)]
     if not counted:
         return "not applicable", "no people were counted"
 
@@ -31,14 +36,38 @@ def check_small_counts(sums: Sequence[ObservedSum]) -> Outcome:
             exact = counts[(counts == np.rint(counts)) & (counts > 0) & (counts < FEWEST_PEOPLE)]
             if len(exact):
                 yield f"sum {number} ({observed.statistic}) shows the coordinator a count of exactly {exact[0]:.0f}"
+        yield from _between_filters(sums)
 
     return outcome_of(leaks(), f"no count of 1 to {FEWEST_PEOPLE - 1} people was exact")
+
+
+def _between_filters(sums: Sequence[ObservedSum]) -> Iterator[str]:
+    """Find a filter on several columns whose exact count of rows is only a few people away from another count."""
+    flows = [
+        (number, one)
+        for number, one in enumerate(sums, 1)
+        if isinstance(one.asked, FlowCounts) and not one.total.value.get("filtered", {}).get("blurring_sites")
+    ]
+    for (a, first), (b, second) in permutations(flows, 2):
+        row_filter = first.coverage.row_filter
+        if row_filter is None or min(len(row_filter.columns), len(row_filter.comparisons)) < 2:
+            continue
+        difference = abs(first.total.value["rows"] - second.total.value["rows"])
+        shared = [name for name in first.stacked if name in second.stacked]
+        if 0 < difference < FEWEST_PEOPLE and shared and row_filter != second.coverage.row_filter:
+            rows, other_rows = (Counter(map(bytes, one.stacked[shared].to_numpy())) for one in (first, second))
+            if (rows - other_rows).total() + (other_rows - rows).total() == difference:
+                yield f"sums {a} and {b} show that exactly {difference:.0f} row(s) differ in {str(row_filter)!r}"
 
 
 def _counts_of_people(observed: ObservedSum) -> np.ndarray:
     totals = observed.total.value
     if isinstance(observed.asked, BaselineCounts):
         counts = [column["levels"] for column in totals["columns"]]
+    elif isinstance(observed.asked, BaselineBins):
+        counts = [column["counts"] for column in totals]
+    elif isinstance(observed.asked, LifeTable):
+        counts = list(totals.values())
     else:
         counts = [totals[rule.name]["people"][0] for rule in (RareValues, RareValuesInStrata) if rule.name in totals]
         if Differences.name in totals:

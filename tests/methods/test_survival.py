@@ -1,0 +1,234 @@
+"""Survival curves, the log-rank test, late entry and proportional hazards, against statsmodels."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import kstest, norm
+from statsmodels.duration.hazard_regression import PHReg
+from statsmodels.duration.survfunc import SurvfuncRight, survdiff
+
+import securefed as sf
+from securefed.audit import record
+from securefed.methods.survival.statistics import LifeTable
+from tests.support import EXACT, Deployment, at_once
+
+pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
+
+ARMS = ["a", "b", "c"]
+
+
+def cohort(rows=300, seed=0, whole_days=True, shape=1.0):
+    """Three sites. With a `shape` other than 1, the drug's hazard ratio changes over time."""
+    generator, tables = np.random.default_rng(seed), []
+    for site in range(3):
+        age, drug, arm = generator.normal(60, 10, rows), *generator.integers(0, [[2], [3]], (2, rows))
+        scale = 300 * np.exp(0.5 * drug - (age - 60) / 30 + 0.2 * site + 0.1 * arm)
+        death, end = scale * generator.exponential(size=rows) ** (shape**drug), generator.uniform(100, 900, rows)
+        days = np.ceil(np.minimum(death, end)) if whole_days else np.minimum(death, end)
+        entry = np.where(generator.random(rows) < 0.5, 0, days * generator.random(rows))
+        columns = {"age": age, "drug": drug, "arm": np.take(ARMS, arm), "days": days, "died": 1 * (death <= end)}
+        tables.append(pd.DataFrame({"patient_id": range(rows), **columns, "entry": entry}))
+    return tables
+
+
+def stacked(tables):
+    return pd.concat([table.assign(site=site) for site, table in enumerate(tables)], ignore_index=True)
+
+
+def split_at(table, day):
+    """Give each patient who is followed beyond this day two rows."""
+    before = table.assign(entry=0.0, days=table["days"].clip(upper=day), died=table["died"] * (table["days"] <= day))
+    return pd.concat([before, table[table["days"] > day].assign(entry=float(day))], ignore_index=True)
+
+
+def kaplan_meier(rows, times, entry=None):
+    curve = SurvfuncRight(rows["days"], rows["died"], entry=entry)
+    steps = np.searchsorted(curve.surv_times, times, "right")
+    return np.append(1, curve.surv_prob)[steps], np.append(0, curve.surv_prob_se)[steps]
+
+
+curves = partial(sf.fed_survival, time="days", event="died", by="drug", backend="plaintext")
+cox = partial(
+    sf.fed_ece, treatment="drug", outcome="died", adjustment_set=["age"], model="cox", time="days", backend="plaintext"
+)
+
+
+def test_on_whole_days_the_curve_and_its_intervals_are_kaplan_and_meiers():
+    rows, times = stacked(tables := cohort()), [1, 100, 365, 600.5]
+    result = curves(tables, times=times)
+    for (arm, ours), (_, own) in zip(result.to_frame().groupby("arm"), rows.groupby("drug"), strict=True):
+        survival, errors = kaplan_meier(own, times)
+        assert ours["survival"].tolist() == pytest.approx(survival, abs=1e-6)
+        assert ours["at_risk"].tolist() == [sum(own["days"] >= time) for time in times]
+        margin = norm.ppf(0.975) * errors[1:] / (survival[1:] * -np.log(survival[1:]))
+        assert ours["ci_low"][1:].tolist() == pytest.approx(survival[1:] ** np.exp(margin), abs=1e-6)
+        assert result.medians[arm] == SurvfuncRight(own["days"], own["died"]).quantile(0.5)
+    assert result.arms["events"].tolist() == rows.groupby("drug")["died"].sum().tolist()
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 99), st.sampled_from([1e-3, 1, 1440]), st.booleans())
+def test_every_step_is_near_kaplan_and_meiers_in_any_unit(seed, unit, is_late):
+    tables = [table.assign(days=table["days"] * unit, entry=table["entry"] * unit) for table in cohort(80, seed, False)]
+    rows = stacked(tables)
+    steps = curves(tables, by=None, start="entry" if is_late else None).to_frame()
+    survival, _ = kaplan_meier(rows, steps["time"], rows["entry"] if is_late else None)
+    assert steps["survival"].tolist() == pytest.approx(survival, abs=0.005)
+    assert steps["time"].max() >= rows.query("died == 1")["days"].max()
+
+
+@pytest.mark.parametrize("by", ["drug", "arm"])
+def test_the_log_rank_test_is_stratified_by_site(by):
+    rows = stacked(tables := cohort())
+    test = curves(tables, by=by).logrank
+    assert (test.statistic, test.p_value) == pytest.approx(
+        survdiff(rows.days, rows.died, rows[by], strata=rows.site), abs=1e-6
+    )
+
+
+def test_with_late_entry_the_log_rank_test_is_coxs_score_test():
+    rows = stacked(tables := cohort(whole_days=False))
+    model, at_zero = PHReg(rows.days, rows[["drug"]], rows.died, rows.entry, rows.site), np.zeros(1)
+    expected = model.score(at_zero).item() ** 2 / -model.hessian(at_zero).item()
+    assert curves(tables, start="entry").logrank.statistic == pytest.approx(expected)
+
+
+def test_splitting_the_rows_changes_no_curve_and_no_fit():
+    tables = cohort()
+    split = [split_at(table, 200) for table in tables]
+    whole, parts = curves(tables, times=[100, 200, 500]), curves(split, start="entry", times=[100, 200, 500])
+    pd.testing.assert_frame_equal(parts.to_frame(), whole.to_frame())
+    assert parts.logrank.statistic == pytest.approx(whole.logrank.statistic)
+    for errors in (None, "classical", "robust"):
+        whole, parts = cox(tables, errors=errors), cox(split, start="entry", errors=errors)
+        pd.testing.assert_frame_equal(parts.coefficients, whole.coefficients, atol=1e-7)
+    assert cox(split, start="entry").proportional_hazards["chi2"].tolist() == pytest.approx(
+        cox(tables).proportional_hazards["chi2"].tolist(), rel=1e-4
+    )
+
+
+def test_late_entry_equals_statsmodels():
+    rows = stacked(tables := cohort())
+    pooled = PHReg(rows.days, rows[["drug", "age"]], rows.died, rows.entry, rows.site, ties="efron").fit()
+    ours = cox(tables, start="entry").coefficients
+    assert ours[["estimate", "std_error"]].to_numpy() == pytest.approx(np.c_[pooled.params, pooled.bse], abs=1e-6)
+    rates = partial(cox, model="poisson")
+    exposed = rates([table.assign(days=table["days"] - table["entry"]) for table in tables])
+    assert rates(tables, start="entry").effects["effect"][0] == pytest.approx(exposed.effects["effect"][0])
+
+
+def test_recurrent_events_get_clustered_errors_and_no_curve():
+    tables = [
+        pd.concat([table.assign(entry=0.0), table.assign(entry=1000.0, days=table["days"] + 1000)])
+        for table in cohort()
+    ]
+    result = cox(tables, start="entry")
+    assert (result.errors, len(result.proportional_hazards)) == ("clustered", 0)
+    assert result.effects["std_error"][0] == pytest.approx(cox(cohort(), errors="robust").effects["std_error"][0])
+    with pytest.raises(sf.InputError, match="classical errors would take each row"):
+        cox(tables, start="entry", errors="classical")
+    with pytest.raises(sf.InputError, match="again after an event"):
+        curves(tables, start="entry")
+    with pytest.raises(sf.InputError, match="give each row's start"):
+        curves(tables)
+
+
+def test_the_test_of_proportional_hazards_is_the_score_test_of_a_covariate_that_changes_with_time():
+    rows = stacked(tables := cohort(30, whole_days=False))
+    result, pieces = cox(tables), []
+    for _, site in rows.groupby("site"):
+        times = np.sort(site.query("died == 1")["days"])
+        for rank, time in enumerate(times):
+            at_risk, share = site[site["days"] >= time], (rank + 0.5) / len(times)
+            changing = {f"{name} by time": at_risk[name] * share for name in ("drug", "age")}
+            pieces.append(at_risk.assign(died=1 * (at_risk["days"] == time), days=1, risk_set=len(pieces), **changing))
+    long = pd.concat(pieces)
+    model = PHReg(long.days, long[["drug", "age", "drug by time", "age by time"]], long.died, strata=long.risk_set)
+    slopes = np.append(result.coefficients["estimate"], [0, 0])
+    score, information = model.score(slopes), -model.hessian(slopes)
+    expected = [
+        score[kept] @ np.linalg.solve(information[np.ix_(kept, kept)], score[kept])
+        for kept in ([0, 1, 2], [0, 1, 3], [0, 1, 2, 3])
+    ]
+    assert result.proportional_hazards["chi2"].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blur", [False, True])
+def test_the_test_of_proportional_hazards_keeps_its_level(blur):
+    p_values = [cox(cohort(150, seed), blur=blur).proportional_hazards["p_value"][0] for seed in range(150)]
+    assert kstest(p_values, "uniform").pvalue > 0.01
+
+
+def test_hazards_that_cross_are_warned_of():
+    assert "seems to change over time" in cox(cohort(shape=2)).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        ({"entry": lambda table: table["days"]}, {"start": "entry"}, "not before the time.*where='entry < days'"),
+        ({"days": lambda table: table["days"] - 5}, {}, "negative"),
+        ({"days": lambda table: table["days"] + 44_000}, {}, "calendar dates"),
+        ({"died": lambda table: table["died"] + 1}, {}, "event_level"),
+        ({"died": lambda table: np.where(table["died"], "deceased", "living")}, {}, "not plain which is the event"),
+        ({}, {"by": "age"}, r"cut\(age"),
+        ({}, {"times": [-1]}, "numbers of at least 0"),
+        ({}, {"privacy": sf.Privacy(1, 1e-6)}, "cannot be private"),
+    ],
+)
+def test_what_would_give_a_wrong_curve_is_refused(change, options, cause):
+    with pytest.raises(sf.InputError, match=cause):
+        curves([table.assign(**change) for table in cohort()], **options)
+
+
+@pytest.mark.parametrize(("codes", "level"), [(("living", "deceased"), "Deceased"), ((1, 2), 2), ((1, 0), 0)])
+def test_the_event_can_be_named(codes, level):
+    tables = cohort(100)
+    named = curves([table.assign(died=np.take(codes, table["died"])) for table in tables], event_level=level)
+    pd.testing.assert_frame_equal(named.to_frame(), curves(tables).to_frame())
+
+
+@pytest.mark.parametrize("rules", [sf.Rules(), EXACT], ids=["blurred", "exact"])
+def test_between_parties_every_step_holds_many_events_and_the_curve_stays_near(tmp_path, rules):
+    rows = stacked(tables := cohort())
+    federation = Deployment(tmp_path, "plaintext", tables=tables, columns=["drug", "days", "died"], rules=rules)
+    result = at_once(federation, curves)
+    for (_, steps), (_, own) in zip(result.to_frame().groupby("arm"), rows.groupby("drug"), strict=True):
+        events = np.diff([0, *(own.query(f"days <= {time}")["died"].sum() for time in steps["time"])])
+        assert events.min() >= (6 if rules.blur else 10)
+        assert len(steps) > 8
+        assert steps["survival"].tolist() == pytest.approx(
+            kaplan_meier(own, steps["time"])[0], abs=0.03 if rules.blur else 0.01
+        )
+    pooled = curves(tables)
+    assert result.logrank.statistic == pytest.approx(pooled.logrank.statistic, rel=0.03)
+    assert result.arms.equals(pooled.arms)
+    assert result.medians == pytest.approx(pooled.medians, rel=0.06)
+
+    daily = at_once(federation, partial(curves, times=range(700))).to_frame()
+    assert daily.groupby("arm")["survival"].nunique().max() < result.events / 2 / 8
+
+
+def test_a_narrow_interval_does_not_show_whether_someone_died_in_it():
+    tables = cohort(whole_days=False)
+    times = np.sort(stacked(tables).query("died == 1")["days"])[::60][:9]
+    with record() as recording:
+        curves(tables, by=None, times=[*(times - 1e-6), *(times + 1e-6)], blur=True)
+    *_, last = (one for one in recording.sums if isinstance(one.asked, LifeTable))
+    in_narrow = last.total.value["events"][0][np.searchsorted(last.asked.edges, times + 1e-6)]
+    assert np.std(in_narrow - 1) > 0.7
+
+
+def test_curves_are_saved_and_opened(tmp_path):
+    result = curves(cohort(), times=[100, 5000])
+    for ending in ("json", "csv", "csv", "html"):
+        result.save(tmp_path / f"curves.{ending}")
+    loaded = sf.load_result(tmp_path / "curves.json")
+    pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
+    assert (loaded.medians, loaded.logrank) == (result.medians, result.logrank)
+    assert pd.read_csv(tmp_path / "curves.csv")["survival"].isna().tolist() == [False, True] * 2
