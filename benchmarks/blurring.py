@@ -88,6 +88,9 @@ def compared(name, tables, treatment, covariates, levels, models):
     ours, theirs = (table.to_frame().dropna(subset="mean") for table in (blurred, pooled))
     for distance in ((ours["mean"] - theirs["mean"]) / theirs["std"] * np.sqrt(theirs["count"])).dropna():
         yield {"data": name, "model": "baseline means", "distance": distance}
+    if "cox" in models:
+        outcome, options, _ = models["cox"]
+        yield from curves_compared(name, deployed, tables, options["time"], outcome, treatment)
     for model, (outcome, options, truth) in models.items():
         options = {"adjustment_set": covariates, **options}
         try:
@@ -107,6 +110,23 @@ def compared(name, tables, treatment, covariates, levels, models):
             "covers": np.nan if np.isnan(truth) else ours.ci_low <= truth <= ours.ci_high,
             "pooled covers": np.nan if np.isnan(truth) else theirs.ci_low <= truth <= theirs.ci_high,
         }
+
+
+def curves_compared(name, deployed, tables, time, *columns):
+    """Yield how far each arm's survival is from the pooled one, at the round times of the result's own table."""
+    try:
+        got = deployed.run(sf.fed_survival, time, *columns)
+    except sf.InputError:
+        yield {"data": name, "model": "curves", "refused": True}
+        return
+    want = sf.fed_survival(tables, time, *columns, "plaintext", times=[point.time for point in got.curves[0].table])
+    for curve, pooled in zip(got.curves, want.curves, strict=True):
+        for ours, theirs in zip(curve.table, pooled.table, strict=True):
+            if ours.time and ours.survival and theirs.survival and theirs.survival < 1:
+                difference, error = ours.survival - theirs.survival, (theirs.ci_high - theirs.ci_low) / 3.92
+                yield {"data": name, "model": "curves", "refused": False, "distance": difference / error}
+                yield {"data": name, "model": "curves, in survival", "distance": difference}
+    yield {"data": name, "model": "log-rank", "distance": got.logrank.statistic**0.5 - want.logrank.statistic**0.5}
 
 
 def effects(runs, folder):

@@ -246,6 +246,33 @@ def missing_values(generator, rules, labs):
     return dict(zip(found.columns, -dropped, strict=True)), tables[1][:1]
 
 
+class Filtered:
+    """A deployment whose every analysis has one filter."""
+
+    def __init__(self, deployed, where):
+        self.deployed, self.where = deployed, where
+
+    def run(self, *arguments, **options):
+        return self.deployed.run(*arguments, where=self.where, **options)
+
+    @property
+    def seen(self):
+        return self.deployed.seen
+
+
+def filters(generator, rules, pairs):
+    """The person is at the threshold of each of several scores, so each pair of filters differs by that person."""
+    names = [f"score{number}" for number in range(pairs)]
+    tables = [table.assign(**{name: generator.random(len(table)) for name in names}) for table in sites_of(generator)]
+    tables[1].loc[0, names] = 0.9
+    deployed = Deployed(tables, rules=rules)
+    found = [
+        subtracted(*(answers(routine(Filtered(deployed, f"{name} {sign} 0.9"))) for sign in ("<=", "<")))
+        for name in names
+    ]
+    return pd.DataFrame(found).mean().to_dict(), tables[1][:1]
+
+
 def correction(size):
     return History(
         changed,
@@ -267,6 +294,8 @@ HISTORIES = {
     "follow-up with one death, among about 28": History(
         changed, {"column": "died", "to": lambda row: (0, 1), "by": "died"}, lambda rows: rows.assign(died=0.0)
     ),
+    "two filters": History(filters, {"pairs": 1}),
+    "ten pairs of filters": History(filters, {"pairs": 10}, is_long=True),
     "one crossover": History(crossover, before=lambda rows: rows.assign(drug=1.0)),
     **{f"a correction of {size} SD": correction(size) for size in (3, 6, 7)},
     **{f"a far value of {size} SD is corrected": correction(size) for size in (9, 15, 25)},

@@ -116,8 +116,8 @@ class Analysis:
             fields["where"] = self.coverage.where
         if profile.flow is not None:
             fields["patients"] = profile.patients if patients is None else patients
-            fields["dropped"] = profile.flow.dropped
-            fields["excluded"] = max(profile.flow.excluded, 0)  # a blurred count may be negative
+            # A blurred count may be negative.
+            fields["dropped"], fields["excluded"] = max(profile.flow.dropped, 0), max(profile.flow.excluded, 0)
             fields["left_out"] = profile.flow.all_rows - profile.flow.excluded - profile.flow.dropped - rows
         return fields
 

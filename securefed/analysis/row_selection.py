@@ -54,13 +54,6 @@ class RowSelector:
         self.examine(coverage.sources_of(*held), seen.is_selected)
         return selection
 
-    def hidden(self, selection: Selection, coverage: Coverage) -> Selection:
-        """Count missing values before the filter is applied, so that `dropped` does not show whom it selects."""
-        is_complete = self._table.is_complete(coverage.sources_of(*selection.needed))
-        excluded = int((selection.seen.is_excluded & is_complete).sum()) if selection.excluded else 0
-        dropped = selection.dropped + selection.excluded - excluded
-        return replace(selection, excluded=excluded, dropped=dropped, is_hidden=True)
-
     def seen_by(self, coverage: Coverage) -> QuestionTable:
         if self._seen is None or not self._seen[0].is_same(coverage):
             self._seen, self._outliers = (coverage, QuestionTable.of(self._table, coverage, self._site)), None

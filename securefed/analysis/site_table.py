@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from securefed.analysis.protection import checks_groups, is_enforced
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.row_selection import RowSelector
 from securefed.analysis.screening.claims import ClaimChecker, checked_groups, is_of_groups
-from securefed.analysis.screening.group_counts import UNFILTERED, GroupCounts, unfiltered_coverage
+from securefed.analysis.screening.group_counts import GroupCounts
 from securefed.analysis.screening.patient_flow import FlowCounts, Selection
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.statistic import Statistic
@@ -24,7 +24,7 @@ from securefed.disclosure.cohorts import cohort_of
 from securefed.disclosure.exact_numbers import ExactNumbers
 from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.isolated_people import IsolatedPeople
-from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.patient_flow import CheckedGroups, PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Proposal
 from securefed.disclosure.rules import Screened, objections, unscreened
 from securefed.disclosure.table_history import EarlierAnswers
@@ -37,7 +37,6 @@ from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
-from securefed.tables.question_table import QuestionTable
 from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED
 from securefed.tables.rows import CountOffset, Rows
 from securefed.tables.study import Study
@@ -113,14 +112,15 @@ class SiteTable:
         elif checks_groups(coverage, self._in_one_process):
             assert isinstance(statistic, FlowCounts)
             earlier.remember_groups(checked_groups(self._study, question, statistic, context.checked_total))
+        elif statistic != FlowCounts(plan):
+            raise unscreened()
         check_identifier(self._table, question)
         counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
-        exact_numbers = self._exact_numbers(earlier, counted)
+        exact_numbers = self._exact_numbers(coverage, earlier, counted)
 
         selection = self.selector.select(coverage, plan, TRIMMED in question.params)
-        offset = self._offset(coverage, selection, _unfiltered(statistic, screened), exact_numbers)
-        if offset is not None:
-            selection = self.selector.hidden(selection, coverage)
+        offset = self._offset(coverage, selection, _groups_checked(statistic, screened), exact_numbers)
+        selection = replace(selection, is_hidden=offset is not None)
         rows = self._rows(coverage, plan, selection, screened, offset or CountOffset())
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
@@ -146,48 +146,43 @@ class SiteTable:
         return self._table
 
     def _count_groups(self, question: Question, earlier: EarlierAnswers) -> dict[str, Any]:
-        coverage = checked_coverage(self._study, question, GroupCounts.from_params(question.params))
+        statistic = GroupCounts.from_params(question.params)
+        coverage = checked_coverage(self._study, question, statistic)
         check_identifier(self._table, question)
         seen = self.selector.seen_by(coverage)
         rows = self._as_rows(coverage, seen.table, seen.is_selected)
-        self.latest = GroupCounts(), rows
-        exact_numbers = self._exact_numbers(earlier, None)
-        if self._secret is None or exact_numbers is None:
-            return {"chosen": chosen_groups.count(self._table, rows, earlier.groups(), exact_columns=())}
-
-        rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
-        counts = {"chosen": chosen_groups.count(self._table, rows, earlier.groups(), exact_numbers.columns_released)}
-        if of_filter := unfiltered_coverage(coverage):
-            whole = self._whole(of_filter)
-            selection = Selection(QuestionTable.of(self._table, of_filter, self._site), whole.used)
-            counts["unfiltered"] = UNFILTERED.of_site(whole, selection, self._secret, exact_numbers)
+        if self._secret:
+            rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
+        counts = {"chosen": chosen_groups.count(self._table, rows, earlier.groups())}
+        exact_numbers = self._exact_numbers(coverage, earlier, None)
+        if self._secret and exact_numbers and coverage.row_filter:
+            counts |= statistic.before_filter(self._whole(coverage), self._secret, exact_numbers)
+        self.latest = statistic, rows
         return counts
 
-    def _exact_numbers(self, earlier: EarlierAnswers, counted: Screened | None) -> ExactNumbers | None:
+    def _exact_numbers(
+        self, coverage: Coverage, earlier: EarlierAnswers, counted: Screened | None
+    ) -> ExactNumbers | None:
         if self._secret is None:
             return None
         cleared = counted.of(IsolatedPeople).cleared if counted else []
-        barred = chosen_groups.columns_of_close_groups(earlier.groups(), self._table)
-        return ExactNumbers(self._secret, earlier.exact_numbers, cleared, barred)
+        return ExactNumbers(self._secret, earlier.exact_numbers, cleared, cache(partial(self._whole, coverage)))
 
     def _offset(
-        self,
-        coverage: Coverage,
-        selection: Selection,
-        unfiltered: PatientFlow | None,
-        exact_numbers: ExactNumbers | None,
+        self, coverage: Coverage, selection: Selection, groups: CheckedGroups | None, exact_numbers: ExactNumbers | None
     ) -> CountOffset | None:
         """Return the noise for the counts of a filter's rows, or None if they are exact."""
-        of_filter = unfiltered_coverage(coverage)
-        if not (of_filter and unfiltered and self._secret and exact_numbers):
+        if not (coverage.row_filter and groups and groups.unfiltered and self._secret and exact_numbers):
             return None
-        return filter_counts.offset(self._whole(of_filter), unfiltered, selection.used, self._secret, exact_numbers)
+        if not groups.blurs_counts and exact_numbers.allow_filter(groups.unfiltered, coverage.row_filter.columns):
+            return None
+        return filter_counts.offset(self._secret, coverage, groups, selection.seen, selection.used)
 
     def _whole(self, coverage: Coverage) -> Rows:
-        """Return all the rows, with their missing values, or none if this site lacks a column."""
-        return self._as_rows(
-            coverage, self._table, np.full(len(self._table.values), bool(coverage.held_by(self._site)))
-        )
+        """Return all the rows of the columns that a question with a filter reads, with their missing values."""
+        whole = filter_counts.whole_coverage(coverage)
+        assert whole is not None
+        return self._as_rows(whole, self._table, np.ones(len(self._table.values), bool))
 
     def _as_rows(self, coverage: Coverage, table: Table, used: Flags) -> Rows:
         return Rows(coverage, self._site, table, used, partial(check_holders, self._study))
@@ -246,12 +241,12 @@ def check_identifier(table: Table, question: Question) -> None:
         )
 
 
-def _unfiltered(statistic: Statistic, screened: Screened | None) -> PatientFlow | None:
-    """Return `FilteredFlow.unfiltered`, unless the counts are already known to be exact."""
+def _groups_checked(statistic: Statistic, screened: Screened | None) -> CheckedGroups | None:
+    """Return what the check of the groups found, unless the filter's counts are already known to be exact."""
     if isinstance(statistic, FlowCounts):
-        return statistic.unfiltered
-    if screened and screened.flow.filtered and screened.flow.is_count_blurred:
-        return screened.flow.filtered.unfiltered
+        return statistic.groups_checked
+    if screened and screened.flow.groups and screened.flow.is_count_blurred:
+        return screened.flow.groups
     return None
 
 

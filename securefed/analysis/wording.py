@@ -18,8 +18,9 @@ NO_BUDGET_IN_ONE_PROCESS = (
     "An analysis in one process keeps no budget: each run draws new noise, and spends as much again."
 )
 BLURRED_FILTER_COUNT = note(
-    "Every patient who meets the filter is in the analysis, but their number may be off by about 2. An exact count was "
-    "released for nearly the same values of the filter's columns, and a second one could show who differs."
+    "Every patient who meets the filter is in the analysis, but the counts of patients may be off by about 2. Exact "
+    "counts could show something about a few people: those whom one condition excludes, who lack a value, or who have "
+    "changed since an earlier analysis."
 )
 
 

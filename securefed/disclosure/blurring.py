@@ -96,6 +96,11 @@ class CountNoise(Blur):
     def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
         return _presence(self._secret.key_of_table("presence in groups"), marks, labels)
 
+    def rounded(self, counts: Matrix, labels: NoiseLabels) -> Matrix:
+        return np.asarray(
+            np.floor(counts + (keyed_digests(self._secret.key_of_table("rounding"), labels) >> 11) / 2**53)
+        )
+
 
 class SecretBlur(Blur):
     """Draws the secret weights of one site's rows in one analysis, and the noise for its counts.
@@ -158,7 +163,7 @@ class SecretBlur(Blur):
     def for_exact_number(self, outcome: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
         columns, by = (outcome, *others), self._subgroups_of(outcome)
-        if not self._flow.is_count_blurred and self.exact_numbers.allow(self._rows, self._flow, columns, by):
+        if self._flow.allows_exact_numbers and self.exact_numbers.allow(self._rows, self._flow, columns, by):
             return super().for_exact_number(outcome, *others)
         # This number gets layers of its own, since the usual layers can be estimated from the earlier exact number.
         variances = np.max([self._variances_as_seen(name) for name in (outcome, *others[:1])], axis=0)
@@ -171,7 +176,7 @@ class SecretBlur(Blur):
 
     def for_exact_count(self, column: str, *others: str) -> Weights:
         assert self.exact_numbers is not None
-        is_plain = not (self._subgroups_of(column) or self._flow.is_count_blurred)
+        is_plain = self._flow.allows_exact_numbers and not self._subgroups_of(column)
         if is_plain and self.exact_numbers.is_unchanged(self._rows, self._flow, column):
             return self._ones()
         return self.for_exact_number(column, *others)
@@ -192,14 +197,14 @@ class SecretBlur(Blur):
         return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
 
     def hides_missing_values(self, column: str) -> bool:
-        if not self._flow.is_count_blurred:
+        if not (self._flow.groups and self._flow.is_count_blurred):
             return False
         sources = self._rows.coverage.sources_of(column)
-        return column not in self._rows.columns or any(map(self._secret.table.has_missing, sources))
+        return column not in self._rows.columns or any(name in self._flow.groups.incomplete for name in sources)
 
     def people_isolated(self, column: str) -> list[float]:
         assert self.exact_numbers is not None
-        if self._flow.is_count_blurred:
+        if not self._flow.allows_exact_numbers:
             return []
         return self.exact_numbers.people_isolated(self._rows, self._flow, column, self._subgroups_of(column))
 

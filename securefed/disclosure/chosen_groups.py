@@ -1,216 +1,198 @@
-"""The rule of chosen groups: a filter, a band or a merged level must not single out a few people.
+"""The rule of chosen groups: a filter, a band or a merged level must not single out a few people, or a site.
 
 The attack. Whoever writes a filter chooses the rows, and the number of rows is released exactly. So the filters
 "hiv == 1" and "hiv == 1 and bp != 123.4" would tell whether the one patient with that blood pressure has HIV. And
 although blurring hides the row by which two groups differ, many pairs of groups could average the noise away.
 
 The check. Before any exact count, the sites count with noise how large each group is, and how far it is from the groups
-that their ledgers remember. A noisy 0 looks like a noisy 1, so a refusal does not tell whether anyone fits the filter.
+that their ledgers remember. A noisy 0 looks like a noisy 1, so the outcome does not tell whether anyone fits a filter.
 
-- A small group is refused.
-- A filter is refused if its count, with earlier counts, would say something about a few people in two columns.
-- A group is *close* if it differs from another by a few people, and the exact counts say nothing more about them, as
-  with "age <= 90". A close group is allowed, but only `MOST_CLOSE` times. Its columns get no more exact numbers.
-- A filter is refused if it removes one or two sites and leaves the others whole. Subtraction would give their totals.
+- A small group is refused. So is an "or" or a "not" over several columns in which some part decides about few people.
+- A comparison that separates the sites, and not the patients within them, is refused.
+- A group is *close* if it differs by a few people from everyone, or from earlier groups. The question is then answered
+  without exact numbers, but only for `MOST_CLOSE` filters and terms. See also `filter_counts.py`.
 
-What it does not stop. The noisy counts can be averaged too, at the cost of one sum of the budget each time.
+What it does not stop. The noisy counts can be averaged, at the cost of one sum of the budget each time. And whether a
+level occurs at all is exact, also in a close group.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from securefed.disclosure import group_comparison, small_counts
+from securefed.array_types import Matrix
+from securefed.disclosure import small_counts
+from securefed.disclosure.group_comparison import GroupComparer
+from securefed.disclosure.question_groups import Group, alternatives, groups_of
 from securefed.errors import InputError
-from securefed.names import key
 from securefed.option_text import setting
 from securefed.tables.coverage import Coverage
-from securefed.tables.expressions.derived import MergedLevels
-from securefed.tables.expressions.filters import MOST_COMPARISONS, Comparison, Filter, joined, parse_filter
-from securefed.tables.noise import noise_labels
+from securefed.tables.expressions.filters import MOST_COMPARISONS, Filter, parse_filter
+from securefed.tables.noise import NoiseLabels, noise_label
 from securefed.tables.questions import FEW_CHOSEN
 from securefed.tables.rows import Rows
+from securefed.tables.study import Study
 from securefed.tables.table import Table
 
-MOST_CLOSE = 6
+MOST_CLOSE = 10
 """How many filters and terms with a close group a site accepts in all."""
-_BEYOND_NOISE = 5
 _OF_A_BAND = 2  # comparisons
-_MOSTLY, _HARDLY = 0.5, 0.05
-"""The shares of a site's patients that a filter must exclude in order to remove that site, and to affect it at all."""
+_MANY, _SOME = 0.2, 2.5
+"""A comparison is true for many of a site's patients if it is for this share, and for some if for so many."""
 
 EarlierGroups = Mapping[str, str]
 """Each group that a site has answered about, in order, as text. A close group maps to its filter or term."""
 
 
-class Group(NamedTuple):
-    """A set of rows that the coordinator chose."""
-
-    members: Filter
-    origin: str
-    """The filter or the term that defines the group."""
-    is_filter: bool = False
-    may_be_small: bool = False
-    """True for the levels of a merged category, to which the rule of rare values applies as to any level."""
-
-    @property
-    def is_simple(self) -> bool:
-        """Whether the group's size cannot link a chosen value in one column to a value in another."""
-        return len(self.members.columns) == 1 or len(self.members.comparisons) == 1
-
-    @property
-    def decisions(self) -> list[tuple[Comparison, float]]:
-        """For a filter on several columns: each comparison with a truth that it might as well always have."""
-        if self.is_simple or not self.is_filter:
-            return []
-        return list(product(dict.fromkeys(self.members.comparisons), (0.0, 1.0)))
+class Verdict(NamedTuple):
+    groups: EarlierGroups
+    """What the sites must remember."""
+    is_close: bool
+    is_filter_close: bool
 
 
-def groups_of(coverage: Coverage) -> list[Group]:
-    """List the filter's group, and then each band or merged level within it."""
-    where = [coverage.row_filter] if coverage.row_filter else []
-    groups = {str(members): Group(members, str(members), is_filter=True) for members in where}
-    for name, column in coverage.derived.items():
-        for level in column.groups:
-            members = joined("and", [*where, level])
-            groups.setdefault(str(members), Group(members, name, may_be_small=isinstance(column, MergedLevels)))
-    return list(groups.values())
+def few_people(study: Study) -> int:
+    """Return the difference between two groups below which they are close.
+
+    Each site finds its own nearest group, so the total is too low. Half of the usual limit allows for that.
+    """
+    return study.rules.min_differing // 2
 
 
 def zeros(coverage: Coverage) -> dict[str, Any]:
-    """Return the shape of `count`'s result, which describes each entry."""
-    of_groups = [
-        {"people": np.zeros(3 + len(group.decisions)), "marks": np.zeros(3 + len(group.decisions))}
-        for group in groups_of(coverage)
-    ]
-    return {"groups": of_groups, "sites": np.zeros(2)}
+    groups, where = len(groups_of(coverage)), coverage.row_filter
+    return dict.fromkeys(("size", "apart", "is new", "has had enough"), np.zeros(groups)) | {
+        "decided": np.zeros(len(_decisions(where))),
+        "sites": np.zeros((len(where.comparisons) if where else 0, 3)),
+    }
 
 
-def count(table: Table, rows: Rows, earlier: EarlierGroups, exact_columns: Collection[str]) -> dict[str, Any]:
-    """Return one site's noisy counts for each group, and its answers to the questions that need no noise.
+def count(table: Table, rows: Rows, earlier: EarlierGroups) -> dict[str, Any]:
+    """Return one site's noisy counts, and its answers to the questions that need no noise.
 
     Args:
         table: The site's own table, without derived columns.
         rows: Supplies the coverage and the noise.
-        exact_columns: The columns about which the site has sent exact numbers.
     """
-    coverage, counts = rows.coverage, zeros(rows.coverage)
-    most = small_counts.counted_up_to(coverage.study, coverage.study.rules.min_differing)
-    known = dict(earlier)
-    for sums, group in zip(counts["groups"], groups_of(coverage), strict=True):
-        if not set(group.members.columns) <= set(table.columns):
+    coverage, counts, where = rows.coverage, zeros(rows.coverage), rows.coverage.row_filter
+    if where and not set(where.columns) <= set(table.columns):
+        return counts
+    comparer, groups = GroupComparer(table), groups_of(coverage)
+    known = _parsed(earlier, table)
+    size, apart, is_new = np.zeros((3, len(groups)))
+    for at, (members, _, _) in enumerate(groups):
+        if not set(members.columns) <= set(table.columns):
             continue
-        members, text = group.members, str(group.members)
-        before = _groups_before(text, known, table)
-        on_same_columns = [other for other in before if other.columns == members.columns]
-        people = [
-            table.patients.count(members.selects(table.column)),
-            group_comparison.people_apart(table, members, list(before)),
-            group_comparison.people_apart(table, members, on_same_columns) if group.is_simple else 0,
-            *(group_comparison.people_decided_by(table, members, *decision) for decision in group.decisions),
-        ]
-        labels = noise_labels("", range(len(people)), text)
-        sums["people"] = np.rint(small_counts.to_send(rows, np.minimum(people, most), labels, most)[0])
+        # Only the groups that came before this one count, so that a repeated question gets the same answer.
+        known.setdefault(members, "")
+        before = list(known)[: list(known).index(members)]
+        size[at] = table.patients.count(comparer.members(members))
+        apart[at] = comparer.people_apart(members, before)
+        is_new[at] = not comparer.follows_from(members, [other for other in before if not known[other]])
 
-        marks = [
-            not group_comparison.follows_from(table, members, [other for other in before if not before[other]]),
-            len(set(before.values()) - {"", group.origin}) >= MOST_CLOSE,
-            not set(map(key, members.columns)).isdisjoint(exact_columns) and text not in earlier,
-            *(group_comparison.may_decide(table, members, *decision) for decision in group.decisions),
-        ]
-        sums["marks"] = np.ceil(rows.blur.presence(np.array(marks), labels))
-        known.setdefault(text, "")
-        if group.is_filter:
-            counts["sites"] = _effect_on_site(table, rows, members)
+    texts = [str(group.members) for group in groups]
+    counts |= {"size": _noisy(rows, size, "size", texts), "apart": _noisy(rows, apart, "apart", texts)}
+    counts["is new"] = np.ceil(rows.blur.presence(is_new > 0, _labels("is new", texts)))
+    close = set(earlier.values()) - {""}
+    counts["has had enough"] = np.array([len(close) >= MOST_CLOSE and group.origin not in close for group in groups])
+    if where:
+        decided = [comparer.people_decided_by(where, *decision) for decision in _decisions(where)]
+        counts["decided"] = _noisy(rows, np.array(decided), str(where), list(map(str, range(len(decided)))))
+        counts["sites"] = np.array([_at_this_site(table, rows, comparison) for comparison in where.comparisons])
     return counts
 
 
-def judge(sums: dict[str, Any], coverage: Coverage) -> EarlierGroups:
-    """Raise if the total of `count` forbids a group. Otherwise return what the sites must remember of the groups."""
-    remembered = {}
-    for of_group, group in zip(sums["groups"], groups_of(coverage), strict=True):
-        is_close = _is_close(group, of_group["people"], of_group["marks"] > 0, coverage)
-        remembered[str(group.members)] = group.origin if is_close else ""
-    removed, affected = sums["sites"]
-    if removed and affected < coverage.fewest_sites:
+def judge(sums: dict[str, Any], coverage: Coverage) -> Verdict:
+    """Raise if the total of `count` forbids the question."""
+    study, groups, where = coverage.study, groups_of(coverage), coverage.row_filter
+    _check_sizes(groups, sums["size"], study)
+    if where:
+        _check_filter(where, sums, coverage)
+
+    is_close = (sums["is new"] > 0) & (sums["apart"] < few_people(study)) & (few_people(study) > 0)
+    close = [group for group, is_so in zip(groups, is_close, strict=True) if is_so]
+    if close and (sums["has had enough"][is_close].any() or not study.is_blurred):
+        why = "exact totals would give those people's rows away"
+        if study.is_blurred:
+            why = f"the sites have had the {MOST_CLOSE} such filters and terms that blurring can hide"
         raise _refusal(
-            f"the filter excludes most patients of a site, and affects fewer than {coverage.fewest_sites} sites, so "
-            "subtracting it from an analysis of everyone could give those sites' statistics; choose a filter that "
-            "applies at more sites"
+            f"{str(close[0].members)!r} differs by only a few people from everyone or from another group, and {why}; "
+            "use an earlier filter or cut point as it was, or one that differs more"
         )
-    return remembered
+    # Every new filter or term with an old close part must count towards the limit too.
+    origins = {group.origin for group in close}
+    remembered = {
+        str(group.members): group.origin
+        if is_so or (group.role != "part of the filter" and group.origin in origins)
+        else ""
+        for group, is_so in zip(groups, is_close, strict=True)
+    }
+    return Verdict(remembered, bool(close), any(group.is_of_filter for group in close))
 
 
-def columns_of_close_groups(earlier: EarlierGroups, table: Table) -> set[str]:
-    """Return the columns that may have no more exact numbers."""
-    close = {text: origin for text, origin in earlier.items() if origin}
-    return {name for group in _groups_before(None, close, table) for name in group.columns}
+def _check_sizes(groups: list[Group], sizes: Matrix, study: Study) -> None:
+    least = study.rules.min_differing
+    for group, size in zip(groups, sizes, strict=True):
+        if least and size < least and group.role in ("filter", "band"):
+            fix = "widen the filter" if group.is_of_filter else "choose other cut points"
+            few = small_counts.fewer_than(study, least)
+            raise _refusal(f"{few} people have {group.members}, so the sums could give their rows away; {fix}")
 
 
-def _is_close(group: Group, people: Any, marks: Any, coverage: Coverage) -> bool:
-    study, least = coverage.study, coverage.study.rules.min_differing
-    if not least:
-        return False
-    size, apart, apart_on_same_columns, *decided = people
-    is_new, has_used_allowance, has_exact_numbers, *may_decide = marks
-    few, members = small_counts.fewer_than(study, least), str(group.members)
-    if size < least and not group.may_be_small:
-        fix = "widen the filter" if group.is_filter else f"choose other cut points in {group.origin!r}"
-        raise _refusal(f"{few} people have {members}, so the sums could give their rows away; {fix}")
-
-    is_near_earlier = is_new and apart < least
-    is_near_on_same_columns = group.is_simple and apart_on_same_columns < least + _BEYOND_NOISE
-    if group.is_filter and is_near_earlier and not is_near_on_same_columns:
-        raise _refusal(
-            f"the filter {members!r} differs by {few} people from everyone, or from what earlier filters selected, so "
-            "its count of patients would give values of those people away; use an earlier filter as it was, or one "
-            "that differs more"
-        )
-    narrow = [
-        comparison
-        for (comparison, _), count, is_possible in zip(group.decisions, decided, may_decide, strict=True)
-        if is_possible and count < least
-    ]
-    if narrow and has_exact_numbers:
-        raise _refusal(
-            f"in the filter {members!r}, {str(narrow[0])!r} decides about {few} people. Beside the exact counts of an "
-            "earlier analysis, the filter's count would give values of those people away; leave that comparison out"
-        )
-    if not (is_near_earlier or narrow):
-        return False
-    if has_used_allowance or not study.is_blurred:
-        limit = f"this study has had the {MOST_CLOSE} such groups that blurring can hide"
-        raise _refusal(
-            f"{members!r} differs by {few} people from everyone or from another group, and "
-            + (limit if study.is_blurred else "exact totals would give those people's rows away")
-            + "; use an earlier filter or cut point as it was, or one that differs more"
-        )
-    return True
+def _check_filter(where: Filter, sums: dict[str, Any], coverage: Coverage) -> None:
+    least = few_people(coverage.study)
+    for (part, _), people in zip(_decisions(where), sums["decided"], strict=True):
+        if least and people < least:
+            raise _refusal(
+                f"in the filter {str(where)!r}, the part {str(part)!r} makes a difference for hardly anyone, so the "
+                "filter could single those people out; leave that part out"
+            )
+    for comparison, (mostly_true, mostly_false, varying) in zip(where.comparisons, sums["sites"], strict=True):
+        if mostly_true and mostly_false and varying < coverage.fewest_sites:
+            raise InputError(
+                f"rule of chosen groups: {str(comparison)!r} divides the patients within fewer than "
+                f"{coverage.fewest_sites} sites, so comparing the result with one for everyone could give single "
+                "sites' statistics away; leave that comparison out, or make a study of only the sites that it selects",
+                FEW_CHOSEN,
+            )
 
 
-def _groups_before(text: str | None, earlier: EarlierGroups, table: Table) -> dict[Filter, str]:
-    """Return the groups that were new before this one, so that a repeated question gets the same answer."""
-    before = {}
-    for other, origin in earlier.items():
-        if other == text:
-            break
+def _decisions(where: Filter | None) -> list[tuple[Filter, float]]:
+    return list(product(alternatives(where), (0.0, 1.0))) if where else []
+
+
+def _parsed(earlier: EarlierGroups, table: Table) -> dict[Filter, str]:
+    parsed = {}
+    for text, origin in earlier.items():
         with suppress(InputError):  # a group of an earlier study may name a column that this table lacks
-            before[parse_filter(other, table.columns, table.schema, MOST_COMPARISONS + _OF_A_BAND)] = origin
-    return before
+            parsed[parse_filter(text, table.columns, table.schema, MOST_COMPARISONS + _OF_A_BAND)] = origin
+    return parsed
 
 
-def _effect_on_site(table: Table, rows: Rows, members: Filter) -> Any:
-    """Say whether a filter removes this site, and whether it affects it. Noise keeps one patient from deciding that."""
-    patients = len(table.patients)
-    (noise,) = rows.blur.count_noise(noise_labels("", [None], str(members)), is_shared=False)
-    excluded = patients - table.patients.count(members.selects(table.column)) + noise
-    is_large = patients >= rows.coverage.study.rules.min_rows
-    return np.array([is_large and excluded > _MOSTLY * patients, excluded > _HARDLY * patients])
+def _noisy(rows: Rows, people: Matrix, what: str, texts: list[str]) -> Matrix:
+    """Unlike other counts of people, these do not show whether they are 0."""
+    study = rows.coverage.study
+    most = small_counts.counted_up_to(study, study.rules.min_differing)
+    noisy, _ = small_counts.to_send(rows, np.minimum(people, most), _labels(what, texts), most)
+    return rows.blur.rounded(noisy, _labels(f"rounding of {what}", texts))
+
+
+def _labels(what: str, texts: list[str]) -> NoiseLabels:
+    return np.array([noise_label("", None, f"{what}: {text}") for text in texts], np.uint64)
+
+
+def _at_this_site(table: Table, rows: Rows, comparison: Filter) -> list[bool]:
+    """Say whether a comparison is true for many, whether it is false for many, and whether it is each for some."""
+    truth = comparison.truth(table.column)
+    noise = rows.blur.count_noise(_labels("at a site", [f"{comparison} true", f"{comparison} false"]), is_shared=False)
+    people = noise + [table.patients.count(truth == value) for value in (1, 0)]
+    many = max(_MANY * len(table.patients), rows.coverage.study.rules.min_rows)
+    return [*(people >= many).tolist(), bool(people.min() >= _SOME)]
 
 
 def _refusal(reason: str) -> InputError:

@@ -23,9 +23,11 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, repeat
+from typing import Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from securefed.array_types import Flags
@@ -62,8 +64,8 @@ class _RowSet(msgspec.Struct, frozen=True):
     """A digest of this site's whole table."""
     heaviest_patient: float = 1.0
     """As in `PatientFlow`. It takes that many times as many changed patients to hide this one."""
-    is_of_filter: bool = False
-    """Whether the number was the count of a filter on this column."""
+    whole_column: Literal["", "filter", "under a filter"] = ""
+    """Set if the record is of a whole column: one that a filter read, or one that had exact numbers under a filter."""
 
     @property
     def tag(self) -> int:
@@ -83,7 +85,7 @@ class ExactNumbers:
     Args:
         earlier: Fetches from the ledger the `new_records` of all earlier answers.
         cleared: The columns that `IsolatedPeople` found safe for exact numbers.
-        barred: The columns of groups that differ from others by only a few people. See `chosen_groups.py`.
+        whole: Under a filter, returns all the site's rows, as `filter_counts.whole_coverage` has them.
 
     Attributes:
         new_records: What the ledger must store with the answer.
@@ -93,13 +95,13 @@ class ExactNumbers:
         self,
         secret: TableSecret,
         earlier: Callable[[], Sequence[bytes]],
-        cleared: Collection[str] = (),
-        barred: Collection[str] = (),
+        cleared: Collection[str],
+        whole: Callable[[], Rows],
     ) -> None:
         self._secret = secret
         self._read_earlier = earlier
         self._cleared = cleared
-        self._barred = barred
+        self._whole = whole
         self._table_digest = secret.key_of_table("digest")[:8]
         self._decided: dict[Columns, bool] = {}
         self.new_records: list[bytes] = []
@@ -107,20 +109,12 @@ class ExactNumbers:
     def allow(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
         """Say whether a number about these columns may be exact. If so, remember its rows."""
         if columns not in self._decided:
-            self._decided[columns] = not self._is_barred(rows, columns, by) and self._decide(rows, flow, columns, by)
+            self._decided[columns] = self._decide(rows, flow, columns, by)
         return self._decided[columns]
 
-    def allow_filter(self, whole: Rows, unfiltered: PatientFlow, column: str) -> bool:
-        """Say whether the count of a filter on this column may be exact. If so, remember the whole column."""
-        return self._remember_if_safe(
-            whole, unfiltered, self._row_set(whole, unfiltered, (column,), None, is_of_filter=True)
-        )
-
-    @property
-    def columns_released(self) -> set[str]:
-        """The keys of the outcomes, treatments and subgroups that have had exact numbers."""
-        names = {name for record in self._not_of_filters for name in (*record.columns[:2], record.by)}
-        return {name for name in names if name}
+    def allow_filter(self, unfiltered: PatientFlow, columns: Columns) -> bool:
+        """Say whether the count of a filter on these columns may be exact. If so, remember the whole columns."""
+        return all([self._allow_whole_column(unfiltered, name, "filter") for name in columns])  # noqa: C419
 
     def outdated(self, rows: Rows) -> np.ndarray:
         """Return what this site adds to `PatientFlow.outdated`, to tell the other sites which records to ignore.
@@ -166,7 +160,7 @@ class ExactNumbers:
 
     def is_unchanged(self, rows: Rows, flow: PatientFlow, column: str) -> bool:
         """Say whether this column's values in use are the very ones behind an earlier exact number about it."""
-        if column in rows.coverage.derived or self._is_barred(rows, (column,), None):
+        if column in rows.coverage.derived or not self._allow_under_filter(flow, [column]):
             return False
         name = key(column)
         fingerprint = _fingerprints(rows, flow)[name]
@@ -189,7 +183,7 @@ class ExactNumbers:
 
     @property
     def _not_of_filters(self) -> list[_RowSet]:
-        return [record for record in self._earlier if not record.is_of_filter]
+        return [record for record in self._earlier if not record.whole_column]
 
     def _by_outcome(self) -> list[list[_RowSet]]:
         outcomes = dict.fromkeys(record.columns[0] for record in self._earlier)
@@ -204,14 +198,21 @@ class ExactNumbers:
                     break
                 yield record
 
-    def _is_barred(self, rows: Rows, columns: Columns, by: str | None) -> bool:
-        """Say whether a term or a filter rules this exact number out."""
-        coverage = rows.coverage
-        if any(len(coverage.sources_of(name)) > 1 for name in columns):
-            return True  # a record cannot follow a product of columns
-        banded = [name for name, column in coverage.derived.items() if column.groups]
-        telling_apart = [*columns[:2], *banded, *([by] if by else [])]
-        return any(name in self._barred for name in coverage.sources_of(*telling_apart))
+    def _allow_under_filter(self, flow: PatientFlow, columns: Sequence[str]) -> bool:
+        """Another filter could count the same people after a small update. So the whole columns are compared too."""
+        if not (flow.groups and flow.groups.unfiltered):
+            return True
+        return all(self._allow_whole_column(flow.groups.unfiltered, name, "under a filter") for name in columns)
+
+    def _allow_whole_column(
+        self, unfiltered: PatientFlow, name: str, role: Literal["filter", "under a filter"]
+    ) -> bool:
+        rows = self._whole()
+        if name not in rows.columns:
+            return True
+        now = self._row_set(rows, unfiltered, (name,), None)
+        now = replace(now, fingerprints={key(name): now.fingerprints[key(name)]}, whole_column=role)
+        return self._remember_if_safe(rows, unfiltered, now)
 
     def _sketch_of(self, in_set: Flags) -> bytes:
         return sketches.count_sketch(self._secret.people[in_set])
@@ -221,12 +222,17 @@ class ExactNumbers:
         return sketches.bucket_counts(self._secret.table.patients.among(in_set).sum(digests[in_set]))
 
     def _decide(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> bool:
+        coverage = rows.coverage
+        if any(len(coverage.sources_of(name)) > 1 for name in columns):
+            return False  # a record cannot follow a product of columns
         now = self._row_set(rows, flow, columns, by)
-        return now in self._earlier or (columns[0] in self._cleared and self._remember_if_safe(rows, flow, now))
+        if now in self._earlier:
+            return True
+        counted_by = coverage.sources_of(*columns[:2], *([by] if by else []))
+        is_cleared = columns[0] in self._cleared and self._allow_under_filter(flow, counted_by)
+        return is_cleared and self._remember_if_safe(rows, flow, now)
 
-    def _row_set(
-        self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None, is_of_filter: bool = False
-    ) -> _RowSet:
+    def _row_set(self, rows: Rows, flow: PatientFlow, columns: Columns, by: str | None) -> _RowSet:
         sets = _row_sets(rows, by)
         sources = tuple(_source_key(rows, name) for name in columns)
         digests = self._secret.digests_of(sources)
@@ -239,7 +245,6 @@ class ExactNumbers:
             people=tuple(map(self._sketch_of, sets)),
             table=self._table_digest,
             heaviest_patient=flow.heaviest_patient,
-            is_of_filter=is_of_filter,
         )
 
     def _remember_if_safe(self, rows: Rows, flow: PatientFlow, now: _RowSet) -> bool:
@@ -247,11 +252,15 @@ class ExactNumbers:
             return True
         if any(self._is_close(rows, now, earlier) for earlier in self._not_outdated(flow)):
             return False
-        self.new_records.append(msgspec.msgpack.encode(now))
+        record = msgspec.msgpack.encode(now)
+        if record not in self.new_records:
+            self.new_records.append(record)
         return True
 
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
         """Say whether the difference of these two exact numbers might be about only a few people."""
+        if {now.whole_column, earlier.whole_column} == {"", "under a filter"}:
+            return False  # these are compared by their own rows
         least = rows.coverage.study.rules.min_differing * max(now.heaviest_patient, earlier.heaviest_patient)
         if abs(now.patients - earlier.patients) >= least:
             return False

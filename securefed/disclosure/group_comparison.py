@@ -13,50 +13,72 @@ from math import prod
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
-from securefed.tables.expressions.filters import ColumnReader, Comparison, Filter
+from securefed.tables.expressions.filters import Filter
 from securefed.tables.table import Table
 
 _MOST_COMBINATIONS = 20_000
 _ROUNDING = 1e-9
 
 
-def people_apart(table: Table, group: Filter, others: Sequence[Filter]) -> float:
-    """Count the people who are left when the best combination of the others, and of everyone, is taken from a group."""
-    members = [each.selects(table.column) for each in (group, *others)]
-    return _left_over(members, 1 / table.patients.spread(table.patients.sizes))
+class GroupComparer:
+    """Compares groups of one site's table."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._share_of_patient = 1 / table.patients.spread(table.patients.sizes)
+        self._members: dict[Filter, Flags] = {}
+
+    def members(self, group: Filter) -> Flags:
+        if group not in self._members:
+            self._members[group] = group.selects(self._table.column)
+        return self._members[group]
+
+    def people_apart(self, group: Filter, others: Sequence[Filter]) -> float:
+        """Count the people by whom a group differs from the nearest that everyone and the other groups give.
+
+        Groups on the same columns may be combined in any way. A group on another single column is compared as it is,
+        and as its opposite, since that column may be nearly a copy.
+        """
+        members = self.members(group)
+        apart = _left_over([members, *map(self.members, _on_its_columns(group, others))], self._share_of_patient)
+        if len(group.columns) == 1:
+            for other in others:
+                if len(other.columns) == 1 and other.columns != group.columns:
+                    differing = float(self._share_of_patient @ (members != self.members(other)))
+                    apart = min(apart, differing, len(self._table.patients) - differing)
+        return max(apart, 0)
+
+    def follows_from(self, group: Filter, others: Sequence[Filter]) -> bool:
+        """Say whether a group is a combination of the others, as "men" is of "women" and everyone.
+
+        That is tried on a made-up row for each combination of the columns' values. If those are too many, it is not.
+        """
+        compared = [group, *_on_its_columns(group, others)]
+        typical = {name: self._typical_values(name, compared) for name in group.columns}
+        if prod(map(len, typical.values())) > _MOST_COMBINATIONS:
+            return False
+        made_up = {name: grid.ravel() for name, grid in zip(typical, np.meshgrid(*typical.values()), strict=True)}
+        members = [each.selects(made_up.__getitem__) for each in compared]
+        return _left_over(members, np.ones(len(members[0]))) == 0
+
+    def people_decided_by(self, group: Filter, part: Filter, truth: float) -> int:
+        """Count the people who would enter or leave a group if one of its parts always had this truth."""
+        instead = group.truth(self._table.column, (part, truth)) == 1
+        return self._table.patients.count(instead != self.members(group))
+
+    def _typical_values(self, name: str, groups: Sequence[Filter]) -> Matrix:
+        """Pick one value from each set of a column's values that the groups' comparisons cannot tell apart."""
+        values = self._table.distinct_values(name)
+        comparisons = {each for group in groups for each in group.comparisons if name in each.columns}
+        if not len(values) or any(len(comparison.columns) > 1 for comparison in comparisons):
+            return values
+        outcomes = np.array([comparison.holds(values) for comparison in comparisons])
+        changes = np.append(0, 1 + np.flatnonzero(np.diff(outcomes).any(axis=0)))
+        return values.take(changes[np.unique(outcomes[:, changes], axis=1, return_index=True)[1]])
 
 
-def people_decided_by(table: Table, group: Filter, comparison: Comparison, truth: float) -> int:
-    """Count the people who would enter or leave a group if one of its comparisons always had this truth."""
-    return table.patients.count(_decided_by(table.column, group, comparison, truth))
-
-
-def follows_from(table: Table, group: Filter, others: Sequence[Filter]) -> bool:
-    """Say whether a group is a combination of the others, as "men" is of "women" and everyone.
-
-    If that would take too long to find out, the answer is no.
-    """
-    compared = [group]
-    if _combinations(table, compared) is None:
-        return False
-    related = [other for other in others if set(other.columns) & set(group.columns)]
-    for other in sorted(related, key=lambda other: len({*other.columns, *group.columns})):
-        if _combination_count(_typical_values(table, [*compared, other])) <= _MOST_COMBINATIONS:
-            compared.append(other)
-    column = _combinations(table, compared)
-    assert column is not None
-    members = [each.selects(column) for each in compared]
-    return _left_over(members, np.ones(len(members[0]))) == 0
-
-
-def may_decide(table: Table, group: Filter, comparison: Comparison, truth: float) -> bool:
-    """Say whether `people_decided_by` could be anyone. `age >= 18` decides nothing in a table without children."""
-    column = _combinations(table, [group])
-    return column is None or bool(_decided_by(column, group, comparison, truth).any())
-
-
-def _decided_by(column: ColumnReader, group: Filter, comparison: Comparison, truth: float) -> Flags:
-    return np.asarray(group.selects(column) != (group.truth(column, {comparison: truth}) == 1))
+def _on_its_columns(group: Filter, others: Sequence[Filter]) -> list[Filter]:
+    return [other for other in others if set(other.columns) <= set(group.columns)]
 
 
 def _left_over(members: Sequence[Flags], weights: Matrix) -> float:
@@ -75,31 +97,3 @@ def _left_over(members: Sequence[Flags], weights: Matrix) -> float:
         return 0.0
     # People who each remain with a coefficient under 1 hide each other just as well, so scale the largest up to 1.
     return float(people @ squares / min(squares.max(), 1))
-
-
-def _combinations(table: Table, groups: Sequence[Filter]) -> ColumnReader | None:
-    """Make up a row for each combination of the columns' typical values. Return None if there are too many."""
-    typical = _typical_values(table, groups)
-    if _combination_count(typical) > _MOST_COMBINATIONS:
-        return None
-    grids = np.meshgrid(*typical.values())
-    return {name: grid.ravel() for name, grid in zip(typical, grids, strict=True)}.__getitem__
-
-
-def _combination_count(typical: dict[str, Matrix]) -> int:
-    return prod(map(len, typical.values()))
-
-
-def _typical_values(table: Table, groups: Sequence[Filter]) -> dict[str, Matrix]:
-    """For each column, pick one value from each set of its values that the comparisons cannot tell apart."""
-    comparisons = {comparison for group in groups for comparison in group.comparisons}
-    typical: dict[str, Matrix] = {}
-    for name in dict.fromkeys(name for group in groups for name in group.columns):
-        values = table.distinct_values(name)
-        own = [comparison for comparison in comparisons if name in comparison.columns]
-        if len(values) and all(len(comparison.columns) == 1 for comparison in own):
-            outcomes = np.array([comparison.holds(values) for comparison in own])
-            changes = np.append(0, 1 + np.flatnonzero(np.diff(outcomes).any(axis=0)))
-            values = values[changes[np.unique(outcomes[:, changes], axis=1, return_index=True)[1]]]
-        typical[name] = values
-    return typical

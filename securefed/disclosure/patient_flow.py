@@ -19,8 +19,20 @@ class FilteredFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """If totals are blurred: the sum of keyed digests of which rows are selected. Other rows get other weights."""
     blurring_sites: int = 0
     """How many sites add noise to their counts. See `filter_counts.py`."""
+
+
+class CheckedGroups(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What the check of a question's filter and terms found, in the sum before the patients were counted."""
+
+    is_close: bool
+    """Whether some group differs from another by only a few people. See `chosen_groups.py`."""
+
+    # The remaining fields are known only under a filter, and if totals are blurred. See `filter_counts.py`.
+    blurs_counts: bool = False
     unfiltered: PatientFlow | None = None
-    """If totals are blurred: the counts of all the rows of the filter's columns, from the sum before."""
+    """The counts of all the rows, before the filter."""
+    incomplete: tuple[str, ...] = ()
+    """The columns in which some row lacks a value."""
 
 
 class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,6 +75,8 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     filtered: FilteredFlow | msgspec.UnsetType = msgspec.UNSET
     """Only if the question has a filter."""
+    groups: CheckedGroups | msgspec.UnsetType = msgspec.UNSET
+    """Only if the question has a filter or a term, and its totals need guarding."""
 
     @property
     def excluded(self) -> int:
@@ -72,6 +86,10 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def is_count_blurred(self) -> bool:
         return bool(self.filtered and self.filtered.blurring_sites)
+
+    @property
+    def allows_exact_numbers(self) -> bool:
+        return not (self.is_count_blurred or (self.groups and self.groups.is_close))
 
     @property
     def selected_patients(self) -> int:

@@ -64,11 +64,11 @@ class SmallSites(Rule):
         patients = self.larger_sites * min_rows + self.people_at_small_sites
         if patients >= min(study.min_contributors, 2) * min_rows:
             return None
+        fix = "widen the filter" if proposal.coverage.row_filter else "use columns with fewer missing values"
         return self.refusal(
             f"beside the largest site, {small_counts.fewer_than(study, min_rows)} people have complete rows of "
             f"{quoted(proposal.coverage.variables)}, so the largest site could subtract its own rows from a result and "
-            "learn about those people; use columns with fewer missing values, add a site, or lower "
-            + setting("min_rows")
+            f"learn about those people; {fix}, add a site, or lower " + setting("min_rows")
         )
 
 

@@ -42,9 +42,9 @@ class TableSecret:
         sum_of_hashes = int(pd.util.hash_array(self.table.column(name)[used]).sum())
         return int.from_bytes(self.key("fingerprint", key(name), sum_of_hashes)[:5])
 
-    def fingerprint_of_rows(self, marked: Flags) -> int:
-        """Return what this site adds to `FilteredFlow.fingerprint`."""
-        return int.from_bytes(self.key_of_table("selected", np.packbits(marked).tobytes())[:5])
+    def fingerprint_of(self, selection: str | bytes) -> int:
+        """Return a keyed digest of a filter's text, or of the marks on its rows."""
+        return int.from_bytes(self.key_of_table("selected", selection)[:5])
 
     def column(self, name: str) -> Matrix | None:
         """Return a column for all rows of the table, or None if the site does not hold it."""

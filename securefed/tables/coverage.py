@@ -5,7 +5,7 @@ A *cell* here is one entry of a covariance or a tensor, named by its columns. Se
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import compress, product
@@ -18,7 +18,7 @@ from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_contributors
-from securefed.tables.expressions.derived import DerivedColumn
+from securefed.tables.expressions.derived import Bands, DerivedColumn
 from securefed.tables.expressions.filters import Filter, parse_filter
 from securefed.tables.expressions.terms import parse_term, variable_name
 from securefed.tables.questions import columns_of, filter_of
@@ -62,6 +62,7 @@ class Coverage:
                 "with " + option("columns")
             )
         derived = {name: _derived_column(study, name) for name in variables if name not in study.holding}
+        _check_cut_in_one_way(derived.values())
         row_filter = parse_filter(where, list(study.holding), study.schema) if where else None
         of_filter = row_filter.columns if row_filter else ()
         needed = [{*(derived[name].sources if name in derived else [name]), *of_filter} for name in variables]
@@ -238,6 +239,18 @@ class Coverage:
             if first not in singles and second not in singles:
                 named.append((self.variables[first], self.variables[second]))
         return quoted(named)
+
+
+def _check_cut_in_one_way(columns: Iterable[DerivedColumn]) -> None:
+    """Two sets of bands on one column could overlap in a single patient."""
+    cut_as: dict[str, Bands] = {}
+    for bands in (bands for column in columns for bands in column.bands):
+        if cut_as.setdefault(bands.of.name, bands) != bands:
+            raise InputError(
+                f"{bands.of.name!r} is cut in two ways, as {cut_as[bands.of.name]} and as {bands}; use the same cut "
+                "points wherever one question cuts it",
+                "not-allowed",
+            )
 
 
 def _derived_column(study: Study, name: str) -> DerivedColumn:

@@ -69,6 +69,10 @@ class Blur:
         """
         return np.zeros(np.shape(labels))
 
+    def rounded(self, counts: Matrix, labels: NoiseLabels) -> Matrix:
+        """Round noisy counts at random, which keeps the noise even if each site's share is far below one person."""
+        return np.asarray(np.rint(counts))
+
     def presence(self, marks: Flags, labels: NoiseLabels) -> Matrix:
         """Turn yes-or-no answers into numbers whose total is positive if any site says yes.
 

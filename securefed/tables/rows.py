@@ -39,10 +39,12 @@ class Extremes(NamedTuple):
 
 
 class CountOffset(NamedTuple):
-    """The noise in a site's counts of its patients, and of their rows beyond the first. See `filter_counts.py`."""
+    """The noise in a site's counts under a filter. See `filter_counts.py`."""
 
     patients: int = 0
     further_rows: int = 0
+    """For the rows beyond each patient's first."""
+    dropped: int = 0
 
 
 class Rows:

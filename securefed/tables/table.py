@@ -142,12 +142,14 @@ class Table:
         """Say how many rows are dropped for missing values in these columns, and which numbers are then constant.
 
         Args:
-            among: Consider only these rows.
+            among: Warn only of these rows, and raise only if they too lose too many.
 
         Raises:
             IncompleteRowsError: If more than the share `max_dropped` of the rows would be dropped.
         """
         if among is not None and not among.all():
+            if (~self.is_complete(columns)).mean() <= max_dropped:
+                max_dropped = 1  # a few selected rows may lack many values by chance
             return self.select(columns, among).missing_value_warnings(columns, max_dropped)
         complete = self.is_complete(columns)
         warnings = self._dropped_rows_warnings(columns, complete, max_dropped)

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import securefed as sf
 from securefed.analysis.screening import steps
 from securefed.audit import record
+from securefed.disclosure import chosen_groups
 from securefed.disclosure.chosen_groups import MOST_CLOSE
-from tests.disclosure.test_blurring import admit, deployed, distance, effect, pooled
+from tests.disclosure.test_blurring import COLUMNS, admit, deployed, distance, effect, pooled
 from tests.support import EXACT, at_once, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
@@ -51,33 +52,79 @@ def test_the_events_of_the_second_filter_are_blurred(tmp_path):
     assert any("Counts of events" in note for note in second.notes)
 
 
-@pytest.mark.parametrize("died", [0, 1])
-def test_a_filter_cannot_ask_about_one_person_whatever_the_answer(tmp_path, died):
-    federation, dose = deployed(tmp_path), ROWS.query(f"died == {died}")["dose"].iloc[0]
-    for where in (f"dose != {dose} or died == 1", f"dose == {dose} and died == 1"):
-        with pytest.raises(sf.InputError, match="rule of chosen groups"):
-            at_once(federation, baseline(where))
-    at_once(federation, baseline("died == 1"))
-    with pytest.raises(sf.InputError, match=r"differs by fewer than about 10 people"):
-        at_once(federation, baseline(f"died == 1 and dose != {dose}"))
+def is_blurred(result):
+    """Whether the counts that a result shows, of rows or else of arms and events, have noise."""
+    return any(words in note for note in result.notes for words in ("may be off by about 2", "are blurred too"))
+
+
+def one_person(died):
+    """Return a dose, near the middle, that only one patient has."""
+    return ROWS.query(f"died == {died} and 10 < dose < 20")["dose"].iloc[0]
 
 
 @pytest.mark.parametrize("died", [0, 1])
-def test_a_filter_and_a_count_of_events_do_not_differ_by_one_person(tmp_path, died):
-    dose = ROWS.query(f"died == {died}")["dose"].iloc[0]
-    narrow, model = baseline(f"died == 1 and dose != {dose}"), effect(model="logistic")
-    for order in "ab":
-        (tmp_path / order).mkdir()
-    federation = deployed(tmp_path / "a")
-    at_once(federation, model)
-    with pytest.raises(sf.InputError, match="decides about fewer than about 10 people"):
-        at_once(federation, narrow)
-
-    federation = deployed(tmp_path / "b")
-    at_once(federation, narrow)
-    assert any("Counts of events" in note for note in at_once(federation, model).notes)
+@pytest.mark.parametrize(
+    "where",
+    [
+        "dose != {0} or died == 1",
+        "dose == {0} and died == 1",
+        "dose == {0} or (died == 0 and sex == 'F')",
+        "(sex == 'F' and (dose >= {0} or dose < {0})) or (dose >= {0} and dose <= {0} and died == 1)",
+        "(dose >= {0} or died == 0) and (dose <= {0} or died == 0)",
+        "not (dose == {0} and died == 1)",
+    ],
+)
+@pytest.mark.quick_cases(6)
+def test_a_filter_cannot_ask_about_one_person_whatever_the_answer(tmp_path, where, died):
     with pytest.raises(sf.InputError, match="rule of chosen groups"):
-        at_once(federation, baseline("died == 1"))
+        at_once(deployed(tmp_path), baseline(where.format(one_person(died))))
+
+
+@pytest.mark.parametrize("died", [0, 1])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"where": "died == 1"}, {"where": "died == 1 and dose != {0}"}),
+        ({"by": "died"}, {"where": "died == 1 and dose != {0}"}),
+        ({"by": "died", "where": "dose >= {0}"}, {"where": "died == 1 and dose > {0}"}),
+        ({"where": "died == 1 and dose > {0}"}, {"by": "died", "where": "dose >= {0}"}),
+        ({"where": "died == 1 and dose < {0}"}, {"where": "died == 1 and dose > {0}"}),
+        ({"by": "died", "where": "dose > {0}"}, {"by": "cut(dose, {0})", "where": "died == 1"}),
+    ],
+)
+@pytest.mark.quick_cases(6)
+def test_two_exact_counts_never_differ_by_a_chosen_person(tmp_path, first, second, died):
+    federation = deployed(tmp_path)
+    questions = [{name: text.format(one_person(died)) for name, text in one.items()} for one in (first, second)]
+    assert [is_blurred(at_once(federation, baseline(**one))) for one in questions] == [False, True]
+
+
+@pytest.mark.parametrize("died", [0, 1])
+def test_the_one_patient_with_a_missing_value_is_not_counted_under_a_filter(tmp_path, died):
+    tables = [table[COLUMNS].assign(bp=table["bp"].mask(table["dose"] == one_person(died))) for table in trial()]
+    federation = deployed(tmp_path, tables)
+    assert is_blurred(at_once(federation, effect("bp", where="died == 1")))
+    assert not is_blurred(at_once(federation, effect("dose", where="died == 1")))
+
+
+def test_after_one_death_a_filter_does_not_count_what_an_analysis_counted_before(tmp_path):
+    federation = deployed(tmp_path)
+    at_once(federation, effect(model="logistic", where="age >= 50"))
+    table = federation.tables["a"]
+    table.loc[table["died"].idxmin(), "died"] = 1
+    assert is_blurred(at_once(federation, baseline("age >= 50 and drug == 1 and died == 1")))
+
+
+def test_a_criterion_that_excludes_a_few_is_answered_on_everyone_else(tmp_path):
+    federation, ask = deployed(tmp_path), effect("bp", where=f"dose < {DOSES[1]} and sex == 'F'")
+    result, reference = at_once(federation, ask), pooled(federation, ask)
+    assert abs(result.rows - reference.rows) < 6
+    assert distance(result, reference) < 0.4
+
+
+def test_one_question_cuts_a_column_in_one_way():
+    with pytest.raises(sf.InputError, match="cut in two ways"):
+        baseline(columns=["cut(dose, 10):cut(dose, 10.001)"])(trial())
 
 
 def test_close_groups_run_out_and_exact_totals_allow_none(tmp_path):
@@ -87,7 +134,7 @@ def test_close_groups_run_out_and_exact_totals_allow_none(tmp_path):
     federation = deployed(tmp_path)
     for dose in DOSES[100 : 100 + MOST_CLOSE]:
         at_once(federation, baseline(f"dose != {dose}"))
-    with pytest.raises(sf.InputError, match=f"has had the {MOST_CLOSE} such groups"):
+    with pytest.raises(sf.InputError, match=f"have had the {MOST_CLOSE} such filters"):
         at_once(federation, baseline(f"dose != {DOSES[0]}"))
     assert at_once(federation, baseline(f"dose != {DOSES[100]}")).rows == 1199
     assert at_once(federation, baseline("age >= 60")).rows == sum(ROWS["age"] >= 60)
@@ -102,11 +149,12 @@ def test_a_narrow_band_is_refused_and_a_close_one_gets_no_exact_number(tmp_path)
     assert any("a second one could show who differs" in note for note in second.notes)
 
 
-def test_a_filter_cannot_remove_one_site(tmp_path):
+@pytest.mark.parametrize("where", ["dose < 1000", "age >= 50 and dose < 1000", "dose < 1000 or age < 63"])
+def test_a_filter_cannot_tell_one_site_from_the_others(tmp_path, where):
     tables = [table[["age", "bp", "dose"]] for table in trial(sites=5)]
     tables[0]["dose"] += 1000
-    with pytest.raises(sf.InputError, match="excludes most patients of a site"):
-        at_once(deployed(tmp_path, tables), baseline("dose < 1000"))
+    with pytest.raises(sf.InputError, match="'dose < 1000' divides the patients within fewer than 3 sites"):
+        at_once(deployed(tmp_path, tables), baseline(where))
 
 
 @pytest.mark.parametrize("cheat", ["skips the check", "ignores the refusal"])
@@ -201,7 +249,8 @@ def test_the_audit_finds_what_two_exact_filters_give_away_and_passes_the_blurred
     recording.audit().assert_passed()
 
 
-def test_the_audit_finds_two_counts_that_no_ledger_compared():
+def test_the_audit_finds_two_counts_that_should_have_been_blurred(monkeypatch):
+    monkeypatch.setattr(chosen_groups, "few_people", lambda study: 0)
     dose = ROWS.query("died == 1")["dose"].iloc[0]
     with record() as recording:
         for where in ("died == 1", f"died == 1 and dose != {dose}"):

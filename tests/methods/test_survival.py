@@ -1,6 +1,7 @@
 """Survival curves, the log-rank test, late entry and proportional hazards, against statsmodels."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 
 import securefed as sf
 from securefed.audit import record
+from securefed.methods.survival import grids
 from securefed.methods.survival.statistics import LifeTable
 from tests.support import EXACT, Deployment, at_once
 
@@ -214,14 +216,33 @@ def test_between_parties_every_step_holds_many_events_and_the_curve_stays_near(t
     assert daily.groupby("arm")["survival"].nunique().max() < result.events / 2 / 8
 
 
-def test_a_narrow_interval_does_not_show_whether_someone_died_in_it():
-    tables = cohort(whole_days=False)
-    times = np.sort(stacked(tables).query("died == 1")["days"])[::60][:9]
-    with record() as recording:
-        curves(tables, by=None, times=[*(times - 1e-6), *(times + 1e-6)], blur=True)
-    *_, last = (one for one in recording.sums if isinstance(one.asked, LifeTable))
-    in_narrow = last.total.value["events"][0][np.searchsorted(last.asked.edges, times + 1e-6)]
-    assert np.std(in_narrow - 1) > 0.7
+def test_an_interval_always_gets_the_same_noise_and_its_edges_cannot_be_shifted(monkeypatch):
+    rows, counted = stacked(tables := cohort(whole_days=False)), {}
+    for times in ([100, 105], [95, 100.001, 104.999, 300], range(5, 105, 5)):
+        with record() as recording:
+            curves(tables, by=None, times=times, blur=True)
+        for one in (one for one in recording.sums if isinstance(one.asked, LifeTable)):
+            for span, events in zip(pairwise(one.asked.edges), one.total.value["events"][0], strict=False):
+                assert counted.setdefault(span, events) == events
+    noise = [events - rows.query(f"{low} < days <= {high}")["died"].sum() for (low, high), events in counted.items()]
+    assert np.std(noise) == pytest.approx(1.5, rel=0.3)
+
+    for edges in ([0, 100, 105.5], [0, 100, 100.001], [0, 100, 105, 115]):
+        monkeypatch.setattr(grids, "coarse", lambda *_, edges=edges: edges)
+        with pytest.raises(sf.RefusalError, match="must be round"):
+            curves(tables, blur=True)
+
+
+@given(st.floats(1e-4, 1e6), st.floats(0.01, 3), st.lists(st.floats(0, 4), max_size=5), st.floats(0.01, 10))
+def test_every_grid_that_the_coordinator_makes_is_one_that_the_sites_accept(mean, ratio, times, wanted):
+    least, first = grids.narrowest(mean, ratio * mean), grids.coarse(mean, ratio * mean)
+    finer = grids.divided(first, np.arange(len(first)) / wanted, least)
+    second = grids.in_round_intervals([*finer, *(mean * time for time in times)], least)
+    assert first[-1] >= mean * (1 + 3 * ratio) * 0.999
+    assert set(first) <= set(second)
+    for low, high in (*pairwise(first), *pairwise(second)):
+        assert grids.is_round(low, high)
+        assert high - low >= least * 0.999
 
 
 def test_curves_are_saved_and_opened(tmp_path):

@@ -51,8 +51,8 @@ def checked_groups(
     if earlier is None or _rows_read(earlier.question) != _rows_read(question) or not is_of_groups(earlier.question):
         raise unscreened()
     coverage = Coverage.of_question(study, question, GroupCounts().takes_partial_sites())
-    groups, unfiltered = GroupCounts().read(earlier.total, coverage)
-    if asked.unfiltered != unfiltered:
+    groups, checked = GroupCounts().read(earlier.total, coverage)
+    if asked.groups_checked != checked:
         raise unscreened()
     return groups
 

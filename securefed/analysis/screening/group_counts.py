@@ -1,26 +1,31 @@
-"""The sum that comes first if a question has a term or a filter. See `disclosure/chosen_groups.py`."""
+"""The sum that comes first if a question has a term or a filter. See `chosen_groups.py` and `filter_counts.py`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from securefed.analysis.screening.patient_flow import FlowCounts
+from securefed.analysis.screening.patient_flow import FlowCounts, Selection
 from securefed.analysis.statistic import Statistic
-from securefed.disclosure import chosen_groups
-from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure import chosen_groups, filter_counts
+from securefed.disclosure.chosen_groups import EarlierGroups
+from securefed.disclosure.exact_numbers import ExactNumbers
+from securefed.disclosure.patient_flow import CheckedGroups
 from securefed.disclosure.rule import AnalysisPlan
+from securefed.disclosure.table_secret import TableSecret
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
+from securefed.tables.question_table import QuestionTable
 from securefed.tables.questions import CHECKS_GROUPS, FLOW
 from securefed.tables.rows import Rows
 
-UNFILTERED = FlowCounts(AnalysisPlan(partial_sites=False))
+_UNFILTERED = FlowCounts(AnalysisPlan())
 
 
 class GroupCounts(Statistic):
-    """Noisy counts of the groups that the question's filter and terms define, and what `filter_counts.py` needs.
+    """Noisy counts of the groups that the question's filter and terms define, and counts of the rows before the filter.
 
     It travels under the name of `FlowCounts`, which every study allows, so terms and filters need no new study.
     """
@@ -38,24 +43,26 @@ class GroupCounts(Statistic):
         return True
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        zeros = {"chosen": chosen_groups.zeros(coverage)}
-        if of_filter := unfiltered_coverage(coverage):
-            zeros["unfiltered"] = UNFILTERED.shape(of_filter)
+        zeros: dict[str, Any] = {"chosen": chosen_groups.zeros(coverage)}
+        if whole := filter_counts.whole_coverage(coverage):
+            zeros |= {"unfiltered": _UNFILTERED.shape(whole), "missing": np.zeros((2, len(whole.variables)))}
         return zeros
 
     def compute(self, rows: Rows) -> dict[str, Any]:
-        """A site sends `chosen_groups.count` instead, which also reads the rows that the filter excludes."""
+        """A site sends `chosen_groups.count` and `before_filter` instead, which also read the excluded rows."""
         return self.shape(rows.coverage)
 
-    def read(self, total: Total, coverage: Coverage) -> tuple[chosen_groups.EarlierGroups, PatientFlow | None]:
-        """Raise if a group is refused. Otherwise return what to remember, and `FilteredFlow.unfiltered`."""
-        groups = chosen_groups.judge(total.value["chosen"], coverage)
-        of_filter = unfiltered_coverage(coverage)
-        return groups, UNFILTERED.read(total.value["unfiltered"], of_filter) if of_filter else None
+    def before_filter(self, whole: Rows, secret: TableSecret, exact_numbers: ExactNumbers) -> dict[str, Any]:
+        everyone = Selection(QuestionTable(secret.table, whole.used, ~whole.used), whole.used)
+        unfiltered = _UNFILTERED.of_site(whole, everyone, secret, exact_numbers)
+        return {"unfiltered": unfiltered, "missing": filter_counts.count_missing(whole)}
 
-
-def unfiltered_coverage(coverage: Coverage) -> Coverage | None:
-    """Return the coverage of all the rows of the filter's columns, if the filter's count might have to be blurred."""
-    if not (coverage.row_filter and coverage.study.is_blurred):
-        return None
-    return Coverage.of(coverage.study, coverage.row_filter.columns, partial_sites=False)
+    def read(self, total: Total, coverage: Coverage) -> tuple[EarlierGroups, CheckedGroups]:
+        """Raise if a group is refused. Otherwise return what the sites must remember, and what later sums carry."""
+        sums = total.value
+        verdict = chosen_groups.judge(sums["chosen"], coverage)
+        whole = filter_counts.whole_coverage(coverage)
+        if whole is None:
+            return verdict.groups, CheckedGroups(verdict.is_close)
+        unfiltered = _UNFILTERED.read(sums["unfiltered"], whole)
+        return verdict.groups, filter_counts.checked(coverage, verdict, unfiltered, sums["missing"])

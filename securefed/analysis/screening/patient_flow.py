@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags
+from securefed.disclosure import filter_counts
 from securefed.disclosure.exact_numbers import OUTDATED_SLOTS, ExactNumbers
-from securefed.disclosure.patient_flow import PatientFlow
+from securefed.disclosure.patient_flow import CheckedGroups, PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError
@@ -53,8 +54,7 @@ class FlowCounts(Statistic, omit_defaults=True):
     is_screening = True
 
     plan: AnalysisPlan = msgspec.field(name="survey")
-    unfiltered: PatientFlow | None = None
-    """As in `FilteredFlow`."""
+    groups_checked: CheckedGroups | None = None
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
@@ -102,14 +102,15 @@ class FlowCounts(Statistic, omit_defaults=True):
         self, rows: Rows, selection: Selection, secret: TableSecret | None, exact_numbers: ExactNumbers | None
     ) -> dict[str, Any]:
         coverage, seen = rows.coverage, selection.seen
-        table, added = seen.table, sum(rows.offset)
-        used, excluded = len(rows) + selection.merged + added, selection.excluded - added
+        table, offset = seen.table, rows.offset
+        used = len(rows) + selection.merged + offset.patients + offset.further_rows
+        excluded, dropped = selection.excluded - sum(offset), selection.dropped + offset.dropped
         counts: dict[str, Any] = self.compute(rows) | {
             "rows": used,
             "all_patients": len(table.patients),
-            "dropped": selection.dropped,
+            "dropped": dropped,
             "trimmed": selection.trimmed,
-            "left_out": len(selection.used) - used - excluded - selection.dropped - selection.trimmed,
+            "left_out": len(selection.used) - used - excluded - dropped - selection.trimmed,
             "sitting_out": selection.sits_out,
         }
         if self.plan.keeps_incomplete_rows and table.patients.has_repeats:
@@ -122,8 +123,12 @@ class FlowCounts(Statistic, omit_defaults=True):
                 "excluded": excluded,
                 "patients": table.patients.count(seen.is_selected) if rows.columns else 0,
                 "blurring_sites": selection.is_hidden,
-                "fingerprint": secret.fingerprint_of_rows(seen.is_selected) if secret else 0,
+                "fingerprint": 0,
             }
+            if secret and self.groups_checked:
+                counts["filtered"]["fingerprint"] = filter_counts.fingerprint(
+                    secret, coverage, self.groups_checked, seen
+                )
             if selection.is_hidden:
                 counts["filtered"]["patients"] = rows.patient_count
         if secret is None or exact_numbers is None:
@@ -165,9 +170,7 @@ class FlowCounts(Statistic, omit_defaults=True):
         if "most_rows" in counts:
             counts["most_rows"] = float(_ROW_CLASSES[np.flatnonzero(counts["most_rows"])].max(initial=1))
         flow = msgspec.convert(counts, PatientFlow)
-        if not flow.filtered:
-            return flow
-        return replace(flow, filtered=replace(flow.filtered, unfiltered=self.unfiltered))
+        return replace(flow, groups=self.groups_checked) if self.groups_checked else flow
 
 
 def _as_integers(sums: dict[str, Any]) -> dict[str, Any]:

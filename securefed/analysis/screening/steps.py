@@ -36,13 +36,13 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
     all_sites = questioner.coverage
     coverage = _checked_coverage(all_sites, needs)
     questioner.trims = needs.trims
-    unfiltered = None
+    groups_checked = None
     if checks_groups(all_sites, questioner.in_one_process):
-        _, unfiltered = GroupCounts().read(questioner.ask(GroupCounts()), all_sites)
+        _, groups_checked = GroupCounts().read(questioner.ask(GroupCounts()), all_sites)
     questioner.coverage = coverage
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 
-    flow = _count_patients(questioner, FlowCounts(plan, unfiltered))
+    flow = _count_patients(questioner, FlowCounts(plan, groups_checked))
     for kind in needs.statistics:
         kind.check_repeats(flow)
     too_rare = TooRare()

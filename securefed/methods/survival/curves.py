@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
@@ -15,14 +14,12 @@ from securefed.analysis.analysis import Analysis
 from securefed.analysis.column_selection import ColumnSelection
 from securefed.analysis.opening import is_private, open_analysis
 from securefed.analysis.private_session import cannot_be_private
-from securefed.analysis.session import Session
-from securefed.array_types import Matrix
 from securefed.backends import Backend
-from securefed.disclosure.blurring import COUNT_NOISE
 from securefed.disclosure.small_counts import whole_numbers
 from securefed.errors import InputError, check_level
-from securefed.methods.survival import grids, screening, wording
-from securefed.methods.survival.product_limit import ProductLimit, from_each_onward
+from securefed.methods.survival import screening, wording
+from securefed.methods.survival.life_table import MOST_TIMES_AS_EDGES, SummedLifeTable
+from securefed.methods.survival.product_limit import ProductLimit
 from securefed.methods.survival.result import LogRank, Survival
 from securefed.methods.survival.statistics import FollowUp, LifeTable, LogRankSums
 from securefed.names import listed
@@ -32,9 +29,6 @@ from securefed.results.sections import Curve
 STATISTICS = (LogRankSums, LifeTable)
 
 _MOST_TIMES = 1000
-_MOST_TIMES_AS_EDGES = 20
-"""Between parties, more chosen times than this do not become edges of the grid. They are read off the curve."""
-_MOST_INTERVALS = 50
 _EVERYONE = "all"
 
 
@@ -112,15 +106,12 @@ def _estimate(
     patients, events = (whole_numbers(sums[what][arms], round(sums[what].sum())) for what in ("patients", "events"))
 
     least = 0 if session.shows_everything else profile.study.rules.min_differing
-    edges, table_times, counts = _life_table(session, follow_up, chosen_times, least, int(events.min()))
-    noise = COUNT_NOISE if profile.study.is_blurred else 0
+    life_table = SummedLifeTable(session, follow_up, chosen_times, least, events.tolist())
+    table_times = life_table.table_times
+    kept = table_times if len(table_times) <= MOST_TIMES_AS_EDGES else ()
     curves, with_gaps = [], []
     for arm, patients_in_arm, events_in_arm in zip(arms, patients.tolist(), events.tolist(), strict=True):
-        own = {what: by_arm[arm] for what, by_arm in counts.items()}
-        if noise:
-            own = _with_known_totals(own, events_in_arm, None if follow_up.start else patients_in_arm)
-        kept = table_times if len(table_times) <= _MOST_TIMES_AS_EDGES else ()
-        estimate = ProductLimit(edges, own, least, kept, noise, confidence)
+        estimate = ProductLimit(life_table.of_arm(arm, patients_in_arm, events_in_arm), least, kept, confidence)
         name, label = (
             (profile.coverage.level_name(by, arm), profile.coverage.label(by, arm)) if by else (_EVERYONE,) * 2
         )
@@ -143,7 +134,7 @@ def _estimate(
 
     if least:
         analysis.add([wording.merged_steps(least)])
-    if noise:
+    if profile.study.is_blurred:
         analysis.add([wording.NOISY_COUNTS, wording.BLURRED_TEST] if sums["blurred counts"] else [wording.NOISY_COUNTS])
     if with_gaps:
         analysis.add([wording.few_at_risk(with_gaps)])
@@ -159,46 +150,6 @@ def _estimate(
         events=int(events.sum()),
         **analysis.result_fields(),
     )
-
-
-def _life_table(
-    session: Session, follow_up: FollowUp, chosen_times: list[float] | None, least: int, fewest_events: int
-) -> tuple[list[float], list[float], dict[str, Matrix]]:
-    """Return a grid, the times for the table, and the counts on the grid.
-
-    A first sum shows how long the patients are followed and when they have their events. The second has edges at the
-    table's times. Between parties it also has fewer intervals, since each of them adds noise.
-    """
-    profile = session.profile
-    mean, spread = profile.scales.mean_and_spread(profile.variables.index(follow_up.time))
-    edges = grids.fine(mean, spread, profile.rows) if session.shows_everything else grids.coarse(mean, spread)
-    if chosen_times is not None and session.shows_everything:
-        first = None
-    else:
-        first = {what: by_arm.sum(axis=0) for what, by_arm in session.sum(LifeTable(follow_up, edges)).value.items()}
-
-    table_times = chosen_times or []
-    if first is not None:
-        if chosen_times is None:
-            fewest_at_risk = max(least * follow_up.arm_count(profile.coverage), profile.patients / 50)
-            table_times = grids.for_table(edges, from_each_onward(first["exits"]), fewest_at_risk)
-        if not session.shows_everything:
-            intervals = min(max(math.floor(fewest_events / max(1.2 * least, 1)), 2), _MOST_INTERVALS)
-            edges = [*grids.by_events(edges, first["events"], intervals), edges[-1]]
-    if session.shows_everything or len(table_times) <= _MOST_TIMES_AS_EDGES:
-        edges = [*edges, *table_times]
-    edges = sorted(set(edges))
-    return edges, table_times, session.sum(LifeTable(follow_up, edges)).value
-
-
-def _with_known_totals(counts: dict[str, Matrix], events: int, patients: int | None) -> dict[str, Matrix]:
-    """Shift the noisy counts so that they add up to the totals that are known. That halves the noise in the curve."""
-    totals = {"events": events}
-    if patients is not None:
-        totals |= {"censored": patients - events, "exits": patients}
-    return counts | {
-        what: counts[what] + (total - counts[what].sum()) / len(counts[what]) for what, total in totals.items()
-    }
 
 
 def _log_rank(sums: dict[str, Any], arms: list[int]) -> LogRank | None:

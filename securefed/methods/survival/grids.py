@@ -1,16 +1,26 @@
 """Public grids of times. Their edges are round numbers, chosen from totals that are already released."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from securefed.array_types import Matrix
 
+FINEST = 400
+"""Under blurring, no interval is narrower than a site's median time divided by this."""
 _SPREADS = 3
 """By Cantelli's inequality, at least nine in ten times are below their mean plus so many standard deviations."""
-_FINE_STEPS, _COARSE_STEPS, _TABLE_STEPS = 3000, 16, 8
+_FINE_STEPS, _COARSE_STEPS, _TABLE_STEPS = 3000, 10, 8
 _GROWTH = 1.005
+_ROUNDING = 1e-9
+
+
+def is_round(low: float, high: float) -> bool:
+    """Say whether an interval is 1, 2 or 5 times a power of ten wide, and starts at a multiple of its width."""
+    width = _round_step((high - low) * (1 - _ROUNDING))
+    return math.isclose(width, high - low, rel_tol=_ROUNDING) and _is_multiple(low, width)
 
 
 def fine(mean: float, spread: float, rows: int) -> list[float]:
@@ -22,33 +32,71 @@ def fine(mean: float, spread: float, rows: int) -> list[float]:
     return sorted(set(edges))
 
 
+def narrowest(mean: float, spread: float) -> float:
+    return _round_step((mean + _SPREADS * spread) / FINEST)
+
+
 def coarse(mean: float, spread: float) -> list[float]:
-    """Return a grid for a first look at when the events happen."""
-    return sorted({0.0, *_even(max(mean - _SPREADS * spread, 0), mean + _SPREADS * spread, _COARSE_STEPS)})
+    """Return a few round intervals, for a first look at when the events happen."""
+    least = narrowest(mean, spread)
+    low, high = max(mean - _SPREADS * spread, 0), mean + _SPREADS * spread
+    return in_round_intervals([0.0, *_even(min(low, high - _COARSE_STEPS * least), high, _COARSE_STEPS)], least)
 
 
-def by_events(edges: Sequence[float], events: Matrix, intervals: int) -> list[float]:
-    """Return about so many intervals with equally many events, given the rough counts of events on another grid."""
-    so_far = np.maximum(events[: len(edges)], 1e-9).cumsum()
-    places = np.interp(np.linspace(0, so_far[-1], intervals + 1)[1:], so_far, edges)
-    widths = np.diff(places, prepend=0)
-    rounded = (
-        _rounded(place, _round_step(width / 5)) for place, width in zip(places, widths, strict=True) if width > 0
-    )
-    return sorted({0.0, *rounded})
+def divided(edges: Sequence[float], most_parts: Matrix, least: float) -> list[float]:
+    """Divide each interval evenly into at most so many round intervals, which are at least `least` wide."""
+    finer = list(edges)
+    for (low, high), most in zip(pairwise(edges), most_parts.tolist(), strict=False):
+        widths = [width for width in _widths(high - low, least) if _is_multiple(high - low, width)]
+        parts = max(round((high - low) / width) for width in widths if (high - low) / width <= max(most, 1) + _ROUNDING)
+        finer += [_rounded(time, (high - low) / parts) for time in np.linspace(low, high, parts + 1).tolist()]
+    return sorted(set(finer))
+
+
+def in_round_intervals(times: Sequence[float], least: float) -> list[float]:
+    """Return a grid of round intervals, at least `least` wide, that has an edge at or near each of these times."""
+    edges = [0.0]
+    for time in sorted(times):
+        while fitting := _fitting_width(edges[-1], time, least):
+            edges.append(_rounded(edges[-1] + fitting, fitting))
+    return edges
 
 
 def for_table(edges: Sequence[float], at_risk: Matrix, least: float) -> list[float]:
     """Return a few round times that span the part of a grid at which at least so many patients are at risk."""
-    followed = np.flatnonzero(at_risk[: len(edges)] >= least)
-    first, last = (followed[0], followed[-1]) if len(followed) else (0, len(edges) - 1)
-    low, high = edges[first], edges[max(last, first + 1) if first + 1 < len(edges) else last]
-    return [time for time in _even(low, high, _TABLE_STEPS) if low <= time <= high] if low < high else [low]
+    followed = np.take(edges, np.flatnonzero(at_risk >= least))
+    if len(followed) < 2:
+        return list(edges[:2])
+    low, high = float(followed[0]), float(followed[-1])
+    return [time for time in _even(low, high, _TABLE_STEPS) if low <= time <= high]
+
+
+def _fitting_width(low: float, high: float, least: float) -> float:
+    """Return the width of the widest round interval from `low` that ends by `high`, or 0 if there is none.
+
+    It must end at a multiple of `least` too, so that other round intervals can go on from there.
+    """
+    widths = _widths(high - low, least)
+    return next((width for width in widths if _is_multiple(low, width) and _is_multiple(width, least)), 0)
+
+
+def _widths(most: float, least: float) -> Iterator[float]:
+    """Yield the round widths from `most` down to `least`."""
+    if most < least * (1 - _ROUNDING):
+        return
+    for exponent in range(math.ceil(math.log10(most)), math.floor(math.log10(least)) - 1, -1):
+        for factor in (5, 2, 1):
+            if least * (1 - _ROUNDING) <= factor * 10.0**exponent <= most * (1 + _ROUNDING):
+                yield factor * 10.0**exponent
+
+
+def _is_multiple(time: float, width: float) -> bool:
+    return abs(time / width - round(time / width)) < 1e-6
 
 
 def _even(low: float, high: float, most_steps: int) -> list[float]:
     step = _round_step((high - low) / most_steps)
-    return [_rounded(at * step, step) for at in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    return [_rounded(at * step, step) for at in range(max(math.floor(low / step), 0), math.ceil(high / step) + 1)]
 
 
 def _round_step(least: float) -> float:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 
 import numpy as np
 from scipy.special import ndtri
 
-from securefed.array_types import Flags, Matrix
+from securefed.array_types import Matrix
+from securefed.methods.survival.life_table import ArmCounts
 from securefed.results.result import finite
 from securefed.results.sections import CurvePoint
 
 _ROUNDING = 1e-3
-_NEGLIGIBLE = 0.01
+_NEGLIGIBLE = 0.005
 """A curve may stay flat over its last few events if they would lower it by less than this."""
 
 
@@ -21,40 +22,31 @@ class ProductLimit:
     """One arm's curve. It is known at the grid's edges, and is shown only at the ends of its steps.
 
     Args:
-        counts: The arm's totals of `LifeTable`.
         least: How many events a step must hold, and how many patients must be at risk. With 0, nothing is merged.
-        kept: The times at which a step should end if it can.
-        noise: The standard deviation of the noise in each count.
+        kept: The times at which a step should end if it can. If it cannot, the curve is interpolated there.
     """
 
-    def __init__(
-        self,
-        edges: Sequence[float],
-        counts: Mapping[str, Matrix],
-        least: int,
-        kept: Collection[float],
-        noise: float,
-        confidence: float,
-    ) -> None:
-        self._edges, self._is_merged = np.array(edges), bool(least)
-        self._at_risk = np.maximum(np.rint(from_each_onward(counts["exits"])), 0)[:-1]
-        exposed = from_each_onward(counts["events"] + counts["censored"])[:-1]
+    def __init__(self, counts: ArmCounts, least: int, kept: Collection[float], confidence: float) -> None:
+        self._edges, self._is_merged, self._kept = counts.edges, bool(least), kept
+        self._at_risk = np.maximum(counts.at_risk, 0)
+        self._quantile = float(ndtri((1 + confidence) / 2))
+
+        # From here on, each edge has the interval that ends there. The first has the events at time 0.
+        events = np.append(counts.on_edge[0], counts.events[:-1])
+        exposed = np.append(counts.at_risk[0], counts.exposed[:-1])
         is_followed = exposed >= max(least, _ROUNDING)
-        followed = np.flatnonzero(is_followed)
-        self._last = int(followed.max(initial=0))
+        self._last = int(np.flatnonzero(is_followed & (self._at_risk >= least)).max(initial=0))
         self.has_gaps = not is_followed[1 : self._last].all()
         """Whether too few patients were at risk at some time before the end, as they may be with late entry."""
 
-        events = np.where(is_followed, np.minimum(counts["events"][:-1], exposed), 0)
-        exposed = np.where(is_followed, exposed, np.inf)
-        self._survival = np.cumprod(1 - events / exposed)
+        events, exposed = np.where(is_followed, np.minimum(events, exposed), 0), np.where(is_followed, exposed, np.inf)
+        survival = np.cumprod(1 - events / exposed)
         with np.errstate(divide="ignore", invalid="ignore"):
             greenwood = np.maximum(np.cumsum(events / (exposed * (exposed - events))), 0)
-            self._log_variance = greenwood + np.cumsum(np.square(noise / exposed))
-        self._quantile = float(ndtri((1 + confidence) / 2))
-        self._ends = self._ends_of_steps(events, least, np.isin(edges, list(kept)))
-        self._survival = np.minimum.accumulate(np.append(1, self._survival[self._ends]))[1:]
-        self._log_variance = self._log_variance[self._ends]
+        log_variance = greenwood + np.append(0, counts.noise[:-1]) / exposed**2
+        self._ends = self._ends_of_steps(events, survival, least)
+        self._survival = np.minimum.accumulate(np.append(1, survival[self._ends]))[1:]
+        self._log_variance = log_variance[self._ends]
 
     @property
     def end(self) -> float:
@@ -75,9 +67,14 @@ class ProductLimit:
             return CurvePoint(time, at_risk, None, None, None)
         begin = ends[done - 1] if done else 0
         if self._is_merged and done < len(ends) and time > begin:
-            at_end, low, _ = self._after(done + 1)
-            if time >= (begin + ends[done]) / 2:
-                survival = at_end
+            at_end, share = self._after(done + 1), float((time - begin) / (ends[done] - begin))
+            if time in self._kept and done:
+                survival, low, high = (
+                    np.multiply(at_end, share) + np.multiply((survival, low, high), 1 - share)
+                ).tolist()
+            else:
+                survival += (at_end[0] - survival) * (share if time in self._kept else round(share))
+                low = at_end[1]
         return CurvePoint(time, at_risk, survival, finite(low), finite(high))
 
     def median(self) -> tuple[float | None, ...]:
@@ -106,10 +103,11 @@ class ProductLimit:
         margin = min(self._quantile * math.sqrt(self._log_variance[steps - 1]) / -math.log(survival), 50)
         return survival, survival ** math.exp(margin), survival ** math.exp(-margin)
 
-    def _ends_of_steps(self, events: Matrix, least: int, is_kept: Flags) -> list[int]:
+    def _ends_of_steps(self, events: Matrix, survival: Matrix, least: int) -> list[int]:
         """Merge neighbouring intervals until each holds enough events. Return the edges at which the steps end."""
         if not least:
             return np.flatnonzero(events > _ROUNDING).tolist()
+        is_kept = np.isin(range(len(self._edges)), np.searchsorted(self._edges, list(self._kept), "right") - 1)
         ends: list[int] = []
         waiting = 0.0
         for edge in range(self._last + 1):
@@ -117,15 +115,8 @@ class ProductLimit:
             if waiting >= least:
                 ends.append(edge)
                 waiting = 0
-            elif (is_kept[edge] or edge == self._last) and ends and not is_kept[ends[-1]]:
+            elif is_kept[edge] and ends and not is_kept[ends[-1]]:
                 ends[-1], waiting = edge, 0  # too few for a step of their own, so they join the step before
-        if not ends:
-            return [self._last]
-        if self._survival[ends[-1]] - self._survival[self._last] > _NEGLIGIBLE:
-            self._last = ends[-1]
+        if not ends or survival[ends[-1]] - survival[self._last] > _NEGLIGIBLE:
+            ends[-1:] = [self._last]
         return ends
-
-
-def from_each_onward(counts: Matrix) -> Matrix:
-    """Add up, along the last axis, each count and all the later ones."""
-    return np.asarray(counts[..., ::-1].cumsum(axis=-1)[..., ::-1])

@@ -37,6 +37,8 @@ def screen(session: Session, variables: Mapping[str, str], event_level: object) 
         event = meaning.event_among_levels(outcome, schema.of(outcome), event_level, _OPTION)
     checks: dict[str, Callable[[Range], None] | None] = {outcome: None}
     for name in filter(None, (time, start)):
+        if name in session.coverage.derived:
+            raise InputError(f"the time {name!r} is a term, but survival curves take a column; name the column itself")
         meaning.check_has_no_levels(name, schema.of(name))
         checks[name] = partial(_check_time, session, name)
     if by and not schema.of(by).levels:

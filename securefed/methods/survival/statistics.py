@@ -11,15 +11,17 @@ import numpy as np
 from securefed.analysis.screening.rule_counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
 from securefed.arithmetic.encoding import Encoding
-from securefed.array_types import Flags, Indices, Matrix, Position
+from securefed.array_types import Flags, Matrix, Position
 from securefed.methods.regression.correction import JITTER
 from securefed.methods.regression.model import event_values
+from securefed.methods.survival import grids
 from securefed.tables.coverage import Coverage
 from securefed.tables.noise import noise_label, noise_labels
 from securefed.tables.rows import Rows, not_allowed
 
-MOST_EDGES, MOST_BLURRED_EDGES = 5000, 80
-_COUNTED = "events", "censored", "exits"
+MOST_EDGES = 6000
+_ON_EDGE = "events on the edge"
+_COUNTED = "events", _ON_EDGE, "censored", "stay"
 
 
 class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -125,14 +127,16 @@ class LogRankSums(_OfFollowUp):
 
 
 class LifeTable(_OfFollowUp):
-    """By arm, three counts for each edge of a grid of times, and for the time beyond the last edge.
+    """By arm, four counts for each edge of a grid of times. An entry after time 0 counts as minus one censoring.
 
-    - "events": those after the edge before, up to and including this edge.
-    - "censored": those who leave without an event just after this edge, less those who enter then. Someone who does so
-      between two edges is split between the two, by how near they are.
-    - "exits": those whose time is from this edge to before the next, less those whose start is.
+    - "events": those after this edge, up to and including the next.
+    - "events on the edge": those at the very time of the edge.
+    - "censored": those who leave without an event from this edge to before the next.
+    - "stay": for what share of that interval the censored patients were still at risk, in all.
 
-    Weights could not make an interval with one event look empty. So under blurring each count gets noise instead.
+    Weights could not make an interval with one event look empty. So under blurring each count gets noise instead. The
+    intervals must then be of `grids.is_round`. Few of those hold any one time, and each always gets the same noise, so
+    the coordinator cannot average the noise away by shifting the edges.
     """
 
     name = "life table"
@@ -148,7 +152,7 @@ class LifeTable(_OfFollowUp):
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
         if coverage.study.is_blurred:
-            how = f"in up to {MOST_BLURRED_EDGES} intervals of time, each count with noise"
+            how = "in intervals between round times, each count with noise"
         else:
             how = "in intervals of time that the coordinator chooses, exactly, however few they are"
         return f"for survival curves, by arm: the patients who have an event, are censored or enter, {how}"
@@ -157,35 +161,37 @@ class LifeTable(_OfFollowUp):
         return "events and patients at risk by interval of time"
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
-        if coverage.study.is_blurred and len(self.edges) > MOST_BLURRED_EDGES:
-            raise not_allowed(f"a grid of times has at most {MOST_BLURRED_EDGES} edges")
-        return dict.fromkeys(_COUNTED, np.zeros((self.follow_up.arm_count(coverage), len(self.edges) + 1)))
+        return dict.fromkeys(_COUNTED, np.zeros((self.follow_up.arm_count(coverage), len(self.edges))))
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         follow_up, edges = self.follow_up, np.array(self.edges)
         stop, is_event = rows[follow_up.time], follow_up.is_event(rows)
         start = rows[follow_up.start] if follow_up.start else np.zeros(len(rows))
-        counts: dict[str, list[Matrix]] = {what: [] for what in _COUNTED}
+        by_arm = []
         for in_arm in follow_up.in_arms(rows).T:
-            late_starts = start[in_arm & (start > 0)]
-            counts["events"].append(_tally(edges, np.searchsorted(edges, stop[in_arm & is_event])))
-            counts["censored"].append(_split(edges, stop[in_arm & ~is_event]) - _split(edges, late_starts))
-            counts["exits"].append(_from_each_edge(edges, stop[in_arm]) - _from_each_edge(edges, late_starts))
-        return {what: np.array(counts[what]) + self._noise(rows, what) for what in _COUNTED}
+            events = stop[in_arm & is_event]
+            on_edge = _leaving(edges, events[np.isin(events, edges)])[0]
+            after_edge = np.bincount(np.searchsorted(edges, events[events > 0]) - 1, None, len(edges))
+            censored = _leaving(edges, stop[in_arm & ~is_event]) - _leaving(edges, start[in_arm & (start > 0)])
+            by_arm.append([after_edge, on_edge, *censored])
+        counts = np.swapaxes(by_arm, 0, 1)
+        if rows.coverage.study.is_blurred:
+            counts = counts + self._noise(rows)
+        return dict(zip(_COUNTED, counts, strict=True))
 
-    def _noise(self, rows: Rows, what: str) -> Matrix | float:
-        """The same interval gets the same noise in every grid."""
-        if not rows.coverage.study.is_blurred:
-            return 0.0
-        ends = [-np.inf, *self.edges, np.inf, np.inf]
-        spans = {
-            "events": list(pairwise(ends[:-1])),
-            "censored": list(zip(ends, ends[2:], strict=False)),
-            "exits": list(pairwise(ends[1:])),
-        }
-        of_spans = np.array([noise_label("", None, repr((what, self.follow_up, span))) for span in spans[what]])
-        of_arms = noise_labels("", range(self.follow_up.arm_count(rows.coverage)), self.name)
-        return rows.blur.count_noise(np.add.outer(of_arms, of_spans))
+    def _noise(self, rows: Rows) -> Matrix:
+        if {self.follow_up.time, self.follow_up.start}.intersection(rows.coverage.derived):
+            raise not_allowed("a time must be a column, since each term of it would get new noise")
+        narrowest = float(np.median(rows[self.follow_up.time])) / grids.FINEST
+        if not all(grids.is_round(low, high) and high - low >= narrowest for low, high in pairwise(self.edges)):
+            raise not_allowed("the intervals of time must be round, and not too narrow")
+        spans = [(f"{low:.12g}", f"{high:.12g}") for low, high in pairwise([*self.edges, np.inf])]
+        labels = [
+            [noise_label("", None, repr((what, span[0] if what == _ON_EDGE else span))) for span in spans]
+            for what in _COUNTED
+        ]
+        of_arms = noise_labels("", range(self.follow_up.arm_count(rows.coverage)), repr(self.follow_up))
+        return rows.blur.count_noise(np.array(labels)[:, None, :] + of_arms[:, None])
 
 
 def _not_before(times: Matrix, values: Matrix, members: Matrix) -> Matrix:
@@ -195,15 +201,7 @@ def _not_before(times: Matrix, values: Matrix, members: Matrix) -> Matrix:
     return np.asarray(from_each_row[np.searchsorted(values[order], times)])
 
 
-def _tally(edges: Matrix, places: Indices, weights: Matrix | None = None) -> Matrix:
-    return np.bincount(places, weights, len(edges) + 1).astype(float)
-
-
-def _from_each_edge(edges: Matrix, times: Matrix) -> Matrix:
-    return _tally(edges, np.searchsorted(edges, times, "right") - 1)
-
-
-def _split(edges: Matrix, times: Matrix) -> Matrix:
-    place = np.interp(times, edges, np.arange(len(edges)))
-    before = place.astype(np.intp)
-    return _tally(edges, before, 1 - (place - before)) + _tally(edges, before + 1, place - before)
+def _leaving(edges: Matrix, times: Matrix) -> Matrix:
+    """For each edge, count the times from there to before the next. Also add up how far into that interval they are."""
+    share, before = np.modf(np.interp(times, edges, np.arange(len(edges))))
+    return np.array([np.bincount(before.astype(np.intp), weights, len(edges)) for weights in (None, share)], float)

@@ -18,7 +18,7 @@ BLURRED_TEST = note(
 def merged_steps(least: int) -> Remark:
     return note(
         f"So that no step shows one patient's time, intervals were merged until each holds about {least} events or "
-        f"more. A curve ends where fewer than {least} patients are at risk, or too few events are left for a step."
+        f"more. A curve ends where fewer than {least} patients are at risk."
     )
 
 

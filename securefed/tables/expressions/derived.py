@@ -40,7 +40,16 @@ class DerivedColumn(ABC):
     @property
     def groups(self) -> tuple[Filter, ...]:
         """The groups of patients that it tells apart, and that whoever wrote the term chose. See `chosen_groups.py`."""
+        return tuple(group for part in self.parts for group in part.groups)
+
+    @property
+    def parts(self) -> tuple[DerivedColumn, ...]:
+        """The columns that it is an indicator or a product of."""
         return ()
+
+    @property
+    def bands(self) -> tuple[Bands, ...]:
+        return (self,) if isinstance(self, Bands) else tuple(bands for part in self.parts for bands in part.bands)
 
     @property
     def label(self) -> str:
@@ -126,8 +135,7 @@ class Power(_Curve):
         return np.asarray(values**self.exponent)
 
     def __str__(self) -> str:
-        base = f"({self.of})" if isinstance(self.of, Power) else str(self.of)
-        return f"{base}^{number_text(self.exponent)}"
+        return f"{self.of}^{number_text(self.exponent)}"
 
 
 @dataclass(frozen=True)
@@ -250,8 +258,8 @@ class Indicator(DerivedColumn):
         return np.where(np.isnan(values), np.nan, values == self.level)
 
     @property
-    def groups(self) -> tuple[Filter, ...]:
-        return self.of.groups
+    def parts(self) -> tuple[DerivedColumn, ...]:
+        return (self.of,)
 
     @property
     def label(self) -> str:
@@ -288,8 +296,8 @@ class Product(DerivedColumn):
             return np.asarray(np.prod([factor.values(column) for factor in self.factors], axis=0))
 
     @property
-    def groups(self) -> tuple[Filter, ...]:
-        return tuple(group for factor in self.factors for group in factor.groups)
+    def parts(self) -> tuple[DerivedColumn, ...]:
+        return self.factors
 
     @property
     def label(self) -> str:

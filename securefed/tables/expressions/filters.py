@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
@@ -23,13 +23,13 @@ from securefed.tables.cells.columns import level_key
 from securefed.tables.expressions.syntax import Syntax, Token, is_among, level_text, name_text, number_text
 from securefed.tables.schema import Column, Schema
 
-MOST_COMPARISONS = 20
+MOST_COMPARISONS = 12
 UNKNOWN = 0.5
 
 ColumnReader = Callable[[str], Matrix]
 """Returns a column's values by its name, as `Table.column` does."""
-Assumed = Mapping["Comparison", float] | None
-"""Comparisons that are taken to have a given truth in every row."""
+Assumed = tuple["Filter", float] | None
+"""One part of a filter, and the truth that this very part is taken to have in every row."""
 
 _EXAMPLE = 'compare columns with values, as in "age >= 18 and ward != \'ICU\'" or "stage in (2, 3)"'
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -49,9 +49,14 @@ _YES_AND_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
 class Filter(ABC):
     """A condition on a row. `str` gives text that `parse_filter` reads back as the same filter."""
 
-    @abstractmethod
     def truth(self, column: ColumnReader, assumed: Assumed = None) -> Matrix:
         """Return 1 for each row that meets the condition, 0 for each that does not, and `UNKNOWN` otherwise."""
+        if assumed and assumed[0] is self:
+            return np.full(len(column(self.columns[0])), assumed[1])
+        return self._truth(column, assumed)
+
+    @abstractmethod
+    def _truth(self, column: ColumnReader, assumed: Assumed) -> Matrix: ...
 
     @property
     @abstractmethod
@@ -76,10 +81,8 @@ class Comparison(Filter):
     def comparisons(self) -> tuple[Comparison, ...]:
         return (self,)
 
-    def truth(self, column: ColumnReader, assumed: Assumed = None) -> Matrix:
+    def _truth(self, column: ColumnReader, assumed: Assumed) -> Matrix:
         values = [column(name) for name in self.columns]
-        if assumed and self in assumed:
-            return np.full(len(values[0]), assumed[self])
         return np.where(np.isnan(values).any(axis=0), UNKNOWN, self.holds(*values))
 
 
@@ -158,7 +161,7 @@ class Joined(Filter):
     def comparisons(self) -> tuple[Comparison, ...]:
         return tuple(comparison for part in self.parts for comparison in part.comparisons)
 
-    def truth(self, column: ColumnReader, assumed: Assumed = None) -> Matrix:
+    def _truth(self, column: ColumnReader, assumed: Assumed) -> Matrix:
         truths = (part.truth(column, assumed) for part in self.parts)
         return reduce(np.minimum if self.word == "and" else np.maximum, truths)
 
@@ -174,7 +177,11 @@ class Negated(Filter):
     def comparisons(self) -> tuple[Comparison, ...]:
         return self.part.comparisons
 
-    def truth(self, column: ColumnReader, assumed: Assumed = None) -> Matrix:
+    @property
+    def parts(self) -> tuple[Filter, ...]:
+        return (self.part,)
+
+    def _truth(self, column: ColumnReader, assumed: Assumed) -> Matrix:
         return 1 - self.part.truth(column, assumed)
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ import ast
 import math
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
-from itertools import product
+from itertools import pairwise, product
 
 from securefed.errors import InputError, unknown
 from securefed.names import find
@@ -17,9 +17,10 @@ from securefed.tables.expressions.syntax import Syntax, has_operators, is_among
 from securefed.tables.schema import Schema
 
 LARGEST_EXPONENT = 4
-MOST_CUTS, MOST_FACTORS, MOST_COLUMNS = 20, 3, 200
+MOST_CUTS, MOST_FACTORS, MOST_COLUMNS = 20, 2, 200
 FEWEST_KNOTS, DEFAULT_KNOTS, MOST_KNOTS = 3, 4, 7
-_MOST_NESTING = 3
+_NEAREST_KNOTS = 1e-9, 0.002
+"""How near two knots may be: in the column's unit, and as a share of the distance between the outer knots."""
 
 KnotChooser = Callable[[DerivedColumn, int], Sequence[float]]
 """Chooses so many knots for a spline of a column, if the term does not state them."""
@@ -100,30 +101,43 @@ class _TermParser:
         name = self._syntax.column(node, self._columns)
         return Plain(name, self._schema.of(name))
 
-    def _number(self, node: ast.expr, nesting: int = 0) -> DerivedColumn:
-        """Read a numeric column, or a logarithm or power of one."""
-        if nesting > _MOST_NESTING:
-            raise self._syntax.error(f"more than {_MOST_NESTING} logarithms and powers are inside each other")
+    def _number(self, node: ast.expr) -> DerivedColumn:
+        """Read a numeric column, its logarithm, or a power of either.
+
+        Whether a term has a value for everyone is released exactly. So the places at which a term has none are fixed,
+        or round. With logarithms and powers inside each other, the coordinator could put such a place anywhere.
+        """
         match node:
             case ast.BinOp(left=base, op=ast.Pow(), right=exponent):
-                return self._power(self._number(base, nesting + 1), self._syntax.number(exponent))
+                return self._power(self._logarithm_or_column(base), self._syntax.number(exponent))
             case ast.Call(args=[argument], keywords=[]) if self._function(node) == "sqrt":
-                return derived.Power(self._number(argument, nesting + 1), 0.5)
-            case ast.Call(args=[argument], keywords=[]) if self._function(node) == "log":
-                shift = 0.0
-                if isinstance(argument, ast.BinOp) and isinstance(argument.op, ast.Add):
-                    shift, argument = self._syntax.number(argument.right), argument.left
-                if shift < 0:
-                    raise self._syntax.error("only a positive number can be added inside a logarithm")
-                return derived.Logarithm(self._number(argument, nesting + 1), shift)
+                return self._power(self._logarithm_or_column(argument), 0.5)
+        return self._logarithm_or_column(node)
+
+    def _logarithm_or_column(self, node: ast.expr) -> DerivedColumn:
+        match node:
+            case ast.Call(args=[ast.BinOp(left=of, op=ast.Add(), right=added)]) if self._function(node) == "log":
+                shift = self._syntax.number(added)
+                if shift < 0 or shift != float(f"{shift:.0e}"):
+                    raise self._syntax.error("add a positive number of one digit inside a logarithm, such as 1 or 0.05")
+                return derived.Logarithm(self._numeric_column(of), shift)
+            case ast.Call(args=[of]) if self._function(node) == "log":
+                return derived.Logarithm(self._numeric_column(of))
+        return self._numeric_column(node)
+
+    def _numeric_column(self, node: ast.expr) -> Plain:
         column = self._plain(node)
         if column.declared.kind != "number":
             raise self._syntax.error(f"{column.name!r} has levels, and this term needs a number")
         return column
 
     def _power(self, base: DerivedColumn, exponent: float) -> DerivedColumn:
-        if not 0 < abs(exponent) <= LARGEST_EXPONENT:
-            raise self._syntax.error(f"an exponent must be from -{LARGEST_EXPONENT} to {LARGEST_EXPONENT}, and not 0")
+        if not isinstance(base, Plain) and exponent not in range(1, LARGEST_EXPONENT + 1):
+            raise self._syntax.error(f"a logarithm's exponent must be a whole number up to {LARGEST_EXPONENT}")
+        if not 0 < abs(exponent) <= LARGEST_EXPONENT or exponent % 0.5:
+            raise self._syntax.error(
+                f"an exponent must be a multiple of 0.5 from -{LARGEST_EXPONENT} to {LARGEST_EXPONENT}, and not 0"
+            )
         return base if exponent == 1 else derived.Power(base, exponent)
 
     def _spline(self, of: DerivedColumn, arguments: Sequence[ast.expr]) -> list[DerivedColumn]:
@@ -141,11 +155,14 @@ class _TermParser:
             if self._choose_knots is None:
                 raise self._syntax.error("the spline's knots must be stated")
             knots = tuple(self._choose_knots(of, int(count)))
+        least, least_share = _NEAREST_KNOTS
+        if min(high - low for low, high in pairwise(knots)) < max(least, least_share * (knots[-1] - knots[0])):
+            raise self._syntax.error("two knots are nearly the same; move them apart")
         return [derived.SplinePiece(of, knots, knot) for knot in knots[1:]]
 
     def _bands(self, node: ast.expr, arguments: Sequence[ast.expr]) -> DerivedColumn:
-        of, cuts = self._number(node), self._rising(arguments)
-        if not (isinstance(of, Plain) and 0 < len(cuts) <= MOST_CUTS):
+        of, cuts = self._numeric_column(node), self._rising(arguments)
+        if not 0 < len(cuts) <= MOST_CUTS:
             raise self._syntax.error(f"cut takes a column and 1 to {MOST_CUTS} cut points, as in cut(age, 50, 65)")
         return derived.Bands(of, cuts)
 
