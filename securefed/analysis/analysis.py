@@ -116,8 +116,7 @@ class Analysis:
             fields["where"] = self.coverage.where
         if profile.flow is not None:
             fields["patients"] = profile.patients if patients is None else patients
-            # A blurred count may be negative.
-            fields["dropped"], fields["excluded"] = max(profile.flow.dropped, 0), max(profile.flow.excluded, 0)
+            fields["dropped"], fields["excluded"] = profile.flow.dropped_and_excluded
             fields["left_out"] = profile.flow.all_rows - profile.flow.excluded - profile.flow.dropped - rows
         return fields
 

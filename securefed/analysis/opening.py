@@ -71,7 +71,8 @@ def open_analysis(
         analysis = Analysis(session_on(columns if private else selection.ordered(columns, chosen, terms)), terms)
         if left_out and not selection.only_named and chosen is None:
             analysis.add([wording.columns_left_out(left_out, selection.why_left_out)])
-        if not any(statistic.keeps_incomplete_rows for statistic in statistics):  # a baseline table names every level
+        # Baseline tables and survival curves name every level.
+        if not any(statistic.keeps_incomplete_rows or statistic.is_table_of_counts for statistic in statistics):
             analysis.add(wording.about_binary_coding(analysis.coverage, selection.by_level))
         try:
             yield analysis

@@ -37,7 +37,7 @@ from securefed.protocol.policy import DataDigests
 from securefed.protocol.question import Question
 from securefed.tables.cell_contributors import check_holders
 from securefed.tables.coverage import Coverage
-from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED
+from securefed.tables.questions import OTHER_IDENTIFIER, PATIENT, SCREENED, TRIMMED, Columns
 from securefed.tables.rows import CountOffset, Rows
 from securefed.tables.study import Study
 from securefed.tables.table import Table
@@ -116,12 +116,11 @@ class SiteTable:
             raise unscreened()
         check_identifier(self._table, question)
         counted = screened if screened and screened.totals else None  # None until the rules' counts are summed
-        exact_numbers = self._exact_numbers(coverage, earlier, counted)
+        exact_numbers = self._exact_numbers(coverage, plan.complete_in, earlier, counted)
 
         selection = self.selector.select(coverage, plan, TRIMMED in question.params)
-        offset = self._offset(coverage, selection, _groups_checked(statistic, screened), exact_numbers)
-        selection = replace(selection, is_hidden=offset is not None)
-        rows = self._rows(coverage, plan, selection, screened, offset or CountOffset())
+        selection, offset = self._with_noise(coverage, selection, _groups_checked(statistic, screened), exact_numbers)
+        rows = self._rows(coverage, plan, selection, screened, offset)
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
         for rule, objection in objections(proposal, counted):
@@ -132,6 +131,8 @@ class SiteTable:
             rows.blur.exact_numbers = exact_numbers
         if isinstance(statistic, FlowCounts):
             answer = statistic.of_site(rows, selection, self._secret, exact_numbers)
+            if self._secret and not selection.is_hidden:
+                earlier.remember_sides(filter_counts.sides(self._secret, coverage))
         elif len(rows):
             answer = statistic.compute(rows)
         else:
@@ -153,36 +154,44 @@ class SiteTable:
         rows = self._as_rows(coverage, seen.table, seen.is_selected)
         if self._secret:
             rows.use_blur(CountNoise(self._secret, share=1 / len(self._study.sites)))
-        counts = {"chosen": chosen_groups.count(self._table, rows, earlier.groups())}
-        exact_numbers = self._exact_numbers(coverage, earlier, None)
+        counts: dict[str, Any] = {"chosen": chosen_groups.count(self._table, rows, earlier.groups())}
+        exact_numbers = self._exact_numbers(coverage, statistic.complete_in, earlier, None)
         if self._secret and exact_numbers and coverage.row_filter:
-            counts |= statistic.before_filter(self._whole(coverage), self._secret, exact_numbers)
+            counts |= statistic.before_filter(self._whole(coverage, statistic.complete_in), self._secret, exact_numbers)
+            counts["moved"] = filter_counts.count_moved(self._secret, coverage, earlier.sides())
         self.latest = statistic, rows
         return counts
 
     def _exact_numbers(
-        self, coverage: Coverage, earlier: EarlierAnswers, counted: Screened | None
+        self, coverage: Coverage, complete_in: Columns | None, earlier: EarlierAnswers, counted: Screened | None
     ) -> ExactNumbers | None:
         if self._secret is None:
             return None
         cleared = counted.of(IsolatedPeople).cleared if counted else []
-        return ExactNumbers(self._secret, earlier.exact_numbers, cleared, cache(partial(self._whole, coverage)))
+        whole = cache(partial(self._whole, coverage, complete_in))
+        return ExactNumbers(self._secret, earlier.exact_numbers, cleared, whole)
 
-    def _offset(
+    def _with_noise(
         self, coverage: Coverage, selection: Selection, groups: CheckedGroups | None, exact_numbers: ExactNumbers | None
-    ) -> CountOffset | None:
-        """Return the noise for the counts of a filter's rows, or None if they are exact."""
+    ) -> tuple[Selection, CountOffset]:
+        """Decide whether the counts of a filter's rows are blurred, and return the noise for them."""
         if not (coverage.row_filter and groups and groups.unfiltered and self._secret and exact_numbers):
-            return None
-        if not groups.blurs_counts and exact_numbers.allow_filter(groups.unfiltered, coverage.row_filter.columns):
-            return None
-        return filter_counts.offset(self._secret, coverage, groups, selection.seen, selection.used)
+            return selection, CountOffset()
+        is_hidden = groups.blurs_counts or not exact_numbers.allow_filter(
+            groups.unfiltered, coverage.row_filter.columns
+        )
+        if not (is_hidden or groups.blurs_missing):
+            return selection, CountOffset()
+        offset = filter_counts.offset(self._secret, coverage, groups, selection.seen, selection.used, is_hidden)
+        return replace(selection, is_hidden=is_hidden), offset
 
-    def _whole(self, coverage: Coverage) -> Rows:
-        """Return all the rows of the columns that a question with a filter reads, with their missing values."""
+    def _whole(self, coverage: Coverage, complete_in: Columns | None) -> Rows:
+        """Return the rows before the question's filter."""
         whole = filter_counts.whole_coverage(coverage)
         assert whole is not None
-        return self._as_rows(whole, self._table, np.ones(len(self._table.values), bool))
+        return self._as_rows(
+            whole, self._table, filter_counts.before_filter(self._table, coverage, self._site, complete_in)
+        )
 
     def _as_rows(self, coverage: Coverage, table: Table, used: Flags) -> Rows:
         return Rows(coverage, self._site, table, used, partial(check_holders, self._study))

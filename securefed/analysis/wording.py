@@ -22,6 +22,10 @@ BLURRED_FILTER_COUNT = note(
     "counts could show something about a few people: those whom one condition excludes, who lack a value, or who have "
     "changed since an earlier analysis."
 )
+BLURRED_MISSING = note(
+    "The counts of excluded rows and of missing values are blurred, since they would show whether the filter selects "
+    "the few patients who lack a value."
+)
 
 
 def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
@@ -31,6 +35,8 @@ def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
         remarks.append(warning(f"{lacking}, and {'sat out' if flow.sitting_out else 'so added nothing'}"))
     if flow and flow.is_count_blurred:
         remarks.append(BLURRED_FILTER_COUNT)
+    elif flow and flow.is_missing_blurred:
+        remarks.append(BLURRED_MISSING)
     for objection in questioner.waived:
         remarks.append(warning("a deployment would refuse or step down here, by the " + objection.advice))
     if profile is not None and questioner.screened is not None:

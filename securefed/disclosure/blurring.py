@@ -197,7 +197,7 @@ class SecretBlur(Blur):
         return all((column, level) != self._rows.coverage.columns_and_levels[place] for place in too_rare.places)
 
     def hides_missing_values(self, column: str) -> bool:
-        if not (self._flow.groups and self._flow.is_count_blurred):
+        if not (self._flow.groups and self._flow.is_missing_blurred):
             return False
         sources = self._rows.coverage.sources_of(column)
         return column not in self._rows.columns or any(name in self._flow.groups.incomplete for name in sources)

@@ -65,7 +65,9 @@ class _RowSet(msgspec.Struct, frozen=True):
     heaviest_patient: float = 1.0
     """As in `PatientFlow`. It takes that many times as many changed patients to hide this one."""
     whole_column: Literal["", "filter", "under a filter"] = ""
-    """Set if the record is of a whole column: one that a filter read, or one that had exact numbers under a filter."""
+    """Set in a record of the rows before a filter: of a column that it read, or that had exact numbers under it."""
+    seed: int = 0
+    """In such a record, `PatientFlow.seed`."""
 
     @property
     def tag(self) -> int:
@@ -85,7 +87,7 @@ class ExactNumbers:
     Args:
         earlier: Fetches from the ledger the `new_records` of all earlier answers.
         cleared: The columns that `IsolatedPeople` found safe for exact numbers.
-        whole: Under a filter, returns all the site's rows, as `filter_counts.whole_coverage` has them.
+        whole: Under a filter, returns the site's rows of `filter_counts.before_filter`.
 
     Attributes:
         new_records: What the ledger must store with the answer.
@@ -208,10 +210,12 @@ class ExactNumbers:
         self, unfiltered: PatientFlow, name: str, role: Literal["filter", "under a filter"]
     ) -> bool:
         rows = self._whole()
-        if name not in rows.columns:
+        if name not in rows.columns or not len(rows):
             return True
         now = self._row_set(rows, unfiltered, (name,), None)
-        now = replace(now, fingerprints={key(name): now.fingerprints[key(name)]}, whole_column=role)
+        now = replace(
+            now, fingerprints={key(name): now.fingerprints[key(name)]}, whole_column=role, seed=unfiltered.seed
+        )
         return self._remember_if_safe(rows, unfiltered, now)
 
     def _sketch_of(self, in_set: Flags) -> bytes:
@@ -259,8 +263,9 @@ class ExactNumbers:
 
     def _is_close(self, rows: Rows, now: _RowSet, earlier: _RowSet) -> bool:
         """Say whether the difference of these two exact numbers might be about only a few people."""
-        if {now.whole_column, earlier.whole_column} == {"", "under a filter"}:
-            return False  # these are compared by their own rows
+        roles = now.whole_column, earlier.whole_column
+        if "under a filter" in roles and ("" in roles or now.seed == earlier.seed):
+            return False  # such a record guards only against updates; the number's own record does the rest
         least = rows.coverage.study.rules.min_differing * max(now.heaviest_patient, earlier.heaviest_patient)
         if abs(now.patients - earlier.patients) >= least:
             return False

@@ -29,8 +29,9 @@ class CheckedGroups(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     # The remaining fields are known only under a filter, and if totals are blurred. See `filter_counts.py`.
     blurs_counts: bool = False
+    blurs_missing: bool = False
     unfiltered: PatientFlow | None = None
-    """The counts of all the rows, before the filter."""
+    """The counts of the complete rows, before the filter."""
     incomplete: tuple[str, ...] = ()
     """The columns in which some row lacks a value."""
 
@@ -84,8 +85,20 @@ class PatientFlow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.filtered.excluded if self.filtered else 0
 
     @property
+    def dropped_and_excluded(self) -> tuple[int, int]:
+        """The two counts as a result shows them. If they have noise, they are kept within what is possible."""
+        dropped = self.dropped
+        if self.groups and self.groups.unfiltered:
+            dropped = min(max(dropped, 0), self.groups.unfiltered.dropped)
+        return dropped, max(self.excluded + self.dropped - dropped, 0)
+
+    @property
     def is_count_blurred(self) -> bool:
         return bool(self.filtered and self.filtered.blurring_sites)
+
+    @property
+    def is_missing_blurred(self) -> bool:
+        return self.is_count_blurred or bool(self.groups and self.groups.blurs_missing)
 
     @property
     def allows_exact_numbers(self) -> bool:

@@ -25,6 +25,8 @@ class TableHistory(History):
         """A sealed record of the rows behind each unblurred number that the site has sent, in any study."""
         self.groups: dict[str, str] = {}
         """The groups that filters and terms have defined, in any study. See `chosen_groups.EarlierGroups`."""
+        self.sides: dict[str, list[int]] = {}
+        """The counts of `filter_counts.sides` under which filters were counted exactly, in order."""
         self.noisy_answers: dict[bytes, bytes] = {}
         """The site's sealed answer to each private question, by the question's digest."""
 
@@ -37,6 +39,8 @@ class TableHistory(History):
         self.table_cohort |= charge.table_cohort
         self.exact_numbers += charge.exact_numbers
         self.groups |= charge.groups
+        for side, count in charge.sides.items():
+            self.sides.setdefault(side, []).append(count)
         if charge.noisy_answer:
             self.noisy_answers[charge.question] = charge.noisy_answer
 
@@ -87,6 +91,13 @@ class EarlierAnswers:
         self._charge.groups = {
             text: origin for text, origin in groups.items() if text not in known or (origin and not known[text])
         }
+
+    def sides(self) -> Mapping[str, list[int]]:
+        return self._history.sides if self._history else {}
+
+    def remember_sides(self, counts: Mapping[str, int]) -> None:
+        known = self.sides()
+        self._charge.sides = {side: count for side, count in counts.items() if known.get(side, [])[-1:] != [count]}
 
     def largest_releases(self, statistic: str) -> Mapping[Columns, int]:
         return largest_releases(self._history, self._policy.study.hash, statistic)

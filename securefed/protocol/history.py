@@ -10,7 +10,7 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The record of one answer: what it cost, and what later decisions need to know about it.
 
     All digests of data are keyed with the party's private key, so a reader of the ledger cannot test a guess at them.
-    Four fields are filled in and read only by `disclosure/table_policy.py` and `disclosure/table_history.py`.
+    Five fields are filled in and read only by `disclosure/table_policy.py` and `disclosure/table_history.py`.
     """
 
     study: bytes
@@ -36,6 +36,8 @@ class Charge(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For a table: a record of the rows behind each new unblurred number, sealed so that only the site can read it."""
     groups: dict[str, str] = {}
     """For a table: the groups of rows that this answer's question was the first to define."""
+    sides: dict[str, int] = {}
+    """For a table: the padded count of rows on each side of the question's comparisons, where that count is new."""
     weighted: tuple[bytes, bytes] | None = None
     """For offered values: a digest of the values, and a digest of the values together with their weight."""
     vector_digests: tuple[bytes, ...] = msgspec.field(default=(), name="parts")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from securefed.results.content import TextTable
 from securefed.results.presentable import Flow, Presentable
+from securefed.tables.study import BLURRED
 
 
 def headings(results: Sequence[Presentable]) -> list[str]:
@@ -27,6 +28,8 @@ def flow_of_patients(results: Sequence[Presentable], titles: Sequence[str]) -> T
         note = "Each row of the tables is one patient."
     if any(result.flow.left_out for result in results):
         note += " The notes and warnings of an analysis say why it left rows out."
+    if any(BLURRED in result.disclosure.lines() for result in results):
+        note += " Where an analysis's notes say that a count is blurred, it may be off by about 2."
     if any(result.disclosure.privacy for result in results):
         note += " Under differential privacy, only a noisy count of the analysed rows is known."
     return TextTable(shown, [[row[heading] for heading in shown] for row in rows], note)

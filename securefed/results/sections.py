@@ -209,6 +209,8 @@ class CurvesSection(_Section, frozen=True, tag="curves"):
     time: str
     event: str
     confidence: float
+    until: float
+    """The time at which the plot ends."""
     test: str = ""
 
 

@@ -103,8 +103,22 @@ def test_two_exact_counts_never_differ_by_a_chosen_person(tmp_path, first, secon
 def test_the_one_patient_with_a_missing_value_is_not_counted_under_a_filter(tmp_path, died):
     tables = [table[COLUMNS].assign(bp=table["bp"].mask(table["dose"] == one_person(died))) for table in trial()]
     federation = deployed(tmp_path, tables)
-    assert is_blurred(at_once(federation, effect("bp", where="died == 1")))
-    assert not is_blurred(at_once(federation, effect("dose", where="died == 1")))
+    ask = effect("bp", where="died == 1")
+    first = at_once(federation, ask)
+    assert (first.rows, is_blurred(first)) == (pooled(federation, ask).rows, False)
+    assert any("counts of excluded rows and of missing values are blurred" in note for note in first.notes)
+    assert is_blurred(at_once(federation, effect("dose", where="died == 0")))
+
+
+def test_the_count_of_dropped_rows_does_not_follow_the_one_patient_who_lacks_a_value():
+    tables = [table[COLUMNS].assign(bp=table["bp"].mask(table["dose"] == one_person(1))) for table in trial()]
+    errors = []
+    for age in range(40, 70, 3):
+        with record() as recording:
+            effect("bp", where=f"age > {age}")(tables, backend="plaintext", blur=True)
+        truth = len(ROWS.query(f"dose == {one_person(1)} and age > {age}"))
+        errors.append(recording.sums[1].total.value["dropped"] - truth)
+    assert np.std(errors) > 0.8
 
 
 def test_after_one_death_a_filter_does_not_count_what_an_analysis_counted_before(tmp_path):
@@ -113,6 +127,15 @@ def test_after_one_death_a_filter_does_not_count_what_an_analysis_counted_before
     table = federation.tables["a"]
     table.loc[table["died"].idxmin(), "died"] = 1
     assert is_blurred(at_once(federation, baseline("age >= 50 and drug == 1 and died == 1")))
+
+
+def test_a_large_update_does_not_show_its_one_old_patient(tmp_path):
+    federation, wheres = deployed(tmp_path), ("age >= 70", "age >= 70 and died == 1")
+    assert [is_blurred(at_once(federation, baseline(where))) for where in wheres] == [False, False]
+    admit(federation, "a", 40, age=[80, *range(30, 69)])
+    assert [is_blurred(at_once(federation, baseline(where))) for where in wheres] == [False, True]
+    admit(federation, "b", 41, age=range(50, 91))
+    assert [is_blurred(at_once(federation, baseline(where))) for where in wheres] == [False, False]
 
 
 def test_a_criterion_that_excludes_a_few_is_answered_on_everyone_else(tmp_path):

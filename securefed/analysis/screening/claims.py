@@ -50,9 +50,9 @@ def checked_groups(
     """Raise unless the question's groups were counted just before, and passed. Return what to remember of them."""
     if earlier is None or _rows_read(earlier.question) != _rows_read(question) or not is_of_groups(earlier.question):
         raise unscreened()
-    coverage = Coverage.of_question(study, question, GroupCounts().takes_partial_sites())
-    groups, checked = GroupCounts().read(earlier.total, coverage)
-    if asked.groups_checked != checked:
+    group_counts = GroupCounts.from_params(earlier.question.params)
+    groups, checked = group_counts.read(earlier.total, Coverage.of_question(study, question, partial_sites=True))
+    if (asked.groups_checked, asked.plan.complete_in) != (checked, group_counts.complete_in):
         raise unscreened()
     return groups
 

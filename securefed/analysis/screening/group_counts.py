@@ -18,7 +18,7 @@ from securefed.disclosure.table_secret import TableSecret
 from securefed.protocol.total import Total
 from securefed.tables.coverage import Coverage
 from securefed.tables.question_table import QuestionTable
-from securefed.tables.questions import CHECKS_GROUPS, FLOW
+from securefed.tables.questions import CHECKS_GROUPS, FLOW, Columns
 from securefed.tables.rows import Rows
 
 _UNFILTERED = FlowCounts(AnalysisPlan())
@@ -35,16 +35,22 @@ class GroupCounts(Statistic):
     is_screening = True
 
     checks_groups: bool = msgspec.field(default=True, name=CHECKS_GROUPS)
+    complete_in: Columns | None = None
+    """As in the `AnalysisPlan` that follows."""
 
     def label(self) -> str:
         return "rough counts of the people in the groups that the filter and the terms define"
+
+    def columns(self) -> Columns:
+        return self.complete_in or ()
 
     def takes_partial_sites(self) -> bool:
         return True
 
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         zeros: dict[str, Any] = {"chosen": chosen_groups.zeros(coverage)}
-        if whole := filter_counts.whole_coverage(coverage):
+        if coverage.row_filter and (whole := filter_counts.whole_coverage(coverage)):
+            zeros["moved"] = np.zeros(2 * len(coverage.row_filter.comparisons))
             zeros |= {"unfiltered": _UNFILTERED.shape(whole), "missing": np.zeros((2, len(whole.variables)))}
         return zeros
 
@@ -53,9 +59,11 @@ class GroupCounts(Statistic):
         return self.shape(rows.coverage)
 
     def before_filter(self, whole: Rows, secret: TableSecret, exact_numbers: ExactNumbers) -> dict[str, Any]:
-        everyone = Selection(QuestionTable(secret.table, whole.used, ~whole.used), whole.used)
+        everyone = Selection(
+            QuestionTable(secret.table, whole.used, ~whole.used), whole.used, dropped=int((~whole.used).sum())
+        )
         unfiltered = _UNFILTERED.of_site(whole, everyone, secret, exact_numbers)
-        return {"unfiltered": unfiltered, "missing": filter_counts.count_missing(whole)}
+        return {"unfiltered": unfiltered, "missing": filter_counts.count_missing(secret.table, whole)}
 
     def read(self, total: Total, coverage: Coverage) -> tuple[EarlierGroups, CheckedGroups]:
         """Raise if a group is refused. Otherwise return what the sites must remember, and what later sums carry."""
@@ -65,4 +73,4 @@ class GroupCounts(Statistic):
         if whole is None:
             return verdict.groups, CheckedGroups(verdict.is_close)
         unfiltered = _UNFILTERED.read(sums["unfiltered"], whole)
-        return verdict.groups, filter_counts.checked(coverage, verdict, unfiltered, sums["missing"])
+        return verdict.groups, filter_counts.checked(coverage, verdict, unfiltered, sums["missing"], sums["moved"])

@@ -103,6 +103,7 @@ class FlowCounts(Statistic, omit_defaults=True):
     ) -> dict[str, Any]:
         coverage, seen = rows.coverage, selection.seen
         table, offset = seen.table, rows.offset
+        hides_missing = selection.is_hidden or bool(self.groups_checked and self.groups_checked.blurs_missing)
         used = len(rows) + selection.merged + offset.patients + offset.further_rows
         excluded, dropped = selection.excluded - sum(offset), selection.dropped + offset.dropped
         counts: dict[str, Any] = self.compute(rows) | {
@@ -129,14 +130,15 @@ class FlowCounts(Statistic, omit_defaults=True):
                 counts["filtered"]["fingerprint"] = filter_counts.fingerprint(
                     secret, coverage, self.groups_checked, seen
                 )
-            if selection.is_hidden:
+            if hides_missing:
                 counts["filtered"]["patients"] = rows.patient_count
         if secret is None or exact_numbers is None:
             return counts
 
         names, held = coverage.sources, coverage.sources_of(*rows.columns)
         everyone = np.ones_like(rows.used)
-        selected, in_use = (everyone, everyone) if selection.is_hidden else (seen.is_selected, rows.used)
+        selected = everyone if hides_missing else seen.is_selected
+        in_use = everyone if selection.is_hidden else rows.used
         incomplete = filter(secret.table.has_missing, coverage.sources_of(*selection.needed))
         is_missing = {name: np.isnan(secret.table.column(name)) & selected for name in incomplete}
         lacks_one_value = np.sum(list(is_missing.values()), axis=0) == 1

@@ -38,7 +38,8 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
     questioner.trims = needs.trims
     groups_checked = None
     if checks_groups(all_sites, questioner.in_one_process):
-        _, groups_checked = GroupCounts().read(questioner.ask(GroupCounts()), all_sites)
+        group_counts = GroupCounts(complete_in=needs.complete_in)
+        _, groups_checked = group_counts.read(questioner.ask(group_counts), all_sites)
     questioner.coverage = coverage
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 

@@ -135,7 +135,11 @@ def _estimate(
     if least:
         analysis.add([wording.merged_steps(least)])
     if profile.study.is_blurred:
-        analysis.add([wording.NOISY_COUNTS, wording.BLURRED_TEST] if sums["blurred counts"] else [wording.NOISY_COUNTS])
+        analysis.add([wording.NOISY_COUNTS])
+    if sums["blurred sizes"]:
+        analysis.add([wording.blurred_too("The arms' sizes")])
+    if sums["blurred events"]:
+        analysis.add([wording.blurred_too("The counts of events, and any log-rank test,")])
     if with_gaps:
         analysis.add([wording.few_at_risk(with_gaps)])
     return Survival(

@@ -40,7 +40,8 @@ def coarse(mean: float, spread: float) -> list[float]:
     """Return a few round intervals, for a first look at when the events happen."""
     least = narrowest(mean, spread)
     low, high = max(mean - _SPREADS * spread, 0), mean + _SPREADS * spread
-    return in_round_intervals([0.0, *_even(min(low, high - _COARSE_STEPS * least), high, _COARSE_STEPS)], least)
+    edges = _even(min(low, high - _COARSE_STEPS * least), high, _COARSE_STEPS)
+    return in_round_intervals([*edges[:-1], math.ceil(edges[-1] / least - _ROUNDING) * least], least)
 
 
 def divided(edges: Sequence[float], most_parts: Matrix, least: float) -> list[float]:

@@ -87,7 +87,7 @@ class Survival(Result):
                 curve.patients,
                 curve.events,
                 _time_text(curve.median),
-                f"{_time_text(curve.median_low)} to {_time_text(curve.median_high)}",
+                " to ".join(dict.fromkeys(map(_time_text, (curve.median_low, curve.median_high)))),
             ]
             for curve in self.curves
         ]
@@ -97,9 +97,17 @@ class Survival(Result):
             test = f"Log-rank test, stratified by site: χ² = {self.logrank.statistic:.3g} on "
             test += f"{self.logrank.df} df, p {p_value if p_value.startswith('<') else '= ' + p_value}."
         return (
-            CurvesSection(self.curves, self.time, self.event, self.confidence, test),
+            CurvesSection(self.curves, self.time, self.event, self.confidence, self._end_of_plot, test),
             TableSection([*_OF_ARMS, f"median {self.time}", f"{level} interval"], medians, title="Events and medians"),
         )
+
+    @property
+    def _end_of_plot(self) -> float:
+        """The plot ends at the last chosen time. By default it goes on for one more step of its table, at most."""
+        times, end = [point.time for point in self.curves[0].table], max(curve.end for curve in self.curves)
+        if self.has_chosen_times or len(times) < 2:
+            return min(times[-1], end) or end
+        return min(2 * times[-1] - times[-2], end)
 
     def _stored(self, **common: Any) -> StoredSurvival:
         return StoredSurvival(**{name: getattr(self, name) for name in _OWN_FIELDS}, **common)

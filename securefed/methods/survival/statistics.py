@@ -81,7 +81,12 @@ class LogRankSums(_OfFollowUp):
     def shape(self, coverage: Coverage) -> dict[str, Any]:
         arms = self.follow_up.arm_count(coverage)
         by_arm = dict.fromkeys(("patients", "events", "excess"), np.zeros(arms))
-        return by_arm | {"variance": np.zeros((arms, arms)), "blurred counts": 0, "several spells": 0}
+        return by_arm | {
+            "variance": np.zeros((arms, arms)),
+            "blurred events": 0,
+            "blurred sizes": 0,
+            "several spells": 0,
+        }
 
     def compute(self, rows: Rows) -> dict[str, Any]:
         follow_up, sums = self.follow_up, self.shape(rows.coverage)
@@ -93,7 +98,7 @@ class LogRankSums(_OfFollowUp):
         if follow_up.by is None:
             weights = rows.blur.for_exact_count(follow_up.outcome)
             counts = {"patients": np.array([rows.patient_count]), "events": weights.values * is_event @ in_arms}
-            return sums | counts | {"blurred counts": weights.variances.any()}
+            return sums | counts | {"blurred events": weights.variances.any()}
 
         for_sizes = rows.blur.for_exact_count(follow_up.by)
         weights = rows.blur.for_exact_number(follow_up.outcome, follow_up.by, follow_up.time)
@@ -106,7 +111,8 @@ class LogRankSums(_OfFollowUp):
             "events": weights.values * is_event @ in_arms,
             "excess": excess + jitter,
             "variance": variance * (1 + weights.variances.mean()),
-            "blurred counts": weights.variances.any() or for_sizes.variances.any(),
+            "blurred events": weights.variances.any(),
+            "blurred sizes": for_sizes.variances.any(),
         }
 
     def _log_rank(self, rows: Rows, in_arms: Flags, is_event: Flags, weights: Matrix) -> tuple[Matrix, Matrix]:

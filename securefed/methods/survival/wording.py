@@ -9,10 +9,10 @@ NOISY_COUNTS = note(
     "Each interval's counts have noise, which the confidence intervals include. The numbers at risk may be off by a "
     "few patients."
 )
-BLURRED_TEST = note(
-    "The counts of patients and events, and the log-rank test, are blurred too, since exact ones were released before "
-    "for nearly the same patients."
-)
+
+
+def blurred_too(what: str) -> Remark:
+    return note(f"{what} are blurred too, since exact ones were released before for nearly the same patients.")
 
 
 def merged_steps(least: int) -> Remark:
