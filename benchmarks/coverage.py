@@ -38,6 +38,19 @@ def with_a_set(seed: int, wrong: str) -> Iterator[tuple[str, bool]]:
         yield name, row.ci_low <= 1 <= row.ci_high
 
 
+def with_small_arms(seed: int) -> Iterator[tuple[str, bool]]:
+    """Four sites, of which two have only about ten and six untreated patients. The risk difference is 0.2 at each."""
+    generator, tables = np.random.default_rng(seed), []
+    for patients, share, risk in ((300, 0.7, 0.25), (300, 0.7, 0.15), (120, 0.92, 0.75), (200, 0.97, 0.55)):
+        treated = generator.random(patients) < share
+        event = generator.random(patients) < risk + 0.2 * treated
+        tables.append(pd.DataFrame({"x": generator.normal(size=patients), "t": treated, "y": event}))
+    result = sf.fed_ece(tables, "t", "y", "plaintext", adjustment_set="x", model="aipw")
+    row = result.effects.iloc[0]
+    yield "aipw", row.ci_low <= 0.2 <= row.ci_high
+    yield "Q does not reject", result.heterogeneity["p_value"].iloc[0] > 0.05
+
+
 def with_a_learned_graph(seed: int, rows: int) -> Iterator[tuple[str, bool]]:
     """Six Gaussian variables, half of the pairs joined, with weights from 0.1 to 1. Every pair is asked about."""
     generator = np.random.default_rng(seed)
@@ -65,6 +78,7 @@ def main() -> None:
     warnings.simplefilter("ignore", sf.SecureFedWarning)
     wrongs = "noise differs between arms", "the outcome is curved", "the treatment is curved", "both are curved"
     records = [(wrong, *found) for wrong in wrongs for seed in range(asked.runs) for found in with_a_set(seed, wrong)]
+    records += [("small arms", *found) for seed in range(asked.runs) for found in with_small_arms(seed)]
     for rows in (500, 5000):
         records += [
             (f"learned graph, {rows} rows", *found)

@@ -70,7 +70,7 @@ class Analysis:
         """Like `variables_of`, for a role that only a single column can have, such as "treatment"."""
         first, *others = self.variables_of(name)
         if others:
-            raise InputError(f"the {role} must be one column, but {name!r} stands for several; use another term")
+            raise InputError(f"{name!r} stands for several columns, but as {role!r} it must be one; use another term")
         return first
 
     def sum(self, statistic: Statistic) -> Total:

@@ -136,7 +136,7 @@ def check_has_arms(name: str, values: Range) -> None:
     if values.is_not_binary:
         raise InputError(
             f"{name!r} has other values than 0 and 1. Arms and subgroups need levels: cut it into bands, as in "
-            f"cut({name_text(name)}, 50, 65), or name it in " + option("categorical")
+            f"cut({name_text(name)}, …) with the cut points, or name it in " + option("categorical")
         )
 
 

@@ -195,8 +195,8 @@ class Curve(msgspec.Struct, frozen=True):
     table: list[CurvePoint]
     """The curve at the times for which the numbers at risk are shown."""
     end: float
-    is_merged: bool
-    """Whether each step stands for the events of a whole interval. It is then drawn in the interval's middle."""
+    drops: list[float]
+    """The time at which each step is drawn. A step that merges several events is drawn at the middle one."""
     median: float | None = None
     median_low: float | None = None
     median_high: float | None = None

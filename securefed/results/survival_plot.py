@@ -83,11 +83,8 @@ def _lowest_shown(section: CurvesSection) -> float:
 def _drawn_steps(curve: Curve) -> Iterator[tuple[float, tuple[float, float, float]]]:
     """Yield each time at which the curve drops, with the survival and its interval from then on."""
     yield 0, (1, 1, 1)
-    begin = 0.0
-    for step in curve.steps:
-        time = (begin + step.time) / 2 if curve.is_merged else step.time
+    for time, step in zip(curve.drops, curve.steps, strict=True):
         yield time, (step.survival or 0, step.ci_low or 0, step.ci_high or 0)
-        begin = step.time
 
 
 def _curve(axes: Axes, curve: Curve, colour: str, dashes: str) -> None:

@@ -24,7 +24,7 @@ def test_from_keys_to_a_result_one_step_at_a_time(run, monkeypatch):
     checked = run("check", "study.json", "--key", "north.key", "--data", "north.csv").out
     assert all(
         part in checked
-        for part in ("900 complete rows", "covariance (6 numbers)", "at most 200", "key holder together")
+        for part in ("900 complete rows", "covariance (6 numbers)", "at most 400", "key holder together")
     )
     assert (
         "unknown column 'AGE'"

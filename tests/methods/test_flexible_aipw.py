@@ -6,6 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 import securefed as sf
+from benchmarks.coverage import with_small_arms
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -63,3 +64,10 @@ def test_an_outcome_that_a_covariate_separates_falls_back_to_a_linear_model():
     tables = [table.assign(event=1 * (table["x"] > 0.5 - table["t"])) for table in curved(300)]
     result = aipw(tables, "event", splines=False)
     assert "model of the outcome is linear, since a logistic one met this: separation" in " ".join(result.notes)
+
+
+@pytest.mark.slow
+def test_a_site_with_a_small_arm_is_neither_taken_as_certain_nor_as_different():
+    found = pd.DataFrame([dict(with_small_arms(seed)) for seed in range(200)]).mean()
+    assert found["aipw"] > 0.88
+    assert found["Q does not reject"] > 0.92

@@ -253,3 +253,64 @@ def test_curves_are_saved_and_opened(tmp_path):
     pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
     assert (loaded.medians, loaded.logrank) == (result.medians, result.logrank)
     assert pd.read_csv(tmp_path / "curves.csv")["survival"].isna().tolist() == [False, True] * 2
+
+
+def between_parties(folder, tables, rules, **options):
+    folder.mkdir(exist_ok=True)
+    columns = ["drug", "days", "died", "entry"]
+    federation = Deployment(folder, "plaintext", tables=tables, columns=columns, rules=rules)
+    return at_once(federation, partial(curves, **options))
+
+
+on_either_totals = pytest.mark.parametrize("rules", [sf.Rules(), EXACT], ids=["blurred", "exact"])
+
+
+@on_either_totals
+def test_events_on_visit_days_are_counted_on_those_days(tmp_path, rules):
+    tables = [table.assign(days=91 * np.ceil(table["days"] / 91)) for table in cohort(600)]
+    times = [90, 91, 181, 182, 364]
+    result, pooled = between_parties(tmp_path, tables, rules, times=times), curves(tables, times=times)
+    assert result.to_frame()["survival"].tolist() == pytest.approx(pooled.to_frame()["survival"].tolist(), abs=0.02)
+
+    result = between_parties(tmp_path / "without times", tables, rules)
+    assert result.medians["0"] == pooled.medians["0"]
+    assert result.medians == pytest.approx(pooled.medians, rel=0.1)
+    assert all(low <= pooled.medians[arm] <= high for arm, (low, high) in result.median_intervals.items())
+
+
+@on_either_totals
+@pytest.mark.parametrize("last_day", [365, 1826, 3652])
+def test_the_curve_reaches_the_day_on_which_everyone_is_censored(tmp_path, rules, last_day):
+    tables = [table.assign(days=np.ceil(table["days"] * last_day / 300)) for table in cohort()]
+    tables = [
+        table.assign(days=table["days"].clip(upper=last_day), died=table["died"] * (table["days"] < last_day))
+        for table in tables
+    ]
+    ours, pooled = between_parties(tmp_path, tables, rules, times=last_day), curves(tables, times=last_day)
+    assert ours.to_frame()["survival"].tolist() == pytest.approx(pooled.to_frame()["survival"].tolist(), abs=0.03)
+
+
+@on_either_totals
+def test_the_curve_does_not_fall_before_anyone_enters(tmp_path, rules):
+    tables = [table.assign(entry=table["entry"] + 2000, days=table["days"] + 2000) for table in cohort()]
+    result = between_parties(tmp_path, tables, rules, start="entry", times=[1000, 1900, 2200])
+    assert result.to_frame().query("time < 2000")["survival"].tolist() == [1] * 4
+    assert min(curve.drops[0] for curve in result.curves) > 2000
+
+
+@on_either_totals
+def test_an_arm_without_events_has_a_flat_curve(tmp_path, rules):
+    tables = [table.assign(died=table["died"] * (1 - table["drug"])) for table in cohort()]
+    result = between_parties(tmp_path, tables, rules, times=[100, 600])
+    assert result.to_frame().query("arm == '1'")["survival"].tolist() == [1, 1]
+    result.save(tmp_path / "curves.html")
+
+
+def test_a_time_that_is_not_round_is_said_to_be_moved(tmp_path):
+    assert "365.25 at 365" in between_parties(tmp_path, cohort(), sf.Rules(), times=[100, 365.25]).warnings[0]
+
+
+def test_a_few_huge_times_do_not_coarsen_the_curve():
+    tables = [table.assign(days=table["days"].mask(table.index == 0, 99_999)) for table in cohort()]
+    expected = SurvfuncRight(stacked(tables)["days"], stacked(tables)["died"]).quantile(0.5)
+    assert curves(tables, by=None).medians == {"all": expected}

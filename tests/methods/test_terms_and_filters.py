@@ -127,10 +127,10 @@ def test_a_missing_value_in_the_filter_drops_the_row_and_one_elsewhere_counts_on
         ({"terms": ["log(bp)"]}, "'bp' is the outcome and also to be adjusted for"),
         ({"terms": ["days:age"], "model": "cox", "time": "days", "outcome": "died"}, "'days' is the time"),
         ({"terms": ["drug:age"], "model": "aipw"}, "reads the treatment"),
-        ({"treatment": "spline(dose, 5, 20, 50)"}, "the treatment must be one column"),
+        ({"treatment": "spline(dose, 5, 20, 50)"}, "as 'treatment' it must be one"),
         ({"where": "agee > 3"}, "did you mean 'age'"),
         ({"where": "age > 200"}, "no complete row that meets the filter"),
-        ({"by": "dose"}, r"cut\(dose, 50, 65\)"),
+        ({"by": "dose"}, r"cut\(dose, "),
     ],
 )
 def test_a_question_that_would_mislead_is_refused(options, cause):

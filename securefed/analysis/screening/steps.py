@@ -96,10 +96,10 @@ def _count_patients(questioner: Questioner, asked: FlowCounts) -> PatientFlow:
     flow = asked.read(questioner.ask(asked).value, coverage)
     least, lacking = questioner.study.min_contributors, sites_without_rows(flow, coverage)
     if lacking and flow.sites < least:
+        fix = "widen the filter" if coverage.row_filter else "use columns with fewer missing values"
         raise InputError(
             f"rule of contributors per cell: {lacking} of {quoted(coverage.variables)}, which leaves fewer than "
-            f"{least} sites; use columns with fewer missing values, or lower "
-            + setting("min_rows" if flow.sitting_out else "min_contributors"),
+            f"{least} sites; {fix}, or lower " + setting("min_rows" if flow.sitting_out else "min_contributors"),
             "too-few-rows",
         )
     if any(flow.varying):

@@ -118,7 +118,7 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
     terms = [coverage.label(*term) for term in model.for_arm(0).terms(coverage)]
     arms = [coverage.level_name(model.treatment, arm) for arm in model.arms]
     *term_spreads, outcome_spread = np.sqrt(means["squares"] / (rows - means["sites"]))
-    freedom = max(rows - len(arms) * (len(terms) + means["sites"]), rows / 2)
+    freedom = max(rows - len(arms) * len(terms), rows / 2)  # the sites allow for their own intercepts
     is_category = coverage.schema.of(model.treatment).kind == "category"
     is_risk = profile.is_binary(model.outcome) or model.event is not None
     fit = Fit(
@@ -135,7 +135,9 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
         share_clipped=_share_clipped(means),
     )
     fit = with_counts(fit, means | errors, rows)
-    return with_heterogeneity(fit, profile, errors["q"], means["sites"] * len(effects))
+    # The sites took their deviations from the average effect, but Q takes them from the mean weighted by precision.
+    q = errors["q"] - errors["deviation"] @ np.linalg.solve(errors["precision"], errors["deviation"])
+    return with_heterogeneity(fit, profile, max(q, 0), means["sites"] * len(effects))
 
 
 def _balance(terms: list[str], spreads: list[float], arms: list[str], means: dict[str, Any]) -> list[Balance]:

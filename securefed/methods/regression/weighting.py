@@ -32,6 +32,10 @@ LEAST_PROPENSITY = 0.02
 """A lower propensity is raised to this floor, so that no patient gets an enormous weight."""
 UNLIKELY = 0.1
 """A patient with a lower propensity is counted as unlikely to be in the arm."""
+_LEAST_VARIANCE = 1e-6
+"""Keeps a site's precision within the encoding, even if the models predict its outcomes perfectly."""
+_BORROWED_PATIENTS = 4
+"""An arm's residual variance at a site is pulled up to that of the whole site, with the weight of so many patients."""
 
 
 class Slopes(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,6 +52,7 @@ class _Arm:
     is_in: Matrix
     weights: Matrix
     """The inverse of the propensity for a patient in the arm, and 0 for any other patient."""
+    residuals: Matrix
     is_unlikely: Flags
     """[2, row]: whether the propensity is below `UNLIKELY`, and whether it is below `LEAST_PROPENSITY`."""
     contributions: Matrix
@@ -82,7 +87,7 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     def describe(cls, coverage: Coverage) -> str:
         return (
             "for AIPW, by arm: the weighted sums of the outcome and the covariates, the weights and their squares, and "
-            "how many patients were unlikely to be in it; then the sums for the errors, and one for heterogeneity"
+            "how many patients were unlikely to be in it; then the sums for the errors, and for heterogeneity"
         )
 
     def label(self) -> str:
@@ -112,7 +117,8 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         if model.kind not in (LINEAR, LOGISTIC) or arms < 2 or any(len(each) != len(self.models) for each in given):
             raise not_allowed("AIPW takes a linear or logistic model, two arms or more, and its slopes")
         if self.effects is not None:
-            errors = {"meat": np.zeros((arms - 1, arms - 1)), "q": 0}
+            square = np.zeros((arms - 1, arms - 1))
+            errors = {"meat": square, "q": 0, "precision": square, "deviation": np.zeros(arms - 1)}
             return errors | (correction.zeros(arms - 1) if self.corrects else {})
         of_arms = "people", "weighted people", "means", "weights", "squared weights", "unlikely", "clipped"
         by_arm = dict.fromkeys(of_arms, np.zeros(arms))
@@ -125,12 +131,20 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         return [_arm(model.kind, sample, is_in, self.slopes[number], at) for at, is_in in enumerate(members)]
 
     def _errors(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
+        arms = self._arms(number, sample, rows)
         direct, by_slopes = self._influence(number, sample, rows)
         total = sample.weights @ direct
-        variance = sample.meat(direct, weight_power=2)
+        # If the effect is the same everywhere, the site's deviation belongs to the residuals of its smallest arm.
+        in_smallest_arm = min(sample.patients.count(arm.is_in > 0) for arm in arms)
+        unseen = _unseen_variance(sample, arms) + np.outer(total, total) / in_smallest_arm
+        size = sample.weights.sum()
+        variance = sample.meat(direct, weight_power=2) + unseen + _LEAST_VARIANCE * size * np.eye(len(total))
+        inverse = np.linalg.inv(variance)
         sums = {
-            "meat": sample.meat(direct + by_slopes),
-            "q": total @ np.linalg.pinv(variance, hermitian=True) @ total,
+            "meat": sample.meat(direct + by_slopes) + unseen,
+            "q": total @ inverse @ total,
+            "precision": size**2 * inverse,
+            "deviation": size * inverse @ total,
         }
         if self.corrects:
             sums |= correction.of_site(
@@ -197,12 +211,29 @@ def _arm(family: Family, sample: Sample, is_in: Matrix, slopes: Slopes, at: int)
     return _Arm(
         is_in,
         weights,
+        residuals,
         is_unlikely=np.array([propensities < limit * share for limit in (UNLIKELY, LEAST_PROPENSITY)]),
         contributions=sample.outcome - residuals + weights * residuals,
         by_intercepts=by_outcome_intercept + by_odds_intercept,
         gradients=(by_outcome @ design_from_arm, by_odds @ (design - evaluation.centre)),
         scores=(design_from_arm * (is_in * residuals)[:, None], evaluation.scores),
     )
+
+
+def _unseen_variance(sample: Sample, arms: list[_Arm]) -> Matrix:
+    """Return what the sandwich misses of the effects' covariance, because a site has few patients in some arm.
+
+    Those patients have large weights, and the site's intercept is fitted to them. If they happen to have the same
+    outcome, their residuals vanish, and the least certain part of the estimate would look certain.
+    """
+    by_patient, secret = sample.patients.sum, sample.patients.first(sample.weights)
+    members = [secret * (by_patient(arm.is_in) > 0) for arm in arms]
+    residuals = [by_patient(arm.is_in * arm.residuals) / np.maximum(by_patient(arm.is_in), 1) for arm in arms]
+    patients, squares = np.sum(members, axis=1), np.square(residuals) @ secret
+    pulled = (squares + _BORROWED_PATIENTS * squares.sum() / patients.sum()) / (patients - 1 + _BORROWED_PATIENTS)
+    squared_weights = np.square([by_patient(arm.weights) for arm in arms]) @ secret
+    unseen = np.maximum(pulled - squares / patients, 0) * squared_weights
+    return np.asarray(unseen[0] + np.diag(unseen[1:]))
 
 
 def _means(model: Model, sample: Sample, rows: Rows, arms: list[_Arm]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
@@ -18,7 +19,7 @@ from securefed.backends import Backend
 from securefed.disclosure.small_counts import whole_numbers
 from securefed.errors import InputError, check_level
 from securefed.methods.survival import screening, wording
-from securefed.methods.survival.life_table import MOST_TIMES_AS_EDGES, SummedLifeTable
+from securefed.methods.survival.life_table import SummedLifeTable
 from securefed.methods.survival.product_limit import ProductLimit
 from securefed.methods.survival.result import LogRank, Survival
 from securefed.methods.survival.statistics import FollowUp, LifeTable, LogRankSums
@@ -107,8 +108,7 @@ def _estimate(
 
     least = 0 if session.shows_everything else profile.study.rules.min_differing
     life_table = SummedLifeTable(session, follow_up, chosen_times, least, events.tolist())
-    table_times = life_table.table_times
-    kept = table_times if len(table_times) <= MOST_TIMES_AS_EDGES else ()
+    table_times, kept = life_table.table_times, life_table.edges_for_times
     curves, with_gaps = [], []
     for arm, patients_in_arm, events_in_arm in zip(arms, patients.tolist(), events.tolist(), strict=True):
         estimate = ProductLimit(life_table.of_arm(arm, patients_in_arm, events_in_arm), least, kept, confidence)
@@ -125,15 +125,17 @@ def _estimate(
                 estimate.steps,
                 table,
                 estimate.end,
-                bool(least),
+                estimate.drops,
                 *estimate.median(),
             )
         )
-        if estimate.has_gaps:
+        if follow_up.start and estimate.has_gaps:
             with_gaps.append(label)
 
     if least:
         analysis.add([wording.merged_steps(least)])
+    if moved := {time: edge for time, edge in kept.items() if not math.isclose(time, edge)}:
+        analysis.add([wording.times_moved(moved)])
     if profile.study.is_blurred:
         analysis.add([wording.NOISY_COUNTS])
     if sums["blurred sizes"]:

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 
-FINEST = 400
-"""Under blurring, no interval is narrower than a site's median time divided by this."""
+_FINEST, _FINEST_FOR_WHOLE_NUMBERS = 400, 10_000
 _SPREADS = 3
 """By Cantelli's inequality, at least nine in ten times are below their mean plus so many standard deviations."""
 _FINE_STEPS, _COARSE_STEPS, _TABLE_STEPS = 3000, 10, 8
+_MOST_PARTS = 50
 _GROWTH = 1.005
 _ROUNDING = 1e-9
 
@@ -32,13 +32,31 @@ def fine(mean: float, spread: float, rows: int) -> list[float]:
     return sorted(set(edges))
 
 
+def sharpened(edges: Sequence[float], is_busy: Flags, more_edges: int) -> list[float]:
+    """Add at most so many round edges within the intervals that are marked as busy."""
+    busy = list(compress(pairwise(edges), is_busy))
+    most_each, finer = min(more_edges // max(len(busy), 1), _MOST_PARTS), list(edges)
+    for low, high in busy if most_each else ():
+        finer += [time for time in _even(low, high, most_each) if low < time < high]
+    return sorted(set(finer))
+
+
+def least_width(median: float) -> float:
+    """Return the narrowest interval that a site with this median time counts in, under blurring.
+
+    Each narrower one would tell the coordinator a little more. But whole days must be told apart, even over decades.
+    """
+    return max(min(median / _FINEST, 1), median / _FINEST_FOR_WHOLE_NUMBERS)
+
+
 def narrowest(mean: float, spread: float) -> float:
-    return _round_step((mean + _SPREADS * spread) / FINEST)
+    """Return a round width that the sites will accept."""
+    return _round_step(least_width(mean + _SPREADS * spread))
 
 
 def coarse(mean: float, spread: float) -> list[float]:
     """Return a few round intervals, for a first look at when the events happen."""
-    least = narrowest(mean, spread)
+    least = _round_step((mean + _SPREADS * spread) / _FINEST)
     low, high = max(mean - _SPREADS * spread, 0), mean + _SPREADS * spread
     edges = _even(min(low, high - _COARSE_STEPS * least), high, _COARSE_STEPS)
     return in_round_intervals([*edges[:-1], math.ceil(edges[-1] / least - _ROUNDING) * least], least)
@@ -48,7 +66,8 @@ def divided(edges: Sequence[float], most_parts: Matrix, least: float) -> list[fl
     """Divide each interval evenly into at most so many round intervals, which are at least `least` wide."""
     finer = list(edges)
     for (low, high), most in zip(pairwise(edges), most_parts.tolist(), strict=False):
-        widths = [width for width in _widths(high - low, least) if _is_multiple(high - low, width)]
+        widths = [width for width in _widths(high - low, least) if _is_multiple(width, least)]
+        widths = [high - low, *(width for width in widths if _is_multiple(high - low, width))]
         parts = max(round((high - low) / width) for width in widths if (high - low) / width <= max(most, 1) + _ROUNDING)
         finer += [_rounded(time, (high - low) / parts) for time in np.linspace(low, high, parts + 1).tolist()]
     return sorted(set(finer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.disclosure.blurring import COUNT_NOISE
 from securefed.methods.survival import grids
-from securefed.methods.survival.statistics import FollowUp, LifeTable
+from securefed.methods.survival.statistics import MOST_EDGES, FollowUp, LifeTable
 
-MOST_TIMES_AS_EDGES = 20
+_MOST_TIMES_AS_EDGES = 20
 """Between parties, more chosen times than this do not become edges of the grid. They are read off the curve."""
-_MOST_INTERVALS, _PARTS_AT_THE_END = 60, 5
+_MOST_INTERVALS, _PARTS_AT_THE_END, _MOST_FINER_GRIDS = 60, 5, 3
+_CROWDED, _PARTS_OF_CROWDED = 3, 10.0
+"""An interval with so many times the wanted events is divided again, into at most so many parts."""
 _EXACT = 1e3
 """The weight of a total that is known exactly, beside a noisy count's weight of 1."""
 
@@ -56,10 +59,10 @@ class ArmCounts:
 
 
 class SummedLifeTable:
-    """Makes up to two sums. The first shows how long the patients are followed, and when they have their events.
+    """Sums the life table on finer and finer grids. The first shows when the patients have their events, and leave.
 
     The second has edges at the table's times. Between parties it divides only the intervals that hold many events,
-    since every interval adds noise.
+    since every interval adds noise. Up to two more sums find the days on which many events fall together.
 
     Args:
         least: How many events a step of a curve must hold.
@@ -67,6 +70,7 @@ class SummedLifeTable:
 
     Attributes:
         table_times: The chosen times, or else a few round ones.
+        edges_for_times: The edge of the grid that stands for each of the table's times, if it has one.
     """
 
     def __init__(
@@ -76,29 +80,37 @@ class SummedLifeTable:
         self._sums: list[tuple[list[float], dict[str, Any]]] = []
         profile = session.profile
         mean, spread = profile.scales.mean_and_spread(profile.variables.index(follow_up.time))
-        if session.shows_everything:
-            edges = sorted({*grids.fine(mean, spread, profile.rows), *(chosen_times or ())})
-        else:
-            edges = grids.coarse(mean, spread)
-        everyone = ArmCounts.of(edges, self._sum(edges), slice(None))
+        edges = grids.fine(mean, spread, profile.rows) if session.shows_everything else grids.coarse(mean, spread)
+        everyone = self._sum(edges)
         fewest_at_risk = max(least * len(events), profile.patients / 50)
         self.table_times = chosen_times or grids.for_table(edges, everyone.at_risk, fewest_at_risk)
+        self.edges_for_times: dict[float, float] = {}
 
         if session.shows_everything:
-            finer = sorted({*edges, *self.table_times})
+            is_busy = everyone.events + np.abs(everyone.censored) > 0.5
+            finer = grids.sharpened(edges, is_busy, MOST_EDGES - len(edges) - len(self.table_times))
+            self._sum(sorted({*finer, *self.table_times}))
         else:
-            narrowest = grids.narrowest(mean, spread)
-            wanted = max(least / max(min(events), 1), 1 / _MOST_INTERVALS) * max(sum(events), 1)
-            parts = everyone.events / wanted
-            # The curve will end at an edge, so also divide the interval in which the follow-up ends.
-            last = np.flatnonzero(everyone.at_risk >= 2 * least * len(events)).max(initial=0)
-            parts[last] = max(parts[last], _PARTS_AT_THE_END)
-            finer = grids.divided(edges, parts, narrowest)
-            if len(self.table_times) <= MOST_TIMES_AS_EDGES:
-                reachable = [time for time in self.table_times if time <= 3 * edges[-1]]
-                finer = grids.in_round_intervals([*finer, *reachable], narrowest)
-        if finer != edges:
-            self._sum(finer)
+            self._refine(everyone, grids.narrowest(mean, spread), least, events)
+
+    def _refine(self, everyone: ArmCounts, narrowest: float, least: int, events: Sequence[int]) -> None:
+        """Between parties, divide the first grid until each interval holds about one step of each arm's curve."""
+        wanted = max(least / max(min(events), 1), 1 / _MOST_INTERVALS) * max(sum(events), 1)
+        parts = everyone.events / wanted
+        # The curve will end at an edge, so also divide the interval in which the follow-up ends.
+        last = np.flatnonzero(everyone.at_risk >= 2 * least * len(events)).max(initial=0)
+        parts[last] = max(parts[last], _PARTS_AT_THE_END)
+        edges = grids.divided(everyone.edges.tolist(), parts, narrowest)
+        if len(self.table_times) <= _MOST_TIMES_AS_EDGES:
+            reachable = [time for time in self.table_times if time <= 3 * edges[-1]]
+            edges = grids.in_round_intervals([*edges, *reachable], narrowest)
+            self.edges_for_times = {time: edges[bisect_right(edges, time) - 1] for time in reachable}
+
+        for _ in range(_MOST_FINER_GRIDS):
+            if edges != everyone.edges.tolist():
+                everyone = self._sum(edges)
+            is_crowded = everyone.events - np.append(everyone.on_edge[1:], 0) > _CROWDED * wanted
+            edges = grids.divided(edges, is_crowded * _PARTS_OF_CROWDED, narrowest)
 
     def of_arm(self, arm: int, patients: int, events: int) -> ArmCounts:
         """Return an arm's counts on the last grid. Noisy counts are fitted to both sums and to the known totals."""
@@ -121,12 +133,15 @@ class SummedLifeTable:
         so_far = np.column_stack([np.tri(len(edges)), np.ones(len(edges))])
         noise = COUNT_NOISE**2 * ((so_far @ covariance) * so_far).sum(axis=1)
         on_edge = np.append(fitted[-1], counts.on_edge[1:])
+        if not events:  # the counts of events are nothing but noise
+            fitted[:], on_edge[:], noise[:] = 0, 0, 0
         return ArmCounts(counts.edges, fitted[:-1], on_edge, censored, counts.stay, noise)
 
-    def _sum(self, edges: list[float]) -> dict[str, Any]:
+    def _sum(self, edges: list[float]) -> ArmCounts:
+        """Sum the life table on this grid. Return the counts of all arms together."""
         totals: dict[str, Any] = self._session.sum(LifeTable(self._follow_up, edges)).value
         self._sums.append((edges, totals))
-        return totals
+        return ArmCounts.of(edges, totals, slice(None))
 
 
 def _least_squares(design: Matrix, noisy: Matrix, total: int | None) -> tuple[Matrix, Matrix]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -18,16 +19,24 @@ _NEGLIGIBLE = 0.005
 """A curve may stay flat over its last few events if they would lower it by less than this."""
 
 
+class _Moment(NamedTuple):
+    """An interpolated time, and the interval of the grid that it is in."""
+
+    time: float
+    earliest: float
+    latest: float
+
+
 class ProductLimit:
     """One arm's curve. It is known at the grid's edges, and is shown only at the ends of its steps.
 
     Args:
         least: How many events a step must hold, and how many patients must be at risk. With 0, nothing is merged.
-        kept: The times at which a step should end if it can. If it cannot, the curve is interpolated there.
+        kept: The times at which a step should end if it can, each with the edge that stands for it.
     """
 
-    def __init__(self, counts: ArmCounts, least: int, kept: Collection[float], confidence: float) -> None:
-        self._edges, self._is_merged, self._kept = counts.edges, bool(least), kept
+    def __init__(self, counts: ArmCounts, least: int, kept: Mapping[float, float], confidence: float) -> None:
+        self._edges, self._on_edge, self._least, self._kept = counts.edges, counts.on_edge, least, kept
         self._at_risk = np.maximum(counts.at_risk, 0)
         self._quantile = float(ndtri((1 + confidence) / 2))
 
@@ -44,6 +53,7 @@ class ProductLimit:
         with np.errstate(divide="ignore", invalid="ignore"):
             greenwood = np.maximum(np.cumsum(events / (exposed * (exposed - events))), 0)
         log_variance = greenwood + np.append(0, counts.noise[:-1]) / exposed**2
+        self._events = events
         self._ends = self._ends_of_steps(events, survival, least)
         self._survival = np.minimum.accumulate(np.append(1, survival[self._ends]))[1:]
         self._log_variance = log_variance[self._ends]
@@ -57,41 +67,75 @@ class ProductLimit:
     def steps(self) -> list[CurvePoint]:
         return [self.at(time) for time in self._edges[self._ends].tolist()]
 
+    @property
+    def drops(self) -> list[float]:
+        """The time at which each step is drawn: that by which half of its events have happened."""
+        return [self._when(step, 0.5).time for step in range(len(self._ends))]
+
     def at(self, time: float) -> CurvePoint:
-        """Read the curve. A merged step drops in the middle of its interval, throughout which its interval is wider."""
-        at_risk = round(float(np.interp(time, self._edges, self._at_risk, right=0)))
+        """Read the curve. Throughout a merged step, the interval spans the whole step."""
+        on_grid = self._kept.get(time, time)
+        at_risk = round(float(np.interp(on_grid, self._edges, self._at_risk, right=0)))
         ends = self._edges[self._ends]
-        done = int(np.searchsorted(ends, time, "right"))
+        done = int(np.searchsorted(ends, on_grid, "right"))
         survival, low, high = self._after(done)
-        if time > self.end and survival > 0:
+        if on_grid > self.end and survival > 0:
             return CurvePoint(time, at_risk, None, None, None)
-        begin = ends[done - 1] if done else 0
-        if self._is_merged and done < len(ends) and time > begin:
-            at_end, share = self._after(done + 1), float((time - begin) / (ends[done] - begin))
-            if time in self._kept and done:
-                survival, low, high = (
-                    np.multiply(at_end, share) + np.multiply((survival, low, high), 1 - share)
-                ).tolist()
-            else:
-                survival += (at_end[0] - survival) * (share if time in self._kept else round(share))
-                low = at_end[1]
+
+        is_within_step = self._least and done < len(ends) and on_grid > (ends[done - 1] if done else 0)
+        if is_within_step and time in self._kept:
+            share = self._share_of_step(done, on_grid)
+            before, after = np.array(self._after(done)), np.array(self._after(done + 1))
+            survival, low, high = (before + share * (after - before)).tolist()
+            if not done:  # before the first step the interval has no width, though a few events may have happened
+                low = min(low, 1 - self._least / max(at_risk, self._least))
+        elif is_within_step:
+            at_end, low, _ = self._after(done + 1)
+            if time >= self._when(done, 0.5).time:
+                survival = at_end
         return CurvePoint(time, at_risk, survival, finite(low), finite(high))
 
-    def median(self) -> tuple[float | None, ...]:
+    def median(self) -> tuple[float | None, float | None, float | None]:
         """Return the time at which the curve reaches one half, and the times at which its interval's ends do."""
-        times = np.append(0, self._edges[self._ends])
-        curves = np.transpose([self._after(done) for done in range(len(times))])
-        medians: list[float | None] = []
-        for curve in curves:
-            reached = np.flatnonzero(curve <= 0.5 + 1e-12)
-            if not len(reached):
-                medians.append(None)
-            elif self._is_merged:
-                step = [reached[0], reached[0] - 1]
-                medians.append(float(f"{np.interp(0.5, curve[step], times[step]):.3g}"))
-            else:
-                medians.append(float(times[reached[0]]))
-        return tuple(medians)
+        curves = np.transpose([self._after(done) for done in range(len(self._ends) + 1)])
+        median, low, high = map(self._when_halved, curves)
+        if median is None:
+            return None, low and low.time, None
+        # If many events fall within one interval of the grid, the median could be anywhere in it.
+        return median.time, low and min(low.time, median.earliest), high and max(high.time, median.latest)
+
+    def _when_halved(self, curve: Matrix) -> _Moment | None:
+        reached = np.flatnonzero(curve <= 0.5 + 1e-12)
+        if not len(reached):
+            return None
+        before, after = curve[reached[0] - 1], curve[reached[0]]
+        return self._when(int(reached[0]) - 1, min((before - 0.5) / (before - after), 1))
+
+    def _when(self, step: int, share: float) -> _Moment:
+        """Return when this share of a step's events have happened."""
+        if not self._least:
+            return _Moment(*[float(self._edges[self._ends[step]])] * 3)
+        first, so_far = self._events_of_step(step)
+        wanted = share * so_far[-1]
+        within = int(np.argmax(so_far >= wanted))
+        edge, events = first + within, self._events[first + within]
+        earliest, latest = float(self._edges[max(edge - 1, 0)]), float(self._edges[edge])
+        if events <= 0 or self._on_edge[edge] > max(events, self._least) / 2:
+            return _Moment(latest, latest, latest)
+        time = latest - (latest - earliest) * (so_far[within] - wanted) / events
+        return _Moment(float(np.clip(float(f"{time:.3g}"), earliest, latest)), earliest, latest)
+
+    def _share_of_step(self, step: int, time: float) -> float:
+        """Return the share of a step's events that have happened by an edge. They are rounded to hide any one."""
+        first, so_far = self._events_of_step(step)
+        unit = self._least / 2
+        events = unit * round(so_far[int(np.searchsorted(self._edges, time)) - first] / unit)
+        return float(np.clip(events / max(so_far[-1], unit), 0, 1))
+
+    def _events_of_step(self, step: int) -> tuple[int, Matrix]:
+        """Return a step's first edge, and the step's events up to each of its edges."""
+        first = self._ends[step - 1] + 1 if step else 0
+        return first, self._events[first : self._ends[step] + 1].cumsum()
 
     def _after(self, steps: int) -> tuple[float, float, float]:
         """Return the survival after so many steps, with Greenwood's interval on the scale of log(-log(survival))."""
@@ -105,9 +149,9 @@ class ProductLimit:
 
     def _ends_of_steps(self, events: Matrix, survival: Matrix, least: int) -> list[int]:
         """Merge neighbouring intervals until each holds enough events. Return the edges at which the steps end."""
-        if not least:
+        if not least or not events.any():
             return np.flatnonzero(events > _ROUNDING).tolist()
-        is_kept = np.isin(range(len(self._edges)), np.searchsorted(self._edges, list(self._kept), "right") - 1)
+        is_kept = np.isin(self._edges, list(self._kept.values()))
         ends: list[int] = []
         waiting = 0.0
         for edge in range(self._last + 1):

@@ -188,7 +188,7 @@ class LifeTable(_OfFollowUp):
     def _noise(self, rows: Rows) -> Matrix:
         if {self.follow_up.time, self.follow_up.start}.intersection(rows.coverage.derived):
             raise not_allowed("a time must be a column, since each term of it would get new noise")
-        narrowest = float(np.median(rows[self.follow_up.time])) / grids.FINEST
+        narrowest = grids.least_width(float(np.median(rows[self.follow_up.time])))
         if not all(grids.is_round(low, high) and high - low >= narrowest for low, high in pairwise(self.edges)):
             raise not_allowed("the intervals of time must be round, and not too narrow")
         spans = [(f"{low:.12g}", f"{high:.12g}") for low, high in pairwise([*self.edges, np.inf])]

@@ -1,6 +1,6 @@
 """The warnings and notes that survival curves can carry."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from securefed.errors import quoted
 from securefed.results.remarks import Remark, note, warning
@@ -18,8 +18,13 @@ def blurred_too(what: str) -> Remark:
 def merged_steps(least: int) -> Remark:
     return note(
         f"So that no step shows one patient's time, intervals were merged until each holds about {least} events or "
-        f"more. A curve ends where fewer than {least} patients are at risk."
+        f"more, and medians are interpolated. A curve ends where fewer than {least} patients are at risk."
     )
+
+
+def times_moved(edges: Mapping[float, float]) -> Remark:
+    moves = ", ".join(f"{time:g} at {edge:g}" for time, edge in edges.items())
+    return warning(f"the sites count only between round times, so the table gives the survival for {moves}")
 
 
 def few_at_risk(arms: Sequence[str]) -> Remark:
