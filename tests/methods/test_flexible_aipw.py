@@ -69,5 +69,12 @@ def test_an_outcome_that_a_covariate_separates_falls_back_to_a_linear_model():
 @pytest.mark.slow
 def test_a_site_with_a_small_arm_is_neither_taken_as_certain_nor_as_different():
     found = pd.DataFrame([dict(with_small_arms(seed)) for seed in range(200)]).mean()
-    assert found["aipw"] > 0.88
-    assert found["Q does not reject"] > 0.92
+    assert found["aipw"] > 0.92
+    assert found["Q does not reject"] > 0.9
+
+
+def test_splines_that_would_single_a_patient_out_are_dropped_and_the_question_is_answered():
+    tables = curved(200)
+    tables[0].loc[0, "x"] = 5
+    result = aipw(tables, blur=True)
+    assert "With splines it met this: rule of extreme values" in " ".join(result.notes + result.warnings)

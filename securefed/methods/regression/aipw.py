@@ -82,6 +82,15 @@ def doubly_robust(session: Session, fitted: Sequence[ArmModels], *, corrects: bo
     return [_fit(profile, *of_model) for of_model in zip(models, effects, means, errors, strict=True)]
 
 
+def check_errors_are_allowed(session: Session, fitted: Sequence[ArmModels]) -> None:
+    """Raise if a rule would refuse the sum for the errors, which has higher products than the models' own sums."""
+    models, slopes = [arms.model for arms in fitted], [arms.slopes() for arms in fitted]
+    effects = [[0.0] * (len(model.arms) - 1) for model in models]
+    asked = WeightedOutcomes(session.profile.scales.exponents, models, slopes, through_slopes=slopes, effects=effects)
+    if objection := session.objection(asked, is_strict=True):
+        raise objection
+
+
 def fit_arms(session: Session, models: Sequence[Model]) -> list[ArmModels]:
     """Fit the models of the outcome and of the propensity. Each of `models` has the family of its outcome."""
     models = [replace(model, arms=tuple(session.profile.present_levels(model.treatment))) for model in models]

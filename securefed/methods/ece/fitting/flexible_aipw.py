@@ -63,6 +63,7 @@ def fit(
             if objection := wider.objection(Steps(wider.profile.scales.exponents, _of_one_arm(curved)), is_strict=True):
                 raise objection
             fitted = aipw.fit_arms(wider, curved)
+            aipw.check_errors_are_allowed(wider, fitted)
         except InputError as error:
             remarks.append(wording.splines_failed(error))
         else:
