@@ -196,7 +196,7 @@ class Curve(msgspec.Struct, frozen=True):
     """The curve at the times for which the numbers at risk are shown."""
     end: float
     drops: list[float]
-    """The time at which each step is drawn. A step that merges several events is drawn at the middle one."""
+    """The time at which each step is drawn. A step that merges several events is drawn where it has fallen halfway."""
     median: float | None = None
     median_low: float | None = None
     median_high: float | None = None

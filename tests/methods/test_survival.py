@@ -314,3 +314,16 @@ def test_a_few_huge_times_do_not_coarsen_the_curve():
     tables = [table.assign(days=table["days"].mask(table.index == 0, 99_999)) for table in cohort()]
     expected = SurvfuncRight(stacked(tables)["days"], stacked(tables)["died"]).quantile(0.5)
     assert curves(tables, by=None).medians == {"all": expected}
+
+
+@on_either_totals
+@pytest.mark.parametrize("times", [[100, 250], [250, 600]])
+def test_a_few_late_events_among_few_patients_do_not_lower_the_curve_earlier(tmp_path, rules, times):
+    late = pd.DataFrame({"drug": [0, 1] * 8, "days": [500, 500, 550, 550] + [800] * 12, "died": [1] * 4 + [0] * 12})
+    tables = [
+        pd.concat([table[["drug", "days", "died"]].query("days <= 260"), late], ignore_index=True).assign(entry=0)
+        for table in cohort(1500)
+    ]
+    ours, pooled = between_parties(tmp_path, tables, rules, times=times), curves(tables, times=times)
+    at_250 = [result.to_frame().query("time == 250")["survival"].tolist() for result in (ours, pooled)]
+    assert at_250[0] == pytest.approx(at_250[1], abs=0.02)

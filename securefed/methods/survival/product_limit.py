@@ -49,14 +49,13 @@ class ProductLimit:
         """Whether too few patients were at risk at some time before the end, as they may be with late entry."""
 
         events, exposed = np.where(is_followed, np.minimum(events, exposed), 0), np.where(is_followed, exposed, np.inf)
-        survival = np.cumprod(1 - events / exposed)
+        self._events, self._hazards = events, events / exposed
+        survival = np.cumprod(1 - self._hazards)
         with np.errstate(divide="ignore", invalid="ignore"):
             greenwood = np.maximum(np.cumsum(events / (exposed * (exposed - events))), 0)
-        log_variance = greenwood + np.append(0, counts.noise[:-1]) / exposed**2
-        self._events = events
+        self._log_variance = greenwood + np.append(0, counts.noise[:-1]) / exposed**2
         self._ends = self._ends_of_steps(events, survival, least)
         self._survival = np.minimum.accumulate(np.append(1, survival[self._ends]))[1:]
-        self._log_variance = log_variance[self._ends]
 
     @property
     def end(self) -> float:
@@ -69,7 +68,7 @@ class ProductLimit:
 
     @property
     def drops(self) -> list[float]:
-        """The time at which each step is drawn: that by which half of its events have happened."""
+        """The time at which each step is drawn: that by which the curve has fallen halfway."""
         return [self._when(step, 0.5).time for step in range(len(self._ends))]
 
     def at(self, time: float) -> CurvePoint:
@@ -84,11 +83,7 @@ class ProductLimit:
 
         is_within_step = self._least and done < len(ends) and on_grid > (ends[done - 1] if done else 0)
         if is_within_step and time in self._kept:
-            share = self._share_of_step(done, on_grid)
-            before, after = np.array(self._after(done)), np.array(self._after(done + 1))
-            survival, low, high = (before + share * (after - before)).tolist()
-            if not done:  # before the first step the interval has no width, though a few events may have happened
-                low = min(low, 1 - self._least / max(at_risk, self._least))
+            survival, low, high = self._within_step(done, int(np.searchsorted(self._edges, on_grid)))
         elif is_within_step:
             at_end, low, _ = self._after(done + 1)
             if time >= self._when(done, 0.5).time:
@@ -112,39 +107,43 @@ class ProductLimit:
         return self._when(int(reached[0]) - 1, min((before - 0.5) / (before - after), 1))
 
     def _when(self, step: int, share: float) -> _Moment:
-        """Return when this share of a step's events have happened."""
+        """Return when the curve has fallen by this share of a step."""
         if not self._least:
             return _Moment(*[float(self._edges[self._ends[step]])] * 3)
-        first, so_far = self._events_of_step(step)
-        wanted = share * so_far[-1]
-        within = int(np.argmax(so_far >= wanted))
-        edge, events = first + within, self._events[first + within]
+        first = self._first_edge(step)
+        fallen = 1 - np.cumprod(1 - self._hazards[first : self._ends[step] + 1])
+        wanted = share * fallen[-1]
+        within = int(np.argmax(fallen >= wanted))
+        edge, before = first + within, fallen[within - 1] if within else 0
         earliest, latest = float(self._edges[max(edge - 1, 0)]), float(self._edges[edge])
-        if events <= 0 or self._on_edge[edge] > max(events, self._least) / 2:
+        if fallen[within] <= before or self._on_edge[edge] > max(self._events[edge], self._least) / 2:
             return _Moment(latest, latest, latest)
-        time = latest - (latest - earliest) * (so_far[within] - wanted) / events
+        time = np.interp(wanted, [before, fallen[within]], [earliest, latest])
         return _Moment(float(np.clip(float(f"{time:.3g}"), earliest, latest)), earliest, latest)
 
-    def _share_of_step(self, step: int, time: float) -> float:
-        """Return the share of a step's events that have happened by an edge. They are rounded to hide any one."""
-        first, so_far = self._events_of_step(step)
-        unit = self._least / 2
-        events = unit * round(so_far[int(np.searchsorted(self._edges, time)) - first] / unit)
-        return float(np.clip(events / max(so_far[-1], unit), 0, 1))
+    def _within_step(self, step: int, edge: int) -> tuple[float, float, float]:
+        """Return the survival and its interval at an edge inside a step. The events are rounded, to hide any one."""
+        so_far, unit = slice(self._first_edge(step), edge + 1), self._least / 2
+        events, (survival, low, high) = self._events[so_far].sum(), self._after(step)
+        if (rounded := unit * round(events / unit)) > 0:
+            lower = survival * float(np.prod(1 - self._hazards[so_far] * rounded / events))
+            return self._with_interval(float(np.clip(lower, self._after(step + 1)[0], survival)), edge)
+        return survival, min(low, survival * (1 - unit / max(self._at_risk[edge], self._least))), high
 
-    def _events_of_step(self, step: int) -> tuple[int, Matrix]:
-        """Return a step's first edge, and the step's events up to each of its edges."""
-        first = self._ends[step - 1] + 1 if step else 0
-        return first, self._events[first : self._ends[step] + 1].cumsum()
+    def _first_edge(self, step: int) -> int:
+        return self._ends[step - 1] + 1 if step else 0
 
     def _after(self, steps: int) -> tuple[float, float, float]:
-        """Return the survival after so many steps, with Greenwood's interval on the scale of log(-log(survival))."""
+        """Return the survival after so many steps, and its interval."""
         if not steps:
             return 1.0, 1.0, 1.0
-        survival = float(self._survival[steps - 1])
+        return self._with_interval(float(self._survival[steps - 1]), self._ends[steps - 1])
+
+    def _with_interval(self, survival: float, edge: int) -> tuple[float, float, float]:
+        """Add Greenwood's interval, on the scale of log(-log(survival))."""
         if not 0 < survival < 1:
             return survival, survival, survival
-        margin = min(self._quantile * math.sqrt(self._log_variance[steps - 1]) / -math.log(survival), 50)
+        margin = min(self._quantile * math.sqrt(self._log_variance[edge]) / -math.log(survival), 50)
         return survival, survival ** math.exp(margin), survival ** math.exp(-margin)
 
     def _ends_of_steps(self, events: Matrix, survival: Matrix, least: int) -> list[int]:
@@ -161,6 +160,10 @@ class ProductLimit:
                 waiting = 0
             elif is_kept[edge] and ends and not is_kept[ends[-1]]:
                 ends[-1], waiting = edge, 0  # too few for a step of their own, so they join the step before
-        if not ends or survival[ends[-1]] - survival[self._last] > _NEGLIGIBLE:
-            ends[-1:] = [self._last]
+        if ends and survival[ends[-1]] - survival[self._last] <= _NEGLIGIBLE:
+            return ends
+        # The last few events join the step before, unless that would only spoil the step at the table's last time.
+        if ends and ends[-1] == np.flatnonzero(is_kept[: self._last + 1]).max(initial=-1):
+            self._last = ends[-1]
+        ends[-1:] = [self._last]
         return ends
