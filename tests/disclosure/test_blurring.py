@@ -66,7 +66,7 @@ def admit(federation, site, count, **values):
         effect("visits", model="poisson", time="days"),
         effect(model="cox", time="days"),
         effect("bp", model="aipw"),
-        effect(model="aipw", treatment="arm"),
+        effect(model="aipw", treatment="arm", splines=False),
         effect("bp", treatment="arm", by="sex"),
         effect(model="logistic", one_sum=True),
         effect(["bp", "died", "visits"]),
@@ -82,6 +82,14 @@ def test_a_corrected_effect_equals_the_pooled_one(tmp_path, analysis):
     outcome = analysis.keywords["outcome"]
     assert result.events == (pd.concat(federation.tables)[outcome].sum() if outcome in ("died", "visits") else None)
     assert sum("from the pooled one" in note for note in result.notes) == 1
+
+
+def test_with_splines_in_each_of_three_arms_aipw_stays_near_the_pooled_effect(tmp_path):
+    """The correction is linear in the weights, so what remains grows with the number of fitted terms."""
+    federation, analysis = deployed(tmp_path), effect(model="aipw", treatment="arm")
+    result = at_once(federation, analysis)
+    assert "natural splines of age" in " ".join(result.notes)
+    assert 0 < distance(result, pooled(federation, analysis)) < 0.15
 
 
 @pytest.mark.parametrize("family", ["linear", "logistic", "poisson", "cox"])
