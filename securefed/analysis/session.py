@@ -119,6 +119,11 @@ class Session:
         """
         return self._questioner.objection(statistic, is_strict)
 
+    def check_strictly(self, statistic: Statistic) -> None:
+        """Raise if a deployment would refuse a statistic, without summing it."""
+        if objection := self.objection(statistic, is_strict=True):
+            raise objection
+
     def may_release(self, statistic: Statistic | None, more: int = 0) -> bool:
         """Say whether the rule of released numbers allows a statistic, and `more` numbers that would have to follow."""
         assert self._questioner.screened is not None

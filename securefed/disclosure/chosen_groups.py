@@ -126,12 +126,10 @@ def judge(sums: dict[str, Any], coverage: Coverage) -> Verdict:
         )
     # Every new filter or term with an old close part must count towards the limit too.
     origins = {group.origin for group in close}
-    remembered = {
-        str(group.members): group.origin
-        if is_so or (group.role != "part of the filter" and group.origin in origins)
-        else ""
-        for group, is_so in zip(groups, is_close, strict=True)
-    }
+    remembered = {}
+    for group, is_group_close in zip(groups, is_close, strict=True):
+        has_close_part = group.role != "part of the filter" and group.origin in origins
+        remembered[str(group.members)] = group.origin if is_group_close or has_close_part else ""
     return Verdict(remembered, bool(close), any(group.is_of_filter for group in close))
 
 

@@ -64,7 +64,7 @@ class SmallSites(Rule):
         patients = self.larger_sites * min_rows + self.people_at_small_sites
         if patients >= min(study.min_contributors, 2) * min_rows:
             return None
-        fix = "widen the filter" if proposal.coverage.row_filter else "use columns with fewer missing values"
+        fix = how_to_get_more_rows(proposal.coverage)
         return self.refusal(
             f"beside the largest site, {small_counts.fewer_than(study, min_rows)} people have complete rows of "
             f"{quoted(proposal.coverage.variables)}, so the largest site could subtract its own rows from a result and "
@@ -86,3 +86,7 @@ def takes_part(study: Study, site: str, patients: int, columns: Sequence[str]) -
         + ", or lower "
         + setting("min_rows")
     )
+
+
+def how_to_get_more_rows(coverage: Coverage) -> str:
+    return "widen the filter" if coverage.row_filter else "use columns with fewer missing values"

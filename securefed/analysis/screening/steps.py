@@ -22,6 +22,7 @@ from securefed.disclosure.contributors import Contributors
 from securefed.disclosure.extreme_values import ExtremeValues, needs_centre
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Moment, TooRare
+from securefed.disclosure.small_sites import how_to_get_more_rows
 from securefed.disclosure.subgroups import Split
 from securefed.errors import InputError, quoted
 from securefed.option_text import option, setting
@@ -96,10 +97,10 @@ def _count_patients(questioner: Questioner, asked: FlowCounts) -> PatientFlow:
     flow = asked.read(questioner.ask(asked).value, coverage)
     least, lacking = questioner.study.min_contributors, sites_without_rows(flow, coverage)
     if lacking and flow.sites < least:
-        fix = "widen the filter" if coverage.row_filter else "use columns with fewer missing values"
         raise InputError(
             f"rule of contributors per cell: {lacking} of {quoted(coverage.variables)}, which leaves fewer than "
-            f"{least} sites; {fix}, or lower " + setting("min_rows" if flow.sitting_out else "min_contributors"),
+            f"{least} sites; {how_to_get_more_rows(coverage)}, or lower "
+            + setting("min_rows" if flow.sitting_out else "min_contributors"),
             "too-few-rows",
         )
     if any(flow.varying):

@@ -68,10 +68,9 @@ class BaselineCounts(_Baseline):
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        exactness = "with noise" if coverage.study.is_blurred else "exactly, however few they are"
         return (
             "for a baseline table, the size of each arm and each column's missing values; by arm, the people at each "
-            f"level ({exactness}); and the sites that have each level"
+            f"level ({_how_counted(coverage)}); and the sites that have each level"
         )
 
     def label(self) -> str:
@@ -220,10 +219,9 @@ class BaselineBins(_Baseline):
 
     @classmethod
     def describe(cls, coverage: Coverage) -> str:
-        exactness = "with noise" if coverage.study.is_blurred else "exactly, however few they are"
         return (
             "for a baseline table's medians and quartiles, by arm: the people whose value of a number lies between two "
-            f"round values ({exactness}). This takes up to three sums"
+            f"round values ({_how_counted(coverage)}). This takes up to three sums"
         )
 
     def label(self) -> str:
@@ -267,3 +265,7 @@ class BaselineBins(_Baseline):
         if bins.counts_beyond:
             labels[[0, -1]] += noise_labels(bins.column, range(2), "beyond")
         return self._noise_by_arm(rows, labels)
+
+
+def _how_counted(coverage: Coverage) -> str:
+    return "with noise" if coverage.study.is_blurred else "exactly, however few they are"

@@ -87,8 +87,7 @@ def check_errors_are_allowed(session: Session, fitted: Sequence[ArmModels]) -> N
     models, slopes = [arms.model for arms in fitted], [arms.slopes() for arms in fitted]
     effects = [[0.0] * (len(model.arms) - 1) for model in models]
     asked = WeightedOutcomes(session.profile.scales.exponents, models, slopes, through_slopes=slopes, effects=effects)
-    if objection := session.objection(asked, is_strict=True):
-        raise objection
+    session.check_strictly(asked)
 
 
 def fit_arms(session: Session, models: Sequence[Model]) -> list[ArmModels]:

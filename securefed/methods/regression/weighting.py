@@ -132,7 +132,7 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
 
     def _errors(self, number: int, sample: Sample, rows: Rows) -> dict[str, Any]:
         arms = self._arms(number, sample, rows)
-        direct, by_slopes = self._influence(number, sample, rows)
+        direct, by_slopes = self._influence(number, sample, arms)
         total = sample.weights @ direct
         # If the effect is the same everywhere, the site's deviation belongs to the residuals of its smallest arm.
         in_smallest_arm = min(sample.patients.count(arm.is_in > 0) for arm in arms)
@@ -147,14 +147,15 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
             "deviation": size * inverse @ total,
         }
         if self.corrects:
-            sums |= correction.of_site(
-                self.models[number], sample, rows, lambda weighted: self._influence(number, weighted, rows).sum(axis=0)
-            )
+
+            def whole_influence(weighted: Sample) -> Matrix:
+                return np.asarray(self._influence(number, weighted, self._arms(number, weighted, rows)).sum(axis=0))
+
+            sums |= correction.of_site(self.models[number], sample, rows, whole_influence)
         return sums
 
-    def _influence(self, number: int, sample: Sample, rows: Rows) -> Matrix:
+    def _influence(self, number: int, sample: Sample, arms: list[_Arm]) -> Matrix:
         """Return [2, row, effect]: how each patient moves the effects directly, and through the common slopes."""
-        arms = self._arms(number, sample, rows)
         if self.through_slopes is None or self.effects is None or len(self.effects[number]) != len(arms) - 1:
             raise not_allowed("the errors of AIPW take its effects, and how those depend on the slopes")
         through, moved = self.through_slopes[number], []
@@ -230,9 +231,13 @@ def _unseen_variance(sample: Sample, arms: list[_Arm]) -> Matrix:
     members = [secret * (by_patient(arm.is_in) > 0) for arm in arms]
     residuals = [by_patient(arm.is_in * arm.residuals) / np.maximum(by_patient(arm.is_in), 1) for arm in arms]
     patients, squares = np.sum(members, axis=1), np.square(residuals) @ secret
-    pulled = (squares + _BORROWED_PATIENTS * squares.sum() / patients.sum()) / (patients - 1 + _BORROWED_PATIENTS)
+
+    own_variances = squares / patients
+    borrowed_squares = _BORROWED_PATIENTS * squares.sum() / patients.sum()
+    pulled_variances = (squares + borrowed_squares) / (patients - 1 + _BORROWED_PATIENTS)
     squared_weights = np.square([by_patient(arm.weights) for arm in arms]) @ secret
-    unseen = np.maximum(pulled - squares / patients, 0) * squared_weights
+    unseen = np.maximum(pulled_variances - own_variances, 0) * squared_weights
+    # Every effect is a difference from the first arm, so all share that arm's part.
     return np.asarray(unseen[0] + np.diag(unseen[1:]))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from securefed.array_types import Flags, Matrix
 
 _FINEST, _FINEST_FOR_WHOLE_NUMBERS = 400, 10_000
+"""Into how many intervals a median time may be divided, under blurring. See `least_width`."""
 _SPREADS = 3
 """By Cantelli's inequality, at least nine in ten times are below their mean plus so many standard deviations."""
 _FINE_STEPS, _COARSE_STEPS, _TABLE_STEPS = 3000, 10, 8
@@ -35,8 +36,11 @@ def fine(mean: float, spread: float, rows: int) -> list[float]:
 def sharpened(edges: Sequence[float], is_busy: Flags, more_edges: int) -> list[float]:
     """Add at most so many round edges within the intervals that are marked as busy."""
     busy = list(compress(pairwise(edges), is_busy))
-    most_each, finer = min(more_edges // max(len(busy), 1), _MOST_PARTS), list(edges)
-    for low, high in busy if most_each else ():
+    most_each = min(more_edges // max(len(busy), 1), _MOST_PARTS)
+    finer = list(edges)
+    if not most_each:
+        return finer
+    for low, high in busy:
         finer += [time for time in _even(low, high, most_each) if low < time < high]
     return sorted(set(finer))
 

@@ -19,8 +19,8 @@ _NEGLIGIBLE = 0.005
 """A curve may stay flat over its last few events if they would lower it by less than this."""
 
 
-class _Moment(NamedTuple):
-    """An interpolated time, and the interval of the grid that it is in."""
+class _Crossing(NamedTuple):
+    """The interpolated time at which a curve reaches some height, and the grid's interval around that time."""
 
     time: float
     earliest: float
@@ -54,7 +54,7 @@ class ProductLimit:
         with np.errstate(divide="ignore", invalid="ignore"):
             greenwood = np.maximum(np.cumsum(events / (exposed * (exposed - events))), 0)
         self._log_variance = greenwood + np.append(0, counts.noise[:-1]) / exposed**2
-        self._ends = self._ends_of_steps(events, survival, least)
+        self._ends = self._ends_of_steps(survival)
         self._survival = np.minimum.accumulate(np.append(1, survival[self._ends]))[1:]
 
     @property
@@ -95,39 +95,47 @@ class ProductLimit:
         curves = np.transpose([self._after(done) for done in range(len(self._ends) + 1)])
         median, low, high = map(self._when_halved, curves)
         if median is None:
-            return None, low and low.time, None
+            return None, low.time if low else None, None
         # If many events fall within one interval of the grid, the median could be anywhere in it.
-        return median.time, low and min(low.time, median.earliest), high and max(high.time, median.latest)
+        earliest = min(low.time, median.earliest) if low else None
+        latest = max(high.time, median.latest) if high else None
+        return median.time, earliest, latest
 
-    def _when_halved(self, curve: Matrix) -> _Moment | None:
+    def _when_halved(self, curve: Matrix) -> _Crossing | None:
         reached = np.flatnonzero(curve <= 0.5 + 1e-12)
         if not len(reached):
             return None
         before, after = curve[reached[0] - 1], curve[reached[0]]
         return self._when(int(reached[0]) - 1, min((before - 0.5) / (before - after), 1))
 
-    def _when(self, step: int, share: float) -> _Moment:
+    def _when(self, step: int, share: float) -> _Crossing:
         """Return when the curve has fallen by this share of a step."""
         if not self._least:
-            return _Moment(*[float(self._edges[self._ends[step]])] * 3)
+            end = float(self._edges[self._ends[step]])
+            return _Crossing(end, end, end)
         first = self._first_edge(step)
         fallen = 1 - np.cumprod(1 - self._hazards[first : self._ends[step] + 1])
         wanted = share * fallen[-1]
         within = int(np.argmax(fallen >= wanted))
-        edge, before = first + within, fallen[within - 1] if within else 0
+        edge = first + within
+        before = fallen[within - 1] if within else 0
         earliest, latest = float(self._edges[max(edge - 1, 0)]), float(self._edges[edge])
-        if fallen[within] <= before or self._on_edge[edge] > max(self._events[edge], self._least) / 2:
-            return _Moment(latest, latest, latest)
+        are_most_on_edge = self._on_edge[edge] > max(self._events[edge], self._least) / 2
+        if are_most_on_edge or fallen[within] <= before:
+            return _Crossing(latest, latest, latest)
         time = np.interp(wanted, [before, fallen[within]], [earliest, latest])
-        return _Moment(float(np.clip(float(f"{time:.3g}"), earliest, latest)), earliest, latest)
+        return _Crossing(float(np.clip(float(f"{time:.3g}"), earliest, latest)), earliest, latest)
 
     def _within_step(self, step: int, edge: int) -> tuple[float, float, float]:
         """Return the survival and its interval at an edge inside a step. The events are rounded, to hide any one."""
         so_far, unit = slice(self._first_edge(step), edge + 1), self._least / 2
-        events, (survival, low, high) = self._events[so_far].sum(), self._after(step)
-        if (rounded := unit * round(events / unit)) > 0:
+        survival, low, high = self._after(step)
+        events = self._events[so_far].sum()
+        rounded = unit * round(events / unit)
+        if rounded > 0:
             lower = survival * float(np.prod(1 - self._hazards[so_far] * rounded / events))
             return self._with_interval(float(np.clip(lower, self._after(step + 1)[0], survival)), edge)
+        # The events were rounded to none, so the interval must allow for a few.
         return survival, min(low, survival * (1 - unit / max(self._at_risk[edge], self._least))), high
 
     def _first_edge(self, step: int) -> int:
@@ -146,8 +154,12 @@ class ProductLimit:
         margin = min(self._quantile * math.sqrt(self._log_variance[edge]) / -math.log(survival), 50)
         return survival, survival ** math.exp(margin), survival ** math.exp(-margin)
 
-    def _ends_of_steps(self, events: Matrix, survival: Matrix, least: int) -> list[int]:
-        """Merge neighbouring intervals until each holds enough events. Return the edges at which the steps end."""
+    def _ends_of_steps(self, survival: Matrix) -> list[int]:
+        """Merge neighbouring intervals until each holds enough events. Return the edges at which the steps end.
+
+        This may also move the curve's end back to its last step.
+        """
+        events, least = self._events, self._least
         if not least or not events.any():
             return np.flatnonzero(events > _ROUNDING).tolist()
         is_kept = np.isin(self._edges, list(self._kept.values()))
@@ -162,7 +174,7 @@ class ProductLimit:
                 ends[-1], waiting = edge, 0  # too few for a step of their own, so they join the step before
         if ends and survival[ends[-1]] - survival[self._last] <= _NEGLIGIBLE:
             return ends
-        # The last few events join the step before, unless that would only spoil the step at the table's last time.
+        # The last few events join the step before. But if that step ends at the table's last time, the curve ends too.
         if ends and ends[-1] == np.flatnonzero(is_kept[: self._last + 1]).max(initial=-1):
             self._last = ends[-1]
         ends[-1:] = [self._last]

@@ -60,8 +60,7 @@ def fit(
         try:
             wider, pieces = _session_with_splines(session, continuous, needs)
             curved = [_with_pieces(model, pieces) for model in with_logistic]
-            if objection := wider.objection(Steps(wider.profile.scales.exponents, _of_one_arm(curved)), is_strict=True):
-                raise objection
+            wider.check_strictly(Steps(wider.profile.scales.exponents, _of_one_arm(curved)))
             fitted = aipw.fit_arms(wider, curved)
             aipw.check_errors_are_allowed(wider, fitted)
         except InputError as error:
