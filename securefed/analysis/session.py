@@ -64,6 +64,17 @@ class Session:
         other._of_analysis = self._of_analysis
         return other
 
+    def again(self) -> Session:
+        """Return a session on the same columns, to be screened in another way. It goes on counting released numbers."""
+        other = self.beside(self.variables)
+        other._questioner.numbers_released = self.numbers_released
+        return other
+
+    @property
+    def numbers_released(self) -> int:
+        """The count so far, for the rule of released numbers."""
+        return self._questioner.numbers_released
+
     @property
     def coverage(self) -> Coverage:
         return self._questioner.coverage

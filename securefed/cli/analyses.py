@@ -71,7 +71,7 @@ class AnalysisOptions(OptionGroup):
 
 def discover(
     *,
-    method: DiscoveryMethod = "tensor",
+    method: DiscoveryMethod = "auto",
     given: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="Columns that no other column causes, such as sex or ward. They are adjusted for."),

@@ -22,8 +22,9 @@ _MADE_UP_BOUNDS = (-40, 60)
 def audit(
     *,
     method: Annotated[
-        str, Option(help="The analysis to audit: tensor, entropy, ishc or hc (discover); score, pc or vote (effect).")
-    ] = "tensor",
+        str,
+        Option(help="The analysis to audit: auto, tensor, entropy, ishc or hc (discover); score, pc or vote (effect)."),
+    ] = "auto",
     statistic: Annotated[
         str | None, Option(help="Audit this installed statistic on your files, in place of --method.")
     ] = None,

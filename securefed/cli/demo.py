@@ -29,7 +29,7 @@ _ROWS = {"north": 900, "south": 1400, "east": 600, "west": 1100}
 
 def demo(
     *,
-    method: DiscoveryMethod = "tensor",
+    method: DiscoveryMethod = "auto",
     write: Annotated[Path | None, Option(metavar="FOLDER", help="Also save the four tables there, as CSV.")] = None,
     backend: BackendOptions,
 ) -> None:

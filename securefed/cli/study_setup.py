@@ -50,7 +50,7 @@ class TableStudyOptions(OptionGroup):
     ] = None
     methods: Annotated[
         str, Option(metavar="A,B", help="The methods of discover and effect that sites will answer. Give '' for none.")
-    ] = "tensor,score"
+    ] = "auto,score"
     statistics: Annotated[
         list[str] | None, Option(metavar="A,B", help="Statistics from installed packages that sites will also answer.")
     ] = None

@@ -22,11 +22,11 @@ from securefed.tables.rule_settings import Rules
 from securefed.tables.schema import Schema
 from securefed.tables.study import Study
 
-DEFAULT_METHODS = ("tensor", "score")
+DEFAULT_METHODS = ("auto", "score")
 _BESIDE_EFFECTS = {"describe": baseline.STATISTICS, "survival": curves.STATISTICS}
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | _BESIDE_EFFECTS
 _PRIVATE_STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
-    **dict.fromkeys(("tensor", "score", "pc"), (PrivateMoments,)),
+    **dict.fromkeys(("auto", "tensor", "score", "pc"), (PrivateMoments,)),
     "describe": (PrivateTallies,),
 }
 
@@ -47,9 +47,9 @@ def causal_study(
 
     Args:
         columns: The columns' names: one list for all sites, or a dict with a list for each site.
-        methods: The methods that the coordinator may run, such as "tensor", "score", "describe" or "survival".
-        max_sums: The query budget. An analysis costs two to twelve sums, and the entropy method one for each column.
-            Repeating a question is free.
+        methods: The methods that the coordinator may run, such as "auto", "score", "describe" or "survival".
+        max_sums: The query budget. An analysis costs two to twelve sums. The entropy method, and "auto" if the first
+            graph is in doubt, take about one more for each column. Repeating a question is free.
         statistics: The names of further installed statistics to allow.
         categorical: The levels of each categorical column, with the reference level first. This is a short way to
             declare them in `schema=`.

@@ -16,6 +16,7 @@ unchanged in every question that has the same key, so that asking many related q
     missing values  lose as many rows to that column     the few people who lack a value in it
     each variable   have that term, or the same filter   the people by whom two bands or two filters differ
     all rows        read the same rows                   people in third and fourth cumulants; a far value
+    outliers        set as many outliers aside           the outliers, by whom totals with and without them differ
     the question    read the same rows and columns       people who stand out in several columns together, or in a tail
 
 A term has the layers of the columns that it reads, and a filter keeps the layers of the whole table. Otherwise each new
@@ -62,6 +63,9 @@ _FOR_A_MISSING_VALUE = 16.0
 """This is divided by the number of patients that a column drops, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5
 """A row gets this times its leverage among the question's columns. That adds up to about this much per column."""
+_FOR_OUTLIERS = 256.0
+"""The noise in totals without the outliers. It is 4 times the square of a value that is 8 standard deviations out.
+A farther value has already made the totals that include it noisier."""
 _IN_THE_TAIL = 4.0
 """Under cumulants, a row this many standard deviations out in some column has a weight of variance 1."""
 _MOST_COLUMNS = 12
@@ -150,6 +154,10 @@ class SecretBlur(Blur):
             layers.append((question, self._question_variances()))
         if self._least_variance:
             layers.append((("all rows", self._which_rows, self._least_variance), math.log1p(self._least_variance)))
+        if self._flow.trimmed:
+            # Every site adds this layer, also one that has no outlier of its own.
+            variance = _FOR_OUTLIERS * self._one_person(self._flow.patients)
+            layers.append((("outliers", self._which_rows, self._flow.trimmed), math.log1p(variance)))
         return self._combined(layers)
 
     def weights_of(self, names: Sequence[str]) -> Weights:

@@ -105,7 +105,12 @@ def _resampled_edges(graph: GraphSection) -> TextTable:
 
 def _weighted_edges(graph: GraphSection) -> TextTable:
     headings = ["cause", "effect", "weight", "std. error"]
-    rows = [[edge.source, edge.target, number(edge.weight), number(edge.std_error, 2)] for edge in graph.edges]
+    rows = []
+    for edge in graph.edges:
+        if graph.is_curved(edge):
+            rows.append([edge.source, edge.target, "curved", ""])
+        else:
+            rows.append([edge.source, edge.target, number(edge.weight), number(edge.std_error, 2)])
     if graph.errors:
         notes = [f"Standard errors are {graph.errors}, and conditional on the graph."]
     else:

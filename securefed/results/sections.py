@@ -44,6 +44,22 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.direction in ("weak", "misfit")
 
 
+class EffectCurve(msgspec.Struct, frozen=True):
+    """A curved edge: how the effect changes as the cause moves away from a reference value, in their own units."""
+
+    cause: str
+    effect: str
+    reference: float
+    values: list[float]
+    """Values of the cause."""
+    changes: list[float]
+    std_errors: list[float]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.values) == len(self.changes) == len(self.std_errors):
+            raise ValueError("a curve needs one change and one standard error for each of its values")
+
+
 class GraphSection(_Section, frozen=True, tag="graph"):
     """A causal graph."""
 
@@ -59,6 +75,7 @@ class GraphSection(_Section, frozen=True, tag="graph"):
     """The kind of the standard errors: "robust", "classical" or "jackknife"."""
     unplaced: list[str] = []
     """The nodes whose place in `order` is arbitrary, because neither the data nor the user decided it."""
+    curves: list[EffectCurve] = []
 
     @property
     def arcs(self) -> list[Edge]:
@@ -71,12 +88,15 @@ class GraphSection(_Section, frozen=True, tag="graph"):
         joined = {frozenset((edge.source, edge.target)) for edge in self.edges}
         return [pair for pair in self.misfits if frozenset(pair) not in joined]
 
+    def is_curved(self, edge: Edge) -> bool:
+        return any((curve.cause, curve.effect) == (edge.source, edge.target) for curve in self.curves)
+
     def is_misfit(self, edge: Edge) -> bool:
         return (edge.source, edge.target) in self.misfits or (edge.target, edge.source) in self.misfits
 
 
 class FitCheck(_Section, frozen=True, tag="fit"):
-    """Whether the data agree with a linear model that has the discovered graph."""
+    """Whether the data agree with the model of the discovered graph."""
 
     passed: bool | None = None
     """None if the check did not run."""

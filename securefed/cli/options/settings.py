@@ -30,7 +30,7 @@ StatisticParams = Annotated[
     Option(metavar="NAME=VALUE", help="Set a parameter of the statistic. Write a list as A,B,C. Can be repeated."),
 ]
 DiscoveryMethod = Annotated[
-    str, Option(help="How to find the graph: tensor, entropy, or ishc or hc as the FedISHC paper describes them.")
+    str, Option(help="How to find the graph: auto, tensor, entropy, or the FedISHC paper's ishc or hc.")
 ]
 StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file, which `securefed study` writes.")]
 KeyFile = Annotated[Path, Option(metavar="NAME.key", help="Your private key file. Your ledger is kept beside it.")]

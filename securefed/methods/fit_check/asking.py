@@ -12,7 +12,12 @@ from securefed.methods.linear.covariance import Covariance
 from securefed.option_text import setting
 
 _TOO_MUCH = "the fit check would break the rule of released numbers (" + setting("max_release_ratio") + ")"
-_REASON_FOR_REFUSAL = {"budget": "the study's budget of sums is spent", "too-much": _TOO_MUCH}
+EXTREME_ROW = "the fit check's sums would reveal an extreme row (" + setting("max_row_share") + ")"
+REASON_FOR_REFUSAL = {
+    "budget": "the study's budget of sums is spent",
+    "too-much": "more would break the rule of released numbers (" + setting("max_release_ratio") + ")",
+}
+"""The refusals by a site that only say that a limit has been reached. An analysis can end with what it has."""
 
 
 class NotCheckedError(Exception):
@@ -28,14 +33,13 @@ def check_possible(session: Session, covariance: Covariance, is_wanted: bool) ->
     if not covariance.is_complete:
         raise NotCheckedError("the fit check needs every column at every site, and some sites lack one")
     if session.dominated(FitSums([[1]], [], [])).any():
-        raise NotCheckedError("the fit check's sums would reveal an extreme row (" + setting("max_row_share") + ")")
+        raise NotCheckedError(EXTREME_ROW)
 
 
 def sum_first_allowed(session: Session, choices: Sequence[FitSums]) -> tuple[FitSums, Mapping[str, Matrix]]:
     """Sum the first choice that the rule of released numbers allows, and return it with its totals.
 
-    This must be the last sum of an analysis. The result can do without it if a site refuses, but a refusal ends the
-    run, so that no other sum could follow.
+    The result can do without this sum if a site refuses it. But a refusal ends the run, so no other sum may follow.
     """
     asked = next(filter(session.may_release, choices), None)
     if asked is None:
@@ -43,7 +47,7 @@ def sum_first_allowed(session: Session, choices: Sequence[FitSums]) -> tuple[Fit
     try:
         total = session.sum(asked)
     except RefusalError as refusal:
-        if refusal.code not in _REASON_FOR_REFUSAL:
+        if refusal.code not in REASON_FOR_REFUSAL:
             raise
-        raise NotCheckedError(_REASON_FOR_REFUSAL[refusal.code]) from None
+        raise NotCheckedError(REASON_FOR_REFUSAL[refusal.code]) from None
     return asked, as_from_fewer_rows(total.value, 1 + session.profile.scales.blur.overall)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from securefed.array_types import Matrix, Position
 from securefed.methods.linear.combinations import Combined
+from securefed.methods.linear.splines import Spline
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows
 
@@ -106,6 +107,21 @@ class FitSums(Combined):
             "disagreement": scores**2 / np.maximum(variances, 1e-12),
             "squared scores": squared_scores,
         }
+
+
+class SplineFitSums(FitSums):
+    """The fit check of a graph with curved effects, whose residuals also subtract pieces of splines."""
+
+    name = "spline fit check"
+
+    splines: Sequence[Spline]
+
+    @classmethod
+    def describe(cls, coverage: Coverage) -> str:
+        return "if straight effects do not fit: the sums of the fit check, for a graph with curved effects"
+
+    def added_splines(self) -> Sequence[Spline]:
+        return self.splines
 
 
 def as_from_fewer_rows(sums: Mapping[str, Matrix], inflation: float) -> dict[str, Matrix]:

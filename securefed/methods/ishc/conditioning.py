@@ -82,12 +82,12 @@ class Roles:
     def of_nodes(self, marks: Flags) -> Flags:
         return marks[np.ix_(self.nodes, self.nodes)]
 
-    def with_categories(self, graph: WeightedGraph, has_effect: Callable[[int, int, list[int]], bool]) -> WeightedGraph:
+    def with_categories(self, graph: WeightedGraph, has_effect: Callable[[int, int], bool]) -> WeightedGraph:
         """Extend a graph over the nodes to all the variables, with the categories first in the order.
 
         Args:
             has_effect: Says whether a category affects a node, beside that node's other causes. It gets the category's
-                position among the variables, and the node's and its causes' positions among the nodes.
+                position among the variables, and the node's position among the nodes.
         """
         nodes, size = self.nodes, len(self.is_category)
         weights, std_errors = np.zeros((2, size, size))
@@ -97,8 +97,7 @@ class Roles:
             for node, effect in enumerate(nodes):
                 if self.constraints.forbidden[category, effect]:
                     continue
-                causes = pdag.members(graph.edges[:, node])
-                if self.constraints.required[category, effect] or has_effect(category, node, causes):
+                if self.constraints.required[category, effect] or has_effect(category, node):
                     # Each level has its own effect, so the edge has no single weight.
                     weights[effect, category] = std_errors[effect, category] = np.nan
         return WeightedGraph([*self.categories, *(nodes[node] for node in graph.order)], weights, std_errors)
@@ -110,6 +109,7 @@ class Levels:
 
     terms: list[Term]
     scatter: Matrix
+    """Of the terms, and then of the pieces of any splines."""
     nodes: Nodes
 
     @classmethod
@@ -123,8 +123,10 @@ class Levels:
         """Say whether adding all the category's levels to a node's other causes improves the BIC."""
         all_levels = [at for at, term in enumerate(self.terms) if term.level is not None]
         other_levels = [at for at in all_levels if self.terms[at].column != category]
-        squares, rank = self._regress(effect, [*causes, *all_levels])
-        squares_without, rank_without = self._regress(effect, [*causes, *other_levels])
+        term_of_node = [at for at in range(len(self.scatter)) if at not in all_levels]
+        predictors = [term_of_node[cause] for cause in causes]
+        squares, rank = self._regress(effect, [*predictors, *all_levels])
+        squares_without, rank_without = self._regress(effect, [*predictors, *other_levels])
         if rank <= rank_without:
             return False
         rows = self.nodes.covariance.rows

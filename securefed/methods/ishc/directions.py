@@ -12,10 +12,10 @@ from securefed.methods.graphs import pdag
 from securefed.methods.ishc import wording
 from securefed.methods.ishc.conditioning import Roles
 from securefed.methods.ishc.pruning import WeightedGraph
-from securefed.methods.ishc.result import Judgement, Judgements
+from securefed.methods.ishc.result import Judgement, Judgements, Stage
 from securefed.methods.ishc.review import Review
 from securefed.results.remarks import Remark
-from securefed.results.sections import FitCheck
+from securefed.results.sections import EffectCurve, FitCheck
 
 SURE = 0.95
 """A direction whose probability is lower counts as weak."""
@@ -37,6 +37,8 @@ class JudgedGraph:
     """Under differential privacy: the columns that vary no more than the noise does."""
     mixing: Matrix | None = None
     """The paper's methods estimate total effects directly, before pruning."""
+    curves: Sequence[EffectCurve] = ()
+    stages: Sequence[Stage] = ()
 
 
 def judge(

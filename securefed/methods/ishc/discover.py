@@ -12,7 +12,7 @@ from securefed.backends import Backend
 from securefed.errors import check_choice, whole_number
 from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs.knowledge import Knowledge, named_in
-from securefed.methods.ishc import directions, exact, private, wording
+from securefed.methods.ishc import directions, exact, later_stages, private, wording
 from securefed.methods.ishc.conditioning import Roles
 from securefed.methods.ishc.directions import JudgedGraph
 from securefed.methods.ishc.entropy_method import Entropies
@@ -27,6 +27,7 @@ from securefed.privacy.guarantee import Privacy
 
 _BY_ANY_NOISE = CumulantSums, AdjustedCumulants, Entropies, FitSums
 STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
+    "auto": later_stages.STATISTICS,
     "tensor": _BY_ANY_NOISE,
     "entropy": _BY_ANY_NOISE,
     "ishc": (CumulantSums, FitSums),
@@ -39,7 +40,7 @@ METHODS = tuple(STATISTICS_OF)
 def fed_ishc(
     sites: Any,
     backend: str | Backend | None = None,
-    method: str = "tensor",
+    method: str = "auto",
     *,
     knowledge: Knowledge | None = None,
     replicates: int = 12,
@@ -49,18 +50,20 @@ def fed_ishc(
     privacy: Privacy | None = None,
     **options: Any,
 ) -> Discovery:
-    """Find the causal graph of a linear model with non-Gaussian noise, from sums over the sites, and check its fit.
+    """Find the causal graph from sums over the sites, and check that it fits the data.
 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
         backend: "shamir" by default. With a connection, the study decides.
-        method: "tensor" uses third and fourth cumulants. "entropy" is DirectLiNGAM, which takes more sums but is less
-            easily misled. "ishc" and "hc" are the paper's methods, whose results depend on the columns' units.
+        method: "auto" starts with "tensor". If that graph is in doubt, it tries a search that resists outliers, and
+            then curved effects. "tensor" uses third and fourth cumulants, and "entropy" is DirectLiNGAM.
+            "ishc" and "hc" are the paper's methods, whose results depend on the columns' units.
         knowledge: Tiers, and forbidden and required edges.
         replicates: For "ishc" and "hc": into how many parts the rows are split, for the tests and standard errors.
         given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
-        outliers: "keep", or "trim" to have each site leave out its rows that are far from the rest.
-        check_fit: False saves a sum, and leaves the fit and the directions unchecked.
+        outliers: "trim" has each site leave out its rows that are far from the rest. With "keep", only the later stages
+            of "auto" do so.
+        check_fit: False saves a sum, and leaves the fit and the directions unchecked. "auto" is then "tensor".
         privacy: What the analysis may spend under differential privacy. See docs/how-to/differential-privacy.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
@@ -119,6 +122,8 @@ def _assemble(analysis: Analysis, found: JudgedGraph) -> Discovery:
         errors=found.errors,
         trimmed=analysis.session.profile.trimmed,
         unplaced=[name for name in names if name in undirectable or name in found.swamped],
+        stages=list(found.stages),
         _judgements=found.judgements,
+        _curves=found.curves,
         **analysis.result_fields(),
     )

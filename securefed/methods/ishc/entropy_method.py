@@ -68,13 +68,17 @@ class Entropies(Combined):
         return sums
 
 
+def numbers_released(nodes: int) -> int:
+    return sum(2 * size**2 for size in range(2, nodes + 1))
+
+
 def obstacle(session: Session, nodes: int, before: Statistic | None) -> str | None:
     """Return the reason why the method could not finish, if that is known before its first sum.
 
     Args:
         before: Another sum that has to be made first.
     """
-    numbers = sum(2 * size**2 for size in range(2, nodes + 1))
+    numbers = numbers_released(nodes)
     if not session.may_release(before, numbers):
         return (
             f"its {numbers:,} numbers would break the rule of released numbers (" + setting("max_release_ratio") + ")"

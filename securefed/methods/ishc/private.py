@@ -1,4 +1,4 @@
-"""The steps of `fed_ishc` under differential privacy: the default search, on noisy second and third moments."""
+"""The steps of `fed_ishc` under differential privacy: the search by tensors, on noisy second and third moments."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _NEARLY = 0.6
 
 def check_settings(method: str, outliers: str) -> None:
     """Refuse the options that have no private form."""
-    if method != "tensor":
+    if method not in ("auto", "tensor"):
         raise cannot_be_private(option("method", method))
     if outliers == "trim":
         raise cannot_be_private(option("outliers", "trim"))
@@ -56,7 +56,8 @@ def find_graph(analysis: Analysis, session: PrivateSession, roles: Roles) -> Jud
     binary = frozenset(name for name in node_names if _may_be_binary(whole, name))
     whole = replace(whole, profile=replace(whole.profile, discrete=binary))
 
-    def has_effect(category: int, node: int, causes: list[int]) -> bool:
+    def has_effect(category: int, node: int) -> bool:
+        causes = pdag.members(found.edges[:, node])
         others = [node_names[cause] for cause in causes] + [name for name in category_names if name != names[category]]
         analysis.add(noise_wording.about_unadjusted(whole.unadjusted(others)))
         return _has_effect(whole, names[category], node_names[node], others)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from securefed.array_types import Matrix
 from securefed.results.result import Result, StoredResult, finite
-from securefed.results.sections import Direction, Edge, FitCheck, GraphSection
+from securefed.results.sections import Direction, Edge, EffectCurve, FitCheck, GraphSection
 
 
 class Judgement(NamedTuple):
@@ -27,6 +27,13 @@ Judgements = Mapping[tuple[str, str], Judgement]
 """By the names of each edge's cause and effect."""
 
 
+class Stage(msgspec.Struct, frozen=True):
+    """One stage of `method="auto"`, and what became of it."""
+
+    method: str
+    outcome: str
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Discovery(Result):
     """A causal graph. Matrices are indexed [effect, cause] in the order of `variables`, as in lingam."""
@@ -35,7 +42,7 @@ class Discovery(Result):
 
     causal_order: list[str]
     adjacency_matrix: Matrix
-    """Direct effects [effect, cause]: the paper's B. An edge from a category has no single weight, and is NaN."""
+    """Direct effects [effect, cause]: the paper's B. A curved edge, or one from a category, has NaN."""
     std_errors: Matrix
     """The standard errors of the direct effects, given the graph."""
     mixing_matrix: Matrix
@@ -49,7 +56,10 @@ class Discovery(Result):
     unplaced: list[str] = field(default_factory=list)
     """The columns whose place in `causal_order` means nothing: discrete columns with "open" edges and, under
     differential privacy, columns that vary no more than the noise."""
+    stages: list[Stage] = field(default_factory=list)
+    """The stages that `method="auto"` came to, in order. `method` names the stage whose graph this is."""
     _judgements: Judgements = field(default_factory=dict)
+    _curves: Sequence[EffectCurve] = ()
 
     @property
     def edges(self) -> pd.DataFrame:
@@ -71,6 +81,16 @@ class Discovery(Result):
             self._judgements.get(edge, Judgement("unchecked")) for edge in zip(edges["from"], edges["to"], strict=True)
         ]
         return edges.join(pd.DataFrame(judged, columns=Judgement._fields).astype({"certainty": float}))
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """The points of each curved edge: the `change` in the effect, from the cause's `reference` to its `value`."""
+        rows = [
+            (curve.cause, curve.effect, curve.reference, *point)
+            for curve in self._curves
+            for point in zip(curve.values, curve.changes, curve.std_errors, strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["from", "to", "reference", "value", "change", "std_error"])
 
     @property
     def total_effects(self) -> pd.DataFrame:
@@ -118,7 +138,9 @@ class Discovery(Result):
             Edge(e.cause, e.effect, e.direction != "open", e.weight, e.std_error, None, e.direction, e.certainty)
             for e in self._weighted_edges()
         ]
-        graph = GraphSection(self.variables, edges, self.causal_order, [], self.fit.pairs, self.errors, self.unplaced)
+        graph = GraphSection(
+            self.variables, edges, self.causal_order, [], self.fit.pairs, self.errors, self.unplaced, list(self._curves)
+        )
         return graph, self.fit
 
     def _stored(self, **common: Any) -> StoredDiscovery:
@@ -131,6 +153,8 @@ class Discovery(Result):
             self.errors,
             self.trimmed,
             (*self.unplaced,),
+            (*self.stages,),
+            (*self._curves,),
             **common,
         )
 
@@ -152,6 +176,8 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
     errors: str = ""
     trimmed: int | None = None
     unplaced: tuple[str, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    curves: tuple[EffectCurve, ...] = ()
 
     def to_result(self) -> Discovery:
         size, place = len(self.variables), self.variables.index
@@ -172,6 +198,8 @@ class StoredDiscovery(StoredResult, tag=Discovery.kind):
             errors=self.errors,
             trimmed=self.trimmed,
             unplaced=list(self.unplaced),
+            stages=list(self.stages),
+            _curves=self.curves,
             _judgements={(e.cause, e.effect): Judgement(e.direction, e.certainty) for e in self.edges if e.direction},
         )
 
@@ -181,6 +209,6 @@ def total_effects(weights: Matrix, order: Sequence[int]) -> Matrix:
     total = np.eye(len(weights))
     for effect in order:
         causes = weights[effect] != 0
-        # NaN × 0 is NaN, so skip the zeros. A category's NaN then stays in that category's own column.
+        # NaN × 0 is NaN, so skip the zeros. A NaN then spreads only to the paths through its own edge.
         total[effect] += np.where(total[causes] != 0, weights[effect, causes, None] * total[causes], 0).sum(axis=0)
     return total

@@ -11,9 +11,10 @@ from scipy.special import chdtri
 from securefed.analysis.session import Session
 from securefed.array_types import Flags, Matrix
 from securefed.methods.fit_check import asking, features, outcome
-from securefed.methods.fit_check.statistics import FitSums
+from securefed.methods.fit_check.statistics import FitSums, SplineFitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc import wording
+from securefed.methods.ishc.conditioning import Roles
 from securefed.methods.ishc.cumulants import Tensor
 from securefed.methods.linear.combinations import MAX_WEIGHTS, Nodes
 from securefed.results.remarks import Remark
@@ -25,7 +26,7 @@ _MOST_PAIRS = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Review:
-    """What the check found. Matrices are over the nodes, indexed [cause, effect]."""
+    """What the check found. Matrices are over the nodes' columns, indexed [cause, effect]."""
 
     fit: FitCheck
     steepness: Matrix
@@ -43,13 +44,14 @@ class Reviewer:
     """Works out the residuals of a graph, has the sites sum their features, and reads the totals.
 
     Args:
-        order: The causal order of the nodes.
-        edges: The graph, indexed [cause, effect].
-        forbidden: The edges that the user's knowledge forbids.
+        order: The causal order of the nodes. A piece of a spline is a cause like any other, but is not tested.
+        edges: The graph over the nodes, indexed [cause, effect].
     """
 
-    def __init__(self, session: Session, nodes: Nodes, order: list[int], edges: Flags, forbidden: Flags) -> None:
+    def __init__(self, session: Session, roles: Roles, nodes: Nodes, order: list[int], edges: Flags) -> None:
         self._session, self._nodes, self._order = session, nodes, order
+        self._columns_in_order = [node for node in order if node < nodes.column_count]
+        self._is_fixed = roles.is_fixed[roles.nodes]
         self._edges = pdag.pairs(edges)
         self._cause_of_edge, self._effect_of_edge = np.nonzero(edges)
         size, covariance = len(order), nodes.covariance
@@ -72,31 +74,37 @@ class Reviewer:
         spreads = nodes.spreads(self._noise)
         self._steepness = -self._effect_residuals.T * np.outer(spreads, 1 / spreads) * edges
         self._freedom = covariance.rows - edges.sum(axis=0)[self._effect_of_edge]
+        forbidden = roles.of_nodes(roles.constraints.forbidden & ~roles.is_fixed)
         self._wrongly_forbidden = self._needed_edges(edges, forbidden) if covariance.is_complete else {}
 
-    def review(self, is_wanted: bool, method: str, is_fixed: Flags, fourth: Tensor | None) -> Review:
+    def review(
+        self, advice: str, *, is_wanted: bool = True, fourth: Tensor | None = None, tolerances: Matrix | None = None
+    ) -> Review:
         """Run the check, or say why it cannot run.
 
         Args:
-            method: The method that found the graph.
-            is_fixed: Marks the nodes that are held fixed.
+            advice: What the user can do if the check fails.
             fourth: The fourth cumulants, if all were summed. They give robust errors even without the check.
+            tolerances: For each column, the dependence that its residual may have on another, beyond chance.
         """
-        session, covariance, size = self._session, self._nodes.covariance, len(self._order)
+        session, covariance, size = self._session, self._nodes.covariance, self._nodes.column_count
+        steepness = self._steepness[:size, :size]
         certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
         remarks = []
         if self._wrongly_forbidden:
             remarks.append(wording.forbidden_edges_are_needed([self._named(edge) for edge in self._wrongly_forbidden]))
         try:
             asking.check_possible(session, covariance, is_wanted)
-            asked, sums = asking.sum_first_allowed(session, self._choices(is_fixed))
+            asked, sums = asking.sum_first_allowed(session, self._choices())
         except asking.NotCheckedError as why:
             fit, reasons = outcome.not_checked(why)
-            return Review(fit, self._steepness, certainty, is_misfit, self._errors_from(fourth), remarks + reasons)
+            return Review(fit, steepness, certainty, is_misfit, self._errors_from(fourth), remarks + reasons)
 
         pairs = tuple(np.transpose(asked.pairs))
         certainty[pairs] = features.certainty(asked, sums, covariance.rows, self._steepness[pairs])
         dependence = features.dependence(asked, sums, covariance.rows)
+        if tolerances is not None:
+            dependence -= covariance.rows * np.maximum(tolerances[pairs[0]], tolerances[pairs[1]])
         is_dependent = dependence > features.threshold(len(dependence))
         failed = {asked.pairs[at]: dependence[at] for at in pdag.members(is_dependent)} | self._wrongly_forbidden
         is_misfit[[node for pair in failed for node in pair]] = True
@@ -104,13 +112,13 @@ class Reviewer:
             tested=len(asked.pairs),
             dependent={self._named(pair): value for pair, value in failed.items()},
             disagreeing=self._disagreeing_edges(sums["disagreement"]),
-            advice=wording.advice_on_misfit(method, is_trimmed=session.profile.trimmed is not None),
+            advice=advice,
         )
         if len(asked.slopes) == len(self._edges):
             errors = self._errors(sums["squared scores"] * session.profile.rows / covariance.unblurred_rows**2)
-            return Review(fit, self._steepness, certainty, is_misfit, errors, remarks + failures)
+            return Review(fit, steepness, certainty, is_misfit, errors, remarks + failures)
         remarks += [wording.SITES_NOT_COMPARED, *failures]
-        return Review(fit, self._steepness, certainty, is_misfit, self._errors_from(fourth), remarks)
+        return Review(fit, steepness, certainty, is_misfit, self._errors_from(fourth), remarks)
 
     def _needed_edges(self, edges: Flags, forbidden: Flags) -> dict[tuple[int, int], float]:
         """Return z² for each forbidden edge that the data clearly need.
@@ -118,7 +126,7 @@ class Reviewer:
         The check's sum would miss these, since it tests only the causal order. The covariance shows them.
         """
         covariance, needed = self._nodes.covariance, {}
-        pairs = [pair for pair in combinations(self._order, 2) if forbidden[pair]]
+        pairs = [pair for pair in combinations(self._columns_in_order, 2) if forbidden[pair]]
         for cause, effect in pairs:
             of_cause = self._nodes.residual(cause, pdag.members(edges[:, effect]))
             residuals = np.array([of_cause, self._effect_residuals[effect]])
@@ -127,11 +135,11 @@ class Reviewer:
                 needed[cause, effect] = z_squared
         return needed
 
-    def _choices(self, is_fixed: Flags) -> list[FitSums]:
+    def _choices(self) -> list[FitSums]:
         """Return a sum that tests all pairs, and a smaller one for the pairs with an edge, where most faults show."""
         profile, nodes, size = self._session.profile, self._nodes, len(self._order)
-        continuous = [node for node in self._order if not profile.is_discrete(nodes.names[node])]
-        all_pairs = [(earlier, later) for earlier, later in combinations(continuous, 2) if not is_fixed[later]]
+        continuous = [node for node in self._columns_in_order if not profile.is_discrete(nodes.names[node])]
+        all_pairs = [(earlier, later) for earlier, later in combinations(continuous, 2) if not self._is_fixed[later]]
         if not all_pairs:
             raise asking.NotCheckedError("the fit check needs at least two continuous columns")
         joined_pairs = [pair for pair in all_pairs if self._steepness[pair]]
@@ -139,18 +147,17 @@ class Reviewer:
         slopes = [(2 * size + number, size + effect) for number, (_, effect) in enumerate(self._edges)]
         if weights.size > MAX_WEIGHTS:
             weights, slopes = weights[:size], []
-        combinations_sent = weights.tolist()
-        return [
-            FitSums(combinations_sent, pairs, slopes)
-            for pairs in (all_pairs, joined_pairs)
-            if 0 < len(pairs) <= _MOST_PAIRS
-        ]
+        sent = weights.tolist()
+        choices = [pairs for pairs in (all_pairs, joined_pairs) if 0 < len(pairs) <= _MOST_PAIRS]
+        if nodes.splines:
+            return [SplineFitSums(sent, pairs, slopes, nodes.splines) for pairs in choices]
+        return [FitSums(sent, pairs, slopes) for pairs in choices]
 
     def _disagreeing_edges(self, disagreement: Matrix) -> list[tuple[str, str]]:
         """Test each edge's summed disagreement against χ², with Bonferroni's correction for the number of edges."""
         freedom = max(self._session.profile.sites - 1, 1)
         limit = chdtri(freedom, features.LEVEL / max(len(self._edges), 1))
-        return [self._named(self._edges[at]) for at in pdag.members(disagreement > limit)]
+        return list(dict.fromkeys(self._named(self._edges[at]) for at in pdag.members(disagreement > limit)))
 
     def _errors_from(self, fourth: Tensor | None) -> Matrix | None:
         if fourth is None:
@@ -167,7 +174,7 @@ class Reviewer:
         nodes, errors = self._nodes, np.zeros_like(self._steepness)
         ratio = nodes.spreads(self._effect_residuals)[self._effect_of_edge] / nodes.spreads(self._cause_residuals)
         errors[self._cause_of_edge, self._effect_of_edge] = ratio * np.sqrt(products / self._freedom)
-        return errors
+        return errors[: nodes.column_count, : nodes.column_count]
 
     def _named(self, pair: tuple[int, int]) -> tuple[str, str]:
         return self._nodes.names[pair[0]], self._nodes.names[pair[1]]

@@ -1,4 +1,4 @@
-"""The default search for the causal order, on third and fourth cumulants. Its result does not depend on units."""
+"""The search for the causal order, on third and fourth cumulants. Its result does not depend on units."""
 
 import math
 from dataclasses import dataclass, replace

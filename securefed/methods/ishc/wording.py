@@ -17,7 +17,14 @@ Edges = Sequence[tuple[str, str]]
 _NOTABLE_TRIM = 0.1
 _NEARLY_COMPLETE = 0.7
 _FEWEST_VARIABLES_FOR_DENSITY = 6
+_STAGE_IN_WORDS = {
+    "tensor": "cumulants",
+    "entropy": "entropies",
+    "resistant": "a search that resists outliers",
+    "curved": "curved effects",
+}
 
+DO_NOT_TRUST = Advice("Do not trust the edges at these variables")
 SITES_NOT_COMPARED = note("With so many edges, it was not tested whether the sites agree on them.")
 PRIVATE_LIMITS = note(
     "Under privacy the model's fit is not checked, and directions rest on skewness alone. Standard errors include the "
@@ -46,9 +53,13 @@ def about_rows(profile: Profile) -> list[Remark]:
                 "only the other rows. If the columns have long tails, take logarithms"
             )
         )
-    if profile.trimmed:
-        remarks.append(caveat("Together with a total that includes the outliers, this total shows something of them."))
-    return remarks
+    return remarks + about_outliers_in_totals(profile)
+
+
+def about_outliers_in_totals(profile: Profile) -> list[Remark]:
+    if not profile.trimmed:
+        return []
+    return [caveat("Totals with and without the outliers together show something of the outliers.")]
 
 
 def stepped_down(to: str, reasons: Sequence[str]) -> Remark:
@@ -93,13 +104,13 @@ def forbidden_edges_are_needed(edges: Edges) -> Remark:
     )
 
 
-def advice_on_misfit(method: str, is_trimmed: bool) -> str:
-    advice = Advice("Do not trust the edges at these variables")
-    if not is_trimmed:
-        advice += "; if there may be outliers, try " + option("outliers", "trim")
-    if method != "entropy":
-        advice += "; " + option("method", "entropy") + " is less easily misled"
-    return advice
+def about_stages(stages: Sequence[tuple[str, str]], answered: str) -> Remark:
+    """Say which stage of "auto" answered, and why. Each stage is a method with what became of it."""
+    methods = [method for method, _ in stages]
+    text = Advice(f"The graph is from stage {methods.index(answered) + 1}.")
+    for number, (method, outcome) in enumerate(stages, start=1):
+        text += f" Stage {number} ({_STAGE_IN_WORDS[method]}) " + outcome + "."
+    return note(text)
 
 
 def about_directions(weak: Edges, contradicted: Edges) -> list[Remark]:

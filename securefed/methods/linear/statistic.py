@@ -16,6 +16,9 @@ FURTHER_EQUATIONS = (
     "fit check",
     "entropies",
     "adjusted cumulants",
+    "entropy moments",
+    "spline products",
+    "spline fit check",
 )
 """The statistics that take coefficients from the coordinator.
 

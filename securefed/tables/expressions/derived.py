@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from math import prod
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.array_types import Matrix
 from securefed.tables.expressions.filters import Among, ColumnReader, Filter, WithNumber, joined
@@ -150,11 +152,7 @@ class SplinePiece(_Curve):
     knot: float
 
     def at(self, values: Matrix) -> Matrix:
-        from scipy.interpolate import CubicSpline  # slow to import, and seldom needed
-
-        curve = CubicSpline(self.knots, np.equal(self.knots, self.knot), bc_type="natural")
-        inside = np.clip(values, self.knots[0], self.knots[-1])
-        return np.asarray(curve(inside) + curve(inside, 1) * (values - inside))
+        return natural_spline(self.knots, np.equal(self.knots, self.knot), values)
 
     @property
     def label(self) -> str:
@@ -305,6 +303,15 @@ class Product(DerivedColumn):
 
     def __str__(self) -> str:
         return ":".join(map(str, self.factors))
+
+
+def natural_spline(knots: Sequence[float], heights: NDArray[Any], values: Matrix) -> Matrix:
+    """Evaluate the natural cubic spline with these heights at the knots. With a matrix, each row gives one spline."""
+    from scipy.interpolate import CubicSpline  # slow to import, and seldom needed
+
+    curve = CubicSpline(knots, heights, axis=-1, bc_type="natural")
+    inside = np.clip(values, knots[0], knots[-1])
+    return np.asarray(curve(inside) + curve(inside, 1) * (values - inside))
 
 
 def spline_text(of: DerivedColumn, knots: Sequence[float]) -> str:
