@@ -85,6 +85,7 @@ def fed_ece(
     """Estimate total causal effects from sums over the sites, as the same model would on the stacked rows.
 
     What to adjust for comes from `adjustment_set` or `graph`. If you give neither, a graph is learned from the data.
+    A single binary or categorical treatment is then taken to come before a single outcome, unless `knowledge` differs.
 
     Args:
         sites: A mapping or sequence of DataFrames, arrays or file paths; or a `Connection` to real sites.
@@ -187,6 +188,7 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
     if stated_plan is None:
         learner = Learner(session.coverage, settings, pairs, query.knowledge)
         analysis.add(fitter.screen())
+        analysis.add(learner.assume_order(session.profile))
         if learner.needs_tiers:
             learned = learner.from_tiers()
         else:

@@ -109,6 +109,20 @@ def about_learned_graph(
     return remarks
 
 
+def treatment_assumed_first(treatment: str, outcome: str) -> Remark:
+    return note(
+        f"The treatment {treatment!r} was assumed to come before the outcome {outcome!r}. If the outcome came first, "
+        "say so with " + TIERS + ". To let the data decide, name both columns as treatments and as outcomes."
+    )
+
+
+def learned_effects_of_outcome(outcome: str, columns: Sequence[str]) -> Remark:
+    return warning(
+        f"the learned graph makes {quoted(columns)} an effect of the outcome {outcome!r}, and so does not adjust for "
+        "it; if it was there before the treatment, say so with " + TIERS
+    )
+
+
 def about_plan(profile: Profile, settings: Settings, plan: Plan, is_resampled: bool, is_new: bool) -> list[Remark]:
     """Say where the adjustment sets, or the rows that they use, limit what the estimates mean."""
     remarks = []

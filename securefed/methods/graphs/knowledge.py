@@ -66,6 +66,12 @@ class Constraints:
         at = np.ix_(kept, kept)
         return Constraints(self.precedes[at], self.forbidden[at], self.required[at])
 
+    def with_order(self, earlier: int, later: int) -> Constraints:
+        """Return a copy in which one variable precedes another. The reverse order must not be known."""
+        first, last = pdag.reachable(self.precedes.T, earlier), pdag.reachable(self.precedes, later)
+        precedes = self.precedes | np.outer(first, last)
+        return Constraints(precedes, self.forbidden | precedes.T, self.required)
+
     @property
     def arrows(self) -> Flags:
         """Mark the direction that an edge must have, if it exists."""

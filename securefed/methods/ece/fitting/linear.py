@@ -154,6 +154,8 @@ class VotingFitter(ExactFitter):
     def screen(self) -> list[Remark]:
         remarks = self.check_voting(needs_same_columns=True)
         ranges = _range_of_outcome(self.outcomes)
+        if self.is_learned and len(self.pairs) == 1:
+            ranges = dict.fromkeys(self.counted_exactly)  # a binary treatment comes before its outcome
         needs = Needs([SiteEstimates], moments=[Moment(2)], ranges=ranges, outcomes=self.outcomes)
         linear.screen(self.session, needs, sums_covariance=False)
         return remarks

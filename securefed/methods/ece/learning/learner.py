@@ -65,7 +65,6 @@ class Learner:
 
     Attributes:
         nodes: The names of the graph's variables.
-        held_fixed: The categories that are adjusted for throughout, as if they came before the treatments.
         needs_tiers: Whether a treatment has more than two levels. Such a treatment has no place in a linear graph, so
             only the user's tiers can say what comes before it.
     """
@@ -74,27 +73,67 @@ class Learner:
         names = coverage.variables
         self._names, self._settings, self._pairs = names, settings, pairs
         self._known = Constraints.of(knowledge, names)
+        self._is_order_assumed = False
         self._treatments = sorted({treatment for treatment, _ in pairs})
-        is_category = coverage.is_category
-        self._kept = [at for at in pdag.members(~is_category) if names[at] != settings.time]
-        follows_a_treatment = self._known.precedes[self._treatments].any(axis=0)
-        fixed = pdag.members(is_category & ~follows_a_treatment)
+        self._is_category = coverage.is_category
+        self._kept = [at for at in pdag.members(~self._is_category) if names[at] != settings.time]
 
         self.nodes = [names[at] for at in self._kept]
-        self.held_fixed = [names[at] for at in fixed if at not in self._treatments]
-        self.needs_tiers = bool(is_category[self._treatments].any())
-        if self.needs_tiers and not all(self._known.precedes[pair] for pair in pairs):
-            raise InputError(
-                "a graph cannot be learned for a treatment with more than two levels; say what comes before and after "
-                f"{quoted(names[at] for at in self._treatments)} with "
-                + TIERS
-                + ", or give "
-                + option("adjustment_set")
-            )
+        self.needs_tiers = bool(self._is_category[self._treatments].any())
+        if self.needs_tiers:
+            self._put_treatment_first()
+            self._check_tiers_suffice()
         if settings.is_vote and len(self.nodes) < len(names) and not self.needs_tiers:
             raise InputError(
                 "voting learns no graph if the columns include a category or a time; state a graph, or use "
                 + option("method", "score")
+            )
+
+    @property
+    def held_fixed(self) -> list[str]:
+        """The categories that are adjusted for throughout, as if they came before the treatments."""
+        follows_a_treatment = self._known.precedes[self._treatments].any(axis=0)
+        fixed = pdag.members(self._is_category & ~follows_a_treatment)
+        return [self._names[at] for at in fixed if at not in self._treatments]
+
+    def assume_order(self, profile: Profile) -> list[Remark]:
+        """Put a treatment with arms before its outcome. Call this after the screening, which finds out if it has arms.
+
+        The linear model of a graph fits a binary column badly, and often makes the outcome its cause. But someone who
+        asks what one treatment does to one outcome has nearly always measured the outcome later.
+        """
+        treatment, outcome = (self._names[at] for at in self._pairs[0])
+        if _is_binary(profile, treatment):
+            self._put_treatment_first()
+        return [wording.treatment_assumed_first(treatment, outcome)] if self._is_order_assumed else []
+
+    def _put_treatment_first(self) -> None:
+        """Do nothing if there are several pairs, or if the knowledge already gives an order."""
+        (treatment, outcome), *other_pairs = self._pairs
+        precedes = self._known.precedes
+        if other_pairs or precedes[treatment, outcome] or precedes[outcome, treatment]:
+            return
+        self._known = self._known.with_order(treatment, outcome)
+        self._is_order_assumed = True
+
+    def _check_tiers_suffice(self) -> None:
+        """Refuse to guess whether a column is a confounder or a mediator, since no graph is learned to tell."""
+        precedes, settings = self._known.precedes, self._settings
+        what = "what comes"
+        is_enough = all(precedes[pair] for pair in self._pairs)
+        if self._is_order_assumed:
+            (treatment,) = self._treatments
+            is_placed = precedes[treatment] | precedes[:, treatment]
+            with_a_role = self._names[treatment], settings.time, settings.start, settings.by
+            unplaced = [self._names[at] for at in pdag.members(~is_placed) if self._names[at] not in with_a_role]
+            what, is_enough = f"which of {quoted(unplaced)} come", not unplaced
+        if not is_enough:
+            raise InputError(
+                f"a graph cannot be learned for a treatment with more than two levels; say {what} before and after "
+                f"{quoted(self._names[at] for at in self._treatments)} with "
+                + TIERS
+                + ", or give "
+                + option("adjustment_set")
             )
 
     def from_tiers(self) -> Learned:
@@ -126,6 +165,8 @@ class Learner:
             reversed_pairs=self._reversed_pairs(found.graph, pairs, constraints),
             assumed_first=[name for name in self.held_fixed if not self._is_known_to_come_first(name)],
         )
+        if self._is_order_assumed:
+            remarks += self._about_effects_of_outcome(found.graph, *pairs[0], constraints)
         return replace(
             learned,
             plan=plan.also_adjusting(self.held_fixed),
@@ -182,6 +223,20 @@ class Learner:
         is_in_earlier_tier = self._known.precedes[self._names.index(category), self._treatments].all()
         return category == self._settings.by or bool(is_in_earlier_tier)
 
+    def _about_effects_of_outcome(
+        self, graph: Flags, treatment: int, outcome: int, constraints: Constraints
+    ) -> list[Remark]:
+        """Warn of the columns that only the learned graph puts after the outcome.
+
+        If such a column is really a cause of the outcome, it may be a confounder that goes unadjusted.
+        """
+        children = pdag.directed(graph)[outcome] & ~constraints.precedes[treatment]
+        if not children.any():
+            return []
+        return [
+            wording.learned_effects_of_outcome(self.nodes[outcome], [self.nodes[at] for at in pdag.members(children)])
+        ]
+
     def _reversed_pairs(self, graph: Flags, pairs: Positions, constraints: Constraints) -> list[tuple[str, str]]:
         """List the treatments and outcomes for which the graph, and not the user, has the outcome as the cause."""
         treatments, outcomes = map(set, zip(*pairs, strict=True))
@@ -193,3 +248,17 @@ class Learner:
             for treatment, outcome in pairs
             if pdag.reachable(arrows, outcome)[treatment] and not constraints.precedes[outcome, treatment]
         ]
+
+
+def _is_binary(profile: Profile, name: str) -> bool:
+    """Say whether a column is declared as binary, or holds only 0 and 1 or only 1 and 2.
+
+    Under differential privacy no one looks at the values, so the column's public bounds decide.
+    """
+    column = profile.coverage.schema.of(name)
+    if column.kind == "binary":
+        return True
+    if profile.study.privacy:
+        return column.bounds in ((0, 1), (1, 2))
+    values = profile.ranges.get(name)
+    return values is not None and not (values.is_not_binary and values.is_not_one_or_two)
