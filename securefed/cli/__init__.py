@@ -47,6 +47,7 @@ for command in (
     planning.schema,
     saved_results.show,
     saved_results.report,
+    saved_results.predict,
     audit.audit,
 ):
     _add_command(app, command)

@@ -1,13 +1,15 @@
-"""The commands that open saved results: `show` and `report`."""
+"""The commands that open saved results: `show`, `report` and `predict`."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 import securefed as sf
 from securefed.cli.options.output import OutputOptions, check_destination
+from securefed.cli.options.reading import SiteReadingOptions
 from securefed.cli.terminal import say, show_warning
+from securefed.errors import InputError
 
 
 def show(result: Annotated[Path, Argument(help="A result that was saved as JSON.")], output: OutputOptions) -> None:
@@ -40,3 +42,22 @@ def report(
     check_replaceable(out, ".html")
     sf.save_report([sf.load_result(path) for path in results], out)
     say(f"Wrote {out}.")
+
+
+def predict(
+    result: Annotated[Path, Argument(help="A result of `effect --model aipw` that was saved as JSON.")],
+    table: Annotated[Path, Argument(help="Your own table. It needs only the covariates.")],
+    reading: SiteReadingOptions,
+) -> None:
+    """Print the predicted effect for each row of your own table, as CSV. Nothing is sent anywhere.
+
+    \b
+    Example:
+      securefed predict result.json north.csv
+    """
+    loaded = sf.load_result(result)
+    if not isinstance(loaded, sf.Effects):
+        raise InputError(f"{result} holds no effects; give a result of `securefed effect --model aipw`")
+    effects = loaded.individual_effects(table, **reading.keywords())
+    effects.index += 1
+    echo(effects.to_csv(index_label="row", lineterminator="\n"), nl=False)

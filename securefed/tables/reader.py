@@ -79,6 +79,14 @@ def open_source(
         is_private: For differential privacy. Return every row below the header, and keep each cell as it is.
             See `private_reader.py`.
     """
+    table, header = open_all_rows(source, reading, split_by, needed, is_private)
+    return table if is_private else only_patients(table, header)
+
+
+def open_all_rows(
+    source: Any, reading: Reading, split_by: str | None = None, needed: Collection[str] = (), is_private: bool = False
+) -> tuple[RawTable, list[str] | None]:
+    """Like `open_source`, but keep every row below the header. Also return the header of a text file or workbook."""
     named = {*map(key, [*reading.named, *reading.rename]), *needed}
 
     def is_named(name: str) -> bool:
@@ -122,9 +130,12 @@ def open_source(
         if table.delimiter:
             pa.default_memory_pool().release_unused()
 
-    if is_private:
-        return table
-    if is_text_or_workbook:
+    return table, header if is_text_or_workbook else None
+
+
+def only_patients(table: RawTable, header: Sequence[str] | None) -> RawTable:
+    """Leave out the rows that are no patients, given what `open_all_rows` returned."""
+    if header is not None:
         table = without_filler(table, header)
     return without_summaries(table)
 
@@ -138,7 +149,9 @@ def _labels_of_numbers(labels: Mapping[Any, str], codes: list[str]) -> dict[floa
     return {code: of_numbers[code] for code in kept[~np.isnan(kept)].tolist()}
 
 
-def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = frozenset()) -> SiteColumns:
+def read_columns(
+    table: RawTable, reading: Reading, needed: frozenset[str] = frozenset(), keeps_empty_rows: bool = False
+) -> SiteColumns:
     """Read the chosen columns as numbers or words. Columns of dates, identifiers or text are left out with a warning.
 
     Args:
@@ -179,7 +192,7 @@ def read_columns(table: RawTable, reading: Reading, needed: frozenset[str] = fro
                 site.scales[name] = measured.scale
         else:
             _add_numbers(site, column, content, table, reading, is_needed)
-    kept = _drop_empty_rows(site, table, needed)
+    kept = np.ones(site.rows, bool) if keeps_empty_rows else _drop_empty_rows(site, table, needed)
     site.patient_labels = patient_labels(table, identifier, reading, kept)
     return site
 

@@ -275,6 +275,8 @@ def _fit_and_assemble(
             coefficients=tables.coefficients,
             arms=tables.arms,
             proportional_hazards=tables.proportional_hazards,
+            outcome_models=tables.outcome_models,
+            covariates=tables.covariates,
         ),
         **fields,
     )

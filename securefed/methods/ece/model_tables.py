@@ -8,13 +8,16 @@ from scipy.special import chdtrc, stdtr, stdtrit
 from securefed.analysis.profile import Profile
 from securefed.disclosure.small_counts import whole_numbers
 from securefed.methods.ece import wording
+from securefed.methods.ece.individual import ArmPredictor, OutcomeModel
 from securefed.methods.ece.result import ALL_TERMS, ArmCount, Coefficient, ProportionalHazards
 from securefed.methods.regression.fits import Fit, Slope
 from securefed.methods.regression.model import Model
+from securefed.methods.regression.predictions import Predictions
 from securefed.methods.terms import Term
 from securefed.results.remarks import Remark
 from securefed.results.result import finite
 from securefed.tables.coverage import Coverage
+from securefed.tables.schema import Column
 
 _NOT_PROPORTIONAL = 0.01
 """The p-value below which a result warns that the treatment's hazard ratio changes over time."""
@@ -80,6 +83,31 @@ def proportional_hazards(coverage: Coverage, model: Model, fit: Fit) -> tuple[li
         if columns == coverage.sources_of(model.treatment) and p_value < _NOT_PROPORTIONAL:
             remarks.append(wording.hazards_not_proportional(model.treatment, p_value))
     return rows, remarks
+
+
+def outcome_model(profile: Profile, model: Model, predictions: Predictions) -> OutcomeModel:
+    """Return what a result stores for the effects of single people."""
+    coverage = profile.coverage
+    labels = [coverage.label(model.treatment, arm) for arm in predictions.arms]
+    unseen_levels = [
+        (name, level)
+        for name, level in coverage.levels
+        if name in model.covariates and level not in profile.present_levels(name)
+    ]
+    return OutcomeModel(
+        outcome=model.outcome,
+        terms=[(term.column, term.level) for term in predictions.terms],
+        arms=list(map(ArmPredictor, labels, predictions.intercepts.tolist(), predictions.slopes.tolist())),
+        is_logistic=predictions.is_logistic,
+        subgroup=model.subgroup,
+        unseen_levels=unseen_levels,
+    )
+
+
+def columns_to_predict_from(coverage: Coverage, model: Model) -> dict[str, Column]:
+    """Declare the table's columns that the covariates and the subgroup are made from."""
+    variables = [*model.covariates, model.subgroup[0]] if model.subgroup else model.covariates
+    return {name: coverage.schema.of(name) for name in coverage.sources_of(*variables)}
 
 
 def _subgroup(coverage: Coverage, model: Model) -> str | None:

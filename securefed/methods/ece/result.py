@@ -10,10 +10,14 @@ from typing import Any
 import msgspec
 import pandas as pd
 
+from securefed.errors import InputError, quoted, warn
+from securefed.methods.ece.individual import OutcomeModel, individual_effects
 from securefed.methods.ece.settings import AIPW, model_label
+from securefed.option_text import option
 from securefed.results import content, sections
 from securefed.results.result import Result, StoredResult, finite
 from securefed.results.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
+from securefed.tables.schema import Column
 
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "adjustment_set", "level", "subgroup", "in_words"]
@@ -124,6 +128,10 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     coefficients: list[Coefficient] = []
     arms: list[ArmCount] = []
     proportional_hazards: list[ProportionalHazards] = []
+    outcome_models: list[OutcomeModel] = []
+    """Under AIPW, one for each subgroup and each outcome whose effect is identified."""
+    covariates: dict[str, Column] = {}
+    """The table's columns that `outcome_models` read."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -245,6 +253,46 @@ class Effects(Result):
 
     def to_frame(self) -> pd.DataFrame:
         return self.effects
+
+    def individual_effects(self, table: Any, **reading: Any) -> pd.Series | pd.DataFrame:
+        """Predict the treatment's effect for each row of a table, from the row's covariates. This needs model="aipw".
+
+        Nothing is sent anywhere, so a site can apply a saved result to its own patients. A prediction is the average
+        effect among people with these covariates. See docs/reference/effects.md.
+
+        Args:
+            table: A DataFrame or a file's path. It needs only the covariates, and the column of any subgroups.
+            reading: How to read the table, such as `missing=[-9]` or `rename=`: see docs/how-to/prepare-tables.md.
+
+        Returns:
+            One effect for each row, or NaN if the row lacks a covariate. With more than two arms or with several
+            outcomes, a DataFrame with a column such as "dose = high on bp" for each.
+        """
+        self._check_has_outcome_models()
+        return individual_effects(self.details.outcome_models, self.details.covariates, table, reading)
+
+    def _check_has_outcome_models(self) -> None:
+        if self.model != AIPW:
+            raise InputError(
+                f"effects for single people come from AIPW, and this is the result of a {model_label(self.model)} "
+                "model; run the analysis with " + option("model", AIPW)
+            )
+        modelled = {model.outcome for model in self.details.outcome_models}
+        lacking = [conclusion.outcome for conclusion in self.conclusions if conclusion.outcome not in modelled]
+        if not modelled and len(self.overlap) and all(conclusion.identified for conclusion in self.conclusions):
+            raise InputError(
+                "this result was made by an earlier version, which kept no models for the effects of single people; "
+                "run the analysis again"
+            )
+        if not lacking:
+            return
+        problem = (
+            f"there are no effects for single people on {quoted(lacking)}, since the graph has no causal path or "
+            "leaves the effect open; state what to adjust for with " + option("adjustment_set")
+        )
+        if not modelled:
+            raise InputError(problem)
+        warn(problem)
 
     def __repr__(self) -> str:
         return f"<Effects by {self.method}: {len(self.conclusions)} pairs, {len(self.effects)} possible effects>"

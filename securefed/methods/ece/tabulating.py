@@ -16,6 +16,7 @@ from securefed.analysis.profile import Profile
 from securefed.methods.ece import model_tables, wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.fitting.fitter import Fitter
+from securefed.methods.ece.individual import OutcomeModel
 from securefed.methods.ece.learning.learner import Learned
 from securefed.methods.ece.planning import Names, Pair
 from securefed.methods.ece.result import (
@@ -34,6 +35,7 @@ from securefed.methods.terms import column_or_levels
 from securefed.results.remarks import Remark
 from securefed.results.result import finite
 from securefed.results.sections import Estimate, as_ratio
+from securefed.tables.schema import Column
 
 Subgroup = tuple[str, int] | None
 """A column and one of its levels, or None for all the rows."""
@@ -55,6 +57,8 @@ class Tables:
     coefficients: list[Coefficient] = field(default_factory=list)
     arms: list[ArmCount] = field(default_factory=list)
     proportional_hazards: list[ProportionalHazards] = field(default_factory=list)
+    outcome_models: list[OutcomeModel] = field(default_factory=list)
+    covariates: dict[str, Column] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
 
 
@@ -87,7 +91,15 @@ class Tabulator:
                 commonest = max(by_adjustment, key=lambda adjustment: pair.multiplicities.get(adjustment, 0))
                 self._add_diagnostics(tables, pair, by_adjustment[commonest])
                 self._add_model_tables(tables, by_adjustment[commonest])
+                if tables.conclusions[-1].identified and commonest in pair.multiplicities:
+                    self._add_outcome_models(tables, by_adjustment[commonest])
         return tables
+
+    def _add_outcome_models(self, tables: Tables, fitted: SubgroupFits) -> None:
+        for model, fit in fitted:
+            if fit.predictions is not None:
+                tables.outcome_models.append(model_tables.outcome_model(self._profile, model, fit.predictions))
+                tables.covariates |= model_tables.columns_to_predict_from(self._profile.coverage, model)
 
     def _add_model_tables(self, tables: Tables, fitted: SubgroupFits) -> None:
         coverage, confidence = self._profile.coverage, self._settings.confidence

@@ -216,6 +216,12 @@ def about_weighting(models: Sequence[Model], fits: Sequence[Fit], sites: int) ->
         treatment, left_out = model.treatment, sites - (fit.sites or 0)
         if left_out > 0:
             remarks.append(warning(f"{left_out} of the sites lacked a level of {treatment!r}, and were left out"))
+            remarks.append(
+                note(
+                    "Effects for single people may all be off by one amount, if the patients of a site that was left "
+                    "out differ from the others."
+                )
+            )
         if fit.share_clipped > _POOR_OVERLAP:
             remarks.append(
                 warning(

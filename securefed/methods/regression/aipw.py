@@ -16,6 +16,7 @@ from securefed.analysis.profile import Profile
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
 from securefed.errors import InputError, quoted
+from securefed.methods.regression import predictions
 from securefed.methods.regression.families import LOGISTIC
 from securefed.methods.regression.fits import (
     Balance,
@@ -71,15 +72,20 @@ def doubly_robust(session: Session, fitted: Sequence[ArmModels], *, corrects: bo
                 "get either treatment with " + option("where")
             )
     effects = [(sums["means"][1:] - sums["means"][0]) / sums["weighted people"].sum() for sums in means]
+    predictors = [
+        predictions.slopes_for_prediction(profile, arms.outcomes, sums["weighted people"], sums["sites"])
+        for arms, sums in zip(fitted, means, strict=True)
+    ]
 
     asked = replace(
         asked,
         through_slopes=[arms.through_slopes(sums) for arms, sums in zip(fitted, means, strict=True)],
         effects=[of_model.tolist() for of_model in effects],
         corrects=corrects,
+        predictors=[slopes.tolist() for slopes in predictors],
     )
     errors = session.sum(asked).value
-    return [_fit(profile, *of_model) for of_model in zip(models, effects, means, errors, strict=True)]
+    return [_fit(profile, *of_model) for of_model in zip(models, effects, means, errors, predictors, strict=True)]
 
 
 def check_errors_are_allowed(session: Session, fitted: Sequence[ArmModels]) -> None:
@@ -87,7 +93,7 @@ def check_errors_are_allowed(session: Session, fitted: Sequence[ArmModels]) -> N
     models, slopes = [arms.model for arms in fitted], [arms.slopes() for arms in fitted]
     effects = [[0.0] * (len(model.arms) - 1) for model in models]
     asked = WeightedOutcomes(session.profile.scales.exponents, models, slopes, through_slopes=slopes, effects=effects)
-    session.check_strictly(asked)
+    session.check_strictly(replace(asked, predictors=[each.outcome for each in slopes]))
 
 
 def fit_arms(session: Session, models: Sequence[Model]) -> list[ArmModels]:
@@ -119,7 +125,9 @@ def _share_clipped(means: dict[str, Any]) -> float:
     return float(means["clipped"].sum() / means["patients"])
 
 
-def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any], errors: dict[str, Any]) -> Fit:
+def _fit(
+    profile: Profile, model: Model, effects: Matrix, means: dict[str, Any], errors: dict[str, Any], predictors: Matrix
+) -> Fit:
     coverage = profile.coverage
     rows = float(means["weighted people"].sum())
     unit = model.outcome_unit(coverage, profile.scales.exponents)
@@ -129,9 +137,11 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
     freedom = max(rows - len(arms) * len(terms), rows / 2)  # the sites allow for their own intercepts
     is_category = coverage.schema.of(model.treatment).kind == "category"
     is_risk = profile.is_binary(model.outcome) or model.event is not None
+    corrected = effects + errors.get("correction", 0) / rows
+    arm_means = means["means"][0] / rows + np.append(0, corrected)
     fit = Fit(
         list(model.arms[1:]) if is_category else [None],
-        (effects + errors.get("correction", 0) / rows) * unit,
+        corrected * unit,
         errors["meat"]
         * (unit / rows) ** 2
         * small_sample_factor(rows, rows * means["patients"] / means["rows"], freedom),
@@ -141,6 +151,7 @@ def _fit(profile: Profile, model: Model, effects: Matrix, means: dict[str, Any],
         balance=_balance(terms, term_spreads, arms, means),
         overlap=_overlap(arms, means),
         share_clipped=_share_clipped(means),
+        predictions=predictions.with_intercepts(profile, model, predictors, errors["predictors"], arm_means),
     )
     fit = with_counts(fit, means | errors, rows)
     # The sites took their deviations from the average effect, but Q takes them from the mean weighted by precision.

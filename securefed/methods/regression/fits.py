@@ -16,6 +16,7 @@ from securefed.errors import InputError
 from securefed.methods.regression.cox import Trend
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, solve, unpacked
+from securefed.methods.regression.predictions import Predictions
 from securefed.methods.regression.statistics import SiteFits
 from securefed.methods.terms import Term
 from securefed.option_text import option
@@ -107,6 +108,7 @@ class Fit:
     overlap: Sequence[Overlap] = ()
     share_clipped: float = 0
     """The share of patients whose propensity was so low that it was raised to a floor."""
+    predictions: Predictions | None = None
 
     @property
     def interval_freedom(self) -> float:

@@ -78,6 +78,8 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     effects: Coefficients | None = None
     """For the errors: the effects that the first sum gave."""
     corrects: bool = False
+    predictors: list[Coefficients] | None = None
+    """With the errors: for each model and arm, the slopes of a linear predictor to sum. See `predictions.py`."""
 
     def __post_init__(self) -> None:
         if self.corrects:
@@ -87,7 +89,8 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
     def describe(cls, coverage: Coverage) -> str:
         return (
             "for AIPW, by arm: the weighted sums of the outcome and the covariates, the weights and their squares, and "
-            "how many patients were unlikely to be in it; then the sums for the errors, and for heterogeneity"
+            "how many patients were unlikely to be in it; then the sums for the errors, and for heterogeneity; and "
+            "for the effects of single people, the sums of each arm's linear predictor and of its square"
         )
 
     def label(self) -> str:
@@ -102,23 +105,43 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         answers = self.shape(rows.coverage)
         for number, model in enumerate(self.models):
             sample = model.for_arm(0).sample(rows, self.exponents, model.taking_part(rows))
-            if sample is None:
-                continue
-            if self.effects is None:
-                answers[number] = _means(model, sample, rows, self._arms(number, sample, rows))
-            else:
-                answers[number] = self._errors(number, sample, rows)
+            if sample is not None and self.effects is None:
+                answers[number] |= _means(model, sample, rows, self._arms(number, sample, rows))
+            elif sample is not None:
+                answers[number] |= self._errors(number, sample, rows)
+            if "predictors" in answers[number]:
+                answers[number]["predictors"] += self._powers_of_predictors(number, rows)
         return answers
+
+    def _powers_of_predictors(self, number: int, rows: Rows) -> Matrix | float:
+        """Return [power, arm]: the sums of the linear predictors to the power of 0, 1 and, if logistic, 2.
+
+        A site that lacks an arm adds to these sums too. The screening gave the columns' means over all the sites, and
+        a mean without one site could be subtracted from those to give that site's own mean.
+        """
+        assert self.predictors is not None
+        model = self.models[number]
+        everyone = msgspec.structs.replace(model, arms=()).taking_part(rows)
+        sample = model.for_arm(0).sample(rows, self.exponents, everyone)
+        if sample is None:
+            return 0.0
+        slopes = np.array([per_term(self.predictors[number], at, sample) for at in range(len(model.arms))])
+        predictors = sample.design @ slopes.T
+        return np.array([sample.weights @ predictors**power for power in range(_powers(model))])
 
     def _zeros(self, number: int, coverage: Coverage) -> dict[str, Any]:
         model = self.models[number]
         arms, size = len(model.arms), len(model.for_arm(0).terms(coverage))
         given: list[Any] = [self.slopes, *filter(None, (self.through_slopes, self.effects))]
+        if self.predictors is not None:
+            given.append(self.predictors)
         if model.kind not in (LINEAR, LOGISTIC) or arms < 2 or any(len(each) != len(self.models) for each in given):
             raise not_allowed("AIPW takes a linear or logistic model, two arms or more, and its slopes")
         if self.effects is not None:
             square = np.zeros((arms - 1, arms - 1))
             errors = {"meat": square, "q": 0, "precision": square, "deviation": np.zeros(arms - 1)}
+            if self.predictors is not None:
+                errors["predictors"] = np.zeros((_powers(model), arms))
             return errors | (correction.zeros(arms - 1) if self.corrects else {})
         of_arms = "people", "weighted people", "means", "weights", "squared weights", "unlikely", "clipped"
         by_arm = dict.fromkeys(of_arms, np.zeros(arms))
@@ -167,6 +190,10 @@ class WeightedOutcomes(ModelStatistic, omit_defaults=True):
         influence = np.stack([each - moved[0] for each in moved[1:]], axis=-1)
         influence[0] -= self.effects[number]
         return influence
+
+
+def _powers(model: Model) -> int:
+    return 2 if model.kind is LINEAR else 3
 
 
 def _predicted_outcomes(family: Family, sample: Sample, members: Matrix, slopes: Matrix) -> tuple[Matrix, Matrix]:
