@@ -106,7 +106,10 @@ class AdjustmentOptions(OptionGroup):
         ),
     ] = None
     graph: Annotated[
-        Path | None, Option(help="Take the adjustment from this graph: an edge list (from,to) or a saved result.")
+        Path | None,
+        Option(
+            help="Take the adjustment from this graph: a CSV edge list (from,to), or a saved .json, .graphml or .dot."
+        ),
     ] = None
     unobserved: Annotated[list[str] | None, Option(metavar="A,B", help="Nodes of --graph that were not measured.")] = (
         None
@@ -119,8 +122,6 @@ class AdjustmentOptions(OptionGroup):
         keywords = super().keywords() | {"unobserved": parse_names(self.unobserved)}
         if self.adjustment_set:
             keywords["adjustment_set"] = parse_terms(self.adjustment_set)
-        if self.graph and self.graph.suffix.lower() == ".json":
-            keywords["graph"] = sf.load_result(self.graph)
         return keywords
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,9 @@ from securefed.tables.edge_lists import FORMULA_STARTS
 
 if TYPE_CHECKING:
     import pandas as pd
+
+EXACT_NAME = "column"
+"""The attribute that holds a node's name in percent-encoding, if GraphML or DOT has to show the name in another way."""
 
 
 def save(result: Presentable, path: PathLike) -> None:
@@ -64,7 +68,7 @@ def _csv_rows(result: Presentable) -> list[Sequence[object]]:
     if not any(isinstance(section, GraphSection) for section in result.sections):
         table = result.section(TableSection)
         return [table.headings, *table.rows]
-    graph = result.section(GraphSection)
+    graph = result.exported_graph
     estimates = [row for section in result.sections if isinstance(section, EstimatesSection) for row in section.rows]
     if not graph.edges and any(row.adjustment_set for row in estimates):
         frame = result.to_frame().dropna(axis=1, how="all")
@@ -110,13 +114,18 @@ def _attributes(graph: GraphSection, edge: Edge) -> dict[str, object]:
     return attributes
 
 
+def _exact_name(name: str, shown: str) -> dict[str, str]:
+    """Return the attributes from which a reader can restore a node's name."""
+    return {} if shown == name else {EXACT_NAME: urllib.parse.quote(name, errors="replace")}
+
+
 def _graphml(result: Presentable) -> bytes:
     import networkx as nx
 
-    section = result.section(GraphSection)
+    section = result.exported_graph
     graph, output = nx.DiGraph(), io.BytesIO()
     names = kept_apart(section.nodes, without_controls)
-    graph.add_nodes_from(names.values())
+    graph.add_nodes_from((shown, _exact_name(name, shown)) for name, shown in names.items())
     for edge in section.arcs:
         graph.add_edge(names[edge.source], names[edge.target], **_attributes(section, edge))
     if section.misfits:  # listed for the whole graph, since a pair may fail without an edge between them
@@ -126,14 +135,17 @@ def _graphml(result: Presentable) -> bytes:
 
 
 def _dot(result: Presentable) -> bytes:
-    section = result.section(GraphSection)
+    section = result.exported_graph
     names = kept_apart(section.nodes, without_controls)
 
     def quote(name: str) -> str:
         # Graphviz reads backslash escapes and HTML entities even inside quotes.
         return '"' + names[name].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
-    lines = [f"  {quote(name)};" for name in section.nodes]
+    lines = []
+    for name, shown in names.items():
+        exact = "".join(f' [{attribute}="{value}"]' for attribute, value in _exact_name(name, shown).items())
+        lines.append(f"  {quote(name)}{exact};")
     for edge in section.edges:
         styles = []
         if edge.weight is not None:
@@ -144,6 +156,8 @@ def _dot(result: Presentable) -> bytes:
             styles.append("style=dotted")
         if section.is_misfit(edge):
             styles.append("color=red")
+        if edge.direction:
+            styles.append(f"direction={edge.direction}")
         look = f" [{', '.join(styles)}]" if styles else ""
         lines.append(f"  {quote(edge.source)} -> {quote(edge.target)}{look};")
     for a, b in section.unjoined_misfits:

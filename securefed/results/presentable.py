@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from securefed.protocol.released import Disclosure
-from securefed.results.sections import Section
+from securefed.results.sections import GraphSection, Section
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +57,9 @@ class Presentable(Protocol):
 
     @property
     def sections(self) -> tuple[Section, ...]: ...
+
+    @property
+    def exported_graph(self) -> GraphSection: ...
 
     def section(self, kind: type[SomeSection]) -> SomeSection: ...
 

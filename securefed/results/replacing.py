@@ -19,8 +19,8 @@ _STARTS = {
     ".dot": rb"digraph \{",
     ".png": rb"\x89PNG",
     # An edge list, a table of effects, a baseline table, or survival curves.
-    ".csv": rb"from,to(\r|,weight,std_error|,misfit)|treatment,outcome,effect,std_error,|variable,,"
-    rb"|arm,time,at_risk,survival,ci_low,",
+    ".csv": rb"from,to(\r|,weight,std_error|,direction,certainty|,misfit)|treatment,outcome,effect,std_error,"
+    rb"|variable,,|arm,time,at_risk,survival,ci_low,",
 }
 _BYTES_READ = 2**16
 

@@ -11,8 +11,9 @@ import msgspec
 import pandas as pd
 
 from securefed.errors import InputError
-from securefed.files import PathLike
+from securefed.files import PathLike, concerning, read_bytes
 from securefed.names import listed
+from securefed.protocol.documents import read_document
 from securefed.protocol.released import Disclosure
 from securefed.results import export
 from securefed.results.presentable import Flow, SomeSection
@@ -150,6 +151,11 @@ class Result:
                 return section
         raise InputError(f"this result has no {kind.__struct_config__.tag}; save it as .json, .csv or .html")
 
+    @property
+    def exported_graph(self) -> GraphSection:
+        """The graph for other programs to read: that of `to_networkx`, and of CSV, GraphML and DOT files."""
+        return self.section(GraphSection)
+
     def to_frame(self) -> pd.DataFrame:
         """Return the main table."""
         table = self.section(TableSection)
@@ -159,10 +165,13 @@ class Result:
         """Return the graph, with undirected edges in both directions."""
         import networkx as nx
 
-        section = self.section(GraphSection)
+        section = self.exported_graph
         graph = nx.DiGraph()
         graph.add_nodes_from(section.nodes)
-        graph.add_edges_from((edge.source, edge.target) for edge in section.arcs)
+        for edge in section.arcs:
+            graph.add_edge(edge.source, edge.target)
+            if edge.direction:
+                graph.edges[edge.source, edge.target]["direction"] = edge.direction
         return graph
 
     def to_dict(self) -> dict[str, Any]:
@@ -186,6 +195,16 @@ class Result:
 
     def _repr_html_(self) -> str:
         return export.for_notebook(self)
+
+
+def load_as(path: PathLike, kinds: Any) -> Result:
+    """Open a result's JSON file, given the union of the subclasses of `StoredResult` that it may hold."""
+    with concerning(path):
+        stored: StoredResult = read_document("result", FORMAT_VERSION, read_bytes(path), kinds)
+        try:
+            return stored.to_result()
+        except ValueError as error:
+            raise InputError(f"the result file is damaged: {error}") from None
 
 
 def save_report(results: Sequence[Result], path: PathLike) -> None:

@@ -34,7 +34,14 @@ class Possibilities:
     multiplicities: dict[Adjustment, int]
     """For each adjustment set: how many parent sets give it or, for the "global" estimator, how many DAGs."""
     open_neighbours: tuple[int, ...] = ()
-    """The neighbours whose undirected edge to the treatment changes the effect. With none, the effect is identified."""
+    """The neighbours whose undirected edge to the treatment changes the effect."""
+    open_elsewhere: tuple[tuple[int, int], ...] = ()
+    """The other undirected edges that may change the effect. A CPDAG has none."""
+
+    @property
+    def open_edges(self) -> list[tuple[int, int]]:
+        """With no open edge, the effect is identified."""
+        return [*((self.treatment, neighbour) for neighbour in self.open_neighbours), *self.open_elsewhere]
 
 
 def possibilities(
@@ -45,16 +52,27 @@ def possibilities(
     for treatment, outcome in pairs:
         outcomes.setdefault(treatment, []).append(outcome)
     choices = {treatment: parent_choices(graph, treatment, names) for treatment in outcomes}
-    if sum(len(choices[treatment]) for treatment, _ in pairs) > MAX_POSSIBILITIES:
-        raise TooDenseError(
-            f"the graph is too dense: these pairs have more than the limit of {MAX_POSSIBILITIES:,} possible effects; "
-            "ask for fewer treatments or outcomes, or direct some edges with background knowledge"
-        )
+    check_count(sum(len(choices[treatment]) for treatment, _ in pairs))
     return [
         found
         for treatment, wanted in outcomes.items()
         for found in _for_treatment(graph, treatment, choices[treatment], wanted, estimator, precedes)
     ]
+
+
+def check_count(possible_effects: int) -> None:
+    if possible_effects > MAX_POSSIBILITIES:
+        raise TooDenseError(
+            f"the graph is too dense: these pairs have more than the limit of {MAX_POSSIBILITIES:,} possible effects; "
+            "ask for fewer treatments or outcomes, or direct some edges with background knowledge"
+        )
+
+
+def too_many_parent_sets(treatment: str) -> TooDenseError:
+    return TooDenseError(
+        f"the graph is too dense: {treatment!r} has more than the limit of {MAX_PARENT_SETS:,} possible sets of "
+        "parents; direct some of its edges with background knowledge, or state an adjustment set"
+    )
 
 
 def parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[frozenset[int]]:
@@ -64,10 +82,7 @@ def parent_choices(graph: Flags, treatment: int, names: Sequence[str]) -> list[f
     for sibling in siblings:
         cliques += [clique | {sibling} for clique in cliques if joined[sibling, list(clique)].all()]
         if len(cliques) > MAX_PARENT_SETS:
-            raise TooDenseError(
-                f"the graph is too dense: {names[treatment]!r} has more than the limit of {MAX_PARENT_SETS:,} possible "
-                "sets of parents; direct some of its edges with background knowledge, or state an adjustment set"
-            )
+            raise too_many_parent_sets(names[treatment])
     arrows = pdag.directed(graph)
     causes = {sibling: {other for other in siblings if arrows[other, sibling]} for sibling in siblings}
     return [clique for clique in cliques if all(causes[parent] <= clique for parent in clique)]

@@ -16,6 +16,7 @@ from securefed.results.remarks import arrows
 from securefed.results.sections import Estimate, as_ratio
 from securefed.tables.coverage import Coverage
 
+_MOST_EDGES = 8
 _AIPW = (
     "Augmented inverse probability weighting, which is right if either its model of the outcome or its model of the "
     "treatment is right"
@@ -106,8 +107,10 @@ class Sentences:
             text += self._not_estimated(rows)
         elif has_no_path:
             text += self._without_path(pair, if_it_had_an_effect)
-        elif pair.open_neighbours:
-            edges = ", ".join(f"{pair.treatment} – {neighbour}" for neighbour in pair.open_neighbours)
+        elif pair.open_edges:
+            edges = ", ".join(f"{first} – {second}" for first, second in pair.open_edges[:_MOST_EDGES])
+            if len(pair.open_edges) > _MOST_EDGES:
+                edges += f" and {len(pair.open_edges) - _MOST_EDGES} more"
             text += f"is only bounded, not identified: {self._values(rows)}, since the direction of {edges} is open."
         elif with_treatment:
             terms = ", ".join(self.as_written(with_treatment))
@@ -125,10 +128,9 @@ class Sentences:
         if unadjusted and any(row.std_error for row in (*rows, *if_it_had_an_effect)):
             text += f" It may be confounded by {', '.join(dict.fromkeys(unadjusted))}, which the noise hid."
 
-        open_edges = tuple((pair.treatment, neighbour) for neighbour in pair.open_neighbours)
         is_undetected = has_no_path and not pair.is_ruled_out
-        is_identified = not (open_edges or unadjusted or with_treatment or is_undetected)
-        return Conclusion(pair.treatment, pair.outcome, is_identified, open_edges, text)
+        is_identified = not (pair.open_edges or unadjusted or with_treatment or is_undetected)
+        return Conclusion(pair.treatment, pair.outcome, is_identified, pair.open_edges, text)
 
     def _not_estimated(self, rows: Sequence[Estimate]) -> str:
         why = "the noise is too large" if self.coverage.study.privacy else "too few sites could fit it"

@@ -95,7 +95,8 @@ def fed_ece(
             summed covariance. Under "vote", the paper's method, each site runs the tests, and the votes are summed.
         estimator: How adjustment sets are chosen. "optimal" takes the set with the least variance. "local" takes the
             treatment's parents. "global" takes them too, and counts how many DAGs give each value.
-        graph: A known DAG or CPDAG: a DiGraph with undirected edges in both directions, a result, or an edge list.
+        graph: A known DAG or CPDAG: a DiGraph with undirected edges in both directions, a result, an edge list, or
+            the path of a saved graph. An edge whose `direction` is "open", "weak" or "misfit" may point either way.
         center: "site" gives each site its own intercept. "pooled" has one intercept, as if there were one table.
         alpha: The significance level of the independence tests of "pc" and "vote".
         adjustment_set: Adjust for exactly these columns, and use no graph. With it, a term such as "log(crp)",
@@ -195,7 +196,9 @@ def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
             learned = learner.learn(session.profile, fitter.graph_evidence(learner))
     else:
         analysis.add(covariate_roles.check(stated_plan, settings, session.coverage))
-        analysis.add([*stated_plan.remarks, *wording.about_given_graph(query.graph)])
+        analysis.add(stated_plan.remarks)
+        if query.graph is not None:
+            analysis.add(wording.about_given_graph(query.graph, stated_plan, settings))
         analysis.add(fitter.screen())
         learned = Learned(stated_plan, is_new=False)
     analysis.add(learned.remarks)
@@ -253,7 +256,7 @@ def _fit_and_assemble(
     nodes = plan.nodes
     return Effects(
         method=settings.method,
-        estimator=settings.estimator,
+        estimator="optimal" if plan.is_unsettled else settings.estimator,
         confidence=settings.confidence,
         directed=[(nodes[a], nodes[b]) for a, b in pdag.pairs(pdag.directed(plan.graph))],
         undirected=[(nodes[a], nodes[b]) for a, b in pdag.pairs(np.triu(pdag.undirected(plan.graph)))],
@@ -270,6 +273,7 @@ def _fit_and_assemble(
             overlap=tables.overlap,
             edge_shares=[(*edge, float(share)) for edge, share in learned.edge_shares.items()],
             held_fixed=list(plan.held_fixed),
+            is_unsettled=plan.is_unsettled,
             fit=fit_check,
             by=settings.by,
             coefficients=tables.coefficients,

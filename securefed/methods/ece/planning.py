@@ -11,6 +11,7 @@ import numpy as np
 
 from securefed.array_types import Flags
 from securefed.errors import InputError, quoted
+from securefed.methods.ece import unsettled
 from securefed.methods.ece.adjustment import Possibilities, possibilities
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints
@@ -31,8 +32,8 @@ class Pair:
     outcome: str
     multiplicities: dict[Names | None, int]
     """Each adjustment set that the graph allows, with how often. The key None stands for no causal path."""
-    open_neighbours: Names = ()
-    """The neighbours whose undirected edge to the treatment changes the effect."""
+    open_edges: tuple[tuple[str, str], ...] = ()
+    """The undirected edges whose direction changes the effect."""
     if_it_had_an_effect: Names | None = None
     """If a learned graph has no causal path: what to adjust for in case the graph is wrong about that."""
     is_ruled_out: bool = False
@@ -60,6 +61,8 @@ class Plan:
     remarks: Sequence[Remark] = ()
     held_fixed: Names = ()
     """The categories that were held fixed while the graph was learned. Every adjustment set includes them."""
+    is_unsettled: bool = False
+    """Whether the undirected edges may point either way (`unsettled.py`). Otherwise the graph is a CPDAG."""
 
     @property
     def columns(self) -> list[str]:
@@ -111,6 +114,7 @@ def from_graph(
     constraints: Constraints,
     is_learned: bool,
     hidden: Collection[int] = (),
+    is_unsettled: bool = False,
 ) -> Plan:
     """Read the adjustment sets off a graph. `hidden` lists the unobserved nodes, which cannot be adjusted for."""
 
@@ -122,6 +126,7 @@ def from_graph(
         counts: dict[Names | None, int] = {}
         for adjustment, count in found.multiplicities.items():
             if adjustment is not None and not set(adjustment).isdisjoint(hidden):
+                _check_directed_enough(graph, found, nodes, is_unsettled)
                 adjustment = _observed_instead(graph, found, adjustment, hidden, nodes)
             counts[named(adjustment)] = counts.get(named(adjustment), 0) + count
         is_ruled_out = not is_learned or bool(constraints.precedes[outcome, treatment])
@@ -130,13 +135,17 @@ def from_graph(
             nodes[treatment],
             nodes[outcome],
             counts,
-            named(found.open_neighbours) or (),
+            tuple((nodes[a], nodes[b]) for a, b in found.open_edges),
             named(_if_it_had_an_effect(graph, treatment, outcome, hidden)) if has_doubt else None,
             is_ruled_out,
         )
 
-    allowed = possibilities(graph, pairs, estimator, constraints.precedes, nodes)
-    return Plan("learned" if is_learned else "graph", list(map(planned, allowed)), tuple(nodes), graph)
+    if is_unsettled:
+        allowed = unsettled.possibilities(graph, pairs, constraints.precedes, nodes)
+    else:
+        allowed = possibilities(graph, pairs, estimator, constraints.precedes, nodes)
+    planned_pairs = list(map(planned, allowed))
+    return Plan("learned" if is_learned else "graph", planned_pairs, tuple(nodes), graph, is_unsettled=is_unsettled)
 
 
 def _if_it_had_an_effect(graph: Flags, treatment: int, outcome: int, hidden: Collection[int]) -> list[int]:
@@ -146,16 +155,24 @@ def _if_it_had_an_effect(graph: Flags, treatment: int, outcome: int, hidden: Col
     return [node for node in pdag.members((graph[:, treatment] | graph[:, outcome]) & ~later) if node not in hidden]
 
 
+def _check_directed_enough(graph: Flags, found: Possibilities, nodes: Sequence[str], is_unsettled: bool) -> None:
+    """Raise unless a set that blocks the back-door paths of one DAG does so in every DAG that the graph allows."""
+    loose, treatment = pdag.undirected(graph), nodes[found.treatment]
+    between = pdag.between(graph, found.treatment, found.outcome)
+    if loose[found.treatment].any():
+        where = f"at the treatment {treatment!r}"
+    elif is_unsettled and loose[np.ix_(between, between)].any():
+        where = f"on a path between {treatment!r} and {nodes[found.outcome]!r}"
+    else:
+        return
+    raise InputError(f"the graph has unobserved nodes, so every edge {where} needs a direction; direct those edges")
+
+
 def _observed_instead(
     graph: Flags, found: Possibilities, adjustment: Sequence[int], hidden: Collection[int], nodes: Sequence[str]
 ) -> tuple[int, ...]:
     """Find observed variables that block every back-door path (van der Zander, Liśkiewicz and Textor, 2014)."""
     treatment, outcome, arrows = found.treatment, found.outcome, pdag.directed(graph)
-    if pdag.undirected(graph)[treatment].any():
-        raise InputError(
-            f"the graph has unobserved nodes, so every edge at the treatment {nodes[treatment]!r} needs a direction; "
-            "direct those edges"
-        )
     dag = pdag.orient(pdag.adjacent(graph), arrows, range(len(graph)))
     on_paths = pdag.reachable(dag, treatment) & pdag.reachable(dag.T, outcome)
     allowed = set(pdag.members(~pdag.reachable(dag, treatment))) - {*hidden, outcome}

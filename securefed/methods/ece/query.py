@@ -9,14 +9,13 @@ from securefed.analysis.analysis import Analysis
 from securefed.analysis.column_selection import ColumnSelection
 from securefed.errors import InputError
 from securefed.methods.ece import planning
+from securefed.methods.ece.given_graph import read_graph
 from securefed.methods.ece.planning import Plan
-from securefed.methods.ece.result import Effects
 from securefed.methods.ece.settings import Settings
-from securefed.methods.ece.stated_graph import StatedGraph, as_digraph
+from securefed.methods.ece.stated_graph import StatedGraph
 from securefed.methods.graphs.knowledge import Knowledge, named_in
 from securefed.names import listed
 from securefed.option_text import Advice, option
-from securefed.results.result import Result
 from securefed.tables.expressions.syntax import has_operators
 
 Names = str | Sequence[str]
@@ -47,23 +46,22 @@ class Query:
             )
         if listed(unobserved) and graph is None:
             raise InputError(option("unobserved") + " names nodes of a stated graph; give one with " + option("graph"))
-        self.graph, self.knowledge = graph, knowledge
+        self.graph = None if graph is None else read_graph(graph)
+        self.knowledge = knowledge
         self._other_columns = [name for name in (settings.time, settings.start, settings.by) if name]
         self._by_level = [] if settings.event is None else self.outcomes
         self._adjustment_set = None if adjustment_set is None else listed(adjustment_set)
         self._by = settings.by
         self._stated_graph = None
-        if graph is not None:
+        if self.graph is not None:
             self._stated_graph = StatedGraph(
-                graph=as_digraph(graph),
-                is_learned=isinstance(graph, Result),
+                graph=self.graph,
                 treatments=self.treatments,
                 outcomes=self.outcomes,
                 estimator=settings.estimator,
                 knowledge=knowledge,
                 unobserved=listed(unobserved),
                 other_columns=[name for name in self._other_columns if not self._is_term(name)],
-                held_fixed=graph.details.held_fixed if isinstance(graph, Effects) else [],
             )
 
     def column_selection(self, categorical: Any) -> ColumnSelection:
@@ -73,7 +71,7 @@ class Query:
         if self._stated_graph is not None:
             stated = self._stated_graph
             terms = list(filter(self._is_term, named))
-            named += [node for node in stated.graph if node not in stated.unobserved]
+            named += [node for node in stated.graph.nodes if node not in stated.unobserved]
             return selection(named, terms, only_named=True, narrow=stated.choose_columns)
         if self._adjustment_set is not None:
             with_terms, columns = selection(only_named=True).with_terms([*named, *self._adjustment_set])

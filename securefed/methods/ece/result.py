@@ -39,7 +39,7 @@ class Conclusion:
     outcome: str
     identified: bool
     undirected_edges: tuple[Edge, ...]
-    """The treatment's undirected edges, which keep the effect from being identified."""
+    """The undirected edges that keep the effect from being identified."""
     text: str
 
 
@@ -123,6 +123,8 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     edge_shares: list[tuple[str, str, float]] = []
     held_fixed: list[str] = []
     """The categories that were held fixed while the graph was learned."""
+    is_unsettled: bool = False
+    """Whether the undirected edges may point either way. Otherwise the graph is a CPDAG."""
     fit: FitCheck | None = None
     by: str | None = None
     coefficients: list[Coefficient] = []
@@ -251,6 +253,15 @@ class Effects(Result):
             subtitle += f", method {self.method}, {self.estimator} estimator"
         return subtitle
 
+    @property
+    def exported_graph(self) -> GraphSection:
+        """A category that was held fixed is a cause of every other column. Without its edges, whoever reads the graph
+        would not adjust for it."""
+        graph, held_fixed = self.section(GraphSection), self.details.held_fixed
+        others = [node for node in graph.nodes if node not in held_fixed]
+        assumed = [sections.Edge(category, node) for category in held_fixed for node in others]
+        return msgspec.structs.replace(graph, edges=[*graph.edges, *assumed])
+
     def to_frame(self) -> pd.DataFrame:
         return self.effects
 
@@ -299,9 +310,10 @@ class Effects(Result):
 
     def _own_sections(self) -> tuple[Section, ...]:
         details, shares = self.details, self.edge_shares
-        edges = [
-            sections.Edge(*edge, edge in self.directed, share=shares.get(edge))
-            for edge in self.directed + self.undirected
+        edges = [sections.Edge(*edge, share=shares.get(edge)) for edge in self.directed]
+        edges += [
+            sections.Edge(*edge, False, share=shares.get(edge), direction="open" if details.is_unsettled else None)
+            for edge in self.undirected
         ]
         asked = {name for conclusion in self.conclusions for name in (conclusion.treatment, conclusion.outcome)}
         counted = "DAGs" if self.estimator == "global" else "parent sets"

@@ -1,26 +1,21 @@
-"""Reads and checks a graph that the user gives, and makes the plan from it."""
+"""Checks a graph that the user gives, and makes the plan from it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Any
 
-import networkx as nx
 import numpy as np
 
 from securefed.array_types import Flags
 from securefed.errors import InputError, quoted, unknown
 from securefed.files import concerning
 from securefed.methods.ece import planning, wording
+from securefed.methods.ece.given_graph import GivenGraph
 from securefed.methods.ece.planning import Plan
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
-from securefed.names import find, key, listed
+from securefed.names import find, key
 from securefed.option_text import option
-from securefed.results.result import Result
-from securefed.tables.edge_lists import read_edges
-from securefed.tables.reader import is_path
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,9 +26,7 @@ class StatedGraph:
     by `choose_columns`, and the other columns never need to be read or released.
     """
 
-    graph: nx.DiGraph
-    is_learned: bool
-    """Whether the graph is the result of an earlier analysis."""
+    graph: GivenGraph
     treatments: Sequence[str]
     outcomes: Sequence[str]
     estimator: str
@@ -41,8 +34,6 @@ class StatedGraph:
     unobserved: Sequence[str]
     other_columns: Sequence[str]
     """The columns that the model reads apart from the graph: a time, or the subgroups."""
-    held_fixed: Sequence[str]
-    """The categories that the earlier analysis held fixed."""
     plan: Plan = field(init=False)
 
     def choose_columns(self, available: Sequence[str], seen: Sequence[str]) -> list[str]:
@@ -53,7 +44,7 @@ class StatedGraph:
             seen: All the columns of the tables, including any that are empty or excluded.
         """
         self._check_available(available, seen)
-        node_of_key = {key(node): str(node) for node in self.graph}
+        node_of_key = {key(node): node for node in self.graph.nodes}
         graph_nodes = list(node_of_key.values())
         declared_unobserved = {key(graph_nodes[find(name, graph_nodes)]) for name in self.unobserved}
         asked = set(map(key, (*self.treatments, *self.outcomes)))
@@ -65,23 +56,25 @@ class StatedGraph:
 
         nodes = [*observed, *hidden]
         constraints = Constraints.of(self.knowledge, nodes)
+        matrix = as_matrix(self.graph, nodes, constraints)
         plan = planning.from_graph(
-            as_matrix(self.graph, nodes, constraints),
+            matrix,
             nodes,
             planning.positions(self.treatments, self.outcomes, nodes),
             self.estimator,
             constraints,
-            self.is_learned,
+            self.graph.is_learned,
             hidden=range(len(observed), len(nodes)),
+            is_unsettled=bool(self.graph.unsettled and pdag.undirected(matrix).any()),
         )
-        held_fixed = [available[find(name, available)] for name in self.held_fixed if key(name) not in asked]
+        held_fixed = [available[find(name, available)] for name in self.graph.held_fixed if key(name) not in asked]
         not_in_graph = [name for name in observed if key(name) not in node_of_key]
         remarks = wording.about_stated_nodes(undeclared, not_in_graph)
         self.plan = replace(plan.also_adjusting(held_fixed), remarks=remarks)
         return [*self.plan.columns, *(available[find(name, available)] for name in self.other_columns)]
 
     def _check_available(self, available: Sequence[str], seen: Sequence[str]) -> None:
-        for name in (*self.treatments, *self.outcomes, *self.other_columns, *self.held_fixed):
+        for name in (*self.treatments, *self.outcomes, *self.other_columns, *self.graph.held_fixed):
             if key(name) in map(key, available):
                 continue
             if key(name) in map(key, seen):
@@ -101,28 +94,15 @@ def _check_not_misspelt(hidden: list[str], keys_in_graph: Collection[str], seen:
             )
 
 
-def as_digraph(graph: Any) -> nx.DiGraph:
-    """Read a networkx graph, an earlier result, a list of pairs of names, or the path of an edge list."""
-    if isinstance(graph, Result):
-        return graph.to_networkx()
-    if isinstance(graph, nx.Graph):
-        return nx.DiGraph(graph)
-    if is_path(graph):
-        with concerning(str(graph)):
-            return nx.DiGraph(read_edges(Path(graph)))
-    edges = [tuple(listed(edge)) for edge in listed(graph)]
-    if hasattr(graph, "shape") or any(len(edge) != 2 for edge in edges):
-        raise InputError("graph must be a networkx DiGraph, a list of (cause, effect) pairs, or an edge list's path")
-    return nx.DiGraph(edges)
-
-
-def as_matrix(given: nx.DiGraph, variables: Sequence[str], constraints: Constraints) -> Flags:
+def as_matrix(given: GivenGraph, variables: Sequence[str], constraints: Constraints) -> Flags:
     """Return the graph with every direction that follows from it and the knowledge. Refuse any contradiction."""
     graph = np.zeros((len(variables), len(variables)), bool)
     with concerning("the graph"):
-        position = {node: find(node, variables) for node in given}
-    for cause, effect in given.edges:
+        position = {node: find(node, variables) for node in given.nodes}
+    for cause, effect, _ in given.edges:
         graph[position[cause], position[effect]] = True
+    for cause, effect, _ in given.unsettled:
+        graph[position[effect], position[cause]] = True
     skeleton = pdag.adjacent(graph)
     _check_acyclic(pdag.directed(graph) | np.diag(graph.diagonal()), variables, "the graph has a cycle")
 
@@ -136,12 +116,15 @@ def as_matrix(given: nx.DiGraph, variables: Sequence[str], constraints: Constrai
         )
     before = pdag.directed(graph) | constraints.precedes
     _check_acyclic(before, variables, "the graph contradicts the background knowledge, with which it has a cycle")
+    if given.unsettled:
+        return graph & ~pdag.transitive(before).T
     added = pdag.collider_edges(pdag.orient(skeleton, before, range(len(graph)))) & pdag.undirected(graph)
     if added.any():
         raise InputError(
             "the graph is no DAG or CPDAG: its undirected edges at "
             f"{quoted(variables[node] for node in pdag.members(pdag.adjacent(added).sum(axis=0) > 0))} cannot be "
-            "directed without a cycle or a new collider; direct them yourself"
+            "directed without a cycle or a new collider; direct them yourself, or give them the direction "
+            "'undirected' to allow any collider"
         )
     return pdag.close(graph)
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import networkx as nx
+import numpy as np
 
 from securefed.analysis.profile import Profile
 from securefed.errors import InputError, quoted
+from securefed.methods.ece.given_graph import GivenGraph
 from securefed.methods.ece.planning import Plan
 from securefed.methods.ece.result import Effects, Heterogeneity
 from securefed.methods.ece.settings import Settings
@@ -46,29 +46,41 @@ PRIVATE_ERRORS = note(
 )
 
 
-def about_given_graph(graph: Any) -> list[Remark]:
+def about_given_graph(given: GivenGraph, plan: Plan, settings: Settings) -> list[Remark]:
     """Repeat the doubts about a graph that an earlier analysis found. Passing it on makes it no more certain."""
-    remarks = []
-    if isinstance(graph, Discovery | Effects) and graph.fit.pairs:
-        remarks.append(warning(f"the given graph failed its fit check at {quoted(graph.fit.pairs, 8)}"))
-    if isinstance(graph, Discovery):
-        if graph.trimmed:
-            remarks.append(
-                warning(
-                    f"the given graph was found without {counted(graph.trimmed, 'outlying row')}, but effects use "
-                    "every row, so the outliers weigh on the estimates; correct them in the tables"
-                )
+    remarks, result = [], given.result
+    if isinstance(result, Discovery | Effects) and result.fit.pairs:
+        remarks.append(warning(f"the given graph failed its fit check at {quoted(result.fit.pairs, 8)}"))
+    if isinstance(result, Discovery) and result.trimmed:
+        remarks.append(
+            warning(
+                f"the given graph was found without {counted(result.trimmed, 'outlying row')}, but effects use "
+                "every row, so the outliers weigh on the estimates; correct them in the tables"
             )
-        graph = graph.to_networkx()
-    if isinstance(graph, nx.DiGraph):
-        unsettled = [edge for *edge, direction in graph.edges(data="direction") if direction in ("weak", "open")]
-        if unsettled:
-            remarks.append(
-                warning(
-                    f"the data did not settle the direction of {quoted(arrows(unsettled), 8)} in the given graph, but "
-                    "it is taken as right here; find the graph again with background knowledge"
-                )
+        )
+    if plan.is_unsettled:
+        remarks += _about_unsettled(plan, settings)
+    unchecked = [(cause, effect) for cause, effect, direction in given.edges if direction == "unchecked"]
+    if unchecked:
+        remarks.append(
+            warning(
+                f"the direction of {quoted(arrows(unchecked), 8)} in the given graph had no fit check, but it is taken "
+                "as right here; if possible, find the graph again with the check"
             )
+        )
+    return remarks
+
+
+def _about_unsettled(plan: Plan, settings: Settings) -> list[Remark]:
+    edges = [f"{plan.nodes[a]} – {plan.nodes[b]}" for a, b in pdag.pairs(np.triu(pdag.undirected(plan.graph)))]
+    remarks = [
+        warning(
+            f"the given graph did not settle the direction of {quoted(edges, 8)}, so both directions are allowed; if "
+            "you know which came first, say so with " + TIERS
+        )
+    ]
+    if settings.estimator != "optimal":
+        remarks.append(note(f"The estimator is optimal, since {settings.estimator} needs a DAG or a CPDAG."))
     return remarks
 
 

@@ -43,6 +43,21 @@ def reachable(edges: Flags, start: int) -> Flags:
     return np.asarray(seen)
 
 
+def transitive(arrows: Flags) -> Flags:
+    """Mark [a, b] if a directed path leads from a to b. A node on a cycle is marked on the diagonal."""
+    while not np.array_equal(longer := arrows | _chain(arrows, arrows), arrows):
+        arrows = longer
+    return arrows
+
+
+def between(graph: Flags, first: int, second: int) -> Flags:
+    """Mark two nodes, and every node on some path from one to the other, whatever the edges' directions."""
+    skeleton = nx.Graph(adjacent(graph))
+    skeleton.add_edge(first, second)  # this closes each such path into a cycle
+    block = next(block for block in nx.biconnected_components(skeleton) if {first, second} <= block)
+    return np.isin(np.arange(len(graph)), list(block))
+
+
 def unshielded_triples(skeleton: Flags) -> Iterator[tuple[int, int, int]]:
     """Yield each a – middle – b, with a < b, whose ends are not adjacent."""
     for middle, around in enumerate(skeleton):
