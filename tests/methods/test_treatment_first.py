@@ -85,7 +85,7 @@ def test_three_arms_need_a_place_for_every_other_column():
 
     generator = np.random.default_rng(2)
     tables = [table.assign(age=generator.normal(size=len(table))) for table in tables]
-    with pytest.raises(sf.InputError, match="which of 'age' come before and after 't'"):
+    with pytest.raises(sf.InputError, match="No place is known for 'age'"):
         sf.fed_ece(tables, "t", "y", "plaintext")
     result = sf.fed_ece(tables, "t", "y", "plaintext", knowledge=sf.Knowledge(tiers=["age", ["t", "y"]]))
     assert is_assumed(result)

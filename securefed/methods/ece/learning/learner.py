@@ -119,21 +119,22 @@ class Learner:
     def _check_tiers_suffice(self) -> None:
         """Refuse to guess whether a column is a confounder or a mediator, since no graph is learned to tell."""
         precedes, settings = self._known.precedes, self._settings
-        what = "what comes"
+        detail = ""
         is_enough = all(precedes[pair] for pair in self._pairs)
         if self._is_order_assumed:
             (treatment,) = self._treatments
             is_placed = precedes[treatment] | precedes[:, treatment]
             with_a_role = self._names[treatment], settings.time, settings.start, settings.by
             unplaced = [self._names[at] for at in pdag.members(~is_placed) if self._names[at] not in with_a_role]
-            what, is_enough = f"which of {quoted(unplaced)} come", not unplaced
+            detail, is_enough = f". No place is known for {quoted(unplaced)}", not unplaced
         if not is_enough:
             raise InputError(
-                f"a graph cannot be learned for a treatment with more than two levels; say {what} before and after "
+                "a graph cannot be learned for a treatment with more than two levels; say what comes before and after "
                 f"{quoted(self._names[at] for at in self._treatments)} with "
                 + TIERS
                 + ", or give "
                 + option("adjustment_set")
+                + detail
             )
 
     def from_tiers(self) -> Learned:
