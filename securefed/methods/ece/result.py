@@ -10,10 +10,14 @@ from typing import Any
 import msgspec
 import pandas as pd
 
+from securefed.errors import InputError, quoted, warn
+from securefed.methods.ece.individual import OutcomeModel, individual_effects
 from securefed.methods.ece.settings import AIPW, model_label
+from securefed.option_text import option
 from securefed.results import content, sections
 from securefed.results.result import Result, StoredResult, finite
 from securefed.results.sections import Estimate, EstimatesSection, FitCheck, GraphSection, Section, TableSection
+from securefed.tables.schema import Column
 
 COLUMNS = list(Estimate.__struct_fields__)
 _LABELS = ["treatment", "outcome", "adjustment_set", "level", "subgroup", "in_words"]
@@ -35,7 +39,7 @@ class Conclusion:
     outcome: str
     identified: bool
     undirected_edges: tuple[Edge, ...]
-    """The treatment's undirected edges, which keep the effect from being identified."""
+    """The undirected edges that keep the effect from being identified."""
     text: str
 
 
@@ -119,11 +123,17 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     edge_shares: list[tuple[str, str, float]] = []
     held_fixed: list[str] = []
     """The categories that were held fixed while the graph was learned."""
+    is_unsettled: bool = False
+    """Whether the undirected edges may point either way. Otherwise the graph is a CPDAG."""
     fit: FitCheck | None = None
     by: str | None = None
     coefficients: list[Coefficient] = []
     arms: list[ArmCount] = []
     proportional_hazards: list[ProportionalHazards] = []
+    outcome_models: list[OutcomeModel] = []
+    """Under AIPW, one for each subgroup and each outcome whose effect is identified."""
+    covariates: dict[str, Column] = {}
+    """The table's columns that `outcome_models` read."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -243,17 +253,67 @@ class Effects(Result):
             subtitle += f", method {self.method}, {self.estimator} estimator"
         return subtitle
 
+    @property
+    def exported_graph(self) -> GraphSection:
+        """A category that was held fixed is a cause of every other column. Without its edges, whoever reads the graph
+        would not adjust for it."""
+        graph, held_fixed = self.section(GraphSection), self.details.held_fixed
+        others = [node for node in graph.nodes if node not in held_fixed]
+        assumed = [sections.Edge(category, node) for category in held_fixed for node in others]
+        return msgspec.structs.replace(graph, edges=[*graph.edges, *assumed])
+
     def to_frame(self) -> pd.DataFrame:
         return self.effects
+
+    def individual_effects(self, table: Any, **reading: Any) -> pd.Series | pd.DataFrame:
+        """Predict the treatment's effect for each row of a table, from the row's covariates. This needs model="aipw".
+
+        Nothing is sent anywhere, so a site can apply a saved result to its own patients. A prediction is the average
+        effect among people with these covariates. See docs/reference/effects.md.
+
+        Args:
+            table: A DataFrame or a file's path. It needs only the covariates, and the column of any subgroups.
+            reading: How to read the table, such as `missing=[-9]` or `rename=`: see docs/how-to/prepare-tables.md.
+
+        Returns:
+            One effect for each row, or NaN if the row lacks a covariate. With more than two arms or with several
+            outcomes, a DataFrame with a column such as "dose = high on bp" for each.
+        """
+        self._check_has_outcome_models()
+        return individual_effects(self.details.outcome_models, self.details.covariates, table, reading)
+
+    def _check_has_outcome_models(self) -> None:
+        if self.model != AIPW:
+            raise InputError(
+                f"effects for single people come from AIPW, and this is the result of a {model_label(self.model)} "
+                "model; run the analysis with " + option("model", AIPW)
+            )
+        modelled = {model.outcome for model in self.details.outcome_models}
+        lacking = [conclusion.outcome for conclusion in self.conclusions if conclusion.outcome not in modelled]
+        if not modelled and len(self.overlap) and all(conclusion.identified for conclusion in self.conclusions):
+            raise InputError(
+                "this result was made by an earlier version, which kept no models for the effects of single people; "
+                "run the analysis again"
+            )
+        if not lacking:
+            return
+        problem = (
+            f"there are no effects for single people on {quoted(lacking)}, since the graph has no causal path or "
+            "leaves the effect open; state what to adjust for with " + option("adjustment_set")
+        )
+        if not modelled:
+            raise InputError(problem)
+        warn(problem)
 
     def __repr__(self) -> str:
         return f"<Effects by {self.method}: {len(self.conclusions)} pairs, {len(self.effects)} possible effects>"
 
     def _own_sections(self) -> tuple[Section, ...]:
         details, shares = self.details, self.edge_shares
-        edges = [
-            sections.Edge(*edge, edge in self.directed, share=shares.get(edge))
-            for edge in self.directed + self.undirected
+        edges = [sections.Edge(*edge, share=shares.get(edge)) for edge in self.directed]
+        edges += [
+            sections.Edge(*edge, False, share=shares.get(edge), direction="open" if details.is_unsettled else None)
+            for edge in self.undirected
         ]
         asked = {name for conclusion in self.conclusions for name in (conclusion.treatment, conclusion.outcome)}
         counted = "DAGs" if self.estimator == "global" else "parent sets"
