@@ -4,6 +4,7 @@ A later stage answers only if its own fit check passes. On data that no stage fi
 better than the first, and often worse. So the first graph then stands, with its warnings.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,6 +19,9 @@ from securefed.methods.ishc.directions import JudgedGraph
 from securefed.methods.ishc.later_stages import CURVED, RESISTANT, NotAllowedError
 from securefed.methods.ishc.result import Stage
 from securefed.results.remarks import Remark, counted
+
+_FAINT = 3
+"""An edge is faint if its z² is under this many times what BIC asks for. Most wide graphs have such an edge."""
 
 
 def escalate(first: Answer, roles: Roles) -> Answer:
@@ -52,13 +56,17 @@ def escalate(first: Answer, roles: Roles) -> Answer:
 
 
 def _is_in_doubt(first: Answer) -> bool:
-    """Say whether a later stage might do better. None can direct a discrete column's edge, or reconcile the sites."""
+    """Say whether a later stage might do better. None can direct a faint or open edge, or reconcile the sites."""
     fit = first.found.fit
     if fit.passed is None:
         return fit.reason == asking.EXTREME_ROW
-    has_dependent_pair = any(pair not in fit.disagreeing for pair in fit.pairs)
-    has_doubtful_edge = any(one.direction in ("weak", "misfit") for one in first.found.judgements.values())
-    return has_dependent_pair or has_doubtful_edge
+    graph, profile = first.found.graph, first.session.profile
+    for (cause, effect), judgement in first.found.judgements.items():
+        at = profile.variables.index(effect), profile.variables.index(cause)
+        is_faint = graph.weights[at] ** 2 < _FAINT * math.log(profile.rows) * graph.std_errors[at] ** 2
+        if judgement.direction == "misfit" or (judgement.direction == "weak" and not is_faint):
+            return True
+    return any(pair not in fit.disagreeing for pair in fit.pairs)
 
 
 def _outcome(found: JudgedGraph) -> str:

@@ -44,6 +44,8 @@ _REGRESSIONS_PER_COLUMN = 8
 _KEPT_FOR_LATER = 0.25
 """The share of the rule of released numbers that these stages leave to the study's later questions."""
 _SCREENING_SUMS = 1
+_FEW_WEAK = 0.1
+"""If no larger share of a fitting graph's directions is weak, its order is a good enough start."""
 # How much dependence, as a squared correlation, the fit check overlooks. With enough rows it would otherwise fail for
 # the cut that trimming makes in a long tail, or for the difference between a spline and the true curve.
 _TOLERATED_AFTER_TRIMMING, _TOLERATED_AT_A_CURVE = 0.005, 0.03
@@ -68,8 +70,12 @@ def resistant(first: Answer, roles: Roles) -> Answer:
 
     levels = Levels.summed(session) if has_category else None
     nodes = levels.nodes if levels else Nodes.plain(session.profile, session.variables, summing.sum_covariance(session))
-    order, _ = entropy_method.find_order(session, nodes, roles.among_nodes)
-    found = Search(session, nodes, roles.among_nodes).improve(order, rivals=[_order_of_nodes(first, roles)])
+    search, first_order = Search(session, nodes, roles.among_nodes), _order_of_nodes(first, roles)
+    if _is_mostly_settled(first):
+        found = search.improve(first_order)  # which saves a sum for each column
+    else:
+        order, _ = entropy_method.find_order(session, nodes, roles.among_nodes)
+        found = search.improve(order, rivals=[first_order])
     return _checked(RESISTANT, session, roles, nodes, levels, found)
 
 
@@ -84,6 +90,11 @@ def curved(second: Answer, roles: Roles) -> Answer:
     levels = splines.sum_products(session, splines.place_knots(session, names, knot_count))
     found = Search(session, levels.nodes, roles.among_nodes).improve(_order_of_nodes(second, roles))
     return _checked(CURVED, session, roles, levels.nodes, levels, found)
+
+
+def _is_mostly_settled(answer: Answer) -> bool:
+    directions = [judgement.direction for judgement in answer.found.judgements.values()]
+    return bool(answer.found.fit.passed) and directions.count("weak") <= _FEW_WEAK * len(directions)
 
 
 def _check_possible(session: Session, method: str, size: int, needed: Sequence[type[Statistic]], sums: int) -> None:
