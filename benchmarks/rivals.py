@@ -2,8 +2,10 @@
 
 FedPC and PC-CIT-Voting are those of Wang, Ma and Wang (2023), without the masking, which changes no result. They are
 for discrete data, so each column is cut at its thirds. As in Chen et al. (2026), open edges get random directions.
+fed_cdh.py and cd_mini.py describe FedCDH and CDMiNi. Only `cdmini` takes sites that hold different columns.
 """
 
+from functools import cache
 from importlib.util import find_spec
 from itertools import combinations, permutations
 
@@ -13,6 +15,14 @@ from scipy.special import chdtrc, gammaln
 
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.simulation import LinearModel
+
+# The scripts import this file as `rivals`, and the tests as `benchmarks.rivals`.
+if __package__:
+    from .cd_mini import cdmini
+    from .fed_cdh import KernelStatistics
+else:
+    from cd_mini import cdmini  # noqa: F401
+    from fed_cdh import KernelStatistics
 
 ALPHA, BINS, PROJECTIONS, LARGEST_SET = 0.05, 3, 50, 3
 
@@ -41,6 +51,30 @@ def pc_cit_voting(sites, generator):
     return _directed(pc(is_independent, coded[0].shape[1]), sites, generator)
 
 
+def fed_cdh(sites, generator):
+    """PC with a kernel test and the site as one more variable, C, whose children are the mechanisms that change."""
+    statistics, size = KernelStatistics(sites, generator), sites[0].shape[1]
+
+    @cache
+    def is_independent(a, b, given):
+        return statistics.p_value(a, b, given) > ALPHA
+
+    among_columns, separating = _skeleton(is_independent, ~np.eye(size, dtype=bool))
+    with_site = ~np.eye(size + 1, dtype=bool)
+    with_site[:size, :size] = among_columns
+    graph, separating_with_site = _skeleton(is_independent, with_site)
+    graph[:, size] = False
+    graph = _with_colliders(graph, separating | separating_with_site)
+    for a, b in combinations(pdag.members(graph[size]), 2):
+        if graph[a, b] and graph[b, a]:
+            cause, effect = min((a, b), (b, a), key=lambda edge: statistics.dependence_of_changes(*edge))
+            graph[effect, cause] = False
+    # Tests that contradict each other can leave a cycle, and then no consistent extension exists.
+    if not pdag.find_cycle(pdag.directed(graph)):
+        graph = pdag.orient(pdag.adjacent(graph), pdag.directed(graph), generator.permutation(size + 1))
+    return _directed(graph[:size, :size], sites, generator)
+
+
 def stacked_pc(sites, generator):
     from causallearn.search.ConstraintBased.PC import pc as their_pc
 
@@ -59,7 +93,7 @@ def direct_lingam(sites, generator):
     return LinearModel(list(sites[0]), DirectLiNGAM().fit(pd.concat(sites)).adjacency_matrix_).edges
 
 
-FEDERATED = {"FedPC": fed_pc, "PC-CIT-Voting": pc_cit_voting}
+FEDERATED = {"FedPC": fed_pc, "PC-CIT-Voting": pc_cit_voting, "FedCDH": fed_cdh}
 
 
 def stacked():
@@ -74,7 +108,12 @@ def stacked():
 
 def pc(is_independent, size):
     """PC-stable. Return a graph [cause, effect] with each undirected edge in both directions."""
-    joined, separating = ~np.eye(size, dtype=bool), {}
+    return _with_colliders(*_skeleton(is_independent, ~np.eye(size, dtype=bool)))
+
+
+def _skeleton(is_independent, candidates):
+    """Return the candidate edges that no test removes, and the set that separates each removed pair."""
+    joined, separating, size = candidates.copy(), {}, len(candidates)
     for depth in range(LARGEST_SET + 1):
         neighbours = [pdag.members(row) for row in joined]
         for a, b in permutations(range(size), 2):
@@ -82,7 +121,12 @@ def pc(is_independent, size):
             if (given := next((given for given in sets if is_independent(a, b, given)), None)) is not None:
                 joined[a, b] = joined[b, a] = False
                 separating[a, b] = separating[b, a] = given
-    graph = joined.copy()
+    return joined, separating
+
+
+def _with_colliders(skeleton, separating):
+    """Add colliders and what Meek's rules imply. Edges that the skeleton already directs stay as they are."""
+    graph, joined = skeleton.copy(), pdag.adjacent(skeleton)
     for (a, b), given in separating.items():
         for middle in pdag.members(joined[a] & joined[b]):
             # Where two colliders conflict, the first stands.

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 
-from benchmarks import rivals
+from benchmarks import cd_mini, rivals
 from tests.support import from_edges
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -75,6 +76,52 @@ def test_scripts_print_their_tables(module, options, row):
 def test_the_rivals_find_a_collider(rival):
     tables = from_edges("ac bc", noise="uniform")
     assert rival(tables, np.random.default_rng(0)) == {("a", "c"), ("b", "c")}
+
+
+def test_fed_cdh_directs_an_edge_by_the_mechanism_that_changes():
+    tables = from_edges("ab", rows=300)
+    for shift, table in enumerate(tables):
+        table["b"] += shift
+    for seed in range(4):
+        assert rivals.fed_cdh(tables, np.random.default_rng(seed)) == {("a", "b")}
+
+
+def test_fed_cdh_directs_an_edge_whose_ends_both_change():
+    generator, tables = np.random.default_rng(0), []
+    for cause_mean, effect_spread in generator.uniform((-1, 0.3), (1, 2), (20, 2)):
+        cause = generator.normal(cause_mean, 1, 100)
+        tables.append(pd.DataFrame({"a": cause, "b": cause + generator.normal(0, effect_spread, 100)}))
+    for seed in range(4):
+        assert rivals.fed_cdh(tables, np.random.default_rng(seed)) == {("a", "b")}
+
+
+def test_the_kernel_test_sees_curves_and_keeps_its_level_given_two_causes():
+    generator, p_values = np.random.default_rng(0), []
+    for _ in range(40):
+        causes = generator.normal(size=(500, 2))
+        effects = causes.sum(axis=1, keepdims=True) ** 2 + generator.normal(size=(500, 2))
+        statistics = rivals.KernelStatistics([pd.DataFrame(np.c_[causes, effects])], generator)
+        assert statistics.p_value(0, 2, ()) < 0.05
+        p_values.append(statistics.p_value(2, 3, (0, 1)))
+    assert np.mean(np.array(p_values) < 0.05) <= 0.15
+
+
+@pytest.mark.parametrize("holdings", [["abcd"] * 3, ["abc", "dcb", "abd", "acd"]])
+def test_cdmini_finds_a_chain(holdings):
+    tables = from_edges("ab bc cd", sites=len(holdings), noise="exponential")
+    sites = [table[list(columns)] for table, columns in zip(tables, holdings, strict=True)]
+    assert rivals.cdmini(sites, np.random.default_rng(0)) == {("a", "b"), ("b", "c"), ("c", "d")}
+
+
+def test_cdmini_integrates_out_a_column_that_a_site_lacks():
+    generator, grid = np.random.default_rng(0), np.linspace(-30, 30, 601)
+    unmixing, (means, variances) = np.array([[1, 0.3], [-0.8, 1]]), generator.uniform(0.5, 2, (2, 2, 2))
+    model = unmixing, np.array([[0.3, 0.7], [0.6, 0.4]]), means, variances
+    complete = [cd_mini.Site(np.array([[lacking, 0.7]]), [0, 1], 2).expect(*model) for lacking in grid]
+    densities = np.exp([likelihood for likelihood, _ in complete])
+    likelihood, moments = cd_mini.Site(np.array([[0.7]]), [1], 2).expect(*model)
+    assert np.exp(likelihood) == pytest.approx(densities.sum() * (grid[1] - grid[0]))
+    assert moments == pytest.approx(np.average([own for _, own in complete], axis=0, weights=densities))
 
 
 def test_pc_with_an_oracle_gives_the_cpdag():
