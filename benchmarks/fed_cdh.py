@@ -18,7 +18,7 @@ from scipy.spatial.distance import pdist
 from scipy.special import gammaincc
 
 MOST_ROWS, BANDWIDTH_ROWS = 2000, 200
-SIDE_FEATURES, CONDITIONING_FEATURES, RIDGE = 25, 100, 1e-5
+SIDE_FEATURES, CONDITIONING_FEATURES, RIDGE = 25, 100, 1e-10
 
 
 class KernelStatistics:
