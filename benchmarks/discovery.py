@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import labels
 import misfits
 import numpy as np
 import pandas as pd
@@ -56,15 +57,26 @@ QUOTED = {
     (0.8, "hc"): (0.471, np.nan),
     (1.0, "ishc"): (0.601, 0.302),
     (1.0, "hc"): (0.610, 0.307),
+    (0.8, "CDMiNi"): (0.396, np.nan),
+    (1.0, "FedCDH"): (0.500, 0.221),
     (1.0, "FedPC"): (0.451, 0.140),
     (1.0, "PC-CIT-Voting"): (0.370, 0.171),
 }
-OURS = {"tensor": {}, "tensor, trimmed": {"outliers": "trim"}, "entropy": {"method": "entropy"}}
+OURS = {
+    "auto": {},
+    "auto, blurred": {"blur": True},
+    "tensor": {"method": "tensor"},
+    "entropy": {"method": "entropy"},
+    "ishc": {"method": "ishc"},
+    "hc": {"method": "hc"},
+}
+LATER_STAGES = ("resistant", "curved")
+MOST_COLUMNS_FOR_CDMINI = 11
 DATA = {
     **{f"netsim {k}": (f"netsim/netsim{k}.csv", f"netsim/netsim{k}_edges.csv") for k in (5, 6, 7)},
     "Danube": ("danube/events.csv", "danube/edges.csv"),
 }
-# The seeds below this served to choose the fit check's threshold.
+# The seeds below this served to choose the thresholds of the fit check, and to design the later stages of auto.
 FIRST_SEED = 1000
 
 
@@ -88,7 +100,7 @@ def learn(table, sites, held, generator, peers):
     whole = [table.iloc[site::sites] for site in range(sites)]
     is_small = table.shape[1] < 20
     parts = [own.iloc[:, columns] for own, columns in zip(whole, held, strict=True)]
-    for method in ("tensor", "ishc", "hc"):
+    for method in ("auto", "tensor", "ishc", "hc"):
         yield method, edges_of(sf.fed_ishc(parts, "plaintext", method, min_contributors=3 if held.all() else 1))
     if held.all() and is_small:
         yield "entropy", edges_of(sf.fed_ishc(parts, "plaintext", "entropy"))
@@ -98,6 +110,8 @@ def learn(table, sites, held, generator, peers):
         for name, rival in others.items():
             if is_small or "LiNGAM" in name or (name in rivals.FEDERATED and table.shape[1] == 20):
                 yield name, rival(whole, generator.spawn(1)[0])
+        if table.shape[1] <= MOST_COLUMNS_FOR_CDMINI:
+            yield "CDMiNi", rivals.cdmini(parts, generator.spawn(1)[0])
         if "DirectLiNGAM, stacked" in others:
             yield "DirectLiNGAM, one site", rivals.direct_lingam(parts[:1], generator)
     order = generator.permutation(table.columns).tolist()
@@ -147,7 +161,7 @@ def judged(truth, tables, generator, peers):
     for name, options in OURS.items():
         try:
             found = sf.fed_ishc(tables, "plaintext", **options)
-        except sf.InputError:  # steep weights can make the columns collinear to ten digits
+        except sf.InputError:  # steep weights can make columns collinear, and blurring refuses an extreme value
             yield {"method": name, "refused": True}
             continue
         wrong = found.directions[
@@ -158,12 +172,18 @@ def judged(truth, tables, generator, peers):
             "method": name,
             "refused": False,
             **scores(edges_of(found), truth),
+            "later stage": found.method in LATER_STAGES,
             "check fails": found.fit.passed is False,
             "reversed": not wrong.empty,
             "reversed, no warning": not (wrong.empty or is_warned),
             "reversed, called found": "found" in set(wrong["direction"]),
         }
-    for name, rival in (rivals.FEDERATED | rivals.stacked()).items() if peers else ():
+    if not peers:
+        return
+    others = rivals.FEDERATED | rivals.stacked()
+    if tables[0].shape[1] <= MOST_COLUMNS_FOR_CDMINI:
+        others["CDMiNi"] = rivals.cdmini
+    for name, rival in others.items():
         yield {"method": name, **scores(rival(tables, generator), truth)}
 
 
@@ -188,7 +208,7 @@ def other_data(folder, seeds, peers):
 
 def publish_judged(folder, name, records):
     publish(folder, name, records.pivot_table("directions", "data", "method", sort=False), records, 2)
-    said = ["refused", "check fails", "reversed", "reversed, no warning", "reversed, called found"]
+    said = ["refused", "later stage", "check fails", "reversed", "reversed, no warning", "reversed, called found"]
     ours = records[records["method"].isin(OURS)].astype(dict.fromkeys(said, float))
     publish(
         folder, f"{name}-warnings", ours.groupby(["method", "data"], sort=False)[said].mean().loc[list(OURS)], ours, 2
@@ -196,7 +216,7 @@ def publish_judged(folder, name, records):
 
 
 def main():
-    options = parser(__doc__, [*EXPERIMENTS, "units", "misfits", "sachs", "data"])
+    options = parser(__doc__, [*EXPERIMENTS, "units", "misfits", "labels", "sachs", "data"])
     options.add_argument("--seeds", type=int, default=10)
     options.add_argument("--data", type=Path, help="the folder that holds sachs/, netsim/ and danube/")
     options.add_argument("--runs", type=int, default=100, help="of each misfit")
@@ -227,6 +247,9 @@ def main():
             )
         elif name == "misfits":
             publish_judged(asked.out, "discovery-misfits", scenarios(1 if asked.quick else asked.runs, peers))
+        elif name == "labels":
+            records = labels.measure(1 if asked.quick else asked.runs // 4, FIRST_SEED, asked.data)
+            publish(asked.out, "discovery-labels", labels.summarise(records), records)
         elif asked.data is None:
             print(f"{name} is skipped: give its folder with --data")
         elif name == "data":

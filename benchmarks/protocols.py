@@ -111,7 +111,7 @@ def against_peers(asked):
             "Flower SecAgg+": peer("secagg", 10**6 // less),
             "floor": peer("masking_floor", 10**6 // less),
         },
-        "fed_ishc": {"securefed": causal("tensor", 6, 1000, 20), "DirectLiNGAM": causal("lingam", 6, 1000, 20)},
+        "fed_ishc": {"securefed": causal("auto", 6, 1000, 20), "DirectLiNGAM": causal("lingam", 6, 1000, 20)},
         "fed_ece, pc": {
             "securefed": causal("pc", 5, 1000, 100),
             "causal-learn": causal("causal-learn pc", 5, 1000, 100),

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from securefed.errors import InputError, unknown
 from securefed.files import PathLike, write_atomically
 from securefed.names import without_controls
@@ -102,16 +104,14 @@ def _attribute_names(graph: GraphSection) -> list[str]:
         names += ["direction", "certainty"]
     if has_directions or graph.misfits:
         names.append("misfit")
+    if graph.curves:
+        names.append("curved")
     return names
 
 
 def _attributes(graph: GraphSection, edge: Edge) -> dict[str, object]:
-    attributes = {}
-    for name in _attribute_names(graph):
-        value = graph.is_misfit(edge) if name == "misfit" else getattr(edge, name)
-        if value is not None:
-            attributes[name] = value
-    return attributes
+    known = msgspec.structs.asdict(edge) | {"misfit": graph.is_misfit(edge), "curved": graph.is_curved(edge)}
+    return {name: known[name] for name in _attribute_names(graph) if known[name] is not None}
 
 
 def _exact_name(name: str, shown: str) -> dict[str, str]:
@@ -150,6 +150,8 @@ def _dot(result: Presentable) -> bytes:
         styles = []
         if edge.weight is not None:
             styles.append(f'label="{edge.weight:.3g}"')
+        elif section.is_curved(edge):
+            styles.append('label="curved"')
         if not edge.is_directed:
             styles.append("dir=none")
         if edge.is_doubtful:

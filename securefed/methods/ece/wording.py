@@ -58,6 +58,14 @@ def about_given_graph(given: GivenGraph, plan: Plan, settings: Settings) -> list
                 "every row, so the outliers weigh on the estimates; correct them in the tables"
             )
         )
+    if isinstance(result, Discovery) and not result.curves.empty:
+        curved = arrows(dict.fromkeys(zip(result.curves["from"], result.curves["to"], strict=True)))
+        remarks.append(
+            warning(
+                f"the given graph has curved effects at {quoted(curved, 8)}, which a straight line describes and "
+                "adjusts for only in part; name such a column as spline(x) in " + option("adjustment_set")
+            )
+        )
     if plan.is_unsettled:
         remarks += _about_unsettled(plan, settings)
     unchecked = [(cause, effect) for cause, effect, direction in given.edges if direction == "unchecked"]
