@@ -2,6 +2,7 @@
 
 A confounder z generates the covariates x, the treatment w and the outcome y. Every function is linear in random Fourier
 features, and each site borrows from the others' coefficients by learned factors. It needs PyTorch.
+The covariates are only noisy signs of z, so with few of them it removes only a part of the confounding.
 
 Written from a description of the authors' code. Ours may differ here:
 

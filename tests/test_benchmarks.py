@@ -53,6 +53,23 @@ def test_the_coverage_of_private_intervals_is_measured(tmp_path):
 
 
 @pytest.mark.slow
+def test_individual_effects_are_scored_and_refusals_are_recorded(tmp_path):
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.integers(0, 2, (747, 25)), columns=[f"x{number}" for number in range(1, 26)])
+    table.loc[:, "x4":"x25"] = 0
+    table = table.assign(treatment=generator.integers(0, 2, 747), mu0=table["x1"], mu1=2 + 4 * table["x1"])
+    table["y_factual"] = table["mu1"].where(table["treatment"] == 1, table["mu0"]) + generator.normal(0, 0.3, 747)
+    (tmp_path / "ihdp").mkdir()
+    table.to_csv(tmp_path / "ihdp" / "ihdp_npci_1.csv", index=False)
+    run("individual_effects.py", "--data", tmp_path, "--only", "FedECE", "--runs", 1, "--no-rivals", "--out", tmp_path)
+    records = pd.read_json(tmp_path / "individual-effects-FedECE.json").set_index("method")
+    assert "is constant within every site" in records.loc["securefed, all covariates", "refusal"]
+    assert records.loc["securefed, fewer covariates", "covariates"] == 3
+    assert records.loc["securefed, fewer covariates", "root PEHE"] < 0.4
+    assert records.loc["difference in means", "root PEHE"] == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.slow
 def test_a_measured_sum_reports_its_rounds_and_traffic():
     measured = json.loads(run("measure.py", json.dumps({"kind": "sum", "backend": "shamir", "values": 100_000})))
     assert (measured["rounds"], round(measured["bytes per value per site"])) == (2, 40)
