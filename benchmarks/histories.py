@@ -124,8 +124,8 @@ def effect(deployed, treatment, outcome, *others):
     yield ("effect", treatment, outcome, *known), result.effects["effect"][0] * sum(SIZES) * spread
 
 
-def discovery(deployed):
-    deployed.run(sf.fed_ishc, columns=MEASURED)
+def discovery(deployed, outliers="keep"):
+    deployed.run(sf.fed_ishc, method="tensor", columns=MEASURED, outliers=outliers)
     for _, params, totals in (seen for seen in deployed.seen if seen.statistic == "cumulants"):
         names, units = params["securefed.columns"], 2.0 ** np.array(params["exponents"])
         for order, extent in ((2, "full"), (3, params["third"]), (4, params["fourth"])):
@@ -224,6 +224,17 @@ def crossover(generator, rules):
     return subtracted(received, assigned), tables[1][:1].assign(drug=0.0)
 
 
+def outlier(generator, rules, size):
+    """Totals with and without the only outlier, as the first two stages of `method="auto"` release them."""
+    tables = sites_of(generator)
+    precision = np.linalg.inv(POPULATION[MEASURED].cov())
+    tables = [table[(table[MEASURED] @ precision * table[MEASURED].to_numpy()).sum(axis=1) < 25] for table in tables]
+    person = people(generator, 1).assign(weight=float(size))
+    tables[1] = pd.concat([tables[1], person], ignore_index=True)
+    deployed = Deployed(tables, rules=rules)
+    return subtracted(*(answers([discovery(deployed, outliers)]) for outliers in ("keep", "trim"))), person
+
+
 def missing_values(generator, rules, labs):
     """Each of the `labs` columns is missing for one person. The attack is on the person who lacks the first."""
     names = [f"lab{number}" for number in range(labs)]
@@ -299,6 +310,9 @@ HISTORIES = {
     "one crossover": History(crossover, before=lambda rows: rows.assign(drug=1.0)),
     **{f"a correction of {size} SD": correction(size) for size in (3, 6, 7)},
     **{f"a far value of {size} SD is corrected": correction(size) for size in (9, 15, 25)},
+    **{
+        f"an outlier of {size} SD is set aside": History(outlier, {"size": size}, given=("weight",)) for size in (7, 15)
+    },
 }
 
 
@@ -308,7 +322,7 @@ HISTORIES = {
 def explained(history, runs):
     """Return the share of the variance of the people's rows that the guesses explain."""
     candidates = people(np.random.default_rng(2), CANDIDATES)
-    for column in ("died", "drug") if history.before else ():
+    for column in ("died", "drug") if history.before else history.given:
         if all(len({*person[column]} | {*runs[0][1][column]}) == 1 for _, person in runs):
             candidates[column] = runs[0][1][column].iloc[0]  # the history itself gives it away
     candidates = pd.concat([candidates, *(person[candidates.columns] for _, person in runs)], ignore_index=True)

@@ -76,7 +76,9 @@ def discover(
         list[str] | None,
         Option(metavar="A,B", help="Columns that no other column causes, such as sex or ward. They are adjusted for."),
     ] = None,
-    outliers: Annotated[str, Option(help="keep, or trim to have each site leave out its outlying rows.")] = "keep",
+    outliers: Annotated[
+        str, Option(help="keep or trim the outlying rows. By default only a later stage of auto trims them.")
+    ] = "auto",
     check_fit: CheckFit = True,
     knowledge: KnowledgeOptions,
     analysis: AnalysisOptions,

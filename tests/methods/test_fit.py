@@ -42,7 +42,7 @@ def direction(found, cause, effect):
 
 def failures(scenario, runs):
     drawn = (misfits.draw(scenario, np.random.default_rng(2000 + run))[1] for run in range(runs))
-    return sum(not discover(tables).fit.passed for tables in drawn)
+    return sum(not discover(tables, method="tensor").fit.passed for tables in drawn)
 
 
 @pytest.mark.parametrize("scenario", ["exponential", "uniform", "t3", "lognormal", "Gaussian", "sites' noise differs"])
@@ -62,7 +62,7 @@ def test_the_pair_with_a_hidden_cause_is_named(method):
     assert all("d" not in pair for pair in found.fit.pairs)
     assert any("hidden common cause" in warning and "'b'" in warning for warning in found.warnings)
     assert "found" not in set(found.directions["direction"])
-    assert any("less easily misled" in warning for warning in found.warnings) == (method != "entropy")
+    assert any("also allows for outliers" in warning for warning in found.warnings)
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "entropy"}, {"check_fit": False}])

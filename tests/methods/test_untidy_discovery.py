@@ -97,7 +97,7 @@ def test_trimming_finds_the_graph_and_counts_its_rows(scenario):
     assert (set(directions(found)), found.fit.passed) == (truth, True)
     assert (found.dropped, found.rows + found.trimmed) == (4, 1996)
     assert f"set {found.trimmed} outlying rows aside" in found.notes[0]
-    assert discover(tables).trimmed is None
+    assert discover(tables, outliers="keep").trimmed is None
 
 
 def marked(values):
@@ -154,7 +154,7 @@ def test_an_effect_after_trimming_uses_every_row_and_says_so(tmp_path):
 
 def test_a_typo_that_is_refused_can_then_be_trimmed(tmp_path):
     federation = Deployment(tmp_path, "plaintext", tables=with_an_outlier(1000))
-    with pytest.raises(sf.SecureFedError, match="extreme values"):
+    with pytest.raises(sf.SecureFedError, match=r"extreme values.*trim"):
         at_once(federation, sf.fed_ishc)
     found = at_once(federation, trimmed)
     assert (set(directions(found)), found.fit.passed) == ({("x", "y"), ("y", "z")}, True)

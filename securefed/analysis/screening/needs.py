@@ -14,6 +14,7 @@ from securefed.disclosure.subgroups import Split
 from securefed.tables.calendar_numbers import look_like_dates
 from securefed.tables.questions import Columns
 
+FEW_OUTLIERS = "few-outliers"
 _MANY_VALUES = 20
 """A site with fewer values than this may have only counts of 1 and 2 by chance."""
 
@@ -77,3 +78,5 @@ class Needs:
     """A start and a stop. The analysis is refused if some row does not start before it stops."""
     trims: bool = False
     """Have each site leave out its outlying rows."""
+    fewest_trimmed: int = 0
+    """If there are outliers, but fewer than this, refuse with the code `FEW_OUTLIERS` before any value is summed."""

@@ -12,7 +12,7 @@ from securefed.analysis.questioner import Questioner
 from securefed.analysis.registry import check_version
 from securefed.analysis.screening.claims import find_too_rare
 from securefed.analysis.screening.group_counts import GroupCounts
-from securefed.analysis.screening.needs import Needs, Range
+from securefed.analysis.screening.needs import FEW_OUTLIERS, Needs, Range
 from securefed.analysis.screening.patient_flow import FlowCounts, sites_without_rows
 from securefed.analysis.screening.rule_counts import Counts
 from securefed.analysis.screening.scales import check_enough_rows, constant_columns
@@ -45,6 +45,8 @@ def screen(questioner: Questioner, needs: Needs) -> Profile:
     plan = _plan(needs, checks_extreme_values=study.rules.max_row_share < 1)
 
     flow = _count_patients(questioner, FlowCounts(plan, groups_checked))
+    if 0 < flow.trimmed < needs.fewest_trimmed:
+        raise InputError("totals with and without so few outliers would reveal their rows; keep them", FEW_OUTLIERS)
     for kind in needs.statistics:
         kind.check_repeats(flow)
     too_rare = TooRare()

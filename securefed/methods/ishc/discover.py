@@ -45,7 +45,7 @@ def fed_ishc(
     knowledge: Knowledge | None = None,
     replicates: int = 12,
     given: str | Sequence[str] = (),
-    outliers: str = "keep",
+    outliers: str = "auto",
     check_fit: bool = True,
     privacy: Privacy | None = None,
     **options: Any,
@@ -61,16 +61,16 @@ def fed_ishc(
         knowledge: Tiers, and forbidden and required edges.
         replicates: For "ishc" and "hc": into how many parts the rows are split, for the tests and standard errors.
         given: Columns that come before all others, such as sex or a ward. They are held fixed, and may be categories.
-        outliers: "trim" has each site leave out its rows that are far from the rest. With "keep", only the later stages
-            of "auto" do so.
+        outliers: "trim" has each site leave out its rows that are far from the rest. "keep" uses every row. By default
+            only the later stages of the method "auto" trim.
         check_fit: False saves a sum, and leaves the fit and the directions unchecked. "auto" is then "tensor".
         privacy: What the analysis may spend under differential privacy. See docs/how-to/differential-privacy.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     check_choice("method", method, METHODS)
-    check_choice("outliers", outliers, ("keep", "trim"))
+    check_choice("outliers", outliers, ("auto", "keep", "trim"))
     replicates = whole_number("replicates", replicates, FEWEST_REPLICATES, MAX_REPLICATES)
-    settings = exact.Settings(method, replicates, trims=outliers == "trim", check_fit=check_fit)
+    settings = exact.Settings(method, replicates, outliers, check_fit)
     given = list(listed(given))
     statistics = STATISTICS_OF[method]
     if is_private(sites, privacy):
@@ -99,8 +99,8 @@ def _command(arguments: dict[str, Any], given: list[str], settings: exact.Settin
     """Write the call out for the result's record, without the data."""
     if given:
         arguments["given"] = given
-    if settings.trims:
-        arguments["outliers"] = "trim"
+    if settings.outliers != "auto":
+        arguments["outliers"] = settings.outliers
     if not settings.check_fit:
         arguments["check_fit"] = False
     if privacy:

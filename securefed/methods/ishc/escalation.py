@@ -24,21 +24,21 @@ _FAINT = 3
 """An edge is faint if its z² is under this many times what BIC asks for. Most wide graphs have such an edge."""
 
 
-def escalate(first: Answer, roles: Roles) -> Answer:
+def escalate(first: Answer, roles: Roles, may_trim: bool) -> Answer:
     """Return the answer that stands, with the record of the stages."""
     stages = [(first.found.method, _outcome(first.found))]
     if not _is_in_doubt(first):
         return _with_stages(first, stages)
 
     # A first graph that fits leaves no reason to look for curves.
-    remaining: dict[str, Callable[[Answer, Roles], Answer]] = {RESISTANT: later_stages.resistant}
+    remaining: dict[str, Callable[[Answer, Roles, bool], Answer]] = {RESISTANT: later_stages.resistant}
     if not first.found.fit.passed:
         remaining[CURVED] = later_stages.curved
     best = latest = first
     caveats: list[Remark] = []
     for method, run in remaining.items():
         try:
-            latest = run(latest, roles)
+            latest = run(latest, roles, may_trim)
         except (NotAllowedError, InputError, RefusalError) as error:
             stages.append((method, "could not run, since " + _reason(error)))
             break
@@ -81,15 +81,11 @@ def _outcome(found: JudgedGraph) -> str:
 
 
 def _reason(error: NotAllowedError | InputError | RefusalError) -> str:
-    """Put an obstacle into words. Raise a site's refusal again, unless it only says that a limit has been reached."""
-    if isinstance(error, RefusalError):
-        if error.code not in asking.REASON_FOR_REFUSAL:
-            raise error
-        return asking.REASON_FOR_REFUSAL[error.code]
-    if isinstance(error, InputError):
-        return f"its sums were refused ({str(error).partition(';')[0]})"
-    reason: str = error.args[0]
-    return reason
+    """Put an obstacle into words. An error's advice is left out, since the result can do without the stage."""
+    if isinstance(error, NotAllowedError):
+        reason: str = error.args[0]
+        return reason
+    return asking.REASON_FOR_REFUSAL.get(error.code, f"a sum was refused ({str(error).partition(';')[0]})")
 
 
 def _with_stages(answer: Answer, stages: list[tuple[str, str]]) -> Answer:

@@ -7,6 +7,7 @@ from securefed.analysis.screening.needs import Needs
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
+from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError
 from securefed.methods.fit_check.statistics import FitSums
@@ -29,8 +30,13 @@ class Settings:
 
     method: str
     replicates: int
-    trims: bool
+    outliers: str
     check_fit: bool
+
+    @property
+    def trims(self) -> bool:
+        """Whether the outliers are set aside from the first sum on."""
+        return self.outliers == "trim"
 
     @property
     def first_method(self) -> str:
@@ -38,10 +44,17 @@ class Settings:
 
 
 def find_graph(analysis: Analysis, roles: Roles, settings: Settings) -> JudgedGraph:
-    answer = _run_method(analysis.session, roles, settings)
+    try:
+        answer = _run_method(analysis.session, roles, settings)
+    except InputError as error:
+        if error.code != ExtremeValues.code or settings.trims:
+            raise
+        # A disclosure rule never decides who is in an analysis, so it is for the user to leave that person out.
+        advice = error.advice + "; or have the sites set their outliers aside with " + option("outliers", "trim")
+        raise InputError(advice, error.code) from None
     analysis.add()
     if settings.method == "auto":
-        answer = escalate(answer, roles)
+        answer = escalate(answer, roles, may_trim=settings.outliers != "keep")
     analysis.session = answer.session
     analysis.add(answer.remarks)
     return answer.found

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from securefed.analysis.screening.needs import Needs
+from securefed.analysis.screening.needs import FEW_OUTLIERS, Needs
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.array_types import Flags, Matrix
 from securefed.disclosure.rule import Moment
+from securefed.errors import InputError
 from securefed.methods.fit_check.statistics import FitSums, SplineFitSums
 from securefed.methods.graphs import pdag
 from securefed.methods.ishc import entropy_method, summing, wording
@@ -57,16 +58,16 @@ class NotAllowedError(Exception):
     """A stage cannot run. The message completes "..., since "."""
 
 
-def resistant(first: Answer, roles: Roles) -> Answer:
+def resistant(first: Answer, roles: Roles, may_trim: bool) -> Answer:
     """Run DirectLiNGAM's search, and improve its order. Unless the first graph fitted, set the outliers aside first."""
     session, size = first.session, len(roles.nodes)
     _check_possible(session, RESISTANT, size, _FOR_RESISTANT, sums=size + 1)
     if not _has_room(session, size, math.comb(size + 1, 2) + entropy_method.numbers_released(size)):
         raise _too_much()
     has_category = roles.is_category.any()
-    if not first.found.fit.passed:
+    if may_trim and not first.found.fit.passed:
         covariance = AdjustedCumulants if has_category else CumulantSums
-        session = _without_outliers(session, [covariance, Entropies], pooled=False)
+        session = _screen_again(session, [covariance, Entropies], pooled=False, trims=True)
 
     levels = Levels.summed(session) if has_category else None
     nodes = levels.nodes if levels else Nodes.plain(session.profile, session.variables, summing.sum_covariance(session))
@@ -79,14 +80,14 @@ def resistant(first: Answer, roles: Roles) -> Answer:
     return _checked(RESISTANT, session, roles, nodes, levels, found)
 
 
-def curved(second: Answer, roles: Roles) -> Answer:
+def curved(second: Answer, roles: Roles, may_trim: bool) -> Answer:
     """Go on from the second stage's order, and now let the effect of each continuous column be a spline."""
     session, size = second.session, len(roles.nodes)
     _check_possible(session, CURVED, size, _FOR_CURVED, sums=2)
     names = [name for name in session.variables if not session.profile.is_discrete(name)]
     knot_count = _knot_count(session, size, len(names))
     # A curve is a function of a column's own values, which must therefore be measured from one mean at all sites.
-    session = _without_outliers(session, [SplineProducts], pooled=True)
+    session = _screen_again(session, [SplineProducts], pooled=True, trims=may_trim)
     levels = splines.sum_products(session, splines.place_knots(session, names, knot_count))
     found = Search(session, levels.nodes, roles.among_nodes).improve(_order_of_nodes(second, roles))
     return _checked(CURVED, session, roles, levels.nodes, levels, found)
@@ -133,14 +134,22 @@ def _too_much() -> NotAllowedError:
     return NotAllowedError("the rule of released numbers leaves too little room (" + setting("max_release_ratio") + ")")
 
 
-def _without_outliers(session: Session, statistics: Sequence[type[Statistic]], pooled: bool) -> Session:
-    """Screen the rows that remain after trimming. Every rule is checked again, since a rare value may now be rarer."""
-    trimmed = session.again()
+def _screen_again(session: Session, statistics: Sequence[type[Statistic]], pooled: bool, trims: bool) -> Session:
+    """Return a newly screened session. Every rule is checked again, since trimming can make a rare value rarer."""
     scales = ColumnScales(pooled, collinear=False, partial_sites=False)
-    trimmed.screen(
-        Needs(statistics, scales=scales, partial_sites=False, moments=[Moment(3)], finds_discrete=True, trims=True)
-    )
-    return trimmed
+    needs = Needs(statistics, scales=scales, partial_sites=False, moments=[Moment(3)], finds_discrete=True)
+    # Between parties, exact totals with and without a few outliers would give their rows. Those then stay in.
+    can_subtract = not (session.study.is_blurred or session.shows_everything)
+    fewest = session.study.rules.min_differing if can_subtract else 0
+    screened = session.again()
+    try:
+        screened.screen(replace(needs, trims=trims, fewest_trimmed=fewest))
+    except InputError as error:
+        if error.code != FEW_OUTLIERS:
+            raise
+        screened = session.again()
+        screened.screen(needs)
+    return screened
 
 
 def _order_of_nodes(answer: Answer, roles: Roles) -> list[int]:

@@ -8,40 +8,72 @@ import numpy as np
 
 from securefed.analysis.session import Session
 from securefed.array_types import Matrix
+from securefed.disclosure.blurring import COUNT_NOISE
 from securefed.methods.ishc.additive.regressions import Regression
 from securefed.methods.ishc.additive.statistics import BIN_EDGES, KnotCounts, SplineProducts
 from securefed.methods.ishc.conditioning import Levels
 from securefed.methods.linear.combinations import Nodes, scaled_terms, terms_of
-from securefed.methods.linear.splines import Spline
+from securefed.methods.linear.splines import KNOT_COUNTS, Spline
 from securefed.results.sections import EffectCurve
 from securefed.tables.tensor_cells import cells, symmetric
 
-_TAIL_SHARE, FEWEST_IN_A_TAIL = 0.01, 20
-"""At least this share of the rows, and this many, lie beyond each outer knot. With fewer, the curve's end would follow
-single patients, and so show their values."""
+_MOST_LEVERAGE = 0.1
+"""This is low, because a histogram shows only roughly where the rows are."""
+_TAIL_SHARE, _FEWEST_IN_A_TAIL = 0.01, 20
+"""About this share of the rows, and at least this many, lie beyond each outer knot. With fewer, the curve's end would
+follow single patients, and so show their values."""
 _RIDGE = 1e-6
 """Added to each piece's variance, since the pieces are collinear if a column has few values between some knots."""
 _CURVE_POINTS = 41
 
 
-def place_knots(session: Session, names: Sequence[str], count: int) -> list[Spline]:
-    """Return a spline for each named column, from a histogram. The session must have pooled scales."""
+def place_knots(session: Session, names: Sequence[str], most_knots: int) -> list[Spline]:
+    """Return a spline for each named column that can safely have one. The session must have pooled scales."""
     means, spreads = zip(
         *(session.profile.scales.mean_and_spread(session.variables.index(name)) for name in names), strict=True
     )
     histograms = session.sum(KnotCounts(tuple(names), means, spreads)).value
     splines = []
     for name, mean, spread, counts in zip(names, means, spreads, histograms, strict=True):
-        knots = mean + spread * _knots(counts, count)
-        if (np.diff(knots) > 0).all():
-            splines.append(Spline(name, tuple(knots.tolist())))
+        if standardised := safe_spline(name, counts, most_knots):
+            splines.append(Spline(name, tuple(mean + spread * knot for knot in standardised.knots)))
     return splines
+
+
+def safe_spline(name: str, counts: Matrix, most_knots: int) -> Spline | None:
+    """Return the most flexible spline of the standardised column that could not follow a single patient.
+
+    If a column has only seven common values, a spline of nine knots has a combination that is 0 at all seven. The sums
+    of its products would then give the row of the one patient who has another value. So too for a patient in a gap.
+    """
+    for count in KNOT_COUNTS:
+        knots = _knots(counts, count)
+        if count <= most_knots and (np.diff(knots) > 0).all():
+            spline = Spline(name, tuple(knots.tolist()))
+            if _largest_leverage(spline, counts) <= _MOST_LEVERAGE:
+                return spline
+    return None
+
+
+def _largest_leverage(spline: Spline, counts: Matrix) -> float:
+    """Return the leverage that one more patient could have between the knots, if each bin's rows all had one value."""
+
+    def design(values: Matrix) -> Matrix:
+        return np.vstack([np.ones_like(values), values, spline.pieces(values)])
+
+    at_bins = design((BIN_EDGES[1:] + BIN_EDGES[:-1]) / 2)
+    surely_present = np.maximum(counts - 4 * COUNT_NOISE, 0)
+    products = (at_bins * surely_present) @ at_bins.T + _RIDGE * np.eye(len(at_bins))
+    # The ends are left out. `_knots` has seen to it that many rows share them.
+    inside = design(np.linspace(spline.knots[1], spline.knots[-2], 200))
+    odds = float((inside * np.linalg.solve(products, inside)).sum(axis=0).max())
+    return odds / (1 + odds)
 
 
 def _knots(counts: Matrix, count: int) -> Matrix:
     """Place the knots halfway between equal steps and equal shares of the rows, so that a long tail gets some too."""
     below = np.maximum.accumulate(np.cumsum([0, *counts]))  # noise can make a count negative
-    tail = max(_TAIL_SHARE * below[-1], FEWEST_IN_A_TAIL)
+    tail = max(_TAIL_SHARE * below[-1], _FEWEST_IN_A_TAIL)
     low, high = np.interp([tail, below[-1] - tail], below, BIN_EDGES)
     values = np.linspace(low, high, 200)
     shares = (np.interp(values, BIN_EDGES, below) - tail) / (below[-1] - 2 * tail)
