@@ -26,7 +26,7 @@ from securefed.disclosure.extreme_values import ExtremeValues
 from securefed.disclosure.isolated_people import IsolatedPeople
 from securefed.disclosure.patient_flow import CheckedGroups, PatientFlow
 from securefed.disclosure.rule import AnalysisPlan, Proposal
-from securefed.disclosure.rules import Screened, objections, unscreened
+from securefed.disclosure.rules import RULES, Screened, objections, unscreened
 from securefed.disclosure.table_history import EarlierAnswers
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted
@@ -83,6 +83,7 @@ class SiteTable:
         self.selector = RowSelector(site, self._table, label, max_dropped)
         self._statistics = {kind.name: kind for kind in statistics}
         self._in_one_process = in_one_process
+        self._enforced_rules = [rule for rule in RULES if is_enforced(rule, study, in_one_process)]
         self._claims = ClaimChecker(study)
         self.latest: tuple[Statistic, Rows] | None = None
 
@@ -123,9 +124,8 @@ class SiteTable:
         rows = self._rows(coverage, plan, selection, screened, offset)
 
         proposal = _proposal(question, statistic, rows, plan, screened, earlier)
-        for rule, objection in objections(proposal, counted):
-            if is_enforced(rule, self._study, self._in_one_process):
-                raise objection
+        for _, objection in objections(proposal, counted, self._enforced_rules):
+            raise objection
 
         if isinstance(rows.blur, SecretBlur):
             rows.blur.exact_numbers = exact_numbers

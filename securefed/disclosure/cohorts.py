@@ -54,7 +54,7 @@ def cohort_of(proposal: Proposal) -> dict[str, str]:
     coverage = proposal.coverage
     sites = coverage.study.site_names
     cohort = {"sites": " + ".join(sorted(sites))}
-    for name, is_held in zip(coverage.variables, coverage.held.T, strict=True):
+    for name, is_held in zip(coverage.variables, coverage.held.T.tolist(), strict=True):
         if name in proposal.rows.columns:
             for source in coverage.sources_of(name):
                 cohort[f"sites of {key(source)}"] = " + ".join(sorted(compress(sites, is_held)))

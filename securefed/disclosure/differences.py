@@ -14,6 +14,7 @@ the rows. `extreme_values.py` covers a person who is far from a relation that ho
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -140,8 +141,13 @@ def _pairs(coverage: Coverage) -> tuple[Indices, Indices]:
         for place, (name, level) in enumerate(coverage.columns_and_levels)
         if level is not None or coverage.schema.of(name).kind != "category"
     ]
-    first, second = np.triu_indices(len(places), 1)
-    return np.take(places, first).astype(np.intp), np.take(places, second).astype(np.intp)
+    return _all_pairs(tuple(places))
+
+
+@lru_cache(maxsize=4)
+def _all_pairs(places: tuple[int, ...]) -> tuple[Indices, Indices]:
+    first, second = np.array(places, np.intp)[np.array(np.triu_indices(len(places), 1))]
+    return first, second
 
 
 def _count_disagreeing(rows: Rows, among: Flags | slice, most: int) -> Indices:

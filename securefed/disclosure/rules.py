@@ -7,7 +7,7 @@ To add a rule, subclass `Rule` in a file of its own, and add the class to `RULES
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -59,12 +59,14 @@ class Screened(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise unscreened() from None
 
 
-def objections(proposal: Proposal, screened: Screened | None) -> Iterator[tuple[type[Rule], InputError]]:
+def objections(
+    proposal: Proposal, screened: Screened | None, rules: Iterable[type[Rule]] = RULES
+) -> Iterator[tuple[type[Rule], InputError]]:
     """Yield each rule that refuses the proposed sum, with the error that explains why.
 
     For the opening sums, `screened` is None. Nothing has been counted yet, so only the rules without counts apply.
     """
-    for kind in RULES:
+    for kind in rules:
         needs_counts = bool(kind.__struct_fields__)
         if screened is not None:
             rule = screened.of(kind)

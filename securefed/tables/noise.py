@@ -6,7 +6,7 @@ statistic calls the same methods either way, and so need not know whether its to
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -99,6 +99,7 @@ class Blur:
         return Weights(np.ones(self._row_count), np.zeros(self._row_count))
 
 
+@lru_cache(maxsize=4096)
 def noise_label(column: str, level: int | None, purpose: str = "") -> np.uint64:
     """Return a number that identifies a count, from which the count's noise is derived.
 

@@ -12,8 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice, pairwise
+from functools import cached_property, lru_cache
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -159,10 +159,11 @@ class _Search:
 
     def _confirm(self, guess: _Guess) -> dict[int, str]:
         """Return which summary each of the guessed rows holds, or nothing if the guess is wrong or too uncertain."""
-        others = [_Others(column, guess) for column in self._columns]
+        first = _Others(self._columns[0], guess)
         # This rejects nearly every wrong guess without a pass over the rows.
-        if not any(self._labelled[row] or self._may_be_moments(row, others, guess) for row in guess.rows):
+        if not any(self._labelled[row] or self._may_be_moments(row, first, guess) for row in guess.rows):
             return {}
+        others = [first, *(_Others(column, guess) for column in self._columns[1:])]
         summaries: dict[int, str] = {}
         chance = 1.0
         for row in guess.rows:
@@ -180,8 +181,9 @@ class _Search:
         accepted_risk = _ACCEPTED_RISK_IF_LABELLED / len(self._labelled_rows) if are_all_labelled else _ACCEPTED_RISK
         return summaries if chance < accepted_risk else {}
 
-    def _may_be_moments(self, row: int, others: list[_Others], guess: _Guess) -> bool:
+    def _may_be_moments(self, row: int, first: _Others, guess: _Guess) -> bool:
         """Quickly say whether all a row's cells are near moments. For a loose guess, one of three is enough."""
+        others = chain([first], (_Others(column, guess) for column in islice(self._columns, 1, None)))
         near = (own.moments_near(float(own.values[row])) for own in others if not math.isnan(own.values[row]))
         return any(islice(near, 3)) if guess.may_be_loose else all(near)
 
@@ -241,8 +243,13 @@ class _Others:
         rounding = _rounding(value)
         moments = self._moments
         # A sum of cells that are shown rounded has all their rounding errors.
-        reaches = dict.fromkeys(moments, rounding) | {"sum": rounding * (1 + 2 * math.sqrt(moments["count"]))}
-        return {name: reach for name, reach in reaches.items() if abs(value - moments[name]) <= reach}
+        of_sum = rounding * (1 + 2 * math.sqrt(moments["count"]))
+        near = {}
+        for name, moment in moments.items():
+            reach = of_sum if name == "sum" else rounding
+            if abs(value - moment) <= reach:
+                near[name] = reach
+        return near
 
     def fits(self, value: float) -> dict[str, float]:
         """Return the summaries that a cell could be, each with the chance that a patient's cell could be it."""
@@ -355,6 +362,7 @@ class _Column:
         return self._sums[start, stop]
 
 
+@lru_cache(maxsize=256)  # the guesses overlap, and so ask about the same cells
 def _rounding(value: float) -> float:
     """Return how far a cell may be from its true value: half of its last digit, and a little for the arithmetic."""
     for_arithmetic = 1e-6 * abs(value)

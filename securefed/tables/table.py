@@ -75,9 +75,9 @@ class Table:
 
     def has_levels(self, name: str) -> bool:
         """Say whether a column is a category or a flag, as opposed to a measurement."""
-        if self.schema.of(name).kind != "number":
-            return True
-        return is_zero_or_one(self.column(name))
+        if name not in self._has_levels:
+            self._has_levels[name] = self.schema.of(name).kind != "number" or is_zero_or_one(self.column(name))
+        return self._has_levels[name]
 
     def is_complete(self, columns: Sequence[str]) -> Flags:
         """Mark the rows that have no missing value in these columns."""
@@ -130,6 +130,10 @@ class Table:
 
     @cached_property
     def _distinct_values(self) -> dict[str, NDArray[np.float64]]:
+        return {}
+
+    @cached_property
+    def _has_levels(self) -> dict[str, bool]:
         return {}
 
     @cached_property

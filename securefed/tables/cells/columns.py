@@ -154,6 +154,8 @@ def read_column(column: RawColumn, codes: list[str], table: RawTable, as_number:
 
 def code_with_leading_zero(column: RawColumn, codes: list[str]) -> str:
     """Return one of the column's texts such as "031", unless it has none besides the codes for a missing value."""
+    if column.codes is None:
+        return ""
     is_code = column.has_leading_zero
     if is_code.any():
         is_code = is_code & ~column.among([key(code) for code in codes])

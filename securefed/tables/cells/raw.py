@@ -21,6 +21,7 @@ from securefed.tables.spelling import LEADING_ZERO, MISSING, SPACES, as_written,
 Values = NDArray[np.float64]
 
 _PROBE = 100
+_NO_TEXTS = pa.array([], pa.string())
 _COMMON_MISSING = pa.array(["", "NA", "NaN", "N/A", "."])
 
 
@@ -38,7 +39,7 @@ class RawColumn:
     """Each cell's number, or NaN if it holds text or nothing. None if no cell is a stored number."""
     codes: NDArray[np.signedinteger] | None = None
     """Each cell's place in `texts`, or -1 if it holds no text. None if no cell holds text."""
-    texts: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
+    texts: pa.Array = field(default_factory=lambda: _NO_TEXTS)
     shows_point: bool = False
     """Whether the stored numbers were written with what can only be a decimal point."""
     width: int = 8
@@ -66,7 +67,7 @@ class RawColumn:
             spans = pd.Series(pa.array(cells).to_numpy(zero_copy_only=False))
             return replace(cls.of(name, spans.astype("string"), keep_text=True), is_durations=True)
         if cells.dtype.kind in "biuf":
-            width = min(cells.iloc[:0].to_numpy().itemsize, 8) if cells.dtype.kind == "f" else 8
+            width = min(np.asarray(cells.array[:0]).itemsize, 8) if cells.dtype.kind == "f" else 8
             return replace(column, stored=cells.to_numpy(np.float64, na_value=np.nan), width=width)
         if isinstance(cells.dtype, pd.CategoricalDtype):
             levels = [as_written(level).strip() for level in cells.cat.categories]
