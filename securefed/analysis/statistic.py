@@ -64,6 +64,8 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     """Whether it takes each row for another patient. It is then refused if some patient has several rows."""
     is_table_of_counts: ClassVar[bool] = False
     """Whether it only counts people by ranges of a value. The rule of released numbers then does not apply."""
+    is_optional: ClassVar[bool] = False
+    """Whether it only improves an answer. The rule of released numbers then gives it less room."""
     is_screening: ClassVar[bool] = False
     """Whether it is one of the opening counts, on which the rules for later sums rest."""
 
@@ -150,6 +152,7 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
             cells=self.cells(coverage),
             moment=Moment(*moment) if moment else None,
             weighting=(self.name, weighting) if weighting else None,
+            is_optional=self.is_optional,
         )
 
     def is_announced_by(self, plan: AnalysisPlan) -> bool:

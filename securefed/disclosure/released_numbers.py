@@ -29,6 +29,9 @@ from securefed.tables.questions import with_filter
 from securefed.tables.rows import Rows
 from securefed.tables.tensor_cells import cells
 
+KEPT_FROM_OPTIONAL_SUMS = 0.25
+"""The share of a study's limit that optional sums may not use up, so that the study's later questions have room."""
+
 
 class _Comparison(NamedTuple):
     """How many numbers would have been released, and from how many values in the tables."""
@@ -85,6 +88,7 @@ class ReleasedNumbers(Rule):
         yield _Comparison(proposal.numbers, typical * len(names), f"{most:,} patients' rows of {quoted(names)}")
 
         # Many questions about a few columns each must not add up to more than one question about them all may release.
+        share = 1 - KEPT_FROM_OPTIONAL_SUMS if proposal.is_optional else 1
         read = set(with_filter(coverage.variables, coverage.where))
         of_other_columns = {
             columns: numbers for columns, numbers in proposal.largest_releases.items() if set(columns) - read
@@ -104,7 +108,7 @@ class ReleasedNumbers(Rule):
                     width = len(_sources_among(coverage, set(names).union(*released)))
                     yield _Comparison(
                         proposal.numbers + sum(released.values()),
-                        typical * factor * width,
+                        typical * factor * width * share,
                         f"{most * factor:,.0f} patients' rows of {width} columns, with the study's earlier {what}",
                     )
 

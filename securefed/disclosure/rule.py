@@ -129,6 +129,8 @@ class Proposal:
     largest_releases: Mapping[Columns, int] = field(default_factory=dict)
     """For each earlier choice of columns, the most numbers of this statistic that the study has released at once."""
     flow: PatientFlow | None = None
+    is_optional: bool = False
+    """Whether the analysis has an answer without this sum."""
 
     # Only a site can fill in the remaining fields. At the coordinator they keep their defaults.
     rows: Rows | None = None

@@ -215,7 +215,7 @@ def test_a_deployed_repeat_is_free_and_gives_the_same_result():
     assert deployed.ledger("site0").read().budget.spent == spent
 
 
-def test_a_site_that_refuses_a_later_stage_leaves_the_first_graph():
+def test_a_site_that_refuses_a_later_stage_leaves_the_first_graph_and_room_for_effects():
     """Each update of the data releases more numbers, until the sites refuse."""
     deployed, results = Deployed(curved_chain(400)), []
     while not results or results[-1].method == "curved":
@@ -223,6 +223,8 @@ def test_a_site_that_refuses_a_later_stage_leaves_the_first_graph():
         results.append(deployed.run(sf.fed_ishc))
     assert len(results) > 1
     assert "released numbers" in results[-1].stages[-1].outcome
+    effect = deployed.run(sf.fed_ece, "y", "z", adjustment_set=["x"])
+    assert (effect.errors, effect.effects["effect"][0]) == ("robust", pytest.approx(0.7, abs=0.05))
 
 
 @pytest.mark.parametrize(("count", "are_set_aside"), [(1, False), (7, True)])

@@ -13,6 +13,7 @@ from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.array_types import Flags, Matrix
+from securefed.disclosure.released_numbers import KEPT_FROM_OPTIONAL_SUMS
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError
 from securefed.methods.fit_check.statistics import FitSums, SplineFitSums
@@ -42,8 +43,6 @@ _MOST_COLUMNS = {RESISTANT: 50, CURVED: 20}
 _ROWS_PER_KNOT = 60
 _REGRESSIONS_PER_COLUMN = 8
 """About how many regressions a search scores, if the graph is sparse."""
-_KEPT_FOR_LATER = 0.25
-"""The share of the rule of released numbers that these stages leave to the study's later questions."""
 _SCREENING_SUMS = 1
 _FEW_WEAK = 0.1
 """If no larger share of a fitting graph's directions is weak, its order is a good enough start."""
@@ -114,7 +113,7 @@ def _has_room(session: Session, size: int, numbers: int) -> bool:
     numbers += entropy.MOMENTS * _REGRESSIONS_PER_COLUMN * size + FitSums.most_numbers(size)
     if not session.shows_everything:
         limit = (session.study.rules.max_release_ratio or 0) * session.profile.rows * len(session.variables)
-        numbers += round(_KEPT_FOR_LATER * limit)
+        numbers += round(KEPT_FROM_OPTIONAL_SUMS * limit)
     return session.may_release(None, more=session.numbers_released + numbers)
 
 

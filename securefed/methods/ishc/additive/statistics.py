@@ -28,6 +28,7 @@ class EntropyMoments(Combined):
     """For each combination, the sums of bounded functions from which `entropy.py` estimates its entropy."""
 
     name = "entropy moments"
+    is_optional = True
 
     splines: Sequence[Spline]
 
@@ -62,6 +63,7 @@ class SplineProducts(AdjustedCumulants):
     """The sums of products of the columns, their splines' pieces, and the categories' levels."""
 
     name = "spline products"
+    is_optional = True
 
     splines: Sequence[Spline]
 
