@@ -42,7 +42,7 @@ def about_rows(profile: Profile) -> list[Remark]:
                 "standard errors, which its own standard error includes. So a faint edge may appear or disappear."
             )
         )
-    if profile.trimmed is None:
+    if not profile.trimmed:
         return remarks
     share = profile.trimmed / (profile.rows + profile.trimmed)
     remarks.append(note(f"The sites set {counted(profile.trimmed, 'outlying row')} aside ({share:.1%})."))
