@@ -154,6 +154,7 @@ def test_gaussian_noise_leaves_every_direction_weak_and_every_patient_in():
 def test_a_later_stage_finds_no_direction_between_just_two_columns():
     found = discover([table[["x", "y"]] for table in curved_chain()])
     assert (found.method, directions(found)) == ("curved", {("x", "y"): "weak"})
+    assert ["hidden common cause" in warning for warning in found.warnings] == [True]
 
 
 def test_the_later_stages_obey_knowledge_and_hold_categories_fixed():

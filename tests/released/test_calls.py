@@ -58,6 +58,7 @@ def test_the_keywords_for_reading_at_a_site(tmp_path):
 
 @both_methods
 @pytest.mark.filterwarnings("ignore:the model does not fit")  # without age, dose and bp have a hidden cause
+@pytest.mark.filterwarnings("ignore:.*or with a hidden common cause")
 def test_the_keywords_for_choosing_columns_and_sites(analyse):
     assert analyse(TABLES, columns=["dose", "bp"]).variables == ["dose", "bp"]
     assert analyse(TABLES, exclude=["age"]).variables == ["dose", "bp"]

@@ -51,7 +51,7 @@ CALLS = [
     "Total.mean_like(template)",
     "load_backend(_)",
     "Encoding(bound, resolution)",
-    "fed_ishc(sites, backend, method, *, knowledge, given, outliers='keep', check_fit=True, replicates)",
+    "fed_ishc(sites, backend, method, *, knowledge, given, outliers, check_fit=True, replicates)",
     """fed_ece(sites, treatment, outcome, backend, method='score', estimator='optimal', *, graph=None, center='site',
         alpha=0.01, adjustment_set, model, errors, time, by, one_sum, pairwise, unobserved, knowledge, check_fit,
         resamples, confidence, beta, site_weights, max_depth, restarts)""",

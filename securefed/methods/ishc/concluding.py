@@ -45,7 +45,7 @@ def conclude(
 
     errors, graph = _with_best_errors(profile, solved, review)
     graph = roles.with_categories(graph, has_effect)
-    judgements, about_directions = directions.judge(profile, roles, graph.edges, review, solved.gaussian)
+    judgements, about_directions = directions.judge(profile, roles, graph.edges, review, solved.doubted)
     about_density = wording.about_density(graph.edges[np.ix_(~roles.is_fixed, ~roles.is_fixed)], review.fit)
     found = JudgedGraph(
         method=solved.method,

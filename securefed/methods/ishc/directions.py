@@ -42,23 +42,23 @@ class JudgedGraph:
 
 
 def judge(
-    profile: Profile, roles: Roles, edges: Flags, review: Review, gaussian: Flags
+    profile: Profile, roles: Roles, edges: Flags, review: Review, doubted: Flags
 ) -> tuple[Judgements, list[Remark]]:
     """Judge each edge by what the fit check found.
 
     Args:
         edges: [cause, effect], over all the variables.
-        gaussian: Marks the nodes that a warning has already called too close to Gaussian.
+        doubted: Marks the nodes between which a warning already doubts the directions.
     """
     names, among_nodes = profile.variables, np.ix_(roles.nodes, roles.nodes)
     certainty, steepness = np.full(edges.shape, np.nan), np.zeros(edges.shape)
     certainty[among_nodes], steepness[among_nodes] = review.certainty, review.steepness
-    is_misfit, is_gaussian = np.zeros((2, len(names)), bool)
-    is_misfit[roles.nodes], is_gaussian[roles.nodes] = review.is_misfit, gaussian
+    is_misfit, is_doubted = np.zeros((2, len(names)), bool)
+    is_misfit[roles.nodes], is_doubted[roles.nodes] = review.is_misfit, doubted
 
     has_discrete_end = _at_either_end(np.array([profile.is_discrete(name) for name in names]))
     has_misfit_end = _at_either_end(is_misfit)
-    has_gaussian_ends = np.outer(is_gaussian, is_gaussian)
+    has_doubted_ends = np.outer(is_doubted, is_doubted)
     # If the check did not run, one doubt still shows: a relation so nearly exact that the reverse edge fits too,
     # within three standard errors.
     is_too_steep = np.isnan(certainty) & (abs(steepness) > math.sqrt(profile.rows) / 3)
@@ -78,9 +78,9 @@ def judge(
             judgements[named] = Judgement("open")
         elif has_misfit_end[edge]:
             judgements[named] = Judgement("misfit")
-        elif is_unsure or has_gaussian_ends[edge] or is_too_steep[edge]:
+        elif is_unsure or has_doubted_ends[edge] or is_too_steep[edge]:
             judgements[named] = Judgement("weak", probability if is_unsure else None)
-            if has_gaussian_ends[edge]:
+            if has_doubted_ends[edge]:
                 continue  # there is already a warning about these two variables
             if probability is not None and probability < 1 - SURE:
                 contradicted.append(named)

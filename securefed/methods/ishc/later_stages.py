@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from securefed.analysis.profile import Profile
 from securefed.analysis.screening.needs import FEW_OUTLIERS, Needs
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
-from securefed.array_types import Flags, Matrix
+from securefed.array_types import Flags
 from securefed.disclosure.released_numbers import KEPT_FROM_OPTIONAL_SUMS
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError
@@ -49,8 +50,6 @@ _FEW_WEAK = 0.1
 # How much dependence, as a squared correlation, the fit check overlooks. With enough rows it would otherwise fail for
 # the cut that trimming makes in a long tail, or for the difference between a spline and the true curve.
 _TOLERATED_AFTER_TRIMMING, _TOLERATED_AT_A_CURVE = 0.005, 0.03
-_MOST_CERTAIN_OF_A_PAIR = 0.75
-"""No edge between just two columns is surer than this. On real pairs, these stages' scores and checks told little."""
 
 
 class NotAllowedError(Exception):
@@ -165,14 +164,16 @@ def _checked(method: str, session: Session, roles: Roles, nodes: Nodes, levels: 
     is_curved = np.column_stack([slopes[:size, nodes.pieces_of(cause)].any(axis=1) for cause in range(size)])
     weights, std_errors = (np.where(is_curved, np.nan, matrix[:size, :size]) for matrix in (slopes, np.sqrt(variances)))
     graph = WeightedGraph(found.order, weights, std_errors).in_units(units_of(profile, nodes))
-    solved = Solved(method, nodes, graph, np.zeros(size, bool), [])
+    lone = _lone_edges(profile, roles, nodes, graph.edges)
+    remarks = wording.about_lone_edges([(nodes.names[a], nodes.names[b]) for a, b in pdag.pairs(lone)])
+    solved = Solved(method, nodes, graph, pdag.adjacent(lone).sum(axis=0) > 0, remarks)
 
     tolerances = np.full(size, _TOLERATED_AFTER_TRIMMING if profile.trimmed else 0.0)
     tolerances[is_curved.any(axis=1)] = _TOLERATED_AT_A_CURVE
     edges = slopes.T != 0
     reviewer = Reviewer(session, roles, nodes, _with_pieces(found.order, nodes, edges), edges)
     review = reviewer.review(wording.DO_NOT_TRUST, tolerances=tolerances)
-    review = replace(review, certainty=_with_doubt_about_pairs(found.certainty, graph.edges))
+    review = replace(review, certainty=found.certainty)
 
     answer = conclude(session, roles, solved, review, levels, edges)
     curves = [curve for regression in found.regressions for curve in splines.curves_of(session, nodes, regression)]
@@ -188,7 +189,11 @@ def _with_pieces(order: list[int], nodes: Nodes, edges: Flags) -> list[int]:
     return extended + [node for node in range(len(nodes.names)) if node not in extended]
 
 
-def _with_doubt_about_pairs(certainty: Matrix, edges: Flags) -> Matrix:
-    """Lower the certainty of each edge whose two ends have no other edge."""
-    has_one_edge = pdag.adjacent(edges).sum(axis=0) == 1
-    return np.where(np.outer(has_one_edge, has_one_edge), np.minimum(certainty, _MOST_CERTAIN_OF_A_PAIR), certainty)
+def _lone_edges(profile: Profile, roles: Roles, nodes: Nodes, edges: Flags) -> Flags:
+    """Mark the edges that the data would have to direct, although their two ends have no other edge.
+
+    On real pairs of columns, neither these stages' scores nor their checks told the direction.
+    """
+    is_continuous = [not profile.is_discrete(name) for name in nodes.names[: nodes.column_count]]
+    has_one_edge = (pdag.adjacent(edges).sum(axis=0) == 1) & is_continuous
+    return edges & np.outer(has_one_edge, has_one_edge) & ~roles.of_nodes(roles.stated)

@@ -33,8 +33,8 @@ class Solved:
     nodes: Nodes
     graph: WeightedGraph
     """Over the nodes, in the columns' own units."""
-    gaussian: Flags
-    """Marks the nodes that one of the remarks calls too close to Gaussian."""
+    doubted: Flags
+    """Marks the nodes between which one of the remarks doubts the directions, as it does for Gaussian noise."""
     remarks: list[Remark]
     fourth: Tensor | None = None
     """The fourth cumulants, if all of them were summed."""

@@ -132,6 +132,17 @@ def about_directions(weak: Edges, contradicted: Edges) -> list[Remark]:
     return remarks
 
 
+def about_lone_edges(edges: Edges) -> list[Remark]:
+    if not edges:
+        return []
+    return [
+        warning(
+            f"the data hardly tell the direction of {quoted(arrows(edges), 8)}: two columns without any other edge can "
+            "pass the fit check in the wrong direction, or with a hidden common cause; add columns, or " + TIERS
+        )
+    ]
+
+
 def weak_in_noise(edges: Edges) -> Remark:
     return warning(
         f"the noisy data hardly tell the direction of {quoted(arrows(edges), 8)}; give background knowledge, "
