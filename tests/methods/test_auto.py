@@ -141,6 +141,24 @@ def test_if_no_stage_fits_the_first_graph_stands_with_its_warnings():
     assert any("splines" in release.what for release in found.disclosure.released)
 
 
+def test_an_extreme_row_that_forbids_the_first_check_leads_to_the_second_stage():
+    tables = from_edges("xy yz", 700, noise="uniform")
+    tables[0].loc[0, "y"] = 20 * tables[0]["y"].std()
+    found = discover(tables, blur=True)
+    assert "extreme row" in found.stages[0].outcome
+    assert (found.trimmed, directions(found)) == (1, dict.fromkeys(CHAIN, "found"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blur", [False, True])
+def test_only_blurring_keeps_the_stages_totals_from_isolating_one_outlier(blur):
+    tables = curved_chain()
+    tables[0].loc[0, "z"] += 5
+    with sf.audit.record() as recording:
+        assert sf.fed_ishc(tables, blur=blur).trimmed == 1
+    assert recording.audit().passed == blur
+
+
 def test_no_stage_trims_if_the_user_keeps_the_outliers():
     found = discover(with_outliers(), outliers="keep")
     assert (len(found.stages), found.rows, found.trimmed) == (3, 2100, None)

@@ -27,7 +27,7 @@ _FAINT = 3
 def escalate(first: Answer, roles: Roles, may_trim: bool) -> Answer:
     """Return the answer that stands, with the record of the stages."""
     stages = [(first.found.method, _outcome(first.found))]
-    if not _is_in_doubt(first):
+    if not _is_in_doubt(first, may_trim):
         return _with_stages(first, stages)
 
     # A first graph that fits leaves no reason to look for curves.
@@ -55,11 +55,11 @@ def escalate(first: Answer, roles: Roles, may_trim: bool) -> Answer:
     return _with_stages(replace(best, remarks=remarks), stages)
 
 
-def _is_in_doubt(first: Answer) -> bool:
+def _is_in_doubt(first: Answer, may_trim: bool) -> bool:
     """Say whether a later stage might do better. None can direct a faint or open edge, or reconcile the sites."""
     fit = first.found.fit
     if fit.passed is None:
-        return fit.reason == asking.EXTREME_ROW
+        return may_trim and fit.reason == asking.EXTREME_ROW
     graph, profile = first.found.graph, first.session.profile
     for (cause, effect), judgement in first.found.judgements.items():
         at = profile.variables.index(effect), profile.variables.index(cause)

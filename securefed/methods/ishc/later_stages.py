@@ -196,4 +196,4 @@ def _lone_edges(profile: Profile, roles: Roles, nodes: Nodes, edges: Flags) -> F
     """
     is_continuous = [not profile.is_discrete(name) for name in nodes.names[: nodes.column_count]]
     has_one_edge = (pdag.adjacent(edges).sum(axis=0) == 1) & is_continuous
-    return edges & np.outer(has_one_edge, has_one_edge) & ~roles.of_nodes(roles.stated)
+    return np.asarray(edges & np.outer(has_one_edge, has_one_edge) & ~roles.of_nodes(roles.stated))
