@@ -175,6 +175,14 @@ def test_a_later_stage_finds_no_direction_between_just_two_columns():
     assert ["hidden common cause" in warning for warning in found.warnings] == [True]
 
 
+@pytest.mark.parametrize("seed", [1000, 1013])
+def test_a_curve_that_mimics_a_hidden_cause_is_not_called_found(seed):
+    truth, tables = misfits.draw("hidden cause", np.random.default_rng(seed))
+    found = discover(tables)
+    assert found.method == "curved"
+    assert {how for edge, how in directions(found).items() if edge not in truth} == {"weak"}
+
+
 def test_the_later_stages_obey_knowledge_and_hold_categories_fixed():
     generator, tables = np.random.default_rng(0), []
     for table in curved_chain(1000):

@@ -173,7 +173,7 @@ def _checked(method: str, session: Session, roles: Roles, nodes: Nodes, levels: 
     edges = slopes.T != 0
     reviewer = Reviewer(session, roles, nodes, _with_pieces(found.order, nodes, edges), edges)
     review = reviewer.review(wording.DO_NOT_TRUST, tolerances=tolerances)
-    review = replace(review, certainty=found.certainty)
+    review = replace(review, certainty=found.certainty(nodes.covariance.rows, is_curved.T))
 
     answer = conclude(session, roles, solved, review, levels, edges)
     curves = [curve for regression in found.regressions for curve in splines.curves_of(session, nodes, regression)]

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit
 
 from securefed.analysis.session import Session
-from securefed.array_types import Matrix
+from securefed.array_types import Flags, Matrix
 from securefed.methods.graphs.knowledge import Constraints
 from securefed.methods.ishc.additive import entropy
 from securefed.methods.ishc.additive.regressions import Regression, Selector
@@ -27,16 +27,22 @@ _UNSEEN_NEGENTROPY = 1.15
 """A few smooth moments miss about this much of the negentropy of noise with a sharp edge, such as exponential noise.
 Uncorrected, a reversed curve with smoother residuals would beat a true straight edge."""
 # A direction's log-odds are its lead over the best order that reverses it, in nats for each row, divided by
-# _CHANCE / rows + _MODEL_ERROR. The second term keeps many rows from making a small lead certain, since measurement
-# error and rounding give such leads too. `benchmarks/discovery.py --only labels` measures the result.
-_CHANCE, _MODEL_ERROR = 4.0, 0.01
+# _CHANCE / rows + a model error. The second term keeps many rows from making a small lead certain, since measurement
+# error and rounding give such leads too. A curve can also mimic a hidden common cause, and so needs a larger lead.
+# `benchmarks/discovery.py --only labels` measures the result.
+_CHANCE, _MODEL_ERROR, _MODEL_ERROR_OF_A_CURVE = 4.0, 0.01, 0.03
 
 
 class Found(NamedTuple):
     order: list[int]
     regressions: list[Regression]
-    certainty: Matrix
-    """[earlier, later]: the probability that an edge between the two columns runs this way."""
+    leads: Matrix
+    """[earlier, later]: by how much the order's score beats that of the best move which reverses the two columns."""
+
+    def certainty(self, rows: float, is_curved: Flags) -> Matrix:
+        """Return [cause, effect]: the probability that an edge between the two columns runs this way."""
+        model_error = np.where(is_curved, _MODEL_ERROR_OF_A_CURVE, _MODEL_ERROR)
+        return np.asarray(expit(self.leads / (_CHANCE / rows + model_error)))
 
 
 class _Move(NamedTuple):
@@ -78,7 +84,7 @@ class Search:
                 break
             order = improved
             moves = self._scored_moves(order)
-        return Found(order, self._selector.along(order), self._certainty(moves))
+        return Found(order, self._selector.along(order), self._leads(moves))
 
     def _scored_moves(self, order: list[int], others: Iterable[Regression] = ()) -> list[tuple[float, _Move]]:
         """Return each possible move with the change in the score, from the best move to the worst."""
@@ -114,14 +120,14 @@ class Search:
                 is_touched[move.positions] = True
         return improved
 
-    def _certainty(self, moves: list[tuple[float, _Move]]) -> Matrix:
+    def _leads(self, moves: list[tuple[float, _Move]]) -> Matrix:
         leads = np.full(self._constraints.precedes.shape, np.inf)
         for change, move in moves:
             for pair in move.reversed_pairs:
                 leads[pair] = min(leads[pair], change)
         # Knowledge about other columns can block every single move that reverses a pair. Nothing is known of it then.
         leads[np.isinf(leads)] = 0
-        return np.asarray(expit(leads / (_CHANCE / self._rows + _MODEL_ERROR)))
+        return leads
 
     def _score_of_order(self, order: list[int]) -> float:
         return self._score(self._selector.along(order))
