@@ -150,7 +150,7 @@ def graphs(seeds):
     def score(name, truth, tables, **options):
         for level in ("exact", "blurred"):
             try:
-                found = sf.fed_ishc(tables, "plaintext", blur=level == "blurred", **options)
+                found = sf.fed_ishc(tables, "plaintext", "tensor", blur=level == "blurred", **options)
             except sf.InputError:
                 records.append({"setting": name, "level": level, "refused": 1})
                 continue
