@@ -224,15 +224,16 @@ def crossover(generator, rules):
     return subtracted(received, assigned), tables[1][:1].assign(drug=0.0)
 
 
-def outlier(generator, rules, size):
-    """Totals with and without the only outlier, as the first two stages of `method="auto"` release them."""
+def outlier(generator, rules, size, highest_order):
+    """Totals with and without the only outlier. The stages of `method="auto"` share only those of order 2."""
     tables = sites_of(generator)
     precision = np.linalg.inv(POPULATION[MEASURED].cov())
     tables = [table[(table[MEASURED] @ precision * table[MEASURED].to_numpy()).sum(axis=1) < 25] for table in tables]
     person = people(generator, 1).assign(weight=float(size))
     tables[1] = pd.concat([tables[1], person], ignore_index=True)
     deployed = Deployed(tables, rules=rules)
-    return subtracted(*(answers([discovery(deployed, outliers)]) for outliers in ("keep", "trim"))), person
+    differences = subtracted(*(answers([discovery(deployed, outliers)]) for outliers in ("keep", "trim")))
+    return {release: value for release, value in differences.items() if len(release[1:]) <= highest_order}, person
 
 
 def missing_values(generator, rules, labs):
@@ -311,7 +312,11 @@ HISTORIES = {
     **{f"a correction of {size} SD": correction(size) for size in (3, 6, 7)},
     **{f"a far value of {size} SD is corrected": correction(size) for size in (9, 15, 25)},
     **{
-        f"an outlier of {size} SD is set aside": History(outlier, {"size": size}, given=("weight",)) for size in (7, 15)
+        f"an outlier of {size} SD is set aside, {releases}": History(
+            outlier, {"size": size, "highest_order": order}, given=("weight",)
+        )
+        for size in (7, 15)
+        for releases, order in (("covariances", 2), ("all cumulants", 4))
     },
 }
 
