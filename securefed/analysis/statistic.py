@@ -65,7 +65,7 @@ class Statistic(msgspec.Struct, forbid_unknown_fields=True):
     is_table_of_counts: ClassVar[bool] = False
     """Whether it only counts people by ranges of a value. The rule of released numbers then does not apply."""
     is_optional: ClassVar[bool] = False
-    """Whether it only improves an answer. The rule of released numbers then gives it less room."""
+    """Whether an analysis has an answer without this statistic. If so, it gets a lower limit of released numbers."""
     is_screening: ClassVar[bool] = False
     """Whether it is one of the opening counts, on which the rules for later sums rest."""
 

@@ -43,6 +43,7 @@ from securefed.crypto.keyed import keyed_digests
 from securefed.crypto.stream import Stream
 from securefed.disclosure import subgroups
 from securefed.disclosure.exact_numbers import ExactNumbers
+from securefed.disclosure.extreme_values import FAR
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
@@ -63,9 +64,9 @@ _FOR_A_MISSING_VALUE = 16.0
 """This is divided by the number of patients that a column drops, since those people also hide each other."""
 _FOR_THE_QUESTION = 1.5
 """A row gets this times its leverage among the question's columns. That adds up to about this much per column."""
-_FOR_OUTLIERS = 256.0
-"""The noise in totals without the outliers. It is 4 times the square of a value that is 8 standard deviations out.
-A farther value has already made the totals that include it noisier."""
+_FOR_OUTLIERS = 4.0 * FAR**2
+"""The noise in totals without the outliers. It hides an outlier of up to `FAR` standard deviations. For a farther
+outlier, the rule of extreme values has already added noise to the totals that include it."""
 _IN_THE_TAIL = 4.0
 """Under cumulants, a row this many standard deviations out in some column has a weight of variance 1."""
 _MOST_COLUMNS = 12

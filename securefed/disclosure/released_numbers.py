@@ -87,8 +87,9 @@ class ReleasedNumbers(Rule):
         names = coverage.sources  # a term brings no further values
         yield _Comparison(proposal.numbers, typical * len(names), f"{most:,} patients' rows of {quoted(names)}")
 
+        share_of_limit = 1 - KEPT_FROM_OPTIONAL_SUMS if proposal.is_optional else 1
+
         # Many questions about a few columns each must not add up to more than one question about them all may release.
-        share = 1 - KEPT_FROM_OPTIONAL_SUMS if proposal.is_optional else 1
         read = set(with_filter(coverage.variables, coverage.where))
         of_other_columns = {
             columns: numbers for columns, numbers in proposal.largest_releases.items() if set(columns) - read
@@ -108,7 +109,7 @@ class ReleasedNumbers(Rule):
                     width = len(_sources_among(coverage, set(names).union(*released)))
                     yield _Comparison(
                         proposal.numbers + sum(released.values()),
-                        typical * factor * width * share,
+                        typical * factor * width * share_of_limit,
                         f"{most * factor:,.0f} patients' rows of {width} columns, with the study's earlier {what}",
                     )
 

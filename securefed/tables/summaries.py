@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -159,11 +159,10 @@ class _Search:
 
     def _confirm(self, guess: _Guess) -> dict[int, str]:
         """Return which summary each of the guessed rows holds, or nothing if the guess is wrong or too uncertain."""
-        first = _Others(self._columns[0], guess)
+        others = [_Others(column, guess) for column in self._columns]
         # This rejects nearly every wrong guess without a pass over the rows.
-        if not any(self._labelled[row] or self._may_be_moments(row, first, guess) for row in guess.rows):
+        if not any(self._labelled[row] or self._may_be_moments(row, others, guess) for row in guess.rows):
             return {}
-        others = [first, *(_Others(column, guess) for column in self._columns[1:])]
         summaries: dict[int, str] = {}
         chance = 1.0
         for row in guess.rows:
@@ -181,9 +180,8 @@ class _Search:
         accepted_risk = _ACCEPTED_RISK_IF_LABELLED / len(self._labelled_rows) if are_all_labelled else _ACCEPTED_RISK
         return summaries if chance < accepted_risk else {}
 
-    def _may_be_moments(self, row: int, first: _Others, guess: _Guess) -> bool:
+    def _may_be_moments(self, row: int, others: list[_Others], guess: _Guess) -> bool:
         """Quickly say whether all a row's cells are near moments. For a loose guess, one of three is enough."""
-        others = chain([first], (_Others(column, guess) for column in islice(self._columns, 1, None)))
         near = (own.moments_near(float(own.values[row])) for own in others if not math.isnan(own.values[row]))
         return any(islice(near, 3)) if guess.may_be_loose else all(near)
 

@@ -57,8 +57,7 @@ class Constraints:
         if cycle := pdag.find_cycle(order):
             chain = " before ".join(repr(variables[node]) for node in [*cycle, cycle[0]])
             raise _contradiction(f"the required edges and tiers form a cycle, with {chain}")
-        precedes = np.array([pdag.reachable(order, node) for node in range(len(order))])
-        np.fill_diagonal(precedes, False)
+        precedes = pdag.transitive(order)
         return cls(precedes, forbidden | precedes.T, required)
 
     def among(self, kept: Sequence[int]) -> Constraints:

@@ -103,20 +103,26 @@ class Roles:
         return WeightedGraph([*self.categories, *(nodes[node] for node in graph.order)], weights, std_errors)
 
 
+def sum_scatter(session: Session, asked: AdjustedCumulants) -> Matrix:
+    """Return the combinations' sums of products as a matrix. The statistic must ask for no higher cumulants."""
+    size = len(asked.weights)
+    return symmetric(size, cells(size, 2), session.sum(asked).value["order 2"])
+
+
 @dataclass(frozen=True, eq=False)
 class Levels:
     """The sums of products of the scaled columns and the categories' levels, and the nodes that follow from them."""
 
     terms: list[Term]
     scatter: Matrix
-    """Of the terms, and then of the pieces of any splines."""
+    """Its rows are the terms, and then the pieces of any splines."""
     nodes: Nodes
 
     @classmethod
     def summed(cls, session: Session) -> Levels:
         terms = terms_of(session.coverage)
         asked = AdjustedCumulants(scaled_terms(session.profile, terms).tolist(), third="none", fourth="none")
-        scatter = symmetric(len(terms), cells(len(terms), 2), session.sum(asked).value["order 2"])
+        scatter = sum_scatter(session, asked)
         return cls(terms, scatter, Nodes.given_levels(session.profile, terms, scatter))
 
     def has_effect(self, category: str, effect: int, causes: Sequence[int]) -> bool:

@@ -136,7 +136,7 @@ def _screen_again(session: Session, statistics: Sequence[type[Statistic]], poole
     """Return a newly screened session. Every rule is checked again, since trimming can make a rare value rarer."""
     scales = ColumnScales(pooled, collinear=False, partial_sites=False)
     needs = Needs(statistics, scales=scales, partial_sites=False, moments=[Moment(3)], finds_discrete=True)
-    # Between parties, exact totals with and without a few outliers would give their rows. Those then stay in.
+    # Between parties, exact totals with and without a few outliers would give their rows, so a few stay in.
     can_subtract = not (session.study.is_blurred or session.shows_everything)
     fewest = session.study.rules.min_differing if can_subtract else 0
     screened = session.again()
@@ -162,7 +162,8 @@ def _checked(method: str, session: Session, roles: Roles, nodes: Nodes, levels: 
         if predictors:
             slopes[effect, predictors], variances[effect, predictors] = nodes.covariance.regress(effect, predictors)
     is_curved = np.column_stack([slopes[:size, nodes.pieces_of(cause)].any(axis=1) for cause in range(size)])
-    weights, std_errors = (np.where(is_curved, np.nan, matrix[:size, :size]) for matrix in (slopes, np.sqrt(variances)))
+    weights = np.where(is_curved, np.nan, slopes[:size, :size])
+    std_errors = np.where(is_curved, np.nan, np.sqrt(variances[:size, :size]))
     graph = WeightedGraph(found.order, weights, std_errors).in_units(units_of(profile, nodes))
     lone = _lone_edges(profile, roles, nodes, graph.edges)
     remarks = wording.about_lone_edges([(nodes.names[a], nodes.names[b]) for a, b in pdag.pairs(lone)])
@@ -194,6 +195,6 @@ def _lone_edges(profile: Profile, roles: Roles, nodes: Nodes, edges: Flags) -> F
 
     On real pairs of columns, neither these stages' scores nor their checks told the direction.
     """
-    is_continuous = [not profile.is_discrete(name) for name in nodes.names[: nodes.column_count]]
+    is_continuous = [not profile.is_discrete(name) for name in nodes.column_names]
     has_one_edge = (pdag.adjacent(edges).sum(axis=0) == 1) & is_continuous
     return np.asarray(edges & np.outer(has_one_edge, has_one_edge) & ~roles.of_nodes(roles.stated))

@@ -66,7 +66,7 @@ def solve(
 
 def units_of(profile: Profile, nodes: Nodes) -> Matrix:
     """Return [effect, cause]: the factors that turn weights between the scaled columns into the columns' own units."""
-    scale = profile.scales.scale[[profile.variables.index(name) for name in nodes.names[: nodes.column_count]]]
+    scale = profile.scales.scale[[profile.variables.index(name) for name in nodes.column_names]]
     return np.outer(scale, 1 / scale)
 
 

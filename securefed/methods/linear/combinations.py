@@ -152,6 +152,10 @@ class Nodes:
         """How many of the nodes are columns, and not pieces."""
         return len(self.names) - sum(spline.size for spline in self.splines)
 
+    @property
+    def column_names(self) -> list[str]:
+        return self.names[: self.column_count]
+
     def spline_of(self, column: int) -> Spline | None:
         return next((spline for spline in self.splines if spline.column == self.names[column]), None)
 

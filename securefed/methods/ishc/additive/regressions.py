@@ -29,7 +29,8 @@ class Selector:
 
     def __init__(self, nodes: Nodes, constraints: Constraints) -> None:
         self._constraints = constraints
-        self._penalty = math.log(nodes.covariance.rows) / nodes.covariance.rows
+        self.penalty = math.log(nodes.covariance.rows) / nodes.covariance.rows
+        """BIC's price of one coefficient, as a change in the logarithm of the residual variance."""
         self._selected: dict[tuple[int, frozenset[int]], Regression] = {}
         # One more node, which is independent of all others, pads the removals to one length.
         self._padding = len(nodes.names)
@@ -74,7 +75,7 @@ class Selector:
         is_kept = np.arange(len(involved)) < len(predictors)
         while True:
             sizes = is_kept[places].sum(axis=1)
-            gains = (self._penalty * sizes - _losses(precision, places, is_kept[places])) / np.maximum(sizes, 1)
+            gains = (self.penalty * sizes - _losses(precision, places, is_kept[places])) / np.maximum(sizes, 1)
             best = int(gains.argmax())
             if gains[best] <= 0:
                 return tuple(involved[is_kept].tolist())

@@ -7,7 +7,6 @@ secure sum, which scores all the orders that are one move away.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,9 +65,8 @@ class Search:
         self._session, self._nodes, self._constraints = session, nodes, constraints
         self._selector = Selector(nodes, constraints)
         self._scores: dict[Regression, float] = {}
-        self._rows = nodes.covariance.rows
-        self._clear_gain = math.log(self._rows) / self._rows
-        """The estimated entropies are noisy. So a smaller gain is no reason to leave the present order."""
+        self._clear_gain = self._selector.penalty
+        """The least gain for which the search changes the order. Smaller gains can be noise in the entropies."""
 
     def improve(self, order: list[int], rivals: Sequence[list[int]] = ()) -> Found:
         """Start from `order`, or from one of the `rivals` if that is clearly better."""
@@ -78,7 +76,7 @@ class Search:
         if self._score_of_order(best_rival) < self._score_of_order(order) - self._clear_gain:
             order = best_rival
             moves = self._scored_moves(order)
-        for _ in range(MOST_ROUNDS - 2):
+        for _ in range(MOST_ROUNDS - 2):  # the starting order and its rival may have taken one round each
             improved = self._with_best_moves(order, moves)
             if improved == order:
                 break
@@ -125,7 +123,7 @@ class Search:
         for change, move in moves:
             for pair in move.reversed_pairs:
                 leads[pair] = min(leads[pair], change)
-        # Knowledge about other columns can block every single move that reverses a pair. Nothing is known of it then.
+        # Knowledge about other columns can block every single move that reverses a pair. That pair gets no lead.
         leads[np.isinf(leads)] = 0
         return leads
 
@@ -142,7 +140,7 @@ class Search:
             return
         residuals = np.array([nodes.residual(*regression) for regression in new])
         scores = np.log(nodes.spreads(residuals))
-        scores += self._clear_gain / 2 * np.array([len(regression.predictors) for regression in new])
+        scores += self._selector.penalty / 2 * np.array([len(regression.predictors) for regression in new])
         # A discrete column is far from Gaussian whatever its causes are. Only the variance that they explain counts.
         continuous = np.flatnonzero([not profile.is_discrete(nodes.names[effect]) for effect, _ in new])
         most_at_once = MAX_WEIGHTS // nodes.basis.shape[1]

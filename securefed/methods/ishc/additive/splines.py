@@ -11,14 +11,13 @@ from securefed.array_types import Matrix
 from securefed.disclosure.blurring import COUNT_NOISE
 from securefed.methods.ishc.additive.regressions import Regression
 from securefed.methods.ishc.additive.statistics import BIN_EDGES, KnotCounts, SplineProducts
-from securefed.methods.ishc.conditioning import Levels
+from securefed.methods.ishc.conditioning import Levels, sum_scatter
 from securefed.methods.linear.combinations import Nodes, scaled_terms, terms_of
 from securefed.methods.linear.splines import KNOT_COUNTS, Spline
 from securefed.results.sections import EffectCurve
-from securefed.tables.tensor_cells import cells, symmetric
 
 _MOST_LEVERAGE = 0.1
-"""This is low, because a histogram shows only roughly where the rows are."""
+"""The largest leverage that a spline may give one patient. It is low, since a histogram places rows only roughly."""
 _TAIL_SHARE, _FEWEST_IN_A_TAIL = 0.01, 20
 """About this share of the rows, and at least this many, lie beyond each outer knot. With fewer, the curve's end would
 follow single patients, and so show their values."""
@@ -46,9 +45,9 @@ def safe_spline(name: str, counts: Matrix, most_knots: int) -> Spline | None:
     If a column has only seven common values, a spline of nine knots has a combination that is 0 at all seven. The sums
     of its products would then give the row of the one patient who has another value. So too for a patient in a gap.
     """
-    for count in KNOT_COUNTS:
-        knots = _knots(counts, count)
-        if count <= most_knots and (np.diff(knots) > 0).all():
+    for knot_count in KNOT_COUNTS:
+        knots = _knots(counts, knot_count)
+        if knot_count <= most_knots and (np.diff(knots) > 0).all():
             spline = Spline(name, tuple(knots.tolist()))
             if _largest_leverage(spline, counts) <= _MOST_LEVERAGE:
                 return spline
@@ -62,30 +61,29 @@ def _largest_leverage(spline: Spline, counts: Matrix) -> float:
         return np.vstack([np.ones_like(values), values, spline.pieces(values)])
 
     at_bins = design((BIN_EDGES[1:] + BIN_EDGES[:-1]) / 2)
-    surely_present = np.maximum(counts - 4 * COUNT_NOISE, 0)
+    surely_present = np.maximum(counts - 4 * COUNT_NOISE, 0)  # so that noise cannot make an empty bin look occupied
     products = (at_bins * surely_present) @ at_bins.T + _RIDGE * np.eye(len(at_bins))
-    # The ends are left out. `_knots` has seen to it that many rows share them.
+    # The two outer intervals need no check, since `_knots` leaves many rows beyond each outer knot.
     inside = design(np.linspace(spline.knots[1], spline.knots[-2], 200))
     odds = float((inside * np.linalg.solve(products, inside)).sum(axis=0).max())
     return odds / (1 + odds)
 
 
-def _knots(counts: Matrix, count: int) -> Matrix:
+def _knots(counts: Matrix, knot_count: int) -> Matrix:
     """Place the knots halfway between equal steps and equal shares of the rows, so that a long tail gets some too."""
     below = np.maximum.accumulate(np.cumsum([0, *counts]))  # noise can make a count negative
     tail = max(_TAIL_SHARE * below[-1], _FEWEST_IN_A_TAIL)
     low, high = np.interp([tail, below[-1] - tail], below, BIN_EDGES)
     values = np.linspace(low, high, 200)
     shares = (np.interp(values, BIN_EDGES, below) - tail) / (below[-1] - 2 * tail)
-    return np.interp(np.linspace(0, 1, count), (shares + np.linspace(0, 1, len(values))) / 2, values)
+    return np.interp(np.linspace(0, 1, knot_count), (shares + np.linspace(0, 1, len(values))) / 2, values)
 
 
 def sum_products(session: Session, splines: Sequence[Spline]) -> Levels:
     """Return the sums of products of the columns, the pieces and the levels, with the nodes that follow from them."""
     profile, terms = session.profile, terms_of(session.coverage)
     scaled = scaled_terms(profile, terms, splines)
-    sums = session.sum(SplineProducts(scaled.tolist(), "none", "none", splines)).value["order 2"]
-    scatter = symmetric(len(scaled), cells(len(scaled), 2), sums)
+    scatter = sum_scatter(session, SplineProducts(scaled.tolist(), third="none", fourth="none", splines=splines))
     pieces = range(len(terms), len(scaled))
     scatter[pieces, pieces] += _RIDGE * profile.rows
     return Levels(terms, scatter, Nodes.given_levels(profile, terms, scatter, splines))
@@ -112,6 +110,14 @@ def curves_of(session: Session, nodes: Nodes, regression: Regression) -> list[Ef
         heights = -residual[predictors] @ changes
         leverages = (changes * np.linalg.solve(nodes.covariance.part(predictors).matrix, changes)).sum(axis=0)
         errors = np.sqrt(variance * leverages)
-        in_units = (heights * scale[effect]).tolist(), (errors * scale[effect]).tolist()
-        curves.append(EffectCurve(spline.column, effect, reference, values.tolist(), *in_units))
+        curves.append(
+            EffectCurve(
+                cause=spline.column,
+                effect=effect,
+                reference=reference,
+                values=values.tolist(),
+                changes=(heights * scale[effect]).tolist(),
+                std_errors=(errors * scale[effect]).tolist(),
+            )
+        )
     return curves

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from securefed.analysis.screening.rule_counts import NOISY_COUNTS
 from securefed.analysis.statistic import Statistic
-from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Matrix
 from securefed.methods.ishc.additive import entropy
 from securefed.methods.ishc.statistics import AdjustedCumulants
@@ -89,7 +89,7 @@ class KnotCounts(Statistic):
     """How many rows fall into each of the bins of `BIN_EDGES`, for each named column. The splines' knots follow."""
 
     name = "knot counts"
-    encoding = Encoding(2.0**40, 2.0**-16)
+    encoding = NOISY_COUNTS
     is_table_of_counts = True
     needs_independent_rows = True
 
