@@ -12,6 +12,7 @@ from securefed.protocol.connection import Connection
 from securefed.protocol.coordinator import PART_BYTES, Coordinator
 from securefed.protocol.holder import Holder, KeyHolder
 from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.preparation import Preparer
 from securefed.protocol.site import Site
 from securefed.protocol.study import VALUES, BaseStudy, check_roster
 from securefed.protocol.total import Total
@@ -31,6 +32,7 @@ class InProcessConnection(Connection):
         make_site: Returns a site, given the study and that site's private keys.
         study_class: The class of the study to make.
         keys: The keys of an earlier connection with the same parties, which saves making new keys.
+        make_dealer: For a study that has a dealer: returns what plays that role for the key holder, given the study.
         record: Keep every message in the transport's transcript.
         settings: Further arguments of `study_class`.
     """
@@ -45,6 +47,7 @@ class InProcessConnection(Connection):
         *,
         study_class: type[BaseStudy] = BaseStudy,
         keys: Mapping[str, PrivateKeys] | None = None,
+        make_dealer: Callable[[Any], Preparer] | None = None,
         record: bool = False,
         part_bytes: int = PART_BYTES,
         min_contributors: int = 3,
@@ -52,7 +55,7 @@ class InProcessConnection(Connection):
     ) -> None:
         backend = load_backend(backend)
         check_roster(names, min_contributors)
-        self.keys = keys = keys or _generate_keys(names, backend)
+        self.keys = keys = keys or _generate_keys(names, backend, has_dealer=make_dealer is not None)
         holder = keys.get(KEY_HOLDER)
         study = study_class(
             [keys[name].public for name in names],
@@ -67,7 +70,7 @@ class InProcessConnection(Connection):
             site._may_borrow = True  # the caller waits for the total, so it cannot change its arrays meanwhile
         parties: list[Holder] = list(self.sites.values())
         if holder:
-            parties.append(KeyHolder(study, holder))
+            parties.append(KeyHolder(study, holder, dealer=make_dealer(study) if make_dealer else None))
         super().__init__(Coordinator(study, keys[COORDINATOR], part_bytes=part_bytes), MemoryTransport(parties, record))
 
     def agree_keys(self) -> None:
@@ -79,13 +82,19 @@ class InProcessConnection(Connection):
                 self.keys[other].signer.pair_key(self.keys[site].public.identity)
 
     def sum(
-        self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
+        self,
+        like: Any,
+        statistic: str = VALUES,
+        params: Mapping[str, Any] | None = None,
+        weighted: bool = False,
+        *,
+        to_parties: Mapping[str, bytes] | None = None,
     ) -> Total:
         try:
-            return super().sum(like, statistic, params, weighted)
+            return super().sum(like, statistic, params, weighted, to_parties=to_parties)
         except RefusalError as refusal:
             # Here the caller operates the site too, so it may see the site's full error and not just the code.
-            cause = self.sites[refusal.site].last_error
+            cause = self.transport.parties[refusal.site].last_error
             if not isinstance(cause, SecureFedError):
                 raise refusal from cause
             raise RefusalError(f"site {refusal.site!r} refused: " + cause.advice, refusal.code, refusal.site) from None
@@ -113,7 +122,7 @@ def _template_site(inputs: Mapping[str, Any], weights: Mapping[str, Any] | None)
     return next(iter(inputs))
 
 
-def _generate_keys(names: Sequence[str], backend: Backend) -> dict[str, PrivateKeys]:
+def _generate_keys(names: Sequence[str], backend: Backend, has_dealer: bool) -> dict[str, PrivateKeys]:
     if reserved := {COORDINATOR, KEY_HOLDER}.intersection(names):
         raise StudyError(
             f"the name {quoted(sorted(reserved))} is reserved for a party that is not a site; rename that site"
@@ -121,4 +130,6 @@ def _generate_keys(names: Sequence[str], backend: Backend) -> dict[str, PrivateK
     keys = {name: PrivateKeys.generate(name) for name in (COORDINATOR, *names)}
     if backend.holders == "key holder":
         keys[KEY_HOLDER] = PrivateKeys.generate(KEY_HOLDER, backend)
+    elif has_dealer:
+        keys[KEY_HOLDER] = PrivateKeys.generate(KEY_HOLDER)
     return keys

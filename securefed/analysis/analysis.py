@@ -118,6 +118,12 @@ class Analysis:
             fields["patients"] = profile.patients if patients is None else patients
             fields["dropped"], fields["excluded"] = profile.flow.dropped_and_excluded
             fields["left_out"] = profile.flow.all_rows - profile.flow.excluded - profile.flow.dropped - rows
+        if profile.matches is not None:
+            fields |= {"sites": len(profile.study.sites), "patients": rows, "dropped": profile.dropped}
+            fields |= {
+                "matched": profile.matches.matched,
+                "left_out": profile.matches.at_any_site - profile.matches.matched,
+            }
         return fields
 
     def close(self) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 
 from securefed.aggregator.in_process import InProcessConnection
 from securefed.analysis.column_selection import ColumnSelection
+from securefed.analysis.linked.dealer import LinkDealer
+from securefed.analysis.linked.plan import ENCODINGS
+from securefed.analysis.linked.site import LinkedTable
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.registry import BUILT_IN, OPENING, load_statistic
@@ -120,8 +123,11 @@ def connect(
         site: table.select([name for name in table.columns if name in in_study]) for site, table in read.tables.items()
     }
     schema = {name: read.schema[name] for name in in_study if read.schema[name] != Column()}
-    statistics = [*map(load_statistic, OPENING), *statistics]
-    connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
+    if reading.link:
+        connection = _linked_federation(tables, options, schema)
+    else:
+        statistics = [*map(load_statistic, OPENING), *statistics]
+        connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
     connection.found_levels = frozenset(name for name in schema if name not in reading.schema)
     return connection, _among(connection, columns), left_out
 
@@ -183,7 +189,7 @@ def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, 
     return TableConnection(
         list(tables),
         options.backend,
-        lambda study, keys: _TableSite(study, keys, tables[keys.name], statistics),
+        lambda study, keys: _TableSite(study, keys, _source(study, keys.name, tables[keys.name], options, statistics)),
         study_class=Study,
         statistics={kind.name: kind.encoding for kind in statistics},
         versions={kind.name: kind.version for kind in statistics},
@@ -193,20 +199,39 @@ def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, 
     )
 
 
+def _linked_federation(tables: dict[str, Table], options: _Options, schema: dict[str, Column]) -> TableConnection:
+    return TableConnection(
+        list(tables),
+        options.backend,
+        lambda study, keys: _TableSite(study, keys, _source(study, keys.name, tables[keys.name], options)),
+        study_class=Study,
+        make_dealer=LinkDealer,
+        min_contributors=1,  # the study sets its own
+        statistics=ENCODINGS,
+        columns={site: table.columns for site, table in tables.items()},
+        schema=schema,
+        rules=options.rules,
+        link=options.reading.link,
+    )
+
+
+def _source(study: Study, site: str, table: Table, options: _Options, statistics: Kinds = ()) -> Source:
+    # The keys are new in every call. The secret weights come from the site's name in place of its key, so that a
+    # repeated call gives the same result.
+    secret = site.encode()
+    if study.privacy:
+        return PrivateTable(study, site, table)
+    if study.link:
+        return LinkedTable(study, site, table, secret, max_dropped=options.reading.max_dropped, in_one_process=True)
+    return SiteTable(study, site, table, secret, statistics=statistics, in_one_process=True)
+
+
 class _TableSite(Site):
     """A site that answers from a table in this process."""
 
-    def __init__(self, study: Study, keys: PrivateKeys, table: Table, statistics: Kinds) -> None:
+    def __init__(self, study: Study, keys: PrivateKeys, table: Source) -> None:
         super().__init__(study, keys)
-        self._table: Source
-        if study.privacy:
-            self._table = PrivateTable(study, keys.name, table)
-        else:
-            # The keys are new in every call. The secret weights come from the site's name in place of its key, so that
-            # a repeated call gives the same result.
-            self._table = SiteTable(
-                study, keys.name, table, keys.name.encode(), statistics=statistics, in_one_process=True
-            )
+        self._table = table
 
     def _source(self, question: Question) -> Source:
         return self._table

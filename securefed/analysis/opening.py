@@ -1,15 +1,18 @@
 """Starts an analysis: on a connection to real sites, or on their tables with every party in this process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 from securefed.analysis import in_process, wording
 from securefed.analysis.analysis import Analysis
 from securefed.analysis.column_selection import ColumnSelection
+from securefed.analysis.linked import wording as link_wording
+from securefed.analysis.linked.session import MAX_TRAFFIC, LinkedSession
 from securefed.analysis.private_session import PrivateSession, cannot_be_private
 from securefed.analysis.private_table import PrivateStatistic
 from securefed.analysis.registry import check_definition
@@ -17,10 +20,12 @@ from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.analysis.term_columns import columns_of_terms, in_study_order
 from securefed.backends import Backend
-from securefed.errors import StudyError, quoted, require
-from securefed.names import listed
+from securefed.errors import InputError, StudyError, quoted, require
+from securefed.names import key, listed
+from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.connection import Connection
+from securefed.tables.expressions.syntax import is_among
 from securefed.tables.questions import Columns
 from securefed.tables.study import Study
 
@@ -33,8 +38,12 @@ def open_analysis(
     options: dict[str, Any],
     selection: ColumnSelection,
     privacy: Privacy | None,
+    allows_link: bool = False,
 ) -> Iterator[Analysis]:
-    """Yield an analysis that may sum these statistics, and give its warnings when the block ends."""
+    """Yield an analysis that may sum these statistics, and give its warnings when the block ends.
+
+    With `allows_link`, the tables may be linked. The analysis then has a `LinkedSession`, and sums no `Statistic`.
+    """
     statistics = [check_definition(kind) for kind in statistics]
     if selection.kinds is None:
         readable = [kind for kind in Statistic.kinds if all(kind in statistic.kinds for statistic in statistics)]
@@ -52,18 +61,29 @@ def open_analysis(
     if chosen is not None:
         selection, options["columns"] = selection.with_terms(listed(chosen))
 
+    linked = is_linked(sites, options)
+    max_traffic = MAX_TRAFFIC
+    if linked:
+        _check_can_be_linked(allows_link, private, selection)
+        max_traffic = _checked_traffic(options.pop("max_traffic", MAX_TRAFFIC))
+
     connection, columns, left_out = _connect(sites, statistics, backend, options, selection, privacy)
     study = Study.of(connection.study)
     opened: list[Session] = []
 
     @cache
     def session_on(columns: Columns) -> Session:
+        if linked:
+            return LinkedSession(connection, columns, max_traffic)
         if private:
             return PrivateSession(connection, columns, patient, selection.where, privacy)
         opened.append(opened[0].beside(columns) if opened else Session(connection, columns, patient, selection.where))
         return opened[-1]
 
     with connection.analysis():
+        if linked and (derived := [term for term in selection.terms if not is_among(term, list(study.holding))]):
+            fix = "so add that column to its site's table"
+            raise link_wording.cannot_be_linked(f"the term {quoted(derived)}", fix)
         terms = columns_of_terms(selection.terms, columns, study, session_on)
         if terms:
             columns = in_study_order([*columns, *chain(*terms.values())], list(study.holding))
@@ -86,6 +106,30 @@ def is_private(sites: Any, privacy: Privacy | None) -> bool:
         require("privacy", privacy, Privacy)
         return True
     return isinstance(sites, Connection) and sites.study.privacy is not None
+
+
+def is_linked(sites: Any, options: Mapping[str, Any]) -> bool:
+    """An analysis is of linked tables if the caller names a link, and always in a study that has one."""
+    return options.get("link") is not None or (isinstance(sites, Connection) and sites.study.has_dealer)
+
+
+def _check_can_be_linked(allows_link: bool, private: bool, selection: ColumnSelection) -> None:
+    if not allows_link:
+        raise link_wording.cannot_be_linked("this analysis", "which is for causal discovery and linear effects")
+    if private:
+        raise cannot_be_private(option("link"))
+    if selection.where:
+        raise link_wording.cannot_be_linked(
+            option("where"),
+            "since every site would learn which of its patients meet the filter; if they may know that, remove the "
+            "other patients from one site's table",
+        )
+
+
+def _checked_traffic(most: object) -> float:
+    if not (isinstance(most, Real) and float(most) >= 0):
+        raise InputError(option("max_traffic") + f" must be a number of bytes, such as 4e9, not {most!r}")
+    return float(most)
 
 
 def _connect(
@@ -111,6 +155,8 @@ def _check_decided_by_study(study: Study, backend: str | Backend | None, options
     decided = [name for name in options if name not in ("columns", "exclude", "patient")]
     if options.get("blur") == study.is_blurred:
         decided.remove("blur")
+    if study.link and key(options.get("link", "")) == key(study.link):
+        decided.remove("link")
     if backend not in (None, study.backend, study.backend.name):
         decided.insert(0, "backend")
     if decided:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from securefed.analysis.linked.matching import MatchCounts
 from securefed.analysis.screening.needs import Range
 from securefed.analysis.screening.scales import Scales
 from securefed.array_types import Indices
@@ -41,6 +42,10 @@ class Profile:
     """The numeric columns that were found to have few values."""
     ranges: Mapping[str, Range] = field(default_factory=dict)
     """Only of the columns whose `Range` was asked for."""
+    matches: MatchCounts | None = None
+    """For linked tables: how many patients were matched. This takes the place of `flow`."""
+    absent_levels: frozenset[tuple[str, int]] = frozenset()
+    """For linked tables: the levels that no matched patient has."""
 
     @property
     def study(self) -> Study:
@@ -54,6 +59,13 @@ class Profile:
     def sites(self) -> int:
         """How many sites have rows in the analysis."""
         return self.coverage.sites_taking_part - self.sites_without_rows
+
+    @property
+    def dropped(self) -> int:
+        """How many rows were dropped for missing values, or 0 if that is not known."""
+        if self.matches is not None:
+            return self.matches.matched - self.matches.complete
+        return self.flow.dropped if self.flow else 0
 
     @property
     def has_repeats(self) -> bool:
@@ -86,7 +98,8 @@ class Profile:
     def present_levels(self, name: str) -> list[int]:
         """List the positions of the column's levels that someone has, or of all its levels if that is not known."""
         if self.known_site_counts is None:
-            return list(range(self.coverage.level_count(name)))
+            levels = range(self.coverage.level_count(name))
+            return [level for level in levels if (name, level) not in self.absent_levels]
         return self.known_site_counts.present_levels(self.coverage, name)
 
     def is_binary(self, name: str) -> bool:

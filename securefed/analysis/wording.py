@@ -7,7 +7,7 @@ from securefed.analysis.questioner import Questioner
 from securefed.analysis.registry import BUILT_IN
 from securefed.analysis.screening.patient_flow import sites_without_rows
 from securefed.analysis.statistic import Statistic
-from securefed.errors import quoted
+from securefed.errors import InputError, quoted
 from securefed.names import key
 from securefed.option_text import Advice, Option
 from securefed.results.remarks import Remark, caveat, note, warning
@@ -37,8 +37,7 @@ def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
         remarks.append(BLURRED_FILTER_COUNT)
     elif flow and flow.is_missing_blurred:
         remarks.append(BLURRED_MISSING)
-    for objection in questioner.waived:
-        remarks.append(warning("a deployment would refuse or step down here, by the " + objection.advice))
+    remarks += map(waived, questioner.waived)
     if profile is not None and questioner.screened is not None:
         remarks += about_sites_without_columns(coverage, "nothing")
         remarks += _about_few_sites(profile, questioner.screened.plan.keeps_incomplete_rows)
@@ -46,6 +45,10 @@ def about_sums(questioner: Questioner, profile: Profile | None) -> list[Remark]:
         # The built-in methods say for themselves how far their results may be from the pooled ones.
         remarks += [_about_weights(asked.kind) for asked in questioner.asked if asked.kind.name not in BUILT_IN]
     return remarks
+
+
+def waived(objection: InputError) -> Remark:
+    return warning("a deployment would refuse or step down here, by the " + objection.advice)
 
 
 def about_sites_without_columns(coverage: Coverage, added: str) -> list[Remark]:

@@ -32,6 +32,12 @@ Arms = Annotated[
 ]
 
 
+MaxTraffic = Annotated[
+    float | None,
+    Option(metavar="BYTES", help="With --link: use only pairs of columns if more would send this much. Default: 4e9."),
+]
+
+
 class AnalysisOptions(OptionGroup):
     """What every analysis takes: the sites, as files or as a connection, and where the result goes."""
 
@@ -80,6 +86,7 @@ def discover(
         str, Option(help="keep or trim the outlying rows. By default only a later stage of auto trims them.")
     ] = "auto",
     check_fit: CheckFit = True,
+    max_traffic: MaxTraffic = None,
     knowledge: KnowledgeOptions,
     analysis: AnalysisOptions,
     privacy: AnalysisPrivacyOptions,
@@ -91,7 +98,14 @@ def discover(
       securefed discover a.csv b.csv c.csv --columns age,dose,bp --report graph.html
     """
     analysis.output.check(analysis.input_files())
-    keywords = {"method": method, "given": parse_names(given), "outliers": outliers, "check_fit": check_fit}
+    keywords: dict[str, Any] = {
+        "method": method,
+        "given": parse_names(given),
+        "outliers": outliers,
+        "check_fit": check_fit,
+    }
+    if max_traffic is not None:
+        keywords["max_traffic"] = max_traffic
     analysis.run(sf.fed_ishc, privacy, **keywords, **knowledge.keywords())
 
 
@@ -191,6 +205,7 @@ def effect(
     *,
     treatment: Annotated[list[str], Option(metavar="A,B", help="The column or columns whose effect you want.")],
     outcome: Annotated[list[str], Option(metavar="A,B", help="The column or columns that they may affect.")],
+    max_traffic: MaxTraffic = None,
     adjustment: AdjustmentOptions,
     model: ModelOptions,
     learning: GraphLearningOptions,
@@ -210,6 +225,8 @@ def effect(
         inputs.append(adjustment.graph)
     analysis.output.check(inputs)
     keywords = adjustment.keywords() | model.keywords() | learning.keywords() | knowledge.keywords()
+    if max_traffic is not None:
+        keywords["max_traffic"] = max_traffic
     analysis.run(sf.fed_ece, privacy, treatment=parse_terms(treatment), outcome=parse_terms(outcome), **keywords)
 
 

@@ -48,6 +48,13 @@ class TableStudyOptions(OptionGroup):
         list[str] | None,
         Option(metavar="SITE=A,B", help="One site's columns, if they differ from --columns. Can be repeated."),
     ] = None
+    link: Annotated[
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="Match the sites' rows on this identifier. Give each site's columns with --holds, and a --key-holder.",
+        ),
+    ] = None
     methods: Annotated[
         str, Option(metavar="A,B", help="The methods of discover and effect that sites will answer. Give '' for none.")
     ] = "auto,score"
@@ -64,6 +71,7 @@ class TableStudyOptions(OptionGroup):
             columns_of[site] = parse_names([columns])
         return {
             "columns": columns_of,
+            "link": self.link,
             "methods": parse_names([self.methods]),
             "statistics": parse_names(self.statistics),
             **self.declared.keywords(),
@@ -92,7 +100,10 @@ def study(
     ],
     key_holder: Annotated[
         Path | None,
-        Option(metavar="NAME.pub", help="For paillier and ckks: the key of the party that decrypts."),
+        Option(
+            metavar="NAME.pub",
+            help="The key of the party that decrypts under paillier and ckks, or deals under --link.",
+        ),
     ] = None,
     max_sums: Annotated[
         int | None, Option(help="The query budget: how many different sums each site will answer. Default: 400.")
@@ -136,7 +147,7 @@ def study(
 
     is_of_arrays = arrays.values or arrays.models
     has_columns = bool(tables.columns or tables.holds)
-    has_table_options = bool(has_columns or tables.statistics or tables.declared.keywords())
+    has_table_options = bool(has_columns or tables.link or tables.statistics or tables.declared.keywords())
     if is_of_arrays and not has_table_options:
         made = sf.Study(*parties, models=arrays.models, **settings)
     elif has_columns and not is_of_arrays:

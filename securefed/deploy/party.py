@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
@@ -24,7 +25,7 @@ from securefed.protocol.history import Charge
 from securefed.protocol.holder import Holder, KeyHolder, open_request
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Collect, Confirm, Lost, Payload, Request
+from securefed.protocol.messages import Collect, Confirm, Lost, Payload, Prepare, Request
 from securefed.protocol.policy import Policy, data_changed
 from securefed.protocol.question import RUN_BYTES, Question, packed
 from securefed.protocol.refusals import code_of
@@ -34,7 +35,7 @@ from securefed.tables.study import is_of_tables
 
 # The name of each payload in the ledger starts with its run, followed by one of these words.
 _ANSWER = b"answer"  # a message that was sent, which a retry gets again
-_SHARES = b"shares"  # the party's state, while that includes the shares that it dealt to itself
+_SHARES = b"shares"  # the party's state, while that includes its own shares or a workspace
 _WITNESS = b"witness"  # see `_Witness`
 _PART = b"part"  # one part of a long answer
 _RUNS_KEPT = 3  # a folder that is carried by hand can bring a request of an abandoned run after the present run's
@@ -46,7 +47,8 @@ class Participant:
     Every answer is in the ledger before it is returned. A request that comes again gets the very same bytes.
 
     Args:
-        data: For a site: returns the data from which to answer. It is called for each new question.
+        data: For a site: returns the data from which to answer. It is called for each new question. For the key
+            holder of a study with a dealer, it returns what plays that role.
         confirm: Called before each upload with a description of it. If it returns False, the question is refused.
 
     Attributes:
@@ -58,7 +60,7 @@ class Participant:
         study: BaseStudy,
         keys: PrivateKeys,
         ledger: Ledger,
-        data: Callable[[], Source] = Data,
+        data: Callable[[], Any] = Data,
         confirm: Callable[[str], bool] = lambda description: True,
     ) -> None:
         self.study, self.keys, self.name = study, keys, keys.name
@@ -114,6 +116,11 @@ class Participant:
         if isinstance(request, Confirm | Collect):
             event = "confirmed" if isinstance(request, Confirm) else "replied"
             charge.cohort = tuple(sorted(request.contributors))
+        elif party.last_error is not None:
+            self.last_error = party.last_error
+            event = f"refused ({code_of(party.last_error, self.study.refusals)})"
+        elif isinstance(request, Prepare):
+            event, charge.numbers = f"prepared, round {request.round + 1}", 0
         else:
             assert isinstance(party, _LedgerSite)  # a key holder has rejected any request for an input
             event, charge = self._outcome_of_upload(contents, party, request.question, charge)
@@ -123,29 +130,26 @@ class Participant:
     def _restored_party(self, contents: LedgerContents, policy: Policy, run: bytes) -> Holder:
         state = contents.payloads.get(run + _SHARES) or contents.states.get(self.study.hash + run)
         if self.keys.public == self.study.key_holder:
-            return KeyHolder(self.study, self.keys, state=state)
+            return KeyHolder(self.study, self.keys, state=state, dealer=self._data())
         return _LedgerSite(policy, state, contents.payloads, run, self._data, self._confirm)
 
     def _outcome_of_upload(
         self, contents: LedgerContents, site: _LedgerSite, question: Question, outline: Charge
     ) -> tuple[str, Charge]:
         """Return the event and the charge to record. Only the first part of an answer that was sent costs anything."""
-        if site.last_error is not None:
-            self.last_error = site.last_error
-            return f"refused ({code_of(site.last_error, self.study.refusals)})", outline
         contents.payloads.update(site.witness)
         if question.is_new:
             return UPLOADED, site.charge
         return "uploaded a part", outline
 
     def _record(self, contents: LedgerContents, party: Holder, entry: Entry) -> None:
-        """Add an entry and the party's new state. Its own shares can be large, so they go into a payload."""
+        """Add an entry and the party's new state. The large items in that state go into a payload."""
         run = entry.run
         contents.add(entry)
-        contents.states[self.study.hash + run] = party._save_run(run, with_shares=False)
+        contents.states[self.study.hash + run] = party._save_run(run, with_large_items=False)
         contents.payloads.discard(run + _SHARES)
-        if party._has_own_shares(run):
-            contents.payloads[run + _SHARES] = party._save_run(run, with_shares=True)
+        if party._has_large_items(run):
+            contents.payloads[run + _SHARES] = party._save_run(run, with_large_items=True)
 
 
 class _Witness(msgspec.Struct):
@@ -202,9 +206,17 @@ class _LedgerSite(Site):
                 self._check_witnesses(data)
         return data
 
-    def _before_release(self, question: Question, charge: Charge) -> None:
-        if not self._ask_operator(_describe_release(self.study, charge)):
+    def _before_preparing(self, question: Question) -> None:
+        super()._before_preparing(question)
+        columns = quoted(self._policy.outline(question).columns)
+        self._confirm_with_operator(f"masked messages to the other parties, for {question.statistic!r} on {columns}")
+
+    def _confirm_with_operator(self, description: str) -> None:
+        if not self._ask_operator(description):
             raise InputError("this site's operator declined the release", "declined")
+
+    def _before_release(self, question: Question, charge: Charge) -> None:
+        self._confirm_with_operator(_describe_release(self.study, charge))
         self.charge = charge
         if self._needs_witness:
             name = self._run + _WITNESS + question.statistic.encode()

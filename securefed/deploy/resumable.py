@@ -6,9 +6,10 @@ analysis reaches the sum that was under way, and only from there on are the site
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from filelock import FileLock
@@ -133,7 +134,13 @@ class ResumableConnection(Connection):
                 raise self._unfinished_error(self._contents())
 
     def sum(
-        self, like: Any, statistic: str = VALUES, params: Mapping[str, Any] | None = None, weighted: bool = False
+        self,
+        like: Any,
+        statistic: str = VALUES,
+        params: Mapping[str, Any] | None = None,
+        weighted: bool = False,
+        *,
+        to_parties: Mapping[str, bytes] | None = None,
     ) -> Total:
         key = _key(str(statistic), plain_params(params or {}), layout_of(like), bool(weighted))
         with self._only_analysis():
@@ -141,7 +148,8 @@ class ResumableConnection(Connection):
                 self._join_run(contents)
                 total = self._stored_total(contents, key)
                 if total is None:
-                    self._start_or_resume(contents, key, like, statistic, params, weighted)
+                    ask = partial(self.coordinator.ask, like, statistic, params, weighted, to_parties=to_parties)
+                    self._start_or_resume(contents, key, ask)
             if total is None:
                 total = self._complete(key, statistic)
             self._returned.append(key)
@@ -209,21 +217,13 @@ class ResumableConnection(Connection):
         self._resumed_from = _start_of_run(question, contents)
         return coordinator.total
 
-    def _start_or_resume(
-        self,
-        contents: LedgerContents,
-        key: bytes,
-        like: Any,
-        statistic: str,
-        params: Mapping[str, Any] | None,
-        weighted: bool,
-    ) -> None:
-        """Resume the sum under way if it is the one that the caller asks for. Otherwise start a new sum."""
+    def _start_or_resume(self, contents: LedgerContents, key: bytes, ask: Callable[[], object]) -> None:
+        """Resume the sum under way if it is the one that the caller asks for. Otherwise start that sum with `ask`."""
         under_way = self.coordinator.question
         if under_way is None or _key_of(under_way) != key:
             if self._is_another_sum_under_way:
                 self._give_up_other_analysis(contents)
-            self.coordinator.ask(like, statistic, params, weighted)
+            ask()
             contents.add(self._entry(contents, ASKED))
             self._store_sum_under_way(contents, under_way.number if under_way else 0)
         self._awaited = self.coordinator.question

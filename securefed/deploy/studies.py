@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from securefed.analysis.linked.plan import ENCODINGS
 from securefed.analysis.private_session import refuse_rules
 from securefed.analysis.registry import OPENING, load_statistic
 from securefed.analysis.statistic import Statistic
+from securefed.arithmetic.encoding import Encoding
 from securefed.errors import StudyError, quoted, unknown
 from securefed.methods.describe import baseline
 from securefed.methods.describe.private_statistic import PrivateTallies
@@ -25,6 +27,7 @@ from securefed.tables.study import Study
 DEFAULT_METHODS = ("auto", "score")
 _BESIDE_EFFECTS = {"describe": baseline.STATISTICS, "survival": curves.STATISTICS}
 STATISTICS_OF = discover.STATISTICS_OF | estimate.STATISTICS_OF | _BESIDE_EFFECTS
+_LINKED_METHODS = ("auto", "tensor", "score", "pc")
 _PRIVATE_STATISTICS_OF: dict[str, tuple[type[Statistic], ...]] = {
     **dict.fromkeys(("auto", "tensor", "score", "pc"), (PrivateMoments,)),
     "describe": (PrivateTallies,),
@@ -54,13 +57,18 @@ def causal_study(
         categorical: The levels of each categorical column, with the reference level first. This is a short way to
             declare them in `schema=`.
         settings: Further arguments of `Study`. With `privacy=`, only the methods' private statistics are allowed.
+            With `link=`, each site holds other columns of the same patients, and the key holder is the dealer.
     """
     sites = ordered("sites", sites)
     is_private = settings.get("privacy") is not None
     if is_private:
         refuse_rules(settings.get("rules", Rules()))
-    allowed = _statistics_for(listed(methods), is_private)
+    is_linked = settings.get("link") is not None
+    allowed = [] if is_linked else _statistics_for(listed(methods), is_private)
     allowed += map(load_statistic, listed(statistics))
+    encodings = {kind.name: kind.encoding for kind in allowed}
+    if is_linked:
+        encodings |= _linked_encodings(listed(methods))
     if categorical:
         settings["schema"] = Schema(settings.get("schema")).with_public_levels(categorical)
     columns_by_site = columns if isinstance(columns, Mapping) else {site.name: columns for site in sites}
@@ -68,7 +76,7 @@ def causal_study(
         sites,
         coordinator,
         key_holder,
-        statistics={kind.name: kind.encoding for kind in allowed},
+        statistics=encodings,
         versions={kind.name: kind.version for kind in allowed},
         columns=_with_one_spelling(columns_by_site),
         max_sums=max_sums,
@@ -77,7 +85,8 @@ def causal_study(
     coverage = Coverage.of(study)
     if listed(methods):
         linear.check_columns(coverage.variables)
-        coverage.check_pairs()
+        if not is_linked:
+            coverage.check_pairs()
     return study
 
 
@@ -95,6 +104,15 @@ def _statistics_for(methods: Iterable[str], is_private: bool) -> list[type[Stati
         if method in ("score", "pc"):  # these estimate effects, whose report has a baseline table and curves
             needed += [kind for name in _BESIDE_EFFECTS for kind in available.get(name, ())]
     return needed
+
+
+def _linked_encodings(methods: Sequence[str]) -> dict[str, Encoding]:
+    for method in methods:
+        if method not in _LINKED_METHODS:
+            raise StudyError(
+                f"the method {method!r} is not for linked tables; choose among {quoted(_LINKED_METHODS)}", "not-allowed"
+            )
+    return ENCODINGS
 
 
 def _with_one_spelling(columns_by_site: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

@@ -9,7 +9,15 @@ from securefed.privacy.guarantee import Privacy, PrivacyBudget
 from securefed.protocol.released import against_deviation, conditions_of_privacy
 from securefed.protocol.study import VALUES
 from securefed.tables.coverage import Coverage
+from securefed.tables.questions import COMBINATIONS, MATCHING, MOMENTS, MULTIPLICATION
 from securefed.tables.study import BLURRED, Study
+
+_LINKED_CONTENTS = {
+    MATCHING: "keyed tags of the identifiers, to the key holder; then counts of patients, and each column's rough size",
+    MULTIPLICATION: "masked columns and products, to the other sites; then the counts of each pair of flags",
+    MOMENTS: "the covariance of all sites' columns and, for discovery, their third and fourth moments",
+    COMBINATIONS: "a few combinations of the fourth moments, for robust errors and to check for extreme values",
+}
 
 
 def describe(study: Study) -> list[str]:
@@ -25,9 +33,11 @@ def describe(study: Study) -> list[str]:
     )
     if study.privacy:
         lines += _guarantee(study, study.privacy)
+    elif study.link:
+        lines += _about_linking(study)
     elif study.columns:
         lines += _safeguards(study)
-    lines.append(f"Who could learn one site's input: {study.backend.exposure(len(study.sites))}.")
+    lines.append(f"Who could learn one site's input: {study.exposure}.")
     lines += against_deviation(study)
     if _is_slow(study):
         lines.append(f"With {len(study.sites)} sites, shamir is slow for long vectors; the secagg backend is not.")
@@ -86,6 +96,8 @@ def _contents(study: Study, name: str) -> str:
     arrays = f"arrays of values up to {study.statistics[name].bound:g} in size"
     if study.models:
         return f"models and their metrics, times a count of examples; at 8 bytes a parameter, as {arrays}"
+    if study.link:
+        return _LINKED_CONTENTS[name]
     if not study.columns or name == VALUES:
         return arrays
     try:
@@ -99,6 +111,15 @@ def _contents(study: Study, name: str) -> str:
             "two of them can give one person's values"
         )
     return contents
+
+
+def _about_linking(study: Study) -> list[str]:
+    *trust, protection = study.limits_of_totals()
+    return [
+        f"The tables are linked: their rows are matched on {study.link!r}, and their columns are multiplied.",
+        *trust,
+        protection if study.is_blurred else "WARNING: " + protection,
+    ]
 
 
 def _safeguards(study: Study) -> list[str]:

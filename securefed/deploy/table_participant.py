@@ -13,6 +13,8 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from securefed.analysis.linked.dealer import LinkDealer
+from securefed.analysis.linked.site import LinkedTable
 from securefed.analysis.private_table import PrivateTable
 from securefed.analysis.registry import check_version, load_statistic
 from securefed.analysis.site_table import SiteTable
@@ -30,6 +32,7 @@ from securefed.protocol.mailbox import check_party
 from securefed.protocol.study import VALUES
 from securefed.tables.cells.objects import plain_cells
 from securefed.tables.private_reader import read_for_private_study
+from securefed.tables.questions import LINKED_STATISTICS
 from securefed.tables.reader import is_path
 from securefed.tables.reading import Reading
 from securefed.tables.schema import Schema
@@ -37,6 +40,8 @@ from securefed.tables.sites import check_names, open_sites, read_own_table, tabl
 from securefed.tables.study import Study
 from securefed.tables.table import Table
 from securefed.version import __version__
+
+_Opened = SiteTable | PrivateTable | LinkedTable
 
 
 def participant(
@@ -60,7 +65,9 @@ def participant(
     # A table that cannot be digested, such as a pipe, cannot be recognised again. So each participant reads its own.
     opened = _last_read(keys.public) if _has_digest(table) else {}
 
-    def data() -> SiteTable | PrivateTable:
+    def data() -> _Opened | LinkDealer:
+        if keys.public == study.key_holder:
+            return LinkDealer(study)
         version = (study.hash, table_label(keys.name, table), repr(reading), _digest_of(table))
         if version not in opened:
             opened.clear()
@@ -94,7 +101,7 @@ def check(
     _check_role(study, keys, table)
     if table is not None:
         for name in study.statistics:
-            if name != VALUES:
+            if name not in (VALUES, *LINKED_STATISTICS):
                 check_version(study, load_statistic(name))
     lines = [*describe(study), f"securefed {__version__} fits: it loads the study and its backend."]
     if study.privacy and ledger:
@@ -107,7 +114,9 @@ def check(
 
 
 def _about_table(table: Table) -> list[str]:
-    if table.identifier is None:
+    if table.link_keys is not None:
+        patients = f"The table has {len(table.link_keys):,} patients, and {table.identifier!r} is never sent."
+    elif table.identifier is None:
         patients = "The table has no identifier, so each row counts as another patient."
     else:
         patients = f"By {table.identifier!r}, which is never sent, the table has {len(table.patients):,} patients."
@@ -150,7 +159,7 @@ def _check_role(study: Study, keys: PrivateKeys, table: Any) -> None:
 
 
 @lru_cache(maxsize=8)
-def _last_read(site: PublicKeys) -> dict[object, SiteTable | PrivateTable]:
+def _last_read(site: PublicKeys) -> dict[object, _Opened]:
     """Return the dict in which this process keeps the table that it last read for a site.
 
     A program may make a new participant for each step. With this cache, an unchanged table is still read only once.
@@ -195,9 +204,9 @@ def _reading(study: Study, site: str, options: dict[str, Any]) -> Reading:
     """Combine the operator's options for reading with the columns and schema that the study sets for this site."""
     columns = study.columns[site]
     declared = {name: column for name, column in study.schema.items() if key(name) in map(key, columns)}
-    if decided := {"columns", "schema", "categorical"} & options.keys():
+    if decided := {"columns", "schema", "categorical", "link"} & options.keys():
         raise InputError(f"the study already sets the columns and their kinds; leave {quoted(sorted(decided))} out")
-    return Reading.of({"columns": columns, "schema": Schema(declared), **options})
+    return Reading.of({"columns": columns, "schema": Schema(declared), "link": study.link, **options})
 
 
 def _open_privately(study: Study, site: str, source: Any, options: dict[str, Any]) -> PrivateTable:
@@ -208,10 +217,14 @@ def _open_privately(study: Study, site: str, source: Any, options: dict[str, Any
     return PrivateTable(study, site, read_for_private_study(label, cells, columns, reading))
 
 
-def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> SiteTable:
+def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> SiteTable | LinkedTable:
     site = keys.name
     reading, columns = _reading(study, site, options), study.columns[site]
     table = read_own_table(site, source, reading)
     # The file may spell a column differently from the study, as in "Age" for "age". The study's spelling is used.
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
+    if study.link:
+        # With the study's hash in it, the key of the weights is unknown to a coordinator that was a site in another.
+        secret = keys.identity + study.hash
+        return LinkedTable(study, site, table, secret, table_label(site, source), reading.max_dropped)
     return SiteTable(study, site, table, keys.identity, table_label(site, source), reading.max_dropped)

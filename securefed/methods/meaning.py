@@ -44,6 +44,31 @@ class Event(NamedTuple):
         return -1 if is_lower else 1
 
 
+def declared_event(name: str, column: Column, event: object, learns_graph: bool) -> Event | None:
+    """Return a model's event, if one is named and the outcome declares its levels. A category must have one."""
+    found = event_among_levels(name, column, event) if event is not None and column.levels else None
+    if column.kind == "category" and found is None:
+        raise InputError(
+            f"the outcome {name!r} is a category; name the level that is the event with "
+            + option("event")
+            + ", or code the outcome as a number"
+        )
+    if column.kind == "category" and learns_graph:
+        raise InputError(
+            f"a graph cannot be learned for {name!r}, an outcome with more than two levels; state what to adjust for "
+            "with " + option("adjustment_set")
+        )
+    return found
+
+
+def check_has_reference_level(treatment: str, profile: Profile) -> None:
+    if 0 not in profile.present_levels(treatment):
+        raise InputError(
+            f"no one has {profile.coverage.level_name(treatment, 0)!r}, the reference level of {treatment!r}; declare "
+            "its levels with another level first"
+        )
+
+
 def event_among_levels(name: str, column: Column, event: object, given_as: str = "event") -> Event:
     """Find the event among an outcome's levels. For levels such as "no" and "yes", True and 1 also mean yes."""
     for match in (level_key, _truth):

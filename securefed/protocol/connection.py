@@ -39,9 +39,11 @@ class Connection:
         statistic: str = VALUES,
         params: Mapping[str, Any] | None = None,
         weighted: bool = False,
+        *,
+        to_parties: Mapping[str, bytes] | None = None,
     ) -> Total:
-        """Ask every site for a statistic, and return the total. `like` is a template with the statistic's shapes."""
-        return self.complete(self.coordinator.ask(like, statistic, params, weighted), statistic)
+        """Ask every site for a statistic, and return the total. `Coordinator.ask` explains the arguments."""
+        return self.complete(self.coordinator.ask(like, statistic, params, weighted, to_parties=to_parties), statistic)
 
     @property
     def budget(self) -> Budget | None:

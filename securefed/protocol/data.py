@@ -39,6 +39,8 @@ class AnswerContext:
     """What the ledger will record of this answer. A source may add to it."""
     checked_total: CheckedTotal | None
     """The earlier total on which the question depends. The site has verified it against all sites' proofs."""
+    workspace: bytes = b""
+    """What the source has kept from the run's rounds of preparation, if there were any."""
 
 
 class Source(Protocol):

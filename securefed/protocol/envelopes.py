@@ -66,6 +66,8 @@ class Kind(IntEnum):
     SECRET = 9
     CONFIRM = 10
     CONFIRMED = 11
+    PREPARE = 12
+    PREPARED = 13
 
 
 _KINDS = {int(kind): kind for kind in Kind}

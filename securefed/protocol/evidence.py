@@ -109,7 +109,7 @@ def _statement(mailbox: Mailbox, site: str, question_hash: bytes, masked: bytes)
 def _masked_mac(mailbox: Mailbox, secret: bytes, question_hash: bytes, integers: Integers) -> bytes:
     point, pad = _mac_key(secret, question_hash)
     mac = _polynomial(integers.to_ints(), point)
-    if mailbox.name == mailbox.study.dealer:
+    if mailbox.name == mailbox.study.secret_giver:
         mac += pad  # only one site adds the pad, so that it occurs once in the sum
     for mask, is_added in _masks(mailbox, question_hash, _UNIFORM_BYTES):
         mac += int.from_bytes(mask) if is_added else -int.from_bytes(mask)

@@ -5,19 +5,20 @@ one holder is the key holder. Either way, it is the holders who stop a cheating 
 that differ by one site's input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from securefed.errors import MessageError, OutOfStepError, StudyError
 from securefed.migrations.states import convert_holder_state
-from securefed.protocol import confirmations, messages
+from securefed.protocol import confirmations, messages, preparation
 from securefed.protocol.cohort import check_cohort, check_examples
 from securefed.protocol.envelopes import Body, Envelope, Kind
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Collect, Confirm, Confirmed, Payload, Reply, Share
+from securefed.protocol.messages import Collect, Confirm, Confirmed, Payload, Prepare, Prepared, Refusal, Reply, Share
 from securefed.protocol.question import Question
+from securefed.protocol.refusals import code_of
 from securefed.protocol.study import BaseStudy
 from securefed.protocol.watching import Answered, notify
 
@@ -41,6 +42,12 @@ class RunProgress(msgspec.Struct, array_like=True):
     """Whether that upload came from no training examples."""
     paid_for: int = 0
     """The number of a question that an upgrade interrupted. That question costs nothing when it is asked again."""
+    prepared: int = 0
+    """The number of the latest question that this party has begun to prepare."""
+    next_round: bytes = b""
+    """The hash of the round of preparation that may follow."""
+    workspace: bytes = b""
+    """What the party has kept from the run's rounds of preparation."""
 
     def has_replied(self, question: Question) -> bool:
         return (question.number, question.part) <= (self.replied, self.replied_part)
@@ -50,6 +57,9 @@ class RunProgress(msgspec.Struct, array_like=True):
 
     def without_shares(self) -> "RunProgress":
         return msgspec.structs.replace(self, own_shares=[], upload=b"")
+
+    def without_large_items(self) -> "RunProgress":
+        return msgspec.structs.replace(self.without_shares(), workspace=b"")
 
 
 class HolderState(Body):
@@ -73,6 +83,7 @@ class Holder:
     def __init__(self, study: BaseStudy, keys: PrivateKeys, state: bytes | None = None) -> None:
         self._mailbox = Mailbox(study, keys)
         self.study, self.keys, self.name = study, keys, keys.name
+        self.last_error: Exception | None = None
         self._state = HolderState()
         if state is not None:
             self._state = self._mailbox.restore(state, HolderState, convert_holder_state)
@@ -93,6 +104,8 @@ class Holder:
         return self._mailbox.save(self._state)
 
     def _answer(self, request: messages.Request, envelope: Envelope, relayed: list[Envelope]) -> bytes:
+        if isinstance(request, Prepare) and self.study.is_prepared(request.question.statistic):
+            return self._play_round(request, envelope)
         if self.name not in self.study.holders or not isinstance(request, Confirm | Collect):
             raise MessageError(
                 f"an unexpected {envelope.kind.name} request came from {envelope.sender!r}: {self.name!r} has no such "
@@ -101,6 +114,37 @@ class Holder:
             )
         answer = self._confirm(request) if isinstance(request, Confirm) else self._reply(request, envelope, relayed)
         return self._mailbox.write(envelope.sender, envelope.question, answer)
+
+    def _play_round(self, request: Prepare, envelope: Envelope) -> bytes:
+        """Play each round of preparation once, and in order. A round that was played twice would reuse its masks."""
+        question = request.question
+        run = self._progress(question.run)
+        is_first = request.round == 0 and question.number > run.prepared and not run.was_asked(question)
+        if not (is_first or envelope.question == run.next_round):
+            raise self._replayed(question)
+        this_round = preparation.open_round(self._mailbox, request, run.workspace)
+        self._state.runs[question.run] = run
+        run.prepared, run.next_round = question.number, b""
+
+        def play() -> bytes:
+            if is_first:
+                self._before_preparing(question)
+            self._preparer(question).prepare(this_round)
+            answer = Prepared(preparation.seal_parcels(self._mailbox, this_round))
+            run.workspace = this_round.workspace
+            run.next_round = messages.hash_of_round(question, request.round + 1)
+            return self._mailbox.write(envelope.sender, envelope.question, answer)
+
+        return self._answer_or_refuse(envelope, play)
+
+    def _answer_or_refuse(self, envelope: Envelope, answer: Callable[[], bytes]) -> bytes:
+        self.last_error = None
+        try:
+            return answer()
+        except Exception as error:  # the error's text could hold a data value, so only a known code is sent
+            self.last_error = error
+            refusal = Refusal.of(code_of(error, self.study.refusals))
+            return self._mailbox.write(envelope.sender, envelope.question, refusal)
 
     def _confirm(self, request: Confirm) -> Confirmed:
         """Commit to one list of contributors for the whole run, and prove that commitment to the other holders."""
@@ -172,6 +216,14 @@ class Holder:
             )
         check_examples(self.study, contributors, {site for site, share in shares.items() if share.is_idle})
 
+    def _before_preparing(self, question: Question) -> None:
+        """Raise if this party may not begin to prepare the question."""
+        self.study.check_allows(question.statistic)
+
+    def _preparer(self, question: Question) -> preparation.Preparer:
+        """Return what plays this party's rounds of preparation."""
+        raise NotImplementedError
+
     def _after_reply(self, question: Question) -> None:
         """Let a subclass free whatever it kept for the question."""
 
@@ -187,23 +239,34 @@ class Holder:
 
     # For a ledger, which stores each run apart so that a saved state does not grow with the number of runs
 
-    def _save_run(self, run: bytes, with_shares: bool) -> bytes:
+    def _save_run(self, run: bytes, with_large_items: bool) -> bytes:
         progress = self._progress(run)
-        if not with_shares:
-            progress = progress.without_shares()
+        if not with_large_items:
+            progress = progress.without_large_items()
         return self._mailbox.save(HolderState({run: progress}))
 
-    def _has_own_shares(self, run: bytes) -> bool:
-        return bool(self._progress(run).own_shares)
+    def _has_large_items(self, run: bytes) -> bool:
+        progress = self._progress(run)
+        return bool(progress.own_shares or progress.workspace)
 
 
 class KeyHolder(Holder):
-    """The party that decrypts totals under Paillier and CKKS. It also removes the pads that hide the contributions."""
+    """The party that decrypts totals under Paillier and CKKS. It also removes the pads that hide the contributions.
 
-    def __init__(self, study: BaseStudy, keys: PrivateKeys, *, state: bytes | None = None) -> None:
+    Args:
+        dealer: In a study that has a dealer: what plays that role.
+    """
+
+    def __init__(
+        self, study: BaseStudy, keys: PrivateKeys, *, state: bytes | None = None, dealer: object = None
+    ) -> None:
         super().__init__(study, keys, state)
         if keys.public != study.key_holder:
             raise StudyError(f"{keys.name!r} is not the key holder of this study; give KeyHolder that party's keys")
+        self._dealer = dealer
+
+    def _preparer(self, question: Question) -> preparation.Preparer:
+        return preparation.as_preparer(self._dealer)
 
 
 def open_request(mailbox: Mailbox, envelope: Envelope) -> messages.Request:
@@ -214,5 +277,5 @@ def open_request(mailbox: Mailbox, envelope: Envelope) -> messages.Request:
         )
     # For a kind that is no request, any request's type will do: `open` rejects the mismatch.
     request = mailbox.open(envelope, messages.REQUESTS.get(envelope.kind, Collect))
-    messages.check_question(mailbox.study, request.question, envelope)
+    messages.check_question(mailbox.study, request, envelope)
     return request

@@ -1,5 +1,7 @@
 """The bodies of all messages, in the order in which a sum sends them.
 
+    coordinator -> party     Prepare     (only if the sum is prepared, and then for several rounds)
+    party -> coordinator     Prepared; or Refusal
     coordinator -> site      Ask
     site -> coordinator      Uploaded, with a Share for each holder; or Refusal
     coordinator -> holder    Confirm     (only if a site is absent)
@@ -13,6 +15,7 @@ protocols/messages/README.md is the specification.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -22,7 +25,7 @@ from securefed.arithmetic.integers import Buffer
 from securefed.backends import Job
 from securefed.errors import MessageError
 from securefed.protocol.envelopes import Body, BodyWithPayloads, Envelope, Kind
-from securefed.protocol.question import Question
+from securefed.protocol.question import Question, packed
 from securefed.protocol.study import BaseStudy
 
 # A payload may be written from bytes or from a memoryview, but msgspec must be told one type to read it as.
@@ -54,6 +57,38 @@ class Request(Body):
 
     question: Question
 
+    def hash(self) -> bytes:
+        """Return what the envelopes of this request, and of its answer, have in place of the question."""
+        return self.question.hash()
+
+
+class Parcel(msgspec.Struct, frozen=True, array_like=True):
+    """What one party sends to others in a round of preparation. See `preparation.py`."""
+
+    sender: str
+    keys: dict[str, bytes]
+    """The parcel's own key, sealed to each recipient by name."""
+    sealed: bytes
+
+
+class Prepare(Request):
+    """Asks a site or the key holder to play one round of preparation."""
+
+    kind = Kind.PREPARE
+    round: int
+    parcels: list[Parcel]
+    from_coordinator: bytes = b""
+
+    def hash(self) -> bytes:
+        return hash_of_round(self.question, self.round)
+
+
+class Prepared(Body):
+    """The parcels that a party sends in one round of preparation."""
+
+    kind = Kind.PREPARED
+    parcels: list[Parcel]
+
 
 class Ask(Request):
     """Asks a site for its input."""
@@ -62,7 +97,7 @@ class Ask(Request):
     evidence: Evidence | None = None
     """For the earlier total on which the question depends, if there is one."""
     secret: bytes = b""
-    """The sites' shared secret, which the dealer sealed so that only the recipient can read it."""
+    """The sites' shared secret, which the first site sealed so that only the recipient can read it."""
 
 
 class Uploaded(BodyWithPayloads):
@@ -79,7 +114,7 @@ class Uploaded(BodyWithPayloads):
     """A random name that all parts of one answer share, so that parts of two answers are never mixed."""
     proof: Proof | None = None
     secrets: dict[str, bytes] | None = None
-    """Sent only by the dealer: the sites' shared secret, sealed to each site by name."""
+    """Sent only by the first site: the sites' shared secret, sealed to each site by name."""
 
 
 class Share(BodyWithPayloads):
@@ -146,9 +181,10 @@ class Lost(Body):
     kind = Kind.LOST
 
 
-REQUESTS: dict[Kind, type[Request]] = {body.kind: body for body in (Ask, Confirm, Collect)}
-BODIES = REQUESTS | {body.kind: body for body in (Uploaded, Share, Confirmed, Reply, Refusal, Lost)}
+REQUESTS: dict[Kind, type[Request]] = {body.kind: body for body in (Prepare, Ask, Confirm, Collect)}
+BODIES = REQUESTS | {body.kind: body for body in (Prepared, Uploaded, Share, Confirmed, Reply, Refusal, Lost)}
 ANSWERS = {
+    Kind.PREPARE: (Kind.PREPARED, Kind.REFUSAL, Kind.LOST),
     Kind.ASK: (Kind.UPLOAD, Kind.REFUSAL, Kind.LOST),
     Kind.CONFIRM: (Kind.CONFIRMED,),
     Kind.COLLECT: (Kind.REPLY, Kind.LOST),
@@ -156,9 +192,14 @@ ANSWERS = {
 """The kinds of message that may answer each kind of request."""
 
 
-def check_question(study: BaseStudy, question: Question, envelope: Envelope) -> None:
+def hash_of_round(question: Question, number: int) -> bytes:
+    """Each round of preparation has a hash of its own, so that no message can pass for one of another round."""
+    return hashlib.sha256(packed(["securefed round", question.hash(), number])).digest()
+
+
+def check_question(study: BaseStudy, request: Request, envelope: Envelope) -> None:
     """Require a request's question to be the one that its envelope names, and to fit the study."""
-    if question.hash() != envelope.question or not question.is_well_formed(study):
+    if request.hash() != envelope.question or not request.question.is_well_formed(study):
         raise MessageError(f"the question from {envelope.sender!r} is malformed, or does not fit the study")
 
 

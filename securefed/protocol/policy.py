@@ -99,6 +99,11 @@ class Policy:
             charge.sums = self._price(question)
         return charge, answer
 
+    def check_may_prepare(self, question: Question, uploads: int) -> None:
+        """Refuse to begin a sum that could not be paid for, since preparing it already sends messages."""
+        self.study.check_allows(question.statistic)
+        self._check_budget(uploads if self.history is None else self.history.spent[self.study.hash])
+
     def estimate(self, question: Question, total: Iterable[Integers] | None) -> Charge:
         """Return the coordinator's estimate of what the sites charged for a question.
 

@@ -83,7 +83,7 @@ class Disclosure:
             released=tuple(released),
             seen_by=study.backend.audience,
             contributors=tuple(contributors),
-            could_learn_an_input=study.backend.exposure(len(study.sites)),
+            could_learn_an_input=study.exposure,
             caveats=(*caveats, *against_deviation(study), *_limits_of_protection(study)),
             backend=study.backend.name,
             study_hash=study.hash.hex(),
@@ -118,8 +118,8 @@ class Disclosure:
 
 
 def against_deviation(study: BaseStudy) -> list[str]:
-    """Say in a sentence what a cheating coordinator can learn. Say nothing if the backend hides no input anyway."""
-    if study.backend.holders == "nobody":
+    """Say in a sentence what a cheating coordinator can learn. Say nothing if the study promises nothing of that."""
+    if study.backend.holders == "nobody" or study.has_dealer:
         return []
     allies = f"with up to {study.colluders} of the sites" if study.colluders else "with no site on its side"
     return [f"A coordinator that deviates, {allies}, can learn only a total over at least {study.min_sites} sites."]
@@ -128,6 +128,8 @@ def against_deviation(study: BaseStudy) -> list[str]:
 def _limits_of_protection(study: BaseStudy) -> list[str]:
     if study.privacy:
         return conditions_of_privacy(study)
+    if study.has_dealer:
+        return study.limits_of_totals()
     limits = ["If all sites but one pool their inputs, they can subtract them from a total and learn the last site's."]
     return [*limits, *study.limits_of_totals()]
 

@@ -14,7 +14,7 @@ import numpy as np
 from securefed.arithmetic.integers import view_of
 from securefed.backends import Integers, Job, Upload
 from securefed.errors import InputError, MessageError, StudyError
-from securefed.protocol import evidence, messages, site_secret
+from securefed.protocol import evidence, messages, preparation, site_secret
 from securefed.protocol.answer import Answer, RepeatedAnswer
 from securefed.protocol.data import AnswerContext, Data, Function, Source, Update
 from securefed.protocol.envelopes import Envelope
@@ -22,10 +22,10 @@ from securefed.protocol.evidence import CheckedTotal
 from securefed.protocol.history import Charge
 from securefed.protocol.holder import Holder, RunProgress
 from securefed.protocol.keys import PrivateKeys
-from securefed.protocol.messages import Ask, Payload, Refusal, Share, Uploaded
+from securefed.protocol.messages import Ask, Payload, Share, Uploaded
 from securefed.protocol.private_policy import policy_for
 from securefed.protocol.question import Question, plain_params
-from securefed.protocol.refusals import NO_INPUT, code_of
+from securefed.protocol.refusals import NO_INPUT
 from securefed.protocol.study import VALUES, BaseStudy
 from securefed.protocol.watching import Contributed, notify
 
@@ -82,7 +82,6 @@ class Site(Holder):
         if statistics is not None and not isinstance(statistics, Mapping):
             raise StudyError("statistics must be a dict that maps each statistic's name to its function")
         self.statistics = dict(statistics or {})
-        self.last_error: Exception | None = None
         self._prepare = prepare
         self._offer: _Offer | None = None
         self._policy = policy_for(self.study, keys)
@@ -115,13 +114,7 @@ class Site(Holder):
         if not isinstance(request, Ask):
             return super()._answer(request, envelope, relayed)
         run = self._admit(request.question, envelope, relayed)
-        self.last_error = None
-        try:
-            return self._upload(request, envelope, run)
-        except Exception as error:  # the error's text could hold a data value, so only a known code is sent
-            self.last_error = error
-            refusal = Refusal.of(code_of(error, self.study.refusals))
-            return self._mailbox.write(envelope.sender, envelope.question, refusal)
+        return self._answer_or_refuse(envelope, lambda: self._upload(request, envelope, run))
 
     def _admit(self, question: Question, envelope: Envelope, relayed: list[Envelope]) -> RunProgress:
         """Reject a question that is not for this site or that it has seen before. Otherwise mark it as seen."""
@@ -200,7 +193,8 @@ class Site(Holder):
         self, question: Question, source: Callable[[], Source], checked_total: CheckedTotal | None, uploads: int
     ) -> tuple[Charge, Answer]:
         def compute(charge: Charge) -> Answer:
-            values, weight = source().answer(question, AnswerContext(self._policy, charge, checked_total))
+            context = AnswerContext(self._policy, charge, checked_total, self._progress(question.run).workspace)
+            values, weight = source().answer(question, context)
             return Answer(self.study, question, values, weight)
 
         return self._policy.charge(
@@ -236,7 +230,7 @@ class Site(Holder):
     def _add_proof(self, body: Uploaded, ask: Ask, values: Integers) -> None:
         study, question = self.study, ask.question
         body.proof = evidence.prove(self._mailbox, self._secret_for(question, ask), question, values)
-        if self.name == study.dealer and not evidence.needs_secret(study, question):
+        if self.name == study.secret_giver and not evidence.needs_secret(study, question):
             body.secrets = site_secret.deal(study, self.keys)
 
     def _checked_total(self, ask: Ask) -> CheckedTotal | None:
@@ -255,7 +249,7 @@ class Site(Holder):
     def _secret_for(self, proved_question: Question, ask: Ask) -> bytes:
         if not evidence.needs_secret(self.study, proved_question):
             return b""
-        return site_secret.open_secret(self._mailbox, ask.secret, self.study.dealer)
+        return site_secret.open_secret(self._mailbox, ask.secret, self.study.secret_giver)
 
     # Long answers, which are sent in parts
 
@@ -308,6 +302,12 @@ class Site(Holder):
         # An offer of None must be refused as bad input. Left as None, it would look as if no offer had been made.
         values = np.array(None) if offer.values is None else offer.values
         return Data(values=values, weight=offer.weight)
+
+    def _preparer(self, question: Question) -> preparation.Preparer:
+        return preparation.as_preparer(self._source(question))
+
+    def _before_preparing(self, question: Question) -> None:
+        self._policy.check_may_prepare(question, self._state.uploads)
 
     def _before_release(self, question: Question, charge: Charge) -> None:
         """Called once the policy has allowed an answer. Raising here is the last chance to refuse it."""

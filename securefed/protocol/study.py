@@ -189,7 +189,16 @@ class BaseStudy(Stored):
         return self.backend.agreement(self.job(Encoding(), 0), self.min_sites, required_colluders)
 
     @property
-    def dealer(self) -> str:
+    def exposure(self) -> str:
+        """Who could learn one site's input, in words."""
+        if not self.has_dealer:
+            return self.backend.exposure(len(self.sites))
+        # A site's input to the sum is a random share, which only the dealer's masks can give a meaning.
+        with_coordinator = "" if self.backend.holders == "sites" else ", or with the coordinator"
+        return "the key holder together with any one site" + with_coordinator
+
+    @property
+    def secret_giver(self) -> str:
         """The site that sends all sites the shared secret with which they check totals."""
         return self.site_names[0]
 
@@ -315,12 +324,17 @@ class BaseStudy(Stored):
 
     def _check_parties(self) -> None:
         needs_key_holder = self.backend.holders == "key holder"
+        if self.has_dealer and self.key_holder is None:
+            raise StudyError(
+                "this study needs a key holder, a party without data that deals the random masks; make keys for that "
+                "party, and add its public keys to the study"
+            )
         if needs_key_holder and self.key_holder is None:
             raise StudyError(
                 f"the {self.backend.name} backend needs a key holder, the party that decrypts the totals; add that "
                 "party's public keys to the study"
             )
-        if self.key_holder is not None and not needs_key_holder:
+        if self.key_holder is not None and not (needs_key_holder or self.has_dealer):
             raise StudyError(f"the {self.backend.name} backend has no key holder; leave that party out of the study")
         if names := repeated(party.name for party in self.parties):
             raise StudyError(f"the name {quoted(names)} stands for two parties; rename one of them")
@@ -352,6 +366,15 @@ class BaseStudy(Stored):
     def proof_kind(self, statistic: str) -> ProofKind | None:
         """Say how the sites prove this statistic's total, or return None if they never check that total."""
         return None
+
+    @property
+    def has_dealer(self) -> bool:
+        """Whether the key holder deals masks for multiplications. It could then unmask any one site's messages."""
+        return False
+
+    def is_prepared(self, statistic: str) -> bool:
+        """Say whether rounds of preparation come before a sum of this statistic. See `preparation.py`."""
+        return False
 
     @property
     def questions_state_cost(self) -> bool:

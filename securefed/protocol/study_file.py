@@ -66,6 +66,10 @@ class StudyFile(StoredSettings):
     """Always written as 2. It has no effect, but stored hashes include it."""
     models: bool = False
     privacy: StoredPrivacy | None = None
+    link: str | None = None
 
     def section_fields(self) -> dict[str, Any]:
-        return {"rules": self.rules, "columns": self.columns, "schema": self.schema}
+        fields: dict[str, Any] = {"rules": self.rules, "columns": self.columns, "schema": self.schema}
+        if self.link is not None:
+            fields["link"] = self.link
+        return fields

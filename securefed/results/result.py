@@ -50,6 +50,7 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="
     patients: int | None = None
     where: str | None = None
     excluded: int = 0
+    matched: int | None = None
 
     def common_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in StoredResult.__struct_fields__}
@@ -89,6 +90,8 @@ class Result:
     """The filter that selected the rows, if there was one."""
     excluded: int = 0
     """How many rows failed the filter. It is not known under differential privacy, and is then 0."""
+    matched: int | None = None
+    """For linked tables: how many patients are at every site. The others count as `left_out`."""
 
     @property
     def title(self) -> str:
@@ -121,7 +124,9 @@ class Result:
         line = f"Rows: {self.rows:,}{self._of_patients} were used, and {self.dropped:,} dropped for missing values."
         if self.where:
             line += f" The filter {self.where} excluded {self.excluded:,}."
-        if self.left_out:
+        if self.matched is not None:
+            line += f" Another {self.left_out or 0:,} patients are not at every site."
+        elif self.left_out:
             line += f" Another {self.left_out:,} were left out, for the reasons in the notes and warnings."
         if self.events is not None:
             line += f" Events: {self.events:,}."

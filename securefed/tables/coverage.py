@@ -223,7 +223,8 @@ class Coverage:
         if (counts == 0).any():
             raise InputError(
                 f"no site holds both of {self._name(pairs[counts == 0])}, so their covariance cannot be found; leave "
-                "out one column of each such pair, or add a site that holds both"
+                "out one column of each such pair, or add a site that holds both. If the sites have the same patients, "
+                "name their identifier with " + option("link")
             )
         check_contributors(self.study, counts, lambda short: self._name(pairs[short]))
 

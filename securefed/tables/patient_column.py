@@ -26,8 +26,10 @@ from securefed.tables.reading import Reading
 from securefed.tables.spelling import MISSING, as_written
 
 _BLANK = -1
-_PLACEHOLDERS = MISSING | {"unknown", "unk", "missing", "redacted", "removed", "masked", "anonymous", "xxx", "***"}
 _CODES = (-1, -9, -99, -999, -9999)
+_WORDS_FOR_UNKNOWN = {"unknown", "unk", "missing", "redacted", "removed", "masked", "anonymous", "xxx", "***"}
+PLACEHOLDERS = MISSING | _WORDS_FOR_UNKNOWN | set(map(str, _CODES))
+"""What people write, in lower case, in place of an identifier that they do not have."""
 _MOST_GROUPS, _ROWS_OF_A_GROUP = 50, 10
 """An identifier with no more different values than this, and so many rows for each, may be a ward's or a trial's."""
 _NEARLY_ALL = 0.9
@@ -165,7 +167,7 @@ def _labels(column: RawColumn) -> Indices:
         return labels
     of_numbers = pa.array([as_written(float(number)) for number in numbers], column.texts.type)
     label_of_text = pa.concat_arrays([of_numbers, column.lowered]).dictionary_encode().indices.to_numpy()
-    is_placeholder = column.among(_PLACEHOLDERS | set(map(str, _CODES)))
+    is_placeholder = column.among(PLACEHOLDERS)
     label_of_text = np.where(is_placeholder, _BLANK, label_of_text[len(numbers) :])
     return np.where(column.codes < 0, labels, column.per_cell(label_of_text, _BLANK))
 

@@ -10,6 +10,14 @@ FLOW, COUNTS, TAILS = OPENING_STATISTICS = "flow", "counts", "tails"
 PRIVATE_MOMENTS, PRIVATE_BASELINE = PRIVATE_STATISTICS = "private moments", "private baseline"
 """The only statistics that a private study of tables can allow. Each is scaled to an L2 sensitivity of 1."""
 
+MATCHING, MULTIPLICATION, MOMENTS, COMBINATIONS = LINKED_STATISTICS = (
+    "matching",
+    "multiplication",
+    "linked moments",
+    "linked combinations",
+)
+"""The only statistics of a study of linked tables. See `analysis/linked/`."""
+
 COLUMNS = "securefed.columns"
 """The parameter that names the columns which a question reads. Some may be derived by a term."""
 WHERE = "securefed.where"
@@ -24,6 +32,7 @@ PATIENT = "securefed.patient"
 """The parameter that, if it is present, names the column by which the coordinator expects rows to be grouped."""
 
 UNSCREENED, OTHER_IDENTIFIER, FEW_CHOSEN = "unscreened", "other-identifier", "few-chosen"
+BAD_LINK, FEW_COMPLETE = "bad-link", "few-complete"
 
 # Each reason completes the sentence "site 'north' refused: ...". See `protocol/refusals.py`.
 TABLE_REFUSALS = {
@@ -48,6 +57,11 @@ TABLE_REFUSALS = {
     "rare-values": "in some column, fewer people than the study's min_differing differ from everyone else",
     "few-varying": "a column varies at fewer sites than the study's min_contributors",
     "extreme-value": "one person's extreme value would make up more of a sum than the study's max_row_share allows",
+    BAD_LINK: "an identifier in its table is missing, repeated or unreadable; the row is shown only at that site",
+    FEW_COMPLETE: (
+        "missing values at some site would drop more of the matched patients than this site's max_dropped allows; "
+        "leave out a column with many missing values"
+    ),
     "too-much": "more numbers would be released, for so few rows, than the study's max_release_ratio allows",
 }
 

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted
 from securefed.files import concerning
 from securefed.names import key, tidy
 from securefed.option_text import option
+from securefed.tables import link_keys
 from securefed.tables.cells import declared, measurements
 from securefed.tables.cells.codes import code_warnings, without_codes
 from securefed.tables.cells.columns import (
@@ -55,7 +57,8 @@ class SiteColumns:
     warnings: list[str] = field(default_factory=list)
     identifier: str | None = None
     patient_labels: Indices | None = None
-    """As in `Table`."""
+    link_keys: NDArray[np.object_] | None = None
+    """Both as in `Table`."""
 
     def values(self, name: str) -> Values:
         """Return a column that holds numbers, or whose words have already been turned into numbers."""
@@ -120,6 +123,8 @@ def open_all_rows(
         names_sites = split_by is not None and key(name) == key(split_by)
         if is_private:
             column = RawColumn.for_private_study(name, cells, is_path(source))
+        elif reading.link and key(name) == key(reading.link):
+            column = link_keys.read_cells(name, cells, table)
         else:
             column = RawColumn.of(name, cells, keep_text=reading.has_levels(name) or names_sites)
         column = keeping_identifiers_apart(column, cells, reading)
@@ -161,6 +166,8 @@ def read_columns(
     identifier = find_identifier(table, reading)
     for column in chosen_columns(table, reading, needed):
         is_needed = key(column.name) in needed
+        if reading.link and key(column.name) == key(reading.link):
+            continue
         if identifier and column.name == identifier.name and not (is_needed or column.name in reading.schema):
             contents[column] = "identifiers"
             continue
@@ -192,9 +199,20 @@ def read_columns(
                 site.scales[name] = measured.scale
         else:
             _add_numbers(site, column, content, table, reading, is_needed)
+    if reading.link:
+        site.link_keys = _link_keys(site, table, reading.link, needed)
+        return site
     kept = np.ones(site.rows, bool) if keeps_empty_rows else _drop_empty_rows(site, table, needed)
     site.patient_labels = patient_labels(table, identifier, reading, kept)
     return site
+
+
+def _link_keys(site: SiteColumns, table: RawTable, link: str, needed: frozenset[str]) -> NDArray[np.object_]:
+    """Drop the empty rows, and return the others' keys. An empty row with a key of its own is a patient, and stays."""
+    keys = link_keys.keys_of(table, link)
+    kept = _drop_empty_rows(site, table, needed, is_patient=link_keys.is_unique(keys))
+    link_keys.check_one_row_each(keys, kept, table, link)
+    return keys[kept]
 
 
 def _add_numbers(
@@ -365,10 +383,12 @@ def _decimal_mark(name: str, column: Numbers, clear_marks: set[str], delimiter: 
     )
 
 
-def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str]) -> Flags:
+def _drop_empty_rows(
+    site: SiteColumns, table: RawTable, needed: frozenset[str], is_patient: Flags | None = None
+) -> Flags:
     """Leave out the rows that `empty_rows` finds, and return a mark for each row that is kept.
 
-    The empty rows are not patients, so they do not count towards `max_dropped`.
+    The empty rows are not patients, so they do not count towards `max_dropped`. The rows in `is_patient` always stay.
     """
     kept = np.ones(site.rows, bool)
     read = [
@@ -379,6 +399,8 @@ def _drop_empty_rows(site: SiteColumns, table: RawTable, needed: frozenset[str])
     if not read:
         return kept
     empty = empty_rows(table, read)
+    if is_patient is not None:
+        empty = empty[~is_patient[empty]]
     if not 0 < len(empty) < site.rows:
         return kept
     kept[empty] = False

@@ -13,7 +13,7 @@ from typing import Any
 
 from securefed.errors import InputError, StudyError, unknown
 from securefed.names import key, listed
-from securefed.option_text import setting
+from securefed.option_text import option, setting
 from securefed.tables.schema import Schema
 
 ALL_COLUMNS = "*"
@@ -75,6 +75,13 @@ class Reading:
             "if it has one. Give '' if every row is another patient."
         ),
     )
+    link: str | None = field(
+        default=None,
+        metadata=_about(
+            "For sites that hold other columns of the same patients: the identifier by which their rows are matched.",
+            set_by_study=True,
+        ),
+    )
     percent: str | None = field(
         default=None,
         metadata=_about("Read 45% as 45 with 'points', or as 0.45 with 'fraction', where the schema gives no unit."),
@@ -91,7 +98,7 @@ class Reading:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Reading":
         """Make a `Reading` from a caller's keywords. If one is misspelt, the error suggests the nearest option."""
-        known = [option.name for option in fields(cls)]
+        known = [declared.name for declared in fields(cls)]
         for name in options:
             if name not in known:
                 raise StudyError(unknown("option", name, known))
@@ -114,6 +121,7 @@ class Reading:
             *self.schema,
             *self.categorical,
             *self.keep_labelled,
+            *filter(None, [self.link]),
         ]
 
     def has_levels(self, column: str) -> bool:
@@ -132,6 +140,8 @@ class Reading:
         """Bring each option into one form. Levels that were given in `categorical` move into `schema`."""
         if self.columns is not None:
             object.__setattr__(self, "columns", listed(self.columns))
+        if self.patient is None:
+            object.__setattr__(self, "patient", self.link)
         object.__setattr__(self, "exclude", listed(self.exclude))
         object.__setattr__(self, "keep_labelled", listed(self.keep_labelled))
 
@@ -154,8 +164,12 @@ class Reading:
             raise InputError(
                 f"{self.encoding!r} is not a known text encoding; give a name such as 'gbk' or 'cp1251'"
             ) from None
+        if not (self.link is None or (isinstance(self.link, str) and self.link.strip())):
+            raise InputError(option("link") + f" takes the name of the identifier's column, not {self.link!r}")
         if not isinstance(self.patient, str | None):
             raise InputError(setting("patient") + f" takes the name of one column, or '', not {self.patient!r}")
+        if self.link and key(self.link) != key(self.patient):
+            raise InputError(f"{self.link!r} already identifies the patients; leave " + option("patient") + " out")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")
         if self.percent not in (None, "points", "fraction"):

@@ -74,6 +74,8 @@ class SiteTables:
 
         self.schema = Schema({name: kinds[name_key] for name_key, name in first_spelling.items()})
         self.tables = {site: replace(table, schema=self.schema) for site, table in tables.items()}
+        if reading.link:
+            return  # linked tables are meant to have different columns
         for first, second in _similar_names(self.tables.values(), list(first_spelling.values())):
             warn(
                 f"no site holds both {first!r} and {second!r}; if they are the same column, give them one name with "
@@ -122,6 +124,8 @@ def open_sites(
     `open_source` explains `needed` and `is_private`.
     """
     sources = _name_sources(sites) if split_by is None else {"": _single_table(sites)}
+    if reading.link and split_by is not None:
+        raise InputError("linking takes one table for each site; leave " + option("split_by") + " out")
     headers: dict[str, list[str]] = {}
     for done, (name, source) in enumerate(sources.items()):
         label = table_label(name, source)
@@ -190,7 +194,9 @@ def _as_table(label: str, site: SiteColumns, may_be_empty: bool) -> Table:
     for column, name in zip(matrix.T, held, strict=True):
         column[:] = site.values(name)
         del site.contents[name]
-    return Table(tuple(held), matrix, identifier=site.identifier, patient_labels=site.patient_labels)
+    return Table(
+        tuple(held), matrix, identifier=site.identifier, patient_labels=site.patient_labels, link_keys=site.link_keys
+    )
 
 
 def table_label(site: str, source: Any) -> str:

@@ -17,13 +17,21 @@ from securefed.arithmetic.encoding import Encoding
 from securefed.backends import Backend
 from securefed.errors import StudyError, quoted, require, unknown
 from securefed.names import key
-from securefed.option_text import setting
+from securefed.option_text import option, setting
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.keys import PublicKeys
 from securefed.protocol.refusals import DATA_CHANGED
 from securefed.protocol.study import MAX_MESSAGE_BYTES, BaseStudy, ProofKind, ordered, repeated
 from securefed.protocol.study_file import EMPTY_SECTION, NEWEST_VERSION, Section, StoredSettings
-from securefed.tables.questions import FLOW, OPENING_STATISTICS, PRIVATE_STATISTICS, TABLE_REFUSALS, Columns
+from securefed.tables.questions import (
+    FLOW,
+    LINKED_STATISTICS,
+    MOMENTS,
+    OPENING_STATISTICS,
+    PRIVATE_STATISTICS,
+    TABLE_REFUSALS,
+    Columns,
+)
 from securefed.tables.rule_settings import Rules, StoredRules, stored_rules
 from securefed.tables.schema import Column, Schema
 
@@ -36,11 +44,31 @@ _EXACT_TABLES = (
     "counts exactly."
 )
 
+_MOST_LINKED_SITES = 4
+_TRUST_IN_LINKING = (
+    "Each site learns which of its patients are at every site, and have a value in every column of the question. The "
+    "key holder learns how many patients the sites share, and neither it nor the coordinator sees an identifier.",
+    "The key holder is the dealer. Together with any one site it would learn every row, and together with the "
+    "coordinator all the moments.",
+    "The coordinator must hold no rows, and must keep the moments from the sites. With the moments and its own "
+    "columns, a site could name other sites' cases.",
+    "Every party must follow the protocol. One that deviates could learn rows, or change the result unnoticed.",
+)
+_BLURRED_LINKING = (
+    "Moments are blurred by weights that the sites share and the coordinator lacks. Results get further noise from the "
+    "coordinator, which the sites lack. That is no guarantee, and is not differential privacy."
+)
+_EXACT_LINKING = (
+    "Moments and results are exact. Two of them whose rows differ by a few patients give those patients' values. And a "
+    "site that sees an exact result could solve it, with its own columns, for the cases of another site's rare outcome."
+)
+
 
 class _StoredSection(StoredSettings):
     rules: StoredRules
     columns: dict[str, Columns]
     schema: dict[str, Column]
+    link: str | None = None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -52,7 +80,7 @@ class Study(BaseStudy):
     Args:
         sites: Each site's public keys.
         coordinator: The public keys of the party that asks the questions and receives the totals.
-        key_holder: For Paillier and CKKS, the public keys of the party that decrypts.
+        key_holder: For Paillier and CKKS, the public keys of the party that decrypts. For linked tables, of the dealer.
         backend: A backend's name, or a backend with options from `load_backend`.
         statistics: The names of the statistics that may be asked for, each with its `Encoding`. The default is
             "values" alone.
@@ -69,11 +97,13 @@ class Study(BaseStudy):
         models: Sum trained models at 8 bytes per parameter, and count only sites that have examples towards
             `min_contributors`.
         privacy: Make every sum differentially private, within this budget. The noise takes the place of `rules`.
+        link: For linked tables, where each site has other columns of the same patients: the identifier's column.
     """
 
     columns: Mapping[str, Columns]
     rules: Rules
     schema: Schema
+    link: str | None
 
     def __init__(
         self,
@@ -93,6 +123,7 @@ class Study(BaseStudy):
         versions: Mapping[str, int] | None = None,
         models: bool = False,
         privacy: Privacy | None = None,
+        link: str | None = None,
     ) -> None:
         columns = columns or {}
         require("rules", rules, Rules)
@@ -102,7 +133,10 @@ class Study(BaseStudy):
         if privacy is not None:
             require("privacy", privacy, Privacy)
             schema = schema.with_bounds(privacy.bounds)
-        vars(self).update(columns=MappingProxyType(held), rules=rules, schema=schema)
+        vars(self).update(columns=MappingProxyType(held), rules=rules, schema=schema, link=link)
+        if link is not None:
+            _check_can_link(link, held, privacy)
+            min_contributors = len(held)  # the sum adds random shares, so two sites learn nothing by subtracting
         super().__init__(
             sites,
             coordinator,
@@ -119,6 +153,7 @@ class Study(BaseStudy):
         )
         self._check_columns()
         self._check_private_statistics()
+        self._check_linked_statistics()
 
     @staticmethod
     def of(study: BaseStudy) -> Study:
@@ -167,7 +202,20 @@ class Study(BaseStudy):
             raise StudyError(f"the statistic {quoted(exact)} cannot be private yet; leave it out", "not-allowed")
         self.schema.check_bounded(self.holding)
 
+    def _check_linked_statistics(self) -> None:
+        misplaced = [name for name in self.statistics if (name in LINKED_STATISTICS) != bool(self.link)]
+        if misplaced:
+            kind = "linked tables" if self.link else "tables that are not linked"
+            raise StudyError(f"the statistic {quoted(misplaced)} is not for {kind}; leave it out", "not-allowed")
+
     # The protocol's hooks
+
+    @property
+    def has_dealer(self) -> bool:
+        return bool(self.link)
+
+    def is_prepared(self, statistic: str) -> bool:
+        return bool(self.link) and statistic != MOMENTS
 
     def proof_kind(self, statistic: str) -> ProofKind | None:
         if not self.columns or statistic not in OPENING_STATISTICS:
@@ -194,6 +242,8 @@ class Study(BaseStudy):
                 f"The guarantee covers a patient's rows at one site together, and they count as at most {most}. It is "
                 "weaker for someone who has rows at several sites, or several rows in a table without an identifier."
             ]
+        if self.link:
+            return [*_TRUST_IN_LINKING, _BLURRED_LINKING if self.is_blurred else _EXACT_LINKING]
         if self.is_blurred:
             return [BLURRED]
         return [_EXACT_TABLES, *super().limits_of_totals()]
@@ -205,13 +255,44 @@ class Study(BaseStudy):
         rules_in_file = self._loaded_section["rules"] if self._loaded_section else None
         rules = stored_rules(self.rules, bool(self.columns), rules_in_file)
         version = NEWEST_VERSION if self.columns else EMPTY_SECTION.version
-        fields = {"rules": rules, "columns": dict(self.columns), "schema": dict(self.schema)}
+        fields: dict[str, Any] = {"rules": rules, "columns": dict(self.columns), "schema": dict(self.schema)}
+        if self.link:
+            fields["link"] = self.link
         return Section(version, msgspec.to_builtins(fields))
 
     @classmethod
     def _arguments_from_section(cls, fields: dict[str, Any]) -> dict[str, Any]:
         stored = msgspec.convert(fields, _StoredSection)
-        return {"rules": stored.rules.to_rules(), "columns": stored.columns, "schema": stored.schema}
+        return {
+            "rules": stored.rules.to_rules(),
+            "columns": stored.columns,
+            "schema": stored.schema,
+            "link": stored.link,
+        }
+
+
+def _check_can_link(link: str, columns: Mapping[str, Columns], privacy: Privacy | None) -> None:
+    if not (isinstance(link, str) and link.strip()):
+        raise StudyError(option("link") + f" takes the name of the identifier's column, not {link!r}")
+    if not 2 <= len(columns) <= _MOST_LINKED_SITES:
+        raise StudyError(
+            f"linking takes the tables of 2 to {_MOST_LINKED_SITES} sites, not {len(columns)}; give one table for each "
+            "site, each with other columns of the same patients"
+        )
+    if privacy is not None:
+        raise StudyError("linked tables cannot be private yet; leave the privacy budget out", "not-allowed")
+    sites_with: dict[str, list[str]] = {}
+    for site, names in columns.items():
+        for name in names:
+            sites_with.setdefault(name, []).append(site)
+    for name, sites in sites_with.items():
+        if key(name) == key(link):
+            raise StudyError(f"{name!r} links the tables, and cannot be analysed; leave it out of the columns")
+        if len(set(sites)) > 1:
+            raise StudyError(
+                f"the sites {quoted(sites)} each have a column {name!r}, but in linked tables each column comes from "
+                "one site; remove or rename it at the others, or leave it out"
+            )
 
 
 def is_of_tables(study: BaseStudy) -> TypeGuard[Study]:

@@ -55,6 +55,8 @@ class Table:
     """The name of the file's column that identifies the patients, if it has one."""
     patient_labels: Indices | None = field(default=None, repr=False)
     """For each row, a number that only the same patient's rows share. None stands for one row for each patient."""
+    link_keys: NDArray[np.object_] | None = field(default=None, repr=False)
+    """If the table is to be linked: each row's identifier, as every site spells it. See `link_keys.py`."""
 
     @cached_property
     def patients(self) -> Patients:
@@ -182,7 +184,8 @@ class Table:
         for column, name in zip(values.T, columns, strict=True):
             column[:] = self.column(name)[rows]
         labels = self.patients.of_row[rows] if self.patients.has_repeats else None
-        return replace(self, columns=tuple(columns), values=values, patient_labels=labels)
+        link_keys = None if self.link_keys is None else self.link_keys[rows]
+        return replace(self, columns=tuple(columns), values=values, patient_labels=labels, link_keys=link_keys)
 
     def _dropped_rows_warnings(self, columns: Sequence[str], complete: Flags, max_dropped: float) -> list[str]:
         if complete.all():

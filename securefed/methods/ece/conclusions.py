@@ -63,6 +63,8 @@ class Sentences:
         model = [_AIPW if settings.is_aipw else settings.family.description]
         if averages_sites:
             model.append("fitted at each site and averaged")
+        elif self.coverage.study.link:
+            model.append("on the linked rows")
         elif settings.is_pooled:
             model.append("as if the tables were stacked")
         elif settings.family.has_intercept:

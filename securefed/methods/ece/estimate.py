@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.analysis import Analysis
-from securefed.analysis.opening import is_private, open_analysis
+from securefed.analysis.linked.session import LinkedSession
+from securefed.analysis.opening import is_linked, is_private, open_analysis
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.session import Session
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
-from securefed.methods.ece import covariate_roles, private, wording
+from securefed.methods.ece import covariate_roles, linked, private, wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.fitting.fitter import Fitter
 from securefed.methods.ece.fitting.linear import CovarianceFitter, VotingFitter
@@ -80,6 +81,7 @@ def fed_ece(
     resamples: int | None = None,
     check_fit: bool = True,
     privacy: Privacy | None = None,
+    link: str | None = None,
     **options: Any,
 ) -> Effects:
     """Estimate total causal effects from sums over the sites, as the same model would on the stacked rows.
@@ -127,6 +129,8 @@ def fed_ece(
         check_fit: False saves the sum that checks a learned graph against the data.
         privacy: What the analysis may spend under differential privacy, which covers only the linear model.
             See docs/how-to/differential-privacy.md.
+        link: If the sites hold other columns of the same patients: the identifier by which their rows are matched.
+            Only the linear model can be linked. See docs/reference/linked-tables.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     settings = Settings(
@@ -154,14 +158,18 @@ def fed_ece(
     stated: dict[str, Any] = {"adjustment_set": adjustment_set, "knowledge": knowledge, "unobserved": unobserved}
     query = Query(treatment, outcome, settings, graph=graph, **stated)
     statistics = STATISTICS_OF[method]
-    if is_private(sites, privacy):
+    if link is not None:
+        options["link"] = link
+    if is_linked(sites, options):
+        linked.check_settings(settings)
+    elif is_private(sites, privacy):
         private.check_settings(settings)
         statistics = (PrivateMoments,)
 
     if where is not None:
         options["where"] = where
     selection = query.column_selection(options.get("categorical", ()))
-    with open_analysis(sites, statistics, backend, options, selection, privacy) as analysis:
+    with open_analysis(sites, statistics, backend, options, selection, privacy, allows_link=True) as analysis:
         keywords = as_keywords(_without_defaults(asdict(settings) | stated | {"privacy": privacy}) | options)
         if graph is not None:
             keywords += ", graph=…"
@@ -175,7 +183,7 @@ def _without_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _estimate(analysis: Analysis, query: Query, settings: Settings) -> Effects:
-    """Run the steps, which are the same with and without differential privacy. Only the fitter differs."""
+    """Run the steps, which are the same under differential privacy and for linked tables. Only the fitter differs."""
     session, names = analysis.session, analysis.variables
     check_columns(names)
     roles = {"time": settings.time, "start": settings.start, "by": settings.by}
@@ -211,6 +219,8 @@ def _choose_fitter(
     if isinstance(session, PrivateSession):
         return private.PrivateFitter(session, settings, pairs, stated)
     is_learned = stated is None
+    if isinstance(session, LinkedSession):
+        return linked.LinkedFitter(session, settings, pairs, is_learned)
     reads_plain_numbers = settings.event is None and not session.coverage.categories
     needs_only_slopes = settings.is_linear and reads_plain_numbers and not (settings.by or settings.one_sum)
     if needs_only_slopes and not settings.is_vote:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import chdtrc, stdtr, stdtrit
 
 from securefed.analysis.profile import Profile
+from securefed.analysis.terms import Term
 from securefed.disclosure.small_counts import whole_numbers
 from securefed.methods.ece import wording
 from securefed.methods.ece.individual import ArmPredictor, OutcomeModel
@@ -13,7 +14,6 @@ from securefed.methods.ece.result import ALL_TERMS, ArmCount, Coefficient, Propo
 from securefed.methods.regression.fits import Fit, Slope
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.predictions import Predictions
-from securefed.methods.terms import Term
 from securefed.results.remarks import Remark
 from securefed.results.result import finite
 from securefed.tables.coverage import Coverage
@@ -63,7 +63,7 @@ def arms(profile: Profile, model: Model, fit: Fit, has_events: bool) -> list[Arm
     if not profile.has_repeats:  # otherwise a patient may be in several arms
         patients = whole_numbers(np.take(fit.patients_by_arm, levels), fit.rows)
     events: list[int | None] = [None] * len(levels)
-    if has_events and fit.events is not None:
+    if has_events and fit.events is not None and fit.events_by_arm:
         counts = whole_numbers(np.take(fit.events_by_arm, levels), round(fit.events))
         few = [0 < count < coverage.study.rules.min_differing for count in (*counts, *(patients - counts))]
         if not (coverage.study.is_blurred and any(few)):

@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 from scipy.special import chdtrc, stdtr, stdtrit
 
 from securefed.analysis.profile import Profile
+from securefed.analysis.terms import column_or_levels
 from securefed.methods.ece import model_tables, wording
 from securefed.methods.ece.conclusions import Sentences
 from securefed.methods.ece.fitting.fitter import Fitter
@@ -31,7 +32,6 @@ from securefed.methods.ece.settings import Settings
 from securefed.methods.regression import sensitivity
 from securefed.methods.regression.fits import Fit
 from securefed.methods.regression.model import Model
-from securefed.methods.terms import column_or_levels
 from securefed.results.remarks import Remark
 from securefed.results.result import finite
 from securefed.results.sections import Estimate, as_ratio

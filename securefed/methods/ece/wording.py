@@ -161,7 +161,7 @@ def about_plan(profile: Profile, settings: Settings, plan: Plan, is_resampled: b
             )
         )
 
-    dropped = profile.flow.dropped if profile.flow else 0
+    dropped = profile.dropped
     use_different_columns = len({frozenset(pair.columns) for pair in plan.pairs}) > 1
     if dropped and use_different_columns and plan.basis != "learned":
         remarks.append(
@@ -199,6 +199,28 @@ def classical_for_extreme_row(columns: str) -> Remark:
         f"errors are classical: one person is so far from the rest in {columns} that the sums for robust errors would "
         "show their residual; check the value, or take logarithms"
     )
+
+
+def classical_for_linked(reason: str, was_asked_for: bool) -> Remark:
+    text = Advice("Errors are classical, since ") + reason + "."
+    return warning(text) if was_asked_for else note(text)
+
+
+def covariates_without_errors(names: Sequence[str]) -> Remark:
+    return note(
+        f"The coefficient of {quoted(names)} has no error, since a robust one would show the residual of the patient "
+        "who is farthest out in that column."
+    )
+
+
+def blurred_linked_effects(added_variance: float, has_counts: bool) -> Remark:
+    text = (
+        f"Blurring moves each coefficient from the pooled one by about {math.sqrt(added_variance):.1g} standard "
+        "errors, which its interval includes."
+    )
+    if has_counts:
+        text += " The counts of events, and the sizes of the arms, are blurred too."
+    return note(text)
 
 
 def voters_abstained(models: Sequence[Model], least: int) -> Remark:

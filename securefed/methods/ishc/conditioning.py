@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from securefed.analysis.session import Session
+from securefed.analysis.terms import MAX_TERMS, Term, terms_of
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.graphs import pdag
 from securefed.methods.graphs.knowledge import Constraints, Knowledge
 from securefed.methods.ishc.pruning import WeightedGraph
 from securefed.methods.ishc.statistics import AdjustedCumulants
-from securefed.methods.linear.combinations import Nodes, scaled_terms, terms_of
-from securefed.methods.terms import MAX_TERMS, Term
+from securefed.methods.linear.combinations import Nodes, scaled_terms
 from securefed.names import find
 from securefed.tables.coverage import Coverage
 from securefed.tables.tensor_cells import cells, symmetric

@@ -5,14 +5,15 @@ from typing import Any
 
 from securefed.analysis.analysis import Analysis
 from securefed.analysis.column_selection import ColumnSelection
-from securefed.analysis.opening import is_private, open_analysis
+from securefed.analysis.linked.session import LinkedSession
+from securefed.analysis.opening import is_linked, is_private, open_analysis
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.statistic import Statistic
 from securefed.backends import Backend
 from securefed.errors import check_choice, whole_number
 from securefed.methods.fit_check.statistics import FitSums
 from securefed.methods.graphs.knowledge import Knowledge, named_in
-from securefed.methods.ishc import directions, exact, later_stages, private, wording
+from securefed.methods.ishc import directions, exact, later_stages, linked, private, wording
 from securefed.methods.ishc.conditioning import Roles
 from securefed.methods.ishc.directions import JudgedGraph
 from securefed.methods.ishc.entropy_method import Entropies
@@ -48,6 +49,7 @@ def fed_ishc(
     outliers: str = "auto",
     check_fit: bool = True,
     privacy: Privacy | None = None,
+    link: str | None = None,
     **options: Any,
 ) -> Discovery:
     """Find the causal graph from sums over the sites, and check that it fits the data.
@@ -65,6 +67,8 @@ def fed_ishc(
             only the later stages of the method "auto" trim.
         check_fit: False saves a sum, and leaves the fit and the directions unchecked. "auto" is then "tensor".
         privacy: What the analysis may spend under differential privacy. See docs/how-to/differential-privacy.md.
+        link: If the sites hold other columns of the same patients: the identifier by which their rows are matched.
+            See docs/reference/linked-tables.md.
         options: How to read the tables, the disclosure rules, and the backend's options: see docs/reference/api.md.
     """
     check_choice("method", method, METHODS)
@@ -73,7 +77,11 @@ def fed_ishc(
     settings = exact.Settings(method, replicates, outliers, check_fit)
     given = list(listed(given))
     statistics = STATISTICS_OF[method]
-    if is_private(sites, privacy):
+    if link is not None:
+        options["link"] = link
+    if is_linked(sites, options):
+        linked.check_settings(method, outliers)
+    elif is_private(sites, privacy):
         private.check_settings(method, outliers)
         statistics = (PrivateMoments,)
 
@@ -82,7 +90,7 @@ def fed_ishc(
         kinds=("number", "binary"),
         why_left_out="it is a category; to hold it fixed, name it in " + option("given"),
     )
-    with open_analysis(sites, statistics, backend, options, selection, privacy) as analysis:
+    with open_analysis(sites, statistics, backend, options, selection, privacy, allows_link=True) as analysis:
         check_columns(analysis.variables)
         arguments = {"method": method, "knowledge": knowledge, **options}
         analysis.command = _command(arguments, given, settings, privacy)
@@ -90,6 +98,8 @@ def fed_ishc(
         roles = Roles.of(session.coverage, given, knowledge)
         if isinstance(session, PrivateSession):
             found = private.find_graph(analysis, session, roles)
+        elif isinstance(session, LinkedSession):
+            found = linked.find_graph(analysis, session, roles, method)
         else:
             found = exact.find_graph(analysis, roles, settings)
         return _assemble(analysis, found)

@@ -30,7 +30,7 @@ class PowerSums:
             sums = self._all.of(at)
         else:
             sums = _pair_sums(self._chunks, len(self._scatter), at)
-        return third(sums, self._rows) if order == 3 else _fourth(sums, self._scatter, at, self._rows)
+        return third(sums, self._rows) if order == 3 else fourth(sums, self._scatter, at, self._rows)
 
     @cached_property
     def _all(self) -> "_AllSums":
@@ -42,7 +42,9 @@ def third(sums: Matrix, n: int) -> Matrix:
     return sums * (n * n / ((n - 1) * (n - 2)))
 
 
-def _fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
+def fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
+    """Do as `third` does for four columns, given the sums of products of each pair."""
+
     def entry(row: int, column: int) -> Matrix:
         return scatter.take(at[:, row] * len(scatter) + at[:, column])
 

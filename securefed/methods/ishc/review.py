@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -22,6 +24,9 @@ from securefed.results.sections import FitCheck
 from securefed.tables.collinearity import correlation
 
 _MOST_PAIRS = 20_000
+
+MeanSquares = Callable[[Matrix, Matrix], Matrix]
+"""Takes two lists of combinations of the nodes, each of variance 1. Returns the mean product of each pair's squares."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,15 +95,13 @@ class Reviewer:
         session, covariance, size = self._session, self._nodes.covariance, self._nodes.column_count
         steepness = self._steepness[:size, :size]
         certainty, is_misfit = np.full((size, size), np.nan), np.zeros(size, bool)
-        remarks = []
-        if self._wrongly_forbidden:
-            remarks.append(wording.forbidden_edges_are_needed([self._named(edge) for edge in self._wrongly_forbidden]))
+        remarks = self._about_forbidden()
+        mean_squares = None if fourth is None else partial(_from_cumulants, fourth)
         try:
             asking.check_possible(session, covariance, is_wanted)
             asked, sums = asking.sum_first_allowed(session, self._choices())
         except asking.NotCheckedError as why:
-            fit, reasons = outcome.not_checked(why)
-            return Review(fit, steepness, certainty, is_misfit, self._errors_from(fourth), remarks + reasons)
+            return self.unchecked(why, mean_squares)
 
         pairs = tuple(np.transpose(asked.pairs))
         certainty[pairs] = features.certainty(asked, sums, covariance.rows, self._steepness[pairs])
@@ -118,7 +121,25 @@ class Reviewer:
             errors = self._errors(sums["squared scores"] * session.profile.rows / covariance.unblurred_rows**2)
             return Review(fit, steepness, certainty, is_misfit, errors, remarks + failures)
         remarks += [wording.SITES_NOT_COMPARED, *failures]
-        return Review(fit, steepness, certainty, is_misfit, self._errors_from(fourth), remarks)
+        return Review(fit, steepness, certainty, is_misfit, self._errors_from(mean_squares), remarks)
+
+    def unchecked(self, why: asking.NotCheckedError, mean_squares: MeanSquares | None) -> Review:
+        """Return what is known without the check. With `mean_squares`, that includes robust errors."""
+        size = self._nodes.column_count
+        fit, reasons = outcome.not_checked(why)
+        return Review(
+            fit=fit,
+            steepness=self._steepness[:size, :size],
+            certainty=np.full((size, size), np.nan),
+            is_misfit=np.zeros(size, bool),
+            robust_errors=self._errors_from(mean_squares),
+            remarks=self._about_forbidden() + reasons,
+        )
+
+    def _about_forbidden(self) -> list[Remark]:
+        if not self._wrongly_forbidden:
+            return []
+        return [wording.forbidden_edges_are_needed([self._named(edge) for edge in self._wrongly_forbidden])]
 
     def _needed_edges(self, edges: Flags, forbidden: Flags) -> dict[tuple[int, int], float]:
         """Return z² for each forbidden edge that the data clearly need.
@@ -159,15 +180,14 @@ class Reviewer:
         limit = chdtri(freedom, features.LEVEL / max(len(self._edges), 1))
         return list(dict.fromkeys(self._named(self._edges[at]) for at in pdag.members(disagreement > limit)))
 
-    def _errors_from(self, fourth: Tensor | None) -> Matrix | None:
-        if fourth is None:
+    def _errors_from(self, mean_squares: MeanSquares | None) -> Matrix | None:
+        if mean_squares is None:
             return None
         causes, effects = (
             residuals / self._nodes.spreads(residuals)[:, None]
             for residuals in (self._cause_residuals, self._effect_residuals[self._effect_of_edge])
         )
-        # A cumulant that is estimated from few rows can be lower than any distribution allows.
-        return self._errors(np.maximum(1 + fourth.of_squares(causes, effects), 0.1))
+        return self._errors(mean_squares(causes, effects))
 
     def _errors(self, products: Matrix) -> Matrix:
         """Return White's errors (HC1), given each edge's mean product of its two standardised residuals' squares."""
@@ -178,3 +198,8 @@ class Reviewer:
 
     def _named(self, pair: tuple[int, int]) -> tuple[str, str]:
         return self._nodes.names[pair[0]], self._nodes.names[pair[1]]
+
+
+def _from_cumulants(fourth: Tensor, causes: Matrix, effects: Matrix) -> Matrix:
+    # A cumulant that is estimated from few rows can be lower than any distribution allows.
+    return np.maximum(1 + fourth.of_squares(causes, effects), 0.1)

@@ -54,7 +54,7 @@ def solve(
         spare = FitSums.most_numbers(len(constraints.precedes)) if will_check else 0
         cumulants, remarks = summing.sum_tensors(session, levels.nodes if levels else None, spare)
         if cumulants is not None:
-            solved = _by_tensors(session.profile, cumulants, levels, constraints)
+            solved = by_tensors(session.profile, cumulants, levels, constraints)
             return replace(solved, remarks=remarks + solved.remarks)
     else:
         extreme = summing.dominated_third(session)
@@ -70,7 +70,7 @@ def units_of(profile: Profile, nodes: Nodes) -> Matrix:
     return np.outer(scale, 1 / scale)
 
 
-def _by_tensors(profile: Profile, cumulants: Cumulants, levels: Levels | None, constraints: Constraints) -> Solved:
+def by_tensors(profile: Profile, cumulants: Cumulants, levels: Levels | None, constraints: Constraints) -> Solved:
     nodes = levels.nodes if levels else Nodes.plain(profile, profile.variables, cumulants.covariance)
     solution = tensor_method.solve(cumulants, constraints)
     remarks = nodes.covariance.remarks

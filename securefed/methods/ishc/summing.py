@@ -19,7 +19,7 @@ from securefed.tables.tensor_cells import Extent, symmetric
 
 _Asked = TypeVar("_Asked", CumulantSums, AdjustedCumulants)
 
-_EXTENTS: tuple[tuple[Extent, Extent], ...] = (
+EXTENTS: tuple[tuple[Extent, Extent], ...] = (
     ("full", "full"),
     ("full", "pairs"),
     ("full", "none"),
@@ -29,7 +29,7 @@ _EXTENTS: tuple[tuple[Extent, Extent], ...] = (
 """Which third and which fourth cumulants to sum, from the most informative choice to the least."""
 FEWEST_REPLICATES = 6  # with fewer, no sign-flip test can reach the 5% level
 _ROWS_PER_REPLICATE = 25
-_REASON_FOR_OBJECTION = {
+REASON_FOR_OBJECTION = {
     "extreme-value": "more would break the rule of extreme values (" + setting("max_row_share") + ")",
     "few-varying": "some three or four columns may all vary at fewer sites than " + setting("min_contributors"),
 }
@@ -83,7 +83,7 @@ def sum_tensors(
     """
     if adjusted is not None:
         return _sum_adjusted(session, adjusted, spare)
-    choices = [CumulantSums(session.profile.scales.exponents, *extents) for extents in _EXTENTS]
+    choices = [CumulantSums(session.profile.scales.exponents, *extents) for extents in EXTENTS]
     remarks = _reasons_for_entropy(session, choices[0], len(session.variables), covariance_alone(session))
     if remarks:
         return None, remarks
@@ -95,7 +95,7 @@ def sum_tensors(
 
 def _sum_adjusted(session: Session, nodes: Nodes, spare: int) -> tuple[Cumulants | None, list[Remark]]:
     size = len(nodes.names)
-    choices = [AdjustedCumulants(nodes.basis.tolist(), *extents) for extents in _EXTENTS]
+    choices = [AdjustedCumulants(nodes.basis.tolist(), *extents) for extents in EXTENTS]
     remarks = _reasons_for_entropy(session, choices[0], size, covariance=None)
     if remarks:
         return None, remarks
@@ -147,7 +147,7 @@ def _reasons_for_entropy(
     if entropy_method.obstacle(session, nodes, covariance):
         return []
     return [
-        wording.stepped_down("the entropy method", [_REASON_FOR_OBJECTION["extreme-value"]]),
+        wording.stepped_down("the entropy method", [REASON_FOR_OBJECTION["extreme-value"]]),
         wording.extreme_row(session.coverage.names(extreme), "the covariance and entropies"),
     ]
 
@@ -188,4 +188,4 @@ def _obstacle(session: Session, asked: _Asked, spare: int) -> str | None:
     if not session.may_release(asked, more=spare if asked.fourth == "full" else 0):
         return "more would break the rule of released numbers (" + setting("max_release_ratio") + ")"
     objection = session.objection(asked)
-    return _REASON_FOR_OBJECTION.get(objection.code) if objection else None
+    return REASON_FOR_OBJECTION.get(objection.code) if objection else None

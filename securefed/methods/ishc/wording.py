@@ -30,6 +30,18 @@ PRIVATE_LIMITS = note(
     "Under privacy the model's fit is not checked, and directions rest on skewness alone. Standard errors include the "
     "noise."
 )
+LINKED_LIMITS = note(
+    "The later stages, for outliers and curved effects, need more than moments too. So nothing has tested the model or "
+    "the directions."
+)
+CLASSICAL_WITHOUT_FOURTH = note("Errors are classical, since robust errors need all the fourth moments.")
+
+
+def classical_for_far_value(names: Sequence[str]) -> Remark:
+    return note(
+        f"Errors are classical, since robust errors would show the residual of the patient who is farthest out in "
+        f"{quoted(names)}."
+    )
 
 
 def about_rows(profile: Profile) -> list[Remark]:

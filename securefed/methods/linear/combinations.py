@@ -18,13 +18,13 @@ from scipy.linalg import block_diag
 
 from securefed.analysis.profile import Profile
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.terms import Term, terms_of
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.linear.covariance import Covariance
 from securefed.methods.linear.splines import Spline
 from securefed.methods.linear.statistic import FURTHER_EQUATIONS
-from securefed.methods.terms import Term
 from securefed.tables.collinearity import correlation
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
@@ -32,12 +32,6 @@ from securefed.tables.tensor_cells import cells
 
 MAX_WEIGHTS = 200_000
 Weights = list[list[Annotated[float, msgspec.Meta(ge=-1e60, le=1e60)]]]
-
-
-def terms_of(coverage: Coverage) -> list[Term]:
-    """List the terms in the order in which a combination gives their coefficients."""
-    numbers = [Term(name) for name in coverage.variables if coverage.schema.of(name).kind != "category"]
-    return numbers + [Term(name, level) for name, level in coverage.levels if level]
 
 
 class Combined(Statistic):

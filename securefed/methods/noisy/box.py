@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.analysis.terms import Term, terms_of_column
 from securefed.array_types import Flags, Matrix
-from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.schema import Column, Schema
 
 UNIT = 2**13

@@ -12,11 +12,11 @@ import numpy as np
 
 from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.profile import Profile
+from securefed.analysis.terms import Term
 from securefed.array_types import Matrix
 from securefed.methods.noisy import wording
 from securefed.methods.noisy.covariance import CLEAR, NoisyCovariance
 from securefed.methods.noisy.statistic import EXCESS_BANDS, SITE_WEIGHT, PrivateMoments
-from securefed.methods.terms import Term
 from securefed.results.remarks import Remark
 
 _SEEMS_CLIPPED = np.array([2, CLEAR])

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from securefed.analysis.profile import Profile
+from securefed.analysis.terms import column_or_levels
 from securefed.array_types import Matrix
 from securefed.errors import quoted
-from securefed.methods.terms import column_or_levels
 from securefed.option_text import option, setting
 from securefed.results.remarks import Remark, note, warning
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from securefed.analysis.profile import Profile
 from securefed.analysis.session import Session
+from securefed.analysis.terms import Term
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError
 from securefed.methods.regression.cox import Trend
@@ -18,7 +19,6 @@ from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, solve, unpacked
 from securefed.methods.regression.predictions import Predictions
 from securefed.methods.regression.statistics import SiteFits
-from securefed.methods.terms import Term
 from securefed.option_text import option
 from securefed.tables.expressions.syntax import MERGE_LEVELS
 

@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from securefed.analysis.terms import Term, terms_of_column
 from securefed.array_types import Flags, Matrix, Position
 from securefed.errors import unknown
 from securefed.methods.regression.families import FAMILIES, LOGISTIC, Family
 from securefed.methods.regression.sample import Sample
-from securefed.methods.terms import Term, terms_of_column
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Rows, not_allowed
 

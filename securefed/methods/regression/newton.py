@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from securefed.analysis.session import Session
+from securefed.analysis.terms import MAX_TERMS
 from securefed.array_types import Flags, Matrix
 from securefed.errors import InputError, quoted
 from securefed.methods.regression.families import COX
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.statistics import MAX_SLOPE, Steps
-from securefed.methods.terms import MAX_TERMS
 from securefed.tables.coverage import Coverage
 from securefed.tables.expressions.syntax import MERGE_LEVELS
 

@@ -15,11 +15,11 @@ import numpy as np
 from scipy.special import expit
 
 from securefed.analysis.profile import Profile
+from securefed.analysis.terms import Term
 from securefed.array_types import Matrix
 from securefed.methods.regression import shrinkage
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import Iteration, unpacked
-from securefed.methods.terms import Term
 
 _LEAST_RESIDUAL_VARIANCE = 1e-9
 _GAUSS_POINTS = 40

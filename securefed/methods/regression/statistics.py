@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from securefed.analysis.statistic import Statistic
+from securefed.analysis.terms import MAX_TERMS, Term
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Indices, Matrix
 from securefed.methods.linear.statistic import FURTHER_EQUATIONS
@@ -17,7 +18,6 @@ from securefed.methods.regression.families import COX, LINEAR, Family
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.sample import Sample
 from securefed.methods.regression.site_fit import disagreement, fit_alone, for_treatment, pseudo_inverse
-from securefed.methods.terms import MAX_TERMS, Term
 from securefed.tables.coverage import Coverage
 from securefed.tables.rows import Exponents, Rows, not_allowed
 from securefed.tables.tensor_cells import cells

@@ -25,7 +25,7 @@ from securefed.migrations.states import convert_coordinator_state, convert_saved
 from securefed.protocol.cohort import check_cohort
 from securefed.protocol.coordinator.schedules import PART_BYTES, schedule_of
 from securefed.protocol.coordinator.stages import Stage, present_stage
-from securefed.protocol.coordinator.state import CoordinatorState, PartState, SavedPart
+from securefed.protocol.coordinator.state import CoordinatorState, PartState, PreparationState, SavedPart
 from securefed.protocol.envelopes import Envelope, Kind
 from securefed.protocol.keys import PrivateKeys
 from securefed.protocol.mailbox import Mailbox
@@ -94,6 +94,7 @@ class Coordinator:
         sites: Iterable[str] | None = None,
         excuse: bool = False,
         constants: bool = False,
+        to_parties: Mapping[str, bytes] | None = None,
     ) -> Mapping[str, bytes]:
         """Start a sum, and return the request for each site by name. Any sum under way is given up.
 
@@ -103,6 +104,7 @@ class Coordinator:
             excuse: Go on without a site that refuses, rather than raise `RefusalError`. See `excused`.
             constants: Take values that cannot be summed, such as -inf, from `like`, as a study of models always does.
                 Each site must have the same values in the same places.
+            to_parties: If the sum is prepared: what to send to each named party alone, in the first round.
         """
         study, state = self.study, self._state
         question = Question(
@@ -122,7 +124,8 @@ class Coordinator:
             question = replace(question, parts=schedule_of(study).count_parts(question, self.part_bytes))
 
         state.number = question.number
-        state.stage = Kind.ASK
+        state.stage = Kind.PREPARE if study.is_prepared(question.statistic) else Kind.ASK
+        state.preparation = PreparationState(from_coordinator=dict(to_parties or {}))
         state.current = PartState.start(study, question, question.invited, {})
         state.other_parts = {}
         state.may_excuse = excuse
@@ -138,7 +141,7 @@ class Coordinator:
         if stage is None:
             return {}
         contents = {party: stage.request(party) for party in stage.silent}
-        return Outbox(self._mailbox, stage.request_kind, stage.part.question_hash, contents, lambda: self.has_enough)
+        return Outbox(self._mailbox, stage.request_kind, stage.request_hash, contents, lambda: self.has_enough)
 
     def receive(self, message: bytes) -> None:
         """Take one party's answer. A `MessageError` changes nothing, so the right message can still be delivered."""
@@ -246,7 +249,7 @@ class Coordinator:
     def _stage_awaiting(self, envelope: Envelope) -> Stage:
         """Return the present stage, or raise unless that stage is waiting for this very answer."""
         stage, sender = self._stage, envelope.sender
-        if stage is None or envelope.question != stage.part.question_hash or sender in stage.part.answered:
+        if stage is None or envelope.question != stage.request_hash or sender in stage.part.answered:
             raise MessageError(f"the message from {sender!r} is replayed, or belongs to another sum", "replayed")
         if envelope.kind not in ANSWERS[stage.request_kind]:
             answers_another_stage = any(envelope.kind in kinds for kinds in ANSWERS.values())

@@ -1,5 +1,7 @@
 """The stages through which the coordinator takes a sum. Each stage is one round trip of messages.
 
+    Preparing    The sites and the key holder send each other parcels, round after round.
+        |        Only a study with a dealer needs this.
     Uploading    Each site sends its protected input.
         |
     Confirming   The holders confirm the list of contributors to each other.
@@ -13,7 +15,7 @@ order that `schedules.py` gives.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 from securefed.crypto.pairs import TAG_BYTES
 from securefed.errors import CohortError, MessageError, ProtocolError, quoted
@@ -21,10 +23,10 @@ from securefed.protocol import evidence, messages
 from securefed.protocol.cohort import check_cohort, check_examples
 from securefed.protocol.confirmations import is_confirmation_needed, tags_for
 from securefed.protocol.coordinator.schedules import schedule_of
-from securefed.protocol.coordinator.state import CoordinatorState, PartState
+from securefed.protocol.coordinator.state import CoordinatorState, PartState, PreparationState
 from securefed.protocol.envelopes import Envelope, Kind
 from securefed.protocol.mailbox import Mailbox
-from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Refusal, Reply, Uploaded
+from securefed.protocol.messages import Ask, Collect, Confirm, Confirmed, Prepare, Prepared, Refusal, Reply, Uploaded
 from securefed.protocol.refusals import NO_EXAMPLES, NO_INPUT, known_code, refusal_of
 from securefed.protocol.transports.outbox import RequestContents
 
@@ -71,9 +73,22 @@ class Stage(ABC):
         """Move the coordinator's state on to the next stage."""
 
     @property
+    def request_hash(self) -> bytes:
+        """The hash that the envelopes of this stage's requests and answers carry."""
+        return self.part.question_hash
+
+    @property
     def silent(self) -> tuple[str, ...]:
         """The parties that were asked and have not answered."""
         return tuple(party for party in self.asked if party not in self.part.answered)
+
+    def _give_up(self, party: str, code: str) -> NoReturn:
+        """End the sum, because a party has refused it."""
+        self._state.current = None
+        self._state.other_parts = {}
+        self._state.preparation = PreparationState()
+        reasons = self._study.refusals
+        raise refusal_of(party, known_code(code, reasons), reasons)
 
     def _enter(self, stage: type[Stage], part: PartState) -> None:
         part.answered = set()
@@ -91,6 +106,48 @@ class Stage(ABC):
             self._enter(Confirming, part)
         else:
             self._enter(Opening, part)
+
+
+class Preparing(Stage):
+    """Relays one round of parcels between the sites and the key holder. See `preparation.py`."""
+
+    request_kind = Kind.PREPARE
+
+    @property
+    def asked(self) -> tuple[str, ...]:
+        return tuple(party.name for party in self._study.parties if party != self._study.coordinator)
+
+    @property
+    def needed(self) -> int:
+        return len(self.asked)
+
+    @property
+    def request_hash(self) -> bytes:
+        return messages.hash_of_round(self.part.question, self._state.preparation.round)
+
+    def request(self, party: str) -> RequestContents:
+        preparation = self._state.preparation
+        parcels = [parcel for parcel in preparation.to_deliver if party in parcel.keys]
+        return Prepare(self.part.question, preparation.round, parcels, preparation.from_coordinator.get(party, b"")), []
+
+    def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
+        if envelope.kind == Kind.REFUSAL:
+            self._give_up(envelope.sender, self._mailbox.open(envelope, Refusal).code)
+        parcels = self._mailbox.open(envelope, Prepared).parcels
+        if any(parcel.sender != envelope.sender for parcel in parcels):
+            raise MessageError(f"the message from {envelope.sender!r} is malformed: it has another party's parcel")
+        self._state.preparation.collected += parcels
+
+    def check_enough(self) -> None:
+        if self.silent:
+            raise CohortError(f"no answer from {quoted(self.silent)}: this sum needs every party; wait for them")
+
+    def close(self) -> None:
+        preparation = self._state.preparation
+        # In a fixed order, so that a request which is sent again is recognised as the same.
+        parcels = sorted(preparation.collected, key=lambda parcel: self._study.numbers[parcel.sender])
+        self._state.preparation = PreparationState(preparation.round + 1, parcels)
+        self._enter(Preparing if parcels else Uploading, self.part)
 
 
 class Uploading(Stage):
@@ -131,7 +188,7 @@ class Uploading(Stage):
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
         self.part.keep_upload(envelope, upload, relayed)
-        if upload.secrets and site == self._study.dealer:
+        if upload.secrets and site == self._study.secret_giver:
             self._state.secrets = upload.secrets
 
     def check_enough(self) -> None:
@@ -171,12 +228,9 @@ class Uploading(Stage):
         Going on without a site whose data are faulty would hide the fault. So that happens only if the caller has
         asked for it, and will then look at `Coordinator.excused`.
         """
-        reasons = self._study.refusals
-        code = known_code(refusal.code, reasons)
+        code = known_code(refusal.code, self._study.refusals)
         if code not in (NO_INPUT, NO_EXAMPLES) and not self._state.may_excuse:
-            self._state.current = None
-            self._state.other_parts = {}
-            raise refusal_of(site, code, reasons)
+            self._give_up(site, code)
         self._state.excused[site] = code
 
 
@@ -261,7 +315,7 @@ class Opening(Stage):
             self._enter_next_stage_of(self._schedule.after_opening(state, self.part))
 
 
-_STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Uploading, Confirming, Opening)}
+_STAGES: dict[Kind, type[Stage]] = {stage.request_kind: stage for stage in (Preparing, Uploading, Confirming, Opening)}
 
 
 def present_stage(mailbox: Mailbox, state: CoordinatorState) -> Stage | None:

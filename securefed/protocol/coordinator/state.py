@@ -10,7 +10,7 @@ import msgspec
 from securefed.errors import MessageError, ProtocolError
 from securefed.protocol import messages
 from securefed.protocol.envelopes import Body, Envelope, Kind
-from securefed.protocol.messages import Evidence, Payload, Proof, Uploaded
+from securefed.protocol.messages import Evidence, Parcel, Payload, Proof, Uploaded
 from securefed.protocol.question import Question
 from securefed.protocol.study import BaseStudy
 
@@ -118,6 +118,18 @@ class PartState(msgspec.Struct, array_like=True):
         )
 
 
+class PreparationState(msgspec.Struct, array_like=True):
+    """The present round of a sum's preparation."""
+
+    round: int = 0
+    to_deliver: list[Parcel] = msgspec.field(default_factory=list)
+    """The parcels of the round before."""
+    collected: list[Parcel] = msgspec.field(default_factory=list)
+    """The parcels that have been sent in this round so far."""
+    from_coordinator: dict[str, bytes] = msgspec.field(default_factory=dict)
+    """What the coordinator itself sends in this round, by recipient."""
+
+
 class CoordinatorState(Body):
     """All that a coordinator saves."""
 
@@ -143,6 +155,7 @@ class CoordinatorState(Body):
     """The run's latest totals that the sites may be asked to check, with their proofs, by the totals' names."""
     secrets: dict[str, bytes] = msgspec.field(default_factory=dict)
     """The sites' shared secret, sealed to each site. The coordinator relays it, and cannot read it."""
+    preparation: PreparationState = msgspec.field(default_factory=PreparationState)
 
 
 class SavedPart(Body):

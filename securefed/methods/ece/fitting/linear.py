@@ -12,6 +12,7 @@ import numpy as np
 from securefed.analysis.profile import Profile
 from securefed.analysis.screening.needs import Needs, RangeChecks
 from securefed.analysis.screening.scales import ColumnScales
+from securefed.analysis.terms import Term
 from securefed.disclosure.rule import Moment
 from securefed.methods.ece import wording
 from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted, partly_held
@@ -23,7 +24,6 @@ from securefed.methods.regression.fits import Fit, Slope, small_sample_factor, w
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Residuals
-from securefed.methods.terms import Term
 from securefed.option_text import option
 from securefed.results.remarks import Remark
 

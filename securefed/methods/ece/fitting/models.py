@@ -63,12 +63,7 @@ class ModelFitter(ExactFitter):
         for outcome in self._events:
             meaning.check_sites_code_alike(outcome, session.profile, session.has_declared_levels(outcome))
         for treatment in treatments:
-            if 0 not in session.profile.present_levels(treatment):
-                reference = session.coverage.level_name(treatment, 0)
-                raise InputError(
-                    f"no one has {reference!r}, the reference level of {treatment!r}; declare its levels with another "
-                    "level first"
-                )
+            meaning.check_has_reference_level(treatment, session.profile)
         return remarks
 
     def _needs(self) -> Needs:
@@ -128,21 +123,9 @@ class ModelFitter(ExactFitter):
         settings, column = self.settings, self.session.coverage.schema.of(outcome)
         if settings.event is None and settings.time:
             meaning.check_event_is_plain(outcome, column, self.session.has_declared_levels(outcome))
-        elif settings.event is not None and column.levels:
-            self._events[outcome] = meaning.event_among_levels(outcome, column, settings.event)
-        if column.kind != "category":
-            return
-        if settings.event is None:
-            raise InputError(
-                f"the outcome {outcome!r} is a category; name the level that is the event with "
-                + option("event")
-                + ", or code the outcome as a number"
-            )
-        if self.is_learned:
-            raise InputError(
-                f"a graph cannot be learned for {outcome!r}, an outcome with more than two levels; state what to "
-                "adjust for with " + option("adjustment_set")
-            )
+        event = meaning.declared_event(outcome, column, settings.event, self.is_learned)
+        if event is not None:
+            self._events[outcome] = event
 
     def _check_outcome(self, name: str, values: Range) -> None:
         settings, column = self.settings, self.session.coverage.schema.of(name)

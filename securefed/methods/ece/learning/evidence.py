@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from securefed.analysis.session import Session
+from securefed.analysis.terms import Term
 from securefed.array_types import Flags, Matrix
 from securefed.methods.ece.learning import independence
 from securefed.methods.ece.learning.independence import Candidates
@@ -20,7 +21,6 @@ from securefed.methods.regression.families import LINEAR
 from securefed.methods.regression.model import Model
 from securefed.methods.regression.newton import unpacked
 from securefed.methods.regression.statistics import Steps
-from securefed.methods.terms import Term
 from securefed.tables.collinearity import correlation
 from securefed.tables.tensor_cells import cells, symmetric
 

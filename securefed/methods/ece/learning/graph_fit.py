@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from securefed.analysis.linked.wording import NO_FIT_CHECK
 from securefed.analysis.session import Session
 from securefed.array_types import Flags
 from securefed.methods.ece import wording
@@ -36,6 +37,8 @@ def check(session: Session, nodes: Nodes | None, graph: Flags, is_wanted: bool) 
     try:
         if session.study.privacy:
             raise asking.NotCheckedError("the fit check cannot be private yet")
+        if session.study.link:
+            raise asking.NotCheckedError(NO_FIT_CHECK)
         if nodes is None:
             raise asking.NotCheckedError("the fit check does not work with voting or with pooled centring")
         asking.check_possible(session, nodes.covariance, is_wanted)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from securefed.analysis.session import Session
+from securefed.analysis.terms import terms_of
 from securefed.array_types import Matrix
 from securefed.disclosure.blurring import COUNT_NOISE
 from securefed.methods.ishc.additive.regressions import Regression
 from securefed.methods.ishc.additive.statistics import BIN_EDGES, KnotCounts, SplineProducts
 from securefed.methods.ishc.conditioning import Levels, sum_scatter
-from securefed.methods.linear.combinations import Nodes, scaled_terms, terms_of
+from securefed.methods.linear.combinations import Nodes, scaled_terms
 from securefed.methods.linear.splines import KNOT_COUNTS, Spline
 from securefed.results.sections import EffectCurve
 

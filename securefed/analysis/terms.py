@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from securefed.tables.coverage import Coverage
 from securefed.tables.schema import Schema
 
 MAX_TERMS = 200
@@ -20,6 +21,12 @@ def terms_of_column(schema: Schema, name: str) -> list[Term]:
     if schema.of(name).kind != "category":
         return [Term(name)]
     return [Term(name, level) for level in range(1, len(schema[name].levels))]
+
+
+def terms_of(coverage: Coverage) -> list[Term]:
+    """List the terms of all the variables: first the numeric and binary columns, and then the categories' levels."""
+    numbers = [Term(name) for name in coverage.variables if coverage.schema.of(name).kind != "category"]
+    return numbers + [Term(name, level) for name, level in coverage.levels if level]
 
 
 def column_or_levels(name: str, levels: Sequence[str]) -> str:

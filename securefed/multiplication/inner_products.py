@@ -1,0 +1,256 @@
+"""Computes shares of the inner products of columns that different sites hold, and of the columns' products.
+
+Call the columns and the wanted products of two columns the *vectors* Z. Each vector gets a random mask R, which is the
+sum of the sites' own masks. The sites show each other the masked vectors Z − R, which are uniformly random. Then
+
+    Z·Zᵀ = (Z − R)(Z − R)ᵀ  +  (Z − R)·Rᵀ + R·(Z − R)ᵀ  +  R·Rᵀ
+
+The first site computes the first term. Each site computes the middle terms for its own masks. The dealer knows all
+the masks, and deals the last term out to the sites.
+
+No site knows the product of a column a at one site with a column b at another, so no site can mask it. Beaver's method
+gives each of the two sites a random half of the product, and each masks its own half. With r for the columns' masks,
+
+    a·b = [a·(b − r_b) + s]  +  [(a − r_a)·r_b + (r_a·r_b − s)]
+
+where s is one more of the first site's masks, and the dealer sends the *correction* r_a·r_b − s to the second site.
+
+The rows go through in blocks, so that memory does not grow with their number. In each round a site masks the columns
+of one block, masks its halves for the block before, and adds up the block before that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from securefed.array_types import Flags, Indices
+from securefed.multiplication.masks import Masks, last_share, own_share
+from securefed.multiplication.ring import EXACT_TERMS, Residues, Ring
+
+_RESIDUES_IN_A_BLOCK = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Multiplication:
+    """What is to be multiplied. All parties know this."""
+
+    ring: Ring
+    rows: int
+    widths: tuple[int, ...]
+    """How many columns each site has. The columns are numbered through the sites, in order."""
+    products: Indices
+    """[product, 2]: a column of one site, and a column of a later site. Products are numbered after the columns."""
+    wanted: Indices
+    """[entry, 2]: the two vectors of each inner product that is wanted."""
+    block_rows: int = 0
+    """By default, as many rows as make a block of a few megabytes."""
+
+    def __post_init__(self) -> None:
+        if not self.block_rows:
+            groups = _RESIDUES_IN_A_BLOCK // (self.ring.size * self.vectors * EXACT_TERMS)
+            object.__setattr__(self, "block_rows", EXACT_TERMS * max(groups, 1))
+
+    @property
+    def vectors(self) -> int:
+        return sum(self.widths) + len(self.products)
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.rows / self.block_rows)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of masked values, if a relay takes each message once and passes it on to each recipient."""
+        from_sites = sum(self.widths) + 2 * len(self.products)
+        return self.ring.bytes_for(self.rows, from_sites * len(self.widths) + 2 * len(self.products))
+
+    def block(self, number: int) -> slice:
+        return slice(number * self.block_rows, min((number + 1) * self.block_rows, self.rows))
+
+    def rows_in(self, block: int) -> int:
+        return len(range(self.rows)[self.block(block)])
+
+    def is_first_factor(self, site: int) -> Flags:
+        """Mark the products whose first column is this site's."""
+        return np.asarray(self._site_of_column[self.products[:, 0]] == site)
+
+    def is_second_factor(self, site: int) -> Flags:
+        return np.asarray(self._site_of_column[self.products[:, 1]] == site)
+
+    def columns_of(self, site: int) -> Indices:
+        return np.flatnonzero(self._site_of_column == site)
+
+    def halves_of(self, site: int) -> Indices:
+        """List the products of which this site has a half."""
+        return np.flatnonzero(self.is_first_factor(site) | self.is_second_factor(site))
+
+    def vectors_of(self, site: int) -> Indices:
+        """List the vectors that this site masks: its columns, and then its halves."""
+        return np.concatenate([self.columns_of(site), sum(self.widths) + self.halves_of(site)])
+
+    @cached_property
+    def _site_of_column(self) -> Indices:
+        return np.repeat(np.arange(len(self.widths)), self.widths)
+
+
+class SiteInput(Protocol):
+    """A site's values, which are asked for one block of rows at a time."""
+
+    def columns(self, rows: slice) -> Residues:
+        """Return [prime, column, row]."""
+
+    def factors(self, rows: slice) -> Residues:
+        """Return [prime, row]: a number by which each product in that row is multiplied. All sites must agree on it."""
+
+
+class Progress(msgspec.Struct, array_like=True):
+    """What a site or the dealer keeps between two rounds."""
+
+    total: bytes = b""
+    """The party's sums over the blocks so far. After a site's last round, this is its share of the wanted entries."""
+    sent: bytes = b""
+    """The site's own message of the last round."""
+    masked_columns: bytes = b""
+    """All sites' masked columns, in the block whose halves are on their way."""
+
+
+class Multiplier:
+    """One site's side. Call `run_round` with 0, 1, 2 and so on, until it returns None."""
+
+    def __init__(self, plan: Multiplication, site: int, seed: bytes, values: SiteInput, progress: Progress) -> None:
+        self._plan, self._ring, self._site, self._values = plan, plan.ring, site, values
+        self._masks = Masks(plan.ring, seed)
+        self._progress = progress
+
+    def run_round(self, number: int, from_sites: Mapping[int, bytes], from_dealer: bytes) -> bytes | None:
+        """Take the messages of the round before, and return the message for all the other sites."""
+        plan, ring, progress = self._plan, self._ring, self._progress
+        columns, halves = [], []
+        if number > 0:
+            messages = {**from_sites, self._site: progress.sent}
+            for site, width in enumerate(plan.widths):
+                message = memoryview(messages.get(site, b""))
+                end = ring.bytes_for(width, plan.rows_in(number - 1)) if number <= plan.blocks else 0
+                columns.append(message[:end])
+                halves.append(message[end:])
+        if number > 1:
+            self._add_block(number - 2, halves)
+        if number > plan.blocks:
+            is_last_site = self._site == len(plan.widths) - 1
+            self._add_to_total(own_share(self._masks, len(plan.wanted), is_last_site, from_dealer))
+            progress.sent = progress.masked_columns = b""
+            return None
+
+        progress.sent = ring.to_bytes(self._masked_columns(number)) if number < plan.blocks else b""
+        if number > 0:
+            rows = plan.rows_in(number - 1)
+            masked = np.hstack([ring.from_bytes(data, w, rows) for data, w in zip(columns, plan.widths, strict=True)])
+            progress.masked_columns = ring.to_bytes(masked)
+            progress.sent += ring.to_bytes(self._masked_halves(number - 1, masked, from_dealer))
+        return progress.sent
+
+    def _masked_columns(self, block: int) -> Residues:
+        columns = self._values.columns(self._plan.block(block))
+        return self._ring.reduced(columns - _column_masks(self._plan, self._site, self._masks, block))
+
+    def _masked_halves(self, block: int, masked_columns: Residues, from_dealer: bytes) -> Residues:
+        plan, ring, site = self._plan, self._ring, self._site
+        rows, own = plan.rows_in(block), plan.halves_of(site)
+        if not len(own):
+            return ring.zeros(0, rows)
+        column_masks = np.zeros_like(masked_columns)
+        column_masks[:, plan.columns_of(site)] = _column_masks(plan, site, self._masks, block)
+
+        halves = ring.zeros(len(own), rows)
+        is_first = plan.is_first_factor(site)[own]
+        a, b = plan.products[own[is_first]].T
+        own_columns = masked_columns[:, a] + column_masks[:, a]
+        halves[:, is_first] = own_columns * masked_columns[:, b] + _offsets(plan, site, self._masks, block)
+        a, b = plan.products[own[~is_first]].T
+        halves[:, ~is_first] = masked_columns[:, a] * column_masks[:, b] + ring.from_bytes(from_dealer, len(a), rows)
+
+        halves = ring.reduced(halves) * self._values.factors(plan.block(block))[:, None]
+        return ring.reduced(halves - _half_masks(plan, site, self._masks, block))
+
+    def _add_block(self, block: int, masked_halves: Sequence[memoryview]) -> None:
+        plan, ring, rows = self._plan, self._ring, self._plan.rows_in(block)
+        width = sum(plan.widths)
+        masked = ring.zeros(plan.vectors, rows)
+        masked[:, :width] = ring.from_bytes(self._progress.masked_columns, width, rows)
+        for site, data in enumerate(masked_halves):
+            products = plan.halves_of(site)
+            masked[:, width + products] += ring.from_bytes(data, len(products), rows)
+        ring.reduced(masked)
+
+        with_own_masks = ring.zeros(plan.vectors, plan.vectors)
+        own_masks = _vector_masks(plan, self._site, self._masks, block)
+        with_own_masks[:, plan.vectors_of(self._site)] = ring.inner_products(own_masks, masked)
+        terms = with_own_masks + with_own_masks.swapaxes(1, 2)
+        if self._site == 0:
+            terms += ring.inner_products(masked, masked)
+        self._add_to_total(terms[:, *plan.wanted.T])
+
+    def _add_to_total(self, entries: Residues) -> None:
+        self._progress.total = _added(self._ring, self._progress.total, entries)
+
+
+class Dealer:
+    """The dealer's side. It receives nothing, and so learns nothing. Call `run_round` until it returns nothing."""
+
+    def __init__(self, plan: Multiplication, seeds: Sequence[bytes], progress: Progress) -> None:
+        self._plan, self._ring = plan, plan.ring
+        self._masks = [Masks(plan.ring, seed) for seed in seeds]
+        self._progress = progress
+
+    def run_round(self, number: int) -> dict[int, bytes]:
+        """Return the message for each site, by the site's number."""
+        plan, ring = self._plan, self._ring
+        if number > plan.blocks:
+            return {}
+        if number == plan.blocks:
+            total = ring.from_bytes(self._progress.total, len(plan.wanted))
+            return {len(plan.widths) - 1: last_share(total, self._masks)}
+
+        masks = ring.zeros(plan.vectors, plan.rows_in(number))
+        for site, of_site in enumerate(self._masks):
+            masks[:, plan.vectors_of(site)] += _vector_masks(plan, site, of_site, number)
+        ring.reduced(masks)
+        self._progress.total = _added(ring, self._progress.total, ring.inner_products(masks, masks)[:, *plan.wanted.T])
+
+        a, b = plan.products.T
+        corrections = masks[:, a] * masks[:, b]
+        for site, of_site in enumerate(self._masks):
+            corrections[:, plan.is_first_factor(site)] -= _offsets(plan, site, of_site, number)
+        ring.reduced(corrections)
+        return {site: ring.to_bytes(corrections[:, plan.is_second_factor(site)]) for site in range(len(plan.widths))}
+
+
+def _column_masks(plan: Multiplication, site: int, masks: Masks, block: int) -> Residues:
+    return masks.draw("columns", block, plan.widths[site], plan.rows_in(block))
+
+
+def _half_masks(plan: Multiplication, site: int, masks: Masks, block: int) -> Residues:
+    return masks.draw("halves", block, len(plan.halves_of(site)), plan.rows_in(block))
+
+
+def _vector_masks(plan: Multiplication, site: int, masks: Masks, block: int) -> Residues:
+    """Return a site's masks, in the order of `Multiplication.vectors_of`."""
+    return np.hstack([_column_masks(plan, site, masks, block), _half_masks(plan, site, masks, block)])
+
+
+def _offsets(plan: Multiplication, site: int, masks: Masks, block: int) -> Residues:
+    """Return s for each product whose first column is this site's. It hides the correction from the second site."""
+    return masks.draw("offsets", block, int(plan.is_first_factor(site).sum()), plan.rows_in(block))
+
+
+def _added(ring: Ring, total: bytes, entries: Residues) -> bytes:
+    if total:
+        entries = entries + ring.from_bytes(total, entries.shape[1])
+    return ring.to_bytes(ring.reduced(entries))
