@@ -1,8 +1,11 @@
 """The benchmark scripts run, and check what they time. Their speed is not tested."""
 
 import json
+import math
+import os
 import subprocess
 import sys
+from itertools import combinations_with_replacement
 from pathlib import Path
 
 import networkx as nx
@@ -10,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks import cd_mini, rivals
+from benchmarks import cd_mini, linked_rivals, rivals
 from tests.support import from_edges
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -150,3 +153,32 @@ def test_pc_with_an_oracle_gives_the_cpdag():
 def test_the_sketch_of_a_squared_length_is_unbiased():
     projected = np.random.default_rng(0).normal(size=(4000, rivals.PROJECTIONS, 2)) @ [3, 4]
     assert rivals.squared_length(projected).mean() == pytest.approx(25, rel=0.02)
+
+
+def moments_in_python_integers(integers):
+    """Of orders 1 to 4, by their factors. The factor 0 is the constant 1."""
+    rows = [[1, *row] for row in integers.reshape(-1, integers.shape[-1]).T.tolist()]
+    every_moment = list(combinations_with_replacement(range(len(rows[0])), 4))[1:]
+    return {factors: sum(math.prod(row[index] for index in factors) for row in rows) for factors in every_moment}
+
+
+@pytest.mark.parametrize("whole_gram", [False, True])
+def test_the_linked_rivals_circuit_gives_every_moment(whole_gram):
+    integers = np.random.default_rng(0).integers(-99, 99, (3, 2, 10))
+    moments = linked_rivals.secure_moments([*map(linked_rivals.own_monomials, integers)], 2, np, whole_gram)
+    assert dict(zip(linked_rivals.moment_factors(6), moments, strict=True)) == moments_in_python_integers(integers)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", linked_rivals.RIVALS)
+def test_the_linked_rivals_moments_are_exact(tmp_path, name):
+    """SPU needs an environment of its own. Name that environment's interpreter in SPU_PYTHON."""
+    python = sys.executable if name == "mpyc" else os.environ.get("SPU_PYTHON", sys.executable)
+    columns = np.random.default_rng(0).exponential(size=(3, 2, linked_rivals.BLOCK_ROWS + 10))
+    np.save(tmp_path / "columns.npy", columns)
+    measured = json.loads(subprocess.check_output([python, linked_rivals.__file__, name, tmp_path / "columns.npy"]))
+    if "note" in measured:
+        pytest.skip(measured["note"])
+    moments = measured["moments"]
+    integers, _ = linked_rivals.rounded(columns, linked_rivals.MOMENT_BITS[name])
+    assert dict(zip(linked_rivals.moment_factors(6), moments, strict=True)) == moments_in_python_integers(integers)
