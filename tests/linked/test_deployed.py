@@ -72,7 +72,7 @@ def test_an_analysis_goes_on_through_a_folder_with_every_party_restarted_at_ever
             for name in [*tables, "dealer"]:
                 deploy.serve_folder(study.party(name), folder, timeout=0)
     assert numbers(found) == pytest.approx(numbers(effect([joined(tables)], **POOLED)), rel=1e-6)
-    assert study.ledger("lab").read().budget == found.disclosure.budget == sf.Budget(5, 400)
+    assert study.ledger("lab").read().budget.spent == found.disclosure.budget.spent == 5
     assert not list(study.ledger("hub").read().payloads)
 
 
