@@ -62,7 +62,7 @@ def test_the_examples_run(page, tmp_path, request):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     blocks = RUNNABLE_BLOCK.findall(page.read_text("utf-8"))
     all_code = "".join(code for _, code in blocks)
-    if page.name == "trial.md":
+    if page.name in ("trial.md", "linked.md"):
         shutil.copytree(request.getfixturevalue("shared") / "data/ist", tmp_path, dirs_exist_ok=True)
     elif ".csv" in all_code and not re.search(r"^securefed demo --write", all_code, re.MULTILINE):
         shutil.copytree(request.getfixturevalue("demo_tables"), tmp_path, dirs_exist_ok=True)

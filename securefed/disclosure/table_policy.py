@@ -93,6 +93,8 @@ def _with_columns(charge: Charge, question: Question, study: Study, party: str) 
     Such a column is summed over fewer sites than the others, and so has a cohort of its own.
     """
     charge.columns = with_filter(columns_of(question), filter_of(question))
+    if study.link:
+        return charge  # every linked column is at one site, and is analysed with all the sites' columns
     partly_held = []
     for name in study.columns.get(party, ()):
         sites = tuple(sorted(study.holding[name]))

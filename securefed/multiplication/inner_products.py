@@ -22,7 +22,7 @@ of one block, masks its halves for the block before, and adds up the block befor
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -162,22 +162,22 @@ class Multiplier:
 
     def _masked_halves(self, block: int, masked_columns: Residues, from_dealer: bytes) -> Residues:
         plan, ring, site = self._plan, self._ring, self._site
-        rows, own = plan.rows_in(block), plan.halves_of(site)
-        if not len(own):
-            return ring.zeros(0, rows)
-        column_masks = np.zeros_like(masked_columns)
-        column_masks[:, plan.columns_of(site)] = _column_masks(plan, site, self._masks, block)
-
-        halves = ring.zeros(len(own), rows)
-        is_first = plan.is_first_factor(site)[own]
-        a, b = plan.products[own[is_first]].T
-        own_columns = masked_columns[:, a] + column_masks[:, a]
-        halves[:, is_first] = own_columns * masked_columns[:, b] + _offsets(plan, site, self._masks, block)
-        a, b = plan.products[own[~is_first]].T
-        halves[:, ~is_first] = masked_columns[:, a] * column_masks[:, b] + ring.from_bytes(from_dealer, len(a), rows)
-
-        halves = ring.reduced(halves) * self._values.factors(plan.block(block))[:, None]
-        return ring.reduced(halves - _half_masks(plan, site, self._masks, block))
+        rows, own_products = plan.rows_in(block), plan.halves_of(site)
+        halves = ring.zeros(len(own_products), rows)
+        if not len(own_products):
+            return halves
+        own_masks = dict(zip(plan.columns_of(site), _each(_column_masks(plan, site, self._masks, block)), strict=True))
+        offsets = _each(_offsets(plan, site, self._masks, block))
+        corrections = _each(ring.from_bytes(from_dealer, int(plan.is_second_factor(site).sum()), rows))
+        factors = self._values.factors(plan.block(block))
+        for half, (a, b) in zip(_each(halves), plan.products[own_products], strict=True):
+            if a in own_masks:
+                unscaled = ring.times(masked_columns[:, a] + own_masks[a], masked_columns[:, b]) + next(offsets)
+            else:
+                unscaled = ring.times(masked_columns[:, a], own_masks[b]) + next(corrections)
+            half[...] = ring.times(unscaled, factors)
+        halves -= _half_masks(plan, site, self._masks, block)
+        return ring.reduced(halves)
 
     def _add_block(self, block: int, masked_halves: Sequence[memoryview]) -> None:
         plan, ring, rows = self._plan, self._ring, self._plan.rows_in(block)
@@ -186,8 +186,8 @@ class Multiplier:
         masked[:, :width] = ring.from_bytes(self._progress.masked_columns, width, rows)
         for site, data in enumerate(masked_halves):
             products = plan.halves_of(site)
-            masked[:, width + products] += ring.from_bytes(data, len(products), rows)
-        ring.reduced(masked)
+            _add_to_vectors(masked, width + products, ring.from_bytes(data, len(products), rows))
+        ring.reduced(masked[:, width:])
 
         with_own_masks = ring.zeros(plan.vectors, plan.vectors)
         own_masks = _vector_masks(plan, self._site, self._masks, block)
@@ -220,14 +220,16 @@ class Dealer:
 
         masks = ring.zeros(plan.vectors, plan.rows_in(number))
         for site, of_site in enumerate(self._masks):
-            masks[:, plan.vectors_of(site)] += _vector_masks(plan, site, of_site, number)
+            _add_to_vectors(masks, plan.vectors_of(site), _vector_masks(plan, site, of_site, number))
         ring.reduced(masks)
         self._progress.total = _added(ring, self._progress.total, ring.inner_products(masks, masks)[:, *plan.wanted.T])
 
-        a, b = plan.products.T
-        corrections = masks[:, a] * masks[:, b]
+        corrections = ring.zeros(len(plan.products), plan.rows_in(number))
+        for correction, (a, b) in zip(_each(corrections), plan.products, strict=True):
+            correction[...] = ring.times(masks[:, a], masks[:, b])
         for site, of_site in enumerate(self._masks):
-            corrections[:, plan.is_first_factor(site)] -= _offsets(plan, site, of_site, number)
+            products = np.flatnonzero(plan.is_first_factor(site))
+            _add_to_vectors(corrections, products, -_offsets(plan, site, of_site, number))
         ring.reduced(corrections)
         return {site: ring.to_bytes(corrections[:, plan.is_second_factor(site)]) for site in range(len(plan.widths))}
 
@@ -248,6 +250,16 @@ def _vector_masks(plan: Multiplication, site: int, masks: Masks, block: int) -> 
 def _offsets(plan: Multiplication, site: int, masks: Masks, block: int) -> Residues:
     """Return s for each product whose first column is this site's. It hides the correction from the second site."""
     return masks.draw("offsets", block, int(plan.is_first_factor(site).sum()), plan.rows_in(block))
+
+
+def _add_to_vectors(vectors: Residues, numbers: Indices, added: Residues) -> None:
+    for number, of_vector in zip(numbers, _each(added), strict=True):
+        vectors[:, number] += of_vector
+
+
+def _each(vectors: Residues) -> Iterator[Residues]:
+    """Go through [prime, vector, row] vector by vector. One vector at a time fits in the processor's cache."""
+    return iter(vectors.swapaxes(0, 1))
 
 
 def _added(ring: Ring, total: bytes, entries: Residues) -> bytes:

@@ -23,8 +23,8 @@ RESIDUE_BYTES = 3
 EXACT_TERMS = 128
 """A float64 holds the sum of this many products exactly, if each factor is at most 2**23 in size."""
 
-Residues = NDArray[np.int64]
-"""An array whose first axis runs over the primes."""
+Residues = NDArray[np.int32]
+"""An array whose first axis runs over the primes. Up to 127 may be added with `+`, but `*` would overflow."""
 
 
 @dataclass(frozen=True)
@@ -47,36 +47,41 @@ class Ring:
         return math.prod(self.primes) // 2
 
     def zeros(self, *shape: int) -> Residues:
-        return np.zeros((self.size, *shape), np.int64)
+        return np.zeros((self.size, *shape), np.int32)
 
     def of(self, whole_numbers: NDArray[Any]) -> Residues:
         """Return the residues of whole numbers. They may be floats of any size, or Python's integers."""
-        return np.array([whole_numbers % prime for prime in self.primes]).astype(np.int64)
+        return np.array([whole_numbers % prime for prime in self.primes]).astype(np.int32)
 
-    def reduced(self, values: Residues) -> Residues:
-        """Bring sums, differences or products of residues back below their primes, in place."""
+    def reduced(self, values: NDArray[Any]) -> Residues:
+        """Bring sums or differences of residues back below their primes. The values are overwritten."""
         for of_prime, prime in zip(values, self.primes, strict=True):
-            of_prime -= of_prime // prime * prime  # NumPy divides by a scalar several times faster than it does `%`
-        return values
+            multiples = of_prime // prime  # NumPy divides by a scalar several times faster than it does `%`
+            multiples *= prime
+            of_prime -= multiples
+        return values.astype(np.int32, copy=False)
+
+    def times(self, left: Residues, right: Residues) -> Residues:
+        return self.reduced(np.multiply(left, right, dtype=np.int64))
 
     def inverse(self, values: Residues) -> Residues:
         """Return the multiplicative inverses, by Fermat's little theorem. No residue may be 0."""
-        inverses = np.ones_like(values)
-        for inverse, power, prime in zip(inverses, values.copy(), self.primes, strict=True):
-            for bit in reversed(f"{prime - 2:b}"):
-                if bit == "1":
-                    inverse[...] = inverse * power % prime
-                power[...] = power * power % prime
+        inverses, powers = np.ones_like(values), values
+        for bit in range(8 * RESIDUE_BYTES):
+            has_bit = np.array([(prime - 2) >> bit & 1 for prime in self.primes], bool)
+            inverses[has_bit] = self.times(inverses, powers)[has_bit]
+            powers = self.times(powers, powers)
         return inverses
 
     def inner_products(self, left: Residues, right: Residues) -> Residues:
         """Return [prime, a, b]: the inner product of the vector `left[prime, a]` with `right[prime, b]`."""
-        products = self.zeros(left.shape[1], right.shape[1])
+        products = np.zeros((self.size, left.shape[1], right.shape[1]), np.int64)
         for total, of_left, of_right, prime in zip(products, left, right, self.primes, strict=True):
-            left_floats, right_floats = _nearest_to_zero(of_left, prime), _nearest_to_zero(of_right, prime)
             for number, start in enumerate(range(0, left.shape[2], EXACT_TERMS), start=1):
                 terms = slice(start, start + EXACT_TERMS)
-                total += (left_floats[:, terms] @ right_floats[:, terms].T).astype(np.int64)
+                left_floats = _nearest_to_zero(of_left[:, terms], prime)
+                right_floats = left_floats if right is left else _nearest_to_zero(of_right[:, terms], prime)
+                total += (left_floats @ right_floats.T).astype(np.int64)
                 if number % 1000 == 0:  # an int64 has room for 1,023 numbers of 53 bits
                     total %= prime
         return self.reduced(products)
@@ -84,7 +89,8 @@ class Ring:
     def random(self, seed: bytes, *shape: int) -> Residues:
         """Expand a seed into uniformly random residues."""
         drawn = Stream(seed).below([prime << 8 for prime in self.primes], math.prod(shape))
-        return (drawn >> 8).astype(np.int64).reshape(self.size, *shape)
+        drawn >>= 8
+        return drawn.view(np.int32).reshape(self.size, *shape)
 
     def to_ints(self, values: Residues) -> NDArray[np.object_]:
         """Return the integers nearest to zero that have these residues, as Python's integers."""
@@ -100,16 +106,31 @@ class Ring:
 
     def to_bytes(self, values: Residues) -> bytes:
         """Write all the low bytes, then all the middle bytes, and then all the high bytes."""
-        return values.astype("<u4", order="C").view(np.uint8).reshape(-1, 4).T[:RESIDUE_BYTES].tobytes()
+        words = values.astype(np.uint32, order="C").reshape(-1)
+        planes = np.empty((RESIDUE_BYTES, len(words)), np.uint8)
+        for plane in planes:
+            plane[:] = words  # keeps the lowest byte
+            words >>= 8
+        return planes.tobytes()
 
     def from_bytes(self, data: Buffer, *shape: int) -> Residues:
         if len(data) != self.bytes_for(*shape):
             raise ProtocolError(
                 f"a party sent damaged data: expected {self.bytes_for(*shape):,} bytes, but got {len(data):,}"
             )
-        low, middle, high = np.frombuffer(data, np.uint8).reshape(RESIDUE_BYTES, -1).astype(np.int32)
-        return self.reduced((low | middle << 8 | high << 16).astype(np.int64).reshape(self.size, *shape))
+        low, middle, high = np.frombuffer(data, np.uint8).reshape(RESIDUE_BYTES, self.size, math.prod(shape))
+        words = high.astype(np.int32)
+        for plane in (middle, low):
+            words <<= 8
+            words |= plane
+        if (words.max(axis=1, initial=0) >= self.primes).any():
+            raise ProtocolError("a party sent damaged data: a residue is not below its prime")
+        return words.reshape(self.size, *shape)
 
 
-def _nearest_to_zero(residues: NDArray[np.int64], prime: int) -> NDArray[np.float64]:
-    return np.asarray(residues - float(prime) * (residues > prime // 2))
+def _nearest_to_zero(residues: NDArray[np.int32], prime: int) -> NDArray[np.float64]:
+    """Subtract the prime from each residue that has its highest bit set, so that none is over 2**23 in size."""
+    nearest = residues >> 23
+    nearest *= -prime
+    nearest += residues
+    return nearest.astype(float)

@@ -88,9 +88,9 @@ def test_integers_come_back_up_to_the_rings_bound(size):
 
 
 @pytest.mark.parametrize("length", [1, EXACT_TERMS, EXACT_TERMS + 1, 1100 * EXACT_TERMS])
-@pytest.mark.parametrize("residue", [lambda p: p // 2, lambda p: p // 2 + 1, lambda p: p - 1])
+@pytest.mark.parametrize("residue", [lambda p: 2**23 - 1, lambda p: 2**23, lambda p: p - 1])
 def test_inner_products_are_exact_for_the_largest_residues(length, residue):
-    vector = np.array([np.full((1, length), residue(prime)) for prime in PRIMES[:2]])
+    vector = np.array([np.full((1, length), residue(prime), np.int32) for prime in PRIMES[:2]])
     expected = [length * residue(prime) ** 2 % prime for prime in PRIMES[:2]]
     assert Ring(2).inner_products(vector, vector).ravel().tolist() == expected
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import permutations, product
+from itertools import combinations, permutations, product
 
 import numpy as np
 
@@ -71,28 +71,30 @@ class LinkedMoments:
         """Turn rows of coefficients of the terms into combinations whose mean is 0."""
         return np.column_stack([-of_terms @ self.means, of_terms])
 
-    def coefficients(self, combinations: Sequence[Matrix]) -> Matrix:
+    def coefficients(self, multiplied: Sequence[Matrix]) -> Matrix:
         """Return [product, cell]: how each cell's sum enters the mean product of up to four combinations.
 
-        Each of `combinations` is [product, factor].
+        Each of the `multiplied` combinations is [product, factor].
         """
         at = self.plan.cells
-        constant = np.zeros_like(combinations[0])
+        constant = np.zeros_like(multiplied[0])
         constant[:, 0] = 1
-        four = [*combinations, *[constant] * (4 - len(combinations))]
+        four = [*multiplied, *[constant] * (4 - len(multiplied))]
+        # Sum over the 24 orders of a cell's factors: 6 choices of two for the first pair, and each pair both ways.
+        first_pair, last_pair = (np.einsum("ka,kb->kab", *pair) for pair in (four[:2], four[2:]))
+        first_pair, last_pair = (pair + pair.swapaxes(1, 2) for pair in (first_pair, last_pair))
         total = np.zeros((len(constant), len(at)))
-        repeats = np.zeros(len(at))  # how many of the 24 orders of a cell's factors are one and the same
-        for order in map(list, permutations(range(4))):
-            total += np.prod([own[:, at[:, place]] for own, place in zip(four, order, strict=True)], axis=0)
-            repeats += (at[:, order] == at).all(axis=1)
+        for chosen in map(list, combinations(range(4), 2)):
+            total += first_pair[:, *at.T[chosen]] * last_pair[:, *np.delete(at.T, chosen, axis=0)]
+        repeats = sum((at[:, order] == at).all(axis=1) for order in map(list, permutations(range(4))))
         return np.asarray(total / repeats * self._cell_steps / self._sums[0])
 
-    def mean_products(self, combinations: Sequence[Matrix]) -> Matrix:
+    def mean_products(self, multiplied: Sequence[Matrix]) -> Matrix:
         """Return the mean product of the combinations, row by row. The cells that this needs must have been opened."""
         at_once = max(2**20 // len(self._sums), 1)
         means = []
-        for start in range(0, len(combinations[0]), at_once):
-            coefficients = self.coefficients([own[start : start + at_once] for own in combinations])
+        for start in range(0, len(multiplied[0]), at_once):
+            coefficients = self.coefficients([own[start : start + at_once] for own in multiplied])
             means += np.where(coefficients == 0, 0, coefficients * self._sums).sum(axis=1).tolist()
         return np.array(means)
 

@@ -314,7 +314,7 @@ class _Monomials:
             factors[factor] = ring.of(self._rounded(factor, positions, roots))
         columns = ring.zeros(len(self._monomials), len(positions))
         for at, monomial in enumerate(self._monomials):
-            columns[:, at] = reduce(lambda left, right: ring.reduced(left * right), map(factors.__getitem__, monomial))
+            columns[:, at] = reduce(ring.times, [factors[factor] for factor in monomial])
         return columns
 
     def factors(self, rows: slice) -> Residues:
