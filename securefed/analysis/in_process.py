@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 from securefed.aggregator.in_process import InProcessConnection
@@ -205,7 +206,7 @@ def _linked_federation(tables: dict[str, Table], options: _Options, schema: dict
         options.backend,
         lambda study, keys: _TableSite(study, keys, _source(study, keys.name, tables[keys.name], options)),
         study_class=Study,
-        make_dealer=LinkDealer,
+        make_dealer=partial(LinkDealer, private_key=b""),
         min_contributors=1,  # the study sets its own
         statistics=ENCODINGS,
         columns={site: table.columns for site, table in tables.items()},

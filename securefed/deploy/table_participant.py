@@ -67,7 +67,7 @@ def participant(
 
     def data() -> _Opened | LinkDealer:
         if keys.public == study.key_holder:
-            return LinkDealer(study)
+            return LinkDealer(study, keys.identity)
         version = (study.hash, table_label(keys.name, table), repr(reading), _digest_of(table))
         if version not in opened:
             opened.clear()
@@ -224,7 +224,7 @@ def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any])
     # The file may spell a column differently from the study, as in "Age" for "age". The study's spelling is used.
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
     if study.link:
-        # With the study's hash in it, the key of the weights is unknown to a coordinator that was a site in another.
+        # With the study's hash in it, the key of the tags is unknown to a key holder that was a site in another.
         secret = keys.identity + study.hash
         return LinkedTable(study, site, table, secret, table_label(site, source), reading.max_dropped)
     return SiteTable(study, site, table, keys.identity, table_label(site, source), reading.max_dropped)

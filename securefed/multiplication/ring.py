@@ -64,14 +64,9 @@ class Ring:
     def times(self, left: Residues, right: Residues) -> Residues:
         return self.reduced(np.multiply(left, right, dtype=np.int64))
 
-    def inverse(self, values: Residues) -> Residues:
-        """Return the multiplicative inverses, by Fermat's little theorem. No residue may be 0."""
-        inverses, powers = np.ones_like(values), values
-        for bit in range(8 * RESIDUE_BYTES):
-            has_bit = np.array([(prime - 2) >> bit & 1 for prime in self.primes], bool)
-            inverses[has_bit] = self.times(inverses, powers)[has_bit]
-            powers = self.times(powers, powers)
-        return inverses
+    def halved(self, values: Residues) -> Residues:
+        """Return [prime, row]: the residues that give these when they are doubled."""
+        return self.times(values, (np.array(self.primes, np.int32)[:, None] + 1) // 2)
 
     def inner_products(self, left: Residues, right: Residues) -> Residues:
         """Return [prime, a, b]: the inner product of the vector `left[prime, a]` with `right[prime, b]`."""

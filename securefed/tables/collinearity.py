@@ -49,9 +49,9 @@ def _whitened(values: Matrix) -> Matrix:
     return np.asarray(whitening.T @ centred.T)
 
 
-def collinear(covariance: Matrix) -> Flags:
+def collinear(covariance: Matrix, tolerance: float = SINGULAR) -> Flags:
     """Mark the columns that take part in an exact linear relation. Constant columns are not marked."""
     marked = covariance.diagonal() > 0
     values, vectors = np.linalg.eigh(correlation(covariance[np.ix_(marked, marked)]))
-    marked[marked] = (vectors[:, np.abs(values) < SINGULAR] ** 2).sum(axis=1) > SINGULAR
+    marked[marked] = (vectors[:, np.abs(values) < tolerance] ** 2).sum(axis=1) > tolerance
     return marked

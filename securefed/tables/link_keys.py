@@ -27,6 +27,8 @@ _ROUNDED_NUMBER = re.compile(r"[0-9](?:[.,][0-9]+)?e\+[0-9]+")
 
 def read_cells(name: str, cells: pd.Series, table: RawTable) -> RawColumn:
     """Take the identifiers' column from a frame. Raise if a number in it is too long for its type to be exact."""
+    if pd.api.types.infer_dtype(cells) == "bytes":  # as pandas reads a SAS file
+        cells = cells.str.decode("utf-8", "replace")
     column = RawColumn.of(name, cells, keep_text=True)
     if column.stored is not None:
         for row in np.flatnonzero(np.abs(column.stored) >= (2**53 if column.width == 8 else 2**24)).tolist():

@@ -47,16 +47,18 @@ _EXACT_TABLES = (
 _MOST_LINKED_SITES = 4
 _TRUST_IN_LINKING = (
     "Each site learns which of its patients are at every site, and have a value in every column of the question. The "
-    "key holder learns how many patients the sites share, and neither it nor the coordinator sees an identifier.",
-    "The key holder is the dealer. Together with any one site it would learn every row, and together with the "
-    "coordinator all the moments.",
+    "key holder learns the same of keyed tags, and neither it nor the coordinator sees an identifier.",
+    "The key holder is the dealer. Together with any one site it would learn every row. Together with the coordinator "
+    "it would learn all the moments, and could in time solve them for rows.",
     "The coordinator must hold no rows, and must keep the moments from the sites. With the moments and its own "
     "columns, a site could name other sites' cases.",
+    "If two sites' measurements agree for all but a few patients, the question is refused. But the coordinator finds "
+    "that out from the covariance, which shows those patients' values.",
     "Every party must follow the protocol. One that deviates could learn rows, or change the result unnoticed.",
 )
 _BLURRED_LINKING = (
-    "Moments are blurred by weights that the sites share and the coordinator lacks. Results get further noise from the "
-    "coordinator, which the sites lack. That is no guarantee, and is not differential privacy."
+    "Moments are blurred: each patient has a secret weight, which neither the coordinator nor any site knows. That is "
+    "no guarantee, and is not differential privacy."
 )
 _EXACT_LINKING = (
     "Moments and results are exact. Two of them whose rows differ by a few patients give those patients' values. And a "

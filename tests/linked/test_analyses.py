@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import securefed as sf
 from securefed.analysis.column_selection import ColumnSelection
-from securefed.analysis.linked import weights
 from securefed.analysis.linked.plan import Opening
 from securefed.analysis.opening import open_analysis
 from securefed.cli import main
@@ -57,7 +56,7 @@ def test_every_moment_is_pythons_integer_up_to_the_bound(sites, rows, is_full, i
         except sf.InputError as error:
             assert "collinear" in str(error)  # noqa: PT017
     total = [event for event in events if isinstance(event, Finished)][-1].total.value
-    factors = [np.full(len(everyone), weights.UNIT, object)]
+    factors = [np.full(len(everyone), 1, object)]
     for name, _ in plan.terms:
         factors.append(everyone[name].to_numpy(object) * (plan.norm >> session.findings[name].exponent))
     expected = [sum(math.prod(factors[factor] for factor in cell)) for cell in plan.cells]

@@ -1,14 +1,14 @@
 """What the coordinator can read from the moments of linked tables, and a site from a published result."""
 
 import json
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import nnls
 
 import securefed as sf
-from securefed.analysis.linked import result_noise, weights
+from securefed.analysis.linked import matching, result_noise, weights
 from securefed.analysis.linked.session import LinkedSession
 from tests.linked.support import Linked, cut, flag, joined, with_identifiers
 
@@ -80,6 +80,21 @@ def test_a_column_that_is_mostly_zero_counts_as_a_flag():
     assert "pairwise third" in released(discover(tables))[0]
 
 
+def test_a_rare_value_among_few_keeps_the_moments_closed_whose_powers_would_isolate_it():
+    with pytest.raises(sf.InputError, match="'score' has few values"):
+        discover(two_sites({"score": np.append(2, np.arange(ROWS - 1) % 2)}, {}))
+    found = discover(two_sites({"score": np.append(3, np.arange(ROWS - 1) % 3)}, {}))
+    assert released(found) == ["the covariance and all third moments"]
+
+
+def test_measurements_at_two_sites_that_agree_for_all_but_a_few_patients_are_refused():
+    kg = np.random.default_rng(1).uniform(50, 100, ROWS)
+    with pytest.raises(sf.InputError, match="'kg', 'copy' nearly determine each other"):
+        effect(two_sites({"kg": kg}, {"copy": kg + 10 * flag(ROWS, range(5))}), "kg", "copy")
+    with pytest.raises(sf.InputError, match="'kg', 'lb' are duplicated or collinear"):
+        discover(two_sites({"kg": kg}, {"lb": 2.2 * kg}))
+
+
 def test_a_category_cannot_be_held_fixed_beside_a_rare_combination():
     ward = np.repeat(["a", "b", "c"], ROWS // 3)
     with pytest.raises(sf.InputError, match=r"combination of 'f', 'ward' may single out"):
@@ -148,16 +163,32 @@ def test_moments_before_and_after_a_new_patient_give_the_row_only_if_they_are_ex
     assert least <= explained(guesses, truths) <= most
 
 
-def test_weights_stay_while_nothing_changes_and_have_the_variance_that_results_allow_for():
-    patients = [str(number) for number in range(20_000)]
+@pytest.mark.slow
+def test_two_questions_on_flags_that_differ_for_one_patient_do_not_give_the_row(tmp_path, sessions):
+    guesses, truths = [], []
+    for seed in range(10):
+        tables = two_sites({"a": flag(ROWS, range(300)), "b": flag(ROWS, range(301))}, {}, seed)
+        (tmp_path / str(seed)).mkdir()
+        study = Linked(tmp_path / str(seed), tables, seed)
+        sums = []
+        for name in "ab":
+            sf.fed_ece(study.connection(), name, "y", adjustment_set=[], errors="classical")
+            moments = sessions[-1].moments
+            sums.append(moments.raw(np.array([[1, 2]]))[0] * sessions[-1].profile.scales.scale.prod())
+        guesses.append(sums[1] - sums[0])
+        truths.append(tables["second"].set_index("mrn").loc["M000300", "y"])
+    assert explained(guesses, truths) < 0.6
+
+
+def test_weights_have_the_variance_that_results_allow_for_and_layers_that_questions_share():
+    patients = np.arange(20_000, dtype=np.uint64)
     for level in (1, 10, weights.HIGHEST_LEVEL):
-        drawn = weights.roots(b"secret", level, b"rows", patients).astype(float) ** 4
-        assert (drawn / drawn.mean()).var() == pytest.approx(weights.variance(level), rel=0.05)
-        assert drawn.max() <= weights.largest_root(level) ** 4
-    same, other_rows, other_table = (
-        weights.roots(secret, 10, rows, patients) for secret, rows in ((b"s", b"1"), (b"s", b"2"), (b"t", b"1"))
-    )
-    assert np.corrcoef([same, other_rows, other_table])[0, 1:] == pytest.approx([0.5, 0], abs=0.03)
+        drawn = weights.draw(b"secret", level, "ab", patients)
+        assert (drawn / drawn.mean()).var() == pytest.approx(weights.variance(level), rel=0.1)
+        assert 1 <= drawn.min() < drawn.max() <= weights.LARGEST_WEIGHT
+    asked = [(b"s", 10, "ab"), (b"s", 10, "ba"), (b"s", 10, "ac"), (b"s", 10, "abc"), (b"s", 9, "ab"), (b"t", 10, "ab")]
+    correlations = np.corrcoef([weights.draw(*question, patients) for question in asked])[0]
+    assert correlations == pytest.approx([1, 1, 0.25, 0, 0, 0], abs=0.03)
 
 
 # What a site can learn from a result
@@ -173,43 +204,68 @@ def test_a_result_holds_no_moments():
     assert len(set(floats)) <= 2 + 2 * len(found.edges) < 10
 
 
-def cases_from_coefficients(own, coefficients, weights_of_rows):
-    """As the first site: try every pair of patients as the only two cases, and return the pair that fits best."""
-    design = np.column_stack([np.ones(len(own)), own])
-    influence = np.linalg.solve((design.T * weights_of_rows) @ design, design.T * weights_of_rows)[1:].T
-    pairs = np.array(list(combinations(range(len(own)), 2)))
-    return set(pairs[np.square(influence[pairs].sum(axis=1) - coefficients).sum(axis=1).argmin()])
+def most_likely_cases(own, results, weights_of_rows):
+    """As the first site: solve the published slopes for the outcome, and return the ten patients with most of it."""
+    design, equations = np.column_stack([np.ones(len(own)), own]), []
+    for of_rows in weights_of_rows:
+        equations.append(np.linalg.solve((design.T * of_rows) @ design, design.T * of_rows)[1:])
+    slopes = np.concatenate([result.coefficients["estimate"] for result in results])
+    outcome, _ = nnls(np.vstack([*equations, np.ones(len(own))]), np.append(slopes, 10), maxiter=10**5)
+    return set(np.argsort(outcome)[-10:])
 
 
-@pytest.mark.parametrize(("share", "expected"), [(0, {6}), (result_noise.SHARE_OF_WEIGHTS, {0, 1})])
-def test_a_site_that_knows_the_weights_names_the_cases_only_without_the_coordinators_noise(
-    share, expected, monkeypatch
-):
-    """Ten cases are too many to search for here. So the site is told eight of them, and looks for the other two."""
-    monkeypatch.setattr(result_noise, "SHARE_OF_WEIGHTS", share)
-    drawn, roots = [], weights.roots
-    monkeypatch.setattr(weights, "roots", lambda *asked: drawn.append(roots(*asked)) or drawn[-1])
-    named = 0
-    for seed in range(3):
-        generator = np.random.default_rng(seed + 10)
-        own = {f"u{k}": generator.uniform(-1, 1, ROWS) for k in range(4)}
-        tables = two_sites(own, {"case": flag(ROWS, range(10))}, seed)
-        published = effect(tables, *own, outcome="case").coefficients["estimate"].to_numpy()
-        columns, of_rows = tables["first"].sort_values("mrn")[["x", *own]].to_numpy(), drawn[-1].astype(float) ** 4
-        design = np.column_stack([np.ones(ROWS), columns])
-        known = np.linalg.solve((design.T * of_rows) @ design, (design.T * of_rows) @ flag(ROWS, range(8)))[1:]
-        named += len(cases_from_coefficients(columns, published - known, of_rows) & {8, 9})
-    assert named in expected
+def test_results_after_many_updates_name_the_cases_only_to_someone_who_knows_the_weights(monkeypatch):
+    """That is why the key holder draws the weights, and the sites hold only shares of them."""
+    generator, results, known_weights = np.random.default_rng(1), [], []
+    own = {f"u{k}": generator.uniform(-1, 1, ROWS) for k in range(7)}
+    tables = two_sites(own, {"case": flag(ROWS, range(10))})
+    rows, drawn, draw, used_rows = [], [], weights.draw, matching.used_rows
+    monkeypatch.setattr(matching, "used_rows", lambda *asked: rows.append(used_rows(*asked)) or rows[-1])
+    monkeypatch.setattr(weights, "draw", lambda *asked: drawn.append(draw(*asked)) or drawn[-1])
+    for update in range(12):
+        drawn.clear()
+        updated = pd.concat([tables["second"], pd.DataFrame({"mrn": [f"N{update}"], "case": 0})])
+        results.append(effect(tables | {"second": updated}, *own, outcome="case", errors="classical", max_traffic=0))
+        known_weights.append(np.concatenate(drawn)[np.argsort(rows[-1])])
+    columns = tables["first"].sort_values("mrn")[["x", *own]].to_numpy()
+    assert most_likely_cases(columns, results, known_weights) == set(range(10))
+    assert len(most_likely_cases(columns, results, np.ones((12, ROWS))) & set(range(10))) <= 2
 
 
-def test_a_heavy_tail_gets_no_robust_error_since_that_would_show_its_patients_residual():
-    values = np.random.default_rng(1).uniform(-1, 1, ROWS)
-    values[0] = 3.5
-    tables = two_sites({"w": values}, {})
-    found = effect(tables, "w")
-    assert found.details.errors == "robust"
-    assert found.coefficients["std_error"].isna().tolist() == [False, True]
-    assert sf.fed_ece(tables, "w", "y", adjustment_set=[], link="mrn", blur=True).details.errors == "classical"
+def test_a_far_value_widens_its_robust_error_by_a_secret_amount():
+    ratios = []
+    for seed in range(8):
+        tables = two_sites({"w": np.append(3.5, np.random.default_rng(seed + 9).uniform(-1, 1, ROWS - 1))}, {}, seed)
+        found, exact = (effect(tables, "w", blur=blur).coefficients["std_error"] for blur in (True, False))
+        ratios.append(found / exact)
+    (least_of_x, least_of_w), (most_of_x, most_of_w) = np.min(ratios, axis=0), np.max(ratios, axis=0)
+    assert 0.97 < least_of_x < most_of_x < 1.15
+    assert 0.95 < least_of_w < most_of_w - 0.4
+
+
+def test_an_outlying_outcome_hides_the_robust_errors_that_would_spell_out_its_patients_covariates():
+    own = {f"u{k}": np.random.default_rng(k + 1).uniform(-1, 1, ROWS) for k in range(6)}
+    tables = two_sites(own, {})
+    assert effect(tables, *own).coefficients["std_error"].notna().all()
+    tables["second"].loc[0, "y"] = 9
+    assert effect(tables, *own).coefficients["std_error"].notna().tolist() == [True] + [False] * 6
+
+
+def test_a_count_of_two_flags_has_noise_which_the_slope_shares_and_its_error_includes(monkeypatch):
+    tables = two_sites({"arm": flag(ROWS, range(300))}, {"died": flag(ROWS, range(280, 330))})
+
+    def ask():
+        found = sf.fed_ece(tables, "arm", "died", adjustment_set=[], link="mrn", blur=True)
+        return found.effects.iloc[0], found.arms["events"].to_numpy()
+
+    monkeypatch.setattr(result_noise.ResultNoise, "for_counts", lambda self, outcome, count: np.full(count, 3.0))
+    noisy, noisy_events = ask()
+    monkeypatch.setattr(result_noise.ResultNoise, "for_counts", lambda self, outcome, count: np.zeros(count))
+    monkeypatch.setattr(result_noise, "COUNT_NOISE", 0)
+    plain, events = ask()
+    assert (noisy_events - events).tolist() == [-3, 3]
+    assert noisy.effect - plain.effect == pytest.approx(3 / 150, rel=0.01)
+    assert noisy.std_error**2 - plain.std_error**2 == pytest.approx((1.5 / 150) ** 2, rel=0.15)
 
 
 def test_an_arm_without_events_is_not_shown():

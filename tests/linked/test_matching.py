@@ -30,7 +30,7 @@ def tables(first=NUMBERS, second=NUMBERS):
 @given(st.lists(st.dictionaries(st.integers(0, 12).map(str), st.booleans()), min_size=2, max_size=4), st.integers(0, 3))
 def test_matching_is_the_intersection_of_sets(sites, fewest):
     sent = [matching.tag_list(matching.tags_of(b"key", site), np.array(list(site.values()), bool)) for site in sites]
-    answers = matching.match([tags for tags, _ in sent], fewest)
+    answers, _ = matching.match([tags for tags, _ in sent], fewest)
     usable = set.intersection(*({key for key, is_complete in site.items() if is_complete} for site in sites))
     everyone = list(map(set, sites))
     counts = tuple(map(len, sites)), len(set.union(*everyone)), len(set.intersection(*everyone)), len(usable)
@@ -75,8 +75,9 @@ def test_identifiers_match_however_they_are_stored(first, second, ending, tmp_pa
     assert found.effects.effect[0] == pytest.approx(SLOPE, rel=1e-7)
 
 
-def test_the_identifier_may_be_the_index_or_have_another_name():
+def test_the_identifier_may_be_bytes_or_the_index_or_have_another_name():
     a, b = tables()
+    assert effect(a.assign(id=[b"%d" % number for number in NUMBERS]), b).matched == ROWS
     assert effect(a.set_index("id"), b.rename(columns={" ID": "nr"}), rename={"nr": "id"}).matched == ROWS
 
 

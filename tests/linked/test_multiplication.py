@@ -15,23 +15,16 @@ from securefed.multiplication.masks import Masks
 from securefed.multiplication.ring import EXACT_TERMS, PRIMES, Ring
 
 
-class Values:
-    def __init__(self, ring, columns, factors):
-        self._ring, self._columns, self._factors = ring, columns, factors
-
-    def columns(self, rows):
-        return self._ring.of(self._columns[:, rows])
-
-    def factors(self, rows):
-        return self._ring.of(self._factors[rows])
+def of_rows(plan, values):
+    return lambda rows: plan.ring.of(values[..., rows])
 
 
-def multiply(plan, columns, factors):
+def multiply(plan, columns, weights=None):
     """Play all rounds, and return each site's share and every message between the sites."""
     sites = range(len(plan.widths))
     seeds, progress = [os.urandom(32) for _ in sites], [Progress() for _ in sites]
-    dealer = Dealer(plan, seeds, Progress())
-    values = [Values(plan.ring, columns[plan.columns_of(site)], factors) for site in sites]
+    dealer = Dealer(plan, seeds, Progress(), of_rows(plan, weights))
+    values = [of_rows(plan, columns[plan.columns_of(site)]) for site in sites]
     from_sites, from_dealer, transcript = {}, {}, []
     for number in range(plan.blocks + 2):
         from_sites = {
@@ -47,12 +40,12 @@ def multiply(plan, columns, factors):
     return [plan.ring.from_bytes(own.total, len(plan.wanted)) for own in progress], transcript[:-1]
 
 
-def everything(ring, rows, widths, block_rows=0):
+def everything(ring, rows, widths, is_weighted=False, block_rows=0):
     """Plan every product across sites, and every inner product."""
     owner = np.repeat(range(len(widths)), widths)
     products = np.argwhere(owner[:, None] < owner)
     wanted = np.array(list(combinations_with_replacement(range(len(owner) + len(products)), 2)))
-    return Multiplication(ring, rows, tuple(widths), products, wanted, block_rows)
+    return Multiplication(ring, rows, tuple(widths), products, wanted, is_weighted, block_rows)
 
 
 @settings(max_examples=40)
@@ -60,21 +53,23 @@ def everything(ring, rows, widths, block_rows=0):
     st.lists(st.integers(0, 2), min_size=2, max_size=4).filter(sum),
     st.integers(1, 12),
     st.integers(1, 5),
-    st.sampled_from([4, 7]),
+    st.sampled_from([3, 4, 7]),
+    st.booleans(),
     st.data(),
 )
-def test_the_shares_add_up_to_pythons_inner_products(widths, rows, block_rows, primes, data):
-    plan = everything(Ring(primes), rows, widths, block_rows)
-    most = int((plan.ring.largest / rows / 9) ** 0.25 * 0.999)
+def test_the_shares_add_up_to_pythons_inner_products(widths, rows, block_rows, primes, is_weighted, data):
+    plan = everything(Ring(primes), rows, widths, is_weighted, block_rows)
+    heaviest = 255 if is_weighted else 1
+    most = int((plan.ring.largest / rows / heaviest) ** 0.25 * 0.999)
     value = st.one_of(st.sampled_from([-most, most, 0]), st.integers(-most, most))
     row_of = st.lists(value, min_size=rows, max_size=rows)
     columns = np.array([data.draw(row_of) for _ in range(sum(widths))], object)
-    factors = np.array(data.draw(st.lists(st.integers(-3, 3), min_size=rows, max_size=rows)), object)
+    weights = np.array(data.draw(st.lists(st.integers(1, heaviest), min_size=rows, max_size=rows)), object)
 
-    shares, _ = multiply(plan, columns, factors)
-    vectors = [*columns, *(columns[a] * columns[b] * factors for a, b in plan.products)]
+    shares, _ = multiply(plan, columns, weights)
+    vectors = [*columns, *(columns[a] * columns[b] for a, b in plan.products)]
     assert plan.ring.to_ints(plan.ring.reduced(sum(shares))).tolist() == [
-        sum(vectors[a] * vectors[b]) for a, b in plan.wanted
+        sum(weights * vectors[a] * vectors[b]) for a, b in plan.wanted
     ]
 
 
@@ -95,19 +90,14 @@ def test_inner_products_are_exact_for_the_largest_residues(length, residue):
     assert Ring(2).inner_products(vector, vector).ravel().tolist() == expected
 
 
-@given(st.lists(st.integers(1, PRIMES[-1] - 1), min_size=1, max_size=5))
-def test_inverses_are_pythons(numbers):
-    ring = Ring(7)
-    assert ring.inverse(ring.of(np.array(numbers))).tolist() == [[pow(n, -1, p) for n in numbers] for p in PRIMES]
-
-
 def test_floats_of_any_size_have_exact_residues():
     numbers = [2.0**120 + 2.0**70, -(3.0**33), 0.0]
     assert Ring(7).to_ints(Ring(7).of(np.array(numbers))).tolist() == list(map(int, numbers))
 
 
-def test_the_traffic_is_that_of_the_messages():
-    plan = everything(Ring(4), 50, [2, 1, 2], block_rows=16)
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_traffic_is_that_of_the_messages(is_weighted):
+    plan = everything(Ring(4), 50, [2, 1, 2], is_weighted, block_rows=16)
     _, transcript = multiply(plan, np.ones((5, 50), int), np.ones(50, int))
     from_sites = sum(len(message) for sites, _ in transcript for message in sites.values())
     from_dealer = sum(len(message) for _, dealt in transcript[:-1] for message in dealt.values())
@@ -128,7 +118,7 @@ def test_constant_columns_give_messages_without_a_repeated_value():
 
 def test_a_message_of_the_wrong_length_is_refused():
     plan = everything(Ring(4), 4, [1, 1])
-    site = Multiplier(plan, 0, bytes(32), Values(plan.ring, np.ones((1, 4), int), np.ones(4, int)), Progress())
+    site = Multiplier(plan, 0, bytes(32), of_rows(plan, np.ones((1, 4), int)), Progress())
     site.run_round(0, {}, b"")
     with pytest.raises(sf.ProtocolError, match="damaged data"):
         site.run_round(1, {1: bytes(47)}, b"")

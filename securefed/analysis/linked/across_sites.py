@@ -5,8 +5,8 @@ The coordinator opens the moments in stages, and checks each stage before it ope
     counts of pairs of flags    Two flags that differ for only a few patients would show those patients' rows in the
                                 covariance. Two that share only a few would show them in the third moments.
     counts of three flags       Likewise for the fourth moments.
-    powers of residuals         One patient may be far from the rest only in a combination, such as a weight in pounds
-                                at one site that does not fit the weight in kilograms at another.
+    powers of residuals         A few patients may stand out only in a combination, such as a weight in pounds at one
+                                site that does not fit the weight in kilograms at another.
 
 The last check needs the covariance, which by then shows that patient's row to the coordinator's process. The check
 keeps the higher moments closed, and keeps the row out of any result.
@@ -15,7 +15,8 @@ keeps the higher moments closed, and keeps the row out of any result.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +29,9 @@ from securefed.option_text import setting
 from securefed.tables.collinearity import correlation
 from securefed.tables.study import Study
 
-_NOBODY = 2e-3
+_NOBODY = 1e-3
 """A count below this is only rounding. No patient's weight is so small."""
+_NEARLY_DETERMINED = 0.1
 _BLURRED_SHARE = 0.6
 """Under blurring, a patient with a larger share of a residual's squares would need more noise than weights can have."""
 
@@ -39,10 +41,16 @@ class FlagCounts:
 
     Args:
         flags: The factors that have two values.
+
+    Attributes:
+        upper_values: For each scaled term: if it is a flag, the value that it has besides 0. Otherwise 0.
     """
 
     def __init__(self, moments: LinkedMoments, flags: Sequence[int], least: int) -> None:
         self._moments, self._least = moments, least
+        at = np.array(flags, np.intp)[:, None]
+        self.upper_values = np.zeros(len(moments.terms))
+        self.upper_values[at[:, 0] - 1] = moments.raw(np.hstack([at, at])) / moments.raw(at)
         self._factors: dict[str, list[int]] = {}
         for factor in flags:
             self._factors.setdefault(moments.terms[factor - 1].column, []).append(factor)
@@ -54,9 +62,8 @@ class FlagCounts:
     def indicators(self, name: str) -> Matrix:
         """Return [level, factor]: for each level that some patient has, the combination that is 1 at that level."""
         factors = np.array(self._factors[name])
-        upper_values = self._moments.raw(np.column_stack([factors, factors])) / self._moments.raw(factors[:, None])
         levels = np.zeros((1 + len(factors), 1 + len(self._moments.terms)))
-        levels[1 + np.arange(len(factors)), factors] = 1 / upper_values
+        levels[1 + np.arange(len(factors)), factors] = 1 / self.upper_values[factors - 1]
         levels[0] = -levels.sum(axis=0)
         levels[0, 0] = 1
         return levels
@@ -80,37 +87,62 @@ class FlagCounts:
             both = self.table(*names)
             unequal = both.sum(axis=1, keepdims=True) + both.sum(axis=0) - 2 * both
             if self._are_few(np.minimum(unequal, self._moments.rows - unequal)).any():
-                return Differences.refusal(
-                    f"{quoted(names)} say the same for all but fewer than {self._least} patients, so the covariance "
-                    "could give those patients' rows away; leave one of these columns out, or lower "
-                    + setting("min_differing")
-                )
+                return _few_exceptions(f"{quoted(names)} say the same", self._least)
         return None
 
     def _are_few(self, counts: Matrix) -> Flags:
         return np.asarray((counts > _NOBODY) & (counts < self._least - 0.5))
 
 
-def far_combination(
-    moments: LinkedMoments, mean_products: Callable[[Sequence[Matrix]], Matrix], order: int, is_full: bool, study: Study
-) -> InputError | None:
-    """Return the error of the rule of extreme values, if one patient makes up most of some term's residual.
+class Residuals(NamedTuple):
+    """How far each term's residual on the other terms rests on a few patients."""
 
-    Args:
-        order: 3 or 4: the power of the residuals whose means `mean_products` can give.
-        is_full: Whether it can give them for a residual on all the other terms, or only for one on the closest term.
-    """
-    limit = study.rules.max_row_share
-    if limit == 1:
+    columns: list[str]
+    unexplained: Matrix
+    """The residual's share of the term's variance."""
+    patients: Matrix
+    """If a few patients had equal residuals and all others had none: how many they would be."""
+    largest_share: Matrix
+    """If one patient stands out: their share of the residual's squares."""
+
+    @classmethod
+    def of(
+        cls, moments: LinkedMoments, mean_products: Callable[[Sequence[Matrix]], Matrix], order: int, is_full: bool
+    ) -> Residuals:
+        """Measure the residuals by their third or fourth powers.
+
+        Args:
+            is_full: Whether `mean_products` works for a residual on all the other terms, or only on the closest one.
+        """
+        scatter = moments.scatter
+        residuals = np.linalg.inv(scatter) if is_full else _on_closest_term(scatter)
+        residuals /= residuals.diagonal()[:, None].copy()
+        squares = ((residuals @ scatter) * residuals).sum(axis=1)
+        scaled = moments.centred(residuals / np.sqrt(squares)[:, None])
+        powers = np.maximum(np.abs(moments.rows * mean_products([scaled] * order)), 1e-30)
+        columns = [term.column for term in moments.terms]
+        return cls(columns, squares / scatter.diagonal(), powers ** (2 / (2 - order)), powers ** (2 / order))
+
+    def objection(self, study: Study) -> InputError | None:
+        """Return the error of the rule of extreme values or of differences, if one applies."""
+        limit, least = study.rules.max_row_share, study.rules.min_differing
+        is_dominated = self.largest_share > (min(limit, _BLURRED_SHARE) if study.is_blurred else limit)
+        if limit < 1 and is_dominated.any():
+            return own_columns.too_far(f"a combination with {self._named(is_dominated)}")
+        has_few_exceptions = (self.unexplained < _NEARLY_DETERMINED) & (self.patients < least - 0.5)
+        if has_few_exceptions.any():
+            return _few_exceptions(f"{self._named(has_few_exceptions)} nearly determine each other", least)
         return None
-    scatter = moments.scatter
-    residuals = np.linalg.inv(scatter) if is_full else _on_closest_term(scatter)
-    residuals /= np.sqrt(((residuals @ scatter) * residuals).sum(axis=1))[:, None]
-    # The squares of each residual add up to 1. If one patient dominates a sum of higher powers, it gives their share.
-    shares = np.abs(moments.rows * mean_products([moments.centred(residuals)] * order)) ** (2 / order)
-    is_dominated = shares > (min(limit, _BLURRED_SHARE) if study.is_blurred else limit)
-    columns = list(dict.fromkeys(moments.terms[at].column for at in np.flatnonzero(is_dominated)))
-    return own_columns.too_far(f"a combination with {quoted(columns)}") if columns else None
+
+    def _named(self, marked: Flags) -> str:
+        return quoted(dict.fromkeys(compress(self.columns, marked)))
+
+
+def _few_exceptions(relation: str, least: int) -> InputError:
+    return Differences.refusal(
+        f"{relation} for all but fewer than {least} patients, so the covariance could give those patients' rows away; "
+        "leave one of these columns out, or lower " + setting("min_differing")
+    )
 
 
 def _on_closest_term(scatter: Matrix) -> Matrix:

@@ -1,8 +1,9 @@
 """Finds the patients whom all sites have, without showing an identifier to anyone.
 
-The sites agree on a key that no other party has, and new for each analysis. Each sends the key holder a sorted list of
-*tags*: the HMACs of its identifiers under that key. The key holder says which tags are on every list. It lacks the key,
-so it cannot test a guess at an identifier, or recognise a patient in the next analysis.
+The sites agree on a key that no other party has. Each sends the key holder a sorted list of *tags*: the HMACs of its
+identifiers under that key. The key holder says which tags are on every list. It lacks the key, so it cannot test a
+guess at an identifier. The key stays the same until some site's table changes, because the weights are drawn from the
+tags, and a repeated question must get the same weights.
 """
 
 import hmac
@@ -18,15 +19,6 @@ from securefed.errors import ProtocolError
 
 TAG = np.dtype("S16")
 Message = TypeVar("Message")
-
-
-class Greeting(msgspec.Struct, array_like=True):
-    """What each site first sends to the other sites."""
-
-    for_tags: bytes
-    """Random bytes. All sites' together make the key of the tags."""
-    for_weights: bytes
-    """A keyed digest of the site's table. All sites' together make the key of the weights."""
 
 
 class TagList(msgspec.Struct, array_like=True):
@@ -65,8 +57,8 @@ def tag_list(tags: NDArray[np.bytes_], is_complete: Flags) -> tuple[TagList, Ind
     return TagList(tags[rows].tobytes(), np.sort(tags[~is_complete]).tobytes()), rows
 
 
-def match(lists: Sequence[TagList], fewest: int) -> list[Matches]:
-    """At the key holder: return the answer to each site. If fewer than `fewest` rows are usable, it marks none."""
+def match(lists: Sequence[TagList], fewest: int) -> tuple[list[Matches], NDArray[np.bytes_]]:
+    """At the key holder: return the answer to each site, and the usable tags. If they are too few, it marks none."""
     complete = [np.frombuffer(tags.complete, TAG) for tags in lists]
     everyone = [np.frombuffer(tags.complete + tags.incomplete, TAG) for tags in lists]
     _, sites_of_patient = np.unique(np.concatenate(everyone), return_counts=True)
@@ -79,13 +71,14 @@ def match(lists: Sequence[TagList], fewest: int) -> list[Matches]:
         complete=int(is_usable.sum()),
     )
     is_usable &= counts.complete >= fewest
-    return [Matches(counts, np.packbits(is_usable[np.searchsorted(tags, own)]).tobytes()) for own in complete]
+    answers = [Matches(counts, np.packbits(is_usable[np.searchsorted(tags, own)]).tobytes()) for own in complete]
+    return answers, tags[is_usable]
 
 
 def used_rows(matches: Matches, row_of_tag: Indices) -> Indices:
-    """At a site: return the rows to analyse, in the table's order."""
+    """At a site: return the rows to analyse, in the order of their tags. That order is the same at every site."""
     is_used = np.unpackbits(np.frombuffer(matches.is_used, np.uint8), count=len(row_of_tag)).astype(bool)
-    return np.sort(row_of_tag[is_used])
+    return np.asarray(row_of_tag[is_used])
 
 
 def decode(data: bytes, kind: type[Message]) -> Message:

@@ -8,7 +8,6 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 
-from securefed.analysis.linked import weights
 from securefed.analysis.linked.plan import MomentPlan
 from securefed.analysis.terms import Term
 from securefed.array_types import Flags, Indices, Matrix
@@ -26,14 +25,15 @@ class LinkedMoments:
 
     Attributes:
         scale_exponents: Each column is divided by 2 to this power, which brings its variance near 1. Levels are not.
+        steps: The grid onto which each scaled term was rounded.
     """
 
     def __init__(self, plan: MomentPlan, rows: int, exponents: Mapping[str, int]) -> None:
         self.plan, self.terms, self.rows = plan, list(plan.terms), rows
         self.scale_exponents = {name: exponent - round(math.log2(rows) / 4) for name, exponent in exponents.items()}
         units = [exponents[name] - (self.scale_exponents[name] if level is None else 0) for name, level in self.terms]
-        steps = np.append(1, np.ldexp(weights.largest_root(plan.noise) / plan.norm, units))
-        self._cell_steps = steps[plan.cells].prod(axis=1)
+        self.steps = np.ldexp(1 / plan.norm, units)
+        self._cell_steps = np.append(1, self.steps)[plan.cells].prod(axis=1)
         self._keys = self._key(plan.cells)
         self._sums = np.full(len(plan.cells), np.nan)
 

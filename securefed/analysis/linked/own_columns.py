@@ -1,7 +1,7 @@
 """What a site finds in its own columns, among the matched patients, and what the disclosure rules make of that.
 
 A column that suits the rules in the whole table may not suit them among the matched patients, so each site looks only
-after the matching. The coordinator gets the findings, which are coarse, and both apply `objection` to them.
+after the matching. The coordinator gets the findings, which are coarse, and both apply the rules to them.
 """
 
 from __future__ import annotations
@@ -38,11 +38,13 @@ class Findings(NamedTuple):
     has_two_values: int = 0
     is_discrete: int = 0
     is_sparse: int = 0
-    """Whether it has more than two values, and one of them in most rows."""
+    """Whether it has three values, or more than two and one of them in most rows. It may then act as a flag."""
     exponent: int = 0
     """The 4-norm of the centred column is below 2**exponent."""
     highest_order: int = 0
     """Products of up to this many columns show no one's row. It is below 2 if the covariance would."""
+    order_for_rare_values: int = 0
+    """Likewise, if the column has few values. x·(x − 1) isolates the patients with a 2 in a column of 0, 1 and 2."""
     noise: int = 0
     """The level of noise that hides the patient who stands out most."""
     noise_for_fourth: int = 0
@@ -96,10 +98,17 @@ def rare_values(findings: Mapping[str, Findings], study: Study) -> InputError | 
     return None
 
 
-def extreme_values(findings: Mapping[str, Findings], order: int) -> InputError | None:
-    """Return the error of the rule of extreme values, if it forbids moments of this order."""
-    extreme = [name for name, found in findings.items() if found.highest_order < order]
-    return too_far(quoted(extreme)) if extreme else None
+def objection_to_order(findings: Mapping[str, Findings], order: int, study: Study) -> InputError | None:
+    """Return the error of the rule of extreme or of rare values, if one forbids moments of this order."""
+    if extreme := [name for name, found in findings.items() if found.highest_order < order]:
+        return too_far(quoted(extreme))
+    if rare := [name for name, found in findings.items() if found.order_for_rare_values < order]:
+        return RareValues.refusal(
+            f"{quoted(rare)} has few values, and fewer than {study.rules.min_differing} of the matched patients have "
+            "the rarest, so the higher moments could give their rows away; leave that column out, merge those values "
+            "in the site's table, or lower " + setting("min_differing")
+        )
+    return None
 
 
 def too_far(columns: str) -> InputError:
@@ -120,6 +129,7 @@ def _examine_column(table: Table, name: str, study: Study) -> tuple[Findings, fl
         is_rare=(counts.min() if is_category else rows - counts.max()) < least,
         is_discrete=counts.max() > _DISCRETE_SHARE * rows,
         highest_order=4,
+        order_for_rare_values=4,
         tail=_SMALLEST_TAIL,
     )
     if is_category or len(values) <= 2:
@@ -140,7 +150,8 @@ def _examine_column(table: Table, name: str, study: Study) -> tuple[Findings, fl
     if 1 / fourth > limit:
         highest_order = 2
     found = found._replace(
-        is_sparse=2 * counts.max() > rows,
+        is_sparse=len(values) == 3 or 2 * counts.max() > rows,
+        order_for_rare_values=min((k for k in (2, 3) if 0 < np.sort(counts)[:-k].sum() < least), default=4),
         exponent=math.frexp(largest * fourth**0.25)[1],
         highest_order=highest_order,
         noise_for_fourth=min(noise_for_fourth, weights.HIGHEST_LEVEL),

@@ -1,11 +1,11 @@
 """Which moments are computed, and how they are laid out as a multiplication.
 
-Every moment is a sum over the patients of a product of four *factors*. Factor 0 is the root of the row's weight, and
-factor k is the k-th term times that root. So the cell (0, 0, 1, 2) is the weighted sum of the first term times the
-second, and (0, 0, 0, 0) is the sum of the weights.
+Every moment is a weighted sum over the patients of a product of four *factors*. Factor 0 is the constant 1, and factor
+k is the k-th term. So the cell (0, 0, 1, 2) is the sum of the first term times the second, and (0, 0, 0, 0) is the sum
+of the weights.
 
-No sum can overflow. Each site rounds its terms to integers whose 4-norm is at most `MomentPlan.norm`, and by Hölder's
-inequality a sum of products of four such vectors is at most the fourth power of that.
+No sum can overflow. Each site rounds its terms to integers whose 4-norm is at most `MomentPlan.norm`. By Hölder's
+inequality, a sum of products of four such vectors is at most the fourth power of that, times the largest weight.
 """
 
 from __future__ import annotations
@@ -32,12 +32,13 @@ MOST_TERMS_IN_FULL = 24
 """With more terms, only the moments of pairs are computed. The full tensor of 24 terms has 20,475 cells."""
 MOST_COEFFICIENTS = 2_000_000
 """The limit on combinations times cells in one question, which then sends each site 42 MB."""
+_COEFFICIENT_BITS = 56
 
 ENCODINGS = dict.fromkeys(LINKED_STATISTICS, Encoding(2.0**24, 1)) | {MATCHING: Encoding(2.0**32, 1)}
 """The sums add residues, or counts."""
 
 Monomial = tuple[int, ...]
-"""Some factors, to be multiplied row by row."""
+"""Some factors other than 0, to be multiplied row by row."""
 
 
 class MomentPlan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,13 +56,26 @@ class MomentPlan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"the full tensor is for at most {MOST_TERMS_IN_FULL} terms")
 
     @property
+    def is_weighted(self) -> bool:
+        return self.noise != weights.EXACT
+
+    @property
+    def largest_weight(self) -> int:
+        return weights.LARGEST_WEIGHT if self.is_weighted else 1
+
+    @property
     def ring(self) -> Ring:
-        return Ring(7 if self.allows_combinations else 4)
+        if self.allows_combinations:
+            return Ring(7)
+        return Ring(3 if self.is_weighted else 4)  # beside the weights' noise, coarser rounding does no harm
 
     @property
     def norm(self) -> int:
-        """Its fourth power takes all of the small ring's 95 bits. Of the large ring's 167, it leaves 56."""
-        return 13 * 2**24 if self.allows_combinations else 13 * 2**20
+        """The largest that fits the ring, among the numbers 13 × 2**k. With those, 0 and 1 are rounded exactly."""
+        room = self.ring.largest // self.largest_weight
+        if self.allows_combinations:
+            room >>= _COEFFICIENT_BITS
+        return 13 << ((room // 13**4).bit_length() - 1) // 4
 
     @property
     def cells(self) -> Indices:
@@ -117,26 +131,25 @@ class Layout:
     """A plan as a multiplication. Each cell is the inner product of two monomials."""
 
     plan: MomentPlan
-    site_of_factor: tuple[int, ...]
+    site_of_term: tuple[int, ...]
     sites: int
 
     @staticmethod
     @lru_cache(maxsize=4)
     def of(plan: MomentPlan, study: Study) -> Layout:
         holders = (study.site_names.index(study.holding[term.column][0]) for term in plan.terms)
-        return Layout(plan, (0, *holders), len(study.sites))
+        return Layout(plan, tuple(holders), len(study.sites))
 
     def columns_of(self, site: int) -> list[Monomial]:
         """List the monomials that a site computes by itself, which are its columns in the multiplication."""
         return [monomial for monomial in self._monomials if self._sites_of(monomial) == [site]]
 
     def multiplication(self, rows: int) -> Multiplication:
-        return Multiplication(self.plan.ring, rows, *self._numbered)
+        return Multiplication(self.plan.ring, rows, *self._numbered, is_weighted=self.plan.is_weighted)
 
     @cached_property
     def _halves(self) -> list[tuple[Monomial, Monomial]]:
-        split = _in_the_middle if self.plan.is_full else _between_terms
-        return [split(tuple(cell)) for cell in self.plan.cells.tolist()]
+        return [_split(tuple(filter(None, cell)), self.plan.is_full) for cell in self.plan.cells.tolist()]
 
     @cached_property
     def _monomials(self) -> list[Monomial]:
@@ -148,29 +161,21 @@ class Layout:
         across_sites = [monomial for monomial in self._monomials if len(self._sites_of(monomial)) == 2]
         vectors = [*(monomial for columns in by_site for monomial in columns), *across_sites]
         number = {monomial: at for at, monomial in enumerate(vectors)}
-        # The monomial (a, b) is the column (0, a) times the column (0, b), divided by the square of the root.
-        products = [sorted(number[0, factor] for factor in monomial) for monomial in across_sites]
+        products = [sorted(number[(factor,)] for factor in monomial) for monomial in across_sites]
         wanted = [(number[left], number[right]) for left, right in self._halves]
         return tuple(map(len, by_site)), np.array(products, np.intp).reshape(-1, 2), np.array(wanted, np.intp)
 
     def _sites_of(self, monomial: Monomial) -> list[int]:
-        """Every site knows the root. The first site supplies the monomial that has nothing else."""
-        return sorted({self.site_of_factor[factor] for factor in monomial if factor}) or [0]
+        """The first site supplies the constant."""
+        return sorted({self.site_of_term[factor - 1] for factor in monomial}) or [0]
 
 
-def _in_the_middle(cell: Monomial) -> tuple[Monomial, Monomial]:
-    return cell[:2], cell[2:]
-
-
-def _between_terms(cell: Monomial) -> tuple[Monomial, Monomial]:
-    """Split a cell of at most two terms so that neither half has both. No product across sites is then needed."""
-    first = tuple(factor for factor in cell if 0 < factor < cell[-1])
-    last = tuple(factor for factor in cell if factor == cell[-1])
-    if not first:
-        return _in_the_middle(cell)
-    if 0 not in cell:
-        return first, last
-    return (0, *first)[-2:], (0, *last)[-2:]
+def _split(factors: Monomial, is_full: bool) -> tuple[Monomial, Monomial]:
+    """Cut a cell's terms into two monomials. A cell of just two terms is cut between them, which needs no product."""
+    at = len(factors) // 2
+    if not is_full and len(set(factors)) == 2:
+        at = factors.count(factors[0])
+    return factors[:at], factors[at:]
 
 
 def _count_terms(at: Indices) -> Indices:

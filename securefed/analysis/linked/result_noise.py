@@ -1,55 +1,50 @@
-"""The noise that the coordinator adds to a blurred result, so that no site can solve it for another site's values.
+"""The noise that the coordinator adds to a blurred result, because a site that reads it knows who its patients are.
 
-The weights hide nothing from the sites, which know them. A site that holds ten covariates can read ten coefficients as
-ten equations in another site's outcome. If that outcome is rare and the equations are exact to 15 digits, only one set
-of cases fits them. With this noise, each equation keeps only a few bits.
+The weights' noise is in proportion to the data. That leaves two kinds of number too sharp.
 
-A robust error is one more equation, in the squared residuals. The patient with a site's farthest value has a large
-share of it, and the site knows who that is. So robust errors get noise of the size of that share.
+    a count of two flags    If an arm has 12 events, the weights hardly blur that count. One more patient's event would
+                            show in it, and in the slope.
+    a robust error          The patient with a site's farthest value has a large share of it, so it shows the size of
+                            that patient's residual.
 """
 
 import hmac
-import math
 
 import numpy as np
 from scipy.special import ndtri
 
 from securefed.array_types import Matrix
 from securefed.crypto.stream import Stream
-
-SHARE_OF_WEIGHTS = 0.25
-"""The noise in the covariance, as a share of the variance that the weights add."""
-MOST_FOR_ROBUST_ERRORS = 0.25
-"""If one patient has a larger share of a column's fourth powers, the noise would make its robust error useless."""
+from securefed.disclosure.blurring import COUNT_NOISE
+from securefed.protocol.question import packed
 
 
 class ResultNoise:
-    """The same numbers always get the same noise, so that repeating an analysis cannot average it away.
+    """Draws nothing but zeros if totals are exact.
 
     Args:
-        secret: A key that only the coordinator has.
-        variance: That of the rows' weights.
+        secret: A key that only the coordinator has. It depends on the opened moments, and on nothing that changes
+            when an analysis is repeated. So repeating cannot average the noise away.
     """
 
-    def __init__(self, secret: bytes, variance: float) -> None:
-        self._secret, self._variance = secret, variance
+    def __init__(self, secret: bytes, is_blurred: bool) -> None:
+        self._secret, self._is_blurred = secret, is_blurred
+        self.spread_of_counts = COUNT_NOISE if is_blurred else 0.0
 
-    def on_scatter(self, scatter: Matrix, rows: int) -> Matrix:
-        """Add noise that has the shape of sampling error, so that nearly exact relations stay as exact as they are."""
-        if not self._variance:
-            return scatter
-        draws = self._draws(scatter)
-        error = (draws + draws.T) * math.sqrt(SHARE_OF_WEIGHTS * self._variance / (2 * rows))
-        root = np.linalg.cholesky(scatter) @ (np.eye(len(scatter)) + error / 2)
-        return np.asarray(root @ root.T)
+    def for_counts(self, outcome: str, count: int) -> Matrix:
+        """Return noise, in patients, for the number of this outcome's events at each of `count` flags."""
+        return np.asarray(self.spread_of_counts * ndtri(self._uniform(["counts", outcome], count)))
 
     def on_squares(self, squares: Matrix, shares: Matrix) -> Matrix:
-        """Add noise to the sums behind robust errors, given the farthest patient's share in each."""
-        if not self._variance:
-            return squares
-        spreads = np.maximum(1.5 * shares, min(self._variance / 2, 0.2))
-        return np.asarray(squares * np.exp(spreads * self._draws(squares) - spreads**2 / 2))
+        """Add noise to the sums behind robust errors, given the largest share that one patient may have in each.
 
-    def _draws(self, values: Matrix) -> Matrix:
-        stream = Stream(hmac.digest(self._secret, values.tobytes(), "sha256"))
-        return np.asarray(ndtri((stream.read(4 * values.size).view("<u4") + 0.5) / 2**32).reshape(values.shape))
+        The noise only ever widens an interval. Its logarithm is uniform, with that share as its standard deviation.
+        """
+        if not self._is_blurred:
+            return squares
+        uniform = self._uniform(["squares", squares.tobytes()], len(squares))
+        return np.asarray(squares * np.exp(12**0.5 * shares * uniform))
+
+    def _uniform(self, purpose: object, count: int) -> Matrix:
+        stream = Stream(hmac.digest(self._secret, packed(purpose), "sha256"))
+        return np.asarray((stream.read(4 * count).view("<u4") + 0.5) / 2**32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,8 +14,8 @@ import numpy as np
 
 from securefed import progress
 from securefed.analysis import wording as general_wording
-from securefed.analysis.linked import across_sites, own_columns, result_noise, weights, wording
-from securefed.analysis.linked.across_sites import FlagCounts
+from securefed.analysis.linked import own_columns, weights, wording
+from securefed.analysis.linked.across_sites import FlagCounts, Residuals
 from securefed.analysis.linked.matching import MatchCounts
 from securefed.analysis.linked.moments import LinkedMoments
 from securefed.analysis.linked.own_columns import Findings
@@ -45,12 +46,14 @@ from securefed.option_text import option
 from securefed.protocol.connection import Connection
 from securefed.protocol.released import Release
 from securefed.results.remarks import Remark
-from securefed.tables.collinearity import collinear
+from securefed.tables.collinearity import SINGULAR, collinear
 from securefed.tables.coverage import Coverage
 from securefed.tables.questions import COLUMNS, COMBINATIONS, MATCHING, MOMENTS, MULTIPLICATION, Columns
 
 MAX_TRAFFIC = 4e9
 """By default, the most bytes that a multiplication may send for the full tensors."""
+_ORDINARY_KURTOSIS = 9
+"""That of an exponential distribution."""
 
 
 class LinkedSession(Session):
@@ -69,6 +72,7 @@ class LinkedSession(Session):
     findings: dict[str, Findings]
     moments: LinkedMoments
     flags: FlagCounts
+    _residuals: Residuals
 
     def __init__(self, connection: Connection, columns: Columns, max_traffic: float = MAX_TRAFFIC) -> None:
         super().__init__(connection, columns)
@@ -85,7 +89,7 @@ class LinkedSession(Session):
     def coverage(self) -> Coverage:
         """To the methods, linked tables are one table that has every column."""
         by_site = self._questioner.coverage
-        return replace(by_site, held=by_site.held.any(axis=0, keepdims=True))
+        return replace(by_site, held=np.ones((1, len(by_site.variables)), bool))
 
     def match(self, ranges: Columns = ()) -> None:
         """Match the patients, and raise if they are too few, or if a site's own columns break a rule."""
@@ -117,7 +121,7 @@ class LinkedSession(Session):
         )
         if objection := own_columns.rare_values(self.findings, study):
             raise objection
-        self.enforce(own_columns.extreme_values(self.findings, order=2))
+        self.enforce(own_columns.objection_to_order(self.findings, 2, study))
 
     def plan(self, order: int, allows_combinations: bool) -> MomentPlan:
         """Return the richest plan that the traffic allows, with the noise that opening moments of this order needs."""
@@ -148,10 +152,8 @@ class LinkedSession(Session):
         moments.add(is_opened, self._open(MULTIPLICATION, Multiplying(plan, flags), int(is_opened.sum()), label))
         self.flags = FlagCounts(moments, flags, self.study.rules.min_differing)
 
-        variance = weights.variance(plan.noise)
-        self._noise = ResultNoise(self._secret, variance)
         exponents = [moments.scale_exponents[name] for name in self.variables]
-        blur = BlurSize(variance * (1 + result_noise.SHARE_OF_WEIGHTS))
+        blur = BlurSize(weights.variance(plan.noise))
         self._profile = replace(self.profile, known_scales=Scales(np.full(len(exponents), rows), None, exponents, blur))
         self.enforce(self.flags.objection())
 
@@ -167,7 +169,9 @@ class LinkedSession(Session):
         scatter = moments.scatter
         if not (scatter.diagonal() > 0).all():
             raise _impossible_moments()
-        is_collinear = collinear(scatter)
+        # Rounding keeps collinear columns slightly apart: by a twelfth of the square of its step.
+        rounding = (moments.steps**2 * moments.rows / scatter.diagonal()).max()
+        is_collinear = collinear(scatter, max(SINGULAR, rounding))
         if is_collinear.any():
             columns = [moments.terms[at].column for at in np.flatnonzero(is_collinear)]
             raise collinear_columns(self.coverage, np.isin(self.variables, columns))
@@ -183,8 +187,8 @@ class LinkedSession(Session):
         assert study.key_holder is not None
         coefficients = self.moments.coefficients(factors)
         # Make the coefficients as large as the ring allows, so that rounding them to integers loses nothing.
-        norm_of_roots = weights.largest_root(plan.noise) * self.profile.rows**0.25
-        largest_sums = np.where(plan.cells == 0, norm_of_roots, float(plan.norm)).prod(axis=1)
+        norms = np.where(plan.cells == 0, self.profile.rows**0.25, float(plan.norm))
+        largest_sums = plan.largest_weight * norms.prod(axis=1)
         scales = plan.ring.largest / 2 / (np.abs(coefficients) @ largest_sums)
         residues = plan.ring.of(np.rint(coefficients * scales[:, None]))
 
@@ -199,23 +203,28 @@ class LinkedSession(Session):
     # What a result may rest on
 
     @cached_property
-    def scatter(self) -> Matrix:
-        """The sums of products of the centred terms, with the noise that a result needs."""
-        return self._noise.on_scatter(self.moments.scatter, self.profile.rows)
+    def noise(self) -> ResultNoise:
+        return ResultNoise(hmac.digest(self._secret, self.moments.scatter.tobytes(), "sha256"), self.study.is_blurred)
 
     def allows_robust_error(self, name: str) -> bool:
-        """Say whether a slope on this column may have a robust error, which one patient's residual could dominate."""
-        found = self.findings[name]
-        if self.shows_everything or self.study.rules.max_row_share == 1:
-            return True
-        if self.study.is_blurred and found.share_of_fourth_powers > result_noise.MOST_FOR_ROBUST_ERRORS:
-            return False
-        return found.highest_order >= 3
+        """Say whether a slope on this column may have a robust error. An exact one could show a patient's residual."""
+        return self.shows_everything or self.study.is_blurred or self.findings[name].highest_order >= 3
 
-    def with_noise(self, squares: Matrix, columns: Sequence[str]) -> Matrix:
-        """Add the noise that a result needs to the sums behind the robust errors of slopes on these columns."""
-        shares = np.array([self.findings[name].share_of_fourth_powers for name in columns])
-        return self._noise.on_squares(squares, np.minimum(shares, result_noise.MOST_FOR_ROBUST_ERRORS))
+    def share_of_farthest_residual(self, name: str) -> float:
+        """Return roughly the share of a measurement's squared residuals that an outlier has, or 0 if it has none."""
+        found = self.findings[name]
+        if found.has_two_values or name in self.coverage.categories:
+            return 0
+        share = self._residuals.largest_share[self._residuals.columns.index(name)]
+        return math.sqrt(max(share**2 - _ORDINARY_KURTOSIS / self.profile.rows, 0))
+
+    def with_noise(self, squares: Matrix, slopes: Sequence[tuple[str, str]]) -> Matrix:
+        """Add the noise that a result needs to the sums behind robust errors, given each slope's cause and effect."""
+        shares = [
+            max(self.findings[cause].share_of_fourth_powers, self.share_of_farthest_residual(effect))
+            for cause, effect in slopes
+        ]
+        return self.noise.on_squares(squares, np.array(shares))
 
     # The rules
 
@@ -236,8 +245,9 @@ class LinkedSession(Session):
     def check_combinations(
         self, mean_products: Callable[[Sequence[Matrix]], Matrix], order: int, is_full: bool
     ) -> None:
-        """Apply `across_sites.far_combination`."""
-        self.enforce(across_sites.far_combination(self.moments, mean_products, order, is_full, self.study))
+        """Apply the rules to the terms' residuals on each other. `Residuals.of` explains the arguments."""
+        self._residuals = Residuals.of(self.moments, mean_products, order, is_full)
+        self.enforce(self._residuals.objection(self.study))
 
     def remarks(self) -> list[Remark]:
         remarks = []

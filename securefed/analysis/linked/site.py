@@ -5,15 +5,14 @@ from __future__ import annotations
 import hashlib
 import hmac
 import math
-import os
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from securefed.analysis.linked import matching, own_columns, weights
+from securefed.analysis.linked import matching, own_columns
 from securefed.analysis.linked.own_columns import Findings
 from securefed.analysis.linked.plan import MOST_COEFFICIENTS, Layout, MomentPlan, marks_of_flags
 from securefed.analysis.linked.questions import Combining, Matching, Moments, Multiplying, parameters
@@ -57,13 +56,9 @@ class _Workspace(msgspec.Struct):
 
     table_digest: bytes
     variables: Columns
-    key_of_tags: bytes
-    """At first only this site's part of the key."""
-    key_of_weights: bytes = b""
     rows: bytes = b""
     """The positions of the rows that are analysed. Before the matching, those of the tags that were sent."""
     counts: matching.MatchCounts | None = None
-    patients_digest: bytes = b""
     findings: dict[str, Findings] = {}
     centres: dict[str, float] = {}
     plan: MomentPlan | None = None
@@ -94,7 +89,7 @@ class LinkedTable:
     ) -> None:
         assert table.link_keys is not None
         assert study.key_holder is not None
-        # All sites sort by the same keys. So their matched rows are in the same order, however each file was saved.
+        # Sorted, so that saving the same rows in another order changes no bit of any answer.
         order = np.argsort(table.link_keys)
         self._link_keys = table.link_keys[order]
         self.table = replace(table, values=np.asfortranarray(table.values[order]), link_keys=self._link_keys)
@@ -111,7 +106,7 @@ class LinkedTable:
     def prepare(self, this_round: Round) -> None:
         question = this_round.question
         if question.statistic == MATCHING and this_round.number == 0:
-            workspace = _Workspace(self._digest, self._variables(question), os.urandom(32))
+            workspace = _Workspace(self._digest, self._variables(question))
         else:
             workspace = self._workspace(this_round.workspace, question)
         play = {MATCHING: self._match, MULTIPLICATION: self._multiply, COMBINATIONS: self._combine}
@@ -149,16 +144,14 @@ class LinkedTable:
 
     def _match(self, this_round: Round, workspace: _Workspace) -> bool:
         own = self._own(workspace.variables)
-        greeting = matching.Greeting(workspace.key_of_tags, hmac.digest(self._private_key, self._digest, "sha256"))
+        part_of_key = hmac.digest(self._private_key, self._digest, "sha256")
         if this_round.number == 0:
             self.selector.examine(own)
-            this_round.send(self._others, packed(greeting))
+            this_round.send(self._others, part_of_key)
         elif this_round.number == 1:
-            received = {**this_round.received, self._site: packed(greeting)}
-            greetings = [matching.decode(received.get(site, b""), matching.Greeting) for site in self._study.site_names]
-            workspace.key_of_tags = hashlib.sha256(packed([each.for_tags for each in greetings])).digest()
-            workspace.key_of_weights = hashlib.sha256(packed([each.for_weights for each in greetings])).digest()
-            tags = matching.tags_of(workspace.key_of_tags, self._link_keys)
+            parts = {**this_round.received, self._site: part_of_key}
+            key = hashlib.sha256(packed([parts[site] for site in self._study.site_names])).digest()
+            tags = matching.tags_of(key, self._link_keys)
             tag_list, rows = matching.tag_list(tags, self.table.is_complete(own))
             workspace.rows = rows.astype(_POSITION).tobytes()
             this_round.send([self._dealer], packed(tag_list))
@@ -167,7 +160,6 @@ class LinkedTable:
             self._check_dropped(matches.counts)
             rows = matching.used_rows(matches, workspace.positions)
             workspace.rows, workspace.counts = rows.tobytes(), matches.counts
-            workspace.patients_digest = weights.digest_of_patients(self._link_keys[rows].tolist())
             workspace.findings, workspace.centres = own_columns.examine(self._matched(workspace), self._study)
         return this_round.number >= 3
 
@@ -181,7 +173,7 @@ class LinkedTable:
             layout.multiplication(len(workspace.positions)),
             self._number,
             this_round.seed_with(self._dealer),
-            _Monomials(self.table, workspace, layout, self._number),
+            partial(_monomials, self.table, workspace, layout, self._number),
             workspace.progress,
         )
         received = this_round.received
@@ -250,7 +242,7 @@ class LinkedTable:
         findings = workspace.findings
         if objection := own_columns.rare_values(findings, self._study):
             raise objection
-        if self._is_guarded and (objection := own_columns.extreme_values(findings, order)):
+        if self._is_guarded and (objection := own_columns.objection_to_order(findings, order, self._study)):
             raise objection
         if self._study.is_blurred and any(plan.noise < found.noise_for(order) for found in findings.values()):
             raise not_allowed("the weights have too little noise for this site's columns")
@@ -287,7 +279,7 @@ class LinkedTable:
     def _digest(self) -> bytes:
         in_order = self.table.select(sorted(self.table.columns))
         values = np.nan_to_num(in_order.values + 0.0, nan=np.inf)  # -0.0 and NaN each have several bit patterns
-        patients = weights.digest_of_patients(self._link_keys.tolist())
+        patients = "\n".join(self._link_keys.tolist()).encode(errors="surrogatepass")
         return hashlib.sha256(replace(in_order, values=values).digest + patients).digest()
 
 
@@ -299,37 +291,18 @@ def _share(workspace: _Workspace) -> tuple[MomentPlan, Residues]:
     return plan, plan.ring.from_bytes(workspace.progress.total, len(plan.cells))
 
 
-class _Monomials:
-    """A site's input to the multiplication: its terms as integers, and the products that it can make by itself."""
-
-    def __init__(self, table: Table, workspace: _Workspace, layout: Layout, site: int) -> None:
-        self._table, self._workspace, self._plan = table, workspace, layout.plan
-        self._monomials = layout.columns_of(site)
-
-    def columns(self, rows: slice) -> Residues:
-        ring, positions = self._plan.ring, self._workspace.positions[rows]
-        roots = self._roots(positions)
-        factors = {0: ring.of(roots)}
-        for factor in {factor for monomial in self._monomials for factor in monomial} - {0}:
-            factors[factor] = ring.of(self._rounded(factor, positions, roots))
-        columns = ring.zeros(len(self._monomials), len(positions))
-        for at, monomial in enumerate(self._monomials):
-            columns[:, at] = reduce(ring.times, [factors[factor] for factor in monomial])
-        return columns
-
-    def factors(self, rows: slice) -> Residues:
-        """The product of two columns has the root twice too often. The ring can divide by it exactly."""
-        ring = self._plan.ring
-        return ring.inverse(ring.of(self._roots(self._workspace.positions[rows]) ** 2))
-
-    def _roots(self, positions: Indices) -> Indices:
-        assert self._table.link_keys is not None
-        workspace, patients = self._workspace, self._table.link_keys[positions].tolist()
-        return weights.roots(workspace.key_of_weights, self._plan.noise, workspace.patients_digest, patients)
-
-    def _rounded(self, factor: int, positions: Indices, roots: Indices) -> Indices:
-        name, level = self._plan.terms[factor - 1]
-        column = self._table.column(name)[positions]
-        values = column - self._workspace.centres[name] if level is None else column == level
-        steps_per_unit = math.ldexp(self._plan.norm, -self._workspace.findings[name].exponent)
-        return np.rint(values * steps_per_unit * (roots / weights.largest_root(self._plan.noise))).astype(np.int64)
+def _monomials(table: Table, workspace: _Workspace, layout: Layout, site: int, rows: slice) -> Residues:
+    """Return a site's input to the multiplication: its terms as integers, and the products that it can make alone."""
+    plan, positions, monomials = layout.plan, workspace.positions[rows], layout.columns_of(site)
+    factors = {}
+    for factor in {factor for monomial in monomials for factor in monomial}:
+        name, level = plan.terms[factor - 1]
+        column = table.column(name)[positions]
+        values = column - workspace.centres[name] if level is None else column == level
+        steps_per_unit = math.ldexp(plan.norm, -workspace.findings[name].exponent)
+        factors[factor] = plan.ring.of(np.rint(values * steps_per_unit).astype(np.int64))
+    ones = plan.ring.zeros(len(positions)) + 1
+    columns = plan.ring.zeros(len(monomials), len(positions))
+    for at, monomial in enumerate(monomials):
+        columns[:, at] = reduce(plan.ring.times, [factors[factor] for factor in monomial] or [ones])
+    return columns

@@ -1,53 +1,37 @@
-"""The secret weights that blur the moments of linked tables.
+"""The secret weights that blur the moments of linked tables. The key holder draws them, and the sites get only shares.
 
-A patient's row is spread over the sites, so all sites must give it the same weight. That has two consequences.
+No site may know the weights. Every update draws them anew, so a site that knew them would get new equations in the
+other sites' values from each published result. A dozen results would name every case of a rare outcome.
 
-A weight's variance cannot depend on the row's values, as it does in `disclosure/blurring.py`, or it would show them to
-the other sites. So all rows get one *level* of noise: the lowest that hides the patient who stands out most.
+The key holder sees no values, so a weight's variance cannot suit its row, as it does in `disclosure/blurring.py`. All
+rows get one *level* of noise: the lowest that hides the patient who stands out most.
 
-And the sites must agree to the last bit, on any hardware. So they draw only integers: for each row a *root* near
-`UNIT`, whose fourth power is the weight. Each site multiplies its values by the root, and a product of four values
-then carries the weight once.
+The logarithm of a weight is a sum of Gaussian layers, each drawn from the patient's tag. Half of the variance is new in
+every question. The other half is shared out among the columns, and comes back in the other questions of that size and
+level, so that asking many cannot average it away. All tags, and so all weights, change whenever any table does.
 """
 
-import hashlib
 import hmac
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
-from securefed.analysis.linked.matching import tags_of
 from securefed.crypto.keyed import keyed_digests
 from securefed.protocol.question import packed
 
-UNIT = 2**16
 EXACT, HIGHEST_LEVEL = 0, 20
-_WIDEST_REACH = 23_500
-"""The reach at the highest level, where a weight's variance is about 1."""
+LARGEST_WEIGHT = 255
+"""Weights are whole numbers up to this. Only their ratios matter."""
+_REACH = 3.5
+"""A weight's logarithm is cut off at this many standard deviations."""
 
 
-def reach(level: int) -> int:
-    """Return how far each of a root's two uniform draws can move it. Every second level doubles the variance."""
-    if level == EXACT:
-        return 0
-    return math.isqrt(math.isqrt(_WIDEST_REACH**4 >> (HIGHEST_LEVEL - level)))
-
-
-def largest_root(level: int) -> int:
-    return UNIT + 2 * reach(level)
-
-
-@cache
 def variance(level: int) -> float:
-    """Return the variance of a weight, divided by the square of its mean."""
-    points, shares = np.polynomial.legendre.leggauss(5)  # exact for polynomials up to degree 9
-    weights = (1 + np.add.outer(points, points) * reach(level) / UNIT) ** 4
-    probabilities = np.outer(shares, shares) / 4
-    mean = (probabilities * weights).sum()
-    return float((probabilities * (weights / mean - 1) ** 2).sum()) if level else 0.0
+    """Return the variance of a weight, divided by the square of its mean. Every second level doubles it, up to 1."""
+    return 0 if level == EXACT else math.pow(2, (level - HIGHEST_LEVEL) / 2)
 
 
 def level_for(least_variance: float) -> int:
@@ -56,25 +40,21 @@ def level_for(least_variance: float) -> int:
     return next(enough, HIGHEST_LEVEL + 1)
 
 
-def digest_of_patients(link_keys: Sequence[str]) -> bytes:
-    return hashlib.sha256("\n".join(link_keys).encode(errors="surrogatepass")).digest()
-
-
-def roots(secret: bytes, level: int, patients_digest: bytes, link_keys: Sequence[str]) -> NDArray[np.int64]:
-    """Draw the roots of these patients.
-
-    One draw is new for each set of patients, and hides those by whom two questions differ. The other is the same in
-    all questions until some table changes, so that asking many questions cannot average the noise away.
+def draw(secret: bytes, level: int, columns: Iterable[str], patients: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Return the weights of one question.
 
     Args:
-        secret: The sites' shared key, which depends on every site's table.
-        patients_digest: Stands for all the patients in the analysis.
+        secret: A key that only the key holder has.
+        patients: A word from the tag of each patient in the question.
     """
-    drawn = np.full(len(link_keys), UNIT, np.int64)
-    if level == EXACT:
-        return drawn
-    patients = tags_of(secret, link_keys).view("<u8")[::2]
-    for layer in (b"", patients_digest):
-        key = hmac.digest(secret, packed(["weights", level, layer]), "sha256")
-        drawn += (keyed_digests(key, patients) >> np.uint64(1)).astype(np.int64) % (2 * reach(level) + 1) - reach(level)
-    return drawn
+    names = sorted(set(columns))
+    layers: dict[str | tuple[str, ...], float] = dict.fromkeys(names, 0.5 / len(names))
+    layers[tuple(names)] = 0.5
+    normal = np.zeros(len(patients))
+    for layer, share in layers.items():
+        # The same draws at two scales would reveal the noise, so each scale has its own.
+        key = hmac.digest(secret, packed(["weights", layer, level, len(names)]), "sha256")
+        normal += math.sqrt(share) * ndtri(((keyed_digests(key, patients) >> np.uint64(32)) + 0.5) / 2**32)
+    spread = math.sqrt(math.log1p(variance(level)))
+    below_largest = np.exp(spread * (np.clip(normal, -_REACH, _REACH) - _REACH))
+    return np.asarray(np.rint(LARGEST_WEIGHT * below_largest), np.int64)

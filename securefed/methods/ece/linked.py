@@ -6,9 +6,11 @@ is a combination of fourth moments. The coordinator opens only that combination,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress
 
 import numpy as np
 
@@ -29,6 +31,8 @@ from securefed.methods.regression.fits import Fit, Slope
 from securefed.methods.regression.model import Model
 from securefed.option_text import option
 from securefed.results.remarks import Remark
+
+_MOST_OF_AN_OUTLIER = 0.3
 
 
 def check_settings(settings: Settings) -> None:
@@ -52,6 +56,8 @@ class _Regression:
     terms: list[Term]
     slopes: Matrix
     classical_variances: Matrix
+    noise_variances: Matrix
+    """What the noise in the counts of events adds."""
     influences: Matrix
     """[slope, term]: the combination of the terms by which each patient's residual moves the slope."""
     residual: Matrix
@@ -105,7 +111,7 @@ class LinkedFitter(Fitter):
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
         session, all_terms = self._session, self._session.moments.terms
         kept = [at for at, term in enumerate(all_terms) if term.column in (*learner.nodes, *learner.held_fixed)]
-        nodes = Nodes.given_levels(session.profile, [all_terms[at] for at in kept], session.scatter[np.ix_(kept, kept)])
+        nodes = Nodes.given_levels(session.profile, [all_terms[at] for at in kept], self._scatter[np.ix_(kept, kept)])
         return GraphEvidence(PooledEvidence(nodes.covariance, self._settings.alpha), nodes)
 
     def fit(self, models: Sequence[Model]) -> Fitted:
@@ -123,12 +129,14 @@ class LinkedFitter(Fitter):
         return Fitted(fits, errors, remarks)
 
     def _regress(self, model: Model) -> _Regression:
-        all_terms, scatter = self._session.moments.terms, self._session.scatter
+        all_terms, scatter = self._session.moments.terms, self._scatter
         columns = model.treatment, *model.covariates
         predictors = [at for name in columns for at, term in enumerate(all_terms) if term.column == name]
         inverse = np.linalg.inv(scatter[np.ix_(predictors, predictors)])
-        residual = self._outcome(model)[1:]
-        slopes = inverse @ scatter[predictors] @ residual
+        residual, units = self._outcome(model)[1:], self._patient_in_products(model)[predictors]
+        noise = self._session.noise.for_counts(model.outcome, len(all_terms))[predictors]
+        slopes = inverse @ (scatter[predictors] @ residual + units * noise)
+        noise_variances = inverse**2 @ (units * self._session.noise.spread_of_counts) ** 2
         residual[predictors] -= slopes
         freedom = self._session.profile.rows - 1 - len(predictors)
         influences = np.zeros((len(predictors), len(all_terms)))
@@ -139,7 +147,18 @@ class LinkedFitter(Fitter):
         if len(self._pairs) > 1:  # the covariates' coefficients are reported only for a single effect
             terms = [term for term in terms if term.column == model.treatment]
         count = len(terms)
-        return _Regression(terms, slopes[:count], variances[:count], influences[:count], residual, freedom)
+        return _Regression(
+            terms, slopes[:count], variances[:count], noise_variances[:count], influences[:count], residual, freedom
+        )
+
+    @cached_property
+    def _scatter(self) -> Matrix:
+        return self._session.moments.scatter
+
+    def _patient_in_products(self, model: Model) -> Matrix:
+        """Return what one patient adds to each term's product with the outcome if both are flags, and otherwise 0."""
+        upper_values = self._session.flags.upper_values
+        return np.asarray(upper_values * np.abs(self._outcome(model)[1:] * upper_values).max())
 
     def _outcome(self, model: Model) -> Matrix:
         """Return the outcome in its own units, or the indicator of its event, as a combination of the factors."""
@@ -163,34 +182,43 @@ class LinkedFitter(Fitter):
         session, moments, settings = self._session, self._session.moments, self._settings
         if not settings.is_robust:
             return None, []
-        columns = [term.column for regression in regressions for term in regression.terms]
+        slopes = [(term.column, model) for model, own in zip(models, regressions, strict=True) for term in own.terms]
         reason = session.why_only_pairs
-        if not (reason or session.can_combine(len(columns))):
-            reason = f"{len(columns):,} robust errors would take too much traffic"
+        if not (reason or session.can_combine(len(slopes))):
+            reason = f"{len(slopes):,} robust errors would take too much traffic"
         if reason:
-            return None, [wording.classical_for_linked(reason, was_asked_for=settings.errors == "robust")]
-        extreme = [name for name in dict.fromkeys(columns) if not session.allows_robust_error(name)]
-        if any(model.treatment in extreme for model in models):
-            return None, [wording.classical_for_extreme_row(quoted(extreme))]
+            return None, [wording.classical_for_linked(reason)]
+        if extreme := [model.treatment for model in models if not session.allows_robust_error(model.treatment)]:
+            return None, [wording.classical_for_extreme_row(quoted(dict.fromkeys(extreme)))]
 
         counts = [len(regression.terms) for regression in regressions]
         influences = moments.centred(np.vstack([regression.influences for regression in regressions]))
         residuals = moments.centred(np.repeat([regression.residual for regression in regressions], counts, axis=0))
-        is_allowed = ~np.isin(columns, extreme)
-        means = np.full(len(columns), np.nan)
-        factors = [influences[is_allowed]] * 2 + [residuals[is_allowed]] * 2
-        means[is_allowed] = session.combine(factors, "the sums behind the robust errors")
-        by_regression = np.split(session.with_noise(means, columns) * moments.rows, np.cumsum(counts)[:-1])
+        is_shown = np.array([self._shows_error(name, model) for name, model in slopes])
+        means = np.full(len(slopes), np.nan)
+        factors = [influences[is_shown]] * 2 + [residuals[is_shown]] * 2
+        means[is_shown] = session.combine(factors, "the sums behind the robust errors")
+        means = session.with_noise(means, [(name, model.outcome) for name, model in slopes])
+        by_regression = np.split(means * moments.rows, np.cumsum(counts)[:-1])
         variances: list[Matrix] = [
             sums * moments.rows / own.freedom for sums, own in zip(by_regression, regressions, strict=True)
         ]
-        return variances, [wording.covariates_without_errors(extreme)] if extreme else []
+        hidden = list(dict.fromkeys(name for name, _ in compress(slopes, ~is_shown)))
+        return variances, [wording.covariates_without_errors(hidden)] if hidden else []
+
+    def _shows_error(self, name: str, model: Model) -> bool:
+        """If one patient has a large residual, the robust errors of many covariates spell out that patient's values."""
+        session = self._session
+        if name == model.treatment or session.shows_everything:
+            return True
+        outlier = session.share_of_farthest_residual(model.outcome) * math.sqrt(len(model.covariates))
+        return session.allows_robust_error(name) and outlier <= _MOST_OF_AN_OUTLIER
 
     def _fit(self, model: Model, regression: _Regression, variances: Matrix) -> Fit:
         profile = self._session.profile
         units = np.array(list(map(self._unit, regression.terms)))
         slopes = regression.slopes / units
-        variances = variances / units**2 * (1 + profile.scales.blur.overall)
+        variances = variances / units**2 * (1 + profile.scales.blur.overall) + regression.noise_variances / units**2
         levels = [term.level for term in regression.terms if term.column == model.treatment]
         of_treatment = slice(len(levels))
         fit = Fit(
@@ -218,6 +246,9 @@ class LinkedFitter(Fitter):
         patients[levels] = moments.rows * moments.mean_products([arms])
         if self.has_events:
             events[levels] = moments.rows * moments.mean_products([arms, np.tile(outcome, (len(arms), 1))])
+            # The same noise as in the slopes. Other noise would give a second look at these counts.
+            noise = session.flags.upper_values * session.noise.for_counts(model.outcome, len(moments.terms))
+            events[levels] += arms[:, 1:] @ noise
         # The treatment's site knows who is in each arm. So an arm without events would show it each one's outcome.
         fewest = min(events[levels].min(), (patients - events)[levels].min())
         shows_events = session.shows_everything or fewest >= session.study.rules.min_differing

@@ -201,22 +201,25 @@ def classical_for_extreme_row(columns: str) -> Remark:
     )
 
 
-def classical_for_linked(reason: str, was_asked_for: bool) -> Remark:
-    text = Advice("Errors are classical, since ") + reason + "."
-    return warning(text) if was_asked_for else note(text)
+def classical_for_linked(reason: str) -> Remark:
+    return warning(
+        Advice("errors are classical, since ")
+        + reason
+        + ". Intervals may be too narrow if the outcome's spread depends on the treatment; use fewer columns"
+    )
 
 
 def covariates_without_errors(names: Sequence[str]) -> Remark:
     return note(
-        f"The coefficient of {quoted(names)} has no error, since a robust one would show the residual of the patient "
-        "who is farthest out in that column."
+        f"The coefficients of {quoted(names)} have no errors, since robust ones could single out a patient with an "
+        "extreme value."
     )
 
 
 def blurred_linked_effects(added_variance: float, has_counts: bool) -> Remark:
     text = (
         f"Blurring moves each coefficient from the pooled one by about {math.sqrt(added_variance):.1g} standard "
-        "errors, which its interval includes."
+        "errors, or more if events are few. Its interval includes that."
     )
     if has_counts:
         text += " The counts of events, and the sizes of the arms, are blurred too."

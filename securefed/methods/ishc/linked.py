@@ -41,9 +41,9 @@ def find_graph(analysis: Analysis, session: LinkedSession, roles: Roles, method:
     session.match()
     analysis.add()
     opened, remarks = open_moments(session, has_categories=bool(roles.categories))
-    profile, terms = session.profile, session.moments.terms
+    profile, terms, scatter = session.profile, session.moments.terms, session.moments.scatter
 
-    levels = Levels(terms, session.scatter, Nodes.given_levels(profile, terms, session.scatter))
+    levels = Levels(terms, scatter, Nodes.given_levels(profile, terms, scatter))
     # Each node as a combination of the scaled terms.
     units = [1 if level else profile.scales.scale[profile.variables.index(name)] for name, level in terms]
     basis = levels.nodes.basis[:, list(map(terms_of(session.coverage).index, terms))] * units
@@ -88,15 +88,12 @@ def _for_robust_errors(
     """Return how to find the sums behind robust errors, or say why errors are classical."""
     if opened.fourth != "full":
         return None, [wording.CLASSICAL_WITHOUT_FOURTH]
-    causes = [solved.nodes.names[cause] for cause, _ in pdag.pairs(solved.graph.edges)]
-    extreme = [name for name in dict.fromkeys(causes) if not session.allows_robust_error(name)]
-    if extreme:
-        return None, [wording.classical_for_far_value(extreme)]
-    moments = session.moments
+    moments, names = session.moments, solved.nodes.names
+    edges = [(names[cause], names[effect]) for cause, effect in pdag.pairs(solved.graph.edges)]
 
     def mean_squares(of_causes: Matrix, of_effects: Matrix) -> Matrix:
         cause, effect = moments.centred(of_causes @ basis), moments.centred(of_effects @ basis)
-        means = session.with_noise(moments.mean_products([cause, cause, effect, effect]), causes)
+        means = session.with_noise(moments.mean_products([cause, cause, effect, effect]), edges)
         return np.asarray(means * (moments.rows / solved.nodes.covariance.unblurred_rows) ** 2)
 
     return mean_squares, []

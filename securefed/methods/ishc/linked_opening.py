@@ -78,9 +78,9 @@ def _before_multiplying(session: LinkedSession, choice: Opening) -> _Obstacle | 
         return _Obstacle(session.why_only_pairs, error)
     if too_many := session.too_many_numbers(plan, choice):
         return _Obstacle(REASON_FOR_REFUSAL[too_many.code], too_many)
-    extreme = own_columns.extreme_values(session.findings, choice.order)
-    if extreme and not session.waives(extreme):
-        return _Obstacle(summing.REASON_FOR_OBJECTION[extreme.code], extreme)
+    objection = own_columns.objection_to_order(session.findings, choice.order, session.study)
+    if objection and not session.waives(objection):
+        return _Obstacle("more would break the " + objection.advice.partition(";")[0], objection)
     return None
 
 

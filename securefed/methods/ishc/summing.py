@@ -29,7 +29,7 @@ EXTENTS: tuple[tuple[Extent, Extent], ...] = (
 """Which third and which fourth cumulants to sum, from the most informative choice to the least."""
 FEWEST_REPLICATES = 6  # with fewer, no sign-flip test can reach the 5% level
 _ROWS_PER_REPLICATE = 25
-REASON_FOR_OBJECTION = {
+_REASON_FOR_OBJECTION = {
     "extreme-value": "more would break the rule of extreme values (" + setting("max_row_share") + ")",
     "few-varying": "some three or four columns may all vary at fewer sites than " + setting("min_contributors"),
 }
@@ -147,7 +147,7 @@ def _reasons_for_entropy(
     if entropy_method.obstacle(session, nodes, covariance):
         return []
     return [
-        wording.stepped_down("the entropy method", [REASON_FOR_OBJECTION["extreme-value"]]),
+        wording.stepped_down("the entropy method", [_REASON_FOR_OBJECTION["extreme-value"]]),
         wording.extreme_row(session.coverage.names(extreme), "the covariance and entropies"),
     ]
 
@@ -188,4 +188,4 @@ def _obstacle(session: Session, asked: _Asked, spare: int) -> str | None:
     if not session.may_release(asked, more=spare if asked.fourth == "full" else 0):
         return "more would break the rule of released numbers (" + setting("max_release_ratio") + ")"
     objection = session.objection(asked)
-    return REASON_FOR_OBJECTION.get(objection.code) if objection else None
+    return _REASON_FOR_OBJECTION.get(objection.code) if objection else None

@@ -37,13 +37,6 @@ LINKED_LIMITS = note(
 CLASSICAL_WITHOUT_FOURTH = note("Errors are classical, since robust errors need all the fourth moments.")
 
 
-def classical_for_far_value(names: Sequence[str]) -> Remark:
-    return note(
-        f"Errors are classical, since robust errors would show the residual of the patient who is farthest out in "
-        f"{quoted(names)}."
-    )
-
-
 def about_rows(profile: Profile) -> list[Remark]:
     """Say what blurring and trimming have done to the rows."""
     remarks = []
