@@ -17,6 +17,7 @@ from securefed.errors import quoted
 from securefed.names import key
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.keys import PrivateKeys
+from securefed.protocol.messages import hash_of_round
 from securefed.protocol.question import Question
 from securefed.protocol.study import BaseStudy
 from securefed.protocol.total import Total
@@ -53,6 +54,11 @@ class ObservedSum:
     weighted: bool = False
     parts: Sequence["ObservedSum"] = ()
     """If a long vector was summed in several parts, each part with its own jobs, inputs and messages."""
+    run: bytes = b""
+    preparation: Sequence[RecordedMessage] = ()
+    """If the sum was prepared, the messages of all its rounds of preparation. They are not in `transcript`."""
+    linked_tables: Mapping[str, Any] = field(default_factory=dict)
+    """For a question about linked tables, each site's whole `Table`, with its identifiers."""
 
     @property
     def coverage(self) -> Any:
@@ -126,6 +132,7 @@ class _Seen:
     inputs: dict[str, Sequence[Integers]] = field(default_factory=dict)
     rows: dict[str, Any] = field(default_factory=dict)
     asked: Any = None
+    linked_tables: dict[str, Any] = field(default_factory=dict)
     exchanges: list[Answered] = field(default_factory=list)
 
     @property
@@ -149,6 +156,9 @@ class _Collector:
                 seen.inputs[event.site] = event.integers
                 if latest := getattr(event.source, "latest", None):
                     seen.asked, seen.rows[event.site] = latest
+                table = getattr(event.source, "table", None)
+                if getattr(table, "link_keys", None) is not None:
+                    seen.linked_tables[event.site] = table
             case Answered():
                 seen = self._under_way.setdefault(Header.of(event.request).question, _Seen())
                 seen.keys[event.keys.name] = event.keys
@@ -174,7 +184,26 @@ class _Collector:
             )
             return
         assembled = [_assemble(event, question, seen) for question, seen in zip(questions, parts, strict=True)]
-        self._observer(_whole(assembled))
+        observed = _whole(assembled)
+        if event.study.is_prepared(event.question.statistic):
+            rounds = self._take_rounds(questions[0])
+            if not rounds or any(len(seen.keys) < len(event.study.parties) - 1 for seen in rounds):
+                self._missed.append(
+                    f"some party prepared a sum of {event.question.statistic!r} in another process, or before the "
+                    "recording began"
+                )
+                return
+            exchanges = [exchange for seen in rounds for exchange in seen.exchanges]
+            keys = {**observed.keys, **rounds[0].keys}
+            observed = replace(observed, keys=keys, preparation=_transcript(event.keys.name, exchanges))
+        self._observer(observed)
+
+    def _take_rounds(self, question: Question) -> list[_Seen]:
+        """Return the question's rounds of preparation, from round 0 up to the first that was not seen."""
+        rounds: list[_Seen] = []
+        while seen := self._under_way.pop(hash_of_round(question, len(rounds)), None):
+            rounds.append(seen)
+        return rounds
 
 
 @contextmanager
@@ -195,13 +224,17 @@ def observing(
         collector.report_unfinished()
 
 
+def _transcript(coordinator: str, exchanges: Sequence[Answered]) -> list[RecordedMessage]:
+    transcript = []
+    for exchange in exchanges:
+        transcript.append(RecordedMessage(coordinator, exchange.keys.name, bytes(exchange.request)))
+        transcript.append(RecordedMessage(exchange.keys.name, coordinator, exchange.answer))
+    return transcript
+
+
 def _assemble(finished: Finished, question: Question, seen: _Seen) -> ObservedSum:
     study = finished.study
     coordinator = finished.keys.name
-    transcript = []
-    for exchange in seen.exchanges:
-        transcript.append(RecordedMessage(coordinator, exchange.keys.name, bytes(exchange.request)))
-        transcript.append(RecordedMessage(exchange.keys.name, coordinator, exchange.answer))
     return ObservedSum(
         study=study,
         keys={coordinator: finished.keys} | seen.keys,
@@ -210,12 +243,14 @@ def _assemble(finished: Finished, question: Question, seen: _Seen) -> ObservedSu
         jobs=question.jobs(study),
         inputs={site: seen.inputs[site] for site in finished.total.contributors},
         tables={site: rows.table for site, rows in seen.rows.items()},
-        transcript=transcript,
+        transcript=_transcript(coordinator, seen.exchanges),
         total=finished.total,
         asked=seen.asked,
         rows=seen.rows,
         encodings=question.encodings(study),
         weighted=question.weighted,
+        run=question.run,
+        linked_tables=seen.linked_tables,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 from securefed.array_types import Flags, Indices
-from securefed.audit.findings import Outcome, outcome_of
+from securefed.audit.findings import Finding, Outcome, outcome_of
 from securefed.audit.observing import ObservedSum
 from securefed.audit.output_attacks import reconstruction
 from securefed.audit.output_attacks.close_rows import check_close_rows
@@ -25,6 +25,7 @@ from securefed.audit.views import Opened, safe_coalitions
 from securefed.errors import quoted
 from securefed.methods.ece import statistics as ece
 from securefed.protocol.data import digest_of_arrays
+from securefed.tables.questions import MATCHING
 from securefed.tables.rows import Rows
 
 Sums = Sequence[ObservedSum]
@@ -37,6 +38,8 @@ def _sums_only(sums: Sums) -> Outcome:
         for total, first, *rest in zip(observed.released, *map(observed.values, observed.inputs), strict=True):
             if sum(rest, first).to_bytes() != total.to_bytes():
                 yield f"what was released as {observed.statistic!r} is not the sum of the inputs"
+        if observed.linked_tables and observed.statistic == MATCHING:
+            return  # this sum only gathers what each site tells the coordinator about its own columns
         for part in observed.parts or [observed]:
             yield from recoveries(Opened(part), safe_coalitions(observed.study, most=2))
 
@@ -182,3 +185,15 @@ CHECKS = (
     ("moments", "no row comes back from the moment tensors", reconstruction.from_moments),
 )
 """Each check's name, what it claims if it passes, and the function that runs it."""
+
+
+def output_findings(sums: Sums) -> Iterator[Finding]:
+    """Run every check. The sites of linked tables add random shares, so only `sums-only` has a meaning for those."""
+    stacked = [observed for observed in sums if not observed.linked_tables]
+    for check, claim, run in CHECKS:
+        if run is _sums_only:
+            yield Finding(check, claim, *run(sums))
+        elif stacked:
+            yield Finding(check, claim, *run(stacked))
+        else:
+            yield Finding(check, claim, "not applicable", "this attack is not made on linked tables")

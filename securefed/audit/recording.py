@@ -18,8 +18,12 @@ class Recording:
     """For each sum that was only partly seen, why it could not be recorded."""
 
     def audit(self) -> Report:
-        """Run the output checks, which try to recover sites' inputs and people's rows from the recorded totals."""
-        from securefed.audit.output_checks import CHECKS
+        """Run the output checks, which try to recover sites' inputs and people's rows from the recorded totals.
+
+        If an analysis of linked tables was recorded, also check what each of its parties could see.
+        """
+        from securefed.audit.linked_checks import linked_findings
+        from securefed.audit.output_checks import output_findings
 
         if not self.sums:
             reason = f" ({self.missed[0]})" if self.missed else ""
@@ -30,7 +34,8 @@ class Recording:
         status, detail = outcome_of(self.missed, "the coordinator and every site were in this process")
         findings = (
             Finding("recorded", "every sum was seen whole", "not examined" if self.missed else status, detail),
-            *(Finding(check, claim, *run(self.sums)) for check, claim, run in CHECKS),
+            *output_findings(self.sums),
+            *linked_findings(self.sums),
         )
         subject = "1 recorded sum" if len(self.sums) == 1 else f"{len(self.sums)} recorded sums"
         return Report(subject, findings)

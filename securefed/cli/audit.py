@@ -36,7 +36,7 @@ def audit(
     """Look for leaks in a backend, and in one analysis of your files or of made-up data.
 
     The exit status is 1 if a check fails or cannot run. With --epsilon the analysis is differentially private, and
-    the audit also tests that ε holds.
+    the audit also tests that ε holds. With --link it checks what each party of the linked analysis can see.
 
     \b
     Example:
@@ -49,6 +49,8 @@ def audit(
     if privacy:
         options["privacy"] = privacy
     sites: list[Any] = tables.files or _made_up_tables(site_count, rows=20_000 if privacy else 300)
+    if "link" in options and not tables.files:
+        sites = _cut_by_columns(sites[0], options["link"])
     if privacy and not tables.files:
         options["privacy"] = replace(privacy, bounds=dict.fromkeys(sites[0].columns, _MADE_UP_BOUNDS))
 
@@ -84,6 +86,12 @@ def _made_up_tables(site_count: int, rows: int) -> list[Any]:
     generator = np.random.default_rng(0)
     model = LinearModel.random(generator, 4, 0.5)
     return [model.sample(generator, rows) for _ in range(site_count)]
+
+
+def _cut_by_columns(table: Any, link: str) -> list[Any]:
+    """Give each of two sites half of the columns, and an identifier for every patient."""
+    identifiers = {link: [f"P{number:06}" for number in range(len(table))]}
+    return [table.iloc[:, start::2].assign(**identifiers) for start in range(2)]
 
 
 def _run_method(method: str, sites: list[Any], backend: "sf.backends.Backend", options: dict[str, Any]) -> None:
