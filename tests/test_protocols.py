@@ -4,13 +4,16 @@ import base64
 import hashlib
 import hmac
 import json
+import runpy
 import subprocess
 import sys
 from functools import reduce
 from operator import getitem
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -18,6 +21,14 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 import securefed as sf
 from securefed.backends import Integers, Job
 from securefed.backends.altering import altered
+from securefed.multiplication import combinations
+from securefed.multiplication.inner_products import Dealer, Multiplication, Multiplier, Progress
+from securefed.multiplication.masks import Masks
+from securefed.multiplication.ring import Ring
+from securefed.protocol import preparation
+from securefed.protocol.holder import open_request
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.messages import Prepare
 from tests.support import BACKENDS
 
 PROTOCOLS = Path(__file__).parents[1] / "protocols"
@@ -144,6 +155,109 @@ def test_damaged_messages(name, case):
     with pytest.raises(sf.MessageError) as caught:
         resume(damaged(name, case))
     assert caught.value.code == case["error"]
+
+
+def multiply(vectors):
+    """Give each party the listed messages of the round before. Return all that they send, and the sites' shares."""
+    ring, sites = Ring(vectors["primes"]), list(vectors["columns"])
+    seeds, factors = decoded(vectors["seeds"]), np.array(vectors["row_factors"])
+    widths = tuple(map(len, vectors["columns"].values()))
+    products, wanted = np.array(vectors["products"]), np.array(vectors["wanted"])
+    plan = Multiplication(ring, len(factors), widths, products, wanted, vectors["block_rows"])
+
+    def values_of(site):
+        columns = np.array(vectors["columns"][site])
+        return SimpleNamespace(
+            columns=lambda rows: ring.of(columns[:, rows]), factors=lambda rows: ring.of(factors[rows])
+        )
+
+    dealer, progress = Dealer(plan, list(seeds.values()), Progress()), {site: Progress() for site in sites}
+    rounds = []
+    for number, before in enumerate([{"from_sites": {}, "from_dealer": {}}, *map(decoded, vectors["rounds"])]):
+        received, from_sites = dict(enumerate(before["from_sites"].values())), {}
+        for at, site in enumerate(sites):
+            multiplier = Multiplier(plan, at, seeds[site], values_of(site), progress[site])
+            from_sites[site] = multiplier.run_round(number, received, before["from_dealer"].get(site, b""))
+        from_dealer = {sites[at]: message for at, message in dealer.run_round(number).items()}
+        rounds.append({"from_sites": from_sites, "from_dealer": from_dealer})
+    return rounds, {site: own.total for site, own in progress.items()}
+
+
+def test_the_multiplication_sends_the_listed_bytes():
+    vectors = load("multiplication")
+    (*rounds, last_round), shares = multiply(vectors)
+    assert rounds == list(map(decoded, vectors["rounds"]))
+    assert last_round == {"from_sites": dict.fromkeys("abc"), "from_dealer": {}}
+    assert shares == decoded(vectors["shares"])
+    ring = Ring(vectors["primes"])
+    total = sum(ring.from_bytes(share, len(vectors["wanted"])) for share in shares.values())
+    assert ring.to_ints(ring.reduced(total)).tolist() == vectors["inner_products"]
+
+
+def test_a_combination_sends_the_listed_bytes():
+    vectors = load("multiplication")
+    ring, listed = Ring(vectors["primes"]), vectors["combination"]
+    weights, seed, seeds = ring.of(np.array(listed["weights"])), decoded(listed["seed"]), decoded(listed["seeds"])
+    _, count, length = weights.shape
+    to_sites = combinations.mask_weights(ring, weights, seed)
+    assert to_sites == decoded(listed["from_coordinator"])
+    from_dealer = combinations.deal(ring, count, length, seed, list(seeds.values()))
+    assert from_dealer == decoded(listed["from_dealer"])
+
+    inputs = {}
+    for site, share in decoded(vectors["shares"]).items():
+        masks = Masks(ring, seeds[site])
+        masked = combinations.mask_share(masks, ring.from_bytes(share, length), count, to_sites)
+        inputs[site] = combinations.add_dealt_share(masks, masked, count, site == "c", from_dealer)
+    assert {site: ring.to_bytes(own) for site, own in inputs.items()} == decoded(listed["inputs"])
+    opened = combinations.unmask(ring, weights, ring.reduced(sum(inputs.values())))
+    assert ring.to_ints(opened).tolist() == listed["combinations"]
+
+
+def test_a_draw_with_a_rejected_word_gives_the_listed_masks():
+    vectors = load("multiplication")
+    ring, listed = Ring(vectors["primes"]), vectors["draw_with_rejection"]
+    masks = Masks(ring, decoded(listed["seed"])).draw(listed["purpose"], listed["block"], listed["count"])
+    assert ring.to_bytes(masks) == decoded(listed["masks"])
+
+
+@pytest.mark.parametrize(("name", "case"), cases("multiplication"))
+def test_a_damaged_multiplication_fails(name, case):
+    with pytest.raises(sf.ProtocolError, match=case["error"]):
+        multiply(damaged(name, case))
+
+
+def test_the_multiplication_vectors_are_those_of_their_script():
+    script = runpy.run_path(PROTOCOLS / "make_multiplication_vectors.py")
+    assert json.loads(script["as_json"]()) == load("multiplication")
+
+
+def test_a_parcel_opens_by_its_specification_alone():
+    vectors = load("messages")
+    study = sf.Study.from_json(json.dumps(vectors["study"]))
+    keys = {name: sf.PrivateKeys.from_json(json.dumps(document)) for name, document in vectors["keys"].items()}
+    mailbox = Mailbox(study, keys["a"])
+    question = open_request(mailbox, mailbox.accept(decoded(vectors["asks"]["a"]))[0]).question
+    request = Prepare(question, 2, [])
+    played = preparation.open_round(mailbox, request, b"")
+    played.send(["b", "c"], b"contents")
+    (parcel,) = preparation.seal_parcels(mailbox, played)
+
+    def expanded(secret, info):
+        extracted = hmac.digest(bytes(32), secret, "sha256")
+        first = hmac.digest(extracted, info + b"\1", "sha256")
+        return first, hmac.digest(extracted, first + info + b"\2", "sha256")
+
+    sender, recipient = keys["a"].public.identity, keys["b"].public.identity
+    private = X25519PrivateKey.from_private_bytes(keys["b"].identity[32:])
+    shared = private.exchange(X25519PublicKey.from_public_bytes(sender[32:]))
+    sealing, seeding = expanded(shared, b"securefed pair" + b"".join(sorted([sender, recipient])))
+    label = msgspec.msgpack.encode(["securefed parcel", study.hash, question.hash(), 2, "a"])
+    key = AESGCM(sealing).decrypt(parcel.keys["b"][:12], parcel.keys["b"][12:], label)
+    of_contents, _ = expanded(key, b"securefed pair")
+    assert AESGCM(of_contents).decrypt(parcel.sealed[:12], parcel.sealed[12:], label) == b"contents"
+    assert played.seed_with("b") == hmac.digest(seeding, b"preparation" + study.hash + question.hash(), "sha256")
+    assert request.hash() == hashlib.sha256(msgspec.msgpack.encode(["securefed round", question.hash(), 2])).digest()
 
 
 @pytest.mark.slow
