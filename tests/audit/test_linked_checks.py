@@ -113,6 +113,7 @@ def test_the_fixture_audits_linked_and_stacked_sums_together(leakage_audit):
     with leakage_audit() as recording:
         effect()
         effect()
+        effect(tables(rows=220))
         sf.secure_sum({"north": [12, 30], "south": [7, 41], "east": [20, 8]})
     assert recording.audit()["contributors"].status == "passed"
 
@@ -174,9 +175,9 @@ def test_short_identifiers_as_tags_trip(monkeypatch):
     assert_trips("identifiers", "the identifiers themselves", lambda: effect(numbered))
 
 
-def test_a_key_that_serves_two_analyses_trips(monkeypatch):
+def test_a_key_that_outlives_the_tables_trips(monkeypatch):
     monkeypatch.setattr(matching, "tags_of", tags_from(lambda identifier: hmac.digest(b"key", identifier, "sha256")))
-    assert_trips("identifiers", "recur in two analyses", effect, effect)
+    assert_trips("identifiers", "recur after the tables changed", effect, lambda: effect(tables(rows=220)))
 
 
 # Parcels
@@ -272,6 +273,14 @@ def test_a_mask_that_the_parties_leave_out_trips(monkeypatch):
     assert_trips("masks", "are zero", lambda: discovery(blur=True))
 
 
+@pytest.mark.parametrize(
+    ("spoil", "words"), [(np.zeros_like, "can read the rows' weights"), (two_vectors_alike, "twice within the weights")]
+)
+def test_faulty_masks_on_the_weights_trip(monkeypatch, spoil, words):
+    monkeypatch.setattr(Masks, "draw", only_for("weighted", spoil))
+    assert words in audited(lambda: discovery(blur=True))["masks"].detail
+
+
 def test_a_seed_that_serves_two_analyses_trips(monkeypatch):
     open_round = preparation.open_round
 
@@ -321,19 +330,21 @@ def leak_with_combinations(monkeypatch, add_leak):
     ],
 )
 def test_a_covariance_in_a_later_question_trips(monkeypatch, written):
-    leak_with_combinations(monkeypatch, lambda session, params, _: params.update(hint=written(session.scatter)))
+    leak_with_combinations(monkeypatch, lambda session, params, _: params.update(hint=written(session.moments.scatter)))
     assert_trips("hidden-moments", "in the parameter 'hint'")
 
 
 @pytest.mark.parametrize(("name", "write"), [("covariance", np.ndarray.tolist), ("digest", np.ndarray.tobytes)])
 def test_the_coordinators_own_floats_are_recognised(monkeypatch, name, write):
-    leak_with_combinations(monkeypatch, lambda session, params, _: params.update({name: write(session.scatter[0])}))
+    leak_with_combinations(
+        monkeypatch, lambda session, params, _: params.update({name: write(session.moments.scatter[0])})
+    )
     assert_trips("hidden-moments", "moments as floats")
 
 
 def test_a_covariance_for_the_dealer_trips(monkeypatch):
     def add_leak(session, params, to_parties):
-        to_parties["key holder"] += session.scatter.astype("<f4").tobytes()
+        to_parties["key holder"] += session.moments.scatter.astype("<f4").tobytes()
 
     deal = combinations.deal
     leak_with_combinations(monkeypatch, add_leak)

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import math
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -19,16 +20,22 @@ _HASHES = "md5", "sha1", "sha256", "sha512", "sha3_256", "blake2b", "blake2s"
 
 def check_identifiers(analyses: Sequence[LinkedAnalysis]) -> Outcome:
     leaks: list[str] = []
-    earlier_tags: set[bytes] = set()
+    tags_by_patients: dict[frozenset[str], set[bytes]] = {}
     for analysis in analyses:
         identifiers, tags = _sampled_identifiers(analysis), _tags(analysis)
         leaks += _in_messages(analysis, identifiers)
         if tags.intersection(identifiers):  # this also finds identifiers that are too short to search for
             leaks.append(f"the tags that {analysis.dealer!r} receives are the identifiers themselves")
-        if recurring := tags & earlier_tags:
-            leaks.append(f"{len(recurring):,} tags recur in two analyses, so the dealer can recognise those patients")
-        earlier_tags |= tags
-    return outcome_of(leaks, "no message holds a sampled identifier or an unkeyed hash of one, and no tag recurs")
+        tags_by_patients.setdefault(_patients(analysis), set()).update(tags)
+    # A repeated analysis has the same tags by design. Once the tables have changed, the key must be new.
+    for earlier, later in combinations(tags_by_patients.values(), 2):
+        if recurring := earlier & later:
+            leaks.append(f"{len(recurring):,} tags recur after the tables changed, so the dealer can follow patients")
+    return outcome_of(leaks, "no message holds a sampled identifier, or an unkeyed hash of one")
+
+
+def _patients(analysis: LinkedAnalysis) -> frozenset[str]:
+    return frozenset(patient for table in analysis.tables.values() for patient in np.asarray(table.link_keys))
 
 
 def _in_messages(analysis: LinkedAnalysis, identifiers: Sequence[bytes]) -> Iterator[str]:

@@ -32,7 +32,7 @@ def check_masks(unmaskings: Sequence[Unmasking]) -> Outcome:
     leaks: list[str] = []
     names, samples, count = [], [], 0
     for number, unmasking in enumerate(unmaskings, start=1):
-        leaks += _unmasked_columns(unmasking)
+        leaks += _sent_unmasked(unmasking)
         for name, masks in _all_masks(unmasking):
             names.append(name if len(unmaskings) == 1 else f"{name} of analysis {number}")
             samples.append(_samples_of(masks))
@@ -54,12 +54,14 @@ def looks_unmasked(ring: Ring, values: Residues) -> bool:
     return bool((np.abs(ring.to_ints(sample)) < ring.largest * _UNMASKED_SHARE).sum() > 1)
 
 
-def _unmasked_columns(unmasking: Unmasking) -> Iterator[str]:
+def _sent_unmasked(unmasking: Unmasking) -> Iterator[str]:
     """This attack needs only what a site receives."""
     for block in unmasking.blocks:
         for site, columns in zip(unmasking.analysis.sites, block.columns, strict=True):
             if looks_unmasked(unmasking.ring, columns):
                 yield f"the other sites can read the columns of {site!r} in block {block.number}"
+        if looks_unmasked(unmasking.ring, unmasking.ring.reduced(2 * block.weighted_shares[:, :1])):
+            yield f"{unmasking.analysis.sites[-1]!r} can read the rows' weights in block {block.number}"
 
 
 def _all_masks(unmasking: Unmasking) -> NamedMasks:
@@ -76,7 +78,6 @@ def _masks_of_block(unmasking: Unmasking, block: Block) -> NamedMasks:
     plan, ring = unmasking.multiplication, unmasking.ring
     columns, masked = unmasking.true_columns(block), np.hstack(block.columns)
     column_masks = ring.reduced(columns - masked)
-    row_factors = ring.inverse(columns[:, [unmasking.monomials.index((0, 0))]])
 
     a, b = plan.products.T
     corrections = ring.zeros(len(a), masked.shape[2])
@@ -86,11 +87,20 @@ def _masks_of_block(unmasking: Unmasking, block: Block) -> NamedMasks:
     first_halves = ring.reduced(ring.times(columns[:, a], masked[:, b]) + offsets)
     second_halves = ring.reduced(ring.times(masked[:, a], column_masks[:, b]) + corrections)
 
+    product_masks = np.zeros_like(corrections)
     for at, site in enumerate(unmasking.analysis.sites):
         halves = np.where(plan.is_first_factor(at)[:, None], first_halves, second_halves)[:, plan.halves_of(at)]
+        half_masks = ring.reduced(halves - block.halves[at])
+        product_masks[:, plan.halves_of(at)] += half_masks
         yield f"the columns of {site!r}", column_masks[:, plan.columns_of(at)]
-        yield f"the halves of {site!r}", ring.reduced(ring.times(halves, row_factors) - block.halves[at])
+        yield f"the halves of {site!r}", half_masks
         yield f"the corrections for {site!r}", offsets[:, plan.is_second_factor(at)]
+
+    if plan.is_weighted:
+        weights = unmasking.weights[block.number]
+        weighted_masks = ring.times(np.hstack([column_masks, product_masks]), weights[:, None])
+        shared = np.hstack([ring.halved(weights)[:, None], weighted_masks])
+        yield "the weights", ring.reduced(shared - block.weighted_shares)
 
 
 def _masks_of_combinations(analysis: LinkedAnalysis) -> NamedMasks:
@@ -114,20 +124,20 @@ def _is_biased(masks: Residues) -> bool:
 
 
 def _samples_of(masks: Residues) -> NDArray[np.complex128]:
-    """Return groups of four residues. A group has 96 bits, and so recurs only if masks do.
+    """Return groups of three residues. A group has 72 bits, and so recurs only if masks do.
 
-    Each mask gives one group, from its first four primes. But a random stream that is used again for an array of
-    another shape falls on other rows and primes. So there are also groups of four rows in succession, which start at
+    Each mask gives one group, from its first three primes. But a random stream that is used again for an array of
+    another shape falls on other rows and primes. So there are also groups of three rows in succession, which start at
     each residue that is a multiple of 8, wherever that residue is.
     """
     flat = masks.ravel()
-    starts = np.flatnonzero(flat[:-3] % 8 == 0)
-    of_masks, of_rows = masks[:4].reshape(4, -1), flat[starts + np.arange(4)[:, None]]
+    starts = np.flatnonzero(flat[:-2] % 8 == 0)
+    of_masks, of_rows = masks[:3].reshape(3, -1), flat[starts + np.arange(3)[:, None]]
     if masks[0].size == 1:  # the two kinds of group would be the same
         of_rows = of_rows[:, :0]
-    first, second, third, fourth = np.hstack([of_masks, of_rows], dtype=np.int64)
-    # A complex number holds the four residues exactly, and NumPy can sort it.
-    return np.asarray((first << _RESIDUE_BITS | second) + 1j * (third << _RESIDUE_BITS | fourth))
+    first, second, third = np.hstack([of_masks, of_rows], dtype=np.int64)
+    # A complex number holds the three residues exactly, and NumPy can sort it.
+    return np.asarray((first << _RESIDUE_BITS | second) + 1j * third)
 
 
 def _reused(names: Sequence[str], samples: Sequence[NDArray[np.complex128]]) -> Iterator[str]:

@@ -6,12 +6,14 @@ mask that was really on each value: the true value minus the value that was sent
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from securefed.analysis.linked import matching
 from securefed.analysis.linked.plan import Layout
 from securefed.array_types import Matrix
 from securefed.audit.findings import Outcome
@@ -19,12 +21,11 @@ from securefed.audit.linked_attacks.views import LinkedAnalysis
 from securefed.errors import quoted
 from securefed.multiplication.masks import Masks
 from securefed.multiplication.ring import Residues, Ring
+from securefed.protocol.question import packed
 from securefed.tables.questions import COLUMNS, MULTIPLICATION
 
 MOST_BLOCKS = 4
 """Only the first blocks of a long table are examined, so that the audit's memory stays bounded."""
-_ROUNDING = 1e-3
-"""A recovered value may be off by this share of its column's range."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +36,8 @@ class Block:
     columns: list[Residues]
     halves: list[Residues]
     corrections: list[Residues]
+    weighted_shares: Residues
+    """If the rows have weights: the last site's shares of the halved weights, and then of the weighted masks."""
 
 
 class Unmasking:
@@ -42,7 +45,8 @@ class Unmasking:
 
     Attributes:
         accomplice: The site that pools its view with the dealer's. It is the site with the fewest terms.
-        factors: For each block, [factor, row]: the recovered root of each weight, and each term times that root.
+        terms: For each block, [prime, term, row]: the recovered terms, as the sites have rounded them.
+        weights: For each block, [prime, row]: the recovered weights. The list is empty if the rows have none.
         is_right: Whether the recovered values agree with the sites' tables.
     """
 
@@ -51,49 +55,60 @@ class Unmasking:
         self._question = analysis.asked(MULTIPLICATION)[0]
         layout = Layout.of(analysis.plan, analysis.study)
         sites = range(len(analysis.sites))
-        self.accomplice = analysis.sites[min(sites, key=layout.site_of_factor[1:].count)]
+        self.accomplice = analysis.sites[min(sites, key=layout.site_of_term.count)]
         self.monomials = [monomial for site in sites for monomial in layout.columns_of(site)]
 
-        true_terms = _true_terms(analysis)
+        true_terms = _true_terms(analysis, self.accomplice)
         self.multiplication = layout.multiplication(true_terms.shape[1])
         self.blocks = [self._read(number) for number in range(min(self.multiplication.blocks, MOST_BLOCKS))]
-        self.factors = [self._unmask(block) for block in self.blocks]
-        factors = np.hstack(self.factors)
-        self.rows = factors.shape[1]
-        self.is_right = all(map(_is_rescaled, factors[1:] / factors[0], true_terms[:, : self.rows]))
+        self._masks = [Masks(self.ring, self._question.seed_of(analysis.dealer, site)) for site in analysis.sites]
+        self.terms = [self._unmask_terms(block) for block in self.blocks]
+        self.weights = [self._unmask_weights(block) for block in self.blocks if analysis.plan.is_weighted]
+
+        recovered = self.ring.to_ints(np.concatenate(self.terms, axis=2)).astype(float)
+        self.rows = recovered.shape[1]
+        self.is_right = all(map(_is_rescaled, recovered, true_terms[:, : self.rows]))
+        self.is_right &= all(weights.max() <= analysis.plan.largest_weight for weights in self.weights)
 
     def true_columns(self, block: Block) -> Residues:
         """Return [prime, column, row]: all sites' columns before they were masked."""
-        factors = self.ring.of(self.factors[block.number])
-        columns = [reduce(self.ring.times, [factors[:, factor] for factor in monomial]) for monomial in self.monomials]
+        terms = self.terms[block.number]
+        ones = np.ones_like(terms[:, 0])
+        columns = []
+        for monomial in self.monomials:
+            columns.append(reduce(self.ring.times, [terms[:, factor - 1] for factor in monomial], ones))
         return np.stack(columns, axis=1)
 
     def _read(self, number: int) -> Block:
         plan, ring, question = self.multiplication, self.ring, self._question
         rows = plan.rows_in(number)
-        block = Block(number, [], [], [])
+        columns, halves, corrections = [], [], []
         for at, site in enumerate(self.analysis.sites):
             # A site's parcel has the columns of one block, and then its halves for the block before.
             with_columns = question.parcel(site, number, self.accomplice)
-            block.columns.append(_take(ring, with_columns, 0, plan.widths[at], rows))
+            columns.append(_take(ring, with_columns, 0, plan.widths[at], rows))
             with_halves = question.parcel(site, number + 1, self.accomplice)
             start = ring.bytes_for(plan.widths[at], plan.rows_in(number + 1))
-            block.halves.append(_take(ring, with_halves, start, len(plan.halves_of(at)), rows))
+            halves.append(_take(ring, with_halves, start, len(plan.halves_of(at)), rows))
             from_dealer = question.parcel(self.analysis.dealer, number, site)
-            block.corrections.append(_take(ring, from_dealer, 0, int(plan.is_second_factor(at).sum()), rows))
-        return block
+            corrections.append(_take(ring, from_dealer, 0, int(plan.is_second_factor(at).sum()), rows))
+        for_last_site = question.parcel(self.analysis.dealer, number, self.analysis.sites[-1])
+        start = ring.bytes_for(*corrections[-1].shape[1:])
+        weighted_shares = _take(ring, for_last_site, start, 1 + plan.vectors if plan.is_weighted else 0, rows)
+        return Block(number, columns, halves, corrections, weighted_shares)
 
-    def _unmask(self, block: Block) -> Matrix:
-        analysis, ring = self.analysis, self.ring
-        columns = []
-        for site, masked in zip(analysis.sites, block.columns, strict=True):
-            masks = Masks(ring, self._question.seed_of(analysis.dealer, site))
-            columns.append(ring.reduced(masked + masks.draw("columns", block.number, *masked.shape[1:])))
-        # The monomial (0, k) is the root times factor k, and (0, 0) is the square of the root.
-        at = [self.monomials.index((0, factor)) for factor in range(1 + len(analysis.plan.terms))]
-        times_root = ring.to_ints(np.hstack(columns)[:, at]).astype(float)
-        roots = np.sqrt(np.maximum(times_root[0], 1))
-        return np.asarray(np.rint(times_root / roots))
+    def _unmask_terms(self, block: Block) -> Residues:
+        columns = [
+            masked + masks.draw("columns", block.number, *masked.shape[1:])
+            for masked, masks in zip(block.columns, self._masks, strict=True)
+        ]
+        at = [self.monomials.index((factor,)) for factor in range(1, 1 + len(self.analysis.plan.terms))]
+        return self.ring.reduced(np.hstack(columns)[:, at])
+
+    def _unmask_weights(self, block: Block) -> Residues:
+        shares = block.weighted_shares
+        total = shares + sum(masks.draw("weighted", block.number, *shares.shape[1:]) for masks in self._masks[:-1])
+        return self.ring.reduced(2 * total[:, 0])
 
 
 def check_dealer_with_site(unmaskings: Sequence[Unmasking]) -> Outcome:
@@ -110,8 +125,8 @@ def check_dealer_with_site(unmaskings: Sequence[Unmasking]) -> Outcome:
     )
 
 
-def _true_terms(analysis: LinkedAnalysis) -> Matrix:
-    """Join the sites' tables in the clear. Return [term, patient], in the order of the identifiers."""
+def _true_terms(analysis: LinkedAnalysis, accomplice: str) -> Matrix:
+    """Join the sites' tables in the clear. Return [term, patient], in the order of the patients' tags."""
     variables = analysis.matching.observed.params[COLUMNS]
     complete = {}
     for site, table in analysis.tables.items():
@@ -119,23 +134,25 @@ def _true_terms(analysis: LinkedAnalysis) -> Matrix:
         complete[site] = table.select(own, table.is_complete(own))
     matched = sorted(set.intersection(*(set(np.asarray(table.link_keys)) for table in complete.values())))
 
+    parts_of_key = [analysis.matching.parcel(site, 0, accomplice) for site in analysis.sites]
+    order = np.argsort(matching.tags_of(hashlib.sha256(packed(parts_of_key)).digest(), matched))
+
     def terms() -> Iterator[Matrix]:
         for name, level in analysis.plan.terms:
             table = complete[analysis.study.holding[name][0]]
             value_of = dict(zip(np.asarray(table.link_keys), table.column(name), strict=True))
-            column = np.array([value_of[patient] for patient in matched])
+            column = np.array([value_of[patient] for patient in matched])[order]
             yield column if level is None else (column == level).astype(float)
 
     return np.array(list(terms()))
 
 
 def _is_rescaled(recovered: Matrix, truth: Matrix) -> bool:
-    """Say whether two columns differ only in their origin and their unit."""
-    return bool(np.abs(_from_0_to_1(recovered) - _from_0_to_1(truth)).max() < _ROUNDING)
-
-
-def _from_0_to_1(column: Matrix) -> Matrix:
-    return np.asarray((column - column.min()) / (np.ptp(column) or 1))
+    """Say whether a column of integers is the true column with another origin and unit, apart from its rounding."""
+    if not np.ptp(truth):  # a rare level may be absent from the first blocks
+        return not np.ptp(recovered)
+    rescaled = (truth - truth.min()) / np.ptp(truth) * np.ptp(recovered) + recovered.min()
+    return bool(np.ptp(recovered) and np.abs(recovered - rescaled).max() < 2)
 
 
 def _take(ring: Ring, data: bytes, start: int, vectors: int, rows: int) -> Residues:
