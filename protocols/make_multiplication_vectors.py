@@ -23,7 +23,7 @@ COLUMNS = {
     "b": [[2**17, -7, 0, 2, 8]],
     "c": [[-(2**18), 6, 5, -3, 9]],
 }
-ROW_FACTORS = [1, 2, 1, -3, 1]
+ROW_WEIGHTS = [1, 2, 255, 3, 40]
 BLOCK_ROWS = 2
 BLOCKS = [range(2), range(2, 4), range(4, 5)]
 # Site "b" has the second column of one product and the first column of the next, and then the second again.
@@ -33,7 +33,7 @@ OWNERS = [site for site in SITES for _ in COLUMNS[site]]
 ALL_COLUMNS = [column for site in SITES for column in COLUMNS[site]]
 VECTORS = len(ALL_COLUMNS) + len(PRODUCTS)
 WANTED = list(combinations_with_replacement(range(VECTORS), 2))
-WEIGHTS = [[entry - 20 for entry in range(len(WANTED))], [(-1) ** entry for entry in range(len(WANTED))]]
+COEFFICIENTS = [[entry - 20 for entry in range(len(WANTED))], [(-1) ** entry for entry in range(len(WANTED))]]
 
 
 def seed_of(name):
@@ -99,7 +99,7 @@ def split(secret, seeds):
 class Block:
     """All that the parties compute for one block of rows."""
 
-    def __init__(self, number, seeds):
+    def __init__(self, number, seeds, is_weighted):
         rows = BLOCKS[number]
 
         def masks_for(site, purpose, numbers):
@@ -118,7 +118,6 @@ class Block:
             own_masks[site] = of_columns | half_masks[site]
 
         columns = [[column[row] for row in rows] for column in ALL_COLUMNS]
-        factors = [ROW_FACTORS[row] for row in rows]
         masked = [minus(column, column_masks[at]) for at, column in enumerate(columns)]
         self.columns = {site: [masked[at] for at, owner in enumerate(OWNERS) if owner == site] for site in SITES}
         self.corrections = {site: [] for site in SITES}
@@ -126,25 +125,46 @@ class Block:
         for at, (x, y) in products.items():
             first, second = OWNERS[x], OWNERS[y]
             correction = minus(times(column_masks[x], column_masks[y]), offsets[at])
-            first_half = times(factors, plus(times(columns[x], masked[y]), offsets[at]))
-            second_half = times(factors, plus(times(masked[x], column_masks[y]), correction))
+            first_half = plus(times(columns[x], masked[y]), offsets[at])
+            second_half = plus(times(masked[x], column_masks[y]), correction)
             self.corrections[second].append(correction)
             self.halves[first].append(minus(first_half, half_masks[first][at]))
             self.halves[second].append(minus(second_half, half_masks[second][at]))
             masked.append(plus(self.halves[first][-1], self.halves[second][-1]))
 
         masks = {site: [own_masks[site].get(at, [0] * len(rows)) for at in range(VECTORS)] for site in SITES}
+        all_masks = [plus(*of_vector) for of_vector in zip(*masks.values(), strict=True)]
+        if is_weighted:
+            self._add_with_weights(number, seeds, masked, all_masks)
+        else:
+            self._add_plainly(masked, masks, all_masks)
+
+    def _add_plainly(self, masked, masks, all_masks):
         self.terms = {
             site: [dot(own[i], masked[j]) + dot(masked[i], own[j]) for i, j in WANTED] for site, own in masks.items()
         }
         self.terms[SITES[0]] = plus(self.terms[SITES[0]], [dot(masked[i], masked[j]) for i, j in WANTED])
-        all_masks = [plus(*of_vector) for of_vector in zip(*masks.values(), strict=True)]
         self.dealers_terms = [dot(all_masks[i], all_masks[j]) for i, j in WANTED]
+        self.for_last_site = []
+
+    def _add_with_weights(self, number, seeds, masked, all_masks):
+        weights = [ROW_WEIGHTS[row] for row in BLOCKS[number]]
+        weighted_masks = [times(mask, weights) for mask in all_masks]
+        rest = [[weight * pow(2, -1, MODULUS) for weight in weights], *weighted_masks]
+        shares = {site: draw(seeds[site], "weighted", number, 1 + VECTORS, len(weights)) for site in SITES[:-1]}
+        for share in shares.values():
+            rest = list(map(minus, rest, share))
+        self.for_last_site = shares[SITES[-1]] = rest
+        self.terms = {}
+        for site, (halved, *own) in shares.items():
+            left = [plus(times(masked[at], halved), own[at]) for at in range(VECTORS)]
+            self.terms[site] = [dot(left[i], masked[j]) + dot(masked[i], left[j]) for i, j in WANTED]
+        self.dealers_terms = [dot(weighted_masks[i], all_masks[j]) for i, j in WANTED]
 
 
-def multiply(seeds):
-    """Return the messages of each round, and each site's share."""
-    blocks = [Block(number, seeds) for number in range(len(BLOCKS))]
+def multiply(seeds, is_weighted):
+    """Return the messages of each round, each site's share, and the inner products that the shares add up to."""
+    blocks = [Block(number, seeds, is_weighted) for number in range(len(BLOCKS))]
     dealt = split(plus(*(block.dealers_terms for block in blocks)), seeds)
     rounds = [{"from_sites": dict.fromkeys(SITES, b""), "from_dealer": {}} for _ in range(len(blocks) + 1)]
     for number, block in enumerate(blocks):
@@ -152,27 +172,40 @@ def multiply(seeds):
             rounds[number]["from_dealer"][site] = wire(block.corrections[site])
             rounds[number]["from_sites"][site] = wire(block.columns[site]) + rounds[number]["from_sites"][site]
             rounds[number + 1]["from_sites"][site] = wire(block.halves[site])
+        rounds[number]["from_dealer"][SITES[-1]] += wire(block.for_last_site)
     rounds[-1]["from_dealer"][SITES[-1]] = wire([dealt[SITES[-1]]])
-    return rounds, {site: plus(dealt[site], *(block.terms[site] for block in blocks)) for site in SITES}
+    shares = {site: plus(dealt[site], *(block.terms[site] for block in blocks)) for site in SITES}
+
+    vectors = ALL_COLUMNS + [times(ALL_COLUMNS[x], ALL_COLUMNS[y]) for x, y in PRODUCTS]
+    weights = ROW_WEIGHTS if is_weighted else [1] * len(ROW_WEIGHTS)
+    inner_products = [dot(times(vectors[i], weights), vectors[j]) for i, j in WANTED]
+    assert add_up_to(shares.values(), inner_products)
+    return rounds, shares, inner_products
+
+
+def listed(seeds, rounds, shares, inner_products):
+    on_wire = {site: wire([share]) for site, share in shares.items()}
+    return {"seeds": seeds, "rounds": rounds, "shares": on_wire, "inner_products": inner_products}
 
 
 def combine(shares, inner_products):
     seed, seeds = seed_of("coordinator"), {site: seed_of(f"combination of {site}") for site in SITES}
-    weight_masks = draw(seed, "weights", 0, len(WEIGHTS), len(WANTED))
-    masked_weights = list(map(minus, WEIGHTS, weight_masks))
+    coefficient_masks = draw(seed, "weights", 0, len(COEFFICIENTS), len(WANTED))
+    masked_coefficients = list(map(minus, COEFFICIENTS, coefficient_masks))
     masks = {site: draw(seeds[site], "vector", 0, 1, len(WANTED))[0] for site in SITES}
-    dealt = split([dot(row, plus(*masks.values())) for row in weight_masks], seeds)
+    dealt = split([dot(row, plus(*masks.values())) for row in coefficient_masks], seeds)
     inputs = {
-        site: minus(shares[site], masks[site]) + plus([dot(row, masks[site]) for row in masked_weights], dealt[site])
+        site: minus(shares[site], masks[site])
+        + plus([dot(row, masks[site]) for row in masked_coefficients], dealt[site])
         for site in SITES
     }
-    total, expected = plus(*inputs.values()), [dot(row, inner_products) for row in WEIGHTS]
-    assert add_up_to([[dot(row, total[: len(WANTED)]) for row in WEIGHTS], total[len(WANTED) :]], expected)
+    total, expected = plus(*inputs.values()), [dot(row, inner_products) for row in COEFFICIENTS]
+    assert add_up_to([[dot(row, total[: len(WANTED)]) for row in COEFFICIENTS], total[len(WANTED) :]], expected)
     return {
-        "weights": WEIGHTS,
+        "coefficients": COEFFICIENTS,
         "seed": seed,
         "seeds": seeds,
-        "from_coordinator": wire(masked_weights),
+        "from_coordinator": wire(masked_coefficients),
         "from_dealer": wire([dealt[SITES[-1]]]),
         "inputs": {site: wire([own]) for site, own in inputs.items()},
         "combinations": expected,
@@ -196,21 +229,16 @@ def fails(why, target, edit, error):
 
 def as_json():
     seeds = {site: seed_of(site) for site in SITES}
-    rounds, shares = multiply(seeds)
-    vectors = ALL_COLUMNS + [times(ROW_FACTORS, times(ALL_COLUMNS[x], ALL_COLUMNS[y])) for x, y in PRODUCTS]
-    inner_products = [dot(vectors[i], vectors[j]) for i, j in WANTED]
-    assert add_up_to(shares.values(), inner_products)
+    rounds, shares, inner_products = multiply(seeds, is_weighted=False)
+    other_seeds = {site: seed_of(f"weighted {site}") for site in SITES}
     document = {
         "primes": len(PRIMES),
         "block_rows": BLOCK_ROWS,
         "columns": COLUMNS,
-        "row_factors": ROW_FACTORS,
         "products": PRODUCTS,
         "wanted": WANTED,
-        "seeds": seeds,
-        "rounds": rounds,
-        "shares": {site: wire([share]) for site, share in shares.items()},
-        "inner_products": inner_products,
+        **listed(seeds, rounds, shares, inner_products),
+        "weighted": {"row_weights": ROW_WEIGHTS, **listed(other_seeds, *multiply(other_seeds, is_weighted=True))},
         "combination": combine(shares, inner_products),
         "draw_with_rejection": draw_with_rejection(),
         "must_fail": [

@@ -10,7 +10,6 @@ import sys
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -160,18 +159,23 @@ def test_damaged_messages(name, case):
 def multiply(vectors):
     """Give each party the listed messages of the round before. Return all that they send, and the sites' shares."""
     ring, sites = Ring(vectors["primes"]), list(vectors["columns"])
-    seeds, factors = decoded(vectors["seeds"]), np.array(vectors["row_factors"])
-    widths = tuple(map(len, vectors["columns"].values()))
-    products, wanted = np.array(vectors["products"]), np.array(vectors["wanted"])
-    plan = Multiplication(ring, len(factors), widths, products, wanted, vectors["block_rows"])
+    seeds, weights = decoded(vectors["seeds"]), np.array(vectors.get("row_weights", []))
+    columns = {site: np.array(own) for site, own in vectors["columns"].items()}
+    plan = Multiplication(
+        ring,
+        rows=columns["a"].shape[1],
+        widths=tuple(map(len, columns.values())),
+        products=np.array(vectors["products"]),
+        wanted=np.array(vectors["wanted"]),
+        is_weighted="row_weights" in vectors,
+        block_rows=vectors["block_rows"],
+    )
 
     def values_of(site):
-        columns = np.array(vectors["columns"][site])
-        return SimpleNamespace(
-            columns=lambda rows: ring.of(columns[:, rows]), factors=lambda rows: ring.of(factors[rows])
-        )
+        return lambda rows: ring.of(columns[site][:, rows])
 
-    dealer, progress = Dealer(plan, list(seeds.values()), Progress()), {site: Progress() for site in sites}
+    dealer = Dealer(plan, list(seeds.values()), Progress(), lambda rows: ring.of(weights[rows]))
+    progress = {site: Progress() for site in sites}
     rounds = []
     for number, before in enumerate([{"from_sites": {}, "from_dealer": {}}, *map(decoded, vectors["rounds"])]):
         received, from_sites = dict(enumerate(before["from_sites"].values())), {}
@@ -183,8 +187,11 @@ def multiply(vectors):
     return rounds, {site: own.total for site, own in progress.items()}
 
 
-def test_the_multiplication_sends_the_listed_bytes():
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_multiplication_sends_the_listed_bytes(is_weighted):
     vectors = load("multiplication")
+    if is_weighted:
+        vectors |= vectors["weighted"]
     (*rounds, last_round), shares = multiply(vectors)
     assert rounds == list(map(decoded, vectors["rounds"]))
     assert last_round == {"from_sites": dict.fromkeys("abc"), "from_dealer": {}}
@@ -197,7 +204,7 @@ def test_the_multiplication_sends_the_listed_bytes():
 def test_a_combination_sends_the_listed_bytes():
     vectors = load("multiplication")
     ring, listed = Ring(vectors["primes"]), vectors["combination"]
-    weights, seed, seeds = ring.of(np.array(listed["weights"])), decoded(listed["seed"]), decoded(listed["seeds"])
+    weights, seed, seeds = ring.of(np.array(listed["coefficients"])), decoded(listed["seed"]), decoded(listed["seeds"])
     _, count, length = weights.shape
     to_sites = combinations.mask_weights(ring, weights, seed)
     assert to_sites == decoded(listed["from_coordinator"])
