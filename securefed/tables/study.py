@@ -155,7 +155,7 @@ class Study(BaseStudy):
         )
         self._check_columns()
         self._check_private_statistics()
-        self._check_linked_statistics()
+        self._check_linking()
 
     @staticmethod
     def of(study: BaseStudy) -> Study:
@@ -204,7 +204,12 @@ class Study(BaseStudy):
             raise StudyError(f"the statistic {quoted(exact)} cannot be private yet; leave it out", "not-allowed")
         self.schema.check_bounded(self.holding)
 
-    def _check_linked_statistics(self) -> None:
+    def _check_linking(self) -> None:
+        if self.link and self.backend.audience != Backend.audience:
+            raise StudyError(
+                f"the {self.backend.name} backend shows its totals to {self.backend.audience}, but only the coordinator "
+                "may see the moments of linked tables; use another backend, such as shamir"
+            )
         misplaced = [name for name in self.statistics if (name in LINKED_STATISTICS) != bool(self.link)]
         if misplaced:
             kind = "linked tables" if self.link else "tables that are not linked"

@@ -374,5 +374,6 @@ def test_a_share_in_a_parcel_trips(monkeypatch, sites):
 
 
 @pytest.mark.slow
-def test_a_dealer_that_decrypts_the_totals_trips():
+def test_a_dealer_that_decrypts_the_totals_trips(monkeypatch):
+    monkeypatch.setattr(sf.Study, "_check_linking", lambda study: None)
     assert_trips("hidden-moments", "'key holder' can read the total", lambda: discovery(backend=quick("paillier")))

@@ -16,7 +16,6 @@ from securefed.analysis.opening import open_analysis
 from securefed.cli import main
 from securefed.protocol.watching import Finished, watching
 from tests.linked.support import POOLED, cut, joined, linked_model, linked_trial, with_identifiers
-from tests.support import quick
 
 pytestmark = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -84,9 +83,13 @@ def test_categories_and_flags_are_held_fixed_as_in_the_joined_table():
     assert_same_graph(sf.fed_ishc(tables, link="mrn", **asked), pooled)
 
 
-def test_every_backend_gives_the_same_graph(backend):
+def test_every_backend_that_keeps_its_totals_from_the_dealer_gives_the_same_graph(backend):
     tables = linked_model(size=4, sites=2, rows=400)
-    found = sf.fed_ishc(tables, quick(backend.name), link="mrn")
+    if backend.name == "paillier":
+        with pytest.raises(sf.StudyError, match="shows its totals to the coordinator and the key holder"):
+            sf.fed_ishc(tables, backend, link="mrn")
+        return
+    found = sf.fed_ishc(tables, backend, link="mrn")
     assert np.array_equal(found.adjacency_matrix, sf.fed_ishc(tables, link="mrn").adjacency_matrix)
 
 
