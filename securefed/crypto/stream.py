@@ -51,10 +51,10 @@ class Stream:
         """
         drawn = self.read(4 * len(limits) * length).view("<u4").reshape(len(limits), length)
         while drawn.max(initial=0) >= min(limits):  # a quick test, which nearly always ends the loop
-            rejected = drawn >= np.array(limits)[:, None]
+            rejected = drawn >= np.array(limits, np.uint32)[:, None]
             if not rejected.any():
                 break
-            drawn[rejected] = self.read(4 * int(rejected.sum())).view("<u4")
+            drawn[rejected] = self.read(4 * np.count_nonzero(rejected)).view("<u4")
         return drawn
 
 

@@ -207,8 +207,8 @@ class Study(BaseStudy):
     def _check_linking(self) -> None:
         if self.link and self.backend.audience != Backend.audience:
             raise StudyError(
-                f"the {self.backend.name} backend shows its totals to {self.backend.audience}, but only the coordinator "
-                "may see the moments of linked tables; use another backend, such as shamir"
+                f"the {self.backend.name} backend shows its totals to {self.backend.audience}, but only the "
+                "coordinator may see the moments of linked tables; use another backend, such as shamir"
             )
         misplaced = [name for name in self.statistics if (name in LINKED_STATISTICS) != bool(self.link)]
         if misplaced:
