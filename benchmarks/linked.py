@@ -31,7 +31,7 @@ from reporting import parser, progress, publish
 
 import securefed as sf
 from securefed.methods.graphs.simulation import LinearModel
-from securefed.protocol.watching import Answered, watching
+from securefed.protocol.watching import Answered, Finished, watching
 
 SITES, WIDTH = ["hospital", "clinic", "lab"], 5
 OURS = {"exact": "securefed", "blurred": "securefed, blur=True"}
@@ -69,22 +69,24 @@ def ours(level, patients):
 def measure_discovery(tables, blur):
     warnings.simplefilter("ignore", sf.SecureFedWarning)
     options = {"link": "mrn", "blur": True} if blur else {"link": "mrn"}
-    sent = {"MB to parties": 0, "MB from parties": 0}
+    sent, memory = [], {}
 
     def count(event):
         if isinstance(event, Answered):
-            sent["MB to parties"] += len(event.request) / 1e6
-            sent["MB from parties"] += len(event.answer) / 1e6
+            sent.append(len(event.request) + len(event.answer))
+        if isinstance(event, Finished) and event.question.statistic == "matching":
+            memory["MB to read and match"] = peak_megabytes() - memory["before"]
+            memory["before"] = restart_peak_megabytes()
 
     # A small run loads the modules, which the rivals' times leave out too.
     sf.fed_ishc(site_tables(joined_table(500)), **options)
-    memory_before = restart_peak_megabytes()
+    memory["before"] = restart_peak_megabytes()
     cpu, wall = time.process_time(), time.perf_counter()
     with watching(count):
         result = sf.fed_ishc(tables, **options)
     measured = {"CPU s": time.process_time() - cpu, "wall s": time.perf_counter() - wall}
-    measured["peak MB beyond tables"] = peak_megabytes() - memory_before
-    return measured | sent | {"MB": sum(sent.values())}, edges_of(result)
+    memory["MB to multiply and search"] = peak_megabytes() - memory.pop("before")
+    return measured | memory | {"MB sent": sum(sent) / 1e6}, edges_of(result)
 
 
 def restart_peak_megabytes():

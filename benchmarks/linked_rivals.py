@@ -106,7 +106,7 @@ def mpyc(columns, bits):
         "moments": parties[0]["moments"],
         "wall s": max(party["wall s"] for party in parties),
         "CPU s": sum(party["CPU s"] for party in parties),
-        "MB": sum(party["bytes"] for party in parties) / 1e6,
+        "MB sent": sum(party["bytes"] for party in parties) / 1e6,
     }
 
 
@@ -190,7 +190,7 @@ def spu(columns, bits):
         times = {"CPU s": time.process_time() - cpu, "wall s": time.perf_counter() - wall}
         sent = int(re.search(r"total send bytes (\d+)", log.read_text())[1])
     moments = sum(part.astype(object) << (low_bits * place) for place, part in enumerate(parts))
-    return {"moments": moments.tolist(), **times, "MB": SITES * sent / 1e6}
+    return {"moments": moments.tolist(), **times, "MB sent": SITES * sent / 1e6}
 
 
 RIVALS = {"mpyc": mpyc, "spu128": spu, "spu64": spu}
