@@ -54,7 +54,7 @@ class Stream:
             rejected = drawn >= np.array(limits, np.uint32)[:, None]
             if not rejected.any():
                 break
-            drawn[rejected] = self.read(4 * np.count_nonzero(rejected)).view("<u4")
+            drawn[rejected] = self.read(4 * int(np.count_nonzero(rejected))).view("<u4")
         return drawn
 
 

@@ -132,3 +132,18 @@ def test_too_few_matches_are_refused(shared):
 def test_a_low_share_of_matches_is_a_warning():
     found = effect(*tables(second=[number if row < 40 else f"P-{number}" for row, number in enumerate(NUMBERS)]))
     assert any("only 40 of the 60 patients" in warning for warning in found.warnings)
+
+
+def test_losing_patients_by_their_outcome_is_a_warning_and_losing_them_at_random_is_not():
+    generator = np.random.default_rng(1)
+    age, x, chance = generator.normal(size=(3, 3000))
+    died = age + generator.normal(size=3000) > 1
+    hospital = pd.DataFrame({"id": range(3000), "age": age, "x": x})
+    registry = pd.DataFrame({"id": range(3000), "y": 1 * died})
+
+    def warnings(kept):
+        return sf.fed_ece([hospital, registry[kept]], "x", "y", adjustment_set=["age"], link="id").warnings
+
+    (warning,) = warnings(~died | (chance > 0))
+    assert "the analysed patients differ in 'age' from" in warning
+    assert not warnings(chance > -1)

@@ -28,6 +28,7 @@ class Matching(msgspec.Struct, frozen=True):
             "at each site": np.zeros(len(coverage.study.sites)),
             "counts": np.zeros(3),
             "findings": np.zeros((len(coverage.variables), len(Findings._fields))),
+            "is selective": np.zeros(len(coverage.variables)),
             "has level": np.zeros(len(coverage.levels)),
             "ranges": np.zeros((len(self.ranges), len(Range._fields))),
         }

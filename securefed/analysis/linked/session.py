@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -35,6 +36,7 @@ from securefed.analysis.screening.needs import Range
 from securefed.analysis.screening.scales import BlurSize, Scales, collinear_columns
 from securefed.analysis.session import Session
 from securefed.analysis.terms import Term, terms_of
+from securefed.arithmetic.nested import layout_of, size_of
 from securefed.array_types import Matrix
 from securefed.crypto.stream import new_seed
 from securefed.disclosure.released_numbers import ReleasedNumbers
@@ -81,6 +83,7 @@ class LinkedSession(Session):
         self.opened = Opening()
         self._released: dict[str, Release] = {}
         self._waived: list[InputError] = []
+        self._about_matches: list[Remark] = []
         # In one process the keys are new in every call, and a repeated call should still give the same result.
         own_key = b"" if self._questioner.in_one_process else connection.coordinator.keys.identity
         self._secret = hmac.digest(own_key, b"securefed linked results", "sha256")
@@ -102,13 +105,16 @@ class LinkedSession(Session):
             )
         asked = Matching(ranges)
         label = "the counts of matched patients, and each column's rough size, kind and need of noise"
-        total = self._ask(MATCHING, asked, asked.zeros(coverage), label, 3 + len(coverage.variables))
+        like = asked.zeros(coverage)
+        total = self._ask(MATCHING, asked, like, label, size_of(layout_of(like)))
         total = {name: values.astype(int).tolist() for name, values in total.items()}
         counts = MatchCounts(tuple(total["at each site"]), *total["counts"])
         needed = max(study.rules.min_rows, term_count + 2)
         if counts.complete < needed:
             raise wording.too_few_matches(counts, study, needed)
 
+        selective = list(compress(self.variables, total["is selective"]))
+        self._about_matches = wording.about_matches(counts, study, selective)
         self.findings = dict(zip(self.variables, map(Findings._make, total["findings"]), strict=True))
         self._profile = Profile(
             coverage=coverage,
@@ -250,10 +256,7 @@ class LinkedSession(Session):
         self.enforce(self._residuals.objection(self.study))
 
     def remarks(self) -> list[Remark]:
-        remarks = []
-        if self._profile and self._profile.matches:
-            remarks += wording.about_matches(self._profile.matches, self.study)
-        return remarks + [general_wording.waived(objection) for objection in self._waived[:1]]
+        return self._about_matches + [general_wording.waived(objection) for objection in self._waived[:1]]
 
     # The questions
 

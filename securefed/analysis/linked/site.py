@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from securefed.analysis.linked import matching, own_columns
+from securefed.analysis.linked import matching, own_columns, selection
 from securefed.analysis.linked.own_columns import Findings
 from securefed.analysis.linked.plan import MOST_COEFFICIENTS, Layout, MomentPlan, marks_of_flags
 from securefed.analysis.linked.questions import Combining, Matching, Moments, Multiplying, parameters
@@ -20,7 +20,7 @@ from securefed.analysis.protection import guards_totals
 from securefed.analysis.row_selection import RowSelector
 from securefed.analysis.screening.needs import Range
 from securefed.analysis.terms import terms_of
-from securefed.array_types import Indices
+from securefed.array_types import Flags, Indices
 from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal
 from securefed.disclosure.table_history import EarlierAnswers
@@ -252,15 +252,19 @@ class LinkedTable:
     def _own(self, variables: Columns) -> Columns:
         return tuple(name for name in variables if name in self.table.columns)
 
-    def _matched(self, workspace: _Workspace) -> Table:
+    def _is_used(self, workspace: _Workspace) -> Flags:
         is_used = np.zeros(len(self.table.values), bool)
         is_used[workspace.positions] = True
-        return self.table.select(self._own(workspace.variables), is_used)
+        return is_used
+
+    def _matched(self, workspace: _Workspace) -> Table:
+        return self.table.select(self._own(workspace.variables), self._is_used(workspace))
 
     def _findings(self, asked: Matching, workspace: _Workspace) -> dict[str, Any]:
         coverage, counts = Coverage.of(self._study, workspace.variables), workspace.counts
         assert counts is not None
         answer, matched = asked.zeros(coverage), self._matched(workspace)
+        is_used = self._is_used(workspace)
         if self._number == 0:
             answer["at each site"] += counts.at_each_site
             answer["counts"] += counts.at_any_site, counts.matched, counts.complete
@@ -268,6 +272,8 @@ class LinkedTable:
             answer["findings"][coverage.variables.index(name)] = found
             if found.is_rare:
                 continue
+            is_selective = selection.differs(self.table, name, is_used, self._study.rules.min_differing)
+            answer["is selective"][coverage.variables.index(name)] = is_selective
             if name in asked.ranges:
                 answer["ranges"][asked.ranges.index(name)] = Range.of(matched.column(name))
             for at, (category, level) in enumerate(coverage.levels):

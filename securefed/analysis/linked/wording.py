@@ -1,7 +1,9 @@
 """What a result says about the linking."""
 
+from collections.abc import Sequence
+
 from securefed.analysis.linked.matching import MatchCounts
-from securefed.errors import InputError
+from securefed.errors import InputError, quoted
 from securefed.option_text import option
 from securefed.results.remarks import Remark, note, warning
 from securefed.tables.study import Study
@@ -22,7 +24,7 @@ def needs_more_than_moments(what: str, fix: str = "leave it out") -> InputError:
 
 
 def too_few_matches(counts: MatchCounts, study: Study, needed: int) -> InputError:
-    usable = f"only {counts.complete:,} patients are at every site and have a value in every column"
+    usable = f"{counts.complete:,} patients are at every site and have a value in every column"
     return InputError(
         f"too few matches on {study.link!r}: {usable}, and at least {needed:,} are needed. The tables have "
         f"{_sizes(counts, study)}; {_SAME_SPELLING}",
@@ -30,7 +32,8 @@ def too_few_matches(counts: MatchCounts, study: Study, needed: int) -> InputErro
     )
 
 
-def about_matches(counts: MatchCounts, study: Study) -> list[Remark]:
+def about_matches(counts: MatchCounts, study: Study, selective: Sequence[str]) -> list[Remark]:
+    """Say who was matched. In the `selective` columns, the analysed patients differ from their site's others."""
     remarks = [
         note(
             f"Linked on {study.link}: {counts.matched:,} patients are at every site, and "
@@ -43,6 +46,14 @@ def about_matches(counts: MatchCounts, study: Study) -> list[Remark]:
             warning(
                 f"only {counts.matched:,} of the {smallest:,} patients in the smallest table are at every site, and "
                 f"the result describes only those; if more should match, {_SAME_SPELLING}"
+            )
+        )
+    if selective:
+        remarks.append(
+            warning(
+                f"the analysed patients differ in {quoted(selective)} from those who are unmatched or lack a value at "
+                "another site, so the result may be biased; find out why those patients are lost, above all if that "
+                "can depend on their outcome"
             )
         )
     return remarks
