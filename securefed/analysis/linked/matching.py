@@ -1,12 +1,12 @@
 """Finds the patients whom all sites have, without showing an identifier to anyone.
 
-The sites agree on a key that no other party has. Each sends the key holder a sorted list of *tags*: the HMACs of its
-identifiers under that key. The key holder says which tags are on every list. It lacks the key, so it cannot test a
-guess at an identifier. The key stays the same until some site's table changes, because the weights are drawn from the
-tags, and a repeated question must get the same weights.
+The sites agree on a key that no other party has. Each sends the key holder a sorted list of *tags*: its identifiers'
+BLAKE2b hashes under that key (RFC 7693). The key holder says which tags are on every list. It lacks the key, so it
+cannot test a guess at an identifier. The key stays the same until some site's table changes, because the weights are
+drawn from the tags, and a repeated question must get the same weights.
 """
 
-import hmac
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -46,8 +46,14 @@ class Matches(msgspec.Struct, array_like=True):
 
 
 def tags_of(key: bytes, link_keys: Iterable[str]) -> NDArray[np.bytes_]:
-    digests = (hmac.digest(key, link_key.encode(errors="surrogatepass"), "sha256") for link_key in link_keys)
-    return np.fromiter(digests, TAG)
+    keyed = hashlib.blake2b(key=key, digest_size=TAG.itemsize)
+
+    def tag_of(link_key: str) -> bytes:
+        hashed = keyed.copy()
+        hashed.update(link_key.encode(errors="surrogatepass"))
+        return hashed.digest()
+
+    return np.fromiter(map(tag_of, link_keys), TAG)
 
 
 def tag_list(tags: NDArray[np.bytes_], is_complete: Flags) -> tuple[TagList, Indices]:
