@@ -75,7 +75,7 @@ def _read_column(column: RawColumn, table: RawTable, reading: Reading) -> Values
         values[percentages.percent_cells(column)] = np.nan
     if schema.bounds == (0, 1):
         is_word = column.per_cell(column.is_word, False) & np.isnan(values)
-        values = np.where(is_word, _read_levels(column, _YES_OR_NO, codes), values)
+        values[is_word] = _read_levels(column.take(is_word), _YES_OR_NO, codes)
     return values
 
 
