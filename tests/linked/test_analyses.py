@@ -14,6 +14,7 @@ from securefed.analysis.column_selection import ColumnSelection
 from securefed.analysis.linked.plan import Opening
 from securefed.analysis.opening import open_analysis
 from securefed.cli import main
+from securefed.multiplication.inner_products import Multiplier
 from securefed.protocol.watching import Finished, watching
 from tests.linked.support import POOLED, cut, joined, linked_model, linked_trial, with_identifiers
 
@@ -241,3 +242,19 @@ def test_a_result_says_whom_it_trusts_and_keeps_that_in_its_file(tmp_path, capsy
         assert words in str(result.disclosure)
     assert "can learn only a total" not in str(result.disclosure)
     assert "not at every site" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("blur", [False, True])
+def test_independent_columns_have_no_edge(blur):
+    assert sf.fed_ishc(linked_model(size=3, rows=500, density=0), link="mrn", blur=blur).edges.empty
+
+
+def test_a_site_whose_masks_are_not_the_dealers_gives_an_error_and_no_result(monkeypatch):
+    start = Multiplier.__init__
+
+    def with_other_seed(self, plan, site, seed, *others):
+        start(self, plan, site, bytes(32) if site == 1 else seed, *others)
+
+    monkeypatch.setattr(Multiplier, "__init__", with_other_seed)
+    with pytest.raises(sf.ProtocolError, match="some party has not followed the protocol"):
+        sf.fed_ece(linked_trial(500), "drug", "bp", adjustment_set=["age", "ward"], link="mrn")

@@ -32,6 +32,9 @@ from securefed.tables.study import Study
 _NOBODY = 1e-3
 """A count below this is only rounding. No patient's weight is so small."""
 _NEARLY_DETERMINED = 0.1
+"""Columns nearly determine each other if they leave less than this share of one's variance unexplained."""
+_ORDINARY_KURTOSIS = 9
+"""That of an exponential distribution."""
 _BLURRED_SHARE = 0.6
 """Under blurring, a patient with a larger share of a residual's squares would need more noise than weights can have."""
 
@@ -133,6 +136,11 @@ class Residuals(NamedTuple):
         if has_few_exceptions.any():
             return _few_exceptions(f"{self._named(has_few_exceptions)} nearly determine each other", least)
         return None
+
+    def shares_of_outliers(self, rows: int) -> dict[str, float]:
+        """Return for each column the part of `largest_share` that an ordinary long tail does not explain."""
+        shares = np.sqrt(np.maximum(self.largest_share**2 - _ORDINARY_KURTOSIS / rows, 0))
+        return dict(zip(self.columns, shares.tolist(), strict=True))
 
     def _named(self, marked: Flags) -> str:
         return quoted(dict.fromkeys(compress(self.columns, marked)))

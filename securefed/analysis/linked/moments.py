@@ -58,6 +58,10 @@ class LinkedMoments:
         return total * self.rows
 
     @property
+    def total_weight(self) -> float:
+        return float(self._sums[0])
+
+    @property
     def means(self) -> Matrix:
         return self.raw(1 + np.arange(len(self.terms))[:, None])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -54,8 +53,6 @@ from securefed.tables.questions import COLUMNS, COMBINATIONS, MATCHING, MOMENTS,
 
 MAX_TRAFFIC = 4e9
 """By default, the most bytes that a multiplication may send for the full tensors."""
-_ORDINARY_KURTOSIS = 9
-"""That of an exponential distribution."""
 
 
 class LinkedSession(Session):
@@ -68,18 +65,16 @@ class LinkedSession(Session):
         findings: What each column's site has found in it.
         moments, opened: The moments that have been opened so far, and which those are.
         flags: Counts the patients by the levels of the flags and categories.
-        why_only_pairs: Why the full tensors are not computed, or "" if they are.
     """
 
     findings: dict[str, Findings]
     moments: LinkedMoments
     flags: FlagCounts
-    _residuals: Residuals
+    _outliers: dict[str, float]
 
     def __init__(self, connection: Connection, columns: Columns, max_traffic: float = MAX_TRAFFIC) -> None:
         super().__init__(connection, columns)
         self._connection, self._max_traffic = connection, max_traffic
-        self.why_only_pairs = ""
         self.opened = Opening()
         self._released: dict[str, Release] = {}
         self._waived: list[InputError] = []
@@ -136,17 +131,18 @@ class LinkedSession(Session):
         if self.study.is_blurred:
             noise = max(found.noise_for(order) for found in self.findings.values())
         of_pairs = MomentPlan(terms, False, allows_combinations, noise)
-        if len(terms) > MOST_TERMS_IN_FULL:
-            self.why_only_pairs = f"the full tensors are for at most {MOST_TERMS_IN_FULL} columns and levels"
-            return of_pairs
-        full = msgspec.structs.replace(of_pairs, is_full=True)
+        return of_pairs if self.why_not_full(of_pairs) else msgspec.structs.replace(of_pairs, is_full=True)
+
+    def why_not_full(self, plan: MomentPlan) -> str:
+        """Say why this plan cannot have the full tensors, or return "" if it can."""
+        if len(plan.terms) > MOST_TERMS_IN_FULL:
+            return f"the full tensors are for at most {MOST_TERMS_IN_FULL} columns and levels"
+        full = msgspec.structs.replace(plan, is_full=True)
         traffic = Layout.of(full, self.study).multiplication(self.profile.rows).traffic
-        if traffic > self._max_traffic:
-            self.why_only_pairs = f"the full tensors would send {traffic / 1e6:,.0f} MB, which is more than " + option(
-                "max_traffic", self._max_traffic
-            )
-            return of_pairs
-        return full
+        if traffic <= self._max_traffic:
+            return ""
+        limit = option("max_traffic", self._max_traffic)
+        return f"the full tensors would send {traffic / 1e6:,.0f} MB, which is more than " + limit
 
     def multiply(self, plan: MomentPlan) -> None:
         """Have the sites compute their shares of the moments. Only the counts of the flags are opened, and checked."""
@@ -156,6 +152,8 @@ class LinkedSession(Session):
         is_opened = marks_of_flags(plan.cells, flags)
         label = "the sum of the weights, and the counts of each pair of flags"
         moments.add(is_opened, self._open(MULTIPLICATION, Multiplying(plan, flags), int(is_opened.sum()), label))
+        if not rows <= moments.total_weight <= rows * plan.largest_weight:
+            raise _impossible_moments()
         self.flags = FlagCounts(moments, flags, self.study.rules.min_differing)
 
         exponents = [moments.scale_exponents[name] for name in self.variables]
@@ -206,33 +204,17 @@ class LinkedSession(Session):
         total = plan.ring.reduced(self._ask(COMBINATIONS, asked, like, label, count, to_parties).astype(np.int64))
         return np.asarray(plan.ring.to_ints(combinations.unmask(plan.ring, residues, total)).astype(float) / scales)
 
-    # What a result may rest on
-
     @cached_property
     def noise(self) -> ResultNoise:
-        return ResultNoise(hmac.digest(self._secret, self.moments.scatter.tobytes(), "sha256"), self.study.is_blurred)
+        """The noise that a result needs. It is known after `check_combinations`."""
+        secret = hmac.digest(self._secret, self.moments.scatter.tobytes(), "sha256")
+        return ResultNoise(secret, self.study.is_blurred, self.findings, self._outliers)
+
+    # The rules
 
     def allows_robust_error(self, name: str) -> bool:
         """Say whether a slope on this column may have a robust error. An exact one could show a patient's residual."""
         return self.shows_everything or self.study.is_blurred or self.findings[name].highest_order >= 3
-
-    def share_of_farthest_residual(self, name: str) -> float:
-        """Return roughly the share of a measurement's squared residuals that an outlier has, or 0 if it has none."""
-        found = self.findings[name]
-        if found.has_two_values or name in self.coverage.categories:
-            return 0
-        share = self._residuals.largest_share[self._residuals.columns.index(name)]
-        return math.sqrt(max(share**2 - _ORDINARY_KURTOSIS / self.profile.rows, 0))
-
-    def with_noise(self, squares: Matrix, slopes: Sequence[tuple[str, str]]) -> Matrix:
-        """Add the noise that a result needs to the sums behind robust errors, given each slope's cause and effect."""
-        shares = [
-            max(self.findings[cause].share_of_fourth_powers, self.share_of_farthest_residual(effect))
-            for cause, effect in slopes
-        ]
-        return self.noise.on_squares(squares, np.array(shares))
-
-    # The rules
 
     def waives(self, objection: InputError) -> bool:
         """Say whether a rule only warns, because the caller holds every table and asked for exact totals."""
@@ -252,8 +234,9 @@ class LinkedSession(Session):
         self, mean_products: Callable[[Sequence[Matrix]], Matrix], order: int, is_full: bool
     ) -> None:
         """Apply the rules to the terms' residuals on each other. `Residuals.of` explains the arguments."""
-        self._residuals = Residuals.of(self.moments, mean_products, order, is_full)
-        self.enforce(self._residuals.objection(self.study))
+        residuals = Residuals.of(self.moments, mean_products, order, is_full)
+        self.enforce(residuals.objection(self.study))
+        self._outliers = residuals.shares_of_outliers(self.profile.rows) | dict.fromkeys(self.flags.columns, 0)
 
     def remarks(self) -> list[Remark]:
         return self._about_matches + [general_wording.waived(objection) for objection in self._waived[:1]]

@@ -19,7 +19,7 @@ from securefed.analysis.linked.questions import Combining, Matching, Moments, Mu
 from securefed.analysis.protection import guards_totals
 from securefed.analysis.row_selection import RowSelector
 from securefed.analysis.screening.needs import Range
-from securefed.analysis.terms import terms_of
+from securefed.analysis.terms import Term, terms_of
 from securefed.array_types import Flags, Indices
 from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal
@@ -229,11 +229,9 @@ class LinkedTable:
             raise not_allowed("an analysis multiplies once, after enough patients have been matched")
         if not set(terms) <= set(terms_of(Coverage.of(self._study, workspace.variables))):
             raise not_allowed("a term is not one of the question's")
-        for factor, (name, level) in enumerate(terms, start=1):
-            is_measurement = (
-                level is None and name in workspace.findings and not workspace.findings[name].has_two_values
-            )
-            if is_measurement and factor in asked.flags:
+        measurements = [Term(name) for name, found in workspace.findings.items() if not found.has_two_values]
+        for factor, term in enumerate(terms, start=1):
+            if term in measurements and factor in asked.flags:
                 raise not_allowed("they call a measurement a flag")
         self._check_rules(workspace, asked.plan, order=2)
 

@@ -6,7 +6,6 @@ is a combination of fourth moments. The coordinator opens only that combination,
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -31,8 +30,6 @@ from securefed.methods.regression.fits import Fit, Slope
 from securefed.methods.regression.model import Model
 from securefed.option_text import option
 from securefed.results.remarks import Remark
-
-_MOST_OF_AN_OUTLIER = 0.3
 
 
 def check_settings(settings: Settings) -> None:
@@ -95,9 +92,8 @@ class LinkedFitter(Fitter):
             meaning.check_has_reference_level(treatment, profile)
             if event is not None and outcome not in self._events:
                 self._events[outcome] = meaning.event_among_numbers(outcome, profile.ranges[outcome], event)
-            if outcome in session.coverage.categories and self._events[outcome].value not in profile.present_levels(
-                outcome
-            ):
+            is_category = outcome in session.coverage.categories
+            if is_category and self._events[outcome].value not in profile.present_levels(outcome):
                 raise InputError(f"no matched patient has the event {event!r} in {outcome!r}; name another level")
         plan = session.plan(order=2, allows_combinations=True)
         if objection := session.too_many_numbers(plan, Opening()):
@@ -183,7 +179,7 @@ class LinkedFitter(Fitter):
         if not settings.is_robust:
             return None, []
         slopes = [(term.column, model) for model, own in zip(models, regressions, strict=True) for term in own.terms]
-        reason = session.why_only_pairs
+        reason = session.why_not_full(moments.plan)
         if not (reason or session.can_combine(len(slopes))):
             reason = f"{len(slopes):,} robust errors would take too much traffic"
         if reason:
@@ -198,7 +194,7 @@ class LinkedFitter(Fitter):
         means = np.full(len(slopes), np.nan)
         factors = [influences[is_shown]] * 2 + [residuals[is_shown]] * 2
         means[is_shown] = session.combine(factors, "the sums behind the robust errors")
-        means = session.with_noise(means, [(name, model.outcome) for name, model in slopes])
+        means = session.noise.on_squares(means, [(name, model.outcome) for name, model in slopes])
         by_regression = np.split(means * moments.rows, np.cumsum(counts)[:-1])
         variances: list[Matrix] = [
             sums * moments.rows / own.freedom for sums, own in zip(by_regression, regressions, strict=True)
@@ -207,12 +203,10 @@ class LinkedFitter(Fitter):
         return variances, [wording.covariates_without_errors(hidden)] if hidden else []
 
     def _shows_error(self, name: str, model: Model) -> bool:
-        """If one patient has a large residual, the robust errors of many covariates spell out that patient's values."""
         session = self._session
         if name == model.treatment or session.shows_everything:
             return True
-        outlier = session.share_of_farthest_residual(model.outcome) * math.sqrt(len(model.covariates))
-        return session.allows_robust_error(name) and outlier <= _MOST_OF_AN_OUTLIER
+        return session.allows_robust_error(name) and session.noise.hides_outlier(model.outcome, len(model.covariates))
 
     def _fit(self, model: Model, regression: _Regression, variances: Matrix) -> Fit:
         profile = self._session.profile

@@ -93,7 +93,7 @@ def _for_robust_errors(
 
     def mean_squares(of_causes: Matrix, of_effects: Matrix) -> Matrix:
         cause, effect = moments.centred(of_causes @ basis), moments.centred(of_effects @ basis)
-        means = session.with_noise(moments.mean_products([cause, cause, effect, effect]), edges)
+        means = session.noise.on_squares(moments.mean_products([cause, cause, effect, effect]), edges)
         return np.asarray(means * (moments.rows / solved.nodes.covariance.unblurred_rows) ** 2)
 
     return mean_squares, []

@@ -73,9 +73,9 @@ def open_moments(session: LinkedSession, has_categories: bool) -> tuple[Opening,
 def _before_multiplying(session: LinkedSession, choice: Opening) -> _Obstacle | None:
     plan = session.plan(choice.order, allows_combinations=False)
     if choice.third == "full" and not plan.is_full:
-        advice = "; leave the categories out, or use fewer columns"
-        error = InputError("holding a category fixed needs the full tensors, but " + session.why_only_pairs + advice)
-        return _Obstacle(session.why_only_pairs, error)
+        reason, advice = session.why_not_full(plan), "; leave the categories out, or use fewer columns"
+        error = InputError("holding a category fixed needs the full tensors, but " + reason + advice)
+        return _Obstacle(reason, error)
     if too_many := session.too_many_numbers(plan, choice):
         return _Obstacle(REASON_FOR_REFUSAL[too_many.code], too_many)
     objection = own_columns.objection_to_order(session.findings, choice.order, session.study)
