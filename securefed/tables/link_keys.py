@@ -1,7 +1,8 @@
 """Reads the identifiers by which tables are linked, and spells them so that every site arrives at the same *key*.
 
 Letter case and spaces do not count. Nor does it matter whether a file holds a number or a text: 7, 7.0, "7" and "007"
-are one key, since a spreadsheet drops leading zeros. Any other character counts, so "A-7" is not "A7".
+are one key, since a spreadsheet drops leading zeros. So are 1234 and "1,234". Any other character counts, so "A-7" is
+not "A7".
 """
 
 import re
@@ -21,6 +22,7 @@ from securefed.tables.spelling import as_written
 
 _SPACE = re.compile(r"[\s\u200b-\u200d\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:\.0+)?")
+_IN_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(?:[,.'\u2019][0-9]{3})+")
 _ROUNDED_NUMBER = re.compile(r"[0-9](?:[.,][0-9]+)?e\+[0-9]+")
 """How a spreadsheet writes a long number, such as 1.23457E+15."""
 
@@ -51,7 +53,8 @@ def keys_of(table: RawTable, link: str) -> NDArray[np.object_]:
     column, *others = (column for column in table.columns if key(column.name) == key(link))
     if others:
         raise InputError(f"several columns are called {link!r}; rename all but the one that links the tables", BAD_LINK)
-    keys = column.per_cell(np.array([spelled(text) for text in column.texts.to_pylist()], object), "").astype(object)
+    texts = _without_separators(column.texts.to_pylist())
+    keys = column.per_cell(np.array(list(map(spelled, texts)), object), "").astype(object)
     if column.stored is not None:
         is_number = ~np.isnan(column.stored)
         keys[is_number] = [spelled(as_written(number)) for number in column.stored[is_number].tolist()]
@@ -59,6 +62,14 @@ def keys_of(table: RawTable, link: str) -> NDArray[np.object_]:
         if "+" in own_key and _ROUNDED_NUMBER.fullmatch(own_key):
             raise _has_lost_digits(table, row, link)
     return keys
+
+
+def _without_separators(texts: list[str]) -> list[str]:
+    """Take the separators of thousands out of numbers. "7.000" is 7, unless the column also has one such as "7.001"."""
+    grouped = set(filter(_IN_THOUSANDS.fullmatch, texts))
+    if all(text.endswith(".000") for text in grouped):
+        return texts
+    return [re.sub("[^0-9]", "", text) if text in grouped else text for text in texts]
 
 
 def is_unique(keys: NDArray[np.object_]) -> Flags:
