@@ -213,6 +213,8 @@ def _relations(known: list[Vector], unknowns: dict[Unknown, Vector], modulus: in
     rank = 0
     rows = np.hstack([vectors, np.eye(len(vectors), len(unknowns), -len(known), vectors.dtype)])
     for number, row in enumerate(rows):
+        if rows.dtype == object:
+            row %= modulus
         invertible = np.flatnonzero(row[:length] % 2 if modulus == _RING else row[:length])
         if len(invertible):
             rank += 1
@@ -232,6 +234,8 @@ def _eliminate(rows: Vector, pivot_row: Vector, column: int, modulus: int) -> No
     multiples = rows[:, [column]] * pow(int(pivot_row[column]), -1, modulus)
     if modulus == _RING:  # 32-bit words wrap round by themselves
         rows -= multiples * pivot_row
+    elif rows.dtype == object:  # dividing is slow, so Python's integers are reduced only when their row's turn comes
+        rows -= multiples % modulus * pivot_row
     else:
         rows[:] = (rows + (modulus - multiples % modulus) * pivot_row) % modulus
 
