@@ -57,7 +57,7 @@ _TRUST_IN_LINKING = (
     "Every party must follow the protocol. One that deviates could learn rows, or change the result unnoticed.",
 )
 _BLURRED_LINKING = (
-    "Moments are blurred: each patient has a secret weight, which neither the coordinator nor any site knows. That is "
+    "Moments are blurred: each patient has a secret weight, which only the key holder knows. That is "
     "no guarantee, and is not differential privacy."
 )
 _EXACT_LINKING = (

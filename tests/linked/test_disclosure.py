@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import nnls
+from scipy.special import ndtr
 
 import securefed as sf
 from securefed.analysis.linked import matching, result_noise, weights
@@ -243,29 +244,34 @@ def test_a_far_value_widens_its_robust_error_by_a_secret_amount():
     assert 0.95 < least_of_w < most_of_w - 0.4
 
 
-def test_an_outlying_outcome_hides_the_robust_errors_that_would_spell_out_its_patients_covariates():
-    own = {f"u{k}": np.random.default_rng(k + 1).uniform(-1, 1, ROWS) for k in range(6)}
+def test_an_outlying_outcome_is_refused_if_the_slopes_would_spell_out_its_patients_covariates():
+    own = {f"u{k}": np.random.default_rng(k + 1).uniform(-1, 1, ROWS) for k in range(12)}
     tables = two_sites(own, {})
-    assert effect(tables, *own).coefficients["std_error"].notna().all()
-    tables["second"].loc[0, "y"] = 9
-    assert effect(tables, *own).coefficients["std_error"].notna().tolist() == [True] + [False] * 6
+    tables["second"].loc[0, "y"] = 10
+    assert effect(tables, "u0").coefficients["std_error"].notna().all()
+    with pytest.raises(sf.InputError, match="so far from the rest in 'y'"):
+        effect(tables, *own)
 
 
-def test_a_count_of_two_flags_has_noise_which_the_slope_shares_and_its_error_includes(monkeypatch):
-    tables = two_sites({"arm": flag(ROWS, range(300))}, {"died": flag(ROWS, range(280, 330))})
+@pytest.mark.parametrize("event", [0, 1])
+def test_noise_in_a_count_is_like_moving_patients_for_the_slope_its_error_and_the_arms(event, monkeypatch):
+    """So no two numbers of a result, or of the results for both events, can be solved for the true count."""
+    monkeypatch.setattr(weights, "draw", lambda secret, level, columns, patients: np.ones(len(patients), int))
+    monkeypatch.setattr(weights, "level_for", lambda variance: 1)
+    monkeypatch.setattr(weights, "variance", lambda level: 0)
+    monkeypatch.setattr(result_noise.ResultNoise, "_uniform", lambda self, *purpose: ndtr(2))
 
-    def ask():
-        found = sf.fed_ece(tables, "arm", "died", adjustment_set=[], link="mrn", blur=True)
-        return found.effects.iloc[0], found.arms["events"].to_numpy()
+    def ask(first_death, **options):
+        died = flag(ROWS, range(first_death, first_death + 50))
+        tables = two_sites({"arm": flag(ROWS, range(200))}, {"died": died})
+        return sf.fed_ece(tables, "arm", "died", adjustment_set=[], event=event, link="mrn", **options)
 
-    monkeypatch.setattr(result_noise.ResultNoise, "for_counts", lambda self, outcome, count: np.full(count, 3.0))
-    noisy, noisy_events = ask()
-    monkeypatch.setattr(result_noise.ResultNoise, "for_counts", lambda self, outcome, count: np.zeros(count))
-    monkeypatch.setattr(result_noise, "COUNT_NOISE", 0)
-    plain, events = ask()
-    assert (noisy_events - events).tolist() == [-3, 3]
-    assert noisy.effect - plain.effect == pytest.approx(3 / 150, rel=0.01)
-    assert noisy.std_error**2 - plain.std_error**2 == pytest.approx((1.5 / 150) ** 2, rel=0.15)
+    noisy, moved = ask(185, blur=True), ask(182)
+    assert noisy.arms["events"].tolist() == moved.arms["events"].tolist()
+    noisy, moved = noisy.effects.iloc[0], moved.effects.iloc[0]
+    assert noisy.effect == pytest.approx(moved.effect)
+    of_noise = 1.5 / (200 * 400 / ROWS)
+    assert noisy.std_error**2 == pytest.approx(moved.std_error**2 + of_noise**2, rel=0.005)
 
 
 def test_an_arm_without_events_is_not_shown():

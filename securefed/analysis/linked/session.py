@@ -207,8 +207,7 @@ class LinkedSession(Session):
     @cached_property
     def noise(self) -> ResultNoise:
         """The noise that a result needs. It is known after `check_combinations`."""
-        secret = hmac.digest(self._secret, self.moments.scatter.tobytes(), "sha256")
-        return ResultNoise(secret, self.study.is_blurred, self.findings, self._outliers)
+        return ResultNoise(self._secret, self.moments, self.flags.upper_values, self.findings, self._outliers)
 
     # The rules
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -54,7 +54,7 @@ class _Regression:
     slopes: Matrix
     classical_variances: Matrix
     noise_variances: Matrix
-    """What the noise in the counts of events adds."""
+    """What the noise in the counts of flags adds."""
     influences: Matrix
     """[slope, term]: the combination of the terms by which each patient's residual moves the slope."""
     residual: Matrix
@@ -102,12 +102,15 @@ class LinkedFitter(Fitter):
         session.open(Opening())
         label = "the fourth power of each column's residual, to check for extreme values"
         session.check_combinations(partial(session.combine, label=label), order=4, is_full=plan.is_full)
+        if session.study.rules.max_row_share < 1:
+            for outcome in self._outcomes:
+                session.enforce(session.noise.objection(outcome))
         return []
 
     def graph_evidence(self, learner: Learner) -> GraphEvidence:
-        session, all_terms = self._session, self._session.moments.terms
+        session, all_terms, scatter = self._session, self._session.moments.terms, self._session.noise.scatter
         kept = [at for at, term in enumerate(all_terms) if term.column in (*learner.nodes, *learner.held_fixed)]
-        nodes = Nodes.given_levels(session.profile, [all_terms[at] for at in kept], self._scatter[np.ix_(kept, kept)])
+        nodes = Nodes.given_levels(session.profile, [all_terms[at] for at in kept], scatter[np.ix_(kept, kept)])
         return GraphEvidence(PooledEvidence(nodes.covariance, self._settings.alpha), nodes)
 
     def fit(self, models: Sequence[Model]) -> Fitted:
@@ -125,19 +128,18 @@ class LinkedFitter(Fitter):
         return Fitted(fits, errors, remarks)
 
     def _regress(self, model: Model) -> _Regression:
-        all_terms, scatter = self._session.moments.terms, self._scatter
+        all_terms, scatter = self._session.moments.terms, self._session.noise.scatter
         columns = model.treatment, *model.covariates
         predictors = [at for name in columns for at, term in enumerate(all_terms) if term.column == name]
         inverse = np.linalg.inv(scatter[np.ix_(predictors, predictors)])
-        residual, units = self._outcome(model)[1:], self._patient_in_products(model)[predictors]
-        noise = self._session.noise.for_counts(model.outcome, len(all_terms))[predictors]
-        slopes = inverse @ (scatter[predictors] @ residual + units * noise)
-        noise_variances = inverse**2 @ (units * self._session.noise.spread_of_counts) ** 2
+        residual = self._outcome(model)[1:]
+        slopes = inverse @ scatter[predictors] @ residual
         residual[predictors] -= slopes
         freedom = self._session.profile.rows - 1 - len(predictors)
         influences = np.zeros((len(predictors), len(all_terms)))
         influences[:, predictors] = inverse
         variances = inverse.diagonal() * (residual @ scatter @ residual) / freedom
+        noise_variances = self._session.noise.variances(influences, residual)
 
         terms = [all_terms[at] for at in predictors]
         if len(self._pairs) > 1:  # the covariates' coefficients are reported only for a single effect
@@ -146,15 +148,6 @@ class LinkedFitter(Fitter):
         return _Regression(
             terms, slopes[:count], variances[:count], noise_variances[:count], influences[:count], residual, freedom
         )
-
-    @cached_property
-    def _scatter(self) -> Matrix:
-        return self._session.moments.scatter
-
-    def _patient_in_products(self, model: Model) -> Matrix:
-        """Return what one patient adds to each term's product with the outcome if both are flags, and otherwise 0."""
-        upper_values = self._session.flags.upper_values
-        return np.asarray(upper_values * np.abs(self._outcome(model)[1:] * upper_values).max())
 
     def _outcome(self, model: Model) -> Matrix:
         """Return the outcome in its own units, or the indicator of its event, as a combination of the factors."""
@@ -188,25 +181,21 @@ class LinkedFitter(Fitter):
             return None, [wording.classical_for_extreme_row(quoted(dict.fromkeys(extreme)))]
 
         counts = [len(regression.terms) for regression in regressions]
-        influences = moments.centred(np.vstack([regression.influences for regression in regressions]))
-        residuals = moments.centred(np.repeat([regression.residual for regression in regressions], counts, axis=0))
-        is_shown = np.array([self._shows_error(name, model) for name, model in slopes])
+        influences = np.vstack([regression.influences for regression in regressions])
+        residuals = np.repeat([regression.residual for regression in regressions], counts, axis=0)
+        is_shown = np.array([session.allows_robust_error(name) for name, _ in slopes])
         means = np.full(len(slopes), np.nan)
-        factors = [influences[is_shown]] * 2 + [residuals[is_shown]] * 2
+        factors = [moments.centred(influences[is_shown])] * 2 + [moments.centred(residuals[is_shown])] * 2
         means[is_shown] = session.combine(factors, "the sums behind the robust errors")
-        means = session.noise.on_squares(means, [(name, model.outcome) for name, model in slopes])
+        means = session.noise.on_squares(
+            means, influences, residuals, [(name, model.outcome) for name, model in slopes]
+        )
         by_regression = np.split(means * moments.rows, np.cumsum(counts)[:-1])
         variances: list[Matrix] = [
             sums * moments.rows / own.freedom for sums, own in zip(by_regression, regressions, strict=True)
         ]
         hidden = list(dict.fromkeys(name for name, _ in compress(slopes, ~is_shown)))
         return variances, [wording.covariates_without_errors(hidden)] if hidden else []
-
-    def _shows_error(self, name: str, model: Model) -> bool:
-        session = self._session
-        if name == model.treatment or session.shows_everything:
-            return True
-        return session.allows_robust_error(name) and session.noise.hides_outlier(model.outcome, len(model.covariates))
 
     def _fit(self, model: Model, regression: _Regression, variances: Matrix) -> Fit:
         profile = self._session.profile
@@ -240,9 +229,7 @@ class LinkedFitter(Fitter):
         patients[levels] = moments.rows * moments.mean_products([arms])
         if self.has_events:
             events[levels] = moments.rows * moments.mean_products([arms, np.tile(outcome, (len(arms), 1))])
-            # The same noise as in the slopes. Other noise would give a second look at these counts.
-            noise = session.flags.upper_values * session.noise.for_counts(model.outcome, len(moments.terms))
-            events[levels] += arms[:, 1:] @ noise
+            events[levels] += session.noise.in_counts(arms[:, 1:], outcome[1:])
         # The treatment's site knows who is in each arm. So an arm without events would show it each one's outcome.
         fewest = min(events[levels].min(), (patients - events)[levels].min())
         shows_events = session.shows_everything or fewest >= session.study.rules.min_differing

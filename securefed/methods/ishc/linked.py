@@ -41,7 +41,7 @@ def find_graph(analysis: Analysis, session: LinkedSession, roles: Roles, method:
     session.match()
     analysis.add()
     opened, remarks = open_moments(session, has_categories=bool(roles.categories))
-    profile, terms, scatter = session.profile, session.moments.terms, session.moments.scatter
+    profile, terms, scatter = session.profile, session.moments.terms, session.noise.scatter
 
     levels = Levels(terms, scatter, Nodes.given_levels(profile, terms, scatter))
     # Each node as a combination of the scaled terms.
@@ -92,8 +92,9 @@ def _for_robust_errors(
     edges = [(names[cause], names[effect]) for cause, effect in pdag.pairs(solved.graph.edges)]
 
     def mean_squares(of_causes: Matrix, of_effects: Matrix) -> Matrix:
-        cause, effect = moments.centred(of_causes @ basis), moments.centred(of_effects @ basis)
-        means = session.noise.on_squares(moments.mean_products([cause, cause, effect, effect]), edges)
+        causes, effects = of_causes @ basis, of_effects @ basis
+        means = moments.mean_products([moments.centred(causes)] * 2 + [moments.centred(effects)] * 2)
+        means = session.noise.on_squares(means, causes, effects, edges)
         return np.asarray(means * (moments.rows / solved.nodes.covariance.unblurred_rows) ** 2)
 
     return mean_squares, []
