@@ -124,11 +124,8 @@ def connect(
         site: table.select([name for name in table.columns if name in in_study]) for site, table in read.tables.items()
     }
     schema = {name: read.schema[name] for name in in_study if read.schema[name] != Column()}
-    if reading.link:
-        connection = _linked_federation(tables, options, schema)
-    else:
-        statistics = [*map(load_statistic, OPENING), *statistics]
-        connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
+    statistics = [*map(load_statistic, OPENING), *statistics]
+    connection = _federation(tables, options, statistics, schema=schema, rules=options.rules)
     connection.found_levels = frozenset(name for name in schema if name not in reading.schema)
     return connection, _among(connection, columns), left_out
 
@@ -187,36 +184,26 @@ def _among(connection: InProcessConnection, columns: Sequence[str]) -> Columns:
 
 
 def _federation(tables: dict[str, Table], options: _Options, statistics: Kinds, **study: Any) -> TableConnection:
+    if options.reading.link:
+        study["link"] = options.reading.link
+        study["statistics"] = ENCODINGS
+        study["make_dealer"] = partial(LinkDealer, private_key=b"")
+        study["min_contributors"] = 1  # `Study` raises this to the number of sites
+    else:
+        study["statistics"] = {kind.name: kind.encoding for kind in statistics}
+        study["versions"] = {kind.name: kind.version for kind in statistics}
+        study.update(options.study)
     return TableConnection(
         list(tables),
         options.backend,
         lambda study, keys: _TableSite(study, keys, _source(study, keys.name, tables[keys.name], options, statistics)),
         study_class=Study,
-        statistics={kind.name: kind.encoding for kind in statistics},
-        versions={kind.name: kind.version for kind in statistics},
         columns={site: table.columns for site, table in tables.items()},
-        **options.study,
         **study,
     )
 
 
-def _linked_federation(tables: dict[str, Table], options: _Options, schema: dict[str, Column]) -> TableConnection:
-    return TableConnection(
-        list(tables),
-        options.backend,
-        lambda study, keys: _TableSite(study, keys, _source(study, keys.name, tables[keys.name], options)),
-        study_class=Study,
-        make_dealer=partial(LinkDealer, private_key=b""),
-        min_contributors=1,  # the study sets its own
-        statistics=ENCODINGS,
-        columns={site: table.columns for site, table in tables.items()},
-        schema=schema,
-        rules=options.rules,
-        link=options.reading.link,
-    )
-
-
-def _source(study: Study, site: str, table: Table, options: _Options, statistics: Kinds = ()) -> Source:
+def _source(study: Study, site: str, table: Table, options: _Options, statistics: Kinds) -> Source:
     # The keys are new in every call. The secret weights come from the site's name in place of its key, so that a
     # repeated call gives the same result.
     secret = site.encode()
