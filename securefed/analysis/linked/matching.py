@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import ProtocolError
+from securefed.protocol.question import packed
 
 TAG = np.dtype("S16")
 Message = TypeVar("Message")
@@ -43,6 +44,11 @@ class Matches(msgspec.Struct, array_like=True):
     counts: MatchCounts
     is_used: bytes
     """One bit for each of the site's complete tags."""
+
+
+def joint_key(parts: Sequence[bytes]) -> bytes:
+    """Return the key of the tags, given each site's part of it, in the study's order of the sites."""
+    return hashlib.sha256(packed(parts)).digest()
 
 
 def tags_of(key: bytes, link_keys: Iterable[str]) -> NDArray[np.bytes_]:

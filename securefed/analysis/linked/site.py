@@ -150,7 +150,7 @@ class LinkedTable:
             this_round.send(self._others, part_of_key)
         elif this_round.number == 1:
             parts = {**this_round.received, self._site: part_of_key}
-            key = hashlib.sha256(packed([parts[site] for site in self._study.site_names])).digest()
+            key = matching.joint_key([parts[site] for site in self._study.site_names])
             tags = matching.tags_of(key, self._link_keys)
             tag_list, rows = matching.tag_list(tags, self.table.is_complete(own))
             workspace.rows = rows.astype(_POSITION).tobytes()
@@ -185,7 +185,8 @@ class LinkedTable:
         return workspace.is_multiplied
 
     def _combine(self, this_round: Round, workspace: _Workspace) -> bool:
-        (plan, share), count = _share(workspace), parameters(this_round.question, Combining).count
+        plan, share = _share(workspace)
+        count = parameters(this_round.question, Combining).count
         if not plan.allows_combinations or count * len(plan.cells) > MOST_COEFFICIENTS:
             raise not_allowed("they ask for too many combinations, or for some that the ring has no room for")
         masks, received = Masks(plan.ring, this_round.seed_with(self._dealer)), this_round.received

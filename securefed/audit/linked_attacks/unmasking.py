@@ -6,7 +6,6 @@ mask that was really on each value: the true value minus the value that was sent
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -21,7 +20,6 @@ from securefed.audit.linked_attacks.views import LinkedAnalysis
 from securefed.errors import quoted
 from securefed.multiplication.masks import Masks
 from securefed.multiplication.ring import Residues, Ring
-from securefed.protocol.question import packed
 from securefed.tables.questions import COLUMNS, MULTIPLICATION
 
 MOST_BLOCKS = 4
@@ -135,7 +133,7 @@ def _true_terms(analysis: LinkedAnalysis, accomplice: str) -> Matrix:
     matched = sorted(set.intersection(*(set(np.asarray(table.link_keys)) for table in complete.values())))
 
     parts_of_key = [analysis.matching.parcel(site, 0, accomplice) for site in analysis.sites]
-    order = np.argsort(matching.tags_of(hashlib.sha256(packed(parts_of_key)).digest(), matched))
+    order = np.argsort(matching.tags_of(matching.joint_key(parts_of_key), matched))
 
     def terms() -> Iterator[Matrix]:
         for name, level in analysis.plan.terms:
