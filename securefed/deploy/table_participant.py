@@ -224,7 +224,8 @@ def _open(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any])
     # The file may spell a column differently from the study, as in "Age" for "age". The study's spelling is used.
     table = replace(table, columns=tuple(columns[find(name, columns)] for name in table.columns))
     if study.link:
-        # With the study's hash in it, the key of the tags is unknown to a key holder that was a site in another.
+        # This study's key holder may have been a site in another study, and so have learned that study's key of the
+        # tags. The study's hash gives each study a different key.
         secret = keys.identity + study.hash
         return LinkedTable(study, site, table, secret, table_label(site, source), reading.max_dropped)
     return SiteTable(study, site, table, keys.identity, table_label(site, source), reading.max_dropped)

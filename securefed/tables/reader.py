@@ -57,8 +57,9 @@ class SiteColumns:
     warnings: list[str] = field(default_factory=list)
     identifier: str | None = None
     patient_labels: Indices | None = None
+    """As in `Table`."""
     link_keys: NDArray[np.object_] | None = None
-    """Both as in `Table`."""
+    """As in `Table`."""
 
     def values(self, name: str) -> Values:
         """Return a column that holds numbers, or whose words have already been turned into numbers."""

@@ -138,7 +138,9 @@ class Study(BaseStudy):
         vars(self).update(columns=MappingProxyType(held), rules=rules, schema=schema, link=link)
         if link is not None:
             _check_can_link(link, held, privacy)
-            min_contributors = len(held)  # the sum adds random shares, so two sites learn nothing by subtracting
+            # Every site must contribute. Two sites are safe here: a site's input is a random share, so subtracting
+            # one input from a total reveals no data.
+            min_contributors = len(held)
         super().__init__(
             sites,
             coordinator,

@@ -43,7 +43,7 @@ def third(sums: Matrix, n: int) -> Matrix:
 
 
 def fourth(sums: Matrix, scatter: Matrix, at: Indices, n: int) -> Matrix:
-    """Do as `third` does for four columns, given the sums of products of each pair."""
+    """Turn sums of products of four centred columns over n rows into n times their k-statistic."""
 
     def entry(row: int, column: int) -> Matrix:
         return scatter.take(at[:, row] * len(scatter) + at[:, column])
