@@ -19,14 +19,14 @@ WIDTHS = {"narrow": (2.0**20, 2.0**-32), "default": (1e15, 2.0**-64), "wide": (2
 
 def timed(work, verify, budget):
     """Run up to 20 times within about `budget` seconds, verifying each. Return the quickest's times and outcome."""
-    best, spent, deadline = ({"CPU s": math.inf}, None), [], time.perf_counter() + budget
+    best, spent, deadline = ({"wall s": math.inf}, None), [], time.perf_counter() + budget
     for _ in range(20):
         cpu, wall = time.process_time(), time.perf_counter()
         outcome = work()
         times = {"CPU s": time.process_time() - cpu, "wall s": time.perf_counter() - wall}
         verify(*outcome)
         spent.append(times["CPU s"])
-        best = min(best, (times, outcome), key=lambda run: run[0]["CPU s"])
+        best = min(best, (times, outcome), key=lambda run: run[0]["wall s"])
         if time.perf_counter() > deadline:
             break
     return best[0] | {"median CPU s": np.median(spent)}, best[1]
@@ -111,6 +111,16 @@ def whole_sum(backend, budget, sites, values, absent=0, min_sites=None, leaving=
         return [aggregator.sum(named, dropouts=list(named)[:leaving]).value]
 
     return timed(work, lambda total: check(total, inputs, 1e-6), budget)[0] | {"trips": len(trips)}
+
+
+def on_all_cores(backend, budget, values, width, threads=None, in_one_call=False):
+    """Time a sum of 10 sites through the public API alone, so that an earlier version can be timed too."""
+    inputs, (bound, resolution) = inputs_of(10, values), WIDTHS[width]
+    options = {"backend": backend, "bound": bound, "resolution": resolution}
+    if threads:
+        sf.limit_threads(threads)
+    add = partial(sf.secure_sum, **options) if in_one_call else sf.SecureAggregator(range(10), **options).sum
+    return timed(lambda: [add(inputs).value], lambda total: check(total, inputs, 1e-8), budget)[0]
 
 
 def resnet18(generator):
@@ -202,7 +212,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     case = {"budget": 3} | json.loads(sys.argv[1])
     try:
-        kinds = {"sum": secure_sum, "whole": whole_sum, "model": model_mean, "long": long_sum}
+        kinds = {"sum": secure_sum, "whole": whole_sum, "model": model_mean, "long": long_sum, "cores": on_all_cores}
         measured = (kinds | {"peer": peer, "causal": causal})[case.pop("kind")](**case)
     except ImportError as missing:
         measured = {"note": f"skipped: {missing.name} is not installed"}

@@ -3,7 +3,8 @@
     python benchmarks/protocols.py --quick     # about two minutes
     python benchmarks/protocols.py
 
-Times are the CPU time of all parties together, with keys already made. The peers need the `bench` extra.
+Times are the CPU time of all parties together on one thread, with keys already made. Only the part `cores` reports
+wall time, with every library's default threads. The peers need the `bench` extra.
 """
 
 import json
@@ -19,12 +20,13 @@ BACKENDS = ["plaintext", "masking", "secagg", "shamir", "ckks", "paillier"]
 ROUGH_NANOSECONDS = {"plaintext": 30, "masking": 40, "secagg": 50, "shamir": 200, "ckks": 650, "paillier": 45_000}
 # A shared machine's speed drifts, so cases that are compared take turns, and each pass gives a ratio of its own.
 PASSES = 3
+# Threads that wait for each other use CPU time, for us and the peers alike.
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "SECUREFED_THREADS": "1"}
 
 
-def measure(case, budget=None):
-    """`budget` is the seconds to spend on repeats, if not the usual."""
-    # Idle BLAS threads spin, which would count as CPU time for us and the peers alike.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+def measure(case, budget=None, variables=ONE_THREAD):
+    """`budget` is the seconds to spend on repeats, if not the usual. `variables` are added to the environment."""
+    environment = os.environ | variables
     asked = case if budget is None else case | {"budget": budget}
     command = [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(asked)]
     ran = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -134,6 +136,34 @@ def against_peers(asked):
     publish(asked.out, "protocols-peers", table.filter([*shown, "error", "note"]).dropna(axis=1, how="all"), frame)
 
 
+def on_all_cores(asked):
+    """Compare wall times with one thread, with the peers, and with the version of securefed in `--earlier`."""
+    less = 10 if asked.quick else 1
+    contests = {
+        "secagg, 1e6, narrow": ("secagg", 10**6 // less, "narrow", False, {"Flower SecAgg+": "secagg"}),
+        "shamir, 1e6, default": ("shamir", 10**6 // less, "default", False, {}),
+        "secure_sum, 1e6, default": ("shamir", 10**6 // less, "default", True, {}),
+        "shamir, 1e5, narrow": ("shamir", 10**5 // less, "narrow", False, {"MPyC thresha": "mpyc"}),
+    }
+    turns = []
+    for contest, (backend, values, width, in_one_call, rivals) in contests.items():
+        case = {"kind": "cores", "backend": backend, "values": values, "width": width, "in_one_call": in_one_call}
+        turns += [(contest, "securefed", case, {}), (contest, "one thread", case | {"threads": 1}, {})]
+        if asked.earlier:
+            turns.append((contest, "earlier version", case, {"PYTHONPATH": str(asked.earlier)}))
+        turns += [(contest, who, peer(name, values), {}) for who, name in rivals.items()]
+    passes = [(number, *turn) for number in range(1 if asked.quick else PASSES) for turn in turns]
+    frame = pd.DataFrame(
+        {"pass": number, "contest": contest, "who": who, **measure(case, asked.budget, variables)}
+        for number, contest, who, case, variables in progress(passes, "cores")
+    )
+    frame["times ours"] = frame["wall s"] / frame.groupby(["pass", "contest"])["wall s"].transform("first")
+    cases = frame.groupby(["contest", "who"], sort=False)
+    table = cases[["wall s", "CPU s", "times ours"]].median()
+    table = table.assign(least=cases["times ours"].min(), most=cases["times ours"].max())
+    publish(asked.out, "protocols-cores", table, frame)
+
+
 def many_sites(asked):
     """Sums over 100 and 1,000 sites, and of a whole model."""
     if asked.quick:
@@ -236,6 +266,7 @@ def imports(asked):
 PARTS = {
     "sweep": sweep,
     "peers": against_peers,
+    "cores": on_all_cores,
     "sites": many_sites,
     "dropouts": with_dropouts,
     "scale": at_scale,
@@ -244,7 +275,9 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    asked = parser(__doc__, PARTS).parse_args()
+    options = parser(__doc__, PARTS)
+    options.add_argument("--earlier", type=Path, help="a checkout of another version, for the part `cores` to time too")
+    asked = options.parse_args()
     asked.budget = 0.5 if asked.quick else None
     for part in asked.only:
         PARTS[part](asked)

@@ -14,6 +14,7 @@ from .arithmetic.encoding import Encoding as Encoding
 from .backends import available_backends as available_backends
 from .backends import load_backend as load_backend
 from .errors import CohortError as CohortError
+from .errors import CopyError as CopyError
 from .errors import InputError as InputError
 from .errors import MessageError as MessageError
 from .errors import ProtocolError as ProtocolError
@@ -53,4 +54,5 @@ from .tables.schema import Column as Column
 from .tables.schema import Schema as Schema
 from .tables.sites import draft_schema as draft_schema
 from .tables.study import Study as Study
+from .threads import limit_threads as limit_threads
 from .version import __version__ as __version__

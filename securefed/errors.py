@@ -94,6 +94,12 @@ class ProtocolError(SecureFedError):
     code = "protocol"
 
 
+class CopyError(SecureFedError, TypeError):
+    """An object that holds keys and budgets was pickled, or its copy in a forked process cannot be used safely."""
+
+    code = "copied"
+
+
 class SecureFedWarning(UserWarning):
     """A result was produced, but something about it or its data needs attention."""
 

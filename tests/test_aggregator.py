@@ -188,4 +188,4 @@ def test_the_transcript_holds_the_real_messages():
 
 def test_secagg_is_suggested_where_shamir_would_be_slow():
     with pytest.raises(sf.SecureFedWarning, match=r"slow for 10 sites × 3,000,000 values; backend=.secagg."):
-        sf.secure_sum([np.broadcast_to(0.0, 3 * 10**6)] * 10)
+        sf.SecureAggregator(range(10)).sum([np.broadcast_to(0.0, 3 * 10**6)] * 10)

@@ -1,16 +1,16 @@
 """Secure sums in one call, with every party in this process."""
 
 from collections.abc import Collection, Iterable, Mapping
-from threading import Lock
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from securefed.aggregator.in_process import InProcessConnection
 from securefed.aggregator.per_site import by_site, is_keyed
 from securefed.arithmetic.encoding import DEFAULT_BOUND, DEFAULT_RESOLUTION, Encoding
 from securefed.arithmetic.nested import Layout, layout_of, leaves, size_of
 from securefed.backends import Backend, load_backend
-from securefed.backends.shamir import is_slow
-from securefed.errors import InputError, quoted, unknown, warn
+from securefed.backends.shamir import Shamir, is_slow
+from securefed.errors import CopyError, InputError, quoted, unknown, warn
+from securefed.forking import OneThreadAtATime
 from securefed.option_text import option
 from securefed.privacy.guarantee import Privacy
 from securefed.protocol.cohort import check_cohort
@@ -21,11 +21,14 @@ from securefed.protocol.transports.in_memory import RecordedMessage
 
 PerSite = Mapping[Any, Any] | Iterable[Any]
 
-_PART_BYTES = 2**22  # rounds are cheap in one process, and small parts stay in the processor's cache
+_PART_BYTES = 2**23  # rounds are cheap in one process, and small parts need little memory
+_LONG_VECTOR = 2**15  # values; a shorter sum is mostly Python's own work, which neither threads nor packing speed up
 
 
 class SecureAggregator:
     """Runs many secure sums among the same sites, all in this process. The keys are made only once.
+
+    Threads may share an aggregator. A forked process may use its copy too, unless it has a privacy budget.
 
     Args:
         sites: The sites' names.
@@ -90,7 +93,6 @@ class SecureAggregator:
             sites,
             load_backend(backend, **backend_options),
             statistics={VALUES: model_encoding(len(sites), bound, resolution)},
-            part_bytes=2 * _PART_BYTES,  # each part of a model is three vectors to sum, so fewer parts are quicker
             models=True,
             min_contributors=min_contributors,
             min_sites=min_sites,
@@ -99,11 +101,17 @@ class SecureAggregator:
         )
         return aggregator
 
-    def _set_up(self, sites: Iterable[Any], backend: Backend, part_bytes: int = _PART_BYTES, **settings: Any) -> None:
+    def _set_up(self, sites: Iterable[Any], backend: Backend, **settings: Any) -> None:
         names = [str(site) for site in ordered("sites", sites)]
-        self._lock = Lock()
-        self._connection = InProcessConnection(names, backend, part_bytes=part_bytes, **settings)
+        self._lock = OneThreadAtATime("the aggregator")
+        self._connection = InProcessConnection(names, backend, part_bytes=_PART_BYTES, **settings)
         self._connection.agree_keys()
+
+    def __reduce__(self) -> NoReturn:
+        raise CopyError(
+            "a SecureAggregator cannot be pickled or copied, since it holds every party's private keys and budget; "
+            "send the inputs to the process that has it, or make an aggregator in each process"
+        )
 
     @property
     def study(self) -> BaseStudy:
@@ -132,10 +140,11 @@ class SecureAggregator:
         length, sites = size_of(_common_layout(named)), len(self.study.sites)
         if is_slow(self.study.backend, sites, length):
             warn(f"shamir is slow for {sites} sites × {length:,} values; " + option("backend", "secagg") + " is faster")
-        with self._lock:
+        with self._lock.held():
             if self.study.models:
                 self._connection.coordinator.new_run()
             self._connection.transport.dropouts = silent
+            self._connection.transport.side_by_side = self.study.backend.is_thread_safe and length >= _LONG_VECTOR
             return self._connection.add(named, named_weights)
 
     def _weights_by_site(self, weights: PerSite, sites_with_input: list[str]) -> dict[str, Any]:
@@ -158,7 +167,7 @@ class SecureAggregator:
         Do this only once the inputs have changed. Two totals of the same inputs, one of which lacks a site, can be
         subtracted to show that site's input.
         """
-        with self._lock:
+        with self._lock.held():
             self._connection.coordinator.new_run()
             for site in self._connection.sites.values():
                 site._state.had_examples.clear()
@@ -167,8 +176,14 @@ class SecureAggregator:
 def secure_sum(
     inputs: PerSite, backend: str | Backend = "shamir", weights: PerSite | None = None, **options: Any
 ) -> Total:
-    """Add up one input per site, so that only the total is revealed. The options are those of `SecureAggregator`."""
+    """Add up one input per site, so that only the total is revealed. The options are those of `SecureAggregator`.
+
+    No site can drop out during this call. So unless `packing` is given, Shamir packs a long vector as tightly as its
+    threshold allows. That is faster, and changes neither the total nor how many sites could learn an input.
+    """
     named = by_site(inputs, "inputs")
+    if backend == "shamir" and "packing" not in options and named and size_of(_common_layout(named)) >= _LONG_VECTOR:
+        options["packing"] = Shamir(options.get("threshold")).tightest_packing(len(named))
     return SecureAggregator(named, backend, **options).sum(named, weights)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -30,6 +30,7 @@ from securefed.disclosure.rules import RULES, Screened, objections, unscreened
 from securefed.disclosure.table_history import EarlierAnswers
 from securefed.disclosure.table_secret import TableSecret
 from securefed.errors import InputError, quoted
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.option_text import option
 from securefed.protocol.data import AnswerContext

@@ -11,11 +11,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
 from itertools import groupby
 from numbers import Rational
 from typing import Any
@@ -23,15 +22,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed import threads
 from securefed.arithmetic.integers import Integers, Words, word_count
+from securefed.arithmetic.nested import sliced
 from securefed.errors import InputError, StudyError
+from securefed.forking import cached_property
 
 Floats = NDArray[np.float64]
 
 DEFAULT_BOUND = 1e15
 DEFAULT_RESOLUTION = 2.0**-64
 
-_BLOCK = 1 << 15  # values are encoded this many at a time, so that temporary arrays stay in the cache
+_BLOCK = 1 << 16  # values are encoded this many at a time, so that temporary arrays stay in the cache
 _DIGIT_BITS = 60
 _WIDEST_FLOAT_PATH = 900  # bits; beyond this, counting steps in float64 could overflow
 
@@ -84,14 +86,19 @@ class Encoding:
     def encode(self, arrays: Sequence[NDArray[Any]], bits: int, weight: Fraction = Fraction(1)) -> Integers:
         """Multiply the arrays' values by the weight, and round them onto the grid as one vector of integers."""
         words = np.empty((word_count(bits), sum(array.size for array in arrays)), np.uint64)
+        flats = [array.reshape(-1) for array in arrays]
         in_floats = bits <= _WIDEST_FLOAT_PATH and _is_exact_float(weight)
-        end = 0
-        for block in _blocks(arrays):
-            if in_floats and _fits_float64(block):
-                _write_sum(self._round_floats(block, float(weight)), bits, words[:, end : end + block.size])
-            else:
-                words[:, end : end + block.size] = self._encode_fractions(block, bits, weight).words
-            end += block.size
+
+        def encode_span(span: slice) -> None:
+            end = span.start
+            for block in _blocks(sliced(flats, span.start, span.stop)):
+                if in_floats and _fits_float64(block):
+                    _write_sum(self._round_floats(block, float(weight)), bits, words[:, end : end + block.size])
+                else:
+                    words[:, end : end + block.size] = self._encode_fractions(block, bits, weight).words
+                end += block.size
+
+        threads.over_positions(encode_span, words.shape[1], 8 * len(words))
         return Integers(words, bits)
 
     def decode(self, total: Integers) -> Floats:
@@ -194,10 +201,10 @@ def _checked_setting(name: str, value: object) -> float:
     return math.nextafter(nearest, 0) if nearest > number else nearest
 
 
-def _blocks(arrays: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
-    """Yield the arrays' values in blocks. Long arrays are cut up, and short ones of the same dtype are joined."""
+def _blocks(arrays: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """Yield flat arrays in blocks. Long arrays are cut up, and short ones of the same dtype are joined."""
     for (_, is_short), alike in groupby(arrays, lambda array: (array.dtype, array.size <= _BLOCK)):
-        flats = [array.reshape(-1) for array in alike]
+        flats = list(alike)
         if is_short:
             flats = [np.concatenate(flats)]
         for flat in flats:

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed import threads
 from securefed.errors import ProtocolError
 
 Buffer = bytes | memoryview
 Words = NDArray[np.uint64]
+Terms = Callable[[slice], Iterable[tuple[Words, bool]]]
+"""For a block of positions, yields that block of each vector, together with whether to subtract it."""
 
-_BLOCK = 1 << 15  # words that stay in the processor's cache
+_BLOCK = 1 << 16  # words that stay in the processor's cache
 
 
 def word_count(bits: int) -> int:
@@ -71,7 +74,11 @@ class Integers:
     def total(cls, vectors: Iterable[Buffer], length: int, bits: int) -> Integers:
         """Add up vectors that are each given as the bytes that `to_bytes` wrote."""
         first, *others = [words_of(data, length, bits) for data in vectors] or [cls.zeros(length, bits).words]
-        return combined(first, bits, lambda span: ((other[:, span], False) for other in others))
+
+        def terms(block: slice) -> Iterator[tuple[Words, bool]]:
+            return ((other[:, block], False) for other in others)
+
+        return combined(first, bits, len(others), lambda start: terms)
 
     def to_bytes(self) -> bytes:
         """Write the integers at a fixed width, so that the number of bytes reveals nothing about their values."""
@@ -111,8 +118,12 @@ class Integers:
     def to_floats(self, exponent: int = 0) -> NDArray[np.float64]:
         """Return each integer times 2**exponent, correctly rounded."""
         floats = np.empty(len(self))
-        for span in _stretches(self.words):
-            floats[span] = Integers(self.words[:, span], self.bits)._rounded(exponent)
+
+        def convert(span: slice) -> None:
+            for block in _blocks(self.words, span):
+                floats[block] = Integers(self.words[:, block], self.bits)._rounded(exponent)
+
+        threads.over_positions(convert, len(self), 8 if len(self.words) == 1 else 64 * len(self.words))
         return floats
 
     def _rounded(self, exponent: int) -> NDArray[np.float64]:
@@ -165,31 +176,35 @@ def add_words(total: Words, other: Words, subtract: bool = False) -> Words:
     return total
 
 
-def combined(words: Words, bits: int, terms: Callable[[slice], Iterable[tuple[Words, bool]]]) -> Integers:
-    """Return `words` with several vectors added or subtracted.
+def combined(words: Words, bits: int, count: int, terms_from: Callable[[int], Terms]) -> Integers:
+    """Return `words` with `count` vectors added or subtracted.
 
-    The work goes through the positions in stretches that fit the processor's cache. For each stretch, `terms` yields
-    that stretch of every vector, together with whether to subtract it.
+    Each thread takes a span of the positions, and calls `terms_from` with the span's start. It then goes through the
+    span block by block.
     """
     result = np.empty(words.shape, np.uint64)
-    for span in _stretches(words):
-        block, so_far = result[:, span], words[:, span]
-        for term, subtract in terms(span):
-            if len(words) == 1:  # there are no carries, so one operation can both copy and add
-                operation = np.subtract if subtract else np.add
-                operation(so_far, term, out=block)
-            else:
-                block[:] = so_far
-                add_words(block, term, subtract)
-            so_far = block
-        block[:] = so_far
-        Integers.wrap(block, bits)
+
+    def combine(span: slice) -> None:
+        terms = terms_from(span.start)
+        for block in _blocks(words, span):
+            total, so_far = result[:, block], words[:, block]
+            for term, subtract in terms(block):
+                if len(words) == 1:  # there are no carries, so one operation can both copy and add
+                    operation = np.subtract if subtract else np.add
+                    operation(so_far, term, out=total)
+                else:
+                    total[:] = so_far
+                    add_words(total, term, subtract)
+                so_far = total
+            total[:] = so_far
+            Integers.wrap(total, bits)
+
+    threads.over_positions(combine, words.shape[1], 4 * len(words) * (count + 1))
     return Integers(result, bits)
 
 
-def _stretches(words: Words) -> Iterator[slice]:
-    step = max(1, _BLOCK // len(words))
-    return (slice(start, start + step) for start in range(0, words.shape[1], step))
+def _blocks(words: Words, span: slice) -> Iterator[slice]:
+    return threads.blocks(span, max(1, _BLOCK // len(words)))
 
 
 def buffer_of(array: NDArray[Any]) -> memoryview:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from securefed.arithmetic.encoding import Encoding
 from securefed.arithmetic.nested import flatten
 from securefed.backends import Integers, Job
 from securefed.errors import quoted
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.keys import PrivateKeys

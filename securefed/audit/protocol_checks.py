@@ -16,7 +16,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
-from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -38,6 +37,7 @@ from securefed.backends import Backend, load_backend
 from securefed.backends.altering import altered
 from securefed.crypto.pairs import NONCE_BYTES
 from securefed.errors import InputError, SecureFedError, explain, quoted, whole_number
+from securefed.forking import cached_property
 from securefed.protocol.connection import Connection
 from securefed.protocol.envelopes import split
 

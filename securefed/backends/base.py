@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self
 
@@ -66,8 +66,7 @@ class Backend(ABC):
         4. `finish`, at the coordinator, returns the total.
 
     The parties take care of encrypting and routing the messages, so a backend keeps no state. It raises `ProtocolError`
-    for bytes that it cannot use. To save a copy, a backend may give a share or a reply as a memoryview. It is passed
-    memoryviews only if it gives them.
+    for bytes that it cannot use. To save a copy, a backend may give a share or a reply as a memoryview.
     """
 
     name: ClassVar[str]
@@ -80,6 +79,16 @@ class Backend(ABC):
 
     If so, all parts of a long vector are uploaded before any is opened: see protocol/coordinator/schedules.py.
     """
+    is_thread_safe: ClassVar[bool] = False
+    """Whether several parties in one process may call the backend at the same time, each on its own thread."""
+    reads_views: ClassVar[bool] = False
+    """Whether other parties' summands, shares and replies may be passed as memoryviews, which saves copying them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass may override any step. So it does not inherit these two claims, and must make them itself."""
+        super().__init_subclass__(**options)
+        cls.is_thread_safe = vars(cls).get("is_thread_safe", False)
+        cls.reads_views = vars(cls).get("reads_views", False)
 
     def suited_to(self, sites: int, min_sites: int) -> Self:
         """Return this backend with any options filled in that depend on the size of the study."""
@@ -170,6 +179,10 @@ class Backend(ABC):
     def decrypted(self, job: Job, summed: bytes, secret: bytes) -> bytes:
         """Return everything that the key holder sees when it decrypts, so that the audit can search it for leaks."""
         return b""
+
+    def readable(self, payloads: Iterable[Buffer]) -> list[Any]:
+        """Return payloads from a message in the form that this backend reads."""
+        return list(payloads) if self.reads_views else [bytes(payload) for payload in payloads]
 
     def _new_seed(self) -> bytes:
         """Draw a random seed. This is a method so that the audit can run the backend on randomness that it chooses."""

@@ -18,6 +18,8 @@ class Masking(Backend):
 
     name = "masking"
     holders = "sites"
+    is_thread_safe = True
+    reads_views = True
 
     def exposure(self, sites: int) -> str:
         return "the coordinator and all other sites together"

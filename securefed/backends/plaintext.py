@@ -13,6 +13,8 @@ class Plaintext(Backend):
 
     name = "plaintext"
     holders = "nobody"
+    is_thread_safe = True
+    reads_views = True
 
     def exposure(self, sites: int) -> str:
         return "the coordinator alone"

@@ -62,6 +62,8 @@ class SecAgg(Backend):
     name = "secagg"
     holders = "sites"
     holders_unmask = True
+    is_thread_safe = True
+    reads_views = True
 
     def __post_init__(self) -> None:
         for option in ("collusion", "dropout"):
@@ -209,9 +211,7 @@ class SecAgg(Backend):
         holders = self.holder_names(job)
         free = self.replies_needed(len(job.sites)) - 1
         drawn = _FIELD.random(self._new_seed(), free * seeds.size).reshape(free, 1, seeds.size)
-        computed = _FIELD.interpolate(
-            range(free + 1), [seeds.reshape(1, -1), *drawn], range(free + 1, len(holders) + 1)
-        )
+        computed = _FIELD.interpolate(range(free + 1), [seeds.reshape(1, -1), drawn], range(free + 1, len(holders) + 1))
         return {holder: share.tobytes() for holder, share in zip(holders, [*drawn, *computed], strict=True)}
 
     def _colluder_count(self, sites: int) -> int:

@@ -29,6 +29,8 @@ class Shamir(Backend):
 
     name = "shamir"
     holders = "sites"
+    is_thread_safe = True
+    reads_views = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "packing", whole_number("packing", self.packing, 1))
@@ -53,6 +55,10 @@ class Shamir(Backend):
     def replies_needed(self, sites: int) -> int:
         return self.colluders_withstood(sites) + self.packing
 
+    def tightest_packing(self, sites: int) -> int:
+        """Return the largest packing that leaves one reply to spare, against which the other replies are checked."""
+        return max(sites - self.colluders_withstood(sites) - 1, 1)
+
     def upload_bytes(self, job: Job) -> int:
         computed = len(job.sites) - self.colluders_withstood(len(job.sites))
         return max(computed - 1, 1) * 4 * len(self._field(job).primes) * self._polynomial_count(job)
@@ -70,7 +76,7 @@ class Shamir(Backend):
         stretches = secrets.reshape(len(secrets), self.packing, length).swapaxes(0, 1)
         computed = field.interpolate(
             [*self._secret_points, *(points[holder] for holder in seeds)],
-            [*stretches, *field.random_each(list(seeds.values()), length)],
+            [stretches, field.random_each(list(seeds.values()), length)],
             [points[holder] for holder in others],
         )
         flat, size = buffer_of(computed), computed[0].nbytes
@@ -103,7 +109,6 @@ class Shamir(Backend):
         return range(0, -self.packing, -1)
 
     def _polynomial_count(self, job: Job) -> int:
-        """Count the polynomials."""
         return -(-job.length // self.packing)
 
     def _field(self, job: Job) -> Field:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
@@ -20,6 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from securefed.backends.agreement import Committee
+from securefed.forking import cached_property
 
 # The accepted chances that the random order exposes an input, and that it keeps a sum from finishing.
 PRIVACY_FAILURE = Fraction(1, 2**40)

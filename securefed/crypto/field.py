@@ -8,23 +8,30 @@ separately, and the Chinese remainder theorem gives the integer back.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.arithmetic.integers import Buffer, Integers
+from securefed import threads
+from securefed.arithmetic.integers import Buffer, Integers, word_count
 from securefed.crypto.stream import draw_below
 from securefed.errors import ProtocolError
+from securefed.forking import cached_property
 
 Residues = NDArray[np.uint32]  # indexed [prime, value]
+Floats = NDArray[np.float64]
 
 # A coefficient of size under 2**31 times a 16-bit number is under 2**47, so float64 can add 64 such terms exactly.
 _EXACT_TERMS = 64
-_BLOCK_CELLS = 1 << 15
+# Smaller blocks would fit the processor's cache better, but threads would then queue for the interpreter lock.
+_BLOCK_CELLS = 1 << 16
+_BATCH_CELLS = 1 << 23
+_LONG_SHARE_CELLS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -56,15 +63,31 @@ class Field:
 
     def total(self, seeds: Sequence[Buffer], shares: Sequence[Buffer], length: int) -> Residues:
         """Add up shares, of which some are given as seeds and the others as bytes."""
-        sums = np.zeros((len(self.primes), length), np.uint64)
-        step = max(_BLOCK_CELLS // (length or 1), 1)  # short vectors are handled many at a time
-        for start in range(0, len(seeds), step):
-            drawn = self.random_each(seeds[start : start + step], length)
-            sums += drawn[0] if len(drawn) == 1 else drawn.sum(axis=0, dtype=np.uint64)
-        for start in range(0, len(shares), step):
-            given = self.parse_each(shares[start : start + step], length)
-            sums += given[0] if len(given) == 1 else given.sum(axis=0, dtype=np.uint64)
-        return self.reduce(sums)
+        total = np.zeros((len(self.primes), length), np.uint32)
+        # Only a batch of the shares is expanded at a time, which bounds the memory.
+        step = max(_BATCH_CELLS // (total.size or 1), 1)
+        for start in range(0, max(len(seeds), len(shares)), step):
+            batch = slice(start, start + step)
+            self._add_to(total, [self.random_each(seeds[batch], length), *self._parsed(shares[batch], length)])
+        return total
+
+    def _parsed(self, shares: Sequence[Buffer], length: int) -> list[Residues]:
+        """Read shares as `parse_each` does. Long ones are read one by one, which spares a copy."""
+        if length * len(self.primes) < _LONG_SHARE_CELLS:
+            return [self.parse_each(shares, length)]
+        return [self.parse_each([share], length) for share in shares]
+
+    def _add_to(self, total: Residues, groups: Sequence[Residues]) -> None:
+        """Add vectors to `total`, in place. Each group of vectors is indexed [vector, prime, value]."""
+
+        def add(span: slice) -> None:
+            for primes, block in self._tiles(span, _BLOCK_CELLS):
+                sums = total[primes, block].astype(np.uint64)
+                for group in groups:
+                    sums += group[0, primes, block] if len(group) == 1 else group[:, primes, block].sum(0, np.uint64)
+                total[primes, block] = _mod(sums, self._moduli[primes])
+
+        threads.over_positions(add, total.shape[1], 4 * len(self.primes) * sum(map(len, groups)))
 
     def parse(self, data: Buffer, length: int) -> Residues:
         """Read one share of `length` values from its bytes."""
@@ -81,22 +104,35 @@ class Field:
             raise ProtocolError("a share is damaged: it holds a number outside the field")
         return residues
 
-    def reduce(self, sums: NDArray[np.uint64]) -> Residues:
-        return _mod(sums, self._moduli).astype(np.uint32)
-
     def from_integers(self, values: Integers) -> Residues:
-        """Return the integers' remainders modulo each prime, by Horner's rule on their 32-bit digits."""
-        # The top word carries the sign.
-        residues = _mod(values.words[-1].view(np.int64), self._moduli.view(np.int64)).view(np.uint64)
-        for word in values.words[-2::-1]:
-            for digit in (word >> 32, word & 0xFFFFFFFF):
-                residues <<= 32
-                residues |= digit
-                residues = _mod(residues, self._moduli)
-        return residues.astype(np.uint32)
+        """Return the integers' remainders modulo each prime."""
+        words = values.words.astype("<u8", copy=False)
+        residues = np.empty((len(self.primes), len(values)), np.uint32)
+        place_values = _place_values(self.primes, len(words))
+
+        def convert(span: slice) -> None:
+            for block in threads.blocks(span, max(_BLOCK_CELLS // len(self.primes), 1)):
+                # An integer is the sum of its 16-bit digits times their place values. The top digit has the sign.
+                by_word = np.ascontiguousarray(words[:, block]).view("<u2").reshape(len(words), -1, 4)
+                digits = by_word.swapaxes(1, 2).astype(np.float64, order="C").reshape(4 * len(words), -1)
+                digits[-1] = by_word[-1, :, -1].view("<i2")
+                _multiply(place_values, digits, self._moduli.astype(np.float64), out=residues[:, block])
+
+        threads.over_positions(convert, len(values), 32 * len(self.primes))
+        return residues
 
     def to_integers(self, residues: Residues, bits: int) -> Integers:
-        """Recover signed integers of this width from their remainders, by Garner's algorithm."""
+        """Recover signed integers of this width from their remainders."""
+        words = np.empty((word_count(bits), residues.shape[1]), np.uint64)
+
+        def convert(span: slice) -> None:
+            for block in threads.blocks(span, _BLOCK_CELLS // 4):
+                words[:, block] = self._by_garners_algorithm(residues[:, block], bits).words
+
+        threads.over_positions(convert, residues.shape[1], 64 * len(self.primes))
+        return Integers(words, bits)
+
+    def _by_garners_algorithm(self, residues: Residues, bits: int) -> Integers:
         offset = 1 << bits - 1  # makes every value non-negative
         # First find each value's digits in the mixed radix of the primes.
         digits = _mod(residues + self._residues_of(offset), self._moduli)
@@ -120,7 +156,8 @@ class Field:
     def interpolate(self, known: Sequence[int], values: Sequence[Residues], wanted: Sequence[int]) -> Residues:
         """Evaluate at `wanted` the polynomials of least degree that take `values` at the points `known`.
 
-        The result is indexed [point, prime, value]. No wanted point may be a known one.
+        An item of `values` is one vector, or a group of vectors indexed [point, prime, value]. The result is such a
+        group. No wanted point may be a known one.
         """
         # Interpolation is a matrix product. Splitting each value into 16-bit halves keeps the product exact in float64,
         # so that BLAS can do it.
@@ -128,25 +165,25 @@ class Field:
         find_coefficients = _cached_coefficients if is_small else Field._coefficients
         coefficients = find_coefficients(self, tuple(known), tuple(wanted))
         moduli = self._moduli[:, :, None].astype(np.float64)
-        rows, length = len(known), values[0].shape[1]
+        groups = [item if item.ndim == 3 else item[None] for item in values]
+        rows, length = len(known), groups[0].shape[2]
         result = np.empty((len(wanted), len(self.primes), length), np.uint32)
-        step = max(512, _BLOCK_CELLS // (rows * len(self.primes)))
-        for start in range(0, length, step):
-            halves = np.empty((len(self.primes), 2 * rows, min(step, length - start)), np.uint32)
-            for index, row in enumerate(values):
-                halves[:, index] = row[:, start : start + step]
-            np.right_shift(halves[:, :rows], 16, out=halves[:, rows:])
-            halves[:, :rows] &= 0xFFFF
-            digits = halves.view(np.int32).astype(np.float64)
-            first, *rest = (
-                _float_mod(
-                    coefficients[:, :, term : term + _EXACT_TERMS] @ digits[:, term : term + _EXACT_TERMS], moduli
-                )
-                for term in range(0, 2 * rows, _EXACT_TERMS)
-            )
-            sums = _float_mod(sum(rest, first), moduli) if rest else first
-            result[:, :, start : start + step] = sums.swapaxes(0, 1)
+
+        def evaluate(span: slice) -> None:
+            for primes, block in self._tiles(span, max(_BLOCK_CELLS // rows, 512)):
+                halves = _halves([group[:, primes, block] for group in groups])
+                _multiply(coefficients[primes], halves, moduli[primes], out=result[:, primes, block].swapaxes(0, 1))
+
+        threads.over_positions(evaluate, length, 16 * len(self.primes) * (rows + len(wanted)))
         return result
+
+    def _tiles(self, span: slice, cells: int) -> Iterator[tuple[slice, slice]]:
+        """Cut a span of a vector into tiles of about so many cells. Yield each tile's primes and its positions.
+
+        NumPy is fastest on a long row with one modulus, so a tile has several primes only if the span is short.
+        """
+        primes_at_once = max(cells // max(span.stop - span.start, 1), 1)
+        return product(threads.blocks(slice(0, len(self.primes)), primes_at_once), threads.blocks(span, cells))
 
     @cached_property
     def _moduli(self) -> NDArray[np.uint64]:
@@ -163,7 +200,7 @@ class Field:
     def _residues_of(self, number: int) -> NDArray[np.uint64]:
         return np.array([[number % prime] for prime in self.primes], np.uint64)
 
-    def _coefficients(self, known: tuple[int, ...], wanted: tuple[int, ...]) -> NDArray[np.float64]:
+    def _coefficients(self, known: tuple[int, ...], wanted: tuple[int, ...]) -> Floats:
         """Return the matrix that `interpolate` applies to the values' low 16 bits and then to their high 16 bits.
 
         Each entry is the representative that is nearest to 0, which keeps the products small enough for float64.
@@ -207,24 +244,57 @@ def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:
     return np.subtract(values, multiples, out=multiples)  # type: ignore[no-any-return]
 
 
-def _float_mod(values: NDArray[np.float64], moduli: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Reduce whole floats modulo the primes, in place.
+def _halves(groups: Sequence[Residues]) -> Floats:
+    """Split groups of vectors into 16-bit halves. The result is indexed [prime, half, value], with low halves first."""
+    rows, (_, primes, length) = sum(map(len, groups)), groups[0].shape
+    halves = np.empty((primes, 2 * rows, length))
+    low, high = halves[:, :rows].swapaxes(0, 1), halves[:, rows:].swapaxes(0, 1)
+    start = 0
+    for group in groups:
+        np.bitwise_and(group, 0xFFFF, out=low[start : start + len(group)])
+        np.right_shift(group, 16, out=high[start : start + len(group)])
+        start += len(group)
+    return halves
+
+
+def _multiply(coefficients: Floats, digits: Floats, moduli: Floats, out: Residues) -> None:
+    """Write a matrix product modulo the primes into `out`. The coefficients have 31 bits, and the digits 16."""
+    products = [
+        coefficients[..., terms] @ digits[..., terms, :]
+        for terms in threads.blocks(slice(0, coefficients.shape[-1]), _EXACT_TERMS)
+    ]
+    if len(products) == 1:
+        _float_mod(products[0], moduli, out)
+    else:
+        _float_mod(np.sum([_float_mod(part, moduli, part) for part in products], axis=0), moduli, out)
+
+
+@lru_cache(maxsize=64)
+def _place_values(primes: tuple[int, ...], words: int) -> Floats:
+    """Tabulate the powers of 2**16 modulo each prime, each as the representative that is nearest to 0."""
+    powers = np.array([[pow(2, 16 * place, prime) for place in range(4 * words)] for prime in primes], np.float64)
+    moduli = np.array(primes, np.float64)[:, None]
+    return np.asarray(powers - moduli * (powers > moduli / 2))
+
+
+def _float_mod(values: Floats, moduli: Floats, out: NDArray[Any]) -> NDArray[Any]:
+    """Reduce whole floats modulo the primes, and write the remainders into `out`.
 
     This is exact, because the quotient of two integers below 2**53 never rounds up to a whole number.
     """
     multiples = values / moduli
     np.floor(multiples, out=multiples)
     multiples *= moduli
-    values -= multiples
-    return values
+    np.subtract(values, multiples, out=out, casting="unsafe")
+    return out
 
 
 def _products(factors: NDArray[np.uint64], primes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Multiply along the last axis, modulo each prime."""
-    product = np.ones(factors.shape[:2], np.uint64)
+    result = np.ones(factors.shape[:2], np.uint64)
     for column in factors.transpose(2, 0, 1):
-        product = product * column % primes
-    return product
+        result = result * column % primes
+    return result
 
 
 @lru_cache(maxsize=64)

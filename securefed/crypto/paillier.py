@@ -10,18 +10,17 @@ unencrypted.
 from __future__ import annotations
 
 import math
-import os
 import secrets
 from collections.abc import Iterable, Sequence
-from concurrent import futures
-from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import gmpy2
 import phe
 from phe.util import getprimeover
 
+from securefed import threads
 from securefed.errors import ProtocolError, StudyError
+from securefed.forking import cached_property
 
 _WINDOW = 8  # bits of exponent per table row: one byte
 
@@ -95,11 +94,12 @@ class PublicKey:
                 "the study was made"
             )
         key = phe.PaillierPrivateKey(phe.PaillierPublicKey(int(self.n)), *primes)
-        numbers = list(map(int, ciphertexts))
-        # Python refuses to start a pool once the main thread has ended. Then we decrypt in this thread.
-        with suppress(RuntimeError), futures.ThreadPoolExecutor(os.cpu_count(), initializer=_release_gil) as pool:
-            return list(pool.map(key.raw_decrypt, numbers))
-        return list(map(key.raw_decrypt, numbers))
+
+        def decrypt_one(ciphertext: int) -> int:
+            with gmpy2.context(allow_release_gil=True):
+                return int(key.raw_decrypt(int(ciphertext)))
+
+        return list(threads.in_order(decrypt_one, ciphertexts))
 
     def _encrypt(self, plaintext: int) -> int:
         """Return (1 + mn) · Hʳ mod n². The random r is half as long as n, and each byte of it picks one table entry."""
@@ -152,10 +152,6 @@ def unpack(plaintext: int, count: int, width: int, n: int) -> list[int]:
     half = 1 << width - 1
     # gmpy2 would drop leading slots that are 0, so a 1 is put above them.
     return [int(slot) - half for slot in gmpy2.unpack(shifted | 1 << count * width, width)[:count]]
-
-
-def _release_gil() -> None:
-    gmpy2.get_context().allow_release_gil = True  # for this thread alone
 
 
 def _halves(count: int, width: int) -> int:

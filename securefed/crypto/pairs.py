@@ -8,6 +8,7 @@ import hmac
 import os
 from collections.abc import Sequence
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -17,6 +18,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from securefed.arithmetic.integers import Buffer
 
 NONCE_BYTES, TAG_BYTES = 12, 16
+_LONG_MESSAGE = 1 << 16
 
 
 class PairKey:
@@ -44,18 +46,22 @@ class PairKey:
             cipher.authenticate_additional_data(piece)
         return nonce, *map(cipher.update, plaintext), cipher.finalize(), cipher.tag
 
-    def open(self, sealed: Buffer, header: Buffer, relayed: Buffer = b"") -> bytes | None:
+    def open(self, sealed: Buffer, header: Buffer, relayed: Buffer = b"") -> Buffer | None:
         """Return the plaintext, or None if any byte of the three arguments differs from what was sealed."""
         if len(sealed) < NONCE_BYTES + TAG_BYTES:
             return None
         nonce = sealed[:NONCE_BYTES]
         try:
-            if not relayed:
+            if len(sealed) < _LONG_MESSAGE and not relayed:  # this call is quicker to set up
                 return AESGCM(self._sealing).decrypt(nonce, sealed[NONCE_BYTES:], header)
             cipher = Cipher(algorithms.AES256(self._sealing), modes.GCM(nonce, bytes(sealed[-TAG_BYTES:]))).decryptor()
             cipher.authenticate_additional_data(header)
             cipher.authenticate_additional_data(relayed)
-            return cipher.update(sealed[NONCE_BYTES:-TAG_BYTES]) + cipher.finalize()
+            # New `bytes` would first be filled with zeros, while other threads wait for the interpreter lock.
+            space = np.empty(len(sealed), np.uint8).data
+            size = cipher.update_into(sealed[NONCE_BYTES:-TAG_BYTES], space)
+            cipher.finalize()
+            return space[:size].toreadonly()
         except InvalidTag:
             return None
 

@@ -3,7 +3,6 @@
 Two parties with the same 32-byte seed get the same stream. So they can share a mask of any length by sharing a seed.
 """
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,12 +10,12 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from securefed.arithmetic.integers import Buffer, Integers, Words, combined
+from securefed.arithmetic.integers import Buffer, Integers, Terms, Words, combined
 from securefed.errors import ProtocolError
 
 SEED_BYTES = 32
-_ZEROS = memoryview(bytes(1 << 18))
-_FROM_ZERO = modes.CTR(bytes(16))
+_ZEROS = memoryview(bytes(1 << 19))
+_AES_BLOCK = 16
 _SLACK = 15  # update_into asks for room for one more block
 
 
@@ -25,14 +24,21 @@ def new_seed() -> bytes:
 
 
 class Stream:
-    """The pseudorandom bytes of one seed. The counter always starts at 0, so never use a seed for two purposes."""
+    """The pseudorandom bytes of one seed. A seed always gives the same bytes, so never use it for two purposes.
 
-    def __init__(self, seed: Buffer) -> None:
+    Args:
+        start: How many bytes to skip. That takes no time, so each thread can read its own stretch of one stream.
+    """
+
+    def __init__(self, seed: Buffer, start: int = 0) -> None:
         if len(seed) != SEED_BYTES:
             raise ProtocolError(
                 f"a party sent damaged data: expected a seed of {SEED_BYTES} bytes, but got {len(seed)}"
             )
-        self._cipher = Cipher(algorithms.AES256(seed), _FROM_ZERO).encryptor()
+        counter, within_block = divmod(start, _AES_BLOCK)
+        self._cipher = Cipher(algorithms.AES256(seed), modes.CTR(counter.to_bytes(_AES_BLOCK))).encryptor()
+        if within_block:
+            self.read(within_block)
 
     def read(self, size: int) -> NDArray[np.uint8]:
         output = np.empty(size + _SLACK, np.uint8)
@@ -80,18 +86,24 @@ def apply_masks(values: Integers, seeds: Iterable[Buffer], subtract: bool | NDAr
     `subtract` is one flag for all the masks, or one for each. A stream supplies all the words of one value before the
     next.
     """
-    streams = [Stream(seed) for seed in seeds]
-    signed = list(zip(streams, np.broadcast_to(subtract, len(streams)).tolist(), strict=True))
+    seeds = list(seeds)
+    is_subtracted = np.broadcast_to(subtract, len(seeds)).tolist()
+    value_bytes = 8 * len(values.words)
 
-    def masks(span: slice) -> Iterator[tuple[Words, bool]]:
-        shape = values.words[:, span].shape
-        size = 8 * math.prod(shape)
-        space = np.empty(size + _SLACK, np.uint8)
-        # Each mask overwrites the one before, in the same memory.
-        view = space.data
-        mask = space[:size].view("<u8").reshape(shape[::-1]).T
-        for stream, is_subtracted in signed:
-            stream.write_to(view, size)
-            yield mask, is_subtracted
+    def masks_from(start: int) -> Terms:
+        streams = [Stream(seed, start * value_bytes) for seed in seeds]
 
-    return combined(values.words, values.bits, masks)
+        def masks(block: slice) -> Iterator[tuple[Words, bool]]:
+            length = block.stop - block.start
+            size = length * value_bytes
+            # Each mask overwrites the one before, in the same memory.
+            space = np.empty(size + _SLACK, np.uint8)
+            view = space.data
+            mask = space[:size].view("<u8").reshape(length, -1).T
+            for stream, flag in zip(streams, is_subtracted, strict=True):
+                stream.write_to(view, size)
+                yield mask, flag
+
+        return masks
+
+    return combined(values.words, values.bits, len(seeds), masks_from)

@@ -6,13 +6,14 @@ analysis reaches the sum that was under way, and only from there on are the site
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from filelock import FileLock
+from filelock import BaseFileLock
 
 from securefed.arithmetic.nested import Layout, layout_of
 from securefed.deploy.ledger import Ledger
@@ -78,7 +79,8 @@ class ResumableConnection(Connection):
         self._restart = restart
         with suppress(ProtocolError):  # `sum` reports a lost state. Raising here would also prevent `conclude`.
             self._restore(self._contents())
-        self._lock = FileLock(f"{ledger.path}.analysis.lock", timeout=0)
+        self._locks: dict[int, BaseFileLock] = {}
+        """The lock of `_only_analysis`, by process. A forked child must not take its parent's lock for its own."""
         self._run: bytes | None = None
         """The run of the caller's present analysis, from its first sum on."""
         self._returned: list[bytes] = []
@@ -266,8 +268,10 @@ class ResumableConnection(Connection):
 
     def _only_analysis(self) -> AbstractContextManager[None]:
         """Keep any other process from running an analysis with this ledger during the block."""
+        if os.getpid() not in self._locks:
+            self._locks[os.getpid()] = self._ledger.lock(".analysis.lock", seconds=0)
         return locked(
-            self._lock,
+            self._locks[os.getpid()],
             f"{self._keys.name!r} is running another analysis, and a coordinator runs one at a time; "
             "wait for it to end, or stop it",
         )

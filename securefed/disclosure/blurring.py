@@ -30,7 +30,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ from securefed.disclosure.extreme_values import FAR
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.rule import AnalysisPlan
 from securefed.disclosure.table_secret import TableSecret
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.tables.collinearity import leverages
 from securefed.tables.noise import Blur, NoiseLabels, Weights

@@ -21,7 +21,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
 from itertools import chain, repeat
 from typing import Literal
 
@@ -34,6 +33,7 @@ from securefed.array_types import Flags
 from securefed.disclosure import sketches
 from securefed.disclosure.patient_flow import PatientFlow
 from securefed.disclosure.table_secret import TableSecret
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.tables.questions import Columns
 from securefed.tables.rows import Rows

@@ -1,7 +1,6 @@
 """The keys and keyed digests that a site derives from its private key and its table."""
 
 import hmac
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Matrix
 from securefed.crypto.keyed import keyed_digests
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.protocol.question import packed
 from securefed.tables.table import Table

@@ -104,7 +104,9 @@ def _open_first(data: bytes, study: Roster, keys: Keys) -> tuple[StoredEnvelope,
     return StoredEnvelope(_KINDS[kind], sender.name, recipient.name, question, body), size
 
 
-def _open_version_1(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
+def _open_version_1(
+    data: bytes, length: int, sender: Party, recipient: Party, keys: Keys
+) -> tuple[bytes | memoryview | None, int]:
     end = _HEADER.size + length
     size = end + SIGNATURE_BYTES
     if not PublicIdentity(sender.identity).signed(hashlib.sha256(data[:end]).digest(), data[end:size]):
@@ -114,7 +116,9 @@ def _open_version_1(data: bytes, length: int, sender: Party, recipient: Party, k
     return keys.signer.open(data[_HEADER.size : end], data[: _HEADER.size]), size
 
 
-def _open_version_2(data: bytes, length: int, sender: Party, recipient: Party, keys: Keys) -> tuple[bytes | None, int]:
+def _open_version_2(
+    data: bytes, length: int, sender: Party, recipient: Party, keys: Keys
+) -> tuple[bytes | memoryview | None, int]:
     start = _HEADER.size + _RELAYED_LENGTH
     end = start + length
     relayed = int.from_bytes(data[_HEADER.size : start])

@@ -29,12 +29,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import msgspec
 import numpy as np
 
 from securefed.array_types import Flags, Indices
+from securefed.forking import cached_property
 from securefed.multiplication.masks import Masks, last_share, own_share
 from securefed.multiplication.ring import EXACT_TERMS, Residues, Ring
 

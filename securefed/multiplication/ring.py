@@ -7,7 +7,6 @@ smaller than half the product of the primes. Whatever wraps around on the way do
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from securefed.arithmetic.integers import Buffer
 from securefed.crypto.stream import Stream
 from securefed.errors import ProtocolError
+from securefed.forking import cached_property
 
 PRIMES = 16777213, 16777199, 16777183, 16777153, 16777141, 16777139, 16777127
 """The largest primes below 2**24."""

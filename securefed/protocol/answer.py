@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from securefed.arithmetic.nested import ArrayLayout, Flat, flat, flatten, leaves
 from securefed.crypto.stream import new_seed
 from securefed.errors import InputError, warn
 from securefed.files import concerning
+from securefed.forking import cached_property
 from securefed.protocol.question import Question
 from securefed.protocol.refusals import DATA_CHANGED
 from securefed.protocol.study import BaseStudy

@@ -109,7 +109,7 @@ class Envelope(msgspec.Struct, gc=False):
     """The whole envelope, including its header."""
     following: Buffer = b""
     """The envelopes that are relayed behind this one, which its tag also covers."""
-    plaintext: bytes | None = None
+    plaintext: Buffer | None = None
     """Set once the envelope has been authenticated and decrypted."""
 
     @property

@@ -6,10 +6,11 @@ that differ by one site's input.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import msgspec
 
-from securefed.errors import MessageError, OutOfStepError, StudyError
+from securefed.errors import CopyError, MessageError, OutOfStepError, StudyError
 from securefed.migrations.states import convert_holder_state
 from securefed.protocol import confirmations, messages, preparation
 from securefed.protocol.cohort import check_cohort, check_examples
@@ -87,6 +88,12 @@ class Holder:
         self._state = HolderState()
         if state is not None:
             self._state = self._mailbox.restore(state, HolderState, convert_holder_state)
+
+    def __reduce__(self) -> NoReturn:
+        raise CopyError(
+            f"the party {self.name!r} cannot be pickled or copied, since each copy would answer and spend its budget "
+            "anew; to move it, pass what save() returns as state=, and stop using the original"
+        )
 
     def receive(self, message: bytes) -> bytes:
         """Take a message from the coordinator, and return the answer to it."""
@@ -196,6 +203,8 @@ class Holder:
     ) -> dict[str, Share]:
         """Return the share that each contributor dealt to this holder, including any that it kept for itself."""
         shares = {share.sender: self._mailbox.open(share, Share) for share in relayed}
+        for share in shares.values():
+            share.shares = self.study.backend.readable(share.shares)
         if self.name in request.contributors and self.study.sites_keep_own_share:
             # A site that was restored and asked again has uploaded twice. Its kept share fits only the later upload.
             if envelope.question + request.own_upload != run.upload:

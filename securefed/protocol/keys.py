@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from securefed.backends import Backend, load_backend
 from securefed.crypto.sealing import PublicIdentity, SecretIdentity, fingerprint, new_secret
 from securefed.errors import StudyError, require
+from securefed.forking import cached_property
 from securefed.protocol.documents import Stored, read_document, write_document
 
 _VERSION = 1

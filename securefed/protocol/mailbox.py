@@ -81,7 +81,7 @@ class Mailbox:
             raise MessageError(f"the message from {first.sender!r} was altered: bytes were added to it", "altered")
         return first, list(rest)
 
-    def authenticate(self, envelope: Envelope) -> bytes:
+    def authenticate(self, envelope: Envelope) -> Buffer:
         """Check the tag of an envelope that this party sent or received, and return its plaintext."""
         if envelope.plaintext is None:
             key = self.pair_key(envelope.recipient if envelope.sender == self.name else envelope.sender)
@@ -123,7 +123,7 @@ class Mailbox:
         return self.open(envelope, body_type)
 
 
-def _decode(plaintext: bytes, body_type: type[SomeBody], sender: str) -> SomeBody:
+def _decode(plaintext: Buffer, body_type: type[SomeBody], sender: str) -> SomeBody:
     try:
         return msgspec.msgpack.decode(plaintext, type=body_type)
     except (msgspec.MsgspecError, ValueError, RecursionError):

@@ -28,11 +28,14 @@ from securefed.protocol.envelopes import Body, BodyWithPayloads, Envelope, Kind
 from securefed.protocol.question import Question, packed
 from securefed.protocol.study import BaseStudy
 
-# A payload may be written from bytes or from a memoryview, but msgspec must be told one type to read it as.
+# A payload may be written from bytes or from a memoryview, but msgspec must be told one type to read it as. A long
+# payload is read as a view of its message, without a copy.
 if TYPE_CHECKING:
     Payload = Buffer
+    LongPayload = Buffer
 else:
     Payload = bytes
+    LongPayload = memoryview
 
 _CODE_LENGTH = 16
 
@@ -121,7 +124,7 @@ class Share(BodyWithPayloads):
     """What a contributor sends to one holder. The coordinator relays it, and cannot read it."""
 
     kind = Kind.SHARE
-    shares: list[Payload]
+    shares: list[LongPayload]
     is_idle: bool = False
 
 
@@ -172,7 +175,7 @@ class Reply(BodyWithPayloads):
     """A holder's answer to `Collect`, such as the sum of its shares or a decrypted total."""
 
     kind = Kind.REPLY
-    replies: list[Payload]
+    replies: list[LongPayload]
 
 
 class Lost(Body):

@@ -65,12 +65,12 @@ def open_round(mailbox: Mailbox, request: Prepare, workspace: bytes) -> Round:
         if parcel.sender in study.numbers and parcel.sender not in received:
             label = _label(study.hash, question_hash, request.round - 1, parcel.sender)
             key = mailbox.pair_key(parcel.sender).open(parcel.keys.get(mailbox.name, b""), label)
-            contents = None if key is None else PairKey(key, []).open(memoryview(parcel.sealed), label)
+            contents = None if key is None else PairKey(bytes(key), []).open(memoryview(parcel.sealed), label)
         if contents is None:
             raise MessageError(
                 "the coordinator has relayed a parcel that was altered, or belongs to another round or party", "altered"
             )
-        received[parcel.sender] = contents
+        received[parcel.sender] = bytes(contents)
 
     def seed_with(party: str) -> bytes:
         return mailbox.pair_key(party).digest(b"preparation" + study.hash + question_hash)

@@ -13,7 +13,7 @@ import numpy as np
 
 from securefed.arithmetic.integers import view_of
 from securefed.backends import Integers, Job, Upload
-from securefed.errors import InputError, MessageError, StudyError
+from securefed.errors import CopyError, InputError, MessageError, StudyError
 from securefed.protocol import evidence, messages, preparation, site_secret
 from securefed.protocol.answer import Answer, RepeatedAnswer
 from securefed.protocol.data import AnswerContext, Data, Function, Source, Update
@@ -85,6 +85,7 @@ class Site(Holder):
         self._prepare = prepare
         self._offer: _Offer | None = None
         self._policy = policy_for(self.study, keys)
+        self._process = os.getpid()
         self._long_answer: StoredParts = {}
         self._last_evidence: messages.Evidence | None = None
         self._last_checked_total: CheckedTotal | None = None
@@ -113,6 +114,11 @@ class Site(Holder):
     def _answer(self, request: messages.Request, envelope: Envelope, relayed: list[Envelope]) -> bytes:
         if not isinstance(request, Ask):
             return super()._answer(request, envelope, relayed)
+        if self.study.privacy and os.getpid() != self._process:
+            raise CopyError(
+                "the privacy budget belongs to the process that made this aggregator, session or site, and a forked "
+                "process would spend it a second time; make every private sum in the first process"
+            )
         run = self._admit(request.question, envelope, relayed)
         return self._answer_or_refuse(envelope, lambda: self._upload(request, envelope, run))
 

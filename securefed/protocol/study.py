@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from securefed.backends.base import options_of
 from securefed.backends.topology import draw_places
 from securefed.crypto.sealing import fingerprint
 from securefed.errors import StudyError, quoted, require, whole_number
+from securefed.forking import cached_property
 from securefed.migrations.studies import EarlierStudy, convert_study, hash_in_version_1
 from securefed.option_text import setting
 from securefed.privacy.guarantee import Privacy

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from securefed.arithmetic.integers import Integers, view_of
 from securefed.arithmetic.nested import Layout, leaves, rebuild, size_of, sizes_of
 from securefed.arithmetic.tensors import shaped_like
 from securefed.errors import InputError
+from securefed.forking import cached_property
 from securefed.privacy.guarantee import Guarantee
 from securefed.protocol.messages import Payload
 from securefed.protocol.question import Question, Vector

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import compress, product
 
 import numpy as np
 
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, StudyError, quoted
+from securefed.forking import cached_property
 from securefed.names import find, listed
 from securefed.option_text import option
 from securefed.protocol.question import Question

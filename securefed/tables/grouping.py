@@ -6,7 +6,6 @@ describe one person. So standard errors add up each patient's rows first, and th
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Indices, Matrix
+from securefed.forking import cached_property
 
 
 class Patients:

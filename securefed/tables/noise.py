@@ -6,13 +6,14 @@ statistic calls the same methods either way, and so need not know whether its to
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Matrix
+from securefed.forking import cached_property
 from securefed.names import key
 
 NoiseLabels = NDArray[np.uint64]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ import numpy as np
 
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.errors import InputError, quoted
+from securefed.forking import cached_property
 from securefed.names import find, key
 from securefed.tables.collinearity import leading_patients, leverages
 from securefed.tables.coverage import Coverage

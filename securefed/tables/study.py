@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeGuard
 
@@ -16,6 +15,7 @@ import msgspec
 from securefed.arithmetic.encoding import Encoding
 from securefed.backends import Backend
 from securefed.errors import StudyError, quoted, require, unknown
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.option_text import option, setting
 from securefed.privacy.guarantee import Privacy

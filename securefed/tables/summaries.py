@@ -12,13 +12,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from securefed.array_types import Flags, Indices
+from securefed.forking import cached_property
 from securefed.tables.cells.raw import Values
 
 _ACCEPTED_RISK = 1e-4

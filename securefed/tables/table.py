@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from securefed.array_types import Flags, Indices
 from securefed.errors import InputError, quoted
+from securefed.forking import cached_property
 from securefed.names import key
 from securefed.option_text import option
 from securefed.tables.grouping import Patients

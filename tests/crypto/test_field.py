@@ -49,7 +49,8 @@ def test_interpolation_agrees_with_horners_rule(threshold):
 @given(st.integers(-(2**21) + 32, 2**21 - 32), st.sampled_from(Field.holding(600).primes))
 def test_reduction_in_floats_is_exact_beside_every_multiple(quotient, prime):
     values = [quotient * prime + step for step in (-1, 0, 1)]
-    assert _float_mod(np.array(values, float), np.array(float(prime))).tolist() == [prime - 1, 0, 1]
+    remainders = _float_mod(np.array(values, float), np.array(float(prime)), np.empty(3, np.uint32))
+    assert remainders.tolist() == [prime - 1, 0, 1]
 
 
 def test_the_stream_is_aes_of_a_counter():

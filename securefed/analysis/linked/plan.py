@@ -11,7 +11,7 @@ inequality, a sum of products of four such vectors is at most the fourth power o
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -21,6 +21,7 @@ from securefed.analysis.linked import weights
 from securefed.analysis.terms import Term
 from securefed.arithmetic.encoding import Encoding
 from securefed.array_types import Flags, Indices
+from securefed.forking import cached_property
 from securefed.multiplication.inner_products import Multiplication
 from securefed.multiplication.ring import Ring
 from securefed.tables.questions import LINKED_STATISTICS, MATCHING

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -41,6 +40,7 @@ from securefed.crypto.stream import new_seed
 from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal
 from securefed.errors import InputError, ProtocolError
+from securefed.forking import cached_property
 from securefed.multiplication import combinations
 from securefed.multiplication.ring import Residues
 from securefed.option_text import option

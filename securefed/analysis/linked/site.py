@@ -6,7 +6,7 @@ import hashlib
 import hmac
 import math
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import msgspec
@@ -25,6 +25,7 @@ from securefed.disclosure.released_numbers import ReleasedNumbers
 from securefed.disclosure.rule import Proposal
 from securefed.disclosure.table_history import EarlierAnswers
 from securefed.errors import InputError, ProtocolError
+from securefed.forking import cached_property
 from securefed.multiplication import combinations
 from securefed.multiplication.inner_products import Multiplier, Progress
 from securefed.multiplication.masks import Masks

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -15,6 +14,7 @@ from securefed.analysis.linked.questions import Moments, Multiplying
 from securefed.array_types import Flags
 from securefed.audit.observing import ObservedSum
 from securefed.errors import MessageError
+from securefed.forking import cached_property
 from securefed.multiplication.ring import Residues
 from securefed.protocol import messages, preparation
 from securefed.protocol.envelopes import split
@@ -80,7 +80,7 @@ class OpenedQuestion:
             for envelope in split(self.observed.study, record.data):
                 if envelope.recipient == record.recipient:  # a relayed envelope is opened where it arrives
                     name = f"the {envelope.kind.name} of {envelope.sender!r} for {self.statistic!r}"
-                    body = self._mailboxes[envelope.recipient].authenticate(envelope)
+                    body = bytes(self._mailboxes[envelope.recipient].authenticate(envelope))
                     yield Piece(name, envelope.sender, (envelope.recipient,), body)
 
     def _open_preparation(self) -> None:

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
 from itertools import combinations, pairwise
 
 import networkx as nx
@@ -20,6 +19,7 @@ from securefed.array_types import Matrix
 from securefed.audit.findings import shown
 from securefed.audit.observing import ObservedSum
 from securefed.disclosure.patient_flow import OUTDATED_ENTRY
+from securefed.forking import cached_property
 from securefed.tables.questions import FLOW
 
 _SAMPLED_CELLS = 256

@@ -36,7 +36,7 @@ class LedgerFile:
     @classmethod
     def new(cls, path: Path, owner: PublicKeys) -> LedgerFile:
         """Return an empty ledger. Nothing is written to `path` until the first change is recorded."""
-        return cls(_contents(path, owner, []), Journal(path.absolute(), _START), is_new=True)
+        return cls(_contents(path, owner, []), Journal(path.resolve(), _START), is_new=True)
 
     @classmethod
     def read(cls, path: Path) -> LedgerFile:
@@ -86,7 +86,7 @@ def _read_start(path: Path) -> bytes:
 
 def _read_journal(path: Path, start: bytes) -> LedgerFile | None:
     """Read a ledger that is a journal of records. Return None if it is damaged."""
-    journal = Journal(path.absolute(), start)
+    journal = Journal(path.resolve(), start)
     try:
         if start == earlier_ledgers.VERSION_2:
             records = [_as_record(fields) for fields in earlier_ledgers.from_version_2(journal.read())]
@@ -119,12 +119,12 @@ def _read_version_1(path: Path) -> LedgerFile | None:
 
 def _converted(path: Path, owner: PublicKeys, records: list[Record]) -> LedgerFile:
     """Return a ledger whose file will be replaced by one of the present version at the first change."""
-    journal = Journal(path.absolute(), _START)
+    journal = Journal(path.resolve(), _START)
     return LedgerFile(_contents(path, owner, records), journal, True, reduce(Record.followed_by, records))
 
 
 def _contents(path: Path, owner: PublicKeys, records: list[Record]) -> LedgerContents:
-    contents = LedgerContents(owner, Path(f"{path.absolute()}.payloads"))
+    contents = LedgerContents(owner, Path(f"{path.resolve()}.payloads"))
     for record in records:
         contents.apply(record)
     return contents

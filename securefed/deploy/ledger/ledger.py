@@ -36,6 +36,18 @@ class Ledger:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
 
+    def lock(self, suffix: str, seconds: float) -> BaseFileLock:
+        """Return a lock that lies beside the ledger's file, and so is the same by whichever link the file is reached.
+
+        Nothing leads from one hard link to another, so a file that has several is refused.
+        """
+        if self.path.is_file() and self.path.stat().st_nlink > 1:
+            raise StudyError(
+                f"{self.path} has a second name, a hard link, through which another process could write to it at the "
+                "same time; delete the other name, or replace it with a symbolic link"
+            )
+        return FileLock(f"{self.path.resolve()}{suffix}", seconds)
+
     def approve(
         self, study: BaseStudy, keys: PrivateKeys, *, new_cohort: bool = False, new_budget: bool = False
     ) -> None:
@@ -84,11 +96,11 @@ class Ledger:
     def _changing(self, keys: PrivateKeys, may_be_new: bool = False) -> Iterator[LedgerContents]:
         # Without the lock, two processes of one party could give two different answers to one question.
         if_busy = f"{self.path} cannot be locked; stop any other process that uses it"
-        with locked(FileLock(f"{self.path}.lock", _LOCK_SECONDS), if_busy):
+        with locked(self.lock(".lock", _LOCK_SECONDS), if_busy):
             is_new = may_be_new and not self.path.exists()
             file = LedgerFile.new(self.path, keys.public) if is_new else self._file_of(keys)
             # Contents with changes that are not on disk must not be handed to anyone else.
-            cache = _cache_for(self.path.absolute())
+            cache = _cache_for(self.path.resolve())
             cache.file = None
             try:
                 yield file.contents
@@ -99,7 +111,7 @@ class Ledger:
 
     def _file_of(self, keys: PrivateKeys) -> LedgerFile:
         """Return the ledger's file, which must belong to these keys. It is read again only if it has changed."""
-        cache = _cache_for(self.path.absolute())
+        cache = _cache_for(self.path.resolve())
         file = cache.file
         if file is None or not file.journal.is_untouched:
             file = cache.file = LedgerFile.read(self.path)

@@ -7,12 +7,13 @@ that were summed, so the whole search needs no further sum.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
 
 from securefed.array_types import Indices, Matrix
+from securefed.forking import cached_property
 from securefed.methods.linear.covariance import Covariance
 from securefed.tables.tensor_cells import Extent, cells, symmetric
 

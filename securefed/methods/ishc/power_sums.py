@@ -1,11 +1,11 @@
 """Computes a site's unbiased third and fourth cumulants (k-statistics), each multiplied by the site's rows."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import numpy as np
 
 from securefed.array_types import Indices, Matrix
+from securefed.forking import cached_property
 from securefed.tables.tensor_cells import Extent
 
 Chunks = Callable[[int], Iterable[tuple[Matrix, Matrix]]]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -17,6 +16,7 @@ from securefed.analysis.profile import Profile
 from securefed.analysis.screening.scales import collinear_columns
 from securefed.array_types import Flags, Matrix
 from securefed.errors import quoted
+from securefed.forking import cached_property
 from securefed.results.remarks import Remark, warning
 from securefed.tables.collinearity import SINGULAR, collinear, correlation
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from securefed.analysis.terms import Term, terms_of_column
 from securefed.array_types import Flags, Matrix
+from securefed.forking import cached_property
 from securefed.tables.schema import Column, Schema
 
 UNIT = 2**13

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import compress
 
 import numpy as np
 
 from securefed.array_types import Flags, Matrix
+from securefed.forking import cached_property
 from securefed.methods.linear.covariance import Covariance
 
 CLEAR = 4.0

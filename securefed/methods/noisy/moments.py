@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from securefed.analysis.private_session import PrivateSession
 from securefed.analysis.profile import Profile
 from securefed.analysis.terms import Term
 from securefed.array_types import Matrix
+from securefed.forking import cached_property
 from securefed.methods.noisy import wording
 from securefed.methods.noisy.covariance import CLEAR, NoisyCovariance
 from securefed.methods.noisy.statistic import EXCESS_BANDS, SITE_WEIGHT, PrivateMoments

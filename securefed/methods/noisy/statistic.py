@@ -14,7 +14,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from securefed.analysis.private_table import PrivateStatistic, sum_within_limit
 from securefed.array_types import Flags, Indices, Matrix
 from securefed.crypto.stream import Stream, new_seed
 from securefed.errors import InputError
+from securefed.forking import cached_property
 from securefed.methods.noisy.box import SLACK, UNIT, Box, weighted
 from securefed.privacy.mechanism import Mechanism
 from securefed.privacy.sampler import discrete_gaussian

@@ -9,7 +9,6 @@ parts, the two schedules are:
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -50,10 +49,6 @@ class Schedule(ABC):
         """Return how many bytes of values a site should send at once. Every part also costs `overhead` bytes."""
 
     @abstractmethod
-    def for_backend(self, summands: list[memoryview]) -> list[Any]:
-        """Return one site's summands in the form that `Backend.add` takes."""
-
-    @abstractmethod
     def for_holders(self, summed: list[bytes]) -> list[bytes]:
         """Return as much of the added summands as the holders need in order to reply."""
 
@@ -75,9 +70,6 @@ class PartByPart(Schedule):
     def _largest_part(self, part_bytes: int, overhead: int) -> int:
         return min(part_bytes, _ROUND_BYTES // len(self._study.sites))
 
-    def for_backend(self, summands: list[memoryview]) -> list[Any]:
-        return list(map(bytes, summands))
-
     def for_holders(self, summed: list[bytes]) -> list[bytes]:
         return summed
 
@@ -97,9 +89,6 @@ class UploadsFirst(Schedule):
     def _largest_part(self, part_bytes: int, overhead: int) -> int:
         # The coordinator holds all sites' shares for every part, so a part should be at least as large as those shares.
         return max(part_bytes, len(self._study.sites) * overhead)
-
-    def for_backend(self, summands: list[memoryview]) -> list[Any]:
-        return summands
 
     def for_holders(self, summed: list[bytes]) -> list[bytes]:
         return [b""] * len(summed)

@@ -184,7 +184,7 @@ class Uploading(Stage):
             return
         messages.check_one_per_job(self.part.question.jobs(self._study), site, upload.summands, upload.notes)
         try:
-            self.part.add_summands(self._study, self._schedule.for_backend(upload.summands))
+            self.part.add_summands(self._study, self._study.backend.readable(upload.summands))
         except ProtocolError as error:
             raise MessageError(f"the upload of site {site!r} is malformed: {error}") from None
         self.part.keep_upload(envelope, upload, relayed)
@@ -296,7 +296,8 @@ class Opening(Stage):
         return body, [shares[site] for site in contributors if site in shares]
 
     def take(self, envelope: Envelope, relayed: list[Envelope]) -> None:
-        self.part.add_reply(self._study, envelope.sender, self._mailbox.open(envelope, Reply).replies)
+        replies = self._study.backend.readable(self._mailbox.open(envelope, Reply).replies)
+        self.part.add_reply(self._study, envelope.sender, replies)
 
     def check_enough(self) -> None:
         replies = len(self.part.answered)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from securefed import threads
 from securefed.protocol.envelopes import Header, Kind
 from securefed.protocol.holder import Holder
 from securefed.protocol.transports.waiting import is_for_a_holder
@@ -29,6 +30,7 @@ class MemoryTransport:
         transcript: Every message so far, if `record` is set.
         offline: The names of parties that get no request at all.
         dropouts: The names of parties that upload their input, and then answer nothing more.
+        side_by_side: Whether the parties work at the same time, on threads. Their answers keep the same order.
     """
 
     def __init__(self, parties: Iterable[Holder], record: bool = False) -> None:
@@ -38,20 +40,20 @@ class MemoryTransport:
         self.transcript: list[RecordedMessage] = []
         self.offline: set[str] = set()
         self.dropouts: set[str] = set()
+        self.side_by_side = False
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
-        for name in requests:
-            if name in self.offline or name not in self.parties:
-                continue
+        def deliver(name: str) -> tuple[RecordedMessage, ...]:
             party = self.parties[name]
             request = RecordedMessage(party.study.coordinator.name, name, requests[name])
             if name in self.dropouts and is_for_a_holder(request.data):
-                continue
-            self._record(request)
-            answer = party.receive(request.data)
-            self._record(RecordedMessage(name, request.sender, answer))
-            yield answer
+                return ()
+            return request, RecordedMessage(name, request.sender, party.receive(request.data))
 
-    def _record(self, record: RecordedMessage) -> None:
-        if self.record:
-            self.transcript.append(record)
+        present = [name for name in requests if name in self.parties and name not in self.offline]
+        each = threads.in_order if self.side_by_side else map
+        for messages in each(deliver, present):
+            if self.record:
+                self.transcript += messages
+            if messages:
+                yield messages[-1].data

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from securefed.array_types import Flags, Indices
+from securefed.forking import cached_property
 from securefed.tables.cells.objects import plain_cells
 from securefed.tables.spelling import LEADING_ZERO, MISSING, SPACES, as_written, number_pattern
 

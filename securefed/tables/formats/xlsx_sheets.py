@@ -8,7 +8,7 @@ import datetime
 import io
 import shutil
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any, cast
 from xml.etree import ElementTree
@@ -18,6 +18,7 @@ import python_calamine as calamine
 
 from securefed.errors import InputError
 from securefed.files import concerning
+from securefed.forking import cached_property
 from securefed.tables.formats import xlsx_survey
 from securefed.tables.formats.grid import Percentage, check_size
 from securefed.tables.formats.sheets import (

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral
 from types import MappingProxyType
 
@@ -13,6 +12,7 @@ from securefed.analysis.session import Session
 from securefed.array_types import Flags
 from securefed.disclosure.rule import Moment
 from securefed.errors import InputError, check_level, whole_number
+from securefed.forking import cached_property
 from securefed.methods.ece import wording
 from securefed.methods.ece.fitting import blurring
 from securefed.methods.ece.learning.evidence import PooledEvidence, VotedEvidence, sum_covariance, sum_given_categories

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from securefed.analysis.screening.needs import Needs, RangeChecks
 from securefed.analysis.screening.scales import ColumnScales
 from securefed.analysis.terms import Term
 from securefed.disclosure.rule import Moment
+from securefed.forking import cached_property
 from securefed.methods.ece import wording
 from securefed.methods.ece.fitting.fitter import ExactFitter, Fitted, partly_held
 from securefed.methods.ece.least_squares import Regression, Slopes, slopes_from
