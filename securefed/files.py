@@ -17,6 +17,13 @@ _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)  # seconds
 PathLike = str | os.PathLike[str]
 
 
+class WriteError(InputError):
+    """A file could not be written. `cause` is the system's own error."""
+
+    code = "io"
+    cause: OSError
+
+
 @contextmanager
 def concerning(what: object) -> Iterator[None]:
     """Put `what` in front of the message of any securefed error in the block, as in `north.csv: it cannot be read`."""
@@ -68,8 +75,10 @@ def write_atomically(path: PathLike, data: bytes, *, private: bool = False, repl
             draft.unlink()
 
 
-def unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be written ({error.strerror}); check the folder and its free space", "io")
+def unwritable(path: Path, error: OSError) -> WriteError:
+    explained = WriteError(f"{path} cannot be written ({error.strerror}); check the folder and its free space")
+    explained.cause = error
+    return explained
 
 
 def flush_to_disk(file: BinaryIO) -> None:

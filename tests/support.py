@@ -1,4 +1,5 @@
 import hashlib
+import multiprocessing
 import tempfile
 from dataclasses import dataclass
 from fractions import Fraction
@@ -255,3 +256,24 @@ def findings(result):
         for key, value in (result if isinstance(result, dict) else result.to_dict()).items()
         if key != "disclosure"
     }
+
+
+def in_a_child(work):
+    """Return what the work returns in a forked process, or the text of its error."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def report():
+        try:
+            writer.send(work())
+        except sf.SecureFedError as error:
+            writer.send(f"{type(error).__name__}: {error}")
+
+    child = context.Process(target=report)
+    child.start()
+    try:
+        assert reader.poll(120), "the child hangs"
+        return reader.recv()
+    finally:
+        child.kill()
+        child.join()

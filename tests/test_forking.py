@@ -1,7 +1,6 @@
 """Aggregators, parties and ledgers in programs of several processes."""
 
 import copy
-import multiprocessing
 import os
 import pickle
 import sys
@@ -15,34 +14,13 @@ import securefed as sf
 from securefed import deploy
 from securefed.arithmetic.encoding import Encoding
 from securefed.backends.shamir import Shamir
-from tests.support import Deployment, quick
+from tests.support import Deployment, in_a_child, quick
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
 INPUTS = [[1, 2], [3, 4], [5, 6]]
-
-
-def in_a_child(work):
-    """Return what the work returns in a forked process, or the text of its error."""
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-
-    def report():
-        try:
-            writer.send(work())
-        except sf.SecureFedError as error:
-            writer.send(f"{type(error).__name__}: {error}")
-
-    child = context.Process(target=report)
-    child.start()
-    try:
-        assert reader.poll(120), "the child hangs"
-        return reader.recv()
-    finally:
-        child.kill()
-        child.join()
 
 
 @contextmanager

@@ -54,6 +54,7 @@ for command in (
 for command in (
     study_setup.keygen,
     study_setup.study,
+    taking_part.join,
     study_setup.check,
     study_setup.approve,
     taking_part.serve,

@@ -68,7 +68,7 @@ class AnalysisOptions(OptionGroup):
             keywords["where"] = self.where
         if privacy is not None and privacy.keywords():
             keywords["privacy"] = privacy.to_privacy(sf.Study.of(connection.study) if connection else None)
-        with progress_bar():
+        with progress_bar(or_lines=self.connection.may_wait):
             result = analysis(connection or files, **keywords)
 
         disclosure = replace(result.disclosure, command=shlex.join(["securefed", *command_line]))

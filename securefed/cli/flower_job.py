@@ -61,7 +61,7 @@ def is_running() -> bool:
 
 def submit_and_exit(flower_home: Path, command_line: list[str]) -> NoReturn:
     """Run the command line on the SuperLink, repeat what it printed, and exit with its status."""
-    with tempfile.TemporaryDirectory(prefix="securefed-") as folder, progress_bar():
+    with tempfile.TemporaryDirectory(prefix="securefed-") as folder, progress_bar(or_lines=True):
         job = Path(folder)
         (job / "job.json").write_text(json.dumps({"folder": str(Path.cwd()), "arguments": command_line}))
         _submit_and_wait(job, flower_home)

@@ -176,9 +176,9 @@ def check(*, study: StudyFile, key: KeyFile, data: DataFile = None, reading: Sit
     say(*sf.deploy.check(loaded_study, keys, data, ledger=ledger_of(key), **reading.keywords()))
 
 
-def approve(
-    study: StudyFile,
-    key: KeyFile,
+class ApprovalOptions(OptionGroup):
+    """What a party must agree to in so many words, because it weakens the protection of its earlier answers."""
+
     new_cohort: Annotated[
         bool,
         Option(
@@ -186,15 +186,17 @@ def approve(
             help="Agree to be summed with other sites than before, or with other weights. Comparing the old totals "
             "with the new ones can reveal one site's numbers.",
         ),
-    ] = False,
+    ] = False
     new_budget: Annotated[
         bool,
         Option(
             "--new-budget",
             help="Agree to go beyond the privacy budget that you approved before: to a larger ε, or to no noise.",
         ),
-    ] = False,
-) -> None:
+    ] = False
+
+
+def approve(*, study: StudyFile, key: KeyFile, approval: ApprovalOptions) -> None:
     """Agree to take part in this study, and in no other. First compare its fingerprint with the other parties.
 
     \b
@@ -205,5 +207,5 @@ def approve(
 
     loaded_study = sf.Study.load(study)
     keys = sf.PrivateKeys.load(key)
-    ledger_of(key).approve(loaded_study, keys, new_cohort=new_cohort, new_budget=new_budget)
+    ledger_of(key).approve(loaded_study, keys, **approval.keywords())
     say(f"{keys.name} approved the study {loaded_study.fingerprint}.")

@@ -1,4 +1,4 @@
-"""The commands with which a party answers requests and reviews what it has sent: `serve` and `ledger`."""
+"""The commands with which a party answers requests and reviews what it has sent: `join`, `serve` and `ledger`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +10,83 @@ import securefed as sf
 from securefed.cli.options.reading import SiteReadingOptions
 from securefed.cli.options.settings import DataFile, KeyFile, StudyFile
 from securefed.cli.options.transports import ServingOptions
+from securefed.cli.study_setup import ApprovalOptions
 from securefed.cli.terminal import progress_bar, say, show_table
-from securefed.errors import InputError
+from securefed.errors import InputError, StudyError
 
 _EVENTS_WITH_A_COST = ("uploaded", "asked", "received", "carried over")
+
+ConfirmUploads = Annotated[bool, Option("--confirm", help="Describe each upload, and ask before sending it.")]
+
+
+def join(
+    *,
+    study: StudyFile,
+    key: KeyFile,
+    data: DataFile = None,
+    transport: ServingOptions,
+    fingerprint: Annotated[
+        str | None, Option(help="Do not ask, but approve the study only if it has this fingerprint.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Do not ask. You have compared the fingerprint already.")] = False,
+    confirm: ConfirmUploads = False,
+    approval: ApprovalOptions,
+    reading: SiteReadingOptions,
+) -> None:
+    """Take part in a study in one step: check your table, read what would be sent, approve, and answer requests.
+
+    Run the same command again after a restart. It does not ask again about a study that you have approved.
+
+    \b
+    Example:
+      securefed join study.json --key north.key --data north.csv --folder s3://trial/exchange
+    """
+    from securefed.deploy.ledger import ledger_of
+
+    loaded_study, keys, own_ledger = sf.Study.load(study), sf.PrivateKeys.load(key), ledger_of(key)
+    if keys.public == loaded_study.coordinator:
+        raise InputError(
+            f"{keys.name!r} is the coordinator, and answers no requests; run `securefed approve`, then an analysis"
+        )
+    if fingerprint is not None and _hex_digits(fingerprint) != _hex_digits(loaded_study.fingerprint):
+        raise StudyError(
+            f"the study's fingerprint is {loaded_study.fingerprint}, not {fingerprint}: it is another study, or was "
+            "edited; get the study file again from whoever wrote it",
+            "wrong-study",
+        )
+    earlier = own_ledger.read().approved if own_ledger.path.exists() else None
+    is_new = earlier != loaded_study.hash
+    lines = sf.deploy.check(loaded_study, keys, data, ledger=own_ledger, strict=is_new, **reading.keywords())
+    transport.check()
+    if is_new or approval.new_cohort:
+        say(*lines)
+        if is_new and earlier:
+            say(f"{keys.name} takes part in one study at a time, so this study replaces the one approved before.")
+        if not yes and fingerprint is None:
+            _ask_for_approval(loaded_study)
+        own_ledger.approve(loaded_study, keys, **approval.keywords())
+    say(f"{keys.name} approved the study {loaded_study.fingerprint}, and now answers requests in {transport.folder}.")
+    _serve(loaded_study, key, data, transport, confirm, reading)
+
+
+def _hex_digits(fingerprint: str) -> str:
+    """Ignore capitals, spaces and dashes, which vary when a fingerprint is written down during a telephone call."""
+    return "".join(filter(str.isalnum, fingerprint.lower()))
+
+
+def _ask_for_approval(study: "sf.Study") -> None:
+    say("", f"The study's fingerprint is {study.fingerprint}.", style="bold")
+    say("Compare it with the other parties, by telephone or another channel that you trust.")
+    try:
+        is_approved = typer.confirm("Do they all have this fingerprint, and do you approve the study?", err=True)
+    except typer.Abort:  # Ctrl-C, or no terminal
+        is_approved = False
+    if not is_approved:
+        raise InputError(
+            "the study was not approved, and nothing was sent; where nobody can answer the question, give the agreed "
+            "fingerprint with --fingerprint",
+            "declined",
+        )
 
 
 def serve(
@@ -22,7 +95,7 @@ def serve(
     key: KeyFile,
     data: DataFile = None,
     transport: ServingOptions,
-    confirm: Annotated[bool, Option("--confirm", help="Describe each upload, and ask before sending it.")] = False,
+    confirm: ConfirmUploads = False,
     reading: SiteReadingOptions,
 ) -> None:
     """Answer the coordinator's requests through a folder, as a site or as the key holder.
@@ -31,6 +104,17 @@ def serve(
     Example:
       securefed serve study.json --key north.key --data north.csv --folder exchange
     """
+    _serve(sf.Study.load(study), key, data, transport, confirm, reading)
+
+
+def _serve(
+    study: "sf.Study",
+    key: Path,
+    data: Path | None,
+    transport: ServingOptions,
+    confirm: bool,
+    reading: SiteReadingOptions,
+) -> None:
     from securefed.deploy.ledger import ledger_of
 
     def may_send(description: str) -> bool:
@@ -39,9 +123,8 @@ def serve(
         except typer.Abort:
             raise KeyboardInterrupt from None  # Ctrl-C is not a refusal, so the request stays open
 
-    loaded_study = sf.Study.load(study)
     keys = sf.PrivateKeys.load(key)
-    party = sf.deploy.participant(loaded_study, keys, ledger_of(key), data, may_send, **reading.keywords())
+    party = sf.deploy.participant(study, keys, ledger_of(key), data, may_send, **reading.keywords())
     # Otherwise a mistyped path would become a refusal, which ends the analysis for everyone.
     if data is not None and not data.exists():
         raise InputError(f"the table {data} does not exist; check the path after --data")

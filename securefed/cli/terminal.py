@@ -1,7 +1,8 @@
 """Prints for the commands. Results go to standard output. Warnings, errors and progress go to standard error."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from threading import Timer
 from typing import TYPE_CHECKING, NoReturn
 
 from securefed import progress
@@ -11,6 +12,8 @@ from securefed.option_text import Advice
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_SECONDS_BEFORE_A_LINE = 2.0
 
 
 def console(stderr: bool = False) -> "Console":
@@ -52,11 +55,18 @@ def fail(error: SecureFedError) -> NoReturn:
 
 
 @contextmanager
-def progress_bar(enabled: bool = True) -> Iterator[None]:
-    """Show the library's progress reports during the block, if standard error is a terminal."""
+def progress_bar(enabled: bool = True, or_lines: bool = False) -> Iterator[None]:
+    """Show the library's progress reports during the block, if standard error is a terminal.
+
+    With `or_lines`, they are otherwise printed as lines, for a log.
+    """
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     errors = console(stderr=True)
+    if or_lines and not errors.is_terminal:
+        with _ProgressLines() as lines, progress.watching(lines):
+            yield
+        return
     if not (enabled and errors.is_terminal):
         yield
         return
@@ -67,6 +77,28 @@ def progress_bar(enabled: bool = True) -> Iterator[None]:
             lambda text, done, total: bar.update(task, description=printable(text), completed=done, total=total)
         ):
             yield
+
+
+class _ProgressLines(AbstractContextManager["_ProgressLines"]):
+    """Prints the report with which each step begins, and any later report that stands for a while."""
+
+    def __init__(self) -> None:
+        self._latest = ""
+        self._timer = Timer(0, say)
+
+    def __call__(self, activity: str, done: int, total: int) -> None:
+        if activity == self._latest:
+            return
+        self._latest = activity
+        self._timer.cancel()
+        if done == 0:
+            say(activity, stderr=True)
+            return
+        self._timer = Timer(_SECONDS_BEFORE_A_LINE, say, [activity], {"stderr": True})
+        self._timer.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

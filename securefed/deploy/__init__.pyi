@@ -3,6 +3,7 @@
 
 from .ledger import Ledger as Ledger
 from .party import Participant as Participant
+from .reexported import Bucket as Bucket
 from .reexported import Data as Data
 from .reexported import FolderTransport as FolderTransport
 from .resumable import ResumableConnection as ResumableConnection

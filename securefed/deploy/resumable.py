@@ -153,7 +153,7 @@ class ResumableConnection(Connection):
                     ask = partial(self.coordinator.ask, like, statistic, params, weighted, to_parties=to_parties)
                     self._start_or_resume(contents, key, ask)
             if total is None:
-                total = self._complete(key, statistic)
+                total = self._complete(key)
             self._returned.append(key)
             caveats = (*self.caveats, *total.disclosure.caveats)
             disclosure = replace(total.disclosure, budget=self.budget, caveats=caveats)
@@ -231,11 +231,11 @@ class ResumableConnection(Connection):
         self._awaited = self.coordinator.question
         self._was_interrupted = True  # until `_complete` has the total
 
-    def _complete(self, key: bytes, statistic: str) -> Total:
+    def _complete(self, key: bytes) -> Total:
         """Run the remaining rounds of the sum under way, and return its total."""
         try:
             while self.coordinator.question is not None:
-                self._run_round(self.coordinator.requests, statistic)
+                self._run_round(self.coordinator.requests)
                 self._close_round(key)
         except SecureFedError as error:
             if isinstance(error, CohortError) and (missing := self.coordinator.waiting_for):

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from securefed import progress
@@ -11,61 +10,88 @@ from securefed.deploy.party import Participant
 from securefed.errors import CohortError, MessageError, OutOfStepError, ProtocolError, explain, quoted, warn
 from securefed.files import PathLike
 from securefed.protocol.envelopes import Header, Kind
-from securefed.protocol.transports.folder import POLL_SECONDS, Folder
-from securefed.protocol.transports.waiting import is_request
+from securefed.protocol.mailbox import Mailbox
+from securefed.protocol.transports.folder import storage_at
+from securefed.protocol.transports.message_files import SUFFIX, MessageFiles, file_name
+from securefed.protocol.transports.storage import Storage
 
 _IF_STUCK = "; if the analysis is stuck, as after a ledger was restored, its coordinator must run it with --restart"
 
 
-def serve_folder(participant: Participant, folder: PathLike, timeout: float = math.inf) -> int:
+def serve_folder(participant: Participant, folder: PathLike | Storage, timeout: float = math.inf) -> int:
     """Answer the coordinator's requests in a folder, and return how many different answers were written.
 
-    It stops when no request has been answered for `timeout` seconds. With 0, it goes through the folder once.
+    It stops when no request has been answered for `timeout` seconds. With 0, it goes through the folder once. The
+    folder is given as for `FolderTransport`.
     """
-    server = _Server(participant, Folder(folder, participant.study, participant.name))
+    study = participant.study
+    files = MessageFiles(storage_at(folder), study)
+    server = _Server(participant, files)
+    route = f"-{study.numbers[study.coordinator.name]}-to-{study.numbers[participant.name]}{SUFFIX}"
+    mailbox = Mailbox(study, participant.keys)
     deadline = time.monotonic() + timeout
     while True:
-        server.replace_lost_answers()
-        progress.report(f"waiting for {quoted([participant.study.coordinator.name])}")
-        for path, message in server.folder.arrivals():
-            if is_request(message) and server.answer(path, message):
-                deadline = time.monotonic() + timeout
+        progress.report(f"waiting for {quoted([study.coordinator.name])}")
+        with files.one_pass():
+            files.refresh()
+            server.keep_answers()
+            for name, request in files.arrivals(lambda name: name.endswith(route), mailbox.accept):
+                if server.answer(name, request):
+                    deadline = time.monotonic() + timeout
         if time.monotonic() >= deadline:
-            return len(server.answer_digests)
-        time.sleep(POLL_SECONDS)
+            break
+        files.pause()
+    if files.outage:
+        raise files.outage
+    return len(server.answer_digests)
 
 
 class _SentAnswer(NamedTuple):
-    path: Path
+    request_name: str
     message: bytes
 
 
 class _Server:
-    def __init__(self, participant: Participant, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, participant: Participant, files: MessageFiles) -> None:
         self.answer_digests: set[bytes] = set()
         self._participant = participant
-        self._sent: dict[Path, _SentAnswer] = {}  # by the path of the request
+        self._files = files
+        self._sent: dict[str, _SentAnswer] = {}  # by the name of the answer's file
 
-    def replace_lost_answers(self) -> None:
-        """Write an answer again if its file was deleted or changed while its request is still in the folder."""
-        self._sent = {request: answer for request, answer in self._sent.items() if request.exists()}
-        for answer in self._sent.values():
-            if self.folder.has_lost(answer.path):
-                self.folder.put(answer.message)
+    def keep_answers(self) -> None:
+        """Write an answer again if its file was lost or damaged while its request is still in the folder."""
+        for name, sent in list(self._sent.items()):
+            if sent.request_name in self._files:
+                self._keep(name)
+            else:
+                self._files.forget(name)
+                del self._sent[name]
 
-    def answer(self, path: Path, request: bytes) -> bool:
+    def answer(self, request_name: str, request: bytes) -> bool:
         """Write the answer to one request. Return False, after a warning, if the request had to be passed over."""
         try:
             answer = self._participant.respond(request)
         except (MessageError, CohortError, ProtocolError) as error:
-            self.folder.pass_over(path, error.advice)
+            self._files.pass_over(request_name, error.advice)
             return False
-        self._sent[path] = _SentAnswer(self.folder.put(answer), answer)
+        name = file_name(Header.of(answer))
+        self._sent[name] = _SentAnswer(request_name, answer)
+        self._files.forget(name)
+        try:
+            self._keep(name)
+        finally:  # in an outage the answer is written later, but a refusal is still reported now
+            counts = self._report(request_name, answer)
+        return counts
 
+    def _keep(self, name: str) -> None:
+        answer = self._sent[name].message
+        self._files.keep(name, lambda: answer, lambda found: found == answer)
+
+    def _report(self, request_name: str, answer: bytes) -> bool:
+        """Tell the operator of any refusal. Return whether the answer counts as one."""
         name, refusal = self._participant.name, self._participant.last_error
         if isinstance(refusal, OutOfStepError):
-            self.folder.pass_over(path, refusal.advice + _IF_STUCK)
+            self._files.pass_over(request_name, refusal.advice + _IF_STUCK)
             return False
         digest = hashlib.sha256(answer).digest()
         if refusal is not None:

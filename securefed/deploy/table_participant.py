@@ -26,6 +26,7 @@ from securefed.disclosure import small_sites
 from securefed.errors import InputError, quoted, warn
 from securefed.files import concerning
 from securefed.names import find, key
+from securefed.option_text import Advice
 from securefed.privacy.guarantee import PrivacyBudget
 from securefed.protocol.keys import PrivateKeys, PublicKeys
 from securefed.protocol.mailbox import check_party
@@ -90,11 +91,18 @@ def participant(
 
 
 def check(
-    study: Study, keys: PrivateKeys, table: Any = None, *, ledger: Ledger | None = None, **reading: Any
+    study: Study,
+    keys: PrivateKeys,
+    table: Any = None,
+    *,
+    ledger: Ledger | None = None,
+    strict: bool = False,
+    **reading: Any,
 ) -> list[str]:
     """Check that the keys, the table and this installation fit a study, and return lines that describe the study.
 
-    Nothing is sent. With the party's `ledger`, the lines also say what is left of a private study's budget.
+    Nothing is sent. With the party's `ledger`, the lines also say what is left of a private study's budget. If the site
+    could answer only questions about some of its columns, that is a warning, or with `strict` an error.
     """
     check_party(study, keys)
     study = Study.of(study)
@@ -108,8 +116,10 @@ def check(
         contents = ledger.read() if ledger.path.exists() else LedgerContents(keys.public, ledger.path)
         lines += privacy_so_far(contents, PrivacyBudget.of(study.privacy, contents.history.cost))
     if table is not None:
-        check_table = _check_private_table if study.privacy else _check_table
-        lines += _about_table(check_table(study, keys, table, reading))
+        if study.privacy:
+            lines += _about_table(_check_private_table(study, keys, table, reading))
+        else:
+            lines += _about_table(_check_table(study, keys, table, reading, strict))
     return lines
 
 
@@ -124,17 +134,20 @@ def _about_table(table: Table) -> list[str]:
     return [patients, f"The table fits: {rows:,} complete rows of {len(table.columns)} columns. Nothing was sent."]
 
 
-def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any]) -> Table:
-    """Read the table, and warn if the site could not answer a question about all its columns."""
+def _check_table(study: Study, keys: PrivateKeys, source: Any, options: dict[str, Any], strict: bool) -> Table:
+    """Read the table, and warn or raise if the site could not answer a question about all its columns."""
     site, columns = _open(study, keys, source, options), study.columns[keys.name]
     patients = site.table.patients.count(site.table.is_complete(columns))
     try:
         if small_sites.takes_part(study, keys.name, patients, columns):
             site.selector.examine(columns)
-        else:
-            warn("this site has so few complete rows that it would sit out a question about all the columns")
+            return site.table
+        problem = Advice("this site has so few complete rows that it would sit out a question about all the columns")
     except InputError as error:
-        warn("a question about all the columns would be refused: " + error.advice)
+        problem = "a question about all the columns would be refused: " + error.advice
+    if strict:
+        raise InputError(problem + ". To take part with the table as it is, first run `securefed approve`")
+    warn(problem)
     return site.table
 
 

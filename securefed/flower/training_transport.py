@@ -252,7 +252,7 @@ class _TrainingPatience(Patience):
     def _move_deadline(self, now: float) -> None:
         transport = self._transport
         elapsed = now - self._start
-        if self._has_enough:
+        if self.has_enough:
             # A further site's input is more data, and worth a wait. A further holder's reply adds nothing.
             wait = transport._grace_after(elapsed) if self._is_for_inputs else 0
             self._deadline = min(self._deadline, now + wait)

@@ -43,7 +43,7 @@ class Connection:
         to_parties: Mapping[str, bytes] | None = None,
     ) -> Total:
         """Ask every site for a statistic, and return the total. `Coordinator.ask` explains the arguments."""
-        return self.complete(self.coordinator.ask(like, statistic, params, weighted, to_parties=to_parties), statistic)
+        return self.complete(self.coordinator.ask(like, statistic, params, weighted, to_parties=to_parties))
 
     @property
     def budget(self) -> Budget | None:
@@ -82,11 +82,11 @@ class Connection:
     def conclude(self, error: SecureFedError | None = None) -> None:
         """Mark the end of an analysis, whether it succeeded or raised `error`. The next sum begins a new analysis."""
 
-    def complete(self, requests: Mapping[str, bytes], statistic: str) -> Total:
+    def complete(self, requests: Mapping[str, bytes]) -> Total:
         """Run the remaining rounds of the sum under way, starting with these requests, and return its total."""
         question = self.coordinator.question
         while requests:
-            self._run_round(requests, statistic)
+            self._run_round(requests)
             requests = self.coordinator.advance()
         if question and self.study.privacy:
             self._privacy_cost += question.cost(self.study)
@@ -100,16 +100,16 @@ class Connection:
         guarantee = replace(guarantee, budget=self.privacy_budget)
         return replace(total, disclosure=replace(total.disclosure, privacy=guarantee))
 
-    def _run_round(self, requests: Mapping[str, bytes], statistic: str) -> None:
+    def _run_round(self, requests: Mapping[str, bytes]) -> None:
         """Send one round's requests, and give the coordinator every answer that comes back."""
 
         def report() -> None:
             if not progress.is_watched():  # listing the silent parties after every answer takes quadratic time
                 return
             waiting = self.coordinator.waiting_for
-            progress.report(
-                f"{statistic}: waiting for {quoted(waiting, 4)}", len(requests) - len(waiting), len(requests)
-            )
+            if waiting:
+                activity = f"{self.coordinator.activity}: waiting for {quoted(waiting, 4)}"
+                progress.report(activity, len(requests) - len(waiting), len(requests))
 
         refusals = []
         report()

@@ -71,15 +71,19 @@ class Mailbox:
         rest = envelopes.iter_envelopes(self.study, message)
         first = next(rest)
         if self.name in (first.sender, first.recipient):
-            self.authenticate(first)
+            self.authenticate_whole(first, message)
         if first.recipient != self.name:
             raise MessageError(
                 f"the message from {first.sender!r} is addressed to {first.recipient!r}, not {self.name!r}",
                 "misaddressed",
             )
+        return first, list(rest)
+
+    def authenticate_whole(self, first: Envelope, message: bytes) -> None:
+        """Check the tag of a message's first envelope, and that the tag covers all of the message."""
+        self.authenticate(first)
         if len(first.data) + len(first.following) != memoryview(message).nbytes:
             raise MessageError(f"the message from {first.sender!r} was altered: bytes were added to it", "altered")
-        return first, list(rest)
 
     def authenticate(self, envelope: Envelope) -> Buffer:
         """Check the tag of an envelope that this party sent or received, and return its plaintext."""

@@ -223,7 +223,7 @@ def test_an_unmounted_folder_loses_nothing(federation):
     for _ in range(3):
         federation.step()
     connection, away = federation.connection(), federation.exchange.rename(federation.root / "away")
-    with pytest.raises(sf.StudyError, match="does not exist"):
+    with pytest.raises(sf.StudyError, match="check that it is mounted"):
         sf.fed_ishc(connection)
     away.rename(federation.exchange)
     federation.run()

@@ -117,7 +117,7 @@ def test_an_unreadable_request_is_reported_and_replaced(tmp_path):
     with pytest.raises(sf.WaitingError):
         effect(federation.connection())
     (request := next(federation.exchange.glob("*-to-1.sfm"))).write_bytes(b"<html>virus scanner</html>" * 9)
-    with pytest.warns(sf.SecureFedWarning, match=f"{request.name} was passed over: it cannot be read"):
+    with pytest.warns(sf.SecureFedWarning, match=f"{request.name} was passed over: .* not a securefed message"):
         assert deploy.serve_folder(federation.party("a"), federation.exchange, timeout=0) == 0
     assert federation.run(effect).rows == 600
 

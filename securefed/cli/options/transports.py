@@ -4,7 +4,6 @@ To add a transport, give each of the two groups a flag for it, and make the tran
 """
 
 import math
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,6 @@ from typer import Option
 import securefed as sf
 from securefed.cli import flower_job
 from securefed.cli.options.groups import OptionGroup
-from securefed.cli.terminal import say
 from securefed.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +29,12 @@ class ConnectionOptions(OptionGroup):
 
     study: Annotated[Path | None, Option(help="The study file that all parties have approved.")] = None
     key: Annotated[Path | None, Option(metavar="NAME.key", help="The coordinator's private key file.")] = None
-    folder: Annotated[Path | None, Option(help="Exchange messages with the parties through this folder.")] = None
+    folder: Annotated[
+        str | None,
+        Option(
+            metavar="PATH|ADDRESS", help="Exchange messages through this folder, or an s3://, az:// or gs:// address."
+        ),
+    ] = None
     flower: Annotated[
         Path | None,
         Option(
@@ -49,6 +52,11 @@ class ConnectionOptions(OptionGroup):
     @property
     def is_given(self) -> bool:
         return any([self.study, self.key, self.folder, self.flower])
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether this process waits for parties elsewhere. Inside Flower, the process that submitted it does."""
+        return self.is_given and not self.once and not flower_job.is_running()
 
     def input_files(self) -> list[Path]:
         return [path for path in (self.study, self.key) if path]
@@ -71,9 +79,6 @@ class ConnectionOptions(OptionGroup):
         ledger.check(study, keys)
 
         timeout = _seconds_to_wait(self.once, self.timeout)
-        has_progress_bar = sys.stderr.isatty()
-        if timeout and not has_progress_bar and not flower_job.is_running():
-            say(f"Asking {', '.join(study.site_names)} through {self.folder or 'Flower'}.", stderr=True)
         transport = self._open_transport(study, timeout, command_line)
         return sf.deploy.ResumableConnection(study, keys, transport, ledger, restart=self.restart)
 
@@ -92,12 +97,24 @@ class ConnectionOptions(OptionGroup):
 class ServingOptions(OptionGroup):
     """How a site or a key holder receives the coordinator's requests."""
 
-    folder: Annotated[Path, Option(help="The folder for messages. It may be shared, synced or carried by hand.")]
+    folder: Annotated[
+        str,
+        Option(
+            metavar="PATH|ADDRESS",
+            help="The folder for messages: shared, synced or carried by hand, or an s3://, az:// or gs:// address.",
+        ),
+    ]
     once: Annotated[bool, Option("--once", help="Answer the requests that are waiting now, and exit.")] = False
     timeout: Annotated[
         float | None,
         Option(metavar="SECONDS", help="Exit after this long without a request. Default: run until Ctrl-C."),
     ] = None
+
+    def check(self) -> None:
+        """Raise if the folder is given wrongly, such as by a mistyped path or with wrong credentials."""
+        from securefed.protocol.transports.folder import storage_at
+
+        storage_at(self.folder).check()
 
     def serve(self, party: "Participant") -> int:
         """Answer requests until it is time to stop. Return how many were answered."""

@@ -184,6 +184,16 @@ class Coordinator:
         return stage.silent if stage else ()
 
     @property
+    def activity(self) -> str:
+        """Which sum is under way and at which stage, for a progress report: "sum 3 (counts), uploading"."""
+        stage = self._stage
+        if stage is None:
+            return ""
+        question = stage.part.question
+        part = f", part {question.part + 1} of {question.parts}" if question.parts > 1 else ""
+        return f"sum {question.number} ({question.statistic}){part}, {type(stage).__name__.lower()}"
+
+    @property
     def has_enough(self) -> bool:
         """Whether enough parties have answered for `advance` to close the present round."""
         try:

@@ -48,4 +48,4 @@ class Outbox(Mapping[str, bytes]):
 
     def check(self, message: bytes) -> None:
         """Raise `MessageError` unless a message to or from the coordinator is whole and authentic."""
-        self._mailbox.authenticate(next(envelopes.iter_envelopes(self._mailbox.study, message)))
+        self._mailbox.authenticate_whole(next(envelopes.iter_envelopes(self._mailbox.study, message)), message)

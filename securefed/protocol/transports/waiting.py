@@ -9,10 +9,6 @@ from securefed.protocol.study import BaseStudy
 from securefed.protocol.transports.outbox import Outbox
 
 
-def is_request(message: bytes) -> bool:
-    return Header.of(message).kind in ANSWERS
-
-
 def is_for_a_holder(message: bytes) -> bool:
     """Say whether a request belongs to a stage after the uploads, and so is addressed to a holder."""
     return Header.of(message).kind in (Kind.CONFIRM, Kind.COLLECT)
@@ -36,13 +32,13 @@ class Patience:
     @property
     def is_over(self) -> bool:
         now = time.monotonic()
-        if self._grace is not None and self._has_enough:
+        if self._grace is not None and self.has_enough:
             self._deadline = min(self._deadline, now + self._grace)
             self._grace = None
         return now >= self._deadline
 
     @property
-    def _has_enough(self) -> bool:
+    def has_enough(self) -> bool:
         return isinstance(self._requests, Outbox) and self._requests.has_enough()
 
 
@@ -53,8 +49,19 @@ class Awaited:
         self._study = study
         self._requests: dict[str, Header] = {}
 
-    def expect(self, party: str, request: bytes) -> None:
+    def expect(self, party: str, request: bytes) -> Header:
+        """Wait for the party's answer to this request from now on. Return the request's header."""
         self._requests[party] = Header.of(request)
+        return self._requests[party]
+
+    @property
+    def possible_answers(self) -> list[Header]:
+        """A header for each kind of answer that each awaited party may give. Their lengths mean nothing."""
+        return [
+            request._replace(kind=kind, sender=request.recipient, recipient=request.sender)
+            for request in self._requests.values()
+            for kind in ANSWERS[Kind(request.kind)]
+        ]
 
     @property
     def parties(self) -> list[str]:
