@@ -1,7 +1,8 @@
 """A Flower app that fits a linear model by FedAvg. The lines marked `secure` are all that securefed changes.
 
-Each node's config gives the paths `securefed-study` and `securefed-key`. A site's config also gives the `seed` of its
-made-up data. The run config gives the server's two paths, `study` and `key`.
+It runs as it is under Flower's simulation engine, as a rehearsal. In a deployment, each node's config gives the paths
+`securefed-study` and `securefed-key`, and the `seed` of its made-up data. The run config then gives the server's two
+paths, `study` and `key`.
 """
 
 import numpy as np
@@ -9,7 +10,6 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-import securefed as sf
 from securefed.flower import SecureFedAvg, secure_mod  # secure
 
 TRUE_WEIGHTS = np.array([120.0, -35.5, 1e-4])
@@ -20,8 +20,9 @@ server = ServerApp()
 
 @client.train()
 def train(message, context):
-    generator = np.random.default_rng(context.node_config["seed"])
-    features = generator.normal(size=(250_000 + context.node_config["seed"], 3))
+    seed = context.node_config.get("seed", context.node_config.get("partition-id"))
+    generator = np.random.default_rng(seed)
+    features = generator.normal(size=(250_000 + seed, 3))
     targets = features @ TRUE_WEIGHTS + generator.normal(size=len(features))
     weights = message.content["arrays"]["weights"].numpy()
     errors = features @ weights - targets
@@ -32,8 +33,7 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    study = sf.Study.load(context.run_config["study"])  # secure
-    keys = sf.PrivateKeys.load(context.run_config["key"])  # secure
-    strategy = SecureFedAvg(study, keys, train_metrics=["loss"])  # secure, in place of FedAvg()
+    study, key = context.run_config.get("study"), context.run_config.get("key")  # secure
+    strategy = SecureFedAvg(study, key, train_metrics=["loss"])  # secure, in place of FedAvg()
     result = strategy.start(grid, ArrayRecord({"weights": Array(np.zeros(3))}), num_rounds=3)
     print("weights:", result.arrays["weights"].numpy())

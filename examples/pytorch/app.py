@@ -1,8 +1,8 @@
 """A Flower app that trains a small convolutional network. The lines marked `secure` are all that securefed changes.
 
-Each node's config gives the paths `securefed-study` and `securefed-key`, and the `seed` of its made-up images. The run
-config gives the server's two paths, `study` and `key`. Make the study with
-`securefed study ... --models --min-sites N`.
+It runs as it is under Flower's simulation engine, as a rehearsal. In a deployment, each node's config gives the paths
+`securefed-study` and `securefed-key`, and the `seed` of its made-up images. The run config then gives the server's two
+paths, `study` and `key`. Make the study with `securefed study ... --models --min-sites N`.
 """
 
 import torch
@@ -12,7 +12,6 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
-import securefed as sf
 from securefed.flower import SecureStrategy, secure_mod  # secure
 
 client = ClientApp(mods=[secure_mod])  # secure
@@ -35,7 +34,7 @@ def images(seed, count):
 
 @client.train()
 def train(message, context):
-    net, seed = network(), context.node_config["seed"]
+    net, seed = network(), context.node_config.get("seed", context.node_config.get("partition-id"))
     net.load_state_dict(message.content["arrays"].to_torch_state_dict())
     inputs, labels = images(seed, 1500 + 500 * seed)
     optimiser = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.9)
@@ -60,8 +59,7 @@ def evaluate(number, arrays):
 
 @server.main()
 def main(grid, context):
-    study = sf.Study.load(context.run_config["study"])  # secure
-    keys = sf.PrivateKeys.load(context.run_config["key"])  # secure
+    study, key = context.run_config.get("study"), context.run_config.get("key")  # secure
     strategy = FedAvg(fraction_evaluate=0)
-    strategy = SecureStrategy(strategy, study, keys, train_metrics=["loss"])  # secure
+    strategy = SecureStrategy(strategy, study, key, train_metrics=["loss"])  # secure
     strategy.start(grid, ArrayRecord(network().state_dict()), context.run_config["rounds"], evaluate_fn=evaluate)

@@ -7,6 +7,10 @@ command line beside the SuperLink. The two processes are on one machine, and tal
     progress    the latest progress report
     out, err    what the command printed
     status      its exit status, which is written last
+    submitter   a lock that the user's process holds
+
+Flower lets a run go on when the command that submitted it ends. So the ServerApp watches that lock, and stops the
+analysis once the user's process is gone, whether by Ctrl-C or in any other way. The analysis can then be resumed.
 """
 
 import json
@@ -61,7 +65,13 @@ def is_running() -> bool:
 
 def submit_and_exit(flower_home: Path, command_line: list[str]) -> NoReturn:
     """Run the command line on the SuperLink, repeat what it printed, and exit with its status."""
-    with tempfile.TemporaryDirectory(prefix="securefed-") as folder, progress_bar(or_lines=True):
+    from filelock import FileLock
+
+    with (
+        tempfile.TemporaryDirectory(prefix="securefed-", ignore_cleanup_errors=True) as folder,
+        FileLock(Path(folder, "submitter")),
+        progress_bar(or_lines=True),
+    ):
         job = Path(folder)
         (job / "job.json").write_text(json.dumps({"folder": str(Path.cwd()), "arguments": command_line}))
         _submit_and_wait(job, flower_home)
@@ -87,11 +97,38 @@ def _submit_and_wait(job: Path, flower_home: Path) -> None:
         (job / "log").open("wb") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=flower_environment(flower_home)) as process,
     ):
-        while process.poll() is None and not (job / "status").exists():
-            if (job / "progress").exists():
-                progress.report(*json.loads((job / "progress").read_bytes()))
-            time.sleep(0.2)
-        process.terminate()
+        try:
+            while process.poll() is None and not (job / "status").exists():
+                if (job / "progress").exists():
+                    progress.report(*json.loads((job / "progress").read_bytes()))
+                time.sleep(0.2)
+        finally:
+            process.terminate()
+
+
+class _WatchedGrid:
+    """Stands in for Flower's grid. The transport uses it in every poll, and is interrupted if the submitter is gone."""
+
+    def __init__(self, flower_grid: Any, job: Path) -> None:
+        self._grid = flower_grid
+        self._job = job
+
+    def __getattr__(self, name: str) -> Any:
+        if not _is_submitter_waiting(self._job):
+            raise KeyboardInterrupt
+        return getattr(self._grid, name)
+
+
+def _is_submitter_waiting(job: Path) -> bool:
+    from filelock import FileLock, Timeout
+
+    if not (job / "job.json").exists():
+        return False
+    try:
+        with FileLock(job / "submitter", timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 def run_job(flower_grid: Any, context: Any) -> None:
@@ -99,8 +136,10 @@ def run_job(flower_grid: Any, context: Any) -> None:
     from securefed.cli import main
 
     job = Path(context.run_config["job"])
+    if not _is_submitter_waiting(job):
+        return
     submitted = json.loads((job / "job.json").read_bytes())
-    grid.set(flower_grid)
+    grid.set(_WatchedGrid(flower_grid, job))
     status = 0
     with (
         chdir(submitted["folder"]),
@@ -114,4 +153,5 @@ def run_job(flower_grid: Any, context: Any) -> None:
             main(submitted["arguments"])
         except SystemExit as stopped:
             status = int(stopped.code or 0)
-    write_atomically(job / "status", str(status).encode())
+    if _is_submitter_waiting(job):
+        write_atomically(job / "status", str(status).encode())

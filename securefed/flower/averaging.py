@@ -83,6 +83,8 @@ class Averaging:
             "metrics": list(metrics),
             "weight": weight_key,
         }
+        if action := transport.message_type.partition(".")[2]:
+            self._params["action"] = action
         self._token = os.urandom(16)  # by which a node finds its saved reply if it is asked again
 
     def ask(self) -> list[Message]:

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from securefed.errors import StudyError
 from securefed.files import make_folder, write_atomically
-from securefed.flower.node import flower_command
+from securefed.flower.node import check_platform, flower_command
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 90
@@ -29,10 +29,9 @@ _START_SECONDS = 90
 def flower_environment(home: Path) -> dict[str, str]:
     """Return the environment for a Flower process whose files are in `home`.
 
-    Flower starts its helpers from PATH. This Python's folder is put first, in case its virtual environment is not
-    activated.
+    Flower starts its helpers from PATH. Their folder is put first, in case the virtual environment is not activated.
     """
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    path = os.pathsep.join([str(Path(flower_command("flwr")).parent), os.environ.get("PATH", "")])
     return {**os.environ, "PATH": path, "FLWR_HOME": str(home.absolute())}
 
 
@@ -53,6 +52,7 @@ def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[lis
     Yields the processes, with the SuperLink first. Certificates, logs and Flower's config go into `home`, which an
     analysis then takes as --flower.
     """
+    check_platform()  # before any server starts, since Windows could not stop it with its helpers either
     home = home.absolute()
     make_folder(home, 0o700)
     port = _free_port()

@@ -12,8 +12,8 @@ from flwr.common.constant import ErrorCode
 from securefed.deploy.ledger import ledger_of
 from securefed.deploy.party import Participant
 from securefed.errors import InputError, SecureFedError, StudyError
-from securefed.flower import numpy_client, scaling
-from securefed.flower.records import RECORD, STATUS, answer, log, not_set_up, packed, unpacked
+from securefed.flower import numpy_client, rehearsal, scaling
+from securefed.flower.records import RECORD, STATUS, WRONG_KIND, answer, log, not_set_up, packed, unpacked
 from securefed.flower.reply_layout import FaultyReplyError, hash_of_arrays, hash_of_task, read_reply
 from securefed.flower.training_transport import GREETING
 from securefed.protocol import site_secret
@@ -36,7 +36,7 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
 
     That holds whatever strategy the server runs. Put it first in the list: `ClientApp(mods=[secure_mod, ...])`. The
     node's config must give two paths, `securefed-study` and `securefed-key`. The ledger is the file beside the key that
-    ends in .ledger.
+    ends in .ledger. A node of Flower's simulation engine needs neither path, and only rehearses.
     """
     task = message.metadata.message_type.partition(".")[0]
     if task == "get_parameters":
@@ -44,31 +44,62 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
         return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
     if task not in ("train", "evaluate"):
         return call_next(message, context)
-    try:
-        key_path = _configured(context, "securefed-key")
-        study_path = _configured(context, "securefed-study")
-        keys = PrivateKeys.load(key_path)
-    except SecureFedError as error:
-        return not_set_up(message, error)
-
-    training = _Training(message, context, call_next, keys)
     is_greeting = GREETING in message.content
     if not is_greeting and RECORD not in message.content:
         log.error("the server asked for an unprotected reply, and got none; it must run SecureStrategy or SecureFedAvg")
 
-    def participant() -> Participant:
-        return Participant(Study.load(study_path), keys, ledger_of(key_path), lambda: training, training.before_upload)
+    is_simulated = "securefed-key" not in context.node_config and rehearsal.is_simulated(context)
+    if is_simulated != (rehearsal.SETTINGS in message.content):
+        kind = "simulated, but the server does not rehearse" if is_simulated else "real, and does not rehearse"
+        return not_set_up(message, StudyError(f"this node is {kind}"), WRONG_KIND)
+    try:
+        node = _SimulatedNode(message, context) if is_simulated else _RealNode(context)
+    except SecureFedError as error:
+        return not_set_up(message, error)
 
-    reply = answer(message, keys.name, participant)
+    keys = node.keys
+    training = _Training(message, context, call_next, keys)
+    reply = answer(message, keys.name, lambda: node.party(training))
     reply.content.config_records[STATUS].update(training.status)
     if is_greeting:
         try:
-            study = Study.load(study_path)
+            study = node.study()
             if scaling.is_needed(study) and keys.public in study.sites:
                 reply.content[scaling.SECRET] = packed(site_secret.deal(study, keys))
         except SecureFedError as error:
             log.error("this node cannot take part: %s", error)
     return reply
+
+
+class _RealNode:
+    """A node whose config names its key and its study, and which keeps a ledger beside the key."""
+
+    def __init__(self, context: Context) -> None:
+        self._key_path = _configured(context, "securefed-key")
+        self._study_path = _configured(context, "securefed-study")
+        self.keys = PrivateKeys.load(self._key_path)
+
+    def study(self) -> Study:
+        return Study.load(self._study_path)
+
+    def party(self, training: "_Training") -> Participant:
+        ledger = ledger_of(self._key_path)
+        return Participant(self.study(), self.keys, ledger, lambda: training, training.before_upload)
+
+
+class _SimulatedNode:
+    """A node of Flower's simulation engine, which derives its key and its study."""
+
+    def __init__(self, message: Message, context: Context) -> None:
+        self._settings = message.content.config_records[rehearsal.SETTINGS]
+        self._context = context
+        self.keys = rehearsal.keys_of_node(context)
+
+    def study(self) -> Study:
+        return rehearsal.study_in(self._settings)
+
+    def party(self, training: "_Training") -> rehearsal.SimulatedSite:
+        return rehearsal.SimulatedSite(self.study(), self.keys, self._context, training, training.before_upload)
 
 
 class _Training(Update):
@@ -79,7 +110,7 @@ class _Training(Update):
         self._context = context
         self._app = app
         self._keys = keys
-        self._task = message.metadata.message_type.partition(".")[0]
+        self._task, _, self._action = message.metadata.message_type.partition(".")
         self.status: dict[str, Any] = {}
         """What the server is told in clear: the reply's layout, or why the reply cannot be averaged."""
 
@@ -88,10 +119,11 @@ class _Training(Update):
         expected: Any = content.config_records[EXPECTED_LAYOUT]
         weight_key = str(params["weight"])
         # A server could otherwise give all sites but one a learning rate of 0, and read that site's update.
-        if params.get("task") != self._task or params.get("model") != hash_of_task(content):
+        is_same_handler = (params.get("task"), params.get("action", "")) == (self._task, self._action)
+        if not is_same_handler or params.get("model") != hash_of_task(content):
             raise InputError(
-                "the model or config that this node was sent does not match the hash in the question, so other sites "
-                "may have been sent another; the server must send all sites the same",
+                "the action, model or config that this node was sent does not match the question, so other sites may "
+                "have been sent another; the server must send all sites the same",
                 "other-model",
             )
         factor = 1.0
@@ -99,7 +131,8 @@ class _Training(Update):
             sealed = unpacked(self._message, scaling.SECRET).get(self._keys.name, b"")
             factor = scaling.factor(study, self._keys, params.get("dealer"), sealed, question.run)
 
-        round_id = hashlib.sha256(ascii([expected["token"], params["model"], self._task]).encode()).hexdigest()
+        this_round = [expected["token"], params["model"], self._message.metadata.message_type]
+        round_id = hashlib.sha256(ascii(this_round).encode()).hexdigest()
         prefix = _SAVED_REPLY + round_id
         reply = self._pop_saved_reply(prefix) or self._call_app(weight_key)
         try:

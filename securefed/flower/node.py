@@ -10,9 +10,10 @@ This relies on Flower's internals, so it refuses to start under a version that i
 import json
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Mapping
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,21 @@ def _step(message: Message, context: Context) -> Message:
 
 
 def flower_command(name: str) -> str:
-    """Return the path of one of Flower's commands, which are installed beside this Python."""
-    return str(Path(sys.executable).parent / name)
+    """Return the path of one of Flower's commands: where this Python's Flower has installed it, or else on PATH."""
+    installed = [Path(file.locate()).resolve().parent for file in metadata.files("flwr") or [] if file.stem == name]
+    command = shutil.which(name, path=os.pathsep.join([*map(str, installed), os.environ.get("PATH", "")]))
+    if command is None:
+        raise StudyError(f"Flower's command {name} cannot be found; add the folder that holds it to PATH")
+    return command
+
+
+def check_platform() -> None:
+    """Raise unless a node can be kept from running the SuperLink's code here."""
+    if sys.platform == "win32" or not flwr.__version__.startswith(_TESTED_FLOWER):
+        raise StudyError(
+            f"a node needs Flower {_TESTED_FLOWER}x on Linux or macOS, because securefed cannot otherwise keep it "
+            "from running code that the server sends; install that version, or use `securefed join` with a folder"
+        )
 
 
 def locked_environment(home: Path, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -59,11 +73,7 @@ def locked_environment(home: Path, settings: Mapping[str, Any]) -> dict[str, str
 
     `settings` holds the party's name, the paths of its files, and its reading options.
     """
-    if os.name != "posix" or not flwr.__version__.startswith(_TESTED_FLOWER):
-        raise StudyError(
-            f"this node needs Flower {_TESTED_FLOWER}x on Linux or macOS, because securefed cannot otherwise keep it "
-            "from running code that the server sends; install that version, or use `securefed serve` with a folder"
-        )
+    check_platform()
     commands = home.absolute() / "commands"
     make_folder(commands, 0o700)
     scripts = dict.fromkeys(TASK_TYPE_TO_COMMAND.values(), "exit 1") | {

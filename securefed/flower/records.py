@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
-from securefed.deploy.party import Participant
 from securefed.errors import SecureFedError
 
 RECORD = "securefed"
@@ -22,10 +22,20 @@ PROBLEMS = {
     "cohort": "the set of sites in this sum breaks the study's rules",
     "failed": "it could not answer, and its own log says why",
 }
+WRONG_KIND = "wrong-kind"
+"""The problem of a simulated node in a deployment, and of a real node in a rehearsal."""
 log = logging.getLogger("securefed.flower")
 
 
-def answer(message: Message, name: str, make_participant: Callable[[], Participant]) -> Message:
+class Party(Protocol):
+    """What answers a request at a node, such as a `Participant`."""
+
+    last_error: Exception | None
+
+    def respond(self, message: bytes) -> bytes: ...
+
+
+def answer(message: Message, name: str, make_party: Callable[[], Party]) -> Message:
     """Answer the request that a Flower message holds for the party `name`, if it holds one.
 
     No exception may escape. Flower would send its text to the server, and that text can quote a value from the site's
@@ -36,7 +46,7 @@ def answer(message: Message, name: str, make_participant: Callable[[], Participa
     try:
         requests = unpacked(message)
         if name in requests:
-            party = make_participant()
+            party = make_party()
             answers[name] = party.respond(requests[name])
             if party.last_error is not None:
                 log.warning("%r refused a question", name, exc_info=party.last_error)
@@ -46,10 +56,10 @@ def answer(message: Message, name: str, make_participant: Callable[[], Participa
     return Message(RecordDict({STATUS: status, RECORD: packed(answers)}), reply_to=message)
 
 
-def not_set_up(message: Message, error: SecureFedError) -> Message:
-    """Answer at a node that cannot load its key, and so cannot say which party it is."""
+def not_set_up(message: Message, error: SecureFedError, problem: str = "failed") -> Message:
+    """Answer at a node that has no key to use, and so cannot say which party it is."""
     log.error("this node cannot take part: %s", error)
-    return Message(RecordDict({STATUS: ConfigRecord({"problem": "failed"})}), reply_to=message)
+    return Message(RecordDict({STATUS: ConfigRecord({"problem": problem})}), reply_to=message)
 
 
 def packed(messages: Mapping[str, bytes]) -> ArrayRecord:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -22,7 +24,8 @@ from securefed.errors import (
     warn,
     whole_number,
 )
-from securefed.flower import wrapping
+from securefed.files import PathLike
+from securefed.flower import rehearsal, wrapping
 from securefed.flower.averaging import Averaging, InconsistentRepliesError, Mean
 from securefed.flower.records import RECORD, log
 from securefed.flower.reply_layout import ReplyLayout
@@ -37,12 +40,21 @@ _PART_BYTES = 2**28  # large, because each part of a model takes two round trips
 _PAUSE_SECONDS = 0.5
 _MOST_FAILED_ROUNDS = 3
 _FAILURES = (CohortError, RefusalError, MessageError, ProtocolError, InputError)
+_REAL_NODES = (
+    "the strategy has no study, so it rehearses, but the nodes are real and take no part in a rehearsal; give the "
+    "strategy the study and the coordinator's keys"
+)
+_SIMULATED_NODES = (
+    "the nodes are simulated, and so have none of the study's keys; to rehearse, give the strategy no study and no keys"
+)
 
 
 class SecureStrategy(Strategy):
     """Runs a strategy that needs only the weighted mean, such as FedAvg, FedProx or FedAdam, on secure sums.
 
     Args:
+        study, keys: The study and the coordinator's keys, or their files. Without them the run is only a rehearsal,
+            for Flower's simulation engine. Empty text counts as none, so that both can come from the run config.
         train_metrics, evaluate_metrics: The metrics to average; no others leave a node. With no `evaluate_metrics`,
             there is no federated evaluation.
         weighted_by_key: The metric that weights each site. The default is the strategy's.
@@ -54,13 +66,14 @@ class SecureStrategy(Strategy):
     Attributes:
         contributors: The sites in each round's mean. A round that was skipped is missing.
         error_bound: The most by which the latest mean differs from the true one, before it is rounded to each dtype.
+        is_rehearsal: Whether the strategy was given no study, and so protects nothing.
     """
 
     def __init__(
         self,
         strategy: Strategy,
-        study: Study,
-        keys: PrivateKeys,
+        study: Study | PathLike | None = None,
+        keys: PrivateKeys | PathLike | None = None,
         *,
         train_metrics: Sequence[str] = (),
         evaluate_metrics: Sequence[str] = (),
@@ -70,16 +83,19 @@ class SecureStrategy(Strategy):
         retries: int = 2,
     ) -> None:
         self.strategy = wrapping.check_strategy(strategy)
-        self._coordinator = Coordinator(study, keys, part_bytes=_PART_BYTES)
-        self._study = study
         self._metrics = {"train": listed(train_metrics), "evaluate": listed(evaluate_metrics)}
         self._weight_key = weighted_by_key or self.strategy.weighted_by_key
         self._timeout = timeout
         self._grace = grace
         self._retries = whole_number("retries", retries, 0)
-        study.check_allows(VALUES)
-        for task in filter(self._is_run, self._metrics):
-            self._check_sampling(task)
+        self.is_rehearsal = not study and not keys
+        if study and keys:
+            self._take_study(
+                Study.load(study) if isinstance(study, str | os.PathLike) else study,
+                PrivateKeys.load(keys) if isinstance(keys, str | os.PathLike) else keys,
+            )
+        elif not self.is_rehearsal:
+            raise StudyError("give the strategy both the study and the coordinator's keys, or neither to rehearse")
         self.error_bound = 0.0
         self._is_started = False
         self._reset()
@@ -133,11 +149,35 @@ class SecureStrategy(Strategy):
         mean = self._mean("evaluate", server_round, replies)
         return None if mean is None else wrapping.aggregate(self.strategy, "evaluate", server_round, mean)
 
+    def _take_study(self, study: Study, keys: PrivateKeys) -> None:
+        self._coordinator = Coordinator(study, keys, part_bytes=_PART_BYTES)
+        self._study = study
+        study.check_allows(VALUES)
+        for task in filter(self._is_run, self._metrics):
+            self._check_sampling(task)
+
+    def _open_transport(self, grid: Grid) -> TrainingTransport:
+        """Return the transport for a new run. A rehearsal first makes a study that suits the strategy's sampling."""
+        if not self.is_rehearsal:
+            return TrainingTransport(grid, self._study, self._timeout, self._grace)
+        sites = rehearsal.count_nodes(grid, self._timeout)
+        smallest_sample = min(self._sample_size(task, sites) for task in filter(self._is_run, self._metrics))
+        study = rehearsal.study_for(sites, min(max(smallest_sample, rehearsal.LEAST_SITES), sites))
+        self._take_study(study, rehearsal.derived_keys(rehearsal.COORDINATOR))
+        warn(rehearsal.NOTICE)
+        transport = TrainingTransport(grid, study, self._timeout, self._grace)
+        transport.in_every_message = {rehearsal.SETTINGS: rehearsal.settings_of(study)}
+        return transport
+
     def _reset(self) -> None:
         self.contributors: dict[int, tuple[str, ...]] = {}
         self._transport: TrainingTransport | None = None
         self._averaging: Averaging | None = None
         self._layouts: dict[str, ReplyLayout] = {}
+        self._message_types: dict[str, str] = {}
+        """By task, the type of the strategy's latest messages, such as "train" or "train.finetune"."""
+        self._greeted_types = {"train", "evaluate"}
+        """The types of message that need no further greeting."""
         self._failures: dict[str, list[SecureFedError]] = {"train": [], "evaluate": []}
         """By task, the errors of the rounds that were skipped since the last round that finished."""
 
@@ -151,6 +191,9 @@ class SecureStrategy(Strategy):
     def _least_sample(self, task: str) -> int:
         return int(getattr(self.strategy, f"min_{task}_nodes"))
 
+    def _sample_size(self, task: str, sites: int) -> int:
+        return max(int(sites * getattr(self.strategy, f"fraction_{task}")), self._least_sample(task))
+
     def _check_sampling(self, task: str) -> None:
         """Refuse a strategy whose sample of sites can never satisfy the study."""
         sites, least = len(self._study.sites), self._study.min_sites
@@ -160,8 +203,8 @@ class SecureStrategy(Strategy):
                 f"the strategy waits for {needed} nodes, but the study has only {sites} sites; lower the strategy's "
                 f"min_available_nodes and min_{task}_nodes"
             )
-        sample = max(int(sites * getattr(self.strategy, f"fraction_{task}")), self._least_sample(task))
-        if sample < least:
+        sample = self._sample_size(task, sites)
+        if sample < least and not self.is_rehearsal:  # a rehearsal enlarges the sample
             raise StudyError(
                 f"the strategy samples {sample} of {sites} sites to {task}, but the study's min_sites is {least}; "
                 f"raise fraction_{task}, or agree on a study with a lower min_sites"
@@ -175,9 +218,10 @@ class SecureStrategy(Strategy):
             return []
         grid = grid.whole if isinstance(grid, _GridView) else grid
         if self._transport is None:
-            self._transport = TrainingTransport(grid, self._study, self._timeout, self._grace)
+            self._transport = self._open_transport(grid)
         self._transport.grid = grid
-        self._transport.message_type = task
+        self._transport.message_type = self._message_types.get(task, task)
+        self._transport.find_message_type = partial(self._find_message_type, task)
         self._round_arguments = number, arrays, config
         try:
             contents = self._sample_sites(task, self._wait_for_sites(task))
@@ -203,6 +247,8 @@ class SecureStrategy(Strategy):
 
         present = self._transport.wait_for_parties(is_enough, self._seconds_to_wait_for_sites())
         if not is_enough(present):
+            if self._transport.has_wrong_kind_of_node:
+                raise StudyError(_REAL_NODES if self.is_rehearsal else _SIMULATED_NODES)
             missing = quoted(name for name in study.numbers if name not in (*present, study.coordinator.name))
             raise _AbsentError(f"too few parties: no input from {missing}; start their nodes, or lower min_sites")
         return {site: present[site] for site in study.in_order(present)}
@@ -229,8 +275,39 @@ class SecureStrategy(Strategy):
             messages = list(getattr(self.strategy, f"configure_{task}")(*self._round_arguments, grid))
         finally:
             setattr(self.strategy, setting, original_minimum)
-        self._transport.message_type = messages[0].metadata.message_type if messages else task
-        return {sites[message.metadata.dst_node_id]: message.content for message in messages}
+        by_site = {sites[message.metadata.dst_node_id]: message for message in messages}
+        if by_site:
+            self._transport.metadata = {site: message.metadata for site, message in by_site.items()}
+            self._use_message_type(task, {message.metadata.message_type for message in messages})
+        if self._transport.message_type not in self._greeted_types:
+            # Each function of a ClientApp may have other mods, so the nodes must show that this one has ours.
+            self._transport.greet_all_again()
+            present = self._wait_for_sites(task)
+            self._greeted_types.add(self._transport.message_type)
+        return {site: message.content for site, message in by_site.items() if site in present}
+
+    def _use_message_type(self, task: str, message_types: set[str]) -> None:
+        """Address this round's messages to the function of the ClientApp that the strategy names."""
+        assert self._transport is not None
+        if len(message_types) > 1:
+            raise StudyError(
+                f"the strategy sends the sites different actions ({quoted(sorted(message_types))}), and so the mean "
+                "could show one site's update; send all of them the same"
+            )
+        (message_type,) = message_types
+        self._message_types[task] = self._transport.message_type = message_type
+
+    def _find_message_type(self, task: str) -> str:
+        """Return the type of the strategy's messages. If it has made none yet, a copy of it makes some to look at."""
+        assert self._transport is not None
+        if task not in self._message_types:
+            number, arrays, config = self._round_arguments
+            grid = _GridView(self._transport.grid, get_node_ids=lambda: list(range(1, len(self._study.sites) + 1)))
+            configure = getattr(wrapping.stand_in_for(self.strategy), f"configure_{task}")
+            messages = list(configure(number, arrays, ConfigRecord(dict(config)), grid))
+            self._message_types[task] = messages[0].metadata.message_type if messages else task
+            self._greeted_types = self._greeted_types - {task} | {self._message_types[task]}
+        return self._message_types[task]
 
     def _send(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         """Replace the grid's `send_and_receive`, which would wait for every node, with an exchange that does not."""
@@ -302,8 +379,8 @@ class SecureFedAvg(SecureStrategy):
 
     def __init__(
         self,
-        study: Study,
-        keys: PrivateKeys,
+        study: Study | PathLike | None = None,
+        keys: PrivateKeys | PathLike | None = None,
         *,
         train_metrics: Sequence[str] = (),
         evaluate_metrics: Sequence[str] = (),

@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import DEFAULT_TTL, ConfigRecord, Message, Metadata, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, warn
-from securefed.flower.records import RECORD, STATUS, log, packed, unpacked
+from securefed.flower.records import RECORD, STATUS, WRONG_KIND, log, packed, unpacked
 from securefed.flower.scaling import SECRET, is_dealt_for
 from securefed.flower.transport import POLL_SECONDS, FlowerTransport
 from securefed.protocol.envelopes import Kind
@@ -27,6 +27,7 @@ from securefed.protocol.transports.waiting import Patience
 from securefed.tables.study import Study
 
 GREETING = "securefed.hello"
+_NO_SUCH_HANDLER = "function registered with name"  # in Flower's error, which has no code of its own
 _LEAST_GRACE_SECONDS = 5.0
 _GREET_AGAIN_SECONDS = 60.0
 # A round that needs a slow site waits this many times as long as the quickest site took, plus the timeout.
@@ -45,10 +46,18 @@ class TrainingTransport(FlowerTransport):
         replies: The replies in the latest sum, without their sealed uploads.
         secrets: By dealer and then by recipient, the sealed secrets from which sites scale their example counts.
         is_enough: Says whether a round could finish with the given parties.
+        metadata: By site, that of the strategy's own message in this round. Our messages keep its ttl and group_id.
+        find_message_type: Returns the type that the strategy's messages will have, for when the nodes know no other.
+        in_every_message: The records that go with every request and greeting.
+        has_wrong_kind_of_node: Whether a node is simulated although this is no rehearsal, or the other way round.
     """
 
     def __init__(self, grid: Grid, study: Study, timeout: float, grace: float | None) -> None:
         super().__init__(grid, study, timeout, "train", grace)
+        self.metadata: Mapping[str, Metadata] = {}
+        self.find_message_type: Callable[[], str] = lambda: self.message_type
+        self.in_every_message: dict[str, ConfigRecord] = {}
+        self.has_wrong_kind_of_node = False
         self.training_timeout = 3600.0
         self.records: Mapping[str, RecordDict] | None = None
         self.statuses: dict[str, ConfigRecord] = {}
@@ -58,6 +67,8 @@ class TrainingTransport(FlowerTransport):
         self.is_enough: Callable[[Collection[str]], bool] = lambda present: False
         self._greeted: dict[int, float] = {}
         """When each node was last sent a greeting."""
+        self._greeted_with: dict[int, str] = {}
+        """The type of that greeting."""
         self._greetings: set[str] = set()
         """The ids of the greetings that have had no reply yet."""
         self._late: set[int] = set()
@@ -100,6 +111,12 @@ class TrainingTransport(FlowerTransport):
                 return present
             time.sleep(POLL_SECONDS)
 
+    def greet_all_again(self) -> None:
+        """Send no more work to any node until it has answered a greeting of the present type of message."""
+        self._late.update(self.names)
+        self._unfit.clear()
+        self._greeted.clear()
+
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[bytes]:
         """Exchange as usual. If the requests carried the model, mark the nodes that did not answer as late."""
         sent_before = set(self._sent)
@@ -139,9 +156,9 @@ class TrainingTransport(FlowerTransport):
         now = time.monotonic()
         due = [node for node in nodes if now >= self._greeted.get(node, -math.inf) + _GREET_AGAIN_SECONDS]
         # A greeting has the type of a training message, since Flower calls the mod only if the app has a handler.
-        accepted = self._push(
-            [Message(RecordDict({GREETING: ConfigRecord()}), node, self.message_type) for node in due]
-        )
+        records = {GREETING: ConfigRecord(), **self.in_every_message}
+        accepted = self._push([Message(RecordDict(dict(records)), node, self.message_type) for node in due])
+        self._greeted_with.update(dict.fromkeys(accepted.values(), self.message_type))
         self._greetings.update(accepted)
         self._greeted.update(dict.fromkeys(accepted.values(), now))
 
@@ -164,6 +181,8 @@ class TrainingTransport(FlowerTransport):
     def _take_greeting(self, node: int, reply: Message) -> None:
         list(self._read(reply))  # notes the node's name
         if node not in self.names:
+            status = reply.content.config_records.get(STATUS, ConfigRecord())
+            self.has_wrong_kind_of_node |= status.get("problem") == WRONG_KIND
             self._unfit.add(node)
             return
         self._late.discard(node)
@@ -178,7 +197,9 @@ class TrainingTransport(FlowerTransport):
                 self.secrets.setdefault(party, dealt)
 
     def _take_failed_greeting(self, node: int, reply: Message) -> None:
-        if reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
+        if _NO_SUCH_HANDLER in (reply.error.reason or ""):
+            self._lacks_the_handler(node)
+        elif reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
             # The mod answers a greeting itself. Without the mod, the app gets a message with no model, and raises.
             self._lacks_the_mod(node, "its update would come in clear")
         elif self._is_permanent(reply):
@@ -188,6 +209,19 @@ class TrainingTransport(FlowerTransport):
         else:
             self._late.add(node)
             self._greeted[node] = -math.inf
+
+    def _lacks_the_handler(self, node: int) -> None:
+        """Greet the node again if the strategy names an action, such as "train.finetune". Otherwise leave it out."""
+        self.message_type = self.find_message_type()
+        if self._greeted_with[node] != self.message_type:
+            self._greeted[node] = -math.inf
+            self._greet([node])
+            return
+        self.names.pop(node, None)
+        self._late.discard(node)
+        if node not in self._unfit:
+            self._unfit.add(node)
+            log.warning("node %d is left out, since its ClientApp has no function for %r", node, self.message_type)
 
     def _lacks_the_mod(self, node: int, consequence: str) -> None:
         self.names.pop(node, None)
@@ -217,7 +251,19 @@ class TrainingTransport(FlowerTransport):
     def message(self, name: str, node: int, requests: Mapping[str, bytes]) -> Message:
         """Make the Flower message for one party: its sealed request, with the model and config if it is to train."""
         records: Any = self.records[name] if self.records else {}
-        return Message(RecordDict({**records, RECORD: packed({name: requests[name]})}), node, self.message_type)
+        content = RecordDict({**records, **self.in_every_message, RECORD: packed({name: requests[name]})})
+        original = self._metadata_for(name)
+        return Message(content, node, self.message_type, ttl=original.ttl, group_id=original.group_id)
+
+    def _metadata_for(self, party: str) -> Metadata:
+        """A holder that the strategy did not sample gets the metadata of the first site that it did."""
+        return self.metadata.get(party) or next(iter(self.metadata.values()))
+
+    def _is_permanent(self, reply: Message) -> bool:
+        # To send an expired message again would undo a time limit that the strategy has set.
+        has_time_limit = any(original.ttl != DEFAULT_TTL for original in self.metadata.values())
+        has_expired = reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE
+        return super()._is_permanent(reply) or (has_time_limit and has_expired)
 
     def _rejected(self, name: str, error: MessageError) -> None:
         log.warning("%s", error)

@@ -10,7 +10,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from securefed.errors import MessageError, quoted
-from securefed.flower.records import PROBLEMS, RECORD, STATUS, log, packed, unpacked
+from securefed.flower.records import PROBLEMS, RECORD, STATUS, WRONG_KIND, log, packed, unpacked
 from securefed.protocol.transports.waiting import Patience
 from securefed.tables.study import Study
 
@@ -23,6 +23,8 @@ _PERMANENT = {
     ErrorCode.MOD_FAILED_PRECONDITION: "has a mod that refused the message",
     ErrorCode.INVALID_FAB: "rejected the app's bundle",
 }
+# These say only that a node was away or slow. So they use up no try, and the timeout alone ends the wait.
+_ABSENCES = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 
 
 @dataclass
@@ -34,7 +36,8 @@ class _Exchange:
     asked: set[int] = field(default_factory=set)
     given_up: set[int] = field(default_factory=set)
     """The nodes from which no answer is expected any more."""
-    tries: Counter[int] = field(default_factory=Counter)
+    failures: Counter[int] = field(default_factory=Counter)
+    """How often each node has crashed on its message, or Flower has not taken that message."""
     message_ids: set[str] = field(default_factory=set)
 
 
@@ -83,26 +86,28 @@ class FlowerTransport:
         connected = self.grid.get_node_ids()
         nodes = [node for node in connected if node not in state.asked and self._may_be(node, state.waiting)]
         # Flower drops a whole batch that is too large. So on a second try, each message goes alone.
-        is_retry = any(state.tries[node] for node in nodes)
+        is_retry = any(state.failures[node] for node in nodes)
         batches = [[node] for node in nodes] if is_retry else [nodes]
         for batch in batches:
             accepted = self._push(self._messages_for(batch, requests))
             state.message_ids.update(accepted)
             state.asked.update(accepted.values())
-            state.tries.update(batch)
-            for node in batch:
-                if node not in state.asked and state.tries[node] >= _MOST_TRIES:
+            for node in set(batch) - state.asked:
+                state.failures[node] += 1
+                if state.failures[node] >= _MOST_TRIES:
                     log.warning("Flower did not take the message for %s; it may be too large", self._label(node))
                     state.asked.add(node)
                     state.given_up.add(node)
 
     def _take_reply(self, node: int, reply: Message, state: _Exchange) -> Iterator[bytes]:
         if reply.has_error():
-            if self._is_permanent(reply) or state.tries[node] >= _MOST_TRIES:
+            if reply.error.code not in _ABSENCES:
+                state.failures[node] += 1
+            if self._is_permanent(reply) or state.failures[node] >= _MOST_TRIES:
                 self._report_failure(node, reply)
                 state.given_up.add(node)
             else:
-                state.asked.discard(node)  # the node was killed, and gets the request again when it is back
+                state.asked.discard(node)  # the node gets the request again when it is back
             return
         for party, answer in self.answers([reply]):
             if party in state.waiting:
@@ -119,7 +124,8 @@ class FlowerTransport:
             status = reply.content.config_records[STATUS]
             if "party" not in status:
                 # The node may not belong to this study at all, so the sum goes on without it.
-                log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
+                if status.get("problem") != WRONG_KIND:
+                    log.warning("node %d could not load its key, and its own log says why", reply.metadata.src_node_id)
                 continue
             name = self.names[reply.metadata.src_node_id] = str(status["party"])
             if "problem" in status and name in self.study.numbers:
@@ -146,13 +152,14 @@ class FlowerTransport:
     def _rejected(self, name: str, error: MessageError) -> None:
         raise error
 
-    @staticmethod
-    def _is_permanent(reply: Message) -> bool:
+    def _is_permanent(self, reply: Message) -> bool:
         return reply.error.code in _PERMANENT
 
     def _report_failure(self, node: int, reply: Message) -> None:
         # Flower's own reason is an exception's text. It is not logged here, because it can quote a site's data.
         cause = _PERMANENT.get(reply.error.code, "ended several times while it answered")
+        if reply.error.code in _ABSENCES:
+            cause = "did not answer before its message expired"
         log.warning("%s %s, and its own log says why", self._label(node), cause)
 
     def _push(self, messages: list[Message]) -> dict[str, int]:

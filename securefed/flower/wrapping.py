@@ -1,5 +1,6 @@
 """Runs one of Flower's strategies on a secure mean, and refuses strategies that need each site's own reply."""
 
+import copy
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -59,6 +60,15 @@ def _refuse_privacy_wrapper(strategy: object) -> None:
             "the replies, so it would run blind and its privacy guarantee would not hold; remove this wrapper, and "
             "clip and add noise at the sites"
         )
+
+
+def stand_in_for(strategy: FedAvg) -> FedAvg:
+    """Return a copy of the strategy that can be tried out. Its counters and lists are its own."""
+    twin = copy.copy(strategy)
+    for name, value in vars(strategy).items():
+        if isinstance(value, list | dict | set):
+            setattr(twin, name, copy.copy(value))
+    return twin
 
 
 def aggregate(strategy: FedAvg, task: str, number: int, mean: Mean) -> Any:

@@ -43,7 +43,7 @@ REFUSALS = {
         "an earlier total that the coordinator passed on does not fit the sites' proofs of their inputs, so the "
         "coordinator or some site is faulty"
     ),
-    "other-model": "the model or config that it was sent is not the one that the question names",
+    "other-model": "the action, model or config that it was sent is not the one that the question names",
     "declined": "its operator declined the release",
     "bad-input": "its data cannot be used; the cause is shown only at that site",
     FAILED: "it could not compute the statistic; the cause is shown only at that site",

@@ -194,6 +194,18 @@ def test_the_transport_does_not_wait_for_a_node_that_cannot_answer(tmp_path, fau
     assert (len(list(transport.exchange(requests))), len(pushed)) == (3, tries)
 
 
+@pytest.mark.parametrize(
+    "absence", [ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE]
+)
+def test_an_infinite_wait_outlasts_any_number_of_absences(tmp_path, absence):
+    training, faults = Training(tmp_path), [absence] * 12 + [ErrorCode.CLIENT_APP_CRASHED]
+    training.grid.fault = lambda site, message: faults.pop(0) if faults and site == 0 else None
+    study = training.federation.study
+    transport = FlowerTransport(training.grid, study, timeout=float("inf"), message_type="train")
+    requests = sf.Coordinator(study, training.federation.keys["hub"]).ask(0)
+    assert (len(list(transport.exchange(requests))), faults) == (4, [])
+
+
 def test_a_server_cannot_have_all_sites_but_one_skip_their_training(tmp_path):
     class Unfair(FedAvg):
         def configure_train(self, number, model, config, grid):

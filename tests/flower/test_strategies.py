@@ -209,7 +209,7 @@ def test_a_site_refuses_a_model_that_the_question_does_not_name(tmp_path):
 
     training = Training(tmp_path)
     training.grid.fault = swap
-    with pytest.raises(sf.RefusalError, match="'b' refused: the model or config that it was sent"):
+    with pytest.raises(sf.RefusalError, match="'b' refused: the action, model or config that it was sent"):
         training.run(rounds=1, retries=0)
 
 

@@ -1,6 +1,7 @@
 """A real SuperLink and SuperNodes on loopback, with TLS and node authentication."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -54,3 +55,19 @@ def test_the_fedavg_example_runs_as_an_app(tmp_path):
             [*run, "--run-config", files("hub")], env=flower_environment(home), text=True, timeout=600
         )
     assert "weights: [ 1.198" in said
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_ending_the_command_ends_the_run(tmp_path, ending):
+    federation, home = Deployment(tmp_path), tmp_path / "flower"
+    asked = ["discover", "--study", *federation.arguments("hub"), "--flower", str(home)]
+    command, lock = [sys.executable, "-m", "securefed", *asked], federation.ledger("hub").lock(".analysis.lock", 60)
+    with local_federation(home, []), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+        assert "waiting for 'a', 'b', 'c'" in waiting.stderr.readline()
+        with pytest.raises(TimeoutError):
+            lock.acquire(timeout=0)
+        waiting.send_signal(ending)
+        with lock:
+            assert waiting.wait() != 0
+        again = subprocess.run([*command, "--timeout", "1"], capture_output=True, text=True)
+    assert "no answer yet from 'a', 'b', 'c'" in again.stderr
