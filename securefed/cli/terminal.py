@@ -80,7 +80,7 @@ def progress_bar(enabled: bool = True, or_lines: bool = False) -> Iterator[None]
 
 
 class _ProgressLines(AbstractContextManager["_ProgressLines"]):
-    """Prints the report with which each step begins, and any later report that stands for a while."""
+    """Prints the report with which a wait for several parties begins, and any other report that stands for a while."""
 
     def __init__(self) -> None:
         self._latest = ""
@@ -91,7 +91,7 @@ class _ProgressLines(AbstractContextManager["_ProgressLines"]):
             return
         self._latest = activity
         self._timer.cancel()
-        if done == 0:
+        if done == 0 and total > 1:
             say(activity, stderr=True)
             return
         self._timer = Timer(_SECONDS_BEFORE_A_LINE, say, [activity], {"stderr": True})

@@ -44,8 +44,9 @@ class Server:
         self._command = [rclone, "serve", "s3", root, "--addr", f"{HOST}:{self.port}", "--config", os.devnull]
         self._command += ["--auth-key", f"{KEY},{SECRET}", "--dir-cache-time", "0s", "--no-cleanup"]
 
-    def start(self):
-        self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    def start(self, *options):
+        command = [*self._command, *options]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while self._process.poll() is None:
             with suppress(OSError), socket.create_connection((HOST, self.port)):
                 return

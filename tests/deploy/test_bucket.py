@@ -42,8 +42,9 @@ def federation(tmp_path):
     return Deployment(tmp_path, values=True)
 
 
-def bucket(port, address=s3.ADDRESS, secret=s3.SECRET):
-    return deploy.Bucket(address, endpoint=f"http://{s3.HOST}:{port}", access_key_id=s3.KEY, secret_access_key=secret)
+def bucket(port, address=s3.ADDRESS, secret=s3.SECRET, scheme="http"):
+    endpoint = f"{scheme}://{s3.HOST}:{port}"
+    return deploy.Bucket(address, endpoint=endpoint, access_key_id=s3.KEY, secret_access_key=secret)
 
 
 def total_through(folder, federation, values=1):
@@ -136,6 +137,17 @@ def test_credentials_that_may_only_read_end_the_wait_and_lose_nothing(server, fe
                 federation.study, federation.keys["hub"], transport, federation.ledger("hub")
             ).sum(0)
     assert federation.connection().coordinator.question.number == 1
+
+
+def test_an_unknown_certificate_is_not_taken_for_an_outage(server, tmp_path):
+    pytest.importorskip("flwr")
+    from securefed.flower.loopback import _make_certificate
+
+    _make_certificate(tmp_path / "certificate", tmp_path / "key")
+    server.kill()
+    server.start("--cert", tmp_path / "certificate", "--key", tmp_path / "key")
+    with pytest.raises(sf.StudyError, match="a certificate that this machine does not trust"):
+        bucket(server.port, scheme="https").check()
 
 
 def test_a_server_that_stays_down_is_named_when_the_time_is_up(server, federation):

@@ -152,7 +152,7 @@ class Bucket(Storage):
         # obstore has one class for all errors of a listing, so only the text tells them apart.
         found = re.search(r"status code: (\d{3})", error)
         if found is None:
-            if "certificate" in error.lower():
+            if "InvalidCertificate" in error:
                 return StudyError(
                     f"the server of {self} has a certificate that this machine does not trust; check the endpoint, "
                     "or name your organisation's root certificates in SSL_CERT_FILE"
