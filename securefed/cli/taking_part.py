@@ -1,5 +1,7 @@
 """The commands with which a party answers requests and reviews what it has sent: `join`, `serve` and `ledger`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +14,10 @@ from securefed.cli.options.settings import DataFile, KeyFile, StudyFile
 from securefed.cli.options.transports import ServingOptions
 from securefed.cli.study_setup import ApprovalOptions
 from securefed.cli.terminal import progress_bar, say, show_table
-from securefed.errors import InputError, StudyError
+from securefed.errors import InputError, StudyError, warn
 
 _EVENTS_WITH_A_COST = ("uploaded", "asked", "received", "carried over")
+_NOT_APPROVED = "the study was not approved, and nothing was sent"
 
 ConfirmUploads = Annotated[bool, Option("--confirm", help="Describe each upload, and ask before sending it.")]
 
@@ -50,23 +53,43 @@ def join(
         )
     if fingerprint is not None and _hex_digits(fingerprint) != _hex_digits(loaded_study.fingerprint):
         raise StudyError(
-            f"the study's fingerprint is {loaded_study.fingerprint}, not {fingerprint}: it is another study, or was "
-            "edited; get the study file again from whoever wrote it",
+            f"the study's fingerprint is {loaded_study.fingerprint}, not {fingerprint}: either that is mistyped, or "
+            "it is another study or was edited; compare it with the other parties again",
             "wrong-study",
         )
     earlier = own_ledger.read().approved if own_ledger.path.exists() else None
     is_new = earlier != loaded_study.hash
     lines = sf.deploy.check(loaded_study, keys, data, ledger=own_ledger, strict=is_new, **reading.keywords())
-    transport.check()
     if is_new or approval.new_cohort:
+        in_the_folder = transport.file_names()
+        if earlier is None:
+            _check_is_first_study(own_ledger, loaded_study, keys.name, in_the_folder)
         say(*lines)
-        if is_new and earlier:
+        if earlier is None:
+            say(f"{keys.name} has no ledger yet. {own_ledger.path} will be made, and must be kept and backed up.")
+        elif is_new:
             say(f"{keys.name} takes part in one study at a time, so this study replaces the one approved before.")
         if not yes and fingerprint is None:
             _ask_for_approval(loaded_study)
         own_ledger.approve(loaded_study, keys, **approval.keywords())
-    say(f"{keys.name} approved the study {loaded_study.fingerprint}, and now answers requests in {transport.folder}.")
+        say(f"{keys.name} approved the study {loaded_study.fingerprint}.")
+    else:
+        say(lines[-1], f"{keys.name} approved the study {loaded_study.fingerprint} earlier.")
+    source = f" from {data}" if data else ""
+    say(f"{keys.name} now answers{source} through {transport.folder}. Press Ctrl-C to stop.")
     _serve(loaded_study, key, data, transport, confirm, reading)
+
+
+def _check_is_first_study(ledger: "sf.deploy.Ledger", study: "sf.Study", name: str, in_the_folder: list[str]) -> None:
+    """Raise if a party that has no ledger has had one. A new ledger would give it its whole budget a second time."""
+    from securefed.protocol.transports.message_files import is_from
+
+    has_left_files = any(Path(f"{ledger.path}{suffix}").exists() for suffix in (".payloads", ".lock"))
+    if has_left_files or any(is_from(file_name, study, name) for file_name in in_the_folder):
+        raise StudyError(
+            f"there is no ledger at {ledger.path}, but {name!r} has taken part before; restore the ledger from a "
+            "backup. To start a new ledger, which knows nothing of the earlier answers, run `securefed approve`"
+        )
 
 
 def _hex_digits(fingerprint: str) -> str:
@@ -80,13 +103,9 @@ def _ask_for_approval(study: "sf.Study") -> None:
     try:
         is_approved = typer.confirm("Do they all have this fingerprint, and do you approve the study?", err=True)
     except typer.Abort:  # Ctrl-C, or no terminal
-        is_approved = False
+        raise InputError(_NOT_APPROVED + "; in a script, give the agreed fingerprint with --fingerprint") from None
     if not is_approved:
-        raise InputError(
-            "the study was not approved, and nothing was sent; where nobody can answer the question, give the agreed "
-            "fingerprint with --fingerprint",
-            "declined",
-        )
+        raise InputError(_NOT_APPROVED, "declined")
 
 
 def serve(
@@ -128,10 +147,21 @@ def _serve(
     # Otherwise a mistyped path would become a refusal, which ends the analysis for everyone.
     if data is not None and not data.exists():
         raise InputError(f"the table {data} does not exist; check the path after --data")
-    with progress_bar(enabled=not confirm):
+    with progress_bar(enabled=not confirm), _noticing_a_twin(ledger_of(key), keys.name):
         answered = transport.serve(party)
     requests = "request" if answered == 1 else "requests"
     say(f"{keys.name} has answered {answered} {requests} in the folder.")
+
+
+@contextmanager
+def _noticing_a_twin(ledger: "sf.deploy.Ledger", name: str) -> Iterator[None]:
+    """Warn if another command is serving with this ledger. The two share one budget, but may read other tables."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(ledger.lock(".serving.lock", seconds=0))
+        except TimeoutError:
+            warn(f"another command is already answering for {name!r}; stop one of the two, unless that is intended")
+        yield
 
 
 def ledger(

@@ -46,8 +46,8 @@ def show_warning(message: object) -> None:
 
 
 def fail(error: SecureFedError) -> NoReturn:
-    """Print an error and exit: with status 3 if other parties have yet to answer, and otherwise with 2."""
-    is_waiting = isinstance(error, WaitingError)
+    """Print an error and exit: with status 3 if parties or the folder have yet to answer, and otherwise with 2."""
+    is_waiting = isinstance(error, WaitingError) or error.code == "outage"
     say(f"{'waiting' if is_waiting else 'error'}: {as_flags(error.advice)}", style="red", stderr=True)
     if isinstance(error, RefusalError) and error.__cause__:  # the cause is known if the site ran in this process
         say(f"At that site: {explain(error.__cause__)}", style="red", stderr=True)

@@ -169,7 +169,9 @@ def read_own_table(site: str, source: Any, reading: Reading) -> Table:
         columns = read_columns(raw, reading, frozenset(map(key, reading.columns or ())))
         del raw  # frees the cells' text before the matrix is made
         settle_as_declared(columns, reading)
-    check_names(reading, seen)
+    lacking = [name for name in reading.columns or () if key(name) not in map(key, seen)]
+    with concerning(f"{label} lacks {quoted(lacking)}, which the study needs" if lacking else label):
+        check_names(reading, seen)
     table = replace(_as_table(label, columns, may_be_empty=True), schema=reading.schema)
     if empty := _chosen_but_empty(reading, table.columns):
         raise InputError(

@@ -64,7 +64,7 @@ def test_without_a_yes_nothing_is_approved_or_sent(run, join, typed):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda table: table.drop(columns="bp"), "unknown column 'bp'"),
+        (lambda table: table.drop(columns="bp"), "north.csv lacks 'bp', which the study needs"),
         (lambda table: table.assign(bp=table.bp.astype(str).where(table.index != 5, "high")), "'bp'"),
         (lambda table: table.assign(bp=table.bp.where(table.index % 10 == 0)), "would be refused"),
     ],
@@ -89,8 +89,28 @@ def test_a_wrong_fingerprint_folder_or_role_stops_before_approving(run, study, j
     assert f"fingerprint is {study.fingerprint}, not 1234" in join("--fingerprint", "1234", status=2).err
     assert "it is another study" in join("--fingerprint", "", status=2).err
     assert "the folder bocks does not exist" in join("--yes", folder="bocks", status=2).err
+    assert "is a file, and not a folder" in join("--yes", folder="study.json", status=2).err
     assert "is the coordinator" in run("join", "study.json", "--key", "hub.key", "--folder", "box", status=2).err
     assert not Path("north.ledger").exists()
+
+
+@pytest.mark.parametrize("lost", ["north.ledger", "north.ledger*"])
+def test_a_lost_ledger_is_not_replaced_by_an_empty_one(run, join, lost):
+    run(*ASK, "--once", status=3)
+    assert "north.ledger will be made" in join("--yes").out
+    for path in Path().glob(lost):
+        path.rename(f"lost {path}")
+    assert "has taken part before; restore the ledger" in join("--yes", status=2).err
+    assert not Path("north.ledger").exists()
+
+
+def test_a_restart_names_its_table_and_notices_a_twin(join):
+    join("--yes")
+    with sf.deploy.Ledger("north.ledger").lock(".serving.lock", 0):
+        again = join()
+    assert all(part in again.out for part in ("900 complete rows", "earlier", "answers from north.csv"))
+    assert "another command is already answering for 'north'" in again.err
+    assert join().err == ""
 
 
 def test_an_edited_study_is_asked_about_again(study, join):

@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,6 +17,7 @@ import pytest
 
 import securefed as sf
 from securefed import deploy
+from securefed.cli import main
 from tests.deploy import s3
 from tests.support import Deployment, findings, in_a_child, undisturbed, with_data
 
@@ -194,6 +197,45 @@ def test_azures_refusal_is_named_without_the_token(monkeypatch, credentials):
     assert "hunter2" not in str(refused.value)
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("AWS_ACCESS_KEY_ID", "test-key\r", "AWS_ACCESS_KEY_ID starts or ends with a space or a line end"),
+        ("AWS_SESSION_TOKEN", "two\nlines", "no AWS_ variable holds a stray character"),
+        ("AWS_ENDPOINT_URL", f"{s3.HOST}:1", "any endpoint starts with https://"),
+    ],
+)
+def test_a_faulty_variable_gets_one_clear_error(monkeypatch, variable, value, message):
+    for name, text in (s3.variables(1) | {variable: value}).items():
+        monkeypatch.setenv(name, text)
+    with pytest.raises(sf.StudyError, match=message):
+        deploy.Bucket(s3.ADDRESS).check()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_ctrl_c_stops_a_site_whose_server_hangs(tmp_path):
+    federation = Deployment(tmp_path)
+    with socket.create_server((s3.HOST, 0)) as silent:
+        command = [sys.executable, "-m", "securefed", "serve", *federation.arguments("a"), "--folder", s3.ADDRESS]
+        with subprocess.Popen(command, env=os.environ | s3.variables(silent.getsockname()[1])) as site:
+            request, _ = silent.accept()
+            with request:
+                site.send_signal(signal.SIGINT)
+                assert site.wait(30) == 130  # the request itself would go on for a minute
+
+
+def test_join_does_not_approve_while_the_storage_cannot_be_reached(tmp_path, monkeypatch, capsys):
+    federation = Deployment(tmp_path)
+    federation.file("a", "json").write_text(federation.study.to_json().replace('"min_rows": 10', '"min_rows": 4'))
+    for name, value in s3.variables(1).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit):
+        main(["join", *federation.arguments("a"), "--folder", s3.ADDRESS, "--yes"])
+    assert "s3://trial/exchange cannot be reached" in capsys.readouterr().err
+    assert federation.ledger("a").read().approved == federation.study.hash
+
+
 def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.exceptions", None)
     with pytest.raises(sf.StudyError, match=r'pip install "\.\[cloud\]"'):
@@ -211,13 +253,16 @@ def test_a_forked_child_is_refused_where_it_would_hang(server):
 @pytest.mark.slow
 def test_separate_processes_finish_while_a_site_and_then_the_server_are_killed(server, tmp_path):
     federation = Deployment(tmp_path)
-    federation.file("b", "ledger").unlink()
+    for path in (tmp_path / "b").glob("b.ledger*"):  # this site joins for the first time
+        path.unlink()
     command, environment = [sys.executable, "-m", "securefed"], os.environ | s3.variables(server.port)
 
     def uploads_of(site):
         ledger = federation.ledger(site)
+        if not ledger.path.exists():
+            return 0
         with ledger.lock(".lock", 60):
-            return sum(entry.event == "uploaded" for entry in ledger.read().entries) if ledger.path.exists() else 0
+            return sum(entry.event == "uploaded" for entry in ledger.read().entries)
 
     with ExitStack() as stack:
 

@@ -110,11 +110,13 @@ class ServingOptions(OptionGroup):
         Option(metavar="SECONDS", help="Exit after this long without a request. Default: run until Ctrl-C."),
     ] = None
 
-    def check(self) -> None:
-        """Raise if the folder is given wrongly, such as by a mistyped path or with wrong credentials."""
+    def file_names(self) -> list[str]:
+        """List the folder. Raise if it cannot be reached or is given wrongly, such as with wrong credentials."""
         from securefed.protocol.transports.folder import storage_at
 
-        storage_at(self.folder).check()
+        storage = storage_at(self.folder)
+        storage.check()
+        return list(storage.listing())
 
     def serve(self, party: "Participant") -> int:
         """Answer requests until it is time to stop. Return how many were answered."""

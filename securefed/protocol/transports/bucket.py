@@ -2,20 +2,26 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, NamedTuple
+from threading import Thread
+from typing import Any, NamedTuple, TypeVar
 
 from securefed.errors import CopyError, InputError, StudyError
 from securefed.protocol.transports.storage import OutageError, Stamp, Storage
+
+Result = TypeVar("Result")
 
 MACHINE_IDENTITY = "SECUREFED_MACHINE_IDENTITY"
 """Set this variable to 1 to let obstore look for credentials by itself, which includes asking a metadata address."""
 
 
 class _Provider(NamedTuple):
+    prefix: str
+    """How the names of its environment variables start."""
     credentials: tuple[dict[str, str], ...]
     """The ways to give credentials. Each maps the environment variables that it needs to obstore's settings."""
 
@@ -24,15 +30,16 @@ class _Provider(NamedTuple):
         return ", or ".join(" and ".join(variables) for variables in self.credentials)
 
 
-_S3 = _Provider(({"AWS_ACCESS_KEY_ID": "access_key_id", "AWS_SECRET_ACCESS_KEY": "secret_access_key"},))
+_S3 = _Provider("AWS_", ({"AWS_ACCESS_KEY_ID": "access_key_id", "AWS_SECRET_ACCESS_KEY": "secret_access_key"},))
 _AZURE = _Provider(
+    "AZURE_",
     (
         {"AZURE_STORAGE_ACCOUNT_KEY": "account_key"},
         {"AZURE_STORAGE_SAS_TOKEN": "sas_key"},
         {"AZURE_CLIENT_ID": "client_id", "AZURE_CLIENT_SECRET": "client_secret", "AZURE_TENANT_ID": "tenant_id"},
-    )
+    ),
 )
-_GOOGLE = _Provider(({"GOOGLE_APPLICATION_CREDENTIALS": "application_credentials"},))
+_GOOGLE = _Provider("GOOGLE_", ({"GOOGLE_APPLICATION_CREDENTIALS": "application_credentials"},))
 _PROVIDERS = {"s3": _S3, "az": _AZURE, "abfs": _AZURE, "abfss": _AZURE, "gs": _GOOGLE}
 
 _CLIENT_OPTIONS = {
@@ -41,7 +48,8 @@ _CLIENT_OPTIONS = {
     "read_timeout": timedelta(seconds=60),
     "timeout": timedelta(hours=6),  # the default of 30 seconds is too short for a long message on a slow line
 }
-_RETRIES = {"max_retries": 1}  # the folder itself waits through an outage, and tells the user about it
+# Only a quick failure is tried again, and only once. The folder itself waits through an outage, and says so.
+_RETRIES = {"max_retries": 1, "retry_timeout": timedelta(seconds=5)}
 _STATUSES_OF_AN_OUTAGE = (408, 429)  # besides those from 500 on
 
 
@@ -71,6 +79,12 @@ class Bucket(Storage):
                 f"a folder's address takes no credentials or options; set {self._provider.how_to_give_credentials}"
             )
         self._address = address.rstrip("/")
+        for variable, value in os.environ.items():
+            if variable.startswith(self._provider.prefix) and value != value.strip():
+                raise StudyError(
+                    f"{variable} starts or ends with a space or a line end, as from a file that was saved on Windows; "
+                    "set it again without that"
+                )
         try:
             from obstore.exceptions import BaseError
             from obstore.store import from_url
@@ -97,28 +111,30 @@ class Bucket(Storage):
             self.listing()
 
     def listing(self) -> dict[str, Stamp]:
-        with self._request("list"):
-            objects = self._store.list_with_delimiter()["objects"]  # goes through all pages
+        objects = self._request("list", self._store.list_with_delimiter)["objects"]  # goes through all pages
         self._has_answered = True
         return {found["path"]: _stamp(found["size"], found["e_tag"] or found["last_modified"]) for found in objects}
 
     def read(self, name: str, limit: int) -> bytes | None:
-        with self._request("read"), suppress(FileNotFoundError):
-            found = self._store.get(name)
+        def download() -> bytes | None:
+            try:
+                found = self._store.get(name)
+            except FileNotFoundError:
+                return None
             if found.meta["size"] > limit:
                 raise InputError(f"it is larger than the limit of {limit >> 20:,} MiB for a message")
             return bytes(found.bytes())
-        return None
+
+        return self._request("read", download)
 
     def write(self, name: str, data: bytes) -> Stamp:
-        with self._request("write to"):
-            # A long message goes in chunks. With many at once on a slow line, each would pass the time limit.
-            tag = self._store.put(name, data, max_concurrency=2)["e_tag"]
+        # A long message goes in chunks. With many at once on a slow line, each would pass the time limit.
+        tag = self._request("write to", lambda: self._store.put(name, data, max_concurrency=2))["e_tag"]
         return _stamp(len(data), tag) if tag else None
 
     def delete(self, name: str) -> None:
-        with suppress(StudyError), self._request("delete from"):
-            self._store.delete(name)
+        with suppress(StudyError):
+            self._request("delete from", lambda: self._store.delete(name))
 
     def _credentials(self, settings: dict[str, Any]) -> dict[str, str]:
         """Return the credentials in the environment, unless the settings have their own.
@@ -139,19 +155,29 @@ class Bucket(Storage):
             "credentials",
         )
 
-    @contextmanager
-    def _request(self, action: str) -> Iterator[None]:
-        """Turn obstore's errors into ours. Their text is not passed on, since its URL can hold an access token."""
+    def _request(self, action: str, call: Callable[[], Result]) -> Result:
+        """Make a call of obstore. The text of its errors is not passed on, since a URL can hold an access token."""
         _check_process()
-        try:
-            yield
-        except (self._library_error, OSError) as error:
-            raise self._explained(str(error), action) from None
+        outcome = _in_the_background(call)
+        error = outcome.exception()
+        if isinstance(error, self._library_error | OSError):
+            raise self._explained(str(error), action)
+        if error is not None and not isinstance(error, Exception):  # obstore panics if it cannot form a request
+            raise self._faulty_setting()
+        return outcome.result()
+
+    def _faulty_setting(self) -> StudyError:
+        return StudyError(
+            f"no request to {self} can be made with these settings; check that any endpoint starts with https:// or "
+            f"http://, and that no {self._provider.prefix} variable holds a stray character"
+        )
 
     def _explained(self, error: str, action: str) -> StudyError:
         # obstore has one class for all errors of a listing, so only the text tells them apart.
         found = re.search(r"status code: (\d{3})", error)
         if found is None:
+            if "builder error" in error:
+                return self._faulty_setting()
             if "InvalidCertificate" in error:
                 return StudyError(
                     f"the server of {self} has a certificate that this machine does not trust; check the endpoint, "
@@ -170,6 +196,20 @@ class Bucket(Storage):
             f"({self._provider.how_to_give_credentials}), their rights to this folder, and the region",
             "credentials",
         )
+
+
+def _in_the_background(call: Callable[[], Result]) -> Future[Result]:
+    """Start a call on a thread that the program does not wait for at its end. obstore itself ignores Ctrl-C."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return outcome
 
 
 def _stamp(size: int, tag: object) -> Stamp:

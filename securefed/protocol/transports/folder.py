@@ -1,6 +1,7 @@
 """A transport that passes messages as files in a folder, on a disk or in object storage. No party opens a port."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,18 +13,18 @@ from securefed.protocol.study import BaseStudy
 from securefed.protocol.transports.bucket import Bucket
 from securefed.protocol.transports.message_files import MessageFiles, file_name
 from securefed.protocol.transports.outbox import Outbox
-from securefed.protocol.transports.storage import Directory, Storage
+from securefed.protocol.transports.storage import Directory, OutageError, Storage
 from securefed.protocol.transports.waiting import Awaited, Patience
 
-_ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9]+://")
+_ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9]+:/")  # also with a slash missing, as after `Path("s3://...")`
 
 
 def storage_at(folder: PathLike | Storage) -> Storage:
     """Return the storage that a user means by a path, or by an address such as `s3://bucket/folder`."""
     if isinstance(folder, Storage):
         return folder
-    if isinstance(folder, str) and _ADDRESS.match(folder):
-        return Bucket(folder)
+    if _ADDRESS.match(os.fspath(folder)):
+        return Bucket(re.sub(":/+", "://", os.fspath(folder), count=1))
     return Directory(folder)
 
 
@@ -84,4 +85,4 @@ class FolderTransport:
                 break
             files.pause()
         if files.outage and awaited.parties and not patience.has_enough:
-            raise files.outage
+            raise OutageError(files.outage.advice + ". Run this again to resume")

@@ -15,17 +15,24 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from securefed.errors import InputError, MessageError, SecureFedError, warn
+from securefed.option_text import Advice
 from securefed.protocol.envelopes import Header, split
 from securefed.protocol.study import BaseStudy
 from securefed.protocol.transports.storage import OutageError, Stamp, Storage
 
 SUFFIX = ".sfm"
-_USUAL_NAME = re.compile(r"(?P<study>[0-9a-f]{8})-(?P<question>[0-9a-f]{12})-[a-z]+-\d+-to-\d+\.sfm")
+_USUAL_NAME = re.compile(r"(?P<study>[0-9a-f]{8})-(?P<question>[0-9a-f]{12})-[a-z]+-(?P<sender>\d+)-to-\d+\.sfm")
 _LONGEST_INTERVAL = 300.0  # seconds
 
 
 def file_name(header: Header) -> str:
     return header.label + SUFFIX
+
+
+def is_from(name: str, study: BaseStudy, sender: str) -> bool:
+    """Say whether a file has the name of a message that this party sent in this study."""
+    usual = _USUAL_NAME.fullmatch(name)
+    return bool(usual and usual["study"] == study.hash.hex()[:8] and int(usual["sender"]) == study.numbers[sender])
 
 
 @dataclass
@@ -192,6 +199,8 @@ class MessageFiles:
         if usual and usual["study"] != self._own_study:
             self._other_studies.add(usual["study"])
             reason += f". So are all files whose names start with {usual['study']}"
+        elif usual and error.code == "wrong-study":
+            reason = Advice("it is damaged, and its sender will write it again")
         self.pass_over(name, reason)
 
     def _look(self, stamp: Stamp, earlier: _Look | None) -> _Look:

@@ -67,6 +67,8 @@ class Directory(Storage):
         return str(self._path)
 
     def check(self) -> None:
+        if self._path.is_file():
+            raise StudyError(f"{self} is a file, and not a folder; give the folder in which to exchange messages")
         if not self._path.is_dir():
             raise StudyError(f"the folder {self} does not exist; make it, or check that it is mounted")
 
