@@ -28,7 +28,7 @@ class Storage(ABC):
 
     shortest_pause: ClassVar[float]
     longest_pause: ClassVar[float]
-    """The seconds between two listings while messages flow, and after a long silence."""
+    """The seconds between two listings while messages arrive, and after a long silence."""
     stamp_trusted_for: ClassVar[float]
     """After how many seconds a file is first read again, although its stamp has not changed."""
 
