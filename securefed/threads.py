@@ -81,7 +81,7 @@ def over_positions(work: Callable[[slice], None], length: int, bytes_each: int) 
     if worthwhile < 2:
         work(slice(0, length))
         return
-    count = min(worthwhile, available())
+    count = min(worthwhile, length, available())
     ends = [length * number // count for number in range(count + 1)]
     list(in_order(work, [slice(start, stop) for start, stop in pairwise(ends)]))
 

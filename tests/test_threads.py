@@ -33,8 +33,6 @@ def _tiny_spans():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threads, "BYTES_WORTH_A_THREAD", 1)
         patch.setattr("securefed.crypto.field._BLOCK_CELLS", 8)
-        patch.setattr("securefed.crypto.field._BATCH_CELLS", 64)
-        patch.setattr("securefed.crypto.field._LONG_SHARE_CELLS", 16)
         patch.setattr("securefed.arithmetic.integers._BLOCK", 8)
         yield
 

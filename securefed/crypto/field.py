@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -30,8 +30,6 @@ Floats = NDArray[np.float64]
 _EXACT_TERMS = 64
 # Smaller blocks would fit the processor's cache better, but threads would then queue for the interpreter lock.
 _BLOCK_CELLS = 1 << 16
-_BATCH_CELLS = 1 << 23
-_LONG_SHARE_CELLS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -63,31 +61,25 @@ class Field:
 
     def total(self, seeds: Sequence[Buffer], shares: Sequence[Buffer], length: int) -> Residues:
         """Add up shares, of which some are given as seeds and the others as bytes."""
-        total = np.zeros((len(self.primes), length), np.uint32)
-        # Only a batch of the shares is expanded at a time, which bounds the memory.
-        step = max(_BATCH_CELLS // (total.size or 1), 1)
-        for start in range(0, max(len(seeds), len(shares)), step):
-            batch = slice(start, start + step)
-            self._add_to(total, [self.random_each(seeds[batch], length), *self._parsed(shares[batch], length)])
-        return total
-
-    def _parsed(self, shares: Sequence[Buffer], length: int) -> list[Residues]:
-        """Read shares as `parse_each` does. Long ones are read one by one, which spares a copy."""
-        if length * len(self.primes) < _LONG_SHARE_CELLS:
-            return [self.parse_each(shares, length)]
-        return [self.parse_each([share], length) for share in shares]
-
-    def _add_to(self, total: Residues, groups: Sequence[Residues]) -> None:
-        """Add vectors to `total`, in place. Each group of vectors is indexed [vector, prime, value]."""
+        cells = len(self.primes) * length
+        step = max(_BLOCK_CELLS // (cells or 1), 1)  # short vectors are handled many at a time
+        batches = [
+            partial(read, items[start : start + step], length)
+            for read, items in ((self.random_each, seeds), (self.parse_each, shares))
+            for start in range(0, len(items), step)
+        ]
+        subtotals = []
 
         def add(span: slice) -> None:
-            for primes, block in self._tiles(span, _BLOCK_CELLS):
-                sums = total[primes, block].astype(np.uint64)
-                for group in groups:
-                    sums += group[0, primes, block] if len(group) == 1 else group[:, primes, block].sum(0, np.uint64)
-                total[primes, block] = _mod(sums, self._moduli[primes])
+            # Each vector is added as soon as it has been drawn or checked, while it is still in the cache.
+            sums = np.zeros((len(self.primes), length), np.uint64)
+            for read in batches[span]:
+                vectors = read()
+                sums += vectors[0] if len(vectors) == 1 else vectors.sum(axis=0, dtype=np.uint64)
+            subtotals.append(sums)
 
-        threads.over_positions(add, total.shape[1], 4 * len(self.primes) * sum(map(len, groups)))
+        threads.over_positions(add, len(batches), 4 * cells)
+        return _mod(reduce(np.add, subtotals), self._moduli).astype(np.uint32)
 
     def parse(self, data: Buffer, length: int) -> Residues:
         """Read one share of `length` values from its bytes."""
@@ -126,7 +118,7 @@ class Field:
         words = np.empty((word_count(bits), residues.shape[1]), np.uint64)
 
         def convert(span: slice) -> None:
-            for block in threads.blocks(span, _BLOCK_CELLS // 4):
+            for block in threads.blocks(span, max(_BLOCK_CELLS // len(self.primes), 1)):
                 words[:, block] = self._by_garners_algorithm(residues[:, block], bits).words
 
         threads.over_positions(convert, residues.shape[1], 64 * len(self.primes))

@@ -10,6 +10,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from securefed import threads
 from securefed.arithmetic.integers import Buffer, Integers, Terms, Words, combined
 from securefed.errors import ProtocolError
 
@@ -72,8 +73,12 @@ def draw_below(seeds: Sequence[Buffer], limits: Sequence[int], length: int) -> N
     """
     size = 4 * len(limits) * length
     space = np.empty(len(seeds) * size + _SLACK, np.uint8)
-    for number, seed in enumerate(seeds):
-        Stream(seed).write_to(space.data[number * size :], size)
+
+    def draw(span: slice) -> None:
+        for number in range(span.start, span.stop):
+            Stream(seeds[number]).write_to(space.data[number * size :], size)
+
+    threads.over_positions(draw, len(seeds), size)
     drawn = space[:-_SLACK].view("<u4").reshape(len(seeds), len(limits), length)
     for number in np.flatnonzero(drawn.max(axis=(1, 2), initial=0) >= min(limits)).tolist():
         drawn[number] = Stream(seeds[number]).below(limits, length)
