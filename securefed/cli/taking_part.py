@@ -156,11 +156,16 @@ def _serve(
 @contextmanager
 def _noticing_a_twin(ledger: "sf.deploy.Ledger", name: str) -> Iterator[None]:
     """Warn if another command is serving with this ledger. The two share one budget, but may read other tables."""
+    from securefed.deploy.ledger.ledger import locked
+
+    if_busy = f"another command is already answering for {name!r}; stop one of the two, unless that is intended"
     with ExitStack() as stack:
         try:
-            stack.enter_context(ledger.lock(".serving.lock", seconds=0))
-        except TimeoutError:
-            warn(f"another command is already answering for {name!r}; stop one of the two, unless that is intended")
+            stack.enter_context(locked(ledger.lock(".serving.lock", seconds=0), if_busy))
+        except StudyError as error:
+            if error.code != "busy":
+                raise
+            warn(if_busy)
         yield
 
 
