@@ -1,6 +1,9 @@
 import hashlib
 import multiprocessing
+import signal
+import subprocess
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
@@ -277,3 +280,14 @@ def in_a_child(work):
     finally:
         child.kill()
         child.join()
+
+
+@contextmanager
+def interruptible(command, **options):
+    """Run a command that obeys Ctrl-C, which it would ignore if a shell had started the tests in the background."""
+    obey = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=obey, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

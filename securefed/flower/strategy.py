@@ -306,7 +306,9 @@ class SecureStrategy(Strategy):
             configure = getattr(wrapping.stand_in_for(self.strategy), f"configure_{task}")
             messages = list(configure(number, arrays, ConfigRecord(dict(config)), grid))
             self._message_types[task] = messages[0].metadata.message_type if messages else task
-            self._greeted_types = self._greeted_types - {task} | {self._message_types[task]}
+            # The nodes are about to be greeted with that type, in place of the plain one.
+            self._greeted_types.discard(task)
+            self._greeted_types.add(self._message_types[task])
         return self._message_types[task]
 
     def _send(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:

@@ -19,7 +19,7 @@ import securefed as sf
 from securefed import deploy
 from securefed.cli import main
 from tests.deploy import s3
-from tests.support import Deployment, findings, in_a_child, undisturbed, with_data
+from tests.support import Deployment, findings, in_a_child, interruptible, undisturbed, with_data
 
 lenient = pytest.mark.filterwarnings("ignore::securefed.SecureFedWarning")
 
@@ -218,7 +218,7 @@ def test_ctrl_c_stops_a_site_whose_server_hangs(tmp_path):
     federation = Deployment(tmp_path)
     with socket.create_server((s3.HOST, 0)) as silent:
         command = [sys.executable, "-m", "securefed", "serve", *federation.arguments("a"), "--folder", s3.ADDRESS]
-        with subprocess.Popen(command, env=os.environ | s3.variables(silent.getsockname()[1])) as site:
+        with interruptible(command, env=os.environ | s3.variables(silent.getsockname()[1])) as site:
             request, _ = silent.accept()
             with request:
                 site.send_signal(signal.SIGINT)

@@ -52,7 +52,6 @@ def simulate(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setitem(sys.modules, f"{Backend.__module__[:-8]}.raybackend", SimpleNamespace(RayBackend=DirectCalls))
-    monkeypatch.setattr("securefed.flower.rehearsal._PAUSE_SECONDS", 0.2)
 
     def run(server, client, nodes):
         ENGINE._run_simulation(nodes, ENGINE.EventType.PYTHON_API_RUN_SIMULATION_LEAVE, client, server, "direct")

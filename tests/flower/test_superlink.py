@@ -14,7 +14,7 @@ import securefed as sf
 from securefed.cli import flower_job
 from securefed.flower.loopback import flower_environment, local_federation, locked_node
 from securefed.flower.node import flower_command
-from tests.support import Deployment, findings, undisturbed
+from tests.support import Deployment, findings, interruptible, undisturbed
 
 pytestmark = pytest.mark.superlink
 
@@ -62,7 +62,7 @@ def test_ending_the_command_ends_the_run(tmp_path, ending):
     federation, home = Deployment(tmp_path), tmp_path / "flower"
     asked = ["discover", "--study", *federation.arguments("hub"), "--flower", str(home)]
     command, lock = [sys.executable, "-m", "securefed", *asked], federation.ledger("hub").lock(".analysis.lock", 60)
-    with local_federation(home, []), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+    with local_federation(home, []), interruptible(command, stderr=subprocess.PIPE, text=True) as waiting:
         assert "waiting for 'a', 'b', 'c'" in waiting.stderr.readline()
         with pytest.raises(TimeoutError):
             lock.acquire(timeout=0)
