@@ -75,7 +75,8 @@ def in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[
 def over_positions(work: Callable[[slice], None], length: int, bytes_each: int) -> None:
     """Cut the positions of a vector into one span for each thread, and call `work` on every span.
 
-    `bytes_each` is about how many bytes the work goes through for one position. A short vector is not cut at all.
+    `bytes_each` is a rough cost of one position: how many bytes the work reads and writes for it, temporary arrays
+    included. It only decides how many threads are worth starting. A short vector is not cut at all.
     """
     worthwhile = length * bytes_each // BYTES_WORTH_A_THREAD
     if worthwhile < 2:

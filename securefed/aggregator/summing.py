@@ -182,7 +182,8 @@ def secure_sum(
     threshold allows. That is faster, and changes neither the total nor how many sites could learn an input.
     """
     named = by_site(inputs, "inputs")
-    if backend == "shamir" and "packing" not in options and named and size_of(_common_layout(named)) >= _LONG_VECTOR:
+    may_choose_packing = backend == "shamir" and "packing" not in options
+    if may_choose_packing and named and size_of(_common_layout(named)) >= _LONG_VECTOR:
         options["packing"] = Shamir(options.get("threshold")).tightest_packing(len(named))
     return SecureAggregator(named, backend, **options).sum(named, weights)
 

@@ -177,7 +177,7 @@ def check(*, study: StudyFile, key: KeyFile, data: DataFile = None, reading: Sit
 
 
 class ApprovalOptions(OptionGroup):
-    """What a party must agree to in so many words, because it weakens the protection of its earlier answers."""
+    """Changes that a party must allow by a flag, because they weaken the protection of its earlier answers."""
 
     new_cohort: Annotated[
         bool,

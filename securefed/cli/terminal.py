@@ -46,7 +46,7 @@ def show_warning(message: object) -> None:
 
 
 def fail(error: SecureFedError) -> NoReturn:
-    """Print an error and exit: with status 3 if parties or the folder have yet to answer, and otherwise with 2."""
+    """Print an error and exit: with status 3 if a party is silent or the folder is down, and otherwise with 2."""
     is_waiting = isinstance(error, WaitingError) or error.code == "outage"
     say(f"{'waiting' if is_waiting else 'error'}: {as_flags(error.advice)}", style="red", stderr=True)
     if isinstance(error, RefusalError) and error.__cause__:  # the cause is known if the site ran in this process
@@ -84,7 +84,7 @@ class _ProgressLines(AbstractContextManager["_ProgressLines"]):
 
     def __init__(self) -> None:
         self._latest = ""
-        self._timer = Timer(0, say)
+        self._timer = Timer(0, say)  # never started; it only gives the first report something to cancel
 
     def __call__(self, activity: str, done: int, total: int) -> None:
         if activity == self._latest:

@@ -18,13 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed import threads
+from securefed.arithmetic.encoding import Floats
 from securefed.arithmetic.integers import Buffer, Integers, word_count
 from securefed.crypto.stream import draw_below
 from securefed.errors import ProtocolError
 from securefed.forking import cached_property
 
 Residues = NDArray[np.uint32]  # indexed [prime, value]
-Floats = NDArray[np.float64]
 
 # A coefficient of size under 2**31 times a 16-bit number is under 2**47, so float64 can add 64 such terms exactly.
 _EXACT_TERMS = 64
@@ -193,13 +193,9 @@ class Field:
         return np.array([[number % prime] for prime in self.primes], np.uint64)
 
     def _coefficients(self, known: tuple[int, ...], wanted: tuple[int, ...]) -> Floats:
-        """Return the matrix that `interpolate` applies to the values' low 16 bits and then to their high 16 bits.
-
-        Each entry is the representative that is nearest to 0, which keeps the products small enough for float64.
-        """
+        """Return the matrix that `interpolate` applies to the values' low 16 bits and then to their high 16 bits."""
         basis, primes = self._lagrange_basis(known, wanted), self._moduli[:, :, None]
-        coefficients = np.concatenate([basis, (basis << 16) % primes], axis=2).astype(np.float64)
-        return np.asarray(coefficients - primes * (coefficients > primes / 2))
+        return _nearest_to_zero(np.concatenate([basis, (basis << 16) % primes], axis=2), primes)
 
     def _lagrange_basis(self, known: Sequence[int], wanted: Sequence[int]) -> NDArray[np.uint64]:
         """Return the Lagrange coefficients, indexed [prime, w, k].
@@ -238,7 +234,8 @@ def _mod(values: NDArray[Any], moduli: NDArray[Any]) -> NDArray[Any]:
 
 def _halves(groups: Sequence[Residues]) -> Floats:
     """Split groups of vectors into 16-bit halves. The result is indexed [prime, half, value], with low halves first."""
-    rows, (_, primes, length) = sum(map(len, groups)), groups[0].shape
+    rows = sum(map(len, groups))
+    _, primes, length = groups[0].shape
     halves = np.empty((primes, 2 * rows, length))
     low, high = halves[:, :rows].swapaxes(0, 1), halves[:, rows:].swapaxes(0, 1)
     start = 0
@@ -263,10 +260,15 @@ def _multiply(coefficients: Floats, digits: Floats, moduli: Floats, out: Residue
 
 @lru_cache(maxsize=64)
 def _place_values(primes: tuple[int, ...], words: int) -> Floats:
-    """Tabulate the powers of 2**16 modulo each prime, each as the representative that is nearest to 0."""
-    powers = np.array([[pow(2, 16 * place, prime) for place in range(4 * words)] for prime in primes], np.float64)
-    moduli = np.array(primes, np.float64)[:, None]
-    return np.asarray(powers - moduli * (powers > moduli / 2))
+    """Tabulate the powers of 2**16 modulo each prime, as coefficients for `_multiply`."""
+    powers = np.array([[pow(2, 16 * place, prime) for place in range(4 * words)] for prime in primes], np.uint64)
+    return _nearest_to_zero(powers, np.array(primes, np.uint64)[:, None])
+
+
+def _nearest_to_zero(residues: NDArray[np.uint64], moduli: NDArray[np.uint64]) -> Floats:
+    """Return each residue's representative that is nearest to 0, which keeps its products small enough for float64."""
+    floats = residues.astype(np.float64)
+    return np.asarray(floats - moduli * (floats > moduli / 2))
 
 
 def _float_mod(values: Floats, moduli: Floats, out: NDArray[Any]) -> NDArray[Any]:

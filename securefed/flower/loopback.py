@@ -52,7 +52,7 @@ def local_federation(home: Path, nodes: Sequence[Sequence[str]]) -> Iterator[lis
     Yields the processes, with the SuperLink first. Certificates, logs and Flower's config go into `home`, which an
     analysis then takes as --flower.
     """
-    check_platform()  # before any server starts, since Windows could not stop it with its helpers either
+    check_platform()  # first of all, because on Windows a server could be started but not stopped with its helpers
     home = home.absolute()
     make_folder(home, 0o700)
     port = _free_port()

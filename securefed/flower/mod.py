@@ -49,7 +49,8 @@ def secure_mod(message: Message, context: Context, call_next: ClientAppCallable)
         log.error("the server asked for an unprotected reply, and got none; it must run SecureStrategy or SecureFedAvg")
 
     is_simulated = "securefed-key" not in context.node_config and rehearsal.is_simulated(context)
-    if is_simulated != (rehearsal.SETTINGS in message.content):
+    is_rehearsal = rehearsal.SETTINGS in message.content
+    if is_simulated != is_rehearsal:
         kind = "simulated, but the server does not rehearse" if is_simulated else "real, and does not rehearse"
         return not_set_up(message, StudyError(f"this node is {kind}"), WRONG_KIND)
     try:

@@ -5,7 +5,6 @@ runs as it does in a deployment. But anyone can derive those keys, so a rehearsa
 """
 
 import hashlib
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -14,8 +13,10 @@ from typing import Any
 from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid
 
+from securefed.aggregator.in_process import COORDINATOR
 from securefed.crypto.sealing import SecretIdentity
 from securefed.errors import StudyError
+from securefed.flower.call_stack import callers_in
 from securefed.protocol.data import Source
 from securefed.protocol.history import Charge
 from securefed.protocol.keys import PrivateKeys, PublicKeys
@@ -29,7 +30,6 @@ NOTICE = (
     "this is only a rehearsal: the nodes are simulated and anyone can derive their keys, so nothing is protected. "
     "To deploy, give the strategy a study and the coordinator's keys"
 )
-COORDINATOR = "coordinator"
 LEAST_SITES = 3
 
 _SAVED_SITE = "securefed.site"  # a key in the node's state, which Flower keeps between messages
@@ -89,12 +89,7 @@ def is_simulated(context: Context) -> bool:
     A real node is often given a `partition-id` too. If it rehearsed, the server could read its update. So what decides
     is who called the node, which no message or config can change.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_ENGINE_MODULES):
-            return "partition-id" in context.node_config
-        frame = frame.f_back
-    return False
+    return "partition-id" in context.node_config and bool(callers_in(*_ENGINE_MODULES))
 
 
 def keys_of_node(context: Context) -> PrivateKeys:
@@ -106,7 +101,7 @@ def study_in(settings: Mapping[str, Any]) -> Study:
 
 
 class SimulatedSite(Site):
-    """A site that keeps its state in Flower's context in place of a ledger. The arguments are as for `Participant`."""
+    """A site that keeps its state in Flower's context in place of a ledger. `confirm` is called before an upload."""
 
     def __init__(
         self, study: Study, keys: PrivateKeys, context: Context, data: Source, confirm: Callable[[str], bool]

@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
+from securefed.aggregator.in_process import COORDINATOR
 from securefed.errors import (
     CohortError,
     InputError,
@@ -163,7 +164,7 @@ class SecureStrategy(Strategy):
         sites = rehearsal.count_nodes(grid, self._timeout)
         smallest_sample = min(self._sample_size(task, sites) for task in filter(self._is_run, self._metrics))
         study = rehearsal.study_for(sites, min(max(smallest_sample, rehearsal.LEAST_SITES), sites))
-        self._take_study(study, rehearsal.derived_keys(rehearsal.COORDINATOR))
+        self._take_study(study, rehearsal.derived_keys(COORDINATOR))
         warn(rehearsal.NOTICE)
         transport = TrainingTransport(grid, study, self._timeout, self._grace)
         transport.in_every_message = {rehearsal.SETTINGS: rehearsal.settings_of(study)}

@@ -46,8 +46,9 @@ class TrainingTransport(FlowerTransport):
         replies: The replies in the latest sum, without their sealed uploads.
         secrets: By dealer and then by recipient, the sealed secrets from which sites scale their example counts.
         is_enough: Says whether a round could finish with the given parties.
-        metadata: By site, that of the strategy's own message in this round. Our messages keep its ttl and group_id.
-        find_message_type: Returns the type that the strategy's messages will have, for when the nodes know no other.
+        metadata: By site, the metadata of the strategy's message in this round, whose ttl and group_id we keep.
+        find_message_type: Returns the type of the strategy's messages. It is called if a node has no function for
+            the type with which it was greeted.
         in_every_message: The records that go with every request and greeting.
         has_wrong_kind_of_node: Whether a node is simulated although this is no rehearsal, or the other way round.
     """
@@ -216,18 +217,19 @@ class TrainingTransport(FlowerTransport):
         if self._greeted_with[node] != self.message_type:
             self._greeted[node] = -math.inf
             self._greet([node])
-            return
-        self.names.pop(node, None)
-        self._late.discard(node)
-        if node not in self._unfit:
-            self._unfit.add(node)
+        elif self._leave_out(node):
             log.warning("node %d is left out, since its ClientApp has no function for %r", node, self.message_type)
 
-    def _lacks_the_mod(self, node: int, consequence: str) -> None:
+    def _leave_out(self, node: int) -> bool:
+        """Give a node no more work. Return False if it had already been left out, and so has been reported."""
+        is_news = node not in self._unfit
         self.names.pop(node, None)
         self._late.discard(node)
-        if node not in self._unfit:
-            self._unfit.add(node)
+        self._unfit.add(node)
+        return is_news
+
+    def _lacks_the_mod(self, node: int, consequence: str) -> None:
+        if self._leave_out(node):
             problem = (
                 f"node {node} lacks secure_mod, so {consequence}; it is left out until its ClientApp has "
                 "mods=[secure_mod], first in the list"
@@ -256,7 +258,7 @@ class TrainingTransport(FlowerTransport):
         return Message(content, node, self.message_type, ttl=original.ttl, group_id=original.group_id)
 
     def _metadata_for(self, party: str) -> Metadata:
-        """A holder that the strategy did not sample gets the metadata of the first site that it did."""
+        """A holder that the strategy did not sample gets the metadata of the first sampled site."""
         return self.metadata.get(party) or next(iter(self.metadata.values()))
 
     def _is_permanent(self, reply: Message) -> bool:

@@ -1,7 +1,6 @@
 """Runs one of Flower's strategies on a secure mean, and refuses strategies that need each site's own reply."""
 
 import copy
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from securefed.errors import StudyError
 from securefed.flower.averaging import Mean
+from securefed.flower.call_stack import callers_in
 
 _NEED_ONLY_THE_MEAN = ("FedAvg", "FedAvgM", "FedProx", "FedOpt", "FedAdam", "FedAdagrad", "FedYogi")
 _PRIVACY_WRAPPER = "DifferentialPrivacy"
@@ -46,11 +46,8 @@ def check_callers() -> None:
 
     Such a wrapper does not tell the strategy that it wraps. The only way to notice it is to look up the call stack.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("flwr."):
-            _refuse_privacy_wrapper(frame.f_locals.get("self"))
-        frame = frame.f_back
+    for frame in callers_in("flwr."):
+        _refuse_privacy_wrapper(frame.f_locals.get("self"))
 
 
 def _refuse_privacy_wrapper(strategy: object) -> None:
@@ -63,7 +60,7 @@ def _refuse_privacy_wrapper(strategy: object) -> None:
 
 
 def stand_in_for(strategy: FedAvg) -> FedAvg:
-    """Return a copy of the strategy that can be tried out. Its counters and lists are its own."""
+    """Return a copy of the strategy to try out. Changing its attributes, lists or dicts leaves the original alone."""
     twin = copy.copy(strategy)
     for name, value in vars(strategy).items():
         if isinstance(value, list | dict | set):

@@ -55,7 +55,7 @@ class ConnectionOptions(OptionGroup):
 
     @property
     def may_wait(self) -> bool:
-        """Whether this process waits for parties elsewhere. Inside Flower, the process that submitted it does."""
+        """Whether this command waits for other parties. Inside Flower's ServerApp it does not show that itself."""
         return self.is_given and not self.once and not flower_job.is_running()
 
     def input_files(self) -> list[Path]:

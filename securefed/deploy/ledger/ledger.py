@@ -37,9 +37,9 @@ class Ledger:
         self.path = Path(path)
 
     def lock(self, suffix: str, seconds: float) -> BaseFileLock:
-        """Return a lock that lies beside the ledger's file, and so is the same by whichever link the file is reached.
+        """Return a lock that lies beside the ledger's real file, so that all symbolic links to the ledger share it.
 
-        Nothing leads from one hard link to another, so a file that has several is refused.
+        Two hard links would each get a lock of their own, so a file with a second hard link is refused.
         """
         if self.path.is_file() and self.path.stat().st_nlink > 1:
             raise StudyError(

@@ -29,6 +29,14 @@ class _Provider(NamedTuple):
     def how_to_give_credentials(self) -> str:
         return ", or ".join(" and ".join(variables) for variables in self.credentials)
 
+    def check_variables(self) -> None:
+        for variable, value in os.environ.items():
+            if variable.startswith(self.prefix) and value != value.strip():
+                raise StudyError(
+                    f"{variable} starts or ends with a space or a line end, as from a file that was saved on Windows; "
+                    "set it again without that"
+                )
+
 
 _S3 = _Provider("AWS_", ({"AWS_ACCESS_KEY_ID": "access_key_id", "AWS_SECRET_ACCESS_KEY": "secret_access_key"},))
 _AZURE = _Provider(
@@ -74,17 +82,12 @@ class Bucket(Storage):
                 "service, mount it or sync it, and give the local path"
             )
         self._provider = _PROVIDERS[scheme]
-        if "?" in address or re.search(r"://[^/]*:[^/]*@", address):  # not quoted, since it may hold a secret
+        if "?" in address or re.search(r"://[^/]*:[^/]*@", address):  # the error leaves the address and its secret out
             raise StudyError(
                 f"a folder's address takes no credentials or options; set {self._provider.how_to_give_credentials}"
             )
         self._address = address.rstrip("/")
-        for variable, value in os.environ.items():
-            if variable.startswith(self._provider.prefix) and value != value.strip():
-                raise StudyError(
-                    f"{variable} starts or ends with a space or a line end, as from a file that was saved on Windows; "
-                    "set it again without that"
-                )
+        self._provider.check_variables()
         try:
             from obstore.exceptions import BaseError
             from obstore.store import from_url

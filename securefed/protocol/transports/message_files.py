@@ -32,7 +32,12 @@ def file_name(header: Header) -> str:
 def is_from(name: str, study: BaseStudy, sender: str) -> bool:
     """Say whether a file has the name of a message that this party sent in this study."""
     usual = _USUAL_NAME.fullmatch(name)
-    return bool(usual and usual["study"] == study.hash.hex()[:8] and int(usual["sender"]) == study.numbers[sender])
+    return bool(usual and usual["study"] == _prefix_of(study) and int(usual["sender"]) == study.numbers[sender])
+
+
+def _prefix_of(study: BaseStudy) -> str:
+    """Return the digits with which `Header.label` starts the names of this study's messages."""
+    return study.hash.hex()[:8]
 
 
 @dataclass
@@ -59,7 +64,7 @@ class MessageFiles:
         self.outage: OutageError | None = None
         self._storage = storage
         self._study = study
-        self._own_study = study.hash.hex()[:8]
+        self._own_study = _prefix_of(study)
         self._listing: dict[str, Stamp] = {}
         self._read: dict[str, _Look] = {}
         self._written: dict[str, _Look] = {}
@@ -68,7 +73,7 @@ class MessageFiles:
         self._reported: set[tuple[str, str]] = set()
         """Each file that was passed over, with the reason."""
         self._other_studies: set[str] = set()
-        """How the names start of other studies' files, once one of them has been reported."""
+        """The prefix of each other study whose files have been reported, and are no longer opened."""
         self._is_outage_reported = False
         self._last_activity = time.monotonic()
 
@@ -183,7 +188,7 @@ class MessageFiles:
         """Read a file, and raise unless it has the form of a message of this study."""
         message = self._storage.read(name, self._study.max_message_bytes)
         if message is None:
-            raise MessageError("the file has just been deleted", "truncated")
+            raise MessageError("the file has just been deleted", "truncated")  # this code keeps it from being reported
         split(self._study, message)
         if not _USUAL_NAME.fullmatch(name):
             self._renamed[name] = file_name(Header.of(message))

@@ -24,11 +24,12 @@ class OutageError(StudyError):
 
 
 class Storage(ABC):
-    """A flat set of named files. Every method raises `OutageError` while the storage cannot be reached."""
+    """A flat set of named files. While the storage cannot be reached, `listing` and `write` raise `OutageError`."""
 
     shortest_pause: ClassVar[float]
+    """The seconds between two listings while messages arrive."""
     longest_pause: ClassVar[float]
-    """The seconds between two listings while messages arrive, and after a long silence."""
+    """The seconds between two listings after a long silence."""
     stamp_trusted_for: ClassVar[float]
     """After how many seconds a file is first read again, although its stamp has not changed."""
 
